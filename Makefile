@@ -1,0 +1,47 @@
+PYTHON ?= python3.11
+UV := uv==0.13.15
+FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
+BIN := .venv/bin
+
+.PHONY: install demo test test-slow test-latest lint lock
+
+install: .venv/installed
+
+demo: .venv/installed
+	$(BIN)/rec-spark demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
+
+test-latest: .venv-latest/installed
+	.venv-latest/bin/pytest -m "core and not slow"
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# A lock is complete, and resolving again would bring back the other FBGEMM build: hence --no-deps.
+define build_environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet $(UV)
+	sed 's/^fbgemm-gpu-cpu==/$(FBGEMM)==/' $< | $(@D)/bin/uv pip install --quiet --python $(@D) --no-deps $(1) -r - -e .
+	touch $@
+endef
+
+.venv/installed: requirements/petastorm.txt setup.py
+	$(call build_environment,--compile-bytecode)
+
+.venv-latest/installed: requirements/latest.txt setup.py
+	$(call build_environment)
+
+LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
+	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py requirements/dev.in --extra s3
+
+lock:
+	$(LOCK) requirements/petastorm.in --extra petastorm -o requirements/petastorm.txt
+	$(LOCK) requirements/latest.in -o requirements/latest.txt

@@ -1,0 +1,57 @@
+"""The package's metadata. `requirements/` locks the two sets of versions that CI tests."""
+
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="rec-spark",
+    version="0.1.0",
+    description="Train and ship deep recommenders on a lakehouse",
+    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    license="Apache-2.0",
+    python_requires=">=3.11",
+    packages=find_packages(include=["rec_spark", "rec_spark.*"]),
+    package_data={"rec_spark": ["py.typed"]},
+    entry_points={"console_scripts": ["rec-spark = rec_spark.cli:main"]},
+    install_requires=[
+        # torch, torchrec and fbgemm-gpu are released together, and state no bounds on each other.
+        # The upper bounds are one such release, and the `petastorm` extra is another.
+        "torch>=2.11,<2.15",
+        "torchrec>=1.6,<1.10",
+        "fbgemm-gpu>=1.6,<1.10",
+        "lightning>=2.6,<2.7",
+        "pyspark>=4.0.1,<4.3",
+        "delta-spark>=4.0.1,<4.5",
+        "mlflow>=3.18,<4",
+        "pyarrow>=14.0.2",
+        "numpy>=1.26",
+        "pandas>=2.2,<3",
+        "filelock>=3.12",
+        "fsspec>=2024.6",
+        "packaging>=23",
+        "psutil>=5.9",
+        "pydantic>=2.11,<3",
+        "pyyaml>=6",
+        "requests>=2.31",
+        "rich>=13",
+        "safetensors>=0.5",
+        "typer>=0.16",
+    ],
+    extras_require={
+        # Petastorm needs pyarrow 14 and NumPy 1, which rule out later releases of torch and pyspark.
+        "petastorm": [
+            "petastorm==0.13.1",
+            "pyarrow==14.0.2",
+            "numpy<2",
+            "setuptools<70",
+            "torch==2.11.*",
+            "torchrec==1.6.*",
+            "fbgemm-gpu==1.6.*",
+            "pyspark==4.0.*",
+            "delta-spark==4.0.*",
+        ],
+        "s3": ["s3fs"],
+    },
+)
