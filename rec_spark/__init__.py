@@ -1,0 +1,19 @@
+"""Train and ship deep recommenders on a lakehouse."""
+
+from typing import TYPE_CHECKING, Any
+
+from rec_spark.errors import RecSparkError
+
+if TYPE_CHECKING:
+    from rec_spark.pipeline import Pipeline, Result
+
+__all__ = ["Pipeline", "RecSparkError", "Result"]
+
+
+def __getattr__(name: str) -> Any:
+    # A served model imports this package too, on machines that have no Spark.
+    if name in __all__:
+        from rec_spark import pipeline
+
+        return getattr(pipeline, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

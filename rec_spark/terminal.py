@@ -1,0 +1,41 @@
+"""What the product shows while it works. It goes to standard error, and text is never read as markup."""
+
+import io
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+
+
+def say(message: str, *, style: str | None = None) -> None:
+    console.print(message, style=style, soft_wrap=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}", style="yellow")
+
+
+def show_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    say(table_text(headings, rows).removesuffix("\n"))
+
+
+def table_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    table = Table(box=box.SIMPLE_HEAD)
+    for position, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if position else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(cell, row))
+    text = io.StringIO()
+    Console(file=text, width=160, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines()[1:]) + "\n"
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return "" if value is None else str(value)
