@@ -1,0 +1,1 @@
+"""What a feature is, its fitted state, and the one encoder from raw Arrow columns to arrays."""

@@ -1,0 +1,46 @@
+"""A hash of Arrow strings that runs at NumPy's speed. Stored vocabularies depend on it, so it can never change."""
+
+import hashlib
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+
+from rec_spark.features.keys import offsets_of
+
+HASH_BITS = 63
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+
+
+@cache
+def salt_of(feature: str) -> np.uint64:
+    return np.uint64(int.from_bytes(hashlib.sha256(feature.encode()).digest()[:8], "little"))
+
+
+def hash_keys(keys: pa.StringArray, salts: np.ndarray | np.uint64) -> np.ndarray:
+    """A non-negative int64 for each key, from its bytes and its feature's salt. No key may be null."""
+    if len(keys) == 0:
+        return np.empty(0, np.int64)
+    offsets = offsets_of(keys).astype(np.int64)
+    lengths = np.diff(offsets)
+    size = int(offsets[-1] - offsets[0])
+    padded = np.zeros(size + 8, np.uint8)
+    padded[:size] = np.frombuffer(keys.buffers()[2], np.uint8, size, int(offsets[0]))
+    word_at_byte = np.ndarray((size + 1,), "<u8", padded.data, strides=(1,))
+
+    # Every key is cut into 8-byte words, which are mixed with their places and added up.
+    word_counts = np.maximum((lengths + 7) // 8, 1)
+    first_words = np.cumsum(word_counts) - word_counts
+    places = np.arange(word_counts.sum()) - np.repeat(first_words, word_counts)
+    words = word_at_byte[np.repeat(offsets[:-1] - offsets[0], word_counts) + 8 * places]
+    words &= _LOW_BYTES[np.minimum(np.repeat(lengths, word_counts) - 8 * places, 8)]
+    sums = np.add.reduceat(mix(words ^ mix((places + 1).astype(np.uint64) * _GOLDEN)), first_words)
+    return (mix(sums + lengths.astype(np.uint64) * _GOLDEN + salts) >> np.uint64(64 - HASH_BITS)).astype(np.int64)
+
+
+def mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer, which scrambles 64-bit integers one to one."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))

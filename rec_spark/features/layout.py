@@ -1,0 +1,43 @@
+"""The encoded columns. Their names are generated, since Petastorm and Delta refuse many that users choose."""
+
+import numpy as np
+
+from rec_spark.features.fitted import FittedFeatures
+
+# Flat arrays by column name. A multi-hot feature has all its rows' ids in one, and their counts in another.
+Encoded = dict[str, np.ndarray]
+
+LABEL, WEIGHT = "label", "weight"
+
+
+def ids_column(position: int) -> str:
+    return f"ids{position}"
+
+
+def lengths_column(position: int) -> str:
+    return f"lengths{position}"
+
+
+def number_column(position: int) -> str:
+    return f"number{position}"
+
+
+def column_types(features: FittedFeatures, *, weighted: bool) -> dict[str, str]:
+    """The NumPy type of each column of the encoded table."""
+    types = dict.fromkeys([LABEL, WEIGHT] if weighted else [LABEL], "float32")
+    types |= {ids_column(position): "int32" for position in range(len(features.ids))}
+    types |= dict.fromkeys(bag_columns(features).values(), "int32")
+    return types | {number_column(position): "float32" for position in range(len(features.numeric))}
+
+
+def bag_columns(features: FittedFeatures) -> dict[str, str]:
+    """For each multi-hot feature, the column of its ids and the column of their counts."""
+    positions = [position for position, feature in enumerate(features.ids) if feature.kind == "multi_hot"]
+    return {ids_column(position): lengths_column(position) for position in positions}
+
+
+def numeric_matrix(encoded: Encoded, features: FittedFeatures, rows: int) -> np.ndarray:
+    """The numeric features as [rows, N]."""
+    if not features.numeric:
+        return np.empty((rows, 0), np.float32)
+    return np.stack([encoded[number_column(position)] for position in range(len(features.numeric))], axis=1)

@@ -1,0 +1,1 @@
+"""The epoch plan, and Parquet files to batches through Petastorm or Arrow."""

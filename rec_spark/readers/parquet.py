@@ -1,0 +1,84 @@
+"""Two ways to read one row group. Both give the same columns."""
+
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rec_spark import storage
+from rec_spark.errors import RecSparkError
+from rec_spark.readers.plan import RowGroup
+
+# Columns by name. One that holds several numbers in a row is Arrow binary, since Petastorm refuses ragged lists.
+Block = dict[str, np.ndarray | pa.BinaryArray]
+Reader = Callable[[RowGroup, Sequence[str]], Block]
+
+
+def row_groups(files: Sequence[str]) -> list[RowGroup]:
+    """The files' row groups that hold any rows, from their footers."""
+
+    def groups_of(path: str) -> list[RowGroup]:
+        try:
+            with storage.open_file(path) as file:
+                footer = pq.read_metadata(file)
+        except FileNotFoundError:
+            raise vanished(path) from None
+        return [RowGroup(path, number, footer.row_group(number).num_rows) for number in range(footer.num_row_groups)]
+
+    with ThreadPoolExecutor(16) as pool:
+        return [group for groups in pool.map(groups_of, files) for group in groups if group.rows]
+
+
+def vanished(path: str) -> RecSparkError:
+    return RecSparkError(
+        f"{path} belongs to the table version that training reads, but is gone. Was the table vacuumed? "
+        "Run `rec-spark prepare --force`, then train again."
+    )
+
+
+def read_with_arrow(group: RowGroup, columns: Sequence[str]) -> Block:
+    with storage.open_file(group.file) if storage.is_url(group.file) else pa.OSFile(group.file) as file:
+        table = pq.ParquetFile(file, pre_buffer=True).read_row_group(group.number, columns=list(columns))
+    arrays = {name: table[name].combine_chunks() for name in columns}
+    return {name: array if pa.types.is_binary(array.type) else array.to_numpy() for name, array in arrays.items()}
+
+
+def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
+    from petastorm import make_batch_reader
+
+    # Petastorm fails on object store URLs and on some characters in a path, so it is given a plain local name.
+    with tempfile.TemporaryDirectory() as folder:
+        local = os.path.join(folder, "rows.parquet")
+        if storage.is_url(group.file):
+            filesystem, name = storage.locate(group.file)
+            filesystem.get_file(name, local)
+        else:
+            os.symlink(group.file, local)
+        # With as many shards as row groups, and no shuffling, shard k is row group k.
+        shards = pq.read_metadata(local).num_row_groups
+        with make_batch_reader(
+            [f"file://{local}"],
+            schema_fields=list(columns),
+            reader_pool_type="dummy",
+            shuffle_row_groups=False,
+            cur_shard=group.number,
+            shard_count=shards,
+        ) as reader:
+            arrays = next(reader)._asdict()
+    return {
+        name: pa.array(arrays[name], pa.binary()) if arrays[name].dtype == object else arrays[name] for name in columns
+    }
+
+
+def choose_reader(name: str) -> Reader:
+    installed = find_spec("petastorm") is not None
+    if name == "petastorm" and not installed:
+        raise RecSparkError(
+            "train.reader is petastorm, which is not installed. Install rec_spark's `petastorm` extra, or use arrow."
+        )
+    return read_with_petastorm if installed and name != "arrow" else read_with_arrow
