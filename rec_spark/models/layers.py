@@ -1,0 +1,65 @@
+"""Parts that several networks share."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from rec_spark.models.network import Embeddings, Network
+
+
+def mlp(inputs: int, widths: Sequence[int], *, dropout: float = 0.0) -> nn.Sequential:
+    """Linear layers with a ReLU between them. The last is left linear, so that its output can be negative."""
+    layers: list[nn.Module] = []
+    for width in widths[:-1]:
+        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True), nn.Dropout(dropout)]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, widths[-1]))
+
+
+class Joined(nn.Module):
+    """Some features' embeddings and numbers, side by side."""
+
+    numeric: Tensor
+
+    def __init__(self, network: Network, features: Collection[str]) -> None:
+        super().__init__()
+        self.tables = [network.add_table(name) for name in network.id_features if name in features]
+        places = [place for place, name in enumerate(network.numeric_features) if name in features]
+        self.register_buffer("numeric", torch.tensor(places, dtype=torch.long), persistent=False)
+        self.width = sum(network.tables[table].width for table in self.tables) + len(places)
+
+    def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
+        """-> [B, width]."""
+        return torch.cat([*(embeddings[table] for table in self.tables), numeric.index_select(1, self.numeric)], dim=1)
+
+
+class Biases(nn.Module):
+    """The sum of one learned number for each id of some features: a linear model over their one-hot encoding."""
+
+    def __init__(self, network: Network, features: Collection[str]) -> None:
+        super().__init__()
+        # FBGEMM has no table narrower than 4, so a row's number is the sum of four.
+        self.tables = [network.add_table(name, width=4, spread=0) for name in network.id_features if name in features]
+
+    def forward(self, embeddings: Embeddings) -> Tensor | float:
+        """-> [B]."""
+        return torch.cat([embeddings[table] for table in self.tables], dim=1).sum(dim=1) if self.tables else 0.0
+
+
+class Bottom(nn.Module):
+    """DLRM's first step: every feature's embedding, after one more that an MLP makes of the numeric features."""
+
+    def __init__(self, network: Network, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.tables = [network.add_table(name) for name in network.id_features]
+        self.widths = [network.tables[table].width for table in self.tables]
+        self.dense = None
+        if network.numeric_features:
+            self.dense = mlp(len(network.numeric_features), [*hidden, network.options.dim]).append(nn.ReLU())
+            self.widths.insert(0, network.options.dim)
+
+    def forward(self, embeddings: Embeddings, numeric: Tensor) -> list[Tensor]:
+        """-> [B, D] for each of `widths`."""
+        vectors = [embeddings[table] for table in self.tables]
+        return vectors if self.dense is None else [self.dense(numeric), *vectors]

@@ -1,0 +1,72 @@
+"""What every model is. It knows nothing of ranks, devices or storage.
+
+Shapes use B for the rows of a batch, N for the numeric features, F for the features with a table, and D for a width.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from rec_spark.config.model import ModelOptions, network_class, parse_options
+from rec_spark.features.fitted import FittedFeatures
+
+# [B, D] for each table, by the name that `Network.add_table` gave it.
+Embeddings = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Table:
+    """An embedding table that a network asks for. Training shards it, and serving maps it from disk."""
+
+    name: str
+    feature: str
+    position: int
+    """Of the feature, among the fitted features with ids."""
+    rows: int
+    width: int
+    spread: float
+    """The standard deviation of its first weights."""
+
+
+class Network(nn.Module):
+    """The dense part of a model. A subclass asks for tables in its constructor, and gets their rows in `forward`."""
+
+    Options: ClassVar[type[ModelOptions]] = ModelOptions
+
+    def __init__(self, options: ModelOptions, features: FittedFeatures) -> None:
+        super().__init__()
+        self.options = options
+        self.features = features
+        self.tables: dict[str, Table] = {}
+
+    @property
+    def id_features(self) -> list[str]:
+        """The features that can have a table: categorical, crossed, multi-hot and bucketed."""
+        return [feature.name for feature in self.features.ids]
+
+    @property
+    def numeric_features(self) -> list[str]:
+        """The columns of `numeric`, in order."""
+        return [feature.name for feature in self.features.numeric]
+
+    def add_table(self, feature: str, *, width: int | None = None, spread: float = 0.02) -> str:
+        """Ask for a table over a feature, and get its name. Its width is by default the feature's `dim`."""
+        position = self.id_features.index(feature)
+        fitted = self.features.ids[position]
+        width = width or fitted.dim or self.options.dim
+        if width % 4:
+            raise ValueError(f"FBGEMM needs a width that is a multiple of 4, but the table of {feature} has {width}")
+        name = f"table{len(self.tables)}"
+        self.tables[name] = Table(name, feature, position, fitted.rows, width, spread)
+        return name
+
+    def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
+        """Score each row: [B, D] for each table, and [B, N] -> logits [B]."""
+        raise NotImplementedError
+
+
+def build_network(options: Mapping[str, Any], features: FittedFeatures) -> Network:
+    """The network that a stored `model` section describes, with fresh weights."""
+    return network_class(options["type"])(parse_options(dict(options)), features)
