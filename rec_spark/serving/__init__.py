@@ -1,0 +1,1 @@
+"""Inference from a bundle. It needs no Spark, Java, TorchRec or Lightning."""

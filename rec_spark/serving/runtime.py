@@ -1,0 +1,22 @@
+"""How inference runs, which no score depends on."""
+
+import re
+from dataclasses import dataclass
+
+from rec_spark.errors import RecSparkError
+
+
+@dataclass(frozen=True)
+class Runtime:
+    device: str = "auto"
+    batch_size: int = 8192
+    cache_share: float = 0.1
+    """On a GPU, the share of each table's rows that is kept there."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise RecSparkError(f"The device is auto, cpu, cuda or cuda:N, and not {self.device!r}.")
+        if self.batch_size < 1:
+            raise RecSparkError(f"The batch size must be at least 1, and is {self.batch_size}.")
+        if not 0 <= self.cache_share <= 1:
+            raise RecSparkError(f"The cache's share must be from 0 to 1, and is {self.cache_share}.")

@@ -1,0 +1,79 @@
+"""Sets up Lightning for the process that a launcher started, and trains."""
+
+import os
+from contextlib import closing
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+
+from rec_spark import storage
+from rec_spark.bundle.code import use_code
+from rec_spark.config.train import Train
+from rec_spark.errors import RecSparkError
+from rec_spark.training.events import EventWriter
+from rec_spark.training.job import JOB, Job
+from rec_spark.training.loop import Loop
+from rec_spark.training.recommender import Recommender
+
+
+class TorchRecStrategy(DDPStrategy):
+    """DDP's process group, for a model that places and synchronizes itself.
+
+    DDP's wrapper would broadcast rank 0's shards over everyone's, and its moves would copy tables between devices.
+    """
+
+    def configure_ddp(self) -> None:
+        pass
+
+    def model_to_device(self) -> None:
+        pass
+
+    def teardown(self) -> None:
+        pass
+
+
+def fit(run: str) -> None:
+    job = Job.read(storage.join(run, JOB))
+    if job.code:
+        use_code(job.code)
+    on_gpu = _uses_gpu(job.train)
+    ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    trainer = Trainer(
+        accelerator="cuda" if on_gpu else "cpu",
+        devices=local_ranks,
+        num_nodes=ranks // local_ranks,
+        strategy=TorchRecStrategy(cluster_environment=TorchElasticEnvironment()),
+        precision="bf16-mixed" if _uses_bfloat16(job.train, on_gpu=on_gpu) else "32-true",
+        max_epochs=-1,
+        reload_dataloaders_every_n_epochs=1,
+        use_distributed_sampler=False,
+        num_sanity_val_steps=0,
+        limit_val_batches=None if job.validation_rows else 0,
+        inference_mode=False,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    with closing(EventWriter(run, rank=int(os.environ["RANK"]))) as events:
+        loop = Loop(job, run, Recommender(job), events)
+        trainer.fit(loop)
+        loop.export()
+    dist.destroy_process_group()
+
+
+def _uses_gpu(train: Train) -> bool:
+    if train.accelerator == "gpu" and not torch.cuda.is_available():
+        raise RecSparkError("train.accelerator is gpu, but torch finds no GPU on this rank. Run `rec-spark doctor`.")
+    return train.accelerator != "cpu" and torch.cuda.is_available()
+
+
+def _uses_bfloat16(train: Train, *, on_gpu: bool) -> bool:
+    if train.precision != "auto":
+        return train.precision == "bfloat16"
+    if on_gpu:
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -1,0 +1,81 @@
+"""What a rank is told, and what it answers. Both are files, so any launcher can start it."""
+
+from typing import Any
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import MANIFEST
+from rec_spark.config.train import Train
+from rec_spark.metrics import Metrics
+from rec_spark.metrics.binary import BinaryMetrics
+from rec_spark.metrics.ranking import RankingMetrics
+from rec_spark.readers.plan import RowGroup
+from rec_spark.records import Document, Record
+
+JOB, OUTCOME, FAILURES, CHECKPOINTS = "job.json", "outcome.json", "failures", "checkpoints"
+
+
+class LabelFacts(Record):
+    """What `prepare` learned of the label on the training split."""
+
+    threshold: float | None = None
+    """Where the label was binarized."""
+    mean: float
+    top: float = 1.0
+    relevant: float = 1.0
+    weighted: bool = False
+    list_length: float | None = None
+    """The mean, where rows form lists."""
+
+    def metrics(self) -> Metrics:
+        return RankingMetrics(self.relevant) if self.list_length else BinaryMetrics()
+
+
+class Job(Document):
+    """One training run. Its folder, which holds this file, also takes its checkpoints and results."""
+
+    features: str
+    code: str | None = None
+    label: LabelFacts
+    model: dict[str, Any]
+    train: Train
+    monitor: str
+    training_rows: tuple[RowGroup, ...]
+    validation_rows: tuple[RowGroup, ...]
+
+
+class Outcome(Document):
+    """A finished run."""
+
+    weights: str
+    """The exported model's folder, within the run's."""
+    steps: int
+    best_step: int
+    metrics: dict[str, float]
+    """Of the best checkpoint, on the validation split."""
+    peak_memory: tuple[int, ...]
+    """Each rank's most resident bytes."""
+
+
+class Failure(Document):
+    """Why a rank stopped. The launcher keeps only the end of its output, which is mostly other ranks' noise."""
+
+    rank: int
+    time: float
+    message: str
+    trace: str
+
+
+def checkpoint_folder(run: str, step: int) -> str:
+    return storage.join(run, CHECKPOINTS, f"step-{step:09}")
+
+
+def checkpoint_steps(run: str) -> list[int]:
+    """The steps with a checkpoint folder, complete or not."""
+    names = storage.children(storage.join(run, CHECKPOINTS))
+    return [int(name.removeprefix("step-")) for name in names if name.startswith("step-")]
+
+
+def complete_checkpoints(run: str) -> list[int]:
+    return [
+        step for step in checkpoint_steps(run) if storage.exists(storage.join(checkpoint_folder(run, step), MANIFEST))
+    ]

@@ -1,0 +1,131 @@
+"""A recommender in training: sharded tables under a network that every rank has a copy of."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
+from rec_spark.bundle.tensors import read_tensors, write_tensors
+from rec_spark.config.train import ExportType
+from rec_spark.features import layout
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.models.losses import Lists, summed_loss
+from rec_spark.models.network import Network, build_network
+from rec_spark.readers.batches import Batch
+from rec_spark.terminal import table_text
+from rec_spark.training.feed import Feed, Inputs, drop_ids, to_tensors
+from rec_spark.training.hosts import Hardware
+from rec_spark.training.job import Job
+from rec_spark.training.learner import Learner, replicated
+from rec_spark.training.sharding import lay_out
+from rec_spark.training.tables import ShardedTables
+
+
+class Recommender(Learner):
+    network: Network
+
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self.features = FittedFeatures.read(storage.join(job.features, FILE_NAME))
+        self.column_types = layout.column_types(self.features, weighted=job.label.weighted)
+        self.batch_size = max(round(job.train.batch_size / (job.label.list_length or 1)), 1)
+        self.metrics = job.label.metrics()
+        torch.manual_seed(job.train.seed)
+        self.network = build_network(job.model, self.features)
+        self.tables: ShardedTables | None = None
+        self._order = list(self.network.tables.values())
+        self._multi_hot = [
+            (number, table.name)
+            for number, table in enumerate(self._order)
+            if self.features.ids[table.position].kind == "multi_hot"
+        ]
+
+    def build(self, device: torch.device, hardware: Hardware) -> dict[str, str]:
+        self._device = device
+        self.synchronized = replicated(self.network, device, hardware.ranks)
+        reports = {"model_summary.txt": _summary(self.network)}
+        if self.network.tables:
+            self.tables = ShardedTables(lay_out(self.network.tables, self.job.train, hardware), device)
+            self.tables.initialize(self.job.train.seed)
+            reports["sharding_plan.txt"] = self.tables.layout.describe()
+        self._feed = Feed(self.tables and self.tables.bags, list(self.network.tables), device)
+        return reports
+
+    def collate(self, batch: Batch, *, seed: Sequence[int] | None) -> Inputs:
+        if seed is not None and self.job.train.id_dropout:
+            batch = drop_ids(batch, self.features, share=self.job.train.id_dropout, seed=seed)
+        if self._device.type == "cuda":
+            # Pinning in this thread would otherwise open a context on GPU 0.
+            torch.cuda.set_device(self._device)
+        return to_tensors(batch, self.features, self._order, pin=self._device.type == "cuda")
+
+    def feed(self, batches: Iterable[Inputs]) -> Iterator[Inputs]:
+        return self._feed(batches)
+
+    def forward(self, inputs: Inputs) -> tuple[Tensor, dict[str, Tensor]]:
+        """The batch's logits [B], and the embeddings that they came from."""
+        embeddings = self._feed.look_up(inputs)
+        for number, name in self._multi_hot:
+            embeddings[name] = embeddings[name] / inputs.tensors["lengths"][number, :, None]
+        network = self.synchronized if self.training else self.network
+        return network(embeddings, inputs.tensors["numeric"]).float(), embeddings
+
+    def summed_loss(self, inputs: Inputs) -> Tensor:
+        scores, embeddings = self(inputs)
+        tensors, lists = inputs.tensors, None
+        if self.job.label.list_length:
+            lists = Lists.of(tensors["lists"], rows=inputs.rows, pairs=inputs.pairs)
+        loss = summed_loss(
+            self.network.options.loss,
+            scores,
+            tensors["labels"],
+            weights=tensors.get("weights"),
+            lists=lists,
+            top_label=self.job.label.top,
+        )
+        if self.job.train.embedding_l2 and embeddings:
+            size = torch.cat(list(embeddings.values()), dim=1).square().sum()
+            loss = loss + self.job.train.embedding_l2 / (self.job.label.list_length or 1) * size
+        return loss
+
+    def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
+        scores, _ = self(inputs)
+        labels, lists = inputs.tensors["labels"], inputs.tensors.get("lists")
+        lengths = None if lists is None else lists.cpu().numpy()
+        self.metrics.add(totals, scores.cpu().numpy(), labels.cpu().numpy(), lengths)
+
+    def scale_own_rates(self, factor: float) -> None:
+        if self.tables:
+            self.tables.set_learning_rate(self.job.train.embedding_learning_rate * factor)
+
+    def save_own(self, folder: str, *, export: ExportType | None) -> None:
+        if self.tables:
+            self.tables.save(folder, kind=export or "float32", with_optimizer=export is None)
+
+    def seal(self, folder: str, *, step: int, export: ExportType | None) -> None:
+        write_tensors(storage.join(folder, DENSE), self.network.state_dict())
+        tiles = self.tables.tiles if self.tables else {}
+        weights = Weights(model=self.job.model, step=step, kind=export or "float32", tables=tiles)
+        weights.write(storage.join(folder, MANIFEST))
+
+    def load(self, folder: str) -> None:
+        self.network.load_state_dict(read_tensors(storage.join(folder, DENSE)))
+        if self.tables:
+            self.tables.load(folder, Weights.read(storage.join(folder, MANIFEST)).tables, with_optimizer=True)
+
+
+def _summary(network: Network) -> str:
+    rows: list[tuple[str, str, int]] = [
+        (name, " x ".join(map(str, parameter.shape)), parameter.numel())
+        for name, parameter in network.named_parameters()
+        if parameter.numel() and not name.endswith(".bias")
+    ]
+    rows.append(("all dense layers", "", sum(parameter.numel() for parameter in network.parameters())))
+    rows.append(
+        (f"{len(network.tables)} tables", "", sum(table.rows * table.width for table in network.tables.values()))
+    )
+    return table_text((type(network).__name__, "shape", "parameters"), rows)
