@@ -1,0 +1,1 @@
+"""Everything that runs on Spark: sessions, sources, Delta tables, splits, fitting and batch inference."""

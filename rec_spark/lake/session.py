@@ -1,0 +1,118 @@
+"""The Spark session: the one that exists, the one that spark-submit set up, or a local one with Delta."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib.metadata import version
+
+import psutil
+from packaging.version import Version
+from pyspark.sql import SparkSession
+
+from rec_spark.errors import RecSparkError
+
+DELTA_SETTINGS = {
+    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+    "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
+}
+
+
+def delta_package() -> str:
+    """The Maven coordinates of the Delta JAR that suits the installed pyspark and delta-spark."""
+    delta, spark = Version(version("delta-spark")), Version(version("pyspark"))
+    for_spark = f"_{spark.major}.{spark.minor}" if delta >= Version("4.1") else ""
+    return f"io.delta:delta-spark{for_spark}_2.13:{delta}"
+
+
+def submit_flags() -> str:
+    return " ".join(
+        [f"--packages {delta_package()}", *(f"--conf {key}={value}" for key, value in DELTA_SETTINGS.items())]
+    )
+
+
+def get_session(*, verbose: bool = False) -> SparkSession:
+    spark = SparkSession.getActiveSession()
+    if spark is None and ("SPARK_REMOTE" in os.environ or "DATABRICKS_RUNTIME_VERSION" in os.environ):
+        spark = SparkSession.builder.getOrCreate()
+    if spark is None and "PYSPARK_GATEWAY_PORT" in os.environ:
+        # spark-submit has started the JVM, so it is too late to choose a master, memory or JARs.
+        spark = SparkSession.builder.config(map=dict(DELTA_SETTINGS)).getOrCreate()
+        spark.sparkContext.setLogLevel("WARN" if verbose else "OFF")
+    if spark is None:
+        return local_session(verbose=verbose)
+    _require_delta(spark)
+    return spark
+
+
+def local_session(*, verbose: bool = False, settings: dict[str, str] | None = None) -> SparkSession:
+    """A session on this machine's cores. The first fetches Delta's JARs from Maven."""
+    os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+    os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
+    cores = os.cpu_count() or 1
+    memory = min(1024 + 768 * cores, psutil.virtual_memory().total // 2**21)
+    chosen = {
+        **DELTA_SETTINGS,
+        "spark.master": "local[*]",
+        "spark.app.name": "rec_spark",
+        "spark.jars.packages": delta_package(),
+        "spark.driver.memory": f"{memory}m",
+        "spark.log.level": "WARN" if verbose else "OFF",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.sql.session.timeZone": "UTC",
+        # pandas writes times in nanoseconds, which Spark otherwise refuses to read.
+        "spark.sql.legacy.parquet.nanosAsLong": "true",
+        # The defaults suit a cluster, and on one machine spend seconds on empty tasks.
+        "spark.sql.shuffle.partitions": str(2 * cores),
+        "spark.databricks.delta.snapshotPartitions": "1",
+        "spark.python.sql.dataFrameDebugging.enabled": "false",
+        **(settings or {}),
+    }
+    with tempfile.TemporaryFile() as log:
+        try:
+            with nullcontext() if verbose else _output_to(log.fileno()):
+                return SparkSession.builder.config(map=dict(chosen)).getOrCreate()
+        except Exception as error:
+            log.seek(0)
+            lines = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\tat ")]
+            cause = (lines or [str(error)])[-1].strip()[:300]
+            raise RecSparkError(f"Spark did not start: {cause}\nRun `rec-spark doctor`.") from error
+
+
+def is_local(spark: SparkSession) -> bool:
+    master = spark.conf.get("spark.master", "") or ""
+    return master == "local" or master.startswith("local[")
+
+
+def is_connect(spark: object) -> bool:
+    return ".connect." in type(spark).__module__
+
+
+def _require_delta(spark: SparkSession) -> None:
+    if is_connect(spark) or "DATABRICKS_RUNTIME_VERSION" in os.environ:
+        return
+    extension = DELTA_SETTINGS["spark.sql.extensions"]
+    loader = spark._jvm.Thread.currentThread().getContextClassLoader()  # type: ignore[union-attr]
+    has_jar = loader.getResource(extension.replace(".", "/") + ".class") is not None
+    if not has_jar or extension not in (spark.conf.get("spark.sql.extensions", "") or ""):
+        raise RecSparkError(
+            f"This Spark session has no Delta Lake. Pass these flags to spark-submit or pyspark:\n  {submit_flags()}"
+        )
+
+
+@contextmanager
+def _output_to(descriptor: int) -> Iterator[None]:
+    """A JVM that starts in this block keeps writing there, and not to the terminal."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    saved = {stream: os.dup(stream) for stream in (1, 2)}
+    try:
+        for stream in saved:
+            os.dup2(descriptor, stream)
+        yield
+    finally:
+        for stream, original in saved.items():
+            os.dup2(original, stream)
+            os.close(original)

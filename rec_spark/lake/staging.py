@@ -1,0 +1,81 @@
+"""Copies in the workspace of what Spark cannot read where it is: downloads, and members of archives."""
+
+import hashlib
+import posixpath
+import shutil
+import zipfile
+from collections.abc import Callable
+from typing import IO
+from urllib.parse import unquote, urlsplit
+
+import requests
+from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn, TransferSpeedColumn
+
+from rec_spark import storage
+from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.terminal import console
+
+MAX_MEMBER_BYTES = 200 * 10**9
+RATINGS_FILES = ("ratings.csv", "ratings.dat", "u.data")
+
+
+def staged(cache: str, identity: object, name: str, write: Callable[[IO[bytes]], None]) -> str:
+    """The path of a copy, which `write` makes unless one with this identity is there already."""
+    folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+    # Spark passes over names that start with a dot or an underscore, and Hadoop refuses a colon.
+    path = storage.join(cache, folder, posixpath.basename(name).lstrip("._").replace(":", "-") or "data")
+    if not storage.exists(path):
+        with storage.replacing(path) as file:
+            write(file)
+    return path
+
+
+def download(url: str, cache: str) -> str:
+    name = posixpath.basename(unquote(urlsplit(url).path))
+
+    def write(file: IO[bytes]) -> None:
+        columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
+        title = TextColumn("{task.description}", markup=False)
+        with requests.get(url, stream=True, timeout=60) as answer, Progress(title, *columns, console=console) as bar:
+            answer.raise_for_status()
+            task = bar.add_task(name, total=int(answer.headers.get("Content-Length", 0)) or None)
+            for chunk in answer.iter_content(2**20):
+                file.write(chunk)
+                bar.advance(task, len(chunk))
+
+    try:
+        return staged(cache, url, name, write)
+    except requests.RequestException as error:
+        # The error's own text repeats the URL, with any token in it.
+        cause = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
+        raise RecSparkError(
+            f"Could not download {storage.without_secrets(url)} ({cause}). "
+            "Check the address, or fetch the file yourself and give its path."
+        ) from None
+
+
+def extract(archive_path: str, member: str | None, cache: str) -> str:
+    try:
+        with storage.open_file(archive_path) as file, zipfile.ZipFile(file) as archive:
+            entry = archive.getinfo(_choose_member(archive, member, archive_path))
+            if entry.file_size > MAX_MEMBER_BYTES:
+                raise RecSparkError(
+                    f"{entry.filename} unpacks to {entry.file_size / 1e9:,.0f} GB, and the limit is "
+                    f"{MAX_MEMBER_BYTES / 1e9:,.0f} GB. Unpack it yourself, and give its path."
+                )
+            identity = (archive_path, entry.filename, entry.CRC, entry.file_size)
+            return staged(cache, identity, entry.filename, lambda copy: shutil.copyfileobj(archive.open(entry), copy))
+    except zipfile.BadZipFile as error:
+        raise RecSparkError(f"{archive_path} is not a whole zip archive: {error}.") from None
+
+
+def _choose_member(archive: zipfile.ZipFile, member: str | None, path: str) -> str:
+    names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
+    if member in names:
+        return str(member)
+    wanted = (member,) if member else RATINGS_FILES
+    found = names if len(names) == 1 and not member else [name for name in names if posixpath.basename(name) in wanted]
+    if len(found) == 1:
+        return found[0]
+    need = f"data.member names {member!r}" if member else "data.member must name one file"
+    raise RecSparkError(f"{need}, but {path} holds {listing(names)}.{suggestion(member or '', names)}")

@@ -1,0 +1,89 @@
+"""What every stage is given: the config, the pipeline's folder, Spark and MLflow."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING, TypeVar
+
+from pyspark.sql import DataFrame, SparkSession
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.config import Config
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.session import get_session
+from rec_spark.lake.tables import Snapshot
+from rec_spark.stages.manifests import Manifest, Trained
+from rec_spark.terminal import say
+
+if TYPE_CHECKING:
+    from rec_spark.stages.tracking import Tracking
+
+AnyManifest = TypeVar("AnyManifest", bound=Manifest)
+
+
+class Context:
+    def __init__(self, config: Config, *, source: DataFrame | None = None, verbose: bool = False) -> None:
+        self.config, self.source, self.verbose = config, source, verbose
+        self.workspace = storage.absolute(config.workspace)
+        self.folder = storage.join(self.workspace, config.name)
+        self.cache = storage.join(self.workspace, "_downloads")
+
+    @cached_property
+    def spark(self) -> SparkSession:
+        return get_session(verbose=self.verbose)
+
+    @cached_property
+    def tracking(self) -> "Tracking":
+        # Importing MLflow takes seconds, and the first stages do without it.
+        from rec_spark.stages.tracking import Tracking
+
+        return Tracking(self.config, self.workspace, verbose=self.verbose)
+
+    def path(self, *names: str) -> str:
+        """A path within the pipeline's folder. One that is absolute stays as it is."""
+        return storage.join(*names) if storage.is_url(names[0]) else storage.join(self.folder, *names)
+
+    def relative(self, table: Snapshot) -> Snapshot:
+        return table.model_copy(update={"location": table.location.removeprefix(f"{self.folder}/")})
+
+    def resolved(self, table: Snapshot) -> Snapshot:
+        return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
+
+    def bundle(self, trained: Trained, *, weights: str | None = None) -> Bundle:
+        code = trained.code and self.path(trained.code)
+        return Bundle(features=self.path(trained.features), weights=weights or self.path(trained.weights), code=code)
+
+    def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
+        return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
+
+    def result_of(self, stage: type[AnyManifest], *, inputs: str | None = None) -> AnyManifest:
+        """What an earlier stage made, which must suit the config as it is now, and have read `inputs`."""
+        manifest = self.last(stage)
+        if manifest is None or not self._is_whole(manifest):
+            raise RecSparkError(f"{self.folder} has no result of {stage.STAGE}. Run `rec-spark {stage.STAGE}` first.")
+        if manifest.settings != stage.settings_of(self.config) or inputs not in (None, manifest.inputs):
+            raise RecSparkError(
+                f"The config or the data has changed since {stage.STAGE} ran. Run `rec-spark {stage.STAGE}` again, "
+                "and give every stage the same --set."
+            )
+        return manifest
+
+    def unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
+        """The stage's last result, if running it again would give the same."""
+        manifest = self.last(stage)
+        if (
+            force
+            or manifest is None
+            or (manifest.settings, manifest.inputs) != (stage.settings_of(self.config), inputs)
+        ):
+            return None
+        if not self._is_whole(manifest):
+            return None
+        say("Nothing has changed, so the last result stands.")
+        return manifest
+
+    def record(self, manifest: AnyManifest) -> AnyManifest:
+        manifest.write(self.path(f"{manifest.STAGE}.json"))
+        return manifest
+
+    def _is_whole(self, manifest: Manifest) -> bool:
+        return all(storage.exists(self.path(output)) for output in manifest.outputs())

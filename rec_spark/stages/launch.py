@@ -1,0 +1,100 @@
+"""Starts the ranks through TorchDistributor, and follows them until they end."""
+
+import io
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, redirect_stdout
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from rec_spark import storage
+from rec_spark.errors import RecSparkError
+from rec_spark.stages.placement import Placement
+from rec_spark.terminal import console, say
+from rec_spark.training import rank
+from rec_spark.training.events import Events, take_events
+from rec_spark.training.job import FAILURES, OUTCOME, Failure, Outcome
+
+
+class _Tail(io.StringIO):
+    """Keeps the last lines of the ranks' output."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: deque[str] = deque(maxlen=500)
+
+    def write(self, text: str) -> int:
+        self.lines.extend(text.splitlines())
+        return len(text)
+
+
+def launch(run: str, placement: Placement, *, record: Callable[[Events], None], verbose: bool = False) -> Outcome:
+    """Train the job in the folder `run`, passing its events to `record`."""
+    from pyspark.ml.torch.distributor import TorchDistributor
+
+    for stale in (OUTCOME, FAILURES):
+        storage.remove(storage.join(run, stale))
+    distributor = TorchDistributor(
+        placement.processes, local_mode=placement.on_driver, use_gpu=placement.spark_assigns_gpus
+    )
+    distributor.logger.setLevel(logging.INFO if verbose else logging.ERROR)
+    tail, ended, error = _Tail(), threading.Event(), None
+    with ThreadPoolExecutor(1) as pool, nullcontext() if verbose else redirect_stdout(tail):
+        following = pool.submit(_follow, run, record, ended)
+        try:
+            distributor.run(rank.main, run)
+        except Exception as raised:
+            error = raised
+        finally:
+            ended.set()
+    following.result()
+    # The launcher's wrapper exits with 0 whatever its ranks did, so only the outcome tells.
+    if outcome := Outcome.read_if_present(storage.join(run, OUTCOME)):
+        return outcome
+    raise _explain(run, [*tail.lines, *str(error or "").splitlines()]) from error
+
+
+def _follow(run: str, record: Callable[[Events], None], ended: threading.Event) -> None:
+    speed = TextColumn("{task.fields[speed]:,.0f} rows/s")
+    columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), speed, TimeRemainingColumn())
+    with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as bar:
+        task = bar.add_task("training", total=None, speed=0)
+        is_last = False
+        while not is_last:
+            is_last = ended.wait(0.5)
+            for events in take_events(run):
+                record(events)
+                _show(events)
+                if events.steps:
+                    bar.update(task, completed=events.step, total=events.steps, speed=events.rows_per_second)
+
+
+def _show(events: Events) -> None:
+    if summary := events.texts.get("model_summary.txt"):
+        say(summary.removesuffix("\n"))
+    for measurement in events.measurements:
+        values = measurement.values.items()
+        if shown := [f"{name.split('/')[1]} {value:.4f}" for name, value in values if name.startswith("validation/")]:
+            say(f"step {measurement.step:,}, validation: {', '.join(shown[:4])}")
+
+
+def _explain(run: str, output: list[str]) -> RecSparkError:
+    """The error of the rank that failed first. The others only fail because it has gone."""
+    log = storage.join(run, FAILURES, "output.log")
+    with storage.replacing(log) as file:
+        file.write("\n".join(output).encode())
+    names = [name for name in storage.children(storage.join(run, FAILURES)) if name.endswith(".json")]
+    failures = {name: Failure.read(storage.join(run, FAILURES, name)) for name in names}
+    if any("SIGKILL" in line and "Signal 9" in line for line in output):
+        return RecSparkError(
+            f"A rank was killed, perhaps for lack of memory. Run again to resume. Its output is in {log}."
+        )
+    if not failures:
+        return RecSparkError("The ranks ended without a result. Their last lines:\n" + "\n".join(output[-25:]))
+    name, first = min(failures.items(), key=lambda item: item[1].time)
+    return RecSparkError(
+        f"Rank {first.rank} failed: {first.message}\nIts traceback is in {storage.join(run, FAILURES, name)}."
+    )

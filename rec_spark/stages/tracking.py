@@ -1,0 +1,109 @@
+"""Where MLflow keeps this pipeline's runs and models."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import mlflow
+from mlflow.entities import Metric, Param
+
+from rec_spark import storage
+from rec_spark.config import Config
+from rec_spark.errors import RecSparkError
+from rec_spark.training.events import Measurement
+
+# The databases of workspaces, which we ourselves have made MLflow's default. They are not the user's choice.
+_embedded_uris: set[str] = set()
+
+
+class Tracking:
+    def __init__(self, config: Config, workspace: str, *, verbose: bool = False) -> None:
+        if not verbose:
+            logging.getLogger("mlflow").setLevel(logging.ERROR)
+            os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        settings = config.mlflow
+        self.uri = settings.tracking_uri or _ambient_uri() or _embedded_uri(workspace)
+        on_databricks = self.uri.startswith("databricks")
+        self.registry_uri = settings.registry_uri or (
+            self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
+        )
+        self.model_name, self.alias = settings.model_name or config.name, settings.alias
+        if self.registry_uri.startswith("databricks-uc") and self.model_name.count(".") != 2:
+            raise RecSparkError(
+                f"Unity Catalog needs mlflow.model_name as catalog.schema.model, and it is {self.model_name!r}."
+            )
+        self._experiment = settings.experiment or (f"/Shared/{config.name}" if on_databricks else config.name)
+        # MLflow would put the files of a SQLite store under the current directory.
+        self._artifacts = storage.join(workspace, "_artifacts") if self.uri.startswith("sqlite") else None
+
+    @cached_property
+    def client(self) -> Any:
+        return mlflow.MlflowClient(self.uri, self.registry_uri)
+
+    def make_default(self) -> None:
+        """Point MLflow's own functions, such as `load_model`, at this pipeline's stores."""
+        mlflow.set_tracking_uri(self.uri)
+        mlflow.set_registry_uri(self.registry_uri)
+
+    def start_run(self, parameters: Mapping[str, Any]) -> str:
+        experiment = self.client.get_experiment_by_name(self._experiment)
+        if experiment:
+            experiment_id = experiment.experiment_id
+        else:
+            location = self._artifacts and (
+                Path(self._artifacts).as_uri() if storage.is_on_disk(self._artifacts) else self._artifacts
+            )
+            experiment_id = self.client.create_experiment(self._experiment, location)
+        run = self.client.create_run(experiment_id).info.run_id
+        self.client.log_batch(run, params=[Param(key, value[:6000]) for key, value in _flattened(parameters)])
+        return run
+
+    def log_measurements(self, run: str, measurements: tuple[Measurement, ...]) -> None:
+        metrics = [
+            Metric(name, value, int(own.time * 1000), own.step)
+            for own in measurements
+            for name, value in own.values.items()
+        ]
+        if metrics:
+            self.client.log_batch(run, metrics=metrics)
+
+    @contextmanager
+    def running(self, run: str) -> Iterator[None]:
+        self.client.update_run(run, status="RUNNING")
+        try:
+            yield
+        except BaseException:
+            self.client.set_terminated(run, "FAILED")
+            raise
+        self.client.set_terminated(run)
+
+
+def _ambient_uri() -> str | None:
+    if mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri() not in _embedded_uris:
+        return mlflow.get_tracking_uri()
+    return "databricks" if "DATABRICKS_RUNTIME_VERSION" in os.environ else None
+
+
+def _embedded_uri(workspace: str) -> str:
+    if not storage.is_on_disk(workspace):
+        raise RecSparkError(
+            f"MLflow's SQLite database cannot be kept in {storage.without_secrets(workspace)}. Set mlflow.tracking_uri "
+            "to a server, or to a database on a disk, such as sqlite:///mlflow.db."
+        )
+    Path(workspace).mkdir(parents=True, exist_ok=True)
+    uri = f"sqlite:///{quote(workspace, safe='/ ') if '?' in workspace or '%' in workspace else workspace}/mlflow.db"
+    _embedded_uris.add(uri)
+    return uri
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and not prefix:
+            yield from _flattened(value, f"{key}.")
+        elif value is not None:
+            yield prefix + key, storage.without_secrets(value) if isinstance(value, str) else str(value)

@@ -1,0 +1,1 @@
+"""Generated data with a planted signal, for the demo, tests and benchmarks."""
