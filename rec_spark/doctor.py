@@ -28,7 +28,9 @@ class Finding:
 
 
 def examine() -> None:
-    installed = {canonicalize_name(found.name): Version(found.version) for found in distributions() if found.name}
+    installed: Installed = {
+        canonicalize_name(found.name): Version(found.version) for found in distributions() if found.name
+    }
     checks: dict[str, Callable[[], Finding]] = {
         "Java": check_java,
         "Delta": check_delta,

@@ -11,7 +11,7 @@ from rec_spark.config.section import Section
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError, listing, suggestion
 
-ROW_METRICS = ("auroc", "log_loss")
+ROW_METRICS = ("log_loss", "auroc")
 LIST_METRICS = ("ndcg_at_10", "ndcg_at_1", "ndcg_at_5", "ndcg_at_20", "mrr", "map", "grouped_auc")
 
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
 from rec_spark.config.section import Section
 
@@ -31,12 +31,10 @@ class Train(Section):
     """The learning rate of the dense layers."""
     embedding_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = "rowwise_adagrad"
     """The fused optimizer of the tables. Row-wise Adagrad keeps one number a row, and Adagrad a second table."""
-    embedding_learning_rate: PositiveFloat = 0.05
+    embedding_learning_rate: PositiveFloat = 0.1
     """The learning rate of the tables."""
-    embedding_epsilon: PositiveFloat = 1e-5
+    embedding_epsilon: PositiveFloat = 0.1
     """Added to Adagrad's divisor, in units of one row's gradient. A larger one lets rare ids move less."""
-    embedding_l2: NonNegativeFloat = 0.0
-    """Adds this times the squared length of the embeddings that a row looks up to the row's loss."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """The share of ids that training treats as unknown, so that the unknown row is learned."""
     warmup_steps: NonNegativeInt = 0
@@ -52,7 +50,7 @@ class Train(Section):
     checkpoint_every: PositiveInt = 10_000
     """Steps between checkpoints, besides the one at each validation."""
     monitor: str | None = None
-    """The validation metric that picks the best checkpoint. By default `auroc`, or `ndcg_at_10` for lists."""
+    """The validation metric that picks the best checkpoint. By default `log_loss`, or `ndcg_at_10` for lists."""
     patience: PositiveInt | None = 3
     """Stop after this many validations in a row with no improvement; `null` never stops early."""
     keep: PositiveInt = 1

@@ -27,7 +27,7 @@ def hash_keys(keys: pa.StringArray, salts: np.ndarray | np.uint64) -> np.ndarray
     size = int(offsets[-1] - offsets[0])
     padded = np.zeros(size + 8, np.uint8)
     padded[:size] = np.frombuffer(keys.buffers()[2], np.uint8, size, int(offsets[0]))
-    word_at_byte = np.ndarray((size + 1,), "<u8", padded.data, strides=(1,))
+    word_at_byte: np.ndarray = np.ndarray((size + 1,), "<u8", padded.data, strides=(1,))
 
     # Every key is cut into 8-byte words, which are mixed with their places and added up.
     word_counts = np.maximum((lengths + 7) // 8, 1)

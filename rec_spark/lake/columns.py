@@ -17,7 +17,7 @@ FAULT = "_rec_spark_fault"
 UNCLOSED_QUOTE = "a quote is never closed, so this row takes in the lines after it; mend it, or set data.quote to ''"
 
 Kind = Literal["id", "ids", "number", "label", "binary", "amount", "time", "part", "key"]
-NUMBER_KINDS = ("number", "label", "binary", "amount")
+NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"

@@ -1,7 +1,7 @@
 """One pass over the training split, which counts every feature's ids and measures every numeric column."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -62,7 +62,7 @@ def take_census(
 
 
 def _count(
-    names: list[str], ids: Sequence[IdFeature], numeric: Sequence[Numeric], batches: Iterator[pa.RecordBatch]
+    names: list[str], ids: Sequence[IdFeature], numeric: Sequence[Numeric], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     measures = [Measures()] * len(numeric)
     for batch in large_batches(batches):

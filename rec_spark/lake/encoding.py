@@ -1,7 +1,7 @@
 """The encoded table: what training reads, shuffled and cut into files of a bounded size."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -73,7 +73,7 @@ def sums(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, np.ndarr
     parts = {"train": 0, "validation": 1, "test": 2}
     width = 2 + 2 * len(unknown_in)
 
-    def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def add_up(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = np.zeros((len(parts), width))
         for batch in batches:
             for part in batch[SPLIT].unique().to_pylist():
@@ -93,7 +93,7 @@ def sums(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, np.ndarr
 
 
 def _encode(
-    folder: str, names: list[str], passed: list[str], batches: Iterator[pa.RecordBatch]
+    folder: str, names: list[str], passed: list[str], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     encoder = shared_encoder(folder)
     bags = layout.bag_columns(encoder.features)
@@ -105,7 +105,7 @@ def _encode(
         yield pa.record_batch([*arrays, *batch.columns[-len(passed) :]], [*names, *passed])
 
 
-def _pack_lists(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch, lengths in whole_lists(batches):
         starts = np.cumsum(lengths) - lengths
         arrays = []

@@ -1,6 +1,6 @@
 """A trained model over a frame. Each worker loads it once, and maps its tables from the host's one copy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -57,7 +57,7 @@ def measure(
     if list_key is not None:
         rows = rows.repartition(rows.columns[-1]).sortWithinPartitions(rows.columns[-1])
 
-    def add_up(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def add_up(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = np.zeros((len(bundles) + 1, metrics.size))
         for batch, lengths in whole_lists(batches) if in_lists else ((batch, None) for batch in large_batches(batches)):
             labels, trivial = (values.to_numpy() for values in batch.columns[-3:-1])
@@ -72,7 +72,7 @@ def measure(
 
 
 def _score(
-    bundle: Bundle, runtime: Runtime, names: list[str], batches: Iterator[pa.RecordBatch]
+    bundle: Bundle, runtime: Runtime, names: list[str], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     for batch in large_batches(batches):
         scores = _scorer(bundle, runtime).scores(columns_of(batch, names))

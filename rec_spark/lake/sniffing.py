@@ -15,7 +15,10 @@ SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_CHARACTERS, _MOST_TITLE_LINES = 2**18, 100
 _CRITEO = ("label", *(f"I{number}" for number in range(1, 14)), *(f"C{number}" for number in range(1, 27)))
 # The columns of formats that have no header. Criteo's test file has no label.
-_KNOWN_COLUMNS = {"criteo": [_CRITEO, _CRITEO[1:]], "movielens": [("userId", "movieId", "rating", "timestamp")]}
+_KNOWN_COLUMNS: dict[str, list[tuple[str, ...]]] = {
+    "criteo": [_CRITEO, _CRITEO[1:]],
+    "movielens": [("userId", "movieId", "rating", "timestamp")],
+}
 
 
 @dataclass(frozen=True)

@@ -95,7 +95,7 @@ class SourceReader:
         return self._source(name, snapshot.read(self.spark), identity, snapshot=snapshot)
 
     def _files(self, name: str, path: str, files: list[File]) -> Source:
-        kind = self.data.format if self.data.format not in ("delta", "table") else None
+        kind: Format | None = self.data.format if self.data.format not in ("delta", "table") else None
         if kind is None or (self.trust_names and format_of(files) and (kind, format_of(files)) != ("criteo", "csv")):
             kind = format_of(files) or "csv"
         paths, decimal = [file.path for file in files], None

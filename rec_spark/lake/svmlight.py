@@ -1,7 +1,7 @@
 """SVMlight and LETOR files, as the columns `label`, `qid`, and `f1` to `fN`. A feature that a line omits is 0."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from typing import IO
 
@@ -51,7 +51,7 @@ def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[
     return parsed.mapInArrow(partial(_spread, first, last), f"label string, qid string, {FAULT} string, {features}")
 
 
-def _spread(first: int, last: int, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _spread(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         dense = np.zeros((last - first + 1, batch.num_rows))
         rows = np.repeat(np.arange(batch.num_rows), pc.list_value_length(batch["places"]).fill_null(0).to_numpy())

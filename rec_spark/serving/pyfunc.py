@@ -29,7 +29,7 @@ class RecSparkModel(mlflow.pyfunc.PythonModel):
         try:
             return self.scorer.scores(request_columns(model_input, self._columns, lists=self._lists)).tolist()
         except RecSparkError as error:
-            raise BadRequestError(str(error), error_code=INVALID_PARAMETER_VALUE) from None
+            raise BadRequestError(str(error), INVALID_PARAMETER_VALUE) from None
 
 
 mlflow.models.set_model(RecSparkModel())

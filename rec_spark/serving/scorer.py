@@ -53,10 +53,11 @@ class Scorer:
         for start in range(0, rows, self.batch_size):
             size = min(self.batch_size, rows - start)
             batch = columns if size == rows else {name: values.slice(start, size) for name, values in columns.items()}
-            logits[start : start + size] = self._forward(self.encoder.encode(batch), size).cpu().numpy()
+            logits[start : start + size] = self.forward(self.encoder.encode(batch), size).cpu().numpy()
         return logits
 
-    def _forward(self, encoded: layout.Encoded, rows: int) -> Tensor:
+    def forward(self, encoded: layout.Encoded, rows: int) -> Tensor:
+        """Encoded rows -> logits [B]."""
         embeddings = {
             name: self.tables[name].look_up(
                 encoded[layout.ids_column(table.position)], encoded.get(layout.lengths_column(table.position))

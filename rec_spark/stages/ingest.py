@@ -19,7 +19,7 @@ _REJECTS = "tables/rejects"
 
 
 @dataclass
-class _Reading:
+class Reading:
     source: Source
     rows: DataFrame
     fault: Column
@@ -31,7 +31,7 @@ class _Reading:
 
 
 def ingest(context: Context, *, force: bool = False) -> Ingested:
-    readings = _open_sources(context)
+    readings = open_sources(context)
     inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in readings.values()])
     if last := context.unchanged(Ingested, inputs, force=force):
         return last
@@ -47,7 +47,7 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
     return context.record(Ingested(settings=Ingested.settings_of(context.config), inputs=inputs, sources=sources))
 
 
-def _open_sources(context: Context) -> dict[str, _Reading]:
+def open_sources(context: Context) -> dict[str, Reading]:
     config, data = context.config, context.config.data
     main = data.source if context.source is None else context.source
     if main is None:
@@ -70,11 +70,11 @@ def _open_sources(context: Context) -> dict[str, _Reading]:
         needs = needs_of(config, features, main=role == "train")
         require(source.frame, needs, source=source.name)
         rows, readable = selected(source.frame, config, needs, source.spelling, limit=data.limit)
-        readings[role] = _Reading(source, rows, parsed(rows, needs, source.spelling)[1], readable)
+        readings[role] = Reading(source, rows, parsed(rows, needs, source.spelling)[1], readable)
     return readings
 
 
-def _write_rejects(context: Context, readings: list[_Reading]) -> None:
+def _write_rejects(context: Context, readings: list[Reading]) -> None:
     faulty = [reading for reading in readings if reading.audit.rejected]
     if faulty or tables.is_delta(context.path(_REJECTS)):
         frames = [rejected_rows(own.rows, own.fault, source=own.source.name) for own in faulty or readings[:1]]
@@ -82,7 +82,7 @@ def _write_rejects(context: Context, readings: list[_Reading]) -> None:
         tables.overwrite(rejects if faulty else rejects.limit(0), context.path(_REJECTS))
 
 
-def _store(context: Context, role: str, reading: _Reading) -> IngestedSource:
+def _store(context: Context, role: str, reading: Reading) -> IngestedSource:
     found, table = reading.audit, reading.source.snapshot
     # Which rows a limit takes may differ from one reading to the next, so they are copied.
     if table is None or context.config.data.limit:

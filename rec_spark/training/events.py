@@ -35,7 +35,7 @@ class EventWriter:
     def __init__(self, run: str, *, rank: int) -> None:
         self._folder = storage.join(run, _FOLDER) if rank == 0 else None
         self._pool = ThreadPoolExecutor(1)
-        self._writing = self._pool.submit(int)
+        self._writing = self._pool.submit(lambda: None)
         self._written_at = 0.0
         self._progress = (0, 0, 0.0)
         self._measurements: list[Measurement] = []

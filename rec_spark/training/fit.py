@@ -4,7 +4,6 @@ import os
 from contextlib import closing
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
@@ -62,7 +61,6 @@ def fit(run: str) -> None:
         loop = Loop(job, run, Recommender(job), events)
         trainer.fit(loop)
         loop.export()
-    dist.destroy_process_group()
 
 
 def _uses_gpu(train: Train) -> bool:

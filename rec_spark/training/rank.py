@@ -14,9 +14,12 @@ def main(run: str) -> None:
     """Train the job in the folder `run`. It returns nothing: all local ranks would pickle that into one file."""
     try:
         # The driver imports this module to name it, and may be unable to import TorchRec.
+        import torch.distributed
+
         from rec_spark.training.fit import fit
 
         fit(run)
+        torch.distributed.destroy_process_group()
     except Exception as error:
         rank = int(os.environ.get("RANK", 0))
         message = str(error) if isinstance(error, RecSparkError) else f"{type(error).__name__}: {error}"

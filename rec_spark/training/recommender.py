@@ -66,20 +66,20 @@ class Recommender(Learner):
     def feed(self, batches: Iterable[Inputs]) -> Iterator[Inputs]:
         return self._feed(batches)
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, dict[str, Tensor]]:
-        """The batch's logits [B], and the embeddings that they came from."""
+    def forward(self, inputs: Inputs) -> Tensor:
+        """-> logits [B]."""
         embeddings = self._feed.look_up(inputs)
         for number, name in self._multi_hot:
             embeddings[name] = embeddings[name] / inputs.tensors["lengths"][number, :, None]
         network = self.synchronized if self.training else self.network
-        return network(embeddings, inputs.tensors["numeric"]).float(), embeddings
+        return network(embeddings, inputs.tensors["numeric"]).float()
 
     def summed_loss(self, inputs: Inputs) -> Tensor:
-        scores, embeddings = self(inputs)
+        scores = self(inputs)
         tensors, lists = inputs.tensors, None
         if self.job.label.list_length:
             lists = Lists.of(tensors["lists"], rows=inputs.rows, pairs=inputs.pairs)
-        loss = summed_loss(
+        return summed_loss(
             self.network.options.loss,
             scores,
             tensors["labels"],
@@ -87,13 +87,9 @@ class Recommender(Learner):
             lists=lists,
             top_label=self.job.label.top,
         )
-        if self.job.train.embedding_l2 and embeddings:
-            size = torch.cat(list(embeddings.values()), dim=1).square().sum()
-            loss = loss + self.job.train.embedding_l2 / (self.job.label.list_length or 1) * size
-        return loss
 
     def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
-        scores, _ = self(inputs)
+        scores = self(inputs)
         labels, lists = inputs.tensors["labels"], inputs.tensors.get("lists")
         lengths = None if lists is None else lists.cpu().numpy()
         self.metrics.add(totals, scores.cpu().numpy(), labels.cpu().numpy(), lengths)

@@ -1,0 +1,61 @@
+import os
+import sys
+
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+os.environ["MLFLOW_DISABLE_AGENT_HINT"] = "1"
+os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ.pop("MLFLOW_TRACKING_URI", None)
+# Ranks and Spark's workers import helpers and models from `tests`.
+os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def spark(tmp_path_factory):
+    from rec_spark.lake.session import local_session
+
+    session = local_session(
+        settings={
+            "spark.master": "local[2]",
+            "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
+            "spark.sql.shuffle.partitions": "2",
+            # Tests are too short to gain from the optimizing compiler.
+            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m",
+        }
+    )
+    yield session
+    session.stop()
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Run the `train` stage's one rank in this process, which spares a launch's half minute of imports."""
+    from tests.ranks import launch_here
+
+    monkeypatch.setattr("rec_spark.stages.train.launch", launch_here)
+
+
+@pytest.fixture(scope="session")
+def movies(spark, tmp_path_factory):
+    """The main job, run once on two real ranks: its pipeline, its result and its ratings."""
+    from types import SimpleNamespace
+
+    import yaml
+
+    from rec_spark import Pipeline
+    from rec_spark.synthetic.ratings import generate_ratings
+    from tests.configs import ratings_config
+
+    folder = tmp_path_factory.mktemp("movies")
+    ratings = generate_ratings(20_000, users=200, items=100)
+    ratings.to_csv(folder / "ratings.csv", index=False)
+    conf = folder / "conf.yaml"
+    train = {"processes": 2, "epochs": 6, "batch_size": 256}
+    conf.write_text(yaml.safe_dump(ratings_config(folder, folder / "ratings.csv", train=train)))
+    pipeline = Pipeline.from_yaml(conf)
+    return SimpleNamespace(pipeline=pipeline, result=pipeline.run(), ratings=ratings, conf=conf, folder=folder)

@@ -1,0 +1,61 @@
+"""What each rank of `test_sharding` does. One launch serves many tests, since a launch is mostly imports."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from rec_spark.bundle.tensors import write_tensors
+from rec_spark.readers.batches import Batch
+from rec_spark.training.fit import fit
+from rec_spark.training.hosts import survey
+from rec_spark.training.job import JOB, Job
+from rec_spark.training.recommender import Recommender
+from tests.ranks import FEATURES, random_rows
+
+# Ragged lists, and another number of rows and of lists on each rank.
+LISTS = [[3, 1, 6], [2, 9, 4, 1, 5]]
+
+
+def rank_rows(rank):
+    rows = random_rows(FEATURES, sum(LISTS[rank]), seed=rank)
+    return rows | {"label": np.random.default_rng(rank).integers(4, size=sum(LISTS[rank])).astype(np.float32)}
+
+
+def save(learner, folder):
+    learner.save_own(str(folder), export="float32")
+    dist.barrier()
+    if dist.get_rank() == 0:
+        learner.seal(str(folder), step=0, export="float32")
+
+
+def built(run):
+    learner = Recommender(Job.read(str(run / JOB)))
+    learner.build(torch.device("cpu"), survey(torch.device("cpu")))
+    save(learner, run / "initial")
+    return learner
+
+
+def one_step(run):
+    """Record the scores and the dense gradients. Under SGD at a rate of 1, the tables move by their gradients."""
+    rank, learner = dist.get_rank(), built(run)
+    batch = Batch(rank_rows(rank), {"label": np.array(LISTS[rank])})
+    to_score, to_train = learner.feed(learner.collate(batch, seed=None) for _ in range(2))
+    with torch.no_grad():
+        scores = learner(to_score)
+    (learner.summed_loss(to_train) * 2 / sum(map(len, LISTS))).backward()
+    gradients = {name: parameter.grad for name, parameter in learner.network.named_parameters()}
+    write_tensors(str(run / f"rank-{rank}.safetensors"), {"scores": scores, **gradients})
+    save(learner, run / "stepped")
+
+
+if __name__ == "__main__":
+    dist.init_process_group("gloo")
+    for folder in map(Path, sys.argv[1:]):
+        if folder.name.startswith("step"):
+            one_step(folder)
+        else:
+            built(folder)
+            fit(str(folder))

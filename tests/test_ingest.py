@@ -1,0 +1,103 @@
+import shutil
+
+import pytest
+
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.stages.ingest import ingest, open_sources
+from rec_spark.stages.rows import split_rows
+from tests.configs import context_of, ratings_config
+
+pytestmark = pytest.mark.core
+SCHEMA = "userId long, movieId string, rating double"
+
+
+def test_unreadable_rows_go_to_the_rejects_table_and_too_many_leave_the_good_table_alone(spark, tmp_path):
+    source = tmp_path / "ratings.csv"
+    source.write_text("userId,movieId,rating,my note\n1,a,4,x\n2,b,five,x\n3,c\n4,d,,x\n,e,2,x\n")
+    context = context_of(ratings_config(tmp_path, source, data={"max_rejected": 0.6}))
+
+    def table(name):
+        return spark.read.format("delta").load(context.path("tables", name))
+
+    assert ingest(context).sources["train"].rejected == 3
+    assert sorted(row.reason for row in table("rejects").collect()) == [
+        "it does not have 4 fields: 3,c",
+        "rating 'five' is not a number",
+        "rating is empty",
+    ]
+
+    source.write_text("userId,movieId,rating\n1,a,x\n")
+    with pytest.raises(RecSparkError, match=r"1 of the 1 rows .* allows 60.0%. In one, rating 'x' is not a number"):
+        ingest(context)
+    assert [tuple(row) for row in table("raw").orderBy("movieId").collect()] == [
+        ("1", "a", 4.0, "x"),
+        (None, "e", 2.0, "x"),
+    ]
+
+
+def test_a_delta_source_is_pinned_by_version_and_known_again_by_its_id(spark, tmp_path):
+    path = str(tmp_path / "it's a `table`")
+    spark.createDataFrame([(1, "a", 4.0), (2, "b", None)], SCHEMA).write.format("delta").save(path)
+    context = context_of(ratings_config(tmp_path, path, data={"max_rejected": 0.5}))
+
+    first = ingest(context)
+    spark.createDataFrame([(3, "c", 1.0)], SCHEMA).write.format("delta").mode("overwrite").save(path)
+
+    assert not (tmp_path / "work/movies/tables/raw").exists()
+    assert [row.userId for row in split_rows(context, first).frame.collect()] == [1]
+    shutil.rmtree(path)
+    spark.createDataFrame([(5, "e", 1.0)], SCHEMA).write.format("delta").save(path)
+    again = ingest(context)
+    assert again.sources["train"].table == first.sources["train"].table
+    assert again.id != first.id
+
+
+def test_a_catalog_table_is_pinned_at_the_version_asked_for(spark, tmp_path):
+    for user in (1, 2):
+        spark.createDataFrame([(user, "a", 4.0)], SCHEMA).write.format("delta").mode("overwrite").saveAsTable(
+            "default.rated"
+        )
+    context = context_of(ratings_config(tmp_path, "spark_catalog.default.rated", data={"version": 0}))
+
+    assert [row.userId for row in split_rows(context, ingest(context)).frame.collect()] == [1]
+
+
+def test_a_dataframe_is_ingested_again_only_if_its_rows_change(spark, tmp_path):
+    def ingested(rating):
+        return ingest(context_of(ratings_config(tmp_path), spark.createDataFrame([(1, "a", rating)], SCHEMA))).id
+
+    assert ingested(4.0) == ingested(4.0) != ingested(5.0)
+
+
+def test_where_sample_and_limit_choose_the_rows(spark, tmp_path):
+    frame = spark.range(2000).selectExpr("id as userId", "'a' as movieId", "string(id % 4 + 0.5) as rating")
+
+    def ratings(**data):
+        readable = open_sources(context_of(ratings_config(tmp_path, data=data), frame))["train"].readable
+        return [row.rating for row in readable.collect()]
+
+    assert set(ratings(where="rating > 2")) == {2.5, 3.5}
+    assert ratings(where="rating < 1", limit=3) == [0.5] * 3
+    assert 160 < len(ratings(sample=0.1)) < 240
+
+
+def test_a_label_that_is_not_binary_asks_for_binarize(spark, tmp_path):
+    frame = spark.createDataFrame([(1, "a", 4.0)], SCHEMA)
+
+    with pytest.raises(RecSparkError, match=r"rating '4.0' is not 0 or 1; set label.binarize"):
+        ingest(context_of(ratings_config(tmp_path, label={"column": "rating"}), frame))
+
+
+def test_sparks_own_error_is_one_line_with_no_stack_trace(spark, tmp_path):
+    (tmp_path / "a.parquet").write_text("not Parquet")
+    wrong_column = Pipeline(
+        ratings_config(tmp_path, data={"where": "ratin > 1"}), source=spark.createDataFrame([], SCHEMA)
+    )
+
+    for pipeline, cause in (
+        (wrong_column, "`ratin` cannot be resolved"),
+        (Pipeline(ratings_config(tmp_path, tmp_path / "a.parquet")), "is not a Parquet file"),
+    ):
+        with pytest.raises(RecSparkError, match=cause) as raised:
+            pipeline.ingest()
+        assert "\n" not in str(raised.value)

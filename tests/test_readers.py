@@ -1,0 +1,125 @@
+from collections import Counter
+from importlib.util import find_spec
+from itertools import islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rec_spark import RecSparkError
+from rec_spark.features import layout
+from rec_spark.readers.batches import read_batches
+from rec_spark.readers.parquet import read_with_arrow, read_with_petastorm, row_groups
+from rec_spark.readers.plan import Position, RowGroup, cut, deal_in_order, stretches
+from tests.ranks import FEATURES, random_rows, write_rows
+
+pytestmark = pytest.mark.core
+needs_petastorm = pytest.mark.skipif(not find_spec("petastorm"), reason="Petastorm is not installed")
+READERS = [read_with_arrow, pytest.param(read_with_petastorm, marks=needs_petastorm)]
+
+
+def numbered_files(folder, sizes):
+    starts = np.cumsum(sizes) - sizes
+    for number, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        rows = pa.table({"row": np.arange(start, start + size, dtype=np.int32)})
+        pq.write_table(rows, folder / f"{number}.parquet", row_group_size=300)
+    return row_groups([str(folder / f"{number}.parquet") for number in range(len(sizes))])
+
+
+def rows_of(deal, rank, first, last):
+    slices = cut(deal.unread(rank, first), 0, sum(deal.size(rank, step) for step in range(first, last)))
+    return [(group.file, row) for group, start, stop in slices for row in range(start, stop)]
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_uneven_files_on_three_ranks_deal_each_row_once_in_equal_steps(tmp_path, reader):
+    groups = numbered_files(tmp_path, [0, 1, 7, 1000])
+    deal = next(stretches(groups, Position(), ranks=3, batch_size=50, seed=0)).deal
+
+    by_rank = [
+        list(read_batches(deal, rank=rank, types={"row": "int32"}, reader=reader, shuffle=[0])) for rank in range(3)
+    ]
+
+    rows = [row for batches in by_rank for batch in batches for row in batch.columns["row"]]
+    assert sorted(rows) == list(range(1008))
+    assert rows != sorted(rows)
+    assert [len(batches) for batches in by_rank] == [7, 7, 7]  # 336 rows each, at most 50 a step
+
+
+def test_a_rank_with_no_rows_still_takes_the_step(tmp_path):
+    deal = deal_in_order(numbered_files(tmp_path, [1]), ranks=3, batch_size=8)
+
+    by_rank = [list(read_batches(deal, rank=rank, types={"row": "int32"}, reader=read_with_arrow)) for rank in range(3)]
+
+    assert [[len(batch.columns["row"]) for batch in batches] for batches in by_rank] == [[0], [0], [1]]
+
+
+@needs_petastorm
+@pytest.mark.parametrize("lists", [None, [3, 1, 40, 7, 49] * 5], ids=["rows", "lists"])
+def test_petastorm_and_arrow_give_identical_batches(tmp_path, lists):
+    folder = tmp_path / "odd #name? 100%"
+    folder.mkdir()
+    files = [
+        write_rows(
+            folder / f"{seed}.parquet", random_rows(FEATURES, 500, seed=seed), FEATURES, lists=lists, row_group_size=11
+        )
+        for seed in range(2)
+    ]
+    deal = next(stretches(row_groups(files)[:9], Position(), ranks=2, batch_size=8, seed=1)).deal
+    types = layout.column_types(FEATURES, weighted=False)
+
+    by_arrow, by_petastorm = (
+        list(read_batches(deal, rank=1, types=types, reader=reader, shuffle=[1, 0]))
+        for reader in (read_with_arrow, read_with_petastorm)
+    )
+
+    assert len(by_arrow) == len(by_petastorm) == deal.steps > 2
+    for first, second in zip(by_arrow, by_petastorm, strict=True):
+        np.testing.assert_equal(vars(first), vars(second))
+        assert {name: values.dtype for name, values in second.columns.items()} == types
+
+
+@given(
+    sizes=st.lists(st.integers(1, 60), min_size=1, max_size=6),
+    batch_size=st.integers(1, 9),
+    legs=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 5)), max_size=4),
+)
+def test_an_epoch_reads_each_row_once_however_often_the_ranks_change(sizes, batch_size, legs):
+    groups = [RowGroup(str(number), 0, size) for number, size in enumerate(sizes)]
+    position, seen = Position(), Counter()
+
+    for ranks, steps in [*legs, (2, 10**6)]:
+        stretch = next(stretches(groups, position, ranks=ranks, batch_size=batch_size, seed=3))
+        last = min(stretch.first_step + steps, stretch.deal.steps)
+        for rank in range(ranks):
+            seen.update(rows_of(stretch.deal, rank, stretch.first_step, last))
+        assert max(stretch.deal.size(rank, step) for rank in range(ranks) for step in range(last)) <= batch_size
+        position = stretch.position_after(last - 1)
+        if position.epoch:
+            break
+
+    assert seen == Counter((group.file, row) for group in groups for row in range(group.rows))
+
+
+def test_each_epoch_has_its_own_order():
+    groups = [RowGroup(str(number), 0, 5) for number in range(20)]
+
+    first, second = islice(stretches(groups, Position(), ranks=2, batch_size=4, seed=0), 2)
+
+    assert first.deal.slices != second.deal.slices
+    assert sorted(first.deal.slices) == sorted(second.deal.slices)
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_file_vacuumed_mid_epoch_is_an_error(tmp_path, reader):
+    deal = deal_in_order(numbered_files(tmp_path, [10, 10, 10, 10]), ranks=1, batch_size=5)
+    batches = read_batches(deal, rank=0, types={"row": "int32"}, reader=reader)
+    next(batches)
+
+    (tmp_path / "3.parquet").unlink()
+
+    with pytest.raises(RecSparkError, match=r"3\.parquet .* is gone. Was the table vacuumed"):
+        list(batches)

@@ -1,0 +1,139 @@
+"""The training loop, on one rank in this process."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from rec_spark import RecSparkError
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.serving.runtime import Runtime
+from rec_spark.serving.scorer import Scorer
+from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
+from rec_spark.training.loop import Loop
+from rec_spark.training.tables import ShardedTables
+from tests.ranks import FEATURES, make_job, measurements, random_rows, train_here, whole_weights
+
+pytestmark = pytest.mark.core
+
+
+def test_training_stops_early_keeps_the_best_and_the_last_and_exports_the_best(tmp_path):
+    model = {"type": "wide_deep", "layers": [64]}
+    make_job(tmp_path, sizes=[128], model=model, epochs=200, patience=4, keep=2, learning_rate=0.03, monitor="log_loss")
+
+    outcome = train_here(tmp_path)
+
+    losses = dict(measurements(tmp_path, "validation/log_loss"))
+    best, second = sorted(losses, key=losses.get)[:2]
+    assert (outcome.best_step, outcome.steps) == (best, best + 4 * 2)
+    assert complete_checkpoints(str(tmp_path)) == sorted({best, second, outcome.steps})
+    exported = whole_weights(tmp_path / outcome.weights)
+    torch.testing.assert_close(exported, whole_weights(checkpoint_folder(str(tmp_path), best)), atol=0, rtol=0)
+
+
+def test_max_steps_runs_across_epochs_and_validates_every_so_many_steps(tmp_path):
+    make_job(tmp_path, epochs=None, max_steps=27, eval_every=12, patience=None)
+
+    assert train_here(tmp_path).steps == 27
+    assert [step for step, _ in measurements(tmp_path, "validation/auroc")] == [12, 24, 27]
+    assert [step for step, _ in measurements(tmp_path, "train/epoch_loss")] == [10, 20, 27]  # 600 rows, 64 a step
+
+
+@pytest.mark.parametrize(
+    ("decay", "at_step_9"), [("none", 1), ("linear", 0.5), ("cosine", (1 + math.cos(math.pi / 2)) / 2)]
+)
+def test_the_learning_rate_warms_up_and_decays(tmp_path, decay, at_step_9):
+    make_job(tmp_path, max_steps=12, eval_every=1, patience=None, warmup_steps=4, decay=decay, learning_rate=0.1)
+
+    train_here(tmp_path)
+
+    rates = dict(measurements(tmp_path, "train/learning_rate"))
+    last = {"none": 1, "linear": 1 / 8, "cosine": (1 + math.cos(7 / 8 * math.pi)) / 2}[decay]
+    assert [rates[step] for step in (1, 4, 9, 12)] == pytest.approx([0.025, 0.1, 0.1 * at_step_9, 0.1 * last])
+
+
+def test_the_schedule_reaches_the_fused_optimizer(tmp_path):
+    settings = {"max_steps": 1, "validation": 0, "embedding_optimizer": "sgd"}
+    make_job(tmp_path / "warm", embedding_learning_rate=4, warmup_steps=4, **settings)
+    make_job(tmp_path / "flat", embedding_learning_rate=1, **settings)
+
+    warm, flat = (whole_weights(tmp_path / name / train_here(tmp_path / name).weights) for name in ("warm", "flat"))
+
+    assert flat["table4"].abs().sum() > 0  # a table of the wide part, which starts at zero
+    torch.testing.assert_close(warm["table4"], flat["table4"])
+
+
+@pytest.mark.parametrize("id_dropout", [0, 0.1])
+def test_dropping_ids_trains_the_null_and_unknown_rows(tmp_path, id_dropout):
+    make_job(tmp_path, id_dropout=id_dropout)
+
+    wide = whole_weights(tmp_path / train_here(tmp_path).weights)["table4"]
+
+    assert [bool(row.any()) for row in wide[:2]] == [bool(id_dropout)] * 2
+
+
+@pytest.mark.parametrize(
+    "optimizers", [("adam", "rowwise_adagrad"), ("adagrad", "adagrad"), ("sgd", "sgd")], ids="+".join
+)
+def test_a_run_that_failed_mid_epoch_resumes_to_the_weights_of_an_undisturbed_one(tmp_path, monkeypatch, optimizers):
+    model = {"type": "wide_deep", "layers": [16], "dropout": 0.3}
+    settings = {
+        "optimizer": optimizers[0],
+        "embedding_optimizer": optimizers[1],
+        "decay": "cosine",
+        "checkpoint_every": 7,
+    }
+    for name in ("calm", "disturbed"):
+        make_job(tmp_path / name, sizes=[300, 300], validation=0, model=model, **settings)
+    calm = train_here(tmp_path / "calm")
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Loop, "on_after_backward", lambda loop: 1 / (loop.step - 16))
+        train_here(tmp_path / "disturbed")
+    assert complete_checkpoints(str(tmp_path / "disturbed")) == [14]
+    resumed = train_here(tmp_path / "disturbed")
+
+    expected = whole_weights(tmp_path / "calm" / calm.weights)
+    torch.testing.assert_close(whole_weights(tmp_path / "disturbed" / resumed.weights), expected, atol=0, rtol=0)
+
+
+def test_a_nan_loss_stops_the_run_with_no_outcome(tmp_path):
+    make_job(tmp_path, optimizer="sgd", learning_rate=1e20)
+
+    with pytest.raises(RecSparkError, match="The loss became NaN or infinite by step 10"):
+        train_here(tmp_path)
+
+    assert not (tmp_path / OUTCOME).exists()
+    assert complete_checkpoints(str(tmp_path)) == []
+    assert "Lower train.learning_rate" in Failure.read(str(tmp_path / "failures" / "rank-0.json")).message
+
+
+def test_bfloat16_trains_the_dense_layers_in_it_and_still_learns(tmp_path, monkeypatch):
+    make_job(tmp_path, sizes=[2000], precision="bfloat16", learning_rate=0.01)
+    kinds, relu = set(), torch.nn.ReLU.forward
+    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda layer, values: kinds.add(values.dtype) or relu(layer, values))
+
+    assert train_here(tmp_path).metrics["auroc"] > 0.85
+    assert kinds == {torch.bfloat16}
+
+
+@pytest.mark.parametrize(("kind", "tolerance", "bytes_per_number"), [("float16", 0.002, 2), ("int8", 0.02, 1)])
+def test_a_finished_run_exports_smaller_tables_without_training_again(
+    tmp_path, monkeypatch, kind, tolerance, bytes_per_number
+):
+    job = make_job(tmp_path)
+    exact = train_here(tmp_path)
+    make_job(tmp_path, export=kind)
+    monkeypatch.setattr(ShardedTables, "set_learning_rate", None)
+
+    small = train_here(tmp_path)
+
+    rows = random_rows(FEATURES, 100)
+    scorers = (
+        Scorer(Bundle(features=job.features, weights=str(tmp_path / own.weights)), Runtime()) for own in (exact, small)
+    )
+    first, second = (scorer.forward(rows, 100).detach() for scorer in scorers)
+    assert 0 < (first - second).abs().max() < tolerance
+    assert np.load(Path(tmp_path, small.weights, "tiles/table0-0-0.weights.npy")).nbytes == 42 * 8 * bytes_per_number
