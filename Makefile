@@ -40,7 +40,8 @@ endef
 	$(call build_environment)
 
 LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py requirements/dev.in --extra s3
+	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py requirements/dev.in \
+	--extra forecast --extra text --extra faiss --extra s3
 
 lock:
 	$(LOCK) requirements/petastorm.in --extra petastorm -o requirements/petastorm.txt

@@ -30,6 +30,8 @@ setup(
         "pandas>=2.2,<3",
         "filelock>=3.12",
         "fsspec>=2024.6",
+        "matplotlib>=3.8",
+        "optuna>=4,<6",
         "packaging>=23",
         "psutil>=5.9",
         "pydantic>=2.11,<3",
@@ -52,6 +54,9 @@ setup(
             "pyspark==4.0.*",
             "delta-spark==4.0.*",
         ],
+        "forecast": ["neuralforecast>=3.3,<3.4"],
+        "text": ["transformers>=5,<6"],
+        "faiss": ["faiss-cpu>=1.9"],
         "s3": ["s3fs"],
     },
 )

@@ -132,6 +132,7 @@ class Pipeline:
             raise RecSparkError("Give a model or a checkpoint to score with, and not both.")
         if output is not None:
             check_destination(str(output))
+        context.other_paths += [path for path in (rows, output) if isinstance(path, str)]
         with _stage("score"):
             bundle = registered_bundle(context, model) if checkpoint is None else checkpoint_bundle(context, checkpoint)
             scored = score(context, str(rows) if isinstance(rows, PathLike) else rows, bundle, runtime, name=column)

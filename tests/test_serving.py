@@ -1,12 +1,6 @@
 """The registered model, through every way of calling it."""
 
-import contextlib
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import mlflow
@@ -25,6 +19,7 @@ from rec_spark.models.network import Table
 from rec_spark.serving import request as request_module
 from rec_spark.serving.store import StoredTable, TieredTable
 from rec_spark.stages.context import Context
+from tests.commands import BIN, serving
 from tests.isolated import predict_in_isolation
 from tests.ranks import free_port
 
@@ -112,40 +107,17 @@ def test_the_model_loads_where_spark_torchrec_and_rec_spark_cannot_be_imported(f
 
 def test_mlflows_server_gives_the_same_scores(folder, expected, tmp_path):
     port = free_port()
-    command = [
-        sys.executable,
-        "-m",
-        "mlflow",
-        "models",
-        "serve",
-        "-m",
-        folder,
-        "--env-manager=local",
-        "-h",
-        "127.0.0.1",
-        "-p",
-        str(port),
-    ]
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    server = subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True)
+    options = ("-m", folder, "--env-manager=local", "-h", "127.0.0.1", "-p", port)
 
     def post(body):
         return requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60)
 
-    try:
-        for _ in range(240):
-            with contextlib.suppress(requests.ConnectionError):
-                requests.get(f"http://127.0.0.1:{port}/ping", timeout=60)
-                break
-            time.sleep(0.5)
+    with serving(BIN / "mlflow", "models", "serve", *options, port=port, cwd=tmp_path):
         split = {"columns": list(STRINGS), "data": list(zip(*STRINGS.values(), strict=True))}
         for body in ({"inputs": INTEGERS}, {"inputs": STRINGS}, {"dataframe_split": split}):
             assert post(body).json()["predictions"] == expected
         refused = post({"inputs": {"userId": [1, 2], "movieId": [3]}})
         assert (refused.status_code, "movieId has 1 value" in refused.json()["message"]) == (400, True)
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
 def test_spark_udf_gives_the_same_scores(spark, folder, expected):

@@ -46,6 +46,15 @@ def column(name: str) -> Column:
     return F.col(quoted(name))
 
 
+def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
+    """A filter whose condition reads many columns.
+
+    Spark copies a condition once for every subset of its columns that a later step renames, and with Criteo's 40 it
+    runs out of memory. It leaves alone one that depends on the partition.
+    """
+    return frame.where(F.when(F.spark_partition_id() >= 0, condition))
+
+
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:
     folded = [fold(name) for name in names]
     if repeated := [name for name in names if folded.count(fold(name)) > 1]:

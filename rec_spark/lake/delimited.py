@@ -15,7 +15,7 @@ from pyspark.sql.types import StringType, StructField, StructType
 
 from rec_spark.config.data import Data
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, refuse_repeated_names
+from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, refuse_repeated_names, rows_where
 from rec_spark.lake.files import COMPRESSED, File, load, partition_columns
 from rec_spark.lake.sniffing import Layout, fold, not_in_encoding, open_text, sniff
 from rec_spark.lake.staging import staged
@@ -102,4 +102,4 @@ def _read(
         )
         .when(text.contains("\ufffd"), F.lit(f"it is not text in {data.encoding}; set data.encoding"))
     )
-    return rows.where(text != "").withColumn(FAULT, fault)
+    return rows_where(rows, text != "").withColumn(FAULT, fault)

@@ -6,7 +6,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column
+from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, rows_where
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,6 @@ def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = F
 def rejected_rows(frame: DataFrame, fault: Column, *, source: str) -> DataFrame:
     """The rows with a fault, as `source`, `reason`, and `row`: its fields in JSON."""
     fields = F.to_json(F.struct(*(column(name) for name in frame.columns if name != FAULT)))
-    return frame.where(fault.isNotNull()).select(
+    return rows_where(frame, fault.isNotNull()).select(
         F.lit(source).alias("source"), fault.alias("reason"), fields.alias("row")
     )

@@ -3,11 +3,13 @@
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from importlib.metadata import version
+from pathlib import Path
 
 import psutil
+import pyspark
 from packaging.version import Version
 from pyspark.sql import SparkSession
 
@@ -32,7 +34,8 @@ def submit_flags() -> str:
     )
 
 
-def get_session(*, verbose: bool = False) -> SparkSession:
+def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSession:
+    """`paths` are those that a new local session must reach."""
     spark = SparkSession.getActiveSession()
     if spark is None and ("SPARK_REMOTE" in os.environ or "DATABRICKS_RUNTIME_VERSION" in os.environ):
         spark = SparkSession.builder.getOrCreate()
@@ -41,7 +44,8 @@ def get_session(*, verbose: bool = False) -> SparkSession:
         spark = SparkSession.builder.config(map=dict(DELTA_SETTINGS)).getOrCreate()
         spark.sparkContext.setLogLevel("WARN" if verbose else "OFF")
     if spark is None:
-        return local_session(verbose=verbose)
+        on_s3 = any(path.startswith(("s3://", "s3a://")) for path in paths)
+        return local_session(verbose=verbose, settings=_s3_settings() if on_s3 else None)
     _require_delta(spark)
     return spark
 
@@ -79,6 +83,20 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
             lines = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\tat ")]
             cause = (lines or [str(error)])[-1].strip()[:300]
             raise RecSparkError(f"Spark did not start: {cause}\nRun `rec-spark doctor`.") from error
+
+
+def _s3_settings() -> dict[str, str]:
+    """Hadoop's S3 client, told what AWS's own clients read from the environment. It finds the keys there itself."""
+    jar = next(Path(pyspark.__file__).parent.glob("jars/hadoop-client-api-*.jar"))
+    settings = {
+        "spark.jars.packages": f"{delta_package()},org.apache.hadoop:hadoop-aws:{jar.stem.rpartition('-')[2]}",
+        "spark.hadoop.fs.s3.impl": "org.apache.hadoop.fs.s3a.S3AFileSystem",
+    }
+    if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
+        settings |= {"spark.hadoop.fs.s3a.endpoint": endpoint, "spark.hadoop.fs.s3a.path.style.access": "true"}
+    if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
+        settings["spark.hadoop.fs.s3a.endpoint.region"] = region
+    return settings
 
 
 def is_local(spark: SparkSession) -> bool:

@@ -54,7 +54,9 @@ def time_cutoffs(frame: DataFrame, split: Split, sizes: tuple[float, float], *, 
     if by_duration(split):
         last = frame.agg(F.max(micros)).collect()[0][0]
         return int(last - (validation + test) * 10**6), int(last - test * 10**6)
-    quantiles = F.percentile_approx(micros, [max(1 - validation - test, 0.0), 1.0 - test], 100_000)
+    quantiles = F.percentile_approx(
+        micros, [max(round(1.0 - held, 9), 0.0) for held in (validation + test, test)], 100_000
+    )
     first, second = frame.agg(quantiles).collect()[0][0]
     return first, second
 

@@ -26,10 +26,14 @@ class Context:
         self.workspace = storage.absolute(config.workspace)
         self.folder = storage.join(self.workspace, config.name)
         self.cache = storage.join(self.workspace, "_downloads")
+        self.other_paths: list[str] = []
+        """What a command reads or writes besides the config's own sources."""
 
     @cached_property
     def spark(self) -> SparkSession:
-        return get_session(verbose=self.verbose)
+        data = self.config.data
+        paths = [self.workspace, data.source, data.validation, data.test, *self.other_paths]
+        return get_session(verbose=self.verbose, paths=filter(None, paths))
 
     @cached_property
     def tracking(self) -> "Tracking":

@@ -10,7 +10,7 @@ from rec_spark.config import Config
 from rec_spark.config.features import Features, is_glob
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import splits
-from rec_spark.lake.columns import FAULT, NUMBER_KINDS, Kind, Need, Spelling, column, parsed, respelled
+from rec_spark.lake.columns import FAULT, NUMBER_KINDS, Kind, Need, Spelling, column, parsed, respelled, rows_where
 from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Ingested
@@ -62,13 +62,13 @@ def selected(
         unparsed = column(FAULT).isNotNull() if FAULT in frame.columns else F.lit(False)
         judged = frame.select(*typed, F.struct("*").alias(_RAW), fault.alias(_WHY), unparsed.alias(_UNPARSED))
         meets = F.coalesce(F.expr(config.data.where), F.col(_WHY).isNotNull())
-        frame = judged.where(F.when(F.col(_UNPARSED), True).otherwise(meets)).select(f"{_RAW}.*")
+        frame = rows_where(judged, F.when(F.col(_UNPARSED), True).otherwise(meets)).select(f"{_RAW}.*")
     frame = frame.limit(limit) if limit else frame
-    readable = frame.where(fault.isNull()).select(*typed)
+    readable = rows_where(frame, fault.isNull()).select(*typed)
     if config.data.sample:
         group, numbers = config.label.group, plain_names(needs, kinds=NUMBER_KINDS)
         unit = splits.list_hash(group) if group else splits.row_hash(readable, numbers=numbers)
-        readable = readable.where(splits.uniform(unit, "sample") < config.data.sample)
+        readable = rows_where(readable, splits.uniform(unit, "sample") < config.data.sample)
     return frame, readable
 
 
@@ -81,7 +81,7 @@ class Rows:
     list_key: Column | None
 
     def part(self, name: str) -> DataFrame:
-        return self.frame.where(F.col(PART) == name)
+        return rows_where(self.frame, F.col(PART) == name)
 
 
 def split_rows(context: Context, ingested: Ingested, *, cutoffs: tuple[int, int] | None = None) -> Rows:

@@ -1,0 +1,1 @@
+"""Measurements of speed, memory and quality. Run each from the checkout, as `python -m benchmarks.NAME`."""

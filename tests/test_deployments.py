@@ -1,0 +1,101 @@
+"""The pipeline under spark-submit, on separate executors, and on an object store."""
+
+import json
+import re
+import shlex
+import sys
+
+import fsspec
+import pandas as pd
+import pytest
+import yaml
+from sklearn.metrics import roc_auc_score
+
+from rec_spark.synthetic.ratings import generate_ratings
+from tests.commands import BIN, CHECKOUT, run, serving
+from tests.configs import ratings_config
+from tests.ranks import free_port
+
+pytestmark = pytest.mark.slow
+TRAIN = {"epochs": 4, "batch_size": 128}
+
+
+@pytest.fixture
+def ratings(tmp_path):
+    frame = generate_ratings(8000, users=80, items=50)
+    frame.to_csv(tmp_path / "ratings.csv", index=False)
+    return frame
+
+
+def write_conf(folder, source="ratings.csv", **sections):
+    (folder / "conf.yaml").write_text(yaml.safe_dump(ratings_config(folder, source, **{"train": TRAIN, **sections})))
+
+
+def auroc(scores):
+    return roc_auc_score(scores.rating >= scores.rating.mean(), scores.score)
+
+
+def test_spark_submit_names_the_missing_flags_then_runs_each_stage_with_ranks_on_separate_executors(ratings, tmp_path):
+    write_conf(tmp_path, train=TRAIN | {"processes": 2})
+
+    def submit(stage, *flags, arguments=(), status=0):
+        script = CHECKOUT / "jobs" / f"{stage}.py"
+        return run(BIN / "spark-submit", *flags, script, "conf.yaml", *arguments, cwd=tmp_path, status=status)
+
+    refusal = submit("ingest", "--master", "local[2]", status=1)
+    assert "\tat " not in refusal
+    flags = shlex.split(re.search("--packages .*", refusal)[0])
+    flags += ["--conf", "spark.databricks.delta.snapshotPartitions=1", "--conf", "spark.sql.shuffle.partitions=2"]
+    local = ["--master", "local[2]", *flags]
+    cluster = ["--master", "local-cluster[2,1,1024]", *flags]
+
+    submit("ingest", *local)
+    submit("prepare", *local)
+    assert "Starting 2 ranks on executors" in submit("train", *cluster)
+    submit("evaluate", *local)
+    submit("register", *local)
+    submit("score", *local, arguments=("--input", "ratings.csv", "--output", "scores.csv"))
+
+    assert (
+        len(json.loads((tmp_path / "work/movies/train.json").read_text())["fits"]["model"]["outcome"]["peak_memory"])
+        == 2
+    )
+    assert json.loads((tmp_path / "work/movies/summary.json").read_text())["metrics"]["auroc"] > 0.7
+    assert auroc(pd.read_csv(tmp_path / "scores.csv")) > 0.7
+
+
+def test_the_pipeline_runs_through_each_reader_with_its_workspace_on_s3(ratings, tmp_path):
+    port = free_port()
+    endpoint = f"http://127.0.0.1:{port}"
+    variables = {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_REGION": "us-east-1",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "REC_SPARK_CACHE": str(tmp_path / "cache"),
+    }
+    script = """
+from rec_spark import Pipeline
+for reader in ("petastorm", "arrow"):
+    pipeline = Pipeline.from_yaml("conf.yaml", overrides={"train.reader": reader})
+    pipeline.run()
+    pipeline.score("s3://lake/ratings.csv", f"s3://lake/{reader}.csv")
+"""
+    tracking = {"tracking_uri": f"sqlite:///{tmp_path}/mlflow.db"}
+    write_conf(tmp_path, "s3://lake/ratings.csv", workspace="s3://lake/work", mlflow=tracking)
+
+    with serving(BIN / "moto_server", "-H", "127.0.0.1", "-p", port, port=port, cwd=tmp_path, **variables):
+        options = {"endpoint_url": endpoint, "client_kwargs": {"region_name": "us-east-1"}}
+        store = fsspec.filesystem("s3", key="test", secret="test", use_listings_cache=False, **options)
+        store.mkdir("lake")
+        store.put_file(tmp_path / "ratings.csv", "lake/ratings.csv")
+
+        output = run(sys.executable, "-c", script, cwd=tmp_path, **variables)
+
+        by_petastorm, by_arrow = (pd.read_csv(store.open(f"lake/{name}.csv")) for name in ("petastorm", "arrow"))
+        assert json.loads(store.cat("lake/work/movies/summary.json"))["model_uri"] == "models:/movies/2"
+    assert output.count("Starting 1 rank") == 2
+    pd.testing.assert_frame_equal(by_petastorm, by_arrow)
+    assert auroc(by_arrow) > 0.7
