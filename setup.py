@@ -14,7 +14,7 @@ setup(
     python_requires=">=3.11",
     packages=find_packages(include=["rec_spark", "rec_spark.*"]),
     package_data={"rec_spark": ["py.typed"]},
-    entry_points={"console_scripts": ["rec-spark = rec_spark.cli:main"]},
+    entry_points={"console_scripts": ["rec-spark = rec_spark.cli:main"], "rec_spark": ["task = rec_spark.cli:task"]},
     install_requires=[
         # torch, torchrec and fbgemm-gpu are released together, and state no bounds on each other.
         # The upper bounds are one such release, and the `petastorm` extra is another.

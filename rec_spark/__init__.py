@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 from rec_spark.errors import RecSparkError
 
 if TYPE_CHECKING:
-    from rec_spark.pipeline import Pipeline, Result
+    from rec_spark.pipeline import Pipeline
+    from rec_spark.result import Result
 
 __all__ = ["Pipeline", "RecSparkError", "Result"]
 

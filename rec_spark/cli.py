@@ -26,27 +26,36 @@ Conf = Annotated[str, typer.Argument(metavar="CONF", help="The pipeline's YAML f
 Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a key; repeatable.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show the libraries' logs, and errors in full.")]
 Force = Annotated[bool, typer.Option("--force", help="Start afresh, even if nothing has changed.")]
+AsOf = Annotated[str | None, typer.Option(metavar="DATE", help="Use no row later than this day, such as 2025-01-31.")]
+Output = Annotated[str, typer.Option(metavar="DEST", help="A Delta path or table, or a file that ends in .csv.")]
+Model = Annotated[str | None, typer.Option(metavar="URI", help="By default the version with the alias.")]
+Partition = Annotated[str | None, typer.Option(metavar="COLUMN=VALUE", help="Replace only this partition of DEST.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
 _STAGES = {
     "run": "Ingest, prepare, train, evaluate and register, skipping what has not changed.",
     "ingest": "Read the sources into Delta tables.",
     "prepare": "Split the rows, fit the features, and write the encoded table.",
     "train": "Train, or resume an interrupted run, and export the best checkpoint.",
-    "evaluate": "Measure the exported model on the test split.",
-    "register": "Register the exported model in MLflow, and move the alias.",
+    "evaluate": "Measure the exported model on the test split, and log the report.",
+    "register": "Register the exported model in MLflow, and move the alias if it passes the gate.",
+    "tune": "Search tune.space, then evaluate and register the best trial.",
 }
 
 
-def _pipeline(conf: str, overrides: list[str] | None, verbose: bool) -> "Pipeline":
-    config = load_config(conf, parse_overrides(overrides or []))
+def _pipeline(conf: str, overrides: list[str] | None, verbose: bool, as_of: str | None = None) -> "Pipeline":
+    # A scheduler passes an empty value for a parameter that is not set.
+    config = load_config(conf, parse_overrides(overrides or []) | ({"data.as_of": as_of} if as_of else {}))
     from rec_spark.pipeline import Pipeline
 
     return Pipeline(config, verbose=verbose)
 
 
 def _stage_command(stage: str) -> Callable[..., None]:
-    def command(conf: Conf, overrides: Set = None, force: Force = False, verbose: Verbose = False) -> None:
-        getattr(_pipeline(conf, overrides, verbose), stage)(force=force)
+    def command(
+        conf: Conf, as_of: AsOf = None, overrides: Set = None, force: Force = False, verbose: Verbose = False
+    ) -> None:
+        getattr(_pipeline(conf, overrides, verbose, as_of), stage)(force=force)
 
     return command
 
@@ -59,11 +68,14 @@ for _name, _help in _STAGES.items():
 def score(
     conf: Conf,
     rows: Annotated[str, typer.Option("--input", metavar="SRC", help="A file, folder, glob, Delta path or table.")],
-    output: Annotated[str, typer.Option(metavar="DEST", help="A Delta path or table, or a file that ends in .csv.")],
-    model: Annotated[str | None, typer.Option(metavar="URI", help="By default the version with the alias.")] = None,
+    output: Output,
+    model: Model = None,
     checkpoint: Annotated[str | None, typer.Option(help="In place of a model: best, last, or a kept step.")] = None,
     column: Annotated[str, typer.Option(help="The name of the new column.")] = "score",
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = Runtime.device,
+    group: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also rank the rows within each value.")] = None,
+    top: Annotated[int | None, typer.Option(metavar="K", help="Keep only each group's best rows.")] = None,
+    partition: Partition = None,
+    device: Device = Runtime.device,
     batch_size: Annotated[int, typer.Option(help="Rows in one forward pass.")] = Runtime.batch_size,
     cache_share: Annotated[float, typer.Option(help="The share of each table kept on a GPU.")] = Runtime.cache_share,
     overrides: Set = None,
@@ -76,10 +88,97 @@ def score(
         model=model,
         checkpoint=checkpoint,
         column=column,
+        group=group,
+        top=top,
+        partition=partition,
         device=device,
         batch_size=batch_size,
         cache_share=cache_share,
     )
+
+
+@app.command()
+def recommend(
+    conf: Conf,
+    output: Output,
+    top: Annotated[int, typer.Option(metavar="K", help="Items for each user.")] = 10,
+    queries: Annotated[str | None, typer.Option(metavar="SRC", help="The users. By default all.")] = None,
+    candidates: Annotated[str | None, typer.Option(metavar="SRC", help="The items. By default all.")] = None,
+    keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Allow items that a user has had.")] = False,
+    index: Annotated[str, typer.Option(help="exact, or faiss for a large catalogue.")] = "exact",
+    model: Model = None,
+    partition: Partition = None,
+    device: Device = Runtime.device,
+    overrides: Set = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write each user's best items, from a two-tower model."""
+    _pipeline(conf, overrides, verbose).recommend(
+        output,
+        top=top,
+        queries=queries,
+        candidates=candidates,
+        keep_seen=keep_seen,
+        index=index,
+        model=model,
+        partition=partition,
+        device=device,
+    )
+
+
+@app.command()
+def vectors(
+    conf: Conf,
+    side: Annotated[str, typer.Option(help="query or candidate.")],
+    output: Output,
+    rows: Annotated[str | None, typer.Option("--input", metavar="SRC", help="By default all users or items.")] = None,
+    model: Model = None,
+    device: Device = Runtime.device,
+    overrides: Set = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write a two-tower model's user or item vectors, for a vector search service."""
+    _pipeline(conf, overrides, verbose).vectors(side, output, rows=rows, model=model, device=device)
+
+
+@app.command()
+def forecast(
+    conf: Conf,
+    output: Output,
+    history: Annotated[str | None, typer.Option("--input", metavar="SRC", help="By default the ingested rows.")] = None,
+    future: Annotated[str | None, typer.Option(metavar="SRC", help="The future covariates.")] = None,
+    model: Model = None,
+    partition: Partition = None,
+    device: Device = Runtime.device,
+    overrides: Set = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write the next horizon of each series."""
+    _pipeline(conf, overrides, verbose).forecast(
+        history, output, future=future, model=model, partition=partition, device=device
+    )
+
+
+@app.command()
+def promote(
+    conf: Conf,
+    version: Annotated[int, typer.Option(metavar="N", help="The registered version.")],
+    overrides: Set = None,
+    verbose: Verbose = False,
+) -> None:
+    """Move the alias to a version by hand. This is also the way to roll back."""
+    _pipeline(conf, overrides, verbose).promote(version)
+
+
+@app.command()
+def clean(
+    conf: Conf,
+    keep: Annotated[int, typer.Option(metavar="N", help="How many runs and table versions to keep.")] = 3,
+    overrides: Set = None,
+    verbose: Verbose = False,
+) -> None:
+    """Free old checkpoints and table versions, but never what an alias needs."""
+    _pipeline(conf, overrides, verbose).clean(keep=keep)
 
 
 @app.command()
@@ -129,3 +228,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         say(f"Error: {error}", style="red")
         return 1
     return 0
+
+
+def task() -> None:
+    """The entry point of a Databricks wheel task, which must return or raise, and never exit."""
+    typer.main.get_command(app).main(sys.argv[1:], prog_name="rec-spark", standalone_mode=False)

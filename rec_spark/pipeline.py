@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from typing import Any
 
@@ -14,151 +14,264 @@ from rec_spark.config import Config
 from rec_spark.config.load import load_config, parse_config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import short_spark_errors
-from rec_spark.lake.output import check_destination, write_output
-from rec_spark.records import Document
+from rec_spark.lake.frames import like, to_spark
+from rec_spark.lake.output import Destination
+from rec_spark.result import Result
 from rec_spark.serving.runtime import Runtime
+from rec_spark.stages.clean import clean
 from rec_spark.stages.context import Context
 from rec_spark.stages.evaluate import evaluate
+from rec_spark.stages.gate import promote
 from rec_spark.stages.ingest import ingest
-from rec_spark.stages.manifests import Evaluated
-from rec_spark.stages.plan import plan
+from rec_spark.stages.inputs import with_version
+from rec_spark.stages.locking import exclusive
+from rec_spark.stages.manifests import Evaluated, Ingested, Prepared
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.score import score
-from rec_spark.stages.served import checkpoint_bundle, registered_bundle
+from rec_spark.stages.served import model_for_inference
 from rec_spark.stages.train import train
 from rec_spark.terminal import say
 
-
-class Result(Document):
-    """What a run produced. It is also the file `summary.json`."""
-
-    model_uri: str
-    """The registered version, for `mlflow.pyfunc.load_model`."""
-    tracking_uri: str
-    run_id: str
-    metrics: dict[str, float]
-    """The model's, and with the prefix `baseline_` the trivial baseline's."""
-    metrics_split: str | None
-    """`test`, or `validation` where there are no test rows."""
+Path = str | PathLike[str]
+Rows = Any
+"""A path, a table's name, or a Spark, pandas or polars frame."""
 
 
 class Pipeline:
-    """One config's stages. They use the active SparkSession, or start a local one."""
+    """One config's stages. They use the active SparkSession, or start a local one.
 
-    def __init__(
-        self, config: Config | Mapping[str, Any], *, source: DataFrame | None = None, verbose: bool = False
-    ) -> None:
+    `score`, `recommend`, `vectors` and `forecast` use the version with the pipeline's alias, or the MLflow URI `model`.
+    They return a lazy Spark frame, or a pandas or polars frame if they were given one. With `output` they also write
+    it there, and with `partition`, which is `column=value`, they replace only that partition.
+    """
+
+    def __init__(self, config: Config | Mapping[str, Any], *, source: Rows = None, verbose: bool = False) -> None:
         """`source` takes the place of `data.source`. `verbose` shows the libraries' own logs."""
         self.config = config if isinstance(config, Config) else parse_config(config)
         self._context = Context(self.config, source=source, verbose=verbose)
+        self._is_locked = False
 
     @classmethod
     def from_yaml(
-        cls,
-        path: str | PathLike[str],
-        *,
-        overrides: Mapping[str, Any] | None = None,
-        source: DataFrame | None = None,
-        verbose: bool = False,
+        cls, path: Path, *, overrides: Mapping[str, Any] | None = None, source: Rows = None, verbose: bool = False
     ) -> "Pipeline":
         """`overrides` maps keys such as `train.epochs` to values."""
         return cls(load_config(path, overrides), source=source, verbose=verbose)
 
     def run(self, *, force: bool = False) -> Result:
         """Every stage, from the source to the registry. Without `force`, one whose inputs are unchanged is skipped."""
-        # A mistake in the `mlflow` section should not wait for the data to be prepared.
-        _ = self._context.tracking
-        for stage in (self.ingest, self.prepare, self.train, self.evaluate):
-            stage(force=force)
-        return self.register(force=force)
+        with self._alone():
+            # A mistake in the `mlflow` section should not wait for the data to be prepared.
+            _ = self._context.tracking
+            for stage in (self.ingest, self.prepare, self.train, self.evaluate):
+                stage(force=force)
+            return self.register(force=force)
 
     def ingest(self, *, force: bool = False) -> None:
         """Read the sources into Delta tables."""
-        with _stage("ingest"):
+        with self._alone(), _stage("ingest"):
             ingest(self._context, force=force)
 
     def prepare(self, *, force: bool = False) -> None:
         """Split the rows, fit the features, and write the encoded table."""
-        with _stage("prepare"):
+        with self._alone(), _stage("prepare"):
             prepare(self._context, force=force)
 
     def train(self, *, force: bool = False) -> None:
         """Train, or resume an interrupted run, and export the best checkpoint."""
-        with _stage("train"):
+        with self._alone(), _stage("train"):
             train(self._context, force=force)
 
     def evaluate(self, *, force: bool = False) -> dict[str, float]:
-        """Measure the exported model on the test split."""
-        with _stage("evaluate"):
+        """Measure the exported model on the test split, and log the report."""
+        with self._alone(), _stage("evaluate"):
             return evaluate(self._context, force=force).metrics
 
     def register(self, *, force: bool = False) -> Result:
-        """Register the exported model and move the alias. Afterwards MLflow's own functions use the same stores."""
+        """Register the exported model, and move the alias. Afterwards MLflow's own functions use the same stores."""
         from rec_spark.stages.register import register
 
-        with _stage("register"):
-            registered = register(self._context, force=force)
-        evaluated = self._context.last(Evaluated)
-        if evaluated and evaluated.inputs != registered.inputs:
-            evaluated = None
-        result = Result(
-            model_uri=registered.model_uri,
-            tracking_uri=storage.without_secrets(self._context.tracking.uri),
-            run_id=registered.mlflow_run,
-            metrics=evaluated.metrics if evaluated else {},
-            metrics_split=evaluated.split if evaluated else None,
-        )
-        result.write(self._context.path("summary.json"))
+        context = self._context
+        with self._alone(), _stage("register"):
+            registered, evaluated = register(context, force=force), context.last(Evaluated)
+            evaluated = evaluated if evaluated and evaluated.inputs == registered.inputs else None
+            result = Result(
+                model_uri=registered.model_uri,
+                tracking_uri=storage.without_secrets(context.tracking.uri),
+                run_id=registered.mlflow_run,
+                metrics=evaluated.metrics if evaluated else {},
+                metrics_split=evaluated.split if evaluated else None,
+                promoted=registered.promoted,
+                reason=registered.reason,
+                drift=context.result_of(Prepared).drift,
+                unmatched=context.result_of(Ingested).unmatched,
+            )
+            result.write(context.path("summary.json"))
         return result
+
+    def tune(self, *, force: bool = False) -> Result:
+        """Search `tune.space`, write the best settings to `best.yaml`, and evaluate and register their model."""
+        from rec_spark.stages.tune import check_space, tune
+
+        check_space(self.config)
+        with self._alone():
+            self.ingest()
+            self.prepare()
+            with _stage("tune"):
+                best = Pipeline(tune(self._context, force=force))
+            best._context, best._is_locked = self._context.with_config(best.config), True
+            best.train()
+            best.evaluate()
+            return best.register()
+
+    def promote(self, version: int) -> None:
+        """Move the alias to a version, with no gate. This is also the way to roll back."""
+        with _stage("promote"):
+            promote(self._context, version)
+
+    def clean(self, *, keep: int = 3) -> None:
+        """Free all but the last `keep` runs and table versions, and whatever an alias needs."""
+        with self._alone(), _stage("clean"):
+            clean(self._context, keep=keep)
 
     def score(
         self,
-        rows: "str | PathLike[str] | DataFrame",
-        output: str | PathLike[str] | None = None,
+        rows: Rows,
+        output: Path | None = None,
         *,
         model: str | None = None,
         checkpoint: str | int | None = None,
         column: str = "score",
+        group: str | None = None,
+        top: int | None = None,
+        partition: str | None = None,
         device: str = Runtime.device,
         batch_size: int = Runtime.batch_size,
         cache_share: float = Runtime.cache_share,
-    ) -> DataFrame:
-        """`rows` with each one's score, as a lazy frame. With `output`, it is also written there.
+    ) -> Any:
+        """`rows` with each one's score. `checkpoint` is `best`, `last` or a kept step, in place of a registered model.
 
-        The model is the version with the pipeline's alias, the one at the MLflow URI `model`, or a kept `checkpoint`.
+        With `group`, each row also gets its `rank` within that column's value, and `top` keeps only the first.
         """
         runtime, context = Runtime(device, batch_size, cache_share), self._context
-        if model and checkpoint is not None:
-            raise RecSparkError("Give a model or a checkpoint to score with, and not both.")
-        if output is not None:
-            check_destination(str(output))
-        context.other_paths += [path for path in (rows, output) if isinstance(path, str)]
+        family, destination = self._family_that("score"), self._destination(output, partition, rows)
         with _stage("score"):
-            bundle = registered_bundle(context, model) if checkpoint is None else checkpoint_bundle(context, checkpoint)
-            scored = score(context, str(rows) if isinstance(rows, PathLike) else rows, bundle, runtime, name=column)
-            if output is not None:
-                write_output(scored, str(output), scratch=context.path("scratch"))
-                say(f"The scores are in {output}.")
-        return scored
+            served = model_for_inference(context, model, checkpoint)
+            scored = score(context, family, self._rows(rows), served, runtime, name=column, group=group, top=top)
+            return self._deliver(scored, destination, rows)
+
+    def recommend(
+        self,
+        output: Path | None = None,
+        *,
+        top: int = 10,
+        queries: Rows = None,
+        candidates: Rows = None,
+        keep_seen: bool = False,
+        index: str = "exact",
+        model: str | None = None,
+        partition: str | None = None,
+        device: str = Runtime.device,
+    ) -> Any:
+        """The `top` items of every user, or of `queries`, among all items or `candidates`. `index` may be `faiss`."""
+        family, destination = (
+            self._family_that("recommend", "retrieval"),
+            self._destination(output, partition, queries, candidates),
+        )
+        with _stage("recommend"):
+            bundle, version = model_for_inference(self._context, model)
+            found = family.retrieval(bundle, Runtime(device)).recommend(
+                top, queries=self._rows(queries), candidates=self._rows(candidates), keep_seen=keep_seen, index=index
+            )
+            return self._deliver(with_version(found, version), destination, queries)
+
+    def vectors(
+        self,
+        side: str,
+        output: Path | None = None,
+        *,
+        rows: Rows = None,
+        model: str | None = None,
+        device: str = Runtime.device,
+    ) -> Any:
+        """The id and `vector` of every `query` or `candidate`, or of `rows`. Their dot product is the model's logit."""
+        if side not in ("query", "candidate"):
+            raise RecSparkError(f"The side is query or candidate, and not {side!r}.")
+        family, destination = self._family_that("give vectors", "retrieval"), self._destination(output, None, rows)
+        with _stage("vectors"):
+            bundle, version = model_for_inference(self._context, model)
+            found = getattr(family.retrieval(bundle, Runtime(device)), f"{side}_vectors")(self._rows(rows))
+            return self._deliver(with_version(found, version), destination, rows)
+
+    def forecast(
+        self,
+        history: Rows = None,
+        output: Path | None = None,
+        *,
+        future: Rows = None,
+        model: str | None = None,
+        partition: str | None = None,
+        device: str = Runtime.device,
+    ) -> Any:
+        """The next horizon of each ingested series, or of each in `history`. `future` has their future covariates."""
+        family, destination = self._family_that("forecast"), self._destination(output, partition, history, future)
+        with _stage("forecast"):
+            bundle, version = model_for_inference(self._context, model)
+            made = family.forecast(bundle, Runtime(device), history=self._rows(history), future=self._rows(future))
+            return self._deliver(with_version(made, version), destination, history)
 
     def plan(self, *, gpus: int, gpu_memory: float = 80, gpus_per_host: int = 8, host_memory: float = 1000) -> str:
         """Where each table would go on these GPUs, whose memory is in GB. It raises if the tables do not fit."""
-        return plan(
-            self._context, gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory
-        )
+        family = self._family_that("be sharded", "plan")
+        return family.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory)
+
+    def _family_that(self, does: str, method: str | None = None) -> Any:
+        family = self._context.family
+        if not hasattr(family, method or does):
+            raise RecSparkError(f"{family.KIND}, as this config's model is, cannot {does}.")
+        return family
+
+    def _destination(self, output: Path | None, partition: str | None, *inputs: Rows) -> Destination | None:
+        self._context.other_paths += [path for path in (output, *inputs) if isinstance(path, str)]
+        return None if output is None else Destination(str(output), partition)
+
+    def _rows(self, rows: Rows) -> Any:
+        return None if rows is None else to_spark(self._context.spark, rows)
+
+    def _deliver(self, frame: DataFrame, destination: Destination | None, given: Rows) -> Any:
+        if destination:
+            destination.write(frame, scratch=self._context.path("scratch"))
+            say(f"The results are in {destination.name}.")
+        return like(given, frame)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if not self._is_locked:
+                with _short_errors("taking the lock"):
+                    stack.enter_context(exclusive(self._context.folder))
+                self._is_locked = True
+                stack.callback(setattr, self, "_is_locked", False)
+            yield
 
 
 @contextmanager
 def _stage(name: str) -> Iterator[None]:
     say(name, style="bold cyan")
     started = time.perf_counter()
+    with _short_errors(f"running {name}"):
+        yield
+    say(f"{name} took {time.perf_counter() - started:,.1f} s.\n", style="dim")
+
+
+@contextmanager
+def _short_errors(doing: str) -> Iterator[None]:
     try:
-        with short_spark_errors(f"running {name}"):
+        with short_spark_errors(doing):
             yield
     except OSError as error:
-        raise RecSparkError(f"{name} could not use a file: {error}") from error
+        raise RecSparkError(f"A file could not be used while {doing}: {error}") from error
     except Exception as error:
         if "mlflow" in sys.modules and isinstance(error, sys.modules["mlflow"].MlflowException):
-            raise RecSparkError(f"MLflow failed while running {name}: {error}") from error
+            raise RecSparkError(f"MLflow failed while {doing}: {error}") from error
         raise
-    say(f"{name} took {time.perf_counter() - started:,.1f} s.\n", style="dim")

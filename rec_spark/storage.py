@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
@@ -73,6 +74,12 @@ def children(folder: str) -> list[str]:
         return sorted(posixpath.basename(child.rstrip("/")) for child in filesystem.ls(name, detail=False))
     except FileNotFoundError:
         return []
+
+
+def modified(path: str) -> datetime:
+    """When a file, or any file in a folder, was last written."""
+    filesystem, name = locate(path)
+    return max(map(filesystem.modified, filesystem.find(name)), default=datetime.now(UTC))
 
 
 def open_file(path: str, mode: str = "rb", **options: Any) -> IO[Any]:

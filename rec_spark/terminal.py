@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Sequence
+from html import escape
 
 from rich import box
 from rich.console import Console
@@ -31,6 +32,13 @@ def table_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str
     text = io.StringIO()
     Console(file=text, width=160, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()[1:]) + "\n"
+
+
+def html_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    def line(tag: str, values: Sequence[object]) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell(value))}</{tag}>" for value in values) + "</tr>"
+
+    return "<table>" + line("th", headings) + "".join(line("td", row) for row in rows) + "</table>"
 
 
 def cell(value: object) -> str:

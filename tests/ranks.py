@@ -87,6 +87,7 @@ def make_job(run, *, features=FEATURES, sizes=(600,), validation=200, model=None
         return row_groups([write_rows(run / name, random_rows(features, rows, seed=seed), features, lists=lists)])
 
     job = Job(
+        learner="rec_spark.training.recommender:Recommender",
         features=str(run / "features"),
         label=LabelFacts(mean=0.5, list_length=list_length),
         model=parse_options(model or {"type": "wide_deep", "dim": 8, "layers": [16]}).model_dump(mode="json"),

@@ -89,7 +89,7 @@ for reader in ("petastorm", "arrow"):
     with serving(BIN / "moto_server", "-H", "127.0.0.1", "-p", port, port=port, cwd=tmp_path, **variables):
         options = {"endpoint_url": endpoint, "client_kwargs": {"region_name": "us-east-1"}}
         store = fsspec.filesystem("s3", key="test", secret="test", use_listings_cache=False, **options)
-        store.mkdir("lake")
+        store.call_s3("create_bucket", Bucket="lake")
         store.put_file(tmp_path / "ratings.csv", "lake/ratings.csv")
 
         output = run(sys.executable, "-c", script, cwd=tmp_path, **variables)

@@ -3,7 +3,8 @@ import shutil
 import pytest
 
 from rec_spark import Pipeline, RecSparkError
-from rec_spark.stages.ingest import ingest, open_sources
+from rec_spark.stages.ingest import ingest
+from rec_spark.stages.opening import open_sources
 from rec_spark.stages.rows import split_rows
 from tests.configs import context_of, ratings_config
 
@@ -44,7 +45,7 @@ def test_a_delta_source_is_pinned_by_version_and_known_again_by_its_id(spark, tm
     spark.createDataFrame([(3, "c", 1.0)], SCHEMA).write.format("delta").mode("overwrite").save(path)
 
     assert not (tmp_path / "work/movies/tables/raw").exists()
-    assert [row.userId for row in split_rows(context, first).frame.collect()] == [1]
+    assert [row.userId for row in split_rows(context, context.config, first).frame.collect()] == [1]
     shutil.rmtree(path)
     spark.createDataFrame([(5, "e", 1.0)], SCHEMA).write.format("delta").save(path)
     again = ingest(context)
@@ -59,7 +60,7 @@ def test_a_catalog_table_is_pinned_at_the_version_asked_for(spark, tmp_path):
         )
     context = context_of(ratings_config(tmp_path, "spark_catalog.default.rated", data={"version": 0}))
 
-    assert [row.userId for row in split_rows(context, ingest(context)).frame.collect()] == [1]
+    assert [row.userId for row in split_rows(context, context.config, ingest(context)).frame.collect()] == [1]
 
 
 def test_a_dataframe_is_ingested_again_only_if_its_rows_change(spark, tmp_path):

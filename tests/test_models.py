@@ -62,7 +62,7 @@ def test_the_exported_model_scores_as_the_trained_one_did(trained):
     rows = random_rows(scorer.encoder.features, 500, seed=1000)
 
     with torch.no_grad():
-        served = scorer.forward(rows, 500).sigmoid()
+        served = scorer.network(*scorer.inputs(rows, 500)).sigmoid()
 
     assert log_loss(rows["label"], served.double()) == pytest.approx(outcome.metrics["log_loss"], abs=1e-5)
 

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.core
 
 def test_the_summary_has_the_metrics_that_scikit_learn_finds_on_the_test_rows(movies):
     context = Context(movies.pipeline.config)
-    test = split_rows(context, context.last(Ingested)).part("test").toPandas()
+    test = split_rows(context, context.config, context.last(Ingested)).part("test").toPandas()
     liked, rate = test.rating >= context.last(Prepared).label.threshold, context.last(Prepared).label.mean
     context.tracking.make_default()
 
@@ -93,7 +93,7 @@ def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(
     client = mlflow.MlflowClient(movies.result.tracking_uri)
     assert [int(version.version) for version in client.search_model_versions()] == [1]
     assert client.search_runs([client.get_experiment_by_name("movies").experiment_id])[0].info.status == "FAILED"
-    assert Context(movies.pipeline.config).last(Trained).mlflow_run == movies.result.run_id
+    assert Context(movies.pipeline.config).last(Trained).best.mlflow_run == movies.result.run_id
 
 
 def test_the_readmes_example_runs(spark, in_process, tmp_path, monkeypatch):

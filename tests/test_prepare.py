@@ -34,7 +34,7 @@ def prepared_from(settings, frame=None):
     context = context_of(settings, frame)
     ingest(context)
     prepared = prepare(context)
-    return prepared, job_for(context, prepared, Placement(1, True, False, False))
+    return prepared, job_for(context, prepared, context.config.variants()["model"], Placement(1, True, False, False))
 
 
 def all_rows(job, groups):

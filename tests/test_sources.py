@@ -13,8 +13,9 @@ import pytest
 from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
-from rec_spark.lake.columns import Need, Spelling, parsed
-from rec_spark.stages.ingest import open_sources
+from rec_spark.config.needs import Need
+from rec_spark.lake.columns import Spelling, parsed
+from rec_spark.stages.opening import open_sources
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core

@@ -134,6 +134,6 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
     scorers = (
         Scorer(Bundle(features=job.features, weights=str(tmp_path / own.weights)), Runtime()) for own in (exact, small)
     )
-    first, second = (scorer.forward(rows, 100).detach() for scorer in scorers)
+    first, second = (scorer.network(*scorer.inputs(rows, 100)).detach() for scorer in scorers)
     assert 0 < (first - second).abs().max() < tolerance
     assert np.load(Path(tmp_path, small.weights, "tiles/table0-0-0.weights.npy")).nbytes == 42 * 8 * bytes_per_number

@@ -6,14 +6,14 @@ import sys
 from pathlib import Path
 
 from rec_spark import storage
-from rec_spark.config.model import BUILT_IN, network_class
+from rec_spark.config.model import network_class
 
 CODE = "code"
 
 
 def source_files(model_type: str) -> dict[str, Path]:
     """The Python files of the module or top-level package that holds the class, by their relative paths."""
-    if model_type in BUILT_IN:
+    if "." not in model_type and ":" not in model_type:
         return {}
     files = {}
     # The type may name a module that only imports the class from another.

@@ -1,5 +1,6 @@
 """A folder of weights. It counts only once its manifest, which is written last, is there."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from rec_spark.config.train import ExportType
@@ -15,6 +16,20 @@ class Bundle(Record):
     weights: str
     code: str | None = None
     """Where the model's class is a user's own."""
+    items: str | None = None
+    """A two-tower model's catalogue, as vectors."""
+    rivals: tuple[str, ...] = ()
+    """The weights of the models that were trained beside this one, and did less well."""
+
+    def folders(self) -> dict[str, str]:
+        """By the names that they have among a registered model's artifacts."""
+        rivals = {f"rival{number}": folder for number, folder in enumerate(self.rivals)}
+        return self.model_dump(exclude={"rivals"}, exclude_none=True) | rivals
+
+    @classmethod
+    def of(cls, folders: Mapping[str, str]) -> "Bundle":
+        rivals = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
+        return cls.model_validate({**folders, "rivals": rivals})
 
 
 class Tile(Record):
@@ -35,5 +50,7 @@ class Weights(Document):
     model: dict[str, Any]
     """The `model` section, with every default filled in."""
     step: int
-    kind: ExportType
-    tables: dict[str, tuple[Tile, ...]]
+    kind: ExportType = "float32"
+    tables: dict[str, tuple[Tile, ...]] = {}
+    has_accumulators: bool = False
+    """Whether Adagrad's state lies beside the tiles. An export keeps one number a row of it, for a warm start."""

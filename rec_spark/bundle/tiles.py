@@ -55,7 +55,7 @@ def write_tile(
 def read_into(
     target: torch.Tensor, place: Tile, folder: str, table: str, tiles: Sequence[Tile], *, content: str = "weights"
 ) -> None:
-    """Fill `target`, which is `place` in its table, from float32 tiles that any other plan may have written.
+    """Fill `target`, which is `place` in its table, from tiles that any other plan may have written.
 
     Row-wise Adagrad keeps one number for each row of a tile: the mean, over its columns, of the summed squared
     gradients. A target of that shape gets the mean of the tiles that it spans, weighted by their columns.
@@ -66,18 +66,27 @@ def read_into(
     for tile in tiles:
         top, bottom = max(tile.row, place.row), min(tile.row + tile.rows, place.row + place.rows)
         left, right = max(tile.column, place.column), min(tile.column + tile.width, place.column + place.width)
-        if top >= bottom or left >= right:
-            continue
-        with storage.open_file(storage.join(folder, tile.file(table, content))) as file:
-            npy.read_magic(file)
-            (_, width), _, _ = npy.read_array_header_1_0(file)
-            file.seek((top - tile.row) * width * 4, 1)
-            for rows in _pieces(top - place.row, bottom - place.row, width):
-                content_bytes = bytearray(file.read((rows.stop - rows.start) * width * 4))
-                piece = torch.frombuffer(content_bytes, dtype=torch.float32).view(rows.stop - rows.start, width)
-                piece = piece.to(target.device)
-                if one_per_row:
-                    target[rows] += piece * ((right - left) / place.width)
-                else:
-                    columns = piece[:, left - tile.column : right - tile.column]
-                    target[rows, left - place.column : right - place.column] = columns
+        for rows in _pieces(top, bottom, tile.width) if left < right else ():
+            within = slice(rows.start - tile.row, rows.stop - tile.row)
+            numbers = _read_rows(storage.join(folder, tile.file(table, content)), within)
+            if numbers.dtype == np.uint8:
+                scales = _read_rows(storage.join(folder, tile.file(table, "scales")), within)
+                numbers = numbers * scales[:, :1] + scales[:, 1:]
+            piece = torch.from_numpy(numbers).to(target)
+            if piece.shape[1] > 1:
+                piece = piece[:, left - tile.column : right - tile.column]
+            own = target[rows.start - place.row : rows.stop - place.row]
+            if one_per_row:
+                own += piece.mean(1, keepdim=True) * ((right - left) / place.width)
+            else:
+                own[:, left - place.column : right - place.column] = piece
+
+
+def _read_rows(path: str, rows: slice) -> np.ndarray:
+    with storage.open_file(path) as file:
+        npy.read_magic(file)
+        (_, width), _, kind = npy.read_array_header_1_0(file)
+        file.seek(rows.start * width * kind.itemsize, 1)
+        return np.frombuffer(bytearray(file.read((rows.stop - rows.start) * width * kind.itemsize)), kind).reshape(
+            -1, width
+        )

@@ -3,11 +3,12 @@
 import codecs
 import math
 import re
-from typing import Annotated, Literal, Self
+from datetime import date
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from rec_spark.config.section import Section
+from rec_spark.config.section import Section, as_list
 
 Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielens", "svmlight"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -26,17 +27,11 @@ def seconds(duration: int | str) -> int:
     return int(match[1]) * _SECONDS[match[2]]
 
 
-class Data(Section):
-    """Where the rows come from, and how to read them."""
+class Reading(Section):
+    """How a source is read."""
 
-    source: str | None = None
-    """A file, folder, glob, URL, Delta path or `catalog.schema.table`. Optional where a DataFrame is passed."""
     format: Format | None = None
     """Needed only where the source's name does not tell."""
-    validation: str | None = None
-    """A source of validation rows, read like `source`. The split then takes none from `source`."""
-    test: str | None = None
-    """A source of test rows, likewise."""
     member: str | None = None
     """The file to read from a zip archive that holds several."""
     version: NonNegativeInt | None = None
@@ -53,18 +48,8 @@ class Data(Section):
     """What encloses a field of a text file. Empty for no quoting."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a text file. By default the one that its first rows use."""
-    time: str | None = None
-    """The column with each row's time. A split by time takes `timestamp` by default."""
     time_format: str | None = None
     """A Spark datetime pattern, such as `d/M/yyyy`, for times that could be read in two ways."""
-    where: str | None = None
-    """A Spark SQL condition that rows must meet."""
-    sample: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of rows, or of lists, to keep, chosen by a hash."""
-    limit: PositiveInt | None = None
-    """The most rows to read from each source."""
-    max_rejected: Share = 0.01
-    """The share of rows that may be unreadable. More fails the stage."""
 
     @field_validator("encoding")
     @classmethod
@@ -86,11 +71,65 @@ class Data(Section):
         return self
 
 
+class Join(Reading):
+    """A side table, such as the users' or the items', whose columns can be features."""
+
+    source: str
+    """A file, folder, glob, URL, Delta path or table, with one row for each key."""
+    key: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
+    """The column, or the columns, that it shares with `data.source`."""
+
+
+class Data(Reading):
+    """Where the rows come from, and which of them are used."""
+
+    # These choose among rows that are ingested already.
+    PERIOD: ClassVar[set[str]] = {"window", "as_of"}
+
+    source: str | None = None
+    """A file, folder, glob, URL, Delta path or `catalog.schema.table`. Optional where a DataFrame is passed."""
+    validation: str | None = None
+    """A source of validation rows, read like `source`. The split then takes none from `source`."""
+    test: str | None = None
+    """A source of test rows, likewise."""
+    joins: tuple[Join, ...] = ()
+    """Side tables, joined in training and again in `score` and `recommend`."""
+    time: str | None = None
+    """The column with each row's time. Where one is needed, it is `timestamp` by default."""
+    window: str | None = None
+    """Use only the rows of this last stretch, such as `60d`. It ends with `as_of`, or else at the newest row."""
+    as_of: date | None = None
+    """Use no row later than this day. `--as-of` sets it."""
+    where: str | None = None
+    """A Spark SQL condition on the source's own columns, which rows must meet."""
+    sample: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of rows, of lists or of series to keep, chosen by a hash."""
+    limit: PositiveInt | None = None
+    """The most rows to read from each source."""
+    max_rejected: Share = 0.01
+    """The share of rows that may be unreadable. More fails the stage."""
+
+    @field_validator("window")
+    @classmethod
+    def _some_time(cls, window: str | None) -> str | None:
+        if window is not None and not seconds(window):
+            raise ValueError("a window must be longer than nothing")
+        return window
+
+    @field_validator("as_of", mode="before")
+    @classmethod
+    def _a_day(cls, day: Any) -> Any:
+        try:
+            return day if day is None or isinstance(day, date) else date.fromisoformat(str(day))
+        except ValueError:
+            raise ValueError(f"{day!r} is not a day. Write it as 2025-01-31") from None
+
+
 class Label(Section):
     """What the model learns to predict."""
 
-    column: str
-    """The column with the rating, click or grade."""
+    column: str | None = None
+    """The column with the rating, click, grade or class. Implicit feedback has none."""
     binarize: Literal["mean"] | float | None = None
     """Makes the label 1 at or above this number, and 0 below it. `mean` is the training split's mean."""
     weight: str | None = None

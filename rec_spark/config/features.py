@@ -1,10 +1,11 @@
 """The `features` section: which columns the model sees, and how each is encoded."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveInt, model_validator
 
+from rec_spark.config.needs import is_glob
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing
 
@@ -108,11 +109,20 @@ class Numeric(Entry):
         return self
 
 
+class History(Section):
+    """The user's earlier items, averaged, from the items' own table. The feature's name is `history`."""
+
+    NAME: ClassVar[str] = "history"
+
+    column: str
+    """The items' column, which must be a categorical feature."""
+    by: str
+    """The users' column."""
+    length: Annotated[int, Field(gt=0, le=1000)] = 50
+    """How many of the latest items count."""
+
+
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
-
-
-def is_glob(name: str) -> bool:
-    return "*" in name or "?" in name
 
 
 class Features(Section):
@@ -126,12 +136,18 @@ class Features(Section):
     """Columns with a list of ids."""
     crosses: tuple[Cross, ...] = ()
     """Combinations of columns."""
+    history: History | None = None
+    """Each row's earlier items."""
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
         if not self.entries:
             raise ValueError("name at least one feature")
         return self
+
+    @property
+    def names(self) -> list[str]:
+        return [entry.name for entry in self.entries] + [History.NAME] * bool(self.history)
 
     @property
     def entries(self) -> tuple[Entry, ...]:
@@ -159,7 +175,9 @@ class Features(Section):
 
         keys = ("categorical", "numeric", "multi_hot")
         features = self.model_copy(update={key: expand(key, getattr(self, key)) for key in keys})
-        names = [entry.name for entry in features.entries]
+        names = features.names
+        if self.history and self.history.column not in [entry.name for entry in features.categorical]:
+            raise RecSparkError(f"features.history names {self.history.column!r}, which is not a categorical feature.")
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise RecSparkError(
                 f"features names {listing(repeated)} more than once. To embed a numeric column too, give it `buckets`."

@@ -9,7 +9,11 @@ import yaml
 from pydantic import ValidationError
 
 from rec_spark import storage
+from rec_spark.config.forecast import ForecastConfig
+from rec_spark.config.model import FORECASTERS, TEXT_MODELS
+from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import Config
+from rec_spark.config.text import TextConfig
 from rec_spark.errors import RecSparkError
 
 
@@ -36,9 +40,16 @@ def parse_config(settings: Any, overrides: Mapping[str, Any] | None = None) -> C
                 raise RecSparkError(f"Cannot set {key}: {parent} is not a section. Set the whole of {parent}.")
         section[last] = value
     try:
-        return Config.model_validate(settings)
+        return _family_of(settings).model_validate(settings)
     except ValidationError as error:
         raise RecSparkError(_describe(error)) from None
+
+
+def _family_of(settings: dict[str, Any]) -> type[Config]:
+    model, features = (own if isinstance(own := settings.get(key), dict) else {} for key in ("model", "features"))
+    if "series" in settings or model.get("type") in FORECASTERS:
+        return ForecastConfig
+    return TextConfig if model.get("type") in TEXT_MODELS or "text" in features else RecommenderConfig
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -51,7 +62,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         try:
             # YAML reads a lone `|` as the start of a block, and `::` as a mapping, but here they are separators.
             overrides[key.strip()] = value if key.endswith(("separator", "where")) else yaml.safe_load(value)
-        except yaml.YAMLError:
+        except (yaml.YAMLError, ValueError):
             overrides[key.strip()] = value
     return overrides
 
@@ -62,6 +73,8 @@ def _parse_yaml(content: bytes, path: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise RecSparkError(f"{path}{line} is not valid YAML: {error.problem}.") from None
+    except ValueError as error:
+        raise RecSparkError(f"{path} has a date that does not exist: {error}.") from None
     except yaml.YAMLError:
         raise RecSparkError(f"{path} is not text in UTF-8.") from None
 
@@ -72,7 +85,7 @@ def _describe(error: ValidationError) -> str:
     for fault in error.errors():
         steps = [str(step) for step in fault["loc"]]
         key = ".".join(step for step in steps if "[" not in step and step not in ("str", "float", "bool", "int"))
-        key = key.removesuffix(".constrained-int")
+        key = key.removesuffix(".constrained-int").removesuffix(".constrained-float")
         message = fault["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
         faults.setdefault(key, []).append("this key is required" if fault["type"] == "missing" else message)
     lines = [f"{key}{': ' if key else ''}{', or: '.join(messages)}" for key, messages in faults.items()]

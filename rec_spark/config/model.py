@@ -3,14 +3,15 @@
 import pkgutil
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rec_spark.config.features import Width
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
 
-Loss = Literal["bce", "listnet", "listmle", "pairwise"]
+Loss = Literal["bce", "listnet", "listmle", "pairwise", "softmax"]
 Layers = tuple[PositiveInt, ...]
+_RETRIEVAL_DEFAULTS = {"dim": 64, "layers": (), "l2": 0.065}
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
@@ -28,7 +29,11 @@ class ModelOptions(Section):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the MLP's activations that is dropped in training."""
     loss: Loss = "bce"
-    """Binary cross-entropy, or a ranking loss over the lists of `label.group`."""
+    """Binary cross-entropy, a ranking loss over the lists of `label.group`, or a two-tower model's `softmax`."""
+
+    def train_defaults(self) -> dict[str, Any]:
+        """The keys of `train` whose defaults are different for this model."""
+        return {}
 
     def named_features(self) -> dict[str, tuple[str, ...]]:
         """The features that these options name, by key, so that a misspelt one is refused before any work."""
@@ -46,13 +51,28 @@ class TwoTowerOptions(ModelOptions):
     MIN_COUNT: ClassVar[int] = 1
 
     query: Names
-    """The features of the query's side, such as the user's."""
+    """The features of the query's side, such as the user's. The first is its id."""
     candidate: Names
-    """The features of the candidate's side, such as the item's."""
+    """The features of the candidate's side, such as the item's. The first is its id."""
     dim: Width = 32
     """The width of an embedding table, a multiple of 4."""
-    layers: Annotated[Layers, Field(min_length=1)] = (64, 32)
-    """The widths of each tower's layers. The last is linear."""
+    layers: Layers = (64, 32)
+    """The widths of each tower's layers, of which the last is linear. With none, as by default under `softmax`, a
+    tower adds up its features' embeddings."""
+    temperature: PositiveFloat = 1.0
+    """The dot product is divided by this."""
+    l2: Annotated[float, Field(ge=0)] = 0.0
+    """Under `softmax`, this times the squared length of a row's two vectors is added to its loss. By default 0.065."""
+    negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
+    """Under `softmax`, items drawn evenly from the catalogue for each batch, besides the batch's own."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _retrieval_defaults(cls, given: Any) -> Any:
+        return _RETRIEVAL_DEFAULTS | given if isinstance(given, dict) and given.get("loss") == "softmax" else given
+
+    def train_defaults(self) -> dict[str, Any]:
+        return {"embedding_learning_rate": 0.2, "decay": "linear", "patience": 5} if self.loss == "softmax" else {}
 
     def named_features(self) -> dict[str, tuple[str, ...]]:
         return {"query": self.query, "candidate": self.candidate}
@@ -68,6 +88,9 @@ class WideDeepOptions(ModelOptions):
     """The features of the linear part. By default all."""
     deep: Names | None = None
     """The features of the MLP. By default all but the crosses."""
+
+    def train_defaults(self) -> dict[str, Any]:
+        return {"embedding_learning_rate": 0.05}
 
     def named_features(self) -> dict[str, tuple[str, ...]]:
         return {"wide": self.wide or (), "deep": self.deep or ()}
@@ -99,6 +122,7 @@ BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "dlrm": (DlrmOptions, "rec_spark.models.dlrm:Dlrm"),
     "dcn": (DcnOptions, "rec_spark.models.dcn:Dcn"),
 }
+FORECASTERS, TEXT_MODELS = ("nhits", "lstm"), ("text_classifier",)
 
 
 def network_class(model_type: str) -> Any:
@@ -106,7 +130,8 @@ def network_class(model_type: str) -> Any:
     if model_type in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[model_type][1])
     if "." not in model_type and ":" not in model_type:
-        hint = suggestion(model_type, BUILT_IN) or f" Choose {listing(BUILT_IN)}, or the import path of a class."
+        known = [*BUILT_IN, *FORECASTERS, *TEXT_MODELS]
+        hint = suggestion(model_type, known) or f" Choose {listing(known)}, or the import path of a class."
         raise RecSparkError(f"there is no type {model_type!r}.{hint}")
     try:
         found = pkgutil.resolve_name(model_type)

@@ -1,57 +1,43 @@
-"""A whole config, and the rules that span its sections."""
+"""What every config has, whatever family of models it trains."""
 
-from typing import Annotated, Self
+from abc import abstractmethod
+from typing import Any, ClassVar, NamedTuple, Self
 
-from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
+from pydantic import field_validator, model_validator
 
+from rec_spark import storage
 from rec_spark.config.data import Data, Label, Split
-from rec_spark.config.features import Features, is_glob
-from rec_spark.config.model import ModelOptions, parse_options
+from rec_spark.config.needs import NUMBER_KINDS, Kind, Need, names_of
 from rec_spark.config.section import Section
+from rec_spark.config.tracking import Mlflow
 from rec_spark.config.train import Train
-from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.config.tune import Tune
+from rec_spark.errors import listing
 
-ROW_METRICS = ("log_loss", "auroc")
-LIST_METRICS = ("ndcg_at_10", "ndcg_at_1", "ndcg_at_5", "ndcg_at_20", "mrr", "map", "grouped_auc")
+ONLY_MODEL = "model"
 
 
-class Mlflow(Section):
-    """Where runs are tracked and models are registered."""
+class Variant(NamedTuple):
+    """One model to train: its section with every default filled in, and how it is trained."""
 
-    tracking_uri: str | None = None
-    """By default the one that MLflow is already set to, or else SQLite in the workspace."""
-    registry_uri: str | None = None
-    """By default the tracking server's own registry, which on Databricks is Unity Catalog."""
-    experiment: str | None = None
-    """By default `name`, or `/Shared/<name>` on Databricks."""
-    model_name: str | None = None
-    """By default `name`. Unity Catalog needs `catalog.schema.model`."""
-    alias: str = "champion"
-    """The alias that `register` moves to the new version, and that inference uses."""
-
-    @field_validator("alias")
-    @classmethod
-    def _usable_alias(cls, alias: str) -> str:
-        reserved = alias.lower() == "latest" or (alias[:1] in "vV" and alias[1:].isdigit())
-        if reserved or not alias.replace("-", "_").isidentifier():
-            raise ValueError(f"MLflow refuses the alias {alias!r}. Use a word such as champion, and not latest or v1")
-        return alias
+    model: dict[str, Any]
+    train: Train
 
 
 class Config(Section):
     """One pipeline, from its source to its registered model."""
+
+    FAMILY: ClassVar[str]
+    """The import path of the class that does this family's share of the stages."""
 
     name: str
     """Names the pipeline's folder, its experiment and its registered model."""
     workspace: str = "work"
     """A folder, a volume or an object store URL that the driver and the executors all reach."""
     data: Data = Data()
-    label: Label
-    split: Split = Split()
-    features: Features
-    model: Annotated[SerializeAsAny[ModelOptions], BeforeValidator(parse_options)]
     train: Train = Train()
     mlflow: Mlflow = Mlflow()
+    tune: Tune = Tune()
 
     @field_validator("name")
     @classmethod
@@ -61,54 +47,102 @@ class Config(Section):
         return name
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        if self.model.loss != "bce" and not self.label.group:
-            raise ValueError(f"model.loss is {self.model.loss}, which ranks lists. Set label.group to form them")
-        if self.monitor not in self.metric_names:
-            raise ValueError(f"train.monitor is {self.monitor!r}, but the metrics are {listing(self.metric_names)}")
-        sources = [name for entry in self.features.entries for name in entry.sources]
-        if self.label.column in sources:
-            raise ValueError(f"{self.label.column!r} is the label, so it cannot be a feature too")
-        if not any(map(is_glob, sources)):
-            self.features_among([])
+    def _known_metrics(self) -> Self:
+        for key, name, known in (
+            ("train.monitor", self.monitor, self.validation_metrics),
+            ("mlflow.gate.metric", self.headline, self.evaluation_metrics),
+        ):
+            if name not in known:
+                raise ValueError(f"{key} is {name!r}, but the metrics are {listing(known)}")
         return self
 
     @property
-    def metric_names(self) -> tuple[str, ...]:
-        return LIST_METRICS if self.label.group else ROW_METRICS
+    @abstractmethod
+    def validation_metrics(self) -> tuple[str, ...]:
+        """What training measures. The first picks the best checkpoint by default."""
+
+    @abstractmethod
+    def needs(self, columns: list[str] | None = None, *, main: bool = True) -> list[Need]:
+        """The columns that a source must have, with globs matched against `columns`. Only the `main` one is split."""
+
+    @abstractmethod
+    def preparation(self) -> object:
+        """All that decides what `prepare` makes of the ingested rows."""
+
+    @abstractmethod
+    def variants(self) -> dict[str, Variant]:
+        """The models to train, by name."""
+
+    @property
+    def evaluation_metrics(self) -> tuple[str, ...]:
+        return self.validation_metrics
 
     @property
     def monitor(self) -> str:
-        return (self.train.monitor or self.metric_names[0]).replace("@", "_at_")
+        return (self.train.monitor or self.validation_metrics[0]).replace("@", "_at_")
+
+    @property
+    def headline(self) -> str:
+        """The metric by which a model is compared with the baseline, and with the champion."""
+        chosen = self.mlflow.gate and self.mlflow.gate.metric
+        return (chosen or self.evaluation_metrics[0]).replace("@", "_at_")
+
+    @property
+    def group(self) -> str | None:
+        """The column whose rows stay together."""
+        return None
 
     @property
     def time_column(self) -> str | None:
-        return self.data.time or ("timestamp" if self.split.method in ("time", "last_n") else None)
+        return self.data.time or ("timestamp" if self.data.window or self.data.as_of else None)
 
     @property
-    def max_list_length(self) -> int:
-        # The pairwise loss holds the square of a list's length.
-        return self.label.max_list_length or (2_000 if self.model.loss == "pairwise" else 10_000)
+    def number_patterns(self) -> list[str]:
+        """The columns of a text file that tell its decimal mark."""
+        return names_of(self.needs(), kinds=NUMBER_KINDS)
 
-    def features_among(self, columns: list[str]) -> Features:
-        """The features of a source with these columns, checked against the keys that name them."""
-        label = self.label
-        reserved = (label.column, label.weight, label.group, self.time_column, self.split.column)
-        features = self.features.expanded([name for name in columns if name not in reserved])
-        names = [entry.name for entry in features.entries]
-        named = {f"model.{key}": chosen for key, chosen in self.model.named_features().items()}
-        if isinstance(self.train.sharding, dict):
-            named["train.sharding"] = tuple(self.train.sharding)
-        for key, chosen in named.items():
-            for name in chosen:
-                if name not in names:
-                    raise RecSparkError(
-                        f"{key} names {name!r}, but the features are {listing(names)}.{suggestion(name, names)}"
-                    )
-        used = self.model.used_features(names)
-        if unused := [name for name in names if name not in used]:
-            raise RecSparkError(
-                f"features names {listing(unused)}, which the model would not read. "
-                f"Add to model.{' or model.'.join(self.model.named_features())}, or remove."
-            )
-        return features
+    def shareable(self, **options: Any) -> dict[str, Any]:
+        """The settings as JSON, with no password or token in any URL."""
+        return _without_secrets(self.model_dump(mode="json", **options))
+
+
+class LabelledConfig(Config):
+    """A config whose rows are split, and may each have a label."""
+
+    label: Label = Label()
+    split: Split = Split()
+
+    @property
+    def group(self) -> str | None:
+        return self.label.group
+
+    @property
+    def time_column(self) -> str | None:
+        return super().time_column or ("timestamp" if self.split.method in ("time", "last_n") else None)
+
+    def user_column(self, columns: list[str]) -> str | None:
+        """Whose last rows `last_n` holds out."""
+        return self.split.by
+
+    def target_needs(self, label_kind: Kind, *, main: bool) -> list[Need]:
+        label, split = self.label, self.split
+        named: list[tuple[str | None, Kind, str]] = [
+            (label.column, label_kind, "label.column"),
+            (label.weight, "amount", "label.weight"),
+            (label.group, "key", "label.group"),
+        ]
+        if main:
+            named += [
+                (self.time_column, "time", "data.time"),
+                (split.column, "part", "split.column"),
+                (split.by, "id", "split.by"),
+            ]
+        return [Need(name, kind, key) for name, kind, key in named if name]
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_secrets(own) for key, own in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(own) for own in value]
+    return storage.without_secrets(value) if isinstance(value, str) else value

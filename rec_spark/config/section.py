@@ -7,6 +7,11 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from rec_spark.errors import listing, suggestion
 
 
+def as_list(given: Any) -> Any:
+    """One name, where a list of them belongs."""
+    return [given] if isinstance(given, str) else given
+
+
 class Section(BaseModel):
     """Frozen, documented by its attributes' docstrings, and closed to unknown keys."""
 

@@ -1,8 +1,8 @@
 """The `train` section: the schedule, the optimizers, and where the ranks run."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from rec_spark.config.section import Section
 
@@ -17,6 +17,7 @@ class Train(Section):
 
     # These say where and how the work is done, so a killed run resumes even if they have changed.
     PLACEMENT: ClassVar[set[str]] = {"processes", "on_driver", "accelerator", "reader", "sharding", "checkpoint_every"}
+    DEFAULT_EPOCHS: ClassVar[int] = 20
 
     epochs: PositiveInt | None = None
     """The most passes over the training rows. By default 20, or no limit where `max_steps` is given."""
@@ -37,8 +38,8 @@ class Train(Section):
     """Added to Adagrad's divisor, in units of one row's gradient. A larger one lets rare ids move less."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """The share of ids that training treats as unknown, so that the unknown row is learned."""
-    warmup_steps: NonNegativeInt = 0
-    """Both learning rates rise from zero over this many steps."""
+    warmup_steps: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
+    """Both learning rates rise from zero over this many steps, or over this share of all the steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
     """How both learning rates fall to zero, from the end of the warm-up to the last step."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -57,6 +58,9 @@ class Train(Section):
     """How many of the best checkpoints to keep, besides the last."""
     export: ExportType = "float32"
     """How the exported tables are stored. Changing only this exports again, and does not train again."""
+    init_from: str | None = None
+    """Continue from a registered model: an alias such as `champion`, or an MLflow URI. Until there is one with the
+    alias, training starts cold."""
     processes: PositiveInt | None = None
     """The number of ranks. By default one for each GPU, or one."""
     on_driver: bool | None = None
@@ -90,9 +94,28 @@ class Train(Section):
             raise ValueError("FBGEMM has no fused Adam on the CPU. Use rowwise_adagrad, adagrad or sgd")
         return optimizer
 
+    def bounded(self) -> Self:
+        """These settings, with the default number of epochs where nothing else ends the run."""
+        return self if self.epochs or self.max_steps else self.model_copy(update={"epochs": self.DEFAULT_EPOCHS})
+
     def sharding_of(self, feature: str) -> Sharding:
         return self.sharding.get(feature, "auto") if isinstance(self.sharding, dict) else self.sharding
 
     def table_bytes(self, rows: int, width: int) -> int:
         """The memory of a table in training, with its optimizer's state."""
         return 4 * rows * (width + {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0}[self.embedding_optimizer])
+
+
+class DenseTrain(Train):
+    """The `train` section of a model that has no embedding tables."""
+
+    TABLE_KEYS: ClassVar[tuple[str, ...]] = (
+        *("embedding_optimizer", "embedding_learning_rate", "embedding_epsilon"),
+        *("id_dropout", "sharding", "export", "init_from"),
+    )
+
+    @model_validator(mode="after")
+    def _no_table_keys(self) -> Self:
+        if given := [key for key in self.TABLE_KEYS if key in self.model_fields_set]:
+            raise ValueError(f"`{given[0]}` is only for recommenders")
+        return self

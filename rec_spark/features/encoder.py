@@ -21,7 +21,7 @@ class Encoder:
         self.features = FittedFeatures.read(str(local / FILE_NAME))
         self._vocabulary = Vocabulary(local, part_bits=self.features.part_bits, parts=self.features.parts)
         self._keyed = [(place, feature) for place, feature in enumerate(self.features.ids) if feature.kind != "buckets"]
-        self._salts = np.array([salt_of(feature.name) for _, feature in self._keyed], np.uint64)
+        self._salts = np.array([salt_of(feature.shares or feature.name) for _, feature in self._keyed], np.uint64)
         self._buckets = np.array([feature.hashed * (feature.rows - FIRST_INDEX) for _, feature in self._keyed])
         # Each numeric setting as a column vector, to transform all the features at once.
         self._settings = {

@@ -1,12 +1,12 @@
 """Each feature as fitted on the training split. With the vocabulary, this is all that the encoder knows."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
-from rec_spark.config.features import Categorical, Cross, MultiHot
+from rec_spark.config.features import Categorical, Cross, History, MultiHot
 from rec_spark.errors import RecSparkError
 from rec_spark.features import keys
 from rec_spark.features.vocabulary import FIRST_INDEX
@@ -29,6 +29,8 @@ class IdFeature(Record):
     dim: int | None = None
     hashed: bool = False
     separator: str = "|"
+    shares: str | None = None
+    """The feature whose vocabulary and table this one uses, as a history uses its items'."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
 
@@ -44,6 +46,11 @@ class IdFeature(Record):
             hashed=entry.hash_buckets is not None,
             separator=entry.separator if isinstance(entry, MultiHot) else "|",
         )
+
+    def as_history(self) -> "IdFeature":
+        """The feature that is a list of this one's ids."""
+        own = {"name": History.NAME, "columns": (History.NAME,), "kind": "multi_hot", "null_share": 0.0}
+        return self.model_copy(update=own | {"shares": self.name})
 
     def keys(self, columns: Columns) -> tuple[pa.StringArray, np.ndarray | None]:
         """The feature's ids as text, and for a multi-hot feature how many each row has."""
@@ -82,6 +89,15 @@ class FittedFeatures(Document):
         """The raw columns that the features read."""
         names = [column for feature in self.ids for column in feature.columns]
         return list(dict.fromkeys(names + [feature.name for feature in self.numeric]))
+
+    def columns_of(self, features: Iterable[str]) -> list[str]:
+        """The raw columns that some of the features read."""
+        read = {feature.name: feature.columns for feature in self.ids}
+        return list(dict.fromkeys(column for name in features for column in read.get(name, (name,))))
+
+    @property
+    def history(self) -> IdFeature | None:
+        return next((feature for feature in self.ids if feature.shares), None)
 
     @property
     def list_columns(self) -> list[str]:

@@ -8,6 +8,8 @@ from rec_spark.features.fitted import FittedFeatures
 Encoded = dict[str, np.ndarray]
 
 LABEL, WEIGHT = "label", "weight"
+# With implicit feedback every label would be 1, so that column holds the item's share of the training rows.
+ITEM_SHARE = LABEL
 
 
 def ids_column(position: int) -> str:

@@ -49,6 +49,11 @@ def whole_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBa
         yield rest[0], np.array([rest[0].num_rows])
 
 
+def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:
+    """Rows with the same last column together, as `whole_lists` needs them."""
+    return frame.repartition(frame.columns[-1]).sortWithinPartitions(frame.columns[-1], *then)
+
+
 def totals_batch(totals: np.ndarray) -> pa.RecordBatch:
     """A task's totals, as rows of `TOTALS` for `summed`."""
     places = np.flatnonzero(totals)

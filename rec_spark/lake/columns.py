@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from rec_spark.config.needs import NUMBER_KINDS, Kind, Need
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.lake.sniffing import fold
 from rec_spark.lake.tables import quoted
@@ -16,21 +16,10 @@ from rec_spark.lake.times import parse_time
 FAULT = "_rec_spark_fault"
 UNCLOSED_QUOTE = "a quote is never closed, so this row takes in the lines after it; mend it, or set data.quote to ''"
 
-Kind = Literal["id", "ids", "number", "label", "binary", "amount", "time", "part", "key"]
-NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount")
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
 _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
     ("validation", "valid", "val", "dev"), "validation"
 )
-
-
-@dataclass(frozen=True)
-class Need:
-    """A column that a key of the config names."""
-
-    name: str
-    kind: Kind
-    key: str
 
 
 @dataclass(frozen=True)
@@ -46,13 +35,22 @@ def column(name: str) -> Column:
     return F.col(quoted(name))
 
 
+def as_text(frame: DataFrame, name: str) -> Column:
+    """A column of ids, spelt as the encoder spells them, so that 7, 7.0 and "7" are equal and "007" is not."""
+    kind, value = frame.schema[name].dataType.typeName(), column(name)
+    if kind in ("float", "double", "decimal"):
+        whole = F.when(value == F.floor(value), value.try_cast("decimal(38, 0)")).cast("string")
+        return F.coalesce(whole, F.when(~F.isnan(value), value.cast("string")))
+    return value.cast("array<string>" if kind == "array" else "string")
+
+
 def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
     """A filter whose condition reads many columns.
 
     Spark copies a condition once for every subset of its columns that a later step renames, and with Criteo's 40 it
     runs out of memory. It leaves alone one that depends on the partition.
     """
-    return frame.where(F.when(F.spark_partition_id() >= 0, condition))
+    return frame.where(condition == (F.spark_partition_id() >= 0))
 
 
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:
@@ -87,7 +85,7 @@ def parsed(frame: DataFrame, needs: Sequence[Need], spelling: Spelling) -> tuple
     faults = [column(FAULT) if FAULT in types else F.lit(None).cast("string")]
     for need in needs:
         raw, is_text = column(need.name), isinstance(types[need.name], T.StringType)
-        if need.kind in ("id", "ids"):
+        if need.kind in ("id", "ids", "text"):
             continue
         if need.kind in NUMBER_KINDS:
             value = values[need.name] = _number(raw, need.kind, spelling.decimal) if is_text else raw.cast("double")
@@ -127,9 +125,12 @@ def _number_checks(raw: Column, value: Column, kind: Kind, *, is_text: bool) -> 
     if kind == "number":
         unreadable = raw.isNotNull() & value.isNull() & ~F.lower(F.trim(raw)).isin(*_MISSING)
         return [(unreadable, "is not a number")] if is_text else []
-    checks = [(value.isNull() | ~(F.abs(value) < float("inf")), "is not a number")]
+    hint = "; for dates, set series.frequency to such as D" if kind == "step" else ""
+    checks = [(value.isNull() | ~(F.abs(value) < float("inf")), "is not a number" + hint)]
     if kind == "binary":
         checks.append((~value.isin(0, 1), "is not 0 or 1; set label.binarize to mean, or to a threshold"))
+    if kind == "step":
+        checks.append((value != F.rint(value), "is not a whole number"))
     if kind == "amount":
         checks.append((value < 0, "is negative"))
     return checks

@@ -33,9 +33,15 @@ class Census:
 
 
 def take_census(
-    rows: DataFrame, ids: Sequence[IdFeature], numeric: Sequence[Numeric], *, min_counts: Sequence[int], scratch: str
+    rows: DataFrame,
+    ids: Sequence[IdFeature],
+    numeric: Sequence[Numeric],
+    *,
+    min_counts: Sequence[int],
+    scratch: str,
+    known: DataFrame | None = None,
 ) -> Census:
-    """The counts are kept in the folder `scratch`, since serverless Spark has no cache."""
+    """Ids that are `known` are left out. The counts are kept in `scratch`, since serverless Spark has no cache."""
     names = list(
         dict.fromkeys([name for feature in ids for name in feature.columns] + [entry.name for entry in numeric])
     )
@@ -45,7 +51,9 @@ def take_census(
     counts = counted.groupBy("feature", "key", "hash").agg(F.sum("count").alias("count"))
     least = F.get(F.array(*map(F.lit, [*min_counts, 1])), "feature")
     is_entry = F.col("hash").isNotNull()
-    counts.where(~is_entry | (F.col("count") >= least)).write.mode("overwrite").parquet(scratch)
+    counts = counts.where(~is_entry | (F.col("count") >= least))
+    counts = counts if known is None else counts.join(known, ["feature", "key", "hash"], "left_anti")
+    counts.write.mode("overwrite").parquet(scratch)
     counts = rows.sparkSession.read.schema(counts.schema).parquet(escaped(scratch))
 
     by_feature = counts.where(F.col("feature") != _MEASURES).groupBy("feature")

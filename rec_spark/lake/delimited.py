@@ -13,7 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
-from rec_spark.config.data import Data
+from rec_spark.config.data import Reading
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, refuse_repeated_names, rows_where
 from rec_spark.lake.files import COMPRESSED, File, load, partition_columns
@@ -28,7 +28,7 @@ def read_delimited(
     spark: SparkSession,
     folder: str,
     files: list[File],
-    data: Data,
+    data: Reading,
     *,
     wanted: Collection[str],
     numbers: Collection[str],
@@ -60,7 +60,7 @@ def read_delimited(
     return reduce(lambda left, right: left.unionByName(right), frames), marks.pop() if marks else None
 
 
-def _readable(file: File, layout: Layout, data: Data, cache: str) -> str:
+def _readable(file: File, layout: Layout, data: Reading, cache: str) -> str:
     """The file itself, or a copy in UTF-8 and with no title, where Spark needs one."""
     if data.encoding == "utf-8" and not layout.lines_above and file.name[0] not in "._" and ":" not in file.name:
         return file.path
@@ -80,7 +80,7 @@ def _readable(file: File, layout: Layout, data: Data, cache: str) -> str:
 
 
 def _read(
-    spark: SparkSession, folder: str, paths: list[str], layout: Layout, partitions: tuple[str, ...], data: Data
+    spark: SparkSession, folder: str, paths: list[str], layout: Layout, partitions: tuple[str, ...], data: Reading
 ) -> DataFrame:
     schema = StructType([StructField(name, StringType()) for name in (*layout.names, FAULT, *partitions)])
     reader = (

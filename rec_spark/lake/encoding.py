@@ -20,10 +20,19 @@ from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.readers.packing import pack, unpack
 
 SPLIT = "split"
-# A reader holds up to three files. A multi-hot feature is taken to have this many ids in a row.
-_BYTES_PER_FILE, _MOST_ROWS_PER_FILE, _IDS_PER_BAG = 48 * 2**20, 500_000, 16
+PLACING = f"{SPLIT} string, order long, key long"
+# Beside the three splits, the table of a model with implicit feedback has a row for each item.
+CATALOGUE = "catalogue"
+# A reader holds up to three files.
+_BYTES_PER_FILE, _MOST_ROWS_PER_FILE = 48 * 2**20, 500_000
 _FILES_PER_TASK = 4
 _SQL_TYPES = {"int32": "int", "float32": "float"}
+
+
+def placing(seed: int, list_key: Column | None = None) -> dict[str, Column]:
+    """The last columns of rows on their way to `write_encoded`: their split, and the two keys to sort them by."""
+    order = F.xxhash64(F.col(ROW_HASH), F.lit(seed))
+    return {SPLIT: F.col(PART), "order": order, "key": order if list_key is None else F.xxhash64(list_key, F.lit(seed))}
 
 
 def encode(
@@ -35,7 +44,7 @@ def encode(
     list_key: Column | None,
     seed: int,
 ) -> DataFrame:
-    """`rows` as the encoded columns, their `targets`, `split`, and the two keys to sort them by."""
+    """`rows` as the encoded columns, their `targets` and their `placing`."""
     bags = layout.bag_columns(features)
     types = layout.column_types(features, weighted=layout.WEIGHT in targets)
     own = [
@@ -43,22 +52,21 @@ def encode(
         for name, kind in types.items()
         if name not in targets
     ]
-    order = F.xxhash64(F.col(ROW_HASH), F.lit(seed))
-    passed = {
-        **{name: value.cast("float") for name, value in targets.items()},
-        SPLIT: F.col(PART),
-        "order": order,
-        "key": order if list_key is None else F.xxhash64(list_key, F.lit(seed)),
-    }
-    schema = ", ".join([*own, *(f"{name} float" for name in targets), f"{SPLIT} string, order long, key long"])
+    passed = {name: value.cast("float") for name, value in targets.items()} | placing(seed, list_key)
+    schema = ", ".join([*own, *(f"{name} float" for name in targets), PLACING])
     apply = partial(_encode, folder, [name for name in types if name not in targets], list(passed))
     return by_position(rows, [*features.columns, *passed.values()]).mapInArrow(apply, schema)
 
 
-def write_encoded(encoded: DataFrame, location: str, *, rows: int, list_length: float | None) -> tables.Snapshot:
-    """Shuffle and store the rows. With `list_length`, each list becomes one row, which nothing can then cut."""
-    width = sum(4 * _IDS_PER_BAG if kind == "binary" else 4 for _, kind in encoded.dtypes)
-    rows_per_file = min(_BYTES_PER_FILE // width, _MOST_ROWS_PER_FILE)
+def write_encoded(
+    encoded: DataFrame, location: str, *, rows: int, list_length: float | None = None, packed: float = 16
+) -> tables.Snapshot:
+    """Shuffle and store the rows. With `list_length`, each list becomes one row, which nothing can then cut.
+
+    `packed` is about how many numbers a binary cell holds.
+    """
+    width = sum(4 * packed if kind == "binary" else 4 for _, kind in encoded.dtypes)
+    rows_per_file = min(math.ceil(_BYTES_PER_FILE / width), _MOST_ROWS_PER_FILE)
     shuffled = encoded.repartition(math.ceil(rows / rows_per_file / _FILES_PER_TASK), "key")
     shuffled = shuffled.sortWithinPartitions(SPLIT, "key", "order").drop("order")
     if list_length:
@@ -87,7 +95,7 @@ def sums(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, np.ndarr
 
     # Only the validation split's ids are read.
     validation = encoded.where(F.col(SPLIT) == "validation").select(SPLIT, layout.LABEL, *unknown_in)
-    others = encoded.where(F.col(SPLIT) != "validation").select(SPLIT, layout.LABEL)
+    others = encoded.where(F.col(SPLIT).isin("train", "test")).select(SPLIT, layout.LABEL)
     both = validation.mapInArrow(add_up, TOTALS).unionByName(others.mapInArrow(add_up, TOTALS))
     return dict(zip(parts, summed(both, len(parts) * width).reshape(-1, width), strict=True))
 

@@ -5,6 +5,7 @@ import posixpath
 import re
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 from pyspark.sql import DataFrame, DataFrameReader
 
@@ -78,10 +79,11 @@ def format_of(files: list[File]) -> Format | None:
     return formats.pop()
 
 
-def partition_columns(folder: str, path: str) -> list[str]:
-    """The columns that `key=value` folders between `folder` and a file stand for."""
+def partition_columns(folder: str, path: str) -> dict[str, str]:
+    """The columns that `key=value` folders between `folder` and a file stand for, and the file's values."""
     steps = path.removeprefix(folder).split("/")[1:-1] if path.startswith(f"{folder}/") else []
-    return [step.partition("=")[0] for step in steps] if all("=" in step for step in steps) else []
+    pairs = [step.partition("=") for step in steps]
+    return {key: unquote(value) for key, _, value in pairs} if all(equals for _, equals, _ in pairs) else {}
 
 
 def escaped(path: str) -> str:

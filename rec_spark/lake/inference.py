@@ -1,9 +1,10 @@
 """A trained model over a frame. Each worker loads it once, and maps its tables from the host's one copy."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pkgutil import resolve_name
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,84 +12,81 @@ import pyarrow.compute as pc
 from pyspark import TaskContext
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql.types import DoubleType, StructType
+from pyspark.sql.types import StructField, StructType
 
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.features.encoder import columns_of
-from rec_spark.lake.arrow import TOTALS, by_position, large_batches, summed, totals_batch, whole_lists
-from rec_spark.lake.columns import column
-from rec_spark.metrics import Metrics
+from rec_spark.features.fitted import Columns
+from rec_spark.lake.arrow import TOTALS, by_position, large_batches, sorted_by_key, summed, totals_batch, whole_lists
 from rec_spark.serving.runtime import Runtime
 
-if TYPE_CHECKING:
-    from rec_spark.serving.scorer import Scorer
+
+@dataclass(frozen=True)
+class Loader:
+    """A model that a worker can load. The driver never imports its class, and so does without torch."""
+
+    kind: str
+    """The import path of a class that takes a bundle and a runtime."""
+    bundle: Bundle
+    runtime: Runtime
+
+    def __call__(self) -> Any:
+        import torch
+
+        task, runtime = TaskContext.get(), self.runtime
+        granted = task.resources().get("gpu") if task else None
+        if granted and runtime.device in ("auto", "cuda") and torch.cuda.device_count() > 1:
+            runtime = replace(runtime, device=f"cuda:{granted.addresses[0]}")
+        return _loaded(self.kind, self.bundle, runtime)
 
 
-def with_scores(
+@lru_cache(maxsize=3)
+def _loaded(kind: str, bundle: Bundle, runtime: Runtime) -> Any:
+    return resolve_name(kind)(bundle, runtime)
+
+
+def with_predictions(
     frame: DataFrame,
     inputs: dict[str, Column],
-    bundle: Bundle,
-    runtime: Runtime,
+    predict: Callable[[Columns], Sequence[np.ndarray | pa.Array]],
     *,
     keep: Sequence[str],
-    name: str,
-    skip: Column,
+    added: Sequence[StructField],
+    skip: Column | None = None,
 ) -> DataFrame:
-    """The columns `keep`, and the score of `inputs` as `name`, which is null where `skip` holds."""
-    narrowed = by_position(frame, [*inputs.values(), skip, *keep])
-    schema = StructType(narrowed.schema.fields[len(inputs) + 1 :]).add("score", DoubleType())
-    return narrowed.mapInArrow(partial(_score, bundle, runtime, list(inputs)), schema).toDF(*keep, name)
+    """The columns `keep`, and those that `predict` makes of `inputs`, which are null where `skip` holds."""
+    names = list(inputs)
+    narrowed = by_position(frame, [*inputs.values(), F.lit(False) if skip is None else skip, *keep])
+    new = [StructField(f"new{place}", field.dataType) for place, field in enumerate(added)]
+    schema = StructType([*narrowed.schema.fields[len(names) + 1 :], *new])
+    result_names = schema.names
+
+    def apply(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in large_batches(batches):
+            skipped, *kept = batch.columns[len(names) :]
+            made = [pc.if_else(skipped, pa.scalar(None), own) for own in predict(columns_of(batch, names))]
+            yield pa.record_batch([*kept, *made], result_names)
+
+    return narrowed.mapInArrow(apply, schema).toDF(*keep, *(field.name for field in added))
 
 
-def measure(
+def add_up(
     frame: DataFrame,
-    names: list[str],
-    bundles: Sequence[Bundle],
-    metrics: Metrics,
+    inputs: dict[str, Column],
+    add: Callable[[np.ndarray, Columns, np.ndarray | None], None],
     *,
-    label: Column,
-    baseline: Column,
-    list_key: Column | None,
-) -> list[dict[str, float]]:
-    """The metrics of each bundle over the whole frame, then those of the scores in `baseline`."""
-    rows = by_position(
-        frame, [*map(column, names), label.cast("float"), baseline, F.lit(0) if list_key is None else list_key]
-    )
-    if list_key is not None:
-        rows = rows.repartition(rows.columns[-1]).sortWithinPartitions(rows.columns[-1])
+    shape: tuple[int, int],
+    list_key: Column | None = None,
+) -> np.ndarray:
+    """Totals over the whole frame. `add` gets them, some rows, and with `list_key` the lengths of their lists."""
+    names, in_lists = list(inputs), list_key is not None
+    rows = by_position(frame, [*inputs.values(), F.lit(0) if list_key is None else list_key])
 
-    def add_up(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        totals = np.zeros((len(bundles) + 1, metrics.size))
+    def over_task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        totals = np.zeros(shape)
         for batch, lengths in whole_lists(batches) if in_lists else ((batch, None) for batch in large_batches(batches)):
-            labels, trivial = (values.to_numpy() for values in batch.columns[-3:-1])
-            scores = [_scorer(bundle, Runtime()).logits(columns_of(batch, names)) for bundle in bundles]
-            for own_totals, own_scores in zip(totals, [*scores, trivial], strict=True):
-                metrics.add(own_totals, own_scores, labels, lengths)
+            add(totals, columns_of(batch, names), lengths)
         yield totals_batch(totals.ravel())
 
-    in_lists = list_key is not None
-    totals = summed(rows.mapInArrow(add_up, TOTALS), (len(bundles) + 1) * metrics.size)
-    return [metrics.summarize(own) for own in totals.reshape(-1, metrics.size)]
-
-
-def _score(
-    bundle: Bundle, runtime: Runtime, names: list[str], batches: Iterable[pa.RecordBatch]
-) -> Iterator[pa.RecordBatch]:
-    for batch in large_batches(batches):
-        scores = _scorer(bundle, runtime).scores(columns_of(batch, names))
-        kept = slice(len(names) + 1, None)
-        scores = pc.if_else(batch.columns[len(names)], pa.scalar(None, pa.float64()), scores)
-        yield pa.record_batch([*batch.columns[kept], scores], [*batch.schema.names[kept], "score"])
-
-
-def _scorer(bundle: Bundle, runtime: Runtime) -> "Scorer":
-    # Only workers pay for importing torch.
-    import torch
-
-    from rec_spark.serving.scorer import shared_scorer
-
-    task = TaskContext.get()
-    granted = task.resources().get("gpu") if task else None
-    if granted and runtime.device in ("auto", "cuda") and torch.cuda.device_count() > 1:
-        runtime = replace(runtime, device=f"cuda:{granted.addresses[0]}")
-    return shared_scorer(bundle, runtime)
+    totals = (sorted_by_key(rows) if in_lists else rows).mapInArrow(over_task, TOTALS)
+    return summed(totals, shape[0] * shape[1]).reshape(shape)

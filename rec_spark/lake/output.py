@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import uuid
+from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -21,32 +22,55 @@ from rec_spark.lake.files import format_by_name, looks_like_table
 _FORMULA = r"^(?![-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$)[-+=@\t\r]"
 
 
-def check_destination(destination: str) -> None:
-    """Refuse, before any work, a destination whose contents would be lost or whose name would mislead."""
-    path = storage.absolute(destination)
-    filesystem, name = storage.locate(path)
-    if _is_csv(destination):
-        if filesystem.isdir(name):
-            raise RecSparkError(f"{destination} is a folder, so a CSV file cannot be written there.")
-    elif format_by_name(os.path.basename(path)) or path.endswith((".txt", ".gz", ".xlsx")):
-        raise RecSparkError(f"The output is a Delta path, a table, or a file that ends in .csv, and not {destination}.")
-    elif (filesystem.isfile(name) or storage.children(path)) and not tables.is_delta(path):
-        raise RecSparkError(f"{destination} is not a Delta table, and is not empty. Choose another output.")
+@dataclass(frozen=True)
+class Destination:
+    """A Delta path, a table or a CSV file. One whose contents would be lost is refused here, before any work."""
+
+    name: str
+    partition: str | None = None
+    """`column=value`: add that column, and replace only the rows that have that value."""
+
+    def __post_init__(self) -> None:
+        path = storage.absolute(self.name)
+        filesystem, name = storage.locate(path)
+        if self.partition is not None and (self._is_csv or not re.fullmatch(r"\w+=.+", self.partition)):
+            raise RecSparkError("--partition takes column=value, such as day=2025-01-31, and needs a Delta output.")
+        if self._is_csv:
+            if filesystem.isdir(name):
+                raise RecSparkError(f"{self.name} is a folder, so a CSV file cannot be written there.")
+        elif format_by_name(os.path.basename(path)) or path.endswith((".txt", ".gz", ".xlsx")):
+            raise RecSparkError(
+                f"The output is a Delta path, a table, or a file that ends in .csv, and not {self.name}."
+            )
+        elif (filesystem.isfile(name) or storage.children(path)) and not tables.is_delta(path):
+            raise RecSparkError(f"{self.name} is not a Delta table, and is not empty. Choose another output.")
+
+    def write(self, frame: DataFrame, *, scratch: str) -> None:
+        """Replace the rows in one step, once all are computed."""
+        path = storage.absolute(self.name)
+        if self._is_csv:
+            return _write_csv(frame, path, storage.join(scratch, uuid.uuid4().hex))
+        in_catalog = looks_like_table(self.name) and not storage.exists(path)
+        location = self.name if in_catalog else path
+        key, _, value = (self.partition or "").partition("=")
+        if key.lower() in map(str.lower, frame.columns):
+            raise RecSparkError(f"The rows have a column named {key!r} already. Give --partition another.")
+        frame = frame.withColumn(key, F.lit(value)) if key else frame
+        catalog = frame.sparkSession.catalog
+        if key and (catalog.tableExists(tables.table_name(location)) if in_catalog else _has_commit(path)):
+            tables.replace_partition(frame, location, in_catalog=in_catalog, column=key, value=value)
+        else:
+            tables.overwrite(frame, location, in_catalog=in_catalog, partition_by=key)
+        return None
+
+    @property
+    def _is_csv(self) -> bool:
+        return self.name.lower().endswith(".csv")
 
 
-def write_output(frame: DataFrame, destination: str, *, scratch: str) -> None:
-    """Replace `destination` with the frame's rows, in one step, once all are computed."""
-    path = storage.absolute(destination)
-    if _is_csv(destination):
-        _write_csv(frame, path, storage.join(scratch, uuid.uuid4().hex))
-    elif looks_like_table(destination) and not storage.exists(path):
-        tables.overwrite(frame, destination, in_catalog=True)
-    else:
-        tables.overwrite(frame, path)
-
-
-def _is_csv(destination: str) -> bool:
-    return destination.lower().endswith(".csv")
+def _has_commit(path: str) -> bool:
+    """A first write that failed leaves a log with nothing in it."""
+    return any(name.endswith(".json") for name in storage.children(storage.join(path, "_delta_log")))
 
 
 def _write_csv(frame: DataFrame, path: str, parts: str) -> None:

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import IO
 
 from rec_spark import storage
-from rec_spark.config.data import Data
+from rec_spark.config.data import Reading
 from rec_spark.errors import RecSparkError, listing
 
 SEPARATORS = (",", "\t", ";", "::", "|")
@@ -38,16 +38,16 @@ def fold(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def open_text(path: str, data: Data) -> IO[str]:
+def open_text(path: str, data: Reading) -> IO[str]:
     encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
     return storage.open_text(path, encoding=encoding)
 
 
-def not_in_encoding(path: str, data: Data) -> RecSparkError:
+def not_in_encoding(path: str, data: Reading) -> RecSparkError:
     return RecSparkError(f"{path} is not text in {data.encoding}. Set data.encoding, such as to cp1252 or utf-16.")
 
 
-def sniff(path: str, data: Data, *, wanted: Collection[str], numbers: Collection[str]) -> Layout | None:
+def sniff(path: str, data: Reading, *, wanted: Collection[str], numbers: Collection[str]) -> Layout | None:
     """The file's layout, or nothing if it is empty. The header is the line that has the most `wanted` names."""
     try:
         with open_text(path, data) as file:

@@ -1,13 +1,13 @@
 """Any source, as a frame."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from rec_spark import storage
-from rec_spark.config.data import Data, Format
+from rec_spark.config.data import Format, Reading
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import staging, tables
 from rec_spark.lake.columns import FAULT, Spelling, column, respelled
@@ -35,13 +35,15 @@ class SourceReader:
     """Opens sources in the way that a `data` section says."""
 
     spark: SparkSession
-    data: Data
+    data: Reading
     cache: str
     wanted: Collection[str] = ()
     """The columns to look for, whatever their letter case."""
     numbers: Collection[str] = ()
     trust_names: bool = False
     """Let a file's name overrule `data.format`, which was written for another source."""
+    choose: Callable[[str, list[File]], list[File]] | None = None
+    """Given a source's folder and its files, those to read."""
 
     def open(self, source: "str | DataFrame") -> Source:
         if not isinstance(source, str):
@@ -98,6 +100,7 @@ class SourceReader:
         kind: Format | None = self.data.format if self.data.format not in ("delta", "table") else None
         if kind is None or (self.trust_names and format_of(files) and (kind, format_of(files)) != ("criteo", "csv")):
             kind = format_of(files) or "csv"
+        identity, files = files, self.choose(path, files) if self.choose else files
         paths, decimal = [file.path for file in files], None
         if kind == "parquet":
             frame = load(self.spark.read.format("parquet").option("mergeSchema", True), path, paths)
@@ -110,7 +113,7 @@ class SourceReader:
             frame, decimal = read_delimited(
                 self.spark, path, files, data, wanted=self.wanted, numbers=self.numbers, cache=self.cache
             )
-        return self._source(name, frame, files, decimal=decimal)
+        return self._source(name, frame, identity, decimal=decimal)
 
     def _json(self, folder: str, paths: list[str]) -> DataFrame:
         """One object on each line, or one array of them in each file."""

@@ -1,7 +1,9 @@
 """Delta tables, by path or by name. Only SQL and the DataFrame API are used, so this works over Spark Connect."""
 
+import math
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
@@ -74,6 +76,38 @@ def overwrite(
     else:
         writer.save(location)
     return latest(frame.sparkSession, location, in_catalog=in_catalog)
+
+
+def append(frame: DataFrame, location: str) -> Snapshot:
+    frame.write.format("delta").mode("append").save(location)
+    return latest(frame.sparkSession, location)
+
+
+def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str) -> None:
+    """Replace the rows of an existing table that have this value, and leave its others."""
+    # In hexadecimal, the value is only ever a value.
+    condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
+    writer = frame.write.format("delta").mode("overwrite").option("replaceWhere", condition)
+    if in_catalog:
+        writer.saveAsTable(table_name(location))
+    else:
+        writer.save(location)
+
+
+def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[int]) -> None:
+    """Delete the files of the versions before both the last `keep` writes and all those `needed`."""
+    history = spark.sql(f"DESCRIBE HISTORY {_identifier(location, False)}").where("operation NOT LIKE 'VACUUM%'")
+    times = dict(map(tuple, history.selectExpr("version", "unix_millis(timestamp)").collect()))
+    oldest = min([*sorted(times)[-keep:], *(version for version in needed if version in times)])
+    # A vacuum goes by when a file left the table, and takes only whole hours.
+    hours = math.ceil((time.time() * 1000 - times[oldest]) / 3.6e6) if oldest < max(times) else 0
+    check = "spark.databricks.delta.retentionDurationCheck.enabled"
+    before = spark.conf.get(check, "true") or "true"
+    spark.conf.set(check, "false")
+    try:
+        spark.sql(f"VACUUM {_identifier(location, False)} RETAIN {hours} HOURS").collect()
+    finally:
+        spark.conf.set(check, before)
 
 
 def partition_files(spark: SparkSession, table: Snapshot, column: str, value: str) -> list[str]:

@@ -22,3 +22,16 @@ class BinaryMetrics:
         rows, pairs = totals[1:].sum(), negatives.sum() * positives.sum()
         metrics = {"auroc": float(positives @ (np.cumsum(negatives) - negatives / 2) / pairs)} if pairs else {}
         return metrics | ({"log_loss": float(totals[0] / rows)} if rows else {})
+
+    def curves(self, totals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Points of the ROC curve, then each tenth of the rows' mean prediction and share of positives: [2, P] each."""
+        counts = totals[1:].reshape(2, _BINS)
+        passed = np.cumsum(counts.sum(axis=0)) / counts.sum()
+        edges = np.unique(np.searchsorted(passed, np.linspace(0, 1, 101)[1:-1]))
+        below = np.cumsum(counts, axis=1)[:, edges] / np.maximum(counts.sum(axis=1, keepdims=True), 1)
+        roc = np.concatenate([np.ones((2, 1)), 1 - below, np.zeros((2, 1))], axis=1)
+
+        predicted = 1 / (1 + np.exp(_REACH - (np.arange(_BINS) + 0.5) * (2 * _REACH / _BINS)))
+        tenth = np.minimum((passed * 10).astype(int), 9)
+        rows, *sums = (np.bincount(tenth, own) for own in (counts.sum(0), counts.sum(0) * predicted, counts[1]))
+        return roc, np.stack(sums)[:, rows > 0] / rows[rows > 0]

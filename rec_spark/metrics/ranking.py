@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rec_spark.config.root import LIST_METRICS
+from rec_spark.config.recommender import LIST_METRICS
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, softplus
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
 
 
 @dataclass(frozen=True)
@@ -87,3 +87,17 @@ def summed_loss(
         return by_row.sum() if lists is None else (lists.sum(by_row) / lists.lengths).sum()
     by_list = RANKING_LOSSES[name](scores, labels, lists) * (lists.max(labels) > -lists.max(-labels))
     return (by_list if weights is None else by_list * lists.sum(weights) / lists.lengths).sum()
+
+
+def sampled_softmax(queries: Tensor, candidates: Tensor, *, items: Tensor, chances: Tensor) -> Tensor:
+    """Each query's cross-entropy among C candidates, of which the one in its own row is right: -> [B].
+
+    `queries` are [B, D] and `candidates` [C, D]. `items` [C] are the candidates' ids, and `chances` [C] how likely
+    each was to be drawn. A popular item is drawn as a negative more often, which the logQ correction undoes.
+    """
+    with torch.autocast(queries.device.type, enabled=False):
+        logits = torch.addmm(-chances.log(), queries, candidates.T)  # [B, C]
+        duplicates = items[: len(queries), None] == items
+        duplicates.diagonal().fill_(False)
+        right = torch.arange(len(queries), device=queries.device)
+        return cross_entropy(logits.masked_fill_(duplicates, -torch.inf), right, reduction="none")

@@ -28,6 +28,13 @@ class Table:
     width: int
     spread: float
     """The standard deviation of its first weights."""
+    shares: str | None = None
+    """The table whose weights this one reads, having none of its own."""
+
+
+def stored(tables: Mapping[str, Table]) -> dict[str, Table]:
+    """The tables that have weights of their own."""
+    return {name: table for name, table in tables.items() if not table.shares}
 
 
 class Network(nn.Module):
@@ -40,6 +47,7 @@ class Network(nn.Module):
         self.options = options
         self.features = features
         self.tables: dict[str, Table] = {}
+        self._own_tables: dict[str, str] = {}
 
     @property
     def id_features(self) -> list[str]:
@@ -52,14 +60,21 @@ class Network(nn.Module):
         return [feature.name for feature in self.features.numeric]
 
     def add_table(self, feature: str, *, width: int | None = None, spread: float = 0.02) -> str:
-        """Ask for a table over a feature, and get its name. Its width is by default the feature's `dim`."""
+        """Ask for a table over a feature, and get its name.
+
+        With no `width`, that is the feature's own table, of its `dim`, which a history shares with its items.
+        """
         position = self.id_features.index(feature)
         fitted = self.features.ids[position]
-        width = width or fitted.dim or self.options.dim
+        if width is None and feature in self._own_tables:
+            return self._own_tables[feature]
+        shared = self.tables[self.add_table(fitted.shares, spread=spread)] if fitted.shares and not width else None
+        name = f"table{len(self.tables)}"
+        if width is None:
+            width, self._own_tables[feature] = shared.width if shared else fitted.dim or self.options.dim, name
         if width % 4:
             raise ValueError(f"FBGEMM needs a width that is a multiple of 4, but the table of {feature} has {width}")
-        name = f"table{len(self.tables)}"
-        self.tables[name] = Table(name, feature, position, fitted.rows, width, spread)
+        self.tables[name] = Table(name, feature, position, fitted.rows, width, spread, shared.name if shared else None)
         return name
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:

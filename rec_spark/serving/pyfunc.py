@@ -1,5 +1,6 @@
 """The MLflow model. This file is also its source, which MLflow runs to load it, so that nothing is pickled."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 import mlflow
@@ -8,9 +9,7 @@ from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
-from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import Runtime
-from rec_spark.serving.scorer import Scorer
 
 
 class BadRequestError(MlflowException, RecSparkError):
@@ -18,16 +17,18 @@ class BadRequestError(MlflowException, RecSparkError):
 
 
 class RecSparkModel(mlflow.pyfunc.PythonModel):
+    """It hands each request to its family's predictor: a class that takes a bundle and a runtime, and has `answer`."""
+
     # MLflow would read a schema from the hints, and warn that it cannot. The signature is given to it instead.
     _skip_type_hint_validation = True
 
     def load_context(self, context: Any) -> None:
-        self.scorer = Scorer(Bundle(**context.artifacts), Runtime(**(context.model_config or {})))
-        self._columns, self._lists = self.scorer.encoder.features.columns, self.scorer.encoder.features.list_columns
+        settings = dict(context.model_config)
+        self.predictor = resolve_name(settings.pop("predictor"))(Bundle.of(context.artifacts), Runtime(**settings))
 
-    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> list[float]:
+    def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         try:
-            return self.scorer.scores(request_columns(model_input, self._columns, lists=self._lists)).tolist()
+            return self.predictor.answer(model_input, params or {})
         except RecSparkError as error:
             raise BadRequestError(str(error), INVALID_PARAMETER_VALUE) from None
 

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rec_spark.errors import RecSparkError
+from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.keys import id_text
 
 MAX_ROWS = 5_000_000
@@ -16,6 +16,8 @@ _SEQUENCES = (list, tuple, np.ndarray, pd.Series)
 
 def request_columns(request: pd.DataFrame, names: Sequence[str], *, lists: Collection[str] = ()) -> dict[str, pa.Array]:
     """The named columns of a request. Those in `lists` may have several values in a row."""
+    if missing := [name for name in names if name not in request.columns]:
+        raise RecSparkError(f"The request has no {listing(missing)}. The model needs {listing(names)}.")
     values: dict[str, Any] = {name: request[name].array for name in names}
     if len(request) == 1:
         cells = {name: column[0] for name, column in values.items()}

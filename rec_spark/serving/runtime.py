@@ -1,9 +1,17 @@
-"""How inference runs, which no score depends on."""
+"""How inference is asked to run. The driver checks it without importing torch."""
 
 import re
 from dataclasses import dataclass
 
 from rec_spark.errors import RecSparkError
+
+SEEN = "seen"
+MAX_TOP = 10_000
+
+
+def check_top(top: int) -> None:
+    if not 1 <= top <= MAX_TOP:
+        raise RecSparkError(f"top must be from 1 to {MAX_TOP:,}, and is {top:,}.")
 
 
 @dataclass(frozen=True)

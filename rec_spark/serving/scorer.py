@@ -1,8 +1,9 @@
 """Raw columns to scores."""
 
-from functools import lru_cache
+from collections.abc import Callable
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -10,11 +11,11 @@ from rec_spark import storage
 from rec_spark.bundle.code import use_code
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
 from rec_spark.bundle.tensors import read_tensors
-from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import Columns
-from rec_spark.models.network import build_network
+from rec_spark.models.network import Embeddings, build_network, stored
+from rec_spark.serving.devices import torch_device
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
 
@@ -22,7 +23,8 @@ from rec_spark.serving.store import StoredTable, TieredTable
 class Scorer:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self.encoder = Encoder(bundle.features)
-        self.device, self.batch_size = _device(runtime.device), runtime.batch_size
+        self._columns = self.encoder.features.columns
+        self.device, self.batch_size = torch_device(runtime.device), runtime.batch_size
         folder = storage.local_copy(bundle.weights)
         weights = Weights.read(str(folder / MANIFEST))
         if bundle.code:
@@ -35,48 +37,41 @@ class Scorer:
             name: TieredTable(
                 StoredTable(folder, table, weights.tables[name], weights.kind), self.device, cache_share=share
             )
-            for name, table in self.network.tables.items()
+            for name, table in stored(self.network.tables).items()
         }
 
     def scores(self, columns: Columns) -> np.ndarray:
         """Probabilities, or under a ranking loss the network's own scores, which only order a list."""
-        return self.from_logits(self.logits(columns))
+        return self.from_logits(self.logits(columns)) if len(next(iter(columns.values()))) else np.empty(0)
 
     def from_logits(self, logits: np.ndarray) -> np.ndarray:
         logits = logits.astype(np.float64)
         return np.exp(-np.logaddexp(0, -logits)) if self.network.options.loss == "bce" else logits
 
-    @torch.inference_mode()
     def logits(self, columns: Columns) -> np.ndarray:
-        rows = len(next(iter(columns.values())))
-        logits = np.empty(rows, np.float32)
+        return self.apply(self.network, columns)
+
+    @torch.inference_mode()
+    def apply(self, part: Callable[[Embeddings, Tensor], Tensor], columns: Columns) -> np.ndarray:
+        """The network, or a part of it, on raw columns, a batch at a time."""
+        rows, columns, results = len(next(iter(columns.values()))), self.completed(columns), []
         for start in range(0, rows, self.batch_size):
             size = min(self.batch_size, rows - start)
             batch = columns if size == rows else {name: values.slice(start, size) for name, values in columns.items()}
-            logits[start : start + size] = self.forward(self.encoder.encode(batch), size).cpu().numpy()
-        return logits
+            results.append(part(*self.inputs(self.encoder.encode(batch), size)).cpu().numpy())
+        return np.concatenate(results)
 
-    def forward(self, encoded: layout.Encoded, rows: int) -> Tensor:
-        """Encoded rows -> logits [B]."""
+    def completed(self, columns: Columns) -> Columns:
+        """The model's columns, with nulls for those that are not given, such as the other tower's."""
+        rows = len(next(iter(columns.values())))
+        return {name: columns[name] if name in columns else pa.nulls(rows) for name in self._columns}
+
+    def inputs(self, encoded: layout.Encoded, rows: int) -> tuple[Embeddings, Tensor]:
+        """The network's arguments for encoded rows."""
         embeddings = {
-            name: self.tables[name].look_up(
+            name: self.tables[table.shares or name].look_up(
                 encoded[layout.ids_column(table.position)], encoded.get(layout.lengths_column(table.position))
             )
             for name, table in self.network.tables.items()
         }
-        numeric = torch.from_numpy(layout.numeric_matrix(encoded, self.encoder.features, rows))
-        return self.network(embeddings, numeric.to(self.device))
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    if name != "cpu" and not torch.cuda.is_available():
-        raise RecSparkError(f"The device is {name}, but torch finds no GPU where the model runs.")
-    return torch.device(name)
-
-
-@lru_cache(maxsize=2)
-def shared_scorer(bundle: Bundle, runtime: Runtime) -> Scorer:
-    """A model, loaded once in a Spark worker for all its tasks."""
-    return Scorer(bundle, runtime)
+        return embeddings, torch.from_numpy(layout.numeric_matrix(encoded, self.encoder.features, rows)).to(self.device)

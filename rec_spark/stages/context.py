@@ -1,9 +1,12 @@
 """What every stage is given: the config, the pipeline's folder, Spark and MLflow."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, TypeVar
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import SparkSession
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
@@ -11,7 +14,8 @@ from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.session import get_session
 from rec_spark.lake.tables import Snapshot
-from rec_spark.stages.manifests import Manifest, Trained
+from rec_spark.stages.family import Family
+from rec_spark.stages.manifests import Manifest, Trained, new_id
 from rec_spark.terminal import say
 
 if TYPE_CHECKING:
@@ -21,7 +25,7 @@ AnyManifest = TypeVar("AnyManifest", bound=Manifest)
 
 
 class Context:
-    def __init__(self, config: Config, *, source: DataFrame | None = None, verbose: bool = False) -> None:
+    def __init__(self, config: Config, *, source: object = None, verbose: bool = False) -> None:
         self.config, self.source, self.verbose = config, source, verbose
         self.workspace = storage.absolute(config.workspace)
         self.folder = storage.join(self.workspace, config.name)
@@ -33,6 +37,7 @@ class Context:
     def spark(self) -> SparkSession:
         data = self.config.data
         paths = [self.workspace, data.source, data.validation, data.test, *self.other_paths]
+        paths += [join.source for join in data.joins]
         return get_session(verbose=self.verbose, paths=filter(None, paths))
 
     @cached_property
@@ -41,6 +46,25 @@ class Context:
         from rec_spark.stages.tracking import Tracking
 
         return Tracking(self.config, self.workspace, verbose=self.verbose)
+
+    @cached_property
+    def family(self) -> Family[Config]:
+        return resolve_name(self.config.FAMILY)(self, self.config)
+
+    def with_config(self, config: Config) -> "Context":
+        """For the same data and stores, but another model."""
+        other = Context(config, source=self.source, verbose=self.verbose)
+        other.spark, other.tracking = self.spark, self.tracking
+        return other
+
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A folder that Spark can write to, until the block ends."""
+        folder = self.path("scratch", new_id())
+        try:
+            yield folder
+        finally:
+            storage.remove(folder)
 
     def path(self, *names: str) -> str:
         """A path within the pipeline's folder. One that is absolute stays as it is."""
@@ -52,9 +76,12 @@ class Context:
     def resolved(self, table: Snapshot) -> Snapshot:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
 
-    def bundle(self, trained: Trained, *, weights: str | None = None) -> Bundle:
-        code = trained.code and self.path(trained.code)
-        return Bundle(features=self.path(trained.features), weights=weights or self.path(trained.weights), code=code)
+    def bundle(self, trained: Trained) -> Bundle:
+        weights, *rivals = (self.path(fit.weights) for fit in trained.fits.values())
+        code, items = (folder and self.path(folder) for folder in (trained.code, trained.items))
+        return Bundle(
+            features=self.path(trained.features), weights=weights, code=code, items=items, rivals=tuple(rivals)
+        )
 
     def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(self.path(f"{stage.STAGE}.json"))

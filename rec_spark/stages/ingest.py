@@ -1,97 +1,123 @@
 """`ingest`: each source becomes a typed Delta table, or is pinned if it is one."""
 
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
+from rec_spark.config.data import PARTS
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
-from rec_spark.lake.columns import NUMBER_KINDS, parsed, require
-from rec_spark.lake.rejects import Audit, audit, rejected_rows
-from rec_spark.lake.sources import Source, SourceReader
+from rec_spark.lake.columns import column
+from rec_spark.lake.periods import Period, Timeline
+from rec_spark.lake.rejects import rejected_rows
+from rec_spark.stages.arrivals import Arrivals
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Ingested, IngestedSource, fingerprint
-from rec_spark.stages.rows import needs_of, plain_names, selected
+from rec_spark.stages.opening import Opened, as_sides, open_sources
+from rec_spark.stages.rows import Stored
 from rec_spark.terminal import say, warn
 
 _REJECTS = "tables/rejects"
 
 
-@dataclass
-class Reading:
-    source: Source
-    rows: DataFrame
-    fault: Column
-    readable: DataFrame
-
-    @cached_property
-    def audit(self) -> Audit:
-        return audit(self.rows, self.fault, source=self.source.name, with_digest=self.source.identity is None)
-
-
 def ingest(context: Context, *, force: bool = False) -> Ingested:
-    readings = open_sources(context)
-    inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in readings.values()])
-    if last := context.unchanged(Ingested, inputs, force=force):
-        return last
+    config, last = context.config, context.last(Ingested)
+    arrivals = Arrivals(context, None if force else last)
+    opened = open_sources(context, choose=arrivals.choose)
+    inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in opened.values()])
+    if unchanged := context.unchanged(Ingested, inputs, force=force):
+        return unchanged
+    kept = last if arrivals.known else None
+    if kept and set(_read(context, kept.sources["train"].table).dtypes) != set(opened["train"].readable.dtypes):
+        return ingest(context, force=True)
 
     # Every source is judged before any is written, so that a bad one leaves the good tables as they were.
-    _write_rejects(context, list(readings.values()))
-    for reading in readings.values():
-        reading.audit.require_at_most(context.config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
-        if reading.audit.rows == reading.audit.rejected:
-            because = " that data.where keeps" if context.config.data.where else ""
-            raise RecSparkError(f"{reading.source.name} has no readable rows{because}.")
-    sources = {role: _store(context, role, reading) for role, reading in readings.items()}
-    return context.record(Ingested(settings=Ingested.settings_of(context.config), inputs=inputs, sources=sources))
+    fresh = {role: own for role, own in opened.items() if role != "train" or arrivals.new or not kept}
+    rejects = _write_rejects(context, list(fresh.values()), kept, main=opened["train"].source.name)
+    for role, own in fresh.items():
+        own.audit.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
+        if own.audit.rows == own.audit.rejected and not (kept and role == "train"):
+            raise _no_rows(context, own)
+    sides = as_sides([own for role, own in opened.items() if role not in PARTS], config.data.joins)
+    for side in sides:
+        side.require_unique_keys()
+
+    earlier = {"train": kept.sources["train"]} if kept else {}
+    sources = earlier | {role: _store(context, role, own, earlier.get(role)) for role, own in fresh.items()}
+    ingested = Ingested(
+        settings=Ingested.settings_of(config),
+        inputs=inputs,
+        sources=sources,
+        rejects=rejects,
+        reading=Ingested.reading_of(config),
+        files=arrivals.known + arrivals.new,
+        rows=sources["train"].rows,
+    )
+    if config.time_column:
+        ingested = _within_period(context, ingested, opened["train"], config.time_column)
+    if sides:
+        rows = Stored(context, ingested).rows()
+        unmatched = {side.name: side.unmatched(rows) for side in sides if set(side.key) <= set(rows.columns)}
+        for name, count in unmatched.items():
+            say(f"{count:,} rows have no match in {name}." + " They are kept, with nulls." * bool(count))
+        ingested = ingested.model_copy(update={"unmatched": unmatched})
+    return context.record(ingested)
 
 
-def open_sources(context: Context) -> dict[str, Reading]:
-    config, data = context.config, context.config.data
-    main = data.source if context.source is None else context.source
-    if main is None:
-        raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
-    features, readings = config.features, {}
-    for role, given in {"train": main, "validation": data.validation, "test": data.test}.items():
-        if given is None:
-            continue
-        needs = needs_of(config, features)
-        own = data if role == "train" else data.model_copy(update={"version": None})
-        numbers = [need.name for need in needs if need.kind in NUMBER_KINDS]
-        reader = SourceReader(
-            context.spark, own, context.cache, plain_names(needs), numbers, trust_names=role != "train"
-        )
-        source = reader.open(given)
-        if role == "train":
-            features = config.features_among(
-                [name for name in source.frame.columns if not name.startswith("_rec_spark")]
-            )
-        needs = needs_of(config, features, main=role == "train")
-        require(source.frame, needs, source=source.name)
-        rows, readable = selected(source.frame, config, needs, source.spelling, limit=data.limit)
-        readings[role] = Reading(source, rows, parsed(rows, needs, source.spelling)[1], readable)
-    return readings
+def _read(context: Context, table: tables.Snapshot) -> DataFrame:
+    return context.resolved(table).read(context.spark)
 
 
-def _write_rejects(context: Context, readings: list[Reading]) -> None:
-    faulty = [reading for reading in readings if reading.audit.rejected]
-    if faulty or tables.is_delta(context.path(_REJECTS)):
-        frames = [rejected_rows(own.rows, own.fault, source=own.source.name) for own in faulty or readings[:1]]
-        rejects = reduce(lambda left, right: left.unionByName(right), frames)
-        tables.overwrite(rejects if faulty else rejects.limit(0), context.path(_REJECTS))
+def _no_rows(context: Context, opened: Opened) -> RecSparkError:
+    keys = [f"data.{key}" for key in ("where", "window", "as_of") if getattr(context.config.data, key)]
+    return RecSparkError(f"{opened.source.name} has no readable rows{' within ' * bool(keys)}{' and '.join(keys)}.")
 
 
-def _store(context: Context, role: str, reading: Reading) -> IngestedSource:
-    found, table = reading.audit, reading.source.snapshot
+def _write_rejects(
+    context: Context, fresh: list[Opened], kept: Ingested | None, *, main: str
+) -> tables.Snapshot | None:
+    frames = [rejected_rows(own.rows, own.fault, source=own.source.name) for own in fresh if own.audit.rejected]
+    if kept and kept.rejects:
+        frames.append(_read(context, kept.rejects).where(F.col("source") == main))
+    if not frames and not tables.is_delta(context.path(_REJECTS)):
+        return None
+    none = context.spark.createDataFrame([], "source string, reason string, row string")
+    rejects = reduce(lambda left, right: left.unionByName(right), frames, none)
+    return context.relative(tables.overwrite(rejects, context.path(_REJECTS)))
+
+
+def _store(context: Context, role: str, opened: Opened, earlier: IngestedSource | None) -> IngestedSource:
+    found, table, data = opened.audit, opened.source.snapshot, context.config.data
+    path, rows = context.path("tables/raw" if role == "train" else f"tables/raw_{role}"), opened.readable
+    if earlier:
+        table = tables.append(rows, path)
     # Which rows a limit takes may differ from one reading to the next, so they are copied.
-    if table is None or context.config.data.limit:
-        table = tables.overwrite(
-            reading.readable, context.path("tables/raw" if role == "train" else f"tables/raw_{role}")
-        )
-    rows = found.rows - found.rejected
-    sampled = f" A share of {context.config.data.sample:g} is used." if context.config.data.sample else ""
-    say(f"Read {rows:,} rows of {found.source}. The table is {table.location}, at version {table.version}.{sampled}")
+    elif table is None or data.limit:
+        # Delta keeps statistics for only the first columns, and a window needs the time's to pass over files.
+        ordered = sorted(rows.columns, key=lambda name: name != context.config.time_column)
+        table = tables.overwrite(rows.select(*map(column, ordered)), path)
+    count = found.rows - found.rejected
+    sampled = f" A share of {data.sample:g} is used." if data.sample and role in PARTS else ""
+    say(
+        f"Read {count:,} {'new ' * bool(earlier)}rows of {found.source}. "
+        f"The table is {table.location}, at version {table.version}.{sampled}"
+    )
     if found.rejected:
         warn(f"{found.rejected:,} more cannot be read, and are in {context.path(_REJECTS)}. In one, {found.example}.")
-    return IngestedSource(table=context.relative(table), rows=rows, rejected=found.rejected)
+    before = (earlier.rows, earlier.rejected) if earlier else (0, 0)
+    return IngestedSource(table=context.relative(table), rows=before[0] + count, rejected=before[1] + found.rejected)
+
+
+def _within_period(context: Context, ingested: Ingested, main: Opened, time: str) -> Ingested:
+    period = (
+        main.period or Timeline(_read(context, ingested.sources["train"].table), time, context.config.data).period()
+    )
+    ingested = ingested.model_copy(update={"period": period})
+    rows = Stored(context, ingested).rows()
+    count, newest = rows.agg(F.count("*"), F.unix_micros(F.max(column(time)))).collect()[0]
+    if not count:
+        raise _no_rows(context, main)
+    if period != Period():
+        say(f"{count:,} rows lie within the period.")
+    return ingested.model_copy(update={"rows": count, "newest": newest})

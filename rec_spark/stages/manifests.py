@@ -9,6 +9,7 @@ from pydantic import Field
 from pydantic_core import to_jsonable_python
 
 from rec_spark.config import Config
+from rec_spark.lake.periods import Period
 from rec_spark.lake.tables import Snapshot
 from rec_spark.records import Document, Record
 from rec_spark.training.job import LabelFacts, Outcome
@@ -52,14 +53,32 @@ class Ingested(Manifest):
     STAGE = "ingest"
 
     sources: dict[str, IngestedSource]
-    """By `train`, which is the main source, `validation` and `test`."""
+    """By `train`, which is the main source, `validation` and `test`, then `join0` and so on."""
+    rejects: Snapshot | None = None
+    reading: str
+    """A fingerprint of how the main source was read."""
+    files: tuple[str, ...] = ()
+    """A fingerprint of each file whose rows its table holds."""
+    period: Period = Period()
+    rows: int
+    """Of the main source, within the period."""
+    newest: int | None = None
+    """The time of the latest of those rows, in microseconds since 1970."""
+    unmatched: dict[str, int] = {}
+    """For each side table, the rows whose key it lacks."""
+
+    @property
+    def most_rows(self) -> int:
+        """In all the splits together."""
+        return self.rows + sum(self.sources[role].rows for role in ("validation", "test") if role in self.sources)
+
+    @classmethod
+    def reading_of(cls, config: Config) -> str:
+        return fingerprint(config.data.model_dump(exclude=config.data.PERIOD), config.needs(), config.number_patterns)
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
-        columns = {key: [entry.sources for entry in entries] for key, entries in config.features}
-        label, split = config.label, config.split
-        targets = (label.column, label.weight, label.group, label.binarize is None)
-        return fingerprint(config.data, columns, targets, config.time_column, split.column, split.by)
+        return fingerprint(cls.reading_of(config), config.data)
 
     def outputs(self) -> list[str]:
         return [source.table.location for source in self.sources.values() if not source.table.in_catalog]
@@ -68,66 +87,132 @@ class Ingested(Manifest):
 class FeatureReport(Record):
     name: str
     kind: str
-    cardinality: int | None
+    cardinality: int | None = None
     null_share: float
-    unknown_share: float | None
+    unknown_share: float | None = None
     """On the validation split."""
 
 
-class Prepared(Manifest):
-    STAGE = "prepare"
+class Parent(Record):
+    """The registered model that a run continues from."""
+
+    version: str
+    folder: str
+    """Its copy in the workspace."""
+
+
+class Preparation(Record):
+    """What a family makes of the ingested rows."""
 
     table: Snapshot
-    features: str
-    label: LabelFacts
     rows: dict[str, int]
-    cutoffs: tuple[int, int] | None
-    report: tuple[FeatureReport, ...]
+    label: LabelFacts = LabelFacts()
+    cutoffs: tuple[int, int] | None = None
+    class_shares: tuple[float, ...] = ()
+    """Of a classifier's training rows."""
+    catalogue: Snapshot | None = None
+    """A two-tower model's items, with their features."""
+    report: tuple[FeatureReport, ...] = ()
     example: dict[str, list[Any]]
     """A few training rows, as a request."""
 
+
+class Prepared(Manifest, Preparation):
+    STAGE = "prepare"
+
+    features: str
+    parent: Parent | None = None
+    drift: dict[str, dict[str, float]] = {}
+    """For each feature, how its null and unknown shares have changed since the run before."""
+
     @classmethod
     def settings_of(cls, config: Config) -> str:
-        model = (config.model.MIN_COUNT, config.max_list_length)
-        return fingerprint(Ingested.settings_of(config), config.label, config.split, config.features, model)
+        return fingerprint(Ingested.settings_of(config), config.preparation())
 
     def outputs(self) -> list[str]:
         return [self.table.location, self.features]
 
 
-class Trained(Manifest):
-    STAGE = "train"
+class Fit(Record):
+    """One finished training run."""
 
     run: str
-    features: str
-    code: str | None
-    example: dict[str, list[Any]]
     mlflow_run: str
     outcome: Outcome
-
-    @classmethod
-    def settings_of(cls, config: Config) -> str:
-        tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
-        return fingerprint(Prepared.settings_of(config), config.model, config.train, tracked_in)
 
     @property
     def weights(self) -> str:
         return f"{self.run}/{self.outcome.weights}"
 
+
+class Lineage(Record):
+    """Where a model came from. A registered version carries it."""
+
+    prepared: str
+    delta_versions: dict[str, Snapshot]
+    started_from: str | None
+    newest: int | None
+    """The time of the latest row that it may have seen, in microseconds since 1970."""
+
+
+class Trained(Manifest):
+    STAGE = "train"
+
+    fits: dict[str, Fit]
+    """By the model's name, best first."""
+    features: str
+    code: str | None
+    items: str | None
+    example: dict[str, list[Any]]
+    lineage: Lineage
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
+        return fingerprint(Prepared.settings_of(config), config.variants(), tracked_in)
+
+    @property
+    def best(self) -> Fit:
+        return next(iter(self.fits.values()))
+
     def outputs(self) -> list[str]:
-        return [self.weights]
+        return [fit.weights for fit in self.fits.values()]
 
 
-class Evaluated(Manifest):
+class Chart(Record):
+    title: str
+    axes: tuple[str, str]
+    lines: dict[str, tuple[list[float], list[float]]]
+
+
+class Evaluation(Record):
+    """Some models on the same held-out rows."""
+
+    methods: dict[str, dict[str, float]]
+    """Each one's metrics, by its name. `baseline` is among them."""
+    charts: tuple[Chart, ...] = ()
+    could_be_luck: bool = False
+    """Whether the first model's order of the rows is as near to chance as that of a model of noise could be."""
+
+
+class Evaluated(Manifest, Evaluation):
     STAGE = "evaluate"
 
     split: str | None
     """`test`, or `validation` where there are no test rows."""
-    metrics: dict[str, float]
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
-        return ""
+        return fingerprint(config.model_dump(include={"evaluate"}))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The model's, and each other method's with its name as a prefix."""
+        return {
+            name if method == "model" else f"{method}_{name}": value
+            for method, own in self.methods.items()
+            for name, value in own.items()
+        }
 
 
 class Registered(Manifest):
@@ -136,6 +221,8 @@ class Registered(Manifest):
     name: str
     version: int
     mlflow_run: str
+    promoted: bool
+    reason: str
 
     @classmethod
     def settings_of(cls, config: Config) -> str:

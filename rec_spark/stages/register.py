@@ -1,25 +1,30 @@
-"""`register`: the exported model as a pyfunc in the registry, under the alias."""
+"""`register`: the exported model as a pyfunc in the registry, and under the alias if it passes the gate."""
 
 import io
+import json
+import shutil
+import tempfile
 import warnings
 from contextlib import redirect_stderr
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import mlflow
 from mlflow.models import ModelSignature
-from mlflow.types.schema import AnyType, Array, ColSpec, Schema
+from mlflow.types.schema import AnyType, ColSpec, ParamSchema, ParamSpec, Schema
 from packaging.version import Version
 
 import rec_spark
 from rec_spark import storage
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.context import Context
+from rec_spark.stages.family import Interface
+from rec_spark.stages.gate import judge, promote
 from rec_spark.stages.manifests import Registered, Trained
+from rec_spark.stages.served import METADATA
 from rec_spark.terminal import say
 
-_REQUIREMENTS = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
+_PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
 _TRAINED_TAG = "rec_spark_trained"
 
 
@@ -31,60 +36,71 @@ def register(context: Context, *, force: bool = False) -> Registered:
     if known and (last := context.unchanged(Registered, trained.id, force=force)):
         return last
     number = known or _log_model(context, trained)
-    tracking.client.set_registered_model_alias(tracking.model_name, tracking.alias, number)
-    say(f"Version {number} of {tracking.model_name} is now models:/{tracking.model_name}@{tracking.alias}.")
-    settings = Registered.settings_of(context.config)
+    promoted, reason = judge(context, trained, number)
+    tracking.client.set_model_version_tag(tracking.model_name, number, "verdict", reason)
+    if promoted:
+        promote(context, number)
+    if context.config.mlflow.gate or not promoted:
+        say(f"Version {number} is {'' if promoted else 'registered but not '}promoted: {reason}.")
     return context.record(
         Registered(
-            settings=settings,
+            settings=Registered.settings_of(context.config),
             inputs=trained.id,
             name=tracking.model_name,
             version=int(number),
-            mlflow_run=trained.mlflow_run,
+            mlflow_run=trained.best.mlflow_run,
+            promoted=promoted,
+            reason=reason,
         )
     )
 
 
-def signature(columns: list[str]) -> ModelSignature:
-    """Inputs of any type, so that MLflow neither refuses a null nor rounds a large id.
-
-    While a signature has an array, MLflow passes a dict's lists on untouched; otherwise pandas would turn integers
-    beside a null into floats, and refuse lists of unequal length without naming one. `_arrays` is there for that alone.
-    """
-    inputs = [*(ColSpec(AnyType(), name) for name in columns), ColSpec(Array(AnyType()), "_arrays", required=False)]
-    return ModelSignature(Schema(inputs), Schema([ColSpec("double")]))
+def _signature(interface: Interface) -> ModelSignature:
+    """Inputs are of any type, so that MLflow refuses neither a null nor an id that is text in one request only."""
+    inputs = [ColSpec(AnyType(), name, required=name not in interface.optional) for name in interface.inputs]
+    outputs = [ColSpec(kind or AnyType(), name) for name, kind in interface.outputs.items()]
+    params = [ParamSpec(name, "long", default) for name, default in interface.params.items()]
+    return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params) if params else None)
 
 
-def _version_of(context: Context, trained: Trained) -> Any:
+def _version_of(context: Context, trained: Trained) -> str | None:
     client, name = context.tracking.client, context.tracking.model_name
     quoted = name.replace("'", "\\'")
     for found in client.search_model_versions(f"name = '{quoted}'"):
-        if (
-            found.run_id == trained.mlflow_run
-            and client.get_model_version(name, found.version).tags.get(_TRAINED_TAG) == trained.id
-        ):
-            return found.version
+        is_own = found.run_id == trained.best.mlflow_run
+        if is_own and client.get_model_version(name, found.version).tags.get(_TRAINED_TAG) == trained.id:
+            return str(found.version)
     return None
 
 
-def _log_model(context: Context, trained: Trained) -> Any:
-    tracking, package = context.tracking, Path(rec_spark.__file__).parent
-    folders = context.bundle(trained).model_dump(exclude_none=True)
-    experiment = tracking.client.get_run(trained.mlflow_run).info.experiment_id
-    run = mlflow.start_run(trained.mlflow_run, experiment_id=experiment, nested=mlflow.active_run() is not None)
-    with run, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Failed to infer signature from type hint")
+def _log_model(context: Context, trained: Trained) -> str:
+    tracking, family, package = context.tracking, context.family, Path(rec_spark.__file__).parent
+    run_id, lineage = trained.best.mlflow_run, trained.lineage
+    settings = context.config.shareable(exclude_unset=True)
+    experiment = tracking.client.get_run(run_id).info.experiment_id
+    run = mlflow.start_run(run_id, experiment_id=experiment, nested=mlflow.active_run() is not None)
+    with run, warnings.catch_warnings(record=not context.verbose), tempfile.TemporaryDirectory() as copies:
+        artifacts = {name: storage.local_copy(own) for name, own in context.bundle(trained).folders().items()}
+        # MLflow keeps each artifact under its folder's own name, and all runs' weights have the same.
+        for name in [name for name in artifacts if name.startswith("rival")]:
+            artifacts[name] = shutil.copytree(artifacts[name], Path(copies, name))
         logged = mlflow.pyfunc.log_model(
             name="model",
             python_model=str(package / "serving" / "pyfunc.py"),
-            artifacts={name: str(storage.local_copy(folder)) for name, folder in folders.items()},
+            artifacts={name: str(folder) for name, folder in artifacts.items()},
             # The whole package: a process that loads the model first will import this copy from then on.
             code_paths=[str(package)],
-            model_config=vars(Runtime()),
-            signature=signature(list(trained.example)),
+            model_config={"predictor": family.PREDICTOR, **vars(Runtime())},
+            signature=_signature(family.interface(trained)),
             input_example=trained.example,
-            pip_requirements=[f"{name}=={Version(version(name)).public}" for name in _REQUIREMENTS],
+            pip_requirements=[f"{name}=={Version(version(name)).public}" for name in _PACKAGES + family.PACKAGES],
+            metadata={METADATA: {"predictor": family.PREDICTOR, "config": settings, "lineage": lineage.model_dump()}},
         )
+    tags = {
+        _TRAINED_TAG: trained.id,
+        "delta_versions": json.dumps({role: table.version for role, table in lineage.delta_versions.items()}),
+        "started_from": lineage.started_from or "none",
+    }
     # MLflow announces the version itself, on standard error.
     with redirect_stderr(io.StringIO()):
-        return mlflow.register_model(logged.model_uri, tracking.model_name, tags={_TRAINED_TAG: trained.id}).version
+        return str(mlflow.register_model(logged.model_uri, tracking.model_name, tags=tags).version)

@@ -1,42 +1,66 @@
-"""`score`: every row of a source, with the model's score."""
+"""`score`: every row of a source, with what the model says of it."""
 
-from pyspark.sql import DataFrame
+from dataclasses import replace
+from typing import Protocol
 
-from rec_spark import storage
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+
 from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.needs import Need
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures
-from rec_spark.lake import inference
-from rec_spark.lake.columns import FAULT, Need, column, parsed, require
-from rec_spark.lake.rejects import audit
+from rec_spark.lake.columns import column, require
 from rec_spark.lake.sniffing import fold
-from rec_spark.lake.sources import SourceReader
-from rec_spark.serving.runtime import Runtime
+from rec_spark.lake.sources import Source
+from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.stages.context import Context
-from rec_spark.terminal import warn
+from rec_spark.stages.inputs import VERSION, open_input, with_version
+
+RANK = "rank"
 
 
-def score(context: Context, rows: "str | DataFrame", bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
-    """The input's columns as they came, and `name`. The few rows that cannot be read are kept, with a null score."""
-    features = FittedFeatures.read(storage.join(bundle.features, FILE_NAME))
-    numbers, lists = [feature.name for feature in features.numeric], features.list_columns
-    needs = [
-        Need(own, "number" if own in numbers else "ids" if own in lists else "id", "The model")
-        for own in features.columns
-    ]
-    data = context.config.data.model_copy(update={"version": None})
-    source = SourceReader(context.spark, data, context.cache, features.columns, numbers, trust_names=True).open(rows)
-    require(source.frame, needs, source=source.name)
-    keep = [own for own in source.frame.columns if own != FAULT]
-    if fold(name) in map(fold, keep):
-        raise RecSparkError(f"{source.name} has a column named {name!r} already. Name the new one with --column.")
+class Scoring(Protocol):
+    """A family whose models score rows."""
 
-    values, fault = parsed(source.frame, needs, source.spelling)
-    types = dict(source.frame.dtypes)
-    if FAULT in types or any(types[own] == "string" for own in numbers):
-        found = audit(source.frame, fault, source=source.name)
-        found.require_at_most(data.max_rejected)
-        if found.rejected:
-            warn(f"{found.rejected:,} rows cannot be read, and get no score. In one, {found.example}.")
-    inputs = {own: values.get(own, column(own)) for own in features.columns}
-    return inference.with_scores(source.frame, inputs, bundle, runtime, keep=keep, name=name, skip=fault.isNotNull())
+    def input_needs(self, bundle: Bundle) -> list[Need]:
+        """The columns that a model reads."""
+
+    def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
+        """The source's columns as they came, and `name`. The few unreadable rows are kept, with a null score."""
+
+
+def score(
+    context: Context,
+    family: Scoring,
+    rows: "str | DataFrame",
+    model: tuple[Bundle, str],
+    runtime: Runtime,
+    *,
+    name: str,
+    group: str | None,
+    top: int | None,
+) -> DataFrame:
+    if top is not None:
+        check_top(top)
+        if not group:
+            raise RecSparkError("--top keeps the best rows of each group, so it needs --group.")
+    bundle, version = model
+    source = open_input(context, rows, family.input_needs(bundle), optional=(group,) if group else ())
+    # Several models' scores can stand in one table, each beside its version.
+    added = (name, VERSION if name == "score" else f"{name}_{VERSION}", *[RANK] * bool(group))
+    if group:
+        require(source.frame, [Need(group, "id", "--group")], source=source.name)
+        renamed = [f"retrieval_{own}" if fold(own) in added else own for own in source.frame.columns]
+        source = replace(source, frame=source.frame.toDF(*renamed))
+    if taken := [own for own in source.frame.columns if fold(own) in map(fold, added)]:
+        raise RecSparkError(
+            f"{source.name} has a column named {fold(taken[0])!r} already. Name the new one with --column."
+        )
+
+    scored = family.score(source, bundle, runtime, name=name)
+    if group:
+        tie_break = F.xxhash64(*(column(own).cast("string") for own in scored.columns))
+        order = Window.partitionBy(column(group)).orderBy(column(name).desc_nulls_last(), tie_break)
+        scored = scored.withColumn(RANK, F.row_number().over(order))
+        scored = scored.where(F.col(RANK) <= top) if top else scored
+    return with_version(scored, version, name=added[1])

@@ -1,53 +1,105 @@
-"""Finding the model that inference should use, in a place where every executor can read it."""
+"""Finding a model to infer with or to continue from, in a place where every executor can read it."""
 
+import re
 import tempfile
+from dataclasses import dataclass
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Trained
+from rec_spark.stages.manifests import Ingested, Lineage, Trained
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
 
-_COPIED = "copied"
+METADATA = "rec_spark"
+# Written last, and again at each use, so it tells both that a copy is whole and when it was needed.
+USED = "used"
 
 
-def checkpoint_bundle(context: Context, checkpoint: str | int) -> Bundle:
+@dataclass(frozen=True)
+class Served:
+    version: str
+    """Its number in the registry, or else what names it."""
+    folder: str
+    """Within the pipeline's."""
+    artifacts: tuple[str, ...]
+    predictor: str
+    lineage: Lineage
+
+    def bundle(self, context: Context) -> Bundle:
+        if self.predictor != context.family.PREDICTOR:
+            raise RecSparkError(
+                f"Version {self.version} is not {context.family.KIND.lower()}, as this config's model is."
+            )
+        return Bundle.of({name: context.path(self.folder, name) for name in self.artifacts})
+
+
+def model_for_inference(context: Context, uri: str | None, checkpoint: str | int | None = None) -> tuple[Bundle, str]:
+    """A model's files and its version: by default, those of the one that has the pipeline's alias."""
+    if uri and checkpoint is not None:
+        raise RecSparkError("Give a model or a checkpoint, and not both.")
+    if checkpoint is not None:
+        return _checkpoint(context, checkpoint)
+    tracking = context.tracking
+    served = served_at(context, uri) if uri else aliased(context, tracking.alias)
+    if served is None:
+        raise RecSparkError(
+            f"There is no model at models:/{tracking.model_name}@{tracking.alias}. Has `rec-spark register` run?"
+        )
+    return served.bundle(context), served.version
+
+
+def aliased(context: Context, alias: str) -> Served | None:
+    version = context.tracking.aliases().get(alias)
+    return served_at(context, f"models:/{context.tracking.model_name}/{version}") if version else None
+
+
+def is_backfill(context: Context, ingested: Ingested, model: Served) -> bool:
+    """Whether the run is as of a day before the latest rows that a model has seen, or may have."""
+    newest = model.lineage.newest
+    return context.config.data.as_of is not None and (newest is None or newest >= ingested.period.end)
+
+
+def served_at(context: Context, uri: str) -> Served:
+    import mlflow
+
+    context.tracking.make_default()
+    try:
+        # The alias may move while the files are copied.
+        if by_alias := re.fullmatch(r"models:/(.+)@(.+)", uri):
+            found = context.tracking.client.get_model_version_by_alias(*by_alias.groups())
+            uri = f"models:/{by_alias[1]}/{found.version}"
+        model = mlflow.models.Model.load(uri)
+    except (mlflow.MlflowException, OSError) as error:
+        raise RecSparkError(f"There is no model at {uri}: {error}") from error
+    if METADATA not in (model.metadata or {}):
+        raise RecSparkError(f"{uri} is not a model that rec_spark registered.")
+
+    flavor, folder = model.flavors["python_function"], f"served/{model.model_uuid}"
+    if not storage.exists(context.path(folder, USED)):
+        with tempfile.TemporaryDirectory() as download:
+            local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
+            for name, artifact in flavor["artifacts"].items():
+                storage.copy_folder(storage.join(local, artifact["path"]), context.path(folder, name))
+    with storage.replacing(context.path(folder, USED)) as marker:
+        marker.write(uri.encode())
+    number, facts = re.fullmatch(r"models:/.+/(\d+)", uri), model.metadata[METADATA]
+    version = number[1] if number else storage.without_secrets(uri)
+    return Served(
+        version, folder, tuple(flavor["artifacts"]), facts["predictor"], Lineage.model_validate(facts["lineage"])
+    )
+
+
+def _checkpoint(context: Context, checkpoint: str | int) -> tuple[Bundle, str]:
     """A kept checkpoint of the last finished run: `best`, `last`, or its step."""
     trained = context.last(Trained)
     if trained is None:
         raise RecSparkError(f"{context.folder} has no finished run. Run `rec-spark train` first.")
-    run = context.path(trained.run)
+    run, outcome = context.path(trained.best.run), trained.best.outcome
     kept = {str(step): step for step in complete_checkpoints(run)}
-    step = (kept | {"best": trained.outcome.best_step, "last": trained.outcome.steps}).get(str(checkpoint))
+    step = (kept | {"best": outcome.best_step, "last": outcome.steps}).get(str(checkpoint))
     if step is None or str(step) not in kept:
         raise RecSparkError(
             f"There is no checkpoint {checkpoint}. Choose best, last, or one of the steps {listing(kept)}."
         )
-    return context.bundle(trained, weights=checkpoint_folder(run, step))
-
-
-def registered_bundle(context: Context, uri: str | None) -> Bundle:
-    """The files of the model at an MLflow URI; by default, of the version that has the pipeline's alias."""
-    import mlflow
-
-    tracking = context.tracking
-    tracking.make_default()
-    uri = uri or f"models:/{tracking.model_name}@{tracking.alias}"
-    try:
-        model = mlflow.models.Model.load(uri)
-    except (mlflow.MlflowException, OSError) as error:
-        raise RecSparkError(f"There is no model at {uri}: {error}. Has `rec-spark register` run?") from error
-    artifacts = model.flavors.get("python_function", {}).get("artifacts", {})
-    if not {"features", "weights"} <= set(artifacts):
-        raise RecSparkError(f"{uri} is not a model that rec_spark registered.")
-
-    folder = context.path("served", model.model_uuid)
-    if not storage.exists(storage.join(folder, _COPIED)):
-        with tempfile.TemporaryDirectory() as download:
-            local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
-            for name, artifact in artifacts.items():
-                storage.copy_folder(storage.join(local, artifact["path"]), storage.join(folder, name))
-        with storage.replacing(storage.join(folder, _COPIED)) as marker:
-            marker.write(uri.encode())
-    return Bundle(**{name: storage.join(folder, name) for name in artifacts})
+    return context.bundle(trained).model_copy(update={"weights": checkpoint_folder(run, step)}), f"step {step}"

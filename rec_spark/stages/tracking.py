@@ -2,6 +2,8 @@
 
 import logging
 import os
+import re
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
@@ -50,7 +52,16 @@ class Tracking:
         mlflow.set_tracking_uri(self.uri)
         mlflow.set_registry_uri(self.registry_uri)
 
-    def start_run(self, parameters: Mapping[str, Any]) -> str:
+    def aliases(self) -> dict[str, str]:
+        """The version that each of the model's aliases names."""
+        try:
+            return {alias: str(own) for alias, own in self.client.get_registered_model(self.model_name).aliases.items()}
+        except mlflow.MlflowException as error:
+            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                return {}
+            raise
+
+    def start_run(self, parameters: Mapping[str, Any], *, name: str | None = None, parent: str | None = None) -> str:
         experiment = self.client.get_experiment_by_name(self._experiment)
         if experiment:
             experiment_id = experiment.experiment_id
@@ -59,7 +70,8 @@ class Tracking:
                 Path(self._artifacts).as_uri() if storage.is_on_disk(self._artifacts) else self._artifacts
             )
             experiment_id = self.client.create_experiment(self._experiment, location)
-        run = self.client.create_run(experiment_id).info.run_id
+        tags = {"mlflow.parentRunId": parent} if parent else {}
+        run = self.client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
         self.client.log_batch(run, params=[Param(key, value[:6000]) for key, value in _flattened(parameters)])
         return run
 
@@ -71,6 +83,11 @@ class Tracking:
         ]
         if metrics:
             self.client.log_batch(run, metrics=metrics)
+
+    def log_values(self, run: str, values: Mapping[str, float], *, step: int = 0) -> None:
+        # MLflow refuses a name with most punctuation, and these may hold a column's.
+        named = {re.sub(r"[^\w/ -]", "_", name): value for name, value in values.items()}
+        self.log_measurements(run, (Measurement(step=step, time=time.time(), values=named),))
 
     @contextmanager
     def running(self, run: str) -> Iterator[None]:

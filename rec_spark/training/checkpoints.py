@@ -7,7 +7,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST
 from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.config.train import ExportType
-from rec_spark.metrics import is_better
+from rec_spark.metrics import sign_of
 from rec_spark.readers.plan import Position
 from rec_spark.records import Document
 from rec_spark.training.job import checkpoint_folder, checkpoint_steps, complete_checkpoints
@@ -21,13 +21,12 @@ class Progress(Document):
 
     step: int = 0
     position: Position = Position()
-    validations: dict[int, dict[str, float]] = {}  # noqa: RUF012 (pydantic copies it)
+    validations: dict[int, dict[str, float]] = {}
     """The metrics at each step that had a validation."""
 
     def ranked(self, monitor: str) -> list[int]:
         """The validated steps, best first, and the earlier of two equals first."""
-        sign = -1 if is_better(monitor, 1, than=0) else 1
-        return sorted(self.validations, key=lambda step: (sign * self.validations[step][monitor], step))
+        return sorted(self.validations, key=lambda step: (-sign_of(monitor) * self.validations[step][monitor], step))
 
     def validations_since_best(self, monitor: str) -> int:
         return sum(step > self.ranked(monitor)[0] for step in self.validations)

@@ -50,14 +50,14 @@ class EventWriter:
     def advance(self, step: int, steps: int, rows_per_second: float) -> None:
         self._progress = (step, steps, rows_per_second)
         if time.monotonic() - self._written_at > _SECONDS_BETWEEN_FILES and self._writing.done():
-            self._flush()
+            self.flush()
 
     def close(self) -> None:
-        self._flush()
+        self.flush()
         self._writing.result()
         self._pool.shutdown()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         self._writing.result()
         if self._folder:
             step, steps, speed = self._progress

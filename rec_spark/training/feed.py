@@ -29,6 +29,8 @@ class Inputs:
     rows: int
     pairs: int = 0
     """The sum of the lists' squared lengths."""
+    positives: int = 0
+    """Under softmax, the rows that are not drawn negatives."""
     copied: Any = field(default=None, repr=False)
     context: Any = field(default=None, repr=False)
     exchange: Any = field(default=None, repr=False)

@@ -1,6 +1,7 @@
 """Sets up Lightning for the process that a launcher started, and trains."""
 
 import os
+import pkgutil
 from contextlib import closing
 
 import torch
@@ -13,9 +14,8 @@ from rec_spark.bundle.code import use_code
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.training.events import EventWriter
-from rec_spark.training.job import JOB, Job
+from rec_spark.training.job import JOB, Job, complete_checkpoints
 from rec_spark.training.loop import Loop
-from rec_spark.training.recommender import Recommender
 
 
 class TorchRecStrategy(DDPStrategy):
@@ -40,6 +40,8 @@ def fit(run: str) -> None:
         use_code(job.code)
     on_gpu = _uses_gpu(job.train)
     ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    learner = pkgutil.resolve_name(job.learner)(job)
+    is_warm = job.warm_start and not complete_checkpoints(run)
     trainer = Trainer(
         accelerator="cuda" if on_gpu else "cpu",
         devices=local_ranks,
@@ -49,7 +51,8 @@ def fit(run: str) -> None:
         max_epochs=-1,
         reload_dataloaders_every_n_epochs=1,
         use_distributed_sampler=False,
-        num_sanity_val_steps=0,
+        # A warm start is measured before its first step.
+        num_sanity_val_steps=-1 if is_warm else 0,
         limit_val_batches=None if job.validation_rows else 0,
         inference_mode=False,
         logger=False,
@@ -58,7 +61,7 @@ def fit(run: str) -> None:
         enable_model_summary=False,
     )
     with closing(EventWriter(run, rank=int(os.environ["RANK"]))) as events:
-        loop = Loop(job, run, Recommender(job), events)
+        loop = Loop(job, run, learner, events)
         trainer.fit(loop)
         loop.export()
 

@@ -5,13 +5,15 @@ from typing import Any
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST
 from rec_spark.config.train import Train
-from rec_spark.metrics import Metrics
+from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.ranking import RankingMetrics
 from rec_spark.readers.plan import RowGroup
 from rec_spark.records import Document, Record
 
 JOB, OUTCOME, FAILURES, CHECKPOINTS = "job.json", "outcome.json", "failures", "checkpoints"
+# A file of this name in a run's folder ends the run at its next validation.
+STOP = "stop"
 
 
 class LabelFacts(Record):
@@ -19,20 +21,22 @@ class LabelFacts(Record):
 
     threshold: float | None = None
     """Where the label was binarized."""
-    mean: float
+    mean: float = 0.5
     top: float = 1.0
     relevant: float = 1.0
     weighted: bool = False
     list_length: float | None = None
     """The mean, where rows form lists."""
 
-    def metrics(self) -> Metrics:
+    def metrics(self) -> ScoreMetrics:
         return RankingMetrics(self.relevant) if self.list_length else BinaryMetrics()
 
 
 class Job(Document):
     """One training run. Its folder, which holds this file, also takes its checkpoints and results."""
 
+    learner: str
+    """The import path of the family's `Learner`."""
     features: str
     code: str | None = None
     label: LabelFacts
@@ -41,6 +45,10 @@ class Job(Document):
     monitor: str
     training_rows: tuple[RowGroup, ...]
     validation_rows: tuple[RowGroup, ...]
+    catalogue_rows: tuple[RowGroup, ...] = ()
+    """One encoded row for each item, from which even negatives are drawn."""
+    warm_start: str | None = None
+    """The weights that the run starts from."""
 
 
 class Outcome(Document):

@@ -25,7 +25,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.training.checkpoints import Checkpoints
 from rec_spark.training.events import EventWriter
 from rec_spark.training.hosts import device_statistics, gather, survey
-from rec_spark.training.job import OUTCOME, Job, Outcome
+from rec_spark.training.job import OUTCOME, STOP, Job, Outcome
 from rec_spark.training.learner import Learner
 from rec_spark.training.schedule import Schedule, Step
 
@@ -61,7 +61,7 @@ class Loop(LightningModule):
         self._in_flight: deque[Step] = deque()
         self._losses: list[Tensor] = []
         self._epoch_losses: list[tuple[float, int]] = []
-        self._rows = 0
+        self._rows, self._told_to_stop = 0, False
         self._seconds = self._waiting = 0.0
 
     def configure_model(self) -> None:
@@ -109,6 +109,10 @@ class Loop(LightningModule):
         self._losses.append(loss.detach())
         return loss
 
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if self.learner.clip_norm:
+            torch.nn.utils.clip_grad_norm_(self.learner.network.parameters(), self.learner.clip_norm)
+
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         step = self._in_flight.popleft()
         ends_epoch = step.position.epoch > self.position.epoch
@@ -129,7 +133,9 @@ class Loop(LightningModule):
         self._totals = np.zeros(self.learner.metrics.size)
 
     def validation_step(self, inputs: Any, batch_idx: int) -> None:
-        self.learner.measure(inputs, self._totals)
+        # In float32, as the model will be served, so that the logged figures are the exported model's.
+        with torch.autocast(self._root.type, enabled=False):
+            self.learner.measure(inputs, self._totals)
 
     def on_validation_epoch_end(self) -> None:
         totals = torch.from_numpy(self._totals).to(self._root)
@@ -142,12 +148,15 @@ class Loop(LightningModule):
                 "Give validation more rows, or set train.monitor to another metric."
             )
         self.events.measure(self.step, {f"validation/{name}": value for name, value in metrics.items()})
-        self.progress = self.progress.model_copy(
-            update={"validations": self.progress.validations | {self.step: metrics}}
-        )
+        if not self.trainer.sanity_checking:
+            validations = self.progress.validations | {self.step: metrics}
+            self.progress = self.progress.model_copy(update={"validations": validations})
 
     def on_train_epoch_end(self) -> None:
         self._save()
+        self.events.flush()
+        asked = self.global_rank == 0 and storage.exists(storage.join(self.run, STOP))
+        self._told_to_stop = bool(gather([asked], self._root)[0][0])
         self.trainer.should_stop = self._is_finished()
 
     def export(self) -> None:
@@ -174,9 +183,8 @@ class Loop(LightningModule):
 
     def _is_finished(self) -> bool:
         patience = self.job.train.patience or math.inf
-        return (
-            self.step >= self.schedule.last_step or self.progress.validations_since_best(self.job.monitor) >= patience
-        )
+        is_stuck = self.progress.validations_since_best(self.job.monitor) >= patience
+        return self.step >= self.schedule.last_step or is_stuck or self._told_to_stop
 
     def _take_steps(self, count: int) -> Iterator[Any]:
         for _ in range(count):

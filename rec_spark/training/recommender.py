@@ -1,25 +1,24 @@
 """A recommender in training: sharded tables under a network that every rank has a copy of."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
-from rec_spark.bundle.tensors import read_tensors, write_tensors
+from rec_spark.bundle.manifest import MANIFEST, Weights
 from rec_spark.config.train import ExportType
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.models.losses import Lists, summed_loss
-from rec_spark.models.network import Network, build_network
+from rec_spark.models.network import Embeddings, Network, build_network, stored
 from rec_spark.readers.batches import Batch
 from rec_spark.terminal import table_text
 from rec_spark.training.feed import Feed, Inputs, drop_ids, to_tensors
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
-from rec_spark.training.learner import Learner, replicated
+from rec_spark.training.learner import Learner, Seed
 from rec_spark.training.sharding import lay_out
 from rec_spark.training.tables import ShardedTables
 
@@ -28,13 +27,11 @@ class Recommender(Learner):
     network: Network
 
     def __init__(self, job: Job) -> None:
-        super().__init__()
-        self.job = job
+        super().__init__(job)
         self.features = FittedFeatures.read(storage.join(job.features, FILE_NAME))
         self.column_types = layout.column_types(self.features, weighted=job.label.weighted)
         self.batch_size = max(round(job.train.batch_size / (job.label.list_length or 1)), 1)
         self.metrics = job.label.metrics()
-        torch.manual_seed(job.train.seed)
         self.network = build_network(job.model, self.features)
         self.tables: ShardedTables | None = None
         self._order = list(self.network.tables.values())
@@ -45,34 +42,40 @@ class Recommender(Learner):
         ]
 
     def build(self, device: torch.device, hardware: Hardware) -> dict[str, str]:
-        self._device = device
-        self.synchronized = replicated(self.network, device, hardware.ranks)
+        super().build(device, hardware)
         reports = {"model_summary.txt": _summary(self.network)}
         if self.network.tables:
             self.tables = ShardedTables(lay_out(self.network.tables, self.job.train, hardware), device)
             self.tables.initialize(self.job.train.seed)
             reports["sharding_plan.txt"] = self.tables.layout.describe()
+        if self.job.warm_start:
+            super().load(self.job.warm_start)
+            if self.tables:
+                self.tables.continue_from(self.job.warm_start)
         self._feed = Feed(self.tables and self.tables.bags, list(self.network.tables), device)
         return reports
 
-    def collate(self, batch: Batch, *, seed: Sequence[int] | None) -> Inputs:
+    def collate(self, batch: Batch, *, seed: Seed | None) -> Inputs:
         if seed is not None and self.job.train.id_dropout:
             batch = drop_ids(batch, self.features, share=self.job.train.id_dropout, seed=seed)
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             # Pinning in this thread would otherwise open a context on GPU 0.
-            torch.cuda.set_device(self._device)
-        return to_tensors(batch, self.features, self._order, pin=self._device.type == "cuda")
+            torch.cuda.set_device(self.device)
+        return to_tensors(batch, self.features, self._order, pin=self.device.type == "cuda")
 
     def feed(self, batches: Iterable[Inputs]) -> Iterator[Inputs]:
         return self._feed(batches)
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        """-> logits [B]."""
+    def embed(self, inputs: Inputs) -> Embeddings:
         embeddings = self._feed.look_up(inputs)
         for number, name in self._multi_hot:
             embeddings[name] = embeddings[name] / inputs.tensors["lengths"][number, :, None]
+        return embeddings
+
+    def forward(self, inputs: Inputs) -> Tensor:
+        """-> logits [B]."""
         network = self.synchronized if self.training else self.network
-        return network(embeddings, inputs.tensors["numeric"]).float()
+        return network(self.embed(inputs), inputs.tensors["numeric"]).float()
 
     def summed_loss(self, inputs: Inputs) -> Tensor:
         scores = self(inputs)
@@ -92,7 +95,7 @@ class Recommender(Learner):
         scores = self(inputs)
         labels, lists = inputs.tensors["labels"], inputs.tensors.get("lists")
         lengths = None if lists is None else lists.cpu().numpy()
-        self.metrics.add(totals, scores.cpu().numpy(), labels.cpu().numpy(), lengths)
+        self.job.label.metrics().add(totals, scores.cpu().numpy(), labels.cpu().numpy(), lengths)
 
     def scale_own_rates(self, factor: float) -> None:
         if self.tables:
@@ -100,18 +103,21 @@ class Recommender(Learner):
 
     def save_own(self, folder: str, *, export: ExportType | None) -> None:
         if self.tables:
-            self.tables.save(folder, kind=export or "float32", with_optimizer=export is None)
+            self.tables.save(folder, export=export)
 
-    def seal(self, folder: str, *, step: int, export: ExportType | None) -> None:
-        write_tensors(storage.join(folder, DENSE), self.network.state_dict())
-        tiles = self.tables.tiles if self.tables else {}
-        weights = Weights(model=self.job.model, step=step, kind=export or "float32", tables=tiles)
-        weights.write(storage.join(folder, MANIFEST))
+    def manifest(self, *, step: int, export: ExportType | None) -> Weights:
+        return Weights(
+            model=self.job.model,
+            step=step,
+            kind=export or "float32",
+            tables=self.tables.tiles if self.tables else {},
+            has_accumulators=self.job.train.embedding_optimizer != "sgd",
+        )
 
     def load(self, folder: str) -> None:
-        self.network.load_state_dict(read_tensors(storage.join(folder, DENSE)))
+        super().load(folder)
         if self.tables:
-            self.tables.load(folder, Weights.read(storage.join(folder, MANIFEST)).tables, with_optimizer=True)
+            self.tables.load(folder, Weights.read(storage.join(folder, MANIFEST)))
 
 
 def _summary(network: Network) -> str:
@@ -120,8 +126,7 @@ def _summary(network: Network) -> str:
         for name, parameter in network.named_parameters()
         if parameter.numel() and not name.endswith(".bias")
     ]
+    tables = stored(network.tables).values()
     rows.append(("all dense layers", "", sum(parameter.numel() for parameter in network.parameters())))
-    rows.append(
-        (f"{len(network.tables)} tables", "", sum(table.rows * table.width for table in network.tables.values()))
-    )
+    rows.append((f"{len(tables)} tables", "", sum(table.rows * table.width for table in tables)))
     return table_text((type(network).__name__, "shape", "parameters"), rows)

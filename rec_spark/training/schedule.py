@@ -9,9 +9,8 @@ from rec_spark.readers.batches import in_background, read_batches
 from rec_spark.readers.parquet import choose_reader
 from rec_spark.readers.plan import Position, Stretch, deal_in_order, stretches
 from rec_spark.training.job import Job
-from rec_spark.training.learner import Learner
+from rec_spark.training.learner import Learner, Seed
 
-DEFAULT_EPOCHS = 20
 _BATCHES_AHEAD = 4
 
 
@@ -34,7 +33,7 @@ class Schedule:
         self.validation_steps = self._validation.steps
 
         train = job.train
-        epochs = train.epochs or (math.inf if train.max_steps else DEFAULT_EPOCHS)
+        epochs = train.bounded().epochs or math.inf
         whole_epoch = deal_in_order(job.training_rows, ranks=ranks, batch_size=learner.batch_size).steps
         by_epochs = step + self._left_in_epoch(position) + (epochs - position.epoch - 1) * whole_epoch
         self.last_step = int(min(by_epochs, train.max_steps or math.inf))
@@ -47,9 +46,10 @@ class Schedule:
     def rate_factor(self, step: int) -> float:
         """What the learning rates are multiplied by in the step that follows `step` others."""
         train = self._job.train
-        if step < train.warmup_steps:
-            return (step + 1) / train.warmup_steps
-        done = (step - train.warmup_steps) / max(self.last_step - train.warmup_steps, 1)
+        warmup = train.warmup_steps if train.warmup_steps >= 1 else round(train.warmup_steps * self.last_step)
+        if step < warmup:
+            return (step + 1) / warmup
+        done = (step - warmup) / max(self.last_step - warmup, 1)
         return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.decay]
 
     def validation_batches(self) -> Iterator[Any]:
@@ -77,7 +77,7 @@ class Schedule:
                 shuffle=(seed, stretch.dealt_at.epoch),
             )
             for number, batch in enumerate(batches, stretch.first_step):
-                inputs = self._learner.collate(batch, seed=(seed, step, self._rank))
+                inputs = self._learner.collate(batch, seed=Seed(seed, step, self._rank))
                 yield Step(inputs, stretch.deal.global_size(number), stretch.position_after(number))
                 step += 1
                 if step == self.last_step:

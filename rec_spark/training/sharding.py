@@ -17,7 +17,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from rec_spark.bundle.manifest import Tile
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
-from rec_spark.models.network import Table
+from rec_spark.models.network import Table, stored
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 
@@ -69,9 +69,13 @@ def tile_of(shard: "torch.distributed._shard.metadata.ShardMetadata") -> Tile:
 
 def lay_out(tables: dict[str, Table], train: Train, hardware: Hardware) -> Layout:
     """Plan the tables. Every rank does so, and since the planner is deterministic they agree."""
+    readers = {name: [own.name for own in tables.values() if name in (own.name, own.shares)] for name in tables}
+    tables = stored(tables)
     configs = [
         # Each shard is initialized where it lives, by `ShardedTables`.
-        EmbeddingBagConfig(table.rows, table.width, name=name, feature_names=[name], init_fn=lambda weight: weight)
+        EmbeddingBagConfig(
+            table.rows, table.width, name=name, feature_names=readers[name], init_fn=lambda weight: weight
+        )
         for name, table in tables.items()
     ]
     module = nn.ModuleDict({"bags": EmbeddingBagCollection(configs, device=torch.device("meta"))})

@@ -1,7 +1,7 @@
 """The embedding tables, sharded over the ranks. A rank only ever touches its own shards."""
 
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
-from rec_spark.bundle.manifest import Tile
+from rec_spark import storage
+from rec_spark.bundle.manifest import MANIFEST, Tile, Weights
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.config.train import ExportType
+from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.training.sharding import Layout, tile_of
 
 
@@ -48,17 +50,33 @@ class ShardedTables:
             # A fused optimizer's step does nothing but pass its groups' rate on to the kernel.
             self.bags.fused_optimizer.step()
 
-    def save(self, folder: str, *, kind: ExportType, with_optimizer: bool) -> None:
+    def save(self, folder: str, *, export: ExportType | None) -> None:
         for name, tile, weights, accumulator in self.own_shards():
-            write_tile(folder, name, tile, weights, kind=kind)
-            if with_optimizer and accumulator is not None:
-                write_tile(folder, name, tile, accumulator, content="accumulator")
+            write_tile(folder, name, tile, weights, kind=export or "float32")
+            if accumulator is not None:
+                state = accumulator.mean(dim=1, keepdim=True) if export else accumulator
+                write_tile(folder, name, tile, state, content="accumulator")
 
-    def load(self, folder: str, tiles: Mapping[str, Sequence[Tile]], *, with_optimizer: bool) -> None:
+    def load(self, folder: str, stored: Weights) -> None:
         for name, tile, weights, accumulator in self.own_shards():
-            read_into(weights, tile, folder, name, tiles[name])
-            if with_optimizer and accumulator is not None:
-                read_into(accumulator, tile, folder, name, tiles[name], content="accumulator")
+            read_into(weights, tile, folder, name, stored.tables[name])
+            if stored.has_accumulators and accumulator is not None:
+                read_into(accumulator, tile, folder, name, stored.tables[name], content="accumulator")
+
+    def continue_from(self, folder: str) -> None:
+        """Take an exported model's rows. A new id starts as the unknown id, which is how that model scored it."""
+        stored = Weights.read(storage.join(folder, MANIFEST))
+        self.load(folder, stored)
+        for name, tile, weights, accumulator in self.own_shards():
+            known = max(own.row + own.rows for own in stored.tables[name])
+            unknown = torch.empty_like(weights[:1])
+            read_into(
+                unknown, tile.model_copy(update={"row": UNKNOWN_INDEX, "rows": 1}), folder, name, stored.tables[name]
+            )
+            weights[max(known - tile.row, 0) :] = unknown
+            if accumulator is not None:
+                # Kept whole, night after night, Adagrad's sums would bring learning to a stop.
+                accumulator /= 2
 
     def own_shards(self) -> Iterator[tuple[str, Tile, Tensor, Tensor | None]]:
         """Each local shard's table, place, weights and Adagrad accumulator. The tensors are the live ones."""

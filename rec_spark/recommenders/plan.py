@@ -1,8 +1,7 @@
 """`plan`: where each table would go on a given set of GPUs, worked out with none present."""
 
-from rec_spark import storage
-from rec_spark.config import Config
-from rec_spark.config.features import is_glob
+from rec_spark.config.needs import is_glob
+from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature, NumericFeature
 from rec_spark.features.vocabulary import FIRST_INDEX
@@ -10,22 +9,21 @@ from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Prepared
 
 
-def plan(context: Context, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float) -> str:
+def plan(
+    context: Context, config: RecommenderConfig, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float
+) -> str:
     """The plan as text. Memory is in GB, for one GPU and for one host."""
     # The one place outside a rank that imports TorchRec.
     from rec_spark.models.network import build_network
     from rec_spark.training.hosts import Hardware
     from rec_spark.training.sharding import RESERVED, lay_out
 
-    config, per_host = context.config, min(gpus, gpus_per_host)
+    per_host = min(gpus, gpus_per_host)
     if min(gpus, gpus_per_host) < 1 or min(gpu_memory, host_memory) <= 0 or gpus % per_host:
         raise RecSparkError(f"{gpus} GPUs of {gpu_memory:g} GB do not fill hosts with {gpus_per_host} GPUs each.")
     prepared = context.last(Prepared)
     if prepared and prepared.settings == Prepared.settings_of(config):
-        features, sized_by = (
-            FittedFeatures.read(storage.join(context.path(prepared.features), FILE_NAME)),
-            "prepared data",
-        )
+        features, sized_by = FittedFeatures.read(context.path(prepared.features, FILE_NAME)), "prepared data"
     else:
         features, sized_by = _at_their_limits(config), "features' limits"
     hardware = Hardware(gpus, per_host, int(host_memory * 1e9 / per_host), int(gpu_memory * 1e9))
@@ -36,7 +34,7 @@ def plan(context: Context, *, gpus: int, gpu_memory: float, gpus_per_host: int, 
     return f"{lay_out(tables, config.train, hardware).describe()}{verdict}, with {RESERVED:.0%} of each kept free."
 
 
-def _at_their_limits(config: Config) -> FittedFeatures:
+def _at_their_limits(config: RecommenderConfig) -> FittedFeatures:
     """The features as large as `max_size` and `hash_buckets` let them be, for data that is not prepared yet."""
     globs = [name for entry in config.features.entries for name in entry.sources if is_glob(name)]
     features = config.features if globs else config.features_among([])
@@ -52,4 +50,5 @@ def _at_their_limits(config: Config) -> FittedFeatures:
         ids.append(
             IdFeature(name=entry.name, kind="buckets", columns=entry.sources, rows=FIRST_INDEX + count, dim=entry.dim)
         )
+    ids += [feature.as_history() for feature in ids if features.history and feature.name == features.history.column]
     return FittedFeatures(ids=tuple(ids), numeric=tuple(NumericFeature(name=entry.name) for entry in features.numeric))

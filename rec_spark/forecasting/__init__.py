@@ -1,0 +1,1 @@
+"""Forecasters from neuralforecast, behind the extra `forecast`."""

@@ -1,0 +1,218 @@
+"""Forecasters, as the stages see them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
+from rec_spark.config.forecast import ForecastConfig, Series
+from rec_spark.config.needs import Need
+from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import Columns
+from rec_spark.features.hashing import hash_keys
+from rec_spark.forecasting.frames import lengthened, map_series, series_inputs, series_key
+from rec_spark.forecasting.series import FILE_NAME, VALUES, OneSeries, SeriesSpec, split_series, steps_from
+from rec_spark.forecasting.windows import ForecastMetrics, Panel
+from rec_spark.lake import encoding
+from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.inference import Loader, add_up
+from rec_spark.lake.sources import Source
+from rec_spark.readers.packing import pack
+from rec_spark.serving.runtime import Runtime
+from rec_spark.stages.family import Family, Interface
+from rec_spark.stages.inputs import given_rows, open_input
+from rec_spark.stages.manifests import Chart, Evaluation, FeatureReport, Ingested, Preparation, Prepared, Trained
+from rec_spark.stages.rows import Stored
+
+MAX_STEPS = 10_000_000
+_PLOTTED = 6
+
+
+class Forecasters(Family[ForecastConfig]):
+    KIND, EXTRA = "A forecaster", "forecast"
+    PREDICTOR = "rec_spark.forecasting.predictor:ForecastPredictor"
+    PACKAGES = ("neuralforecast",)
+    learner = "rec_spark.forecasting.learner:ForecastLearner"
+
+    def reshaped(self, source: Source) -> Source:
+        return lengthened(source, self.config.series) if self.config.series.layout == "wide" else source
+
+    def prepare(self, ingested: Ingested, *, folder: str, parent: Bundle | None) -> Preparation:
+        series, rows = self.config.series, Stored(self.context, ingested).rows()
+        counted = rows.groupBy(as_text(rows, series.id).alias("name")).count()
+        count, longest, name = counted.agg(F.count("*"), F.max("count"), F.max_by("name", "count")).collect()[0]
+        if longest > MAX_STEPS:
+            raise RecSparkError(f"The series {name} has {longest:,} rows, and the limit is {MAX_STEPS:,}.")
+        spec, report = self._fit(rows)
+        spec.write(storage.join(folder, FILE_NAME))
+        encoded = map_series(rows, series, partial(_encode, spec), ["binary", "string", "long", "long"])
+        packed = ingested.rows / count * len(spec.channels)
+        table = encoding.write_encoded(
+            encoded.toDF(VALUES, encoding.SPLIT, "order", "key"),
+            self.context.path("tables/encoded"),
+            rows=2 * count,
+            packed=packed,
+        )
+        sizes = {"train": count} | {part: count * bool(size) for part, size in series.held_out.items()}
+        return Preparation(table=table, rows=sizes, report=report, example=_example(spec))
+
+    def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
+        """The baseline repeats the last season."""
+        series, rows = self.config.series, Stored(self.context, ingested).rows()
+        if any(
+            _spec(bundle).series.columns != series.columns or _spec(bundle).series.horizon != series.horizon
+            for bundle in bundles.values()
+        ):
+            raise RecSparkError("it has other columns or another horizon")
+        (first, bundle), *_ = bundles.items()
+        names = _names(bundle)
+        held = _HeldOut(Loader(self.PREDICTOR, bundle, Runtime()), series, part)
+        metrics = ForecastMetrics(series.held_out[part], series.season)
+
+        def add(totals: np.ndarray, columns: Columns, _: object) -> None:
+            _, panel, forecasts = held(columns)
+            for own_totals, own in zip(totals, forecasts, strict=True):
+                metrics.add(own_totals, panel, own)
+
+        totals = add_up(
+            rows, series_inputs(series), add, shape=(len(names) + 1, metrics.size), list_key=series_key(rows, series)
+        )
+        by_name = dict(zip([*names, "baseline"], map(metrics.summarize, totals), strict=True))
+        methods = {first: by_name[names[0]]} | (by_name if len(names) > 1 else {"baseline": by_name["baseline"]})
+        return Evaluation(methods=methods, charts=self._charts(rows, held, names))
+
+    def interface(self, trained: Trained) -> Interface:
+        series, names = self.config.series, list(trained.fits)
+        time = {series.time: "datetime" if series.has_dates else "long"}
+        forecasts = dict.fromkeys(["forecast", *(names if len(names) > 1 else ())], "double")
+        return Interface(series.columns, {series.id: None, **time, **forecasts})
+
+    def forecast(
+        self, bundle: Bundle, runtime: Runtime, *, history: "str | DataFrame | None", future: "str | DataFrame | None"
+    ) -> DataFrame:
+        spec, names, model = _spec(bundle), _names(bundle), Loader(self.PREDICTOR, bundle, runtime)
+        series, needs = spec.series, self.config.model_copy(update={"series": spec.series}).needs()
+        if history is None:
+            ingested = self.context.last(Ingested) or self.context.result_of(Ingested)
+            rows = Stored(self.context, ingested).rows().select(*map(column, series.columns))
+        else:
+            rows = self._given(history, needs)
+        if future is not None:
+            ahead = self._given(
+                future, [need for need in needs if need.name in (series.id, series.time, *series.future)]
+            )
+            ahead = ahead.withColumn(series.id, as_text(ahead, series.id).cast(rows.schema[series.id].dataType))
+            rows = rows.unionByName(ahead, allowMissingColumns=True)
+        columns = [series.id, series.time, "forecast", *(names if len(names) > 1 else ())]
+        time = "date" if spec.whole_days else "timestamp_ntz" if series.has_dates else "long"
+        types = [rows.schema[series.id].dataType.simpleString(), time, *["double"] * (len(columns) - 2)]
+        made = map_series(rows, series, lambda own: model().next_steps(own), types)
+        return (made.withColumn("r1", F.col("r1").cast("timestamp")) if time == "timestamp_ntz" else made).toDF(
+            *columns
+        )
+
+    def _given(self, rows: "str | DataFrame", needs: list[Need]) -> DataFrame:
+        source = open_input(self.context, rows, needs)
+        is_long = all(need.name in source.frame.columns for need in needs[:2])
+        return given_rows(self.context, source if is_long else self.reshaped(source), needs).typed()
+
+    def _fit(self, rows: DataFrame) -> tuple[SeriesSpec, tuple[FeatureReport, ...]]:
+        series = self.config.series
+        kinds = {series.target: "target"} | {
+            name: key for key in ("future", "past", "static") for name in getattr(series, key)
+        }
+        finite = [F.when(F.abs(column(name)) < float("inf"), column(name)) for name in kinds]
+        time = column(series.time)
+        at_midnight = F.bool_and(time == F.date_trunc("day", time)) if series.has_dates else F.lit(False)
+        moments = [F.struct(F.avg(own), F.stddev_pop(own), F.avg(own.isNull().cast("double"))) for own in finite]
+        whole_days, *found = rows.agg(at_midnight, *moments).collect()[0]
+        scaling = {name: (mean or 0, deviation or 1) for name, (mean, deviation, _) in zip(kinds, found, strict=True)}
+        del scaling[series.target]
+        report = [
+            FeatureReport(name=name, kind=kinds[name], null_share=own[2])
+            for name, own in zip(kinds, found, strict=True)
+        ]
+        is_daily = whole_days and str(series.frequency)[-1].isupper()
+        return SeriesSpec(series=series, scaling=scaling, whole_days=is_daily), tuple(report)
+
+    def _charts(self, rows: DataFrame, held: "_HeldOut", names: list[str]) -> tuple[Chart, ...]:
+        series = self.config.series
+        size, key = series.held_out[held.part], series_key(rows, series)
+        chosen = [row[0] for row in rows.select(key.alias("key")).distinct().orderBy("key").limit(_PLOTTED).collect()]
+
+        def draw(columns: Columns) -> list[pa.Array]:
+            found, panel, forecasts = held(columns)
+            charts = []
+            for place, own in enumerate(found):
+                actual = panel.values[panel.starts[place] :][: panel.lengths[place], 0][-size - 3 * series.horizon :]
+                lines = {"actual": (list(range(size - len(actual), size)), actual.tolist())}
+                for name, values in zip(names, forecasts, strict=False):
+                    lines[name] = (list(range(size)), values.reshape(len(found), -1)[place, :size].tolist())
+                charts.append(
+                    Chart(title=own.name, axes=("steps from the forecast's start", series.target), lines=lines)
+                )
+            return [pa.array([chart.model_dump_json() for chart in charts])]
+
+        drawn = map_series(rows.where(key.isin(chosen)), series, draw, ["string"]).collect()
+        return tuple(sorted((Chart.model_validate_json(row[0]) for row in drawn), key=lambda chart: chart.title))
+
+
+@dataclass(frozen=True)
+class _HeldOut:
+    model: Loader
+    series: Series
+    part: str
+
+    def __call__(self, columns: Columns) -> tuple[list[OneSeries], Panel, list[np.ndarray]]:
+        """The series up to the part's end, each network's forecasts of the part, and the seasonal naive one."""
+        from rec_spark.forecasting.predictor import forecast
+
+        model, series = self.model(), self.series
+        found = list(split_series(model.spec, columns, least=_least(series), ahead=False))
+        panel = Panel.of([own.values[: len(own.values) - series.test * (self.part == "validation")] for own in found])
+        cuts = panel.held_out_cuts(series.held_out[self.part], series.horizon)
+        naive = panel.seasonal_naive(*cuts, season=series.season, horizon=series.horizon)
+        return found, panel, [*(forecast(network, panel, *cuts) for network in model.networks.values()), naive]
+
+
+def _spec(bundle: Bundle) -> SeriesSpec:
+    return SeriesSpec.read(storage.join(bundle.features, FILE_NAME))
+
+
+def _names(bundle: Bundle) -> list[str]:
+    return [Weights.read(storage.join(folder, MANIFEST)).model["name"] for folder in (bundle.weights, *bundle.rivals)]
+
+
+def _least(series: Series) -> int:
+    return sum(series.held_out.values()) + series.season + 1
+
+
+def _encode(spec: SeriesSpec, columns: Columns) -> list[pa.Array]:
+    """A row for each series and split, with all its steps up to that split's end."""
+    series, rows = spec.series, []
+    for own in split_series(spec, columns, least=_least(series), ahead=False):
+        end, validation = len(own.values) - series.test, series.held_out["validation"]
+        rows += [(own.name, "train", own.values[: end - validation])]
+        rows += [(own.name, "validation", own.values[:end])] * bool(validation)
+    names, parts, values = zip(*rows, strict=True)
+    order = pa.array(hash_keys(pa.array(names), np.uint64(0)))
+    return [pack(np.concatenate(values).ravel(), np.array([own.size for own in values])), pa.array(parts), order, order]
+
+
+def _example(spec: SeriesSpec) -> dict[str, list[object]]:
+    """A made-up series, since the registered model is to hold no real one."""
+    series, known = spec.series, spec.series.season + 1
+    count = known + series.horizon * bool(series.future)
+    times = steps_from(series, np.array([np.datetime64("2024-01-01", "us") if series.has_dates else 1]), count)
+    example: dict[str, list[object]] = {name: [spec.scaling.get(name, (1.0,))[0]] * count for name in series.columns}
+    example[series.target][known:] = [None] * (count - known)
+    return example | {
+        series.id: ["example"] * count,
+        series.time: [str(own) if series.has_dates else int(own) for own in times],
+    }

@@ -1,0 +1,62 @@
+"""A forecaster in training. A row of the encoded table is a whole series, so no rank ever has a part of one."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rec_spark import storage
+from rec_spark.forecasting.network import Forecaster
+from rec_spark.forecasting.predictor import forecast
+from rec_spark.forecasting.series import FILE_NAME, VALUES, SeriesSpec
+from rec_spark.forecasting.windows import ForecastMetrics, Panel
+from rec_spark.readers.batches import Batch
+from rec_spark.training.job import Job
+from rec_spark.training.learner import Learner, Seed
+
+
+class ForecastLearner(Learner):
+    network: Forecaster
+    metrics: ForecastMetrics
+    clip_norm = 1.0
+    has_unused_parameters = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.spec = SeriesSpec.read(storage.join(job.features, FILE_NAME))
+        self.column_types = {VALUES: "float32"}
+        self.metrics = ForecastMetrics(self.spec.series.held_out["validation"], self.spec.series.season)
+        self.network = Forecaster(job.model, self.spec, seed=job.train.seed)
+
+    def collate(self, batch: Batch, *, seed: Seed | None) -> Panel | tuple[int, Tensor, Tensor]:
+        channels, network = len(self.spec.channels), self.network
+        panel = Panel(batch.columns[VALUES].reshape(-1, channels), batch.lengths[VALUES] // channels)
+        if seed is None:
+            return panel
+        count, generator = len(panel.lengths), np.random.default_rng(seed)
+        # A rank with no series still takes part in the backward pass.
+        panel = panel if count else Panel(np.zeros((2, channels), np.float32), np.array([2]))
+        owners = generator.integers(len(panel.lengths), size=self.job.model["windows"])
+        # Where a series is long enough, a window has a whole horizon, and a whole past or half of the series.
+        lengths = panel.lengths[owners]
+        last = np.where(lengths > 2 * network.horizon, lengths - network.horizon, lengths - 1)
+        cuts = generator.integers(np.clip(last // 2, 1, network.input_size), last + 1)
+        windows, mask = panel.windows(owners, cuts, network.input_size, network.horizon)
+        return count, torch.from_numpy(windows), torch.from_numpy(mask)
+
+    def feed(self, batches: Iterable[Any]) -> Iterator[Any]:
+        return iter(batches)
+
+    def summed_loss(self, inputs: tuple[int, Tensor, Tensor]) -> Tensor:
+        count, windows, mask = inputs[0], inputs[1].to(self.device), inputs[2].to(self.device)
+        _, errors = self.synchronized(windows, mask)
+        ahead = mask[:, self.network.input_size :]
+        losses = errors.abs() if self.job.model["loss"] == "mae" else errors.square()
+        return count * (losses * ahead).sum() / ahead.sum()
+
+    def measure(self, inputs: Panel, totals: np.ndarray) -> None:
+        if len(inputs.lengths):
+            cuts = inputs.held_out_cuts(self.metrics.held_out, self.network.horizon)
+            self.metrics.add(totals, inputs, forecast(self.network, inputs, *cuts))

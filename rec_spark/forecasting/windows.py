@@ -1,0 +1,76 @@
+"""Windows cut from a batch of series, and the errors of forecasts for them.
+
+Shapes use W for windows, L for the steps that a model sees, H for the horizon and C for channels.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from rec_spark.config.forecast import FORECAST_METRICS
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Some series, end to end."""
+
+    values: np.ndarray  # [all steps, C]
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, series: Sequence[np.ndarray]) -> "Panel":
+        return cls(np.concatenate(series), np.array([len(own) for own in series]))
+
+    @property
+    def starts(self) -> np.ndarray:
+        return np.cumsum(self.lengths) - self.lengths
+
+    def windows(self, owners: np.ndarray, cuts: np.ndarray, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
+        """The steps around each cut, [W, before + after, C], and which of them its series has, [W, before + after]."""
+        steps = cuts[:, None] + np.arange(-before, after)
+        mask = (steps >= 0) & (steps < self.lengths[owners, None])
+        values = self.values[np.where(mask, self.starts[owners, None] + steps, 0)] * mask[:, :, None]
+        return values, mask.astype(np.float32)
+
+    def held_out_cuts(self, size: int, horizon: int) -> tuple[np.ndarray, np.ndarray]:
+        """The owners and the cuts of windows that forecast each series' last `size` steps, a horizon at a time."""
+        offsets = np.arange(-size, 0, horizon)
+        return np.repeat(np.arange(len(self.lengths)), len(offsets)), (self.lengths[:, None] + offsets).ravel()
+
+    def seasonal_naive(self, owners: np.ndarray, cuts: np.ndarray, *, season: int, horizon: int) -> np.ndarray:
+        return self.windows(owners, cuts, season, 0)[0][:, np.arange(horizon) % season, 0]
+
+
+@dataclass(frozen=True)
+class ForecastMetrics:
+    """The totals are a sum and a count for each metric. sMAPE runs from 0 to 200, as in the M4 competition."""
+
+    held_out: int
+    season: int
+    size = 2 * len(FORECAST_METRICS)
+
+    def add(self, totals: np.ndarray, panel: Panel, forecasts: np.ndarray) -> None:
+        """`forecasts` are [W, H], for the panel's `held_out_cuts`."""
+        targets, ends = panel.values[:, 0].astype(np.float64), np.cumsum(panel.lengths)
+        actual = targets[ends[:, None] + np.arange(-self.held_out, 0)]
+        predicted = forecasts.reshape(len(actual), -1)[:, : self.held_out]
+        errors, sizes = np.abs(actual - predicted), np.abs(actual) + np.abs(predicted)
+        # MASE divides by the seasonal naive forecast's error on the earlier steps. A series with none is left out.
+        earlier = [targets[start : end - self.held_out] for start, end in zip(panel.starts, ends, strict=True)]
+        scales = np.array([np.abs(own[self.season :] - own[: -self.season]).mean() for own in earlier])
+        terms = {
+            "mase": errors.mean(axis=1)[scales > 0] / scales[scales > 0],
+            "smape": 200 * errors / np.where(sizes > 0, sizes, 1),
+            "mae": errors,
+            "rmse": errors**2,
+        }
+        totals += np.array([(terms[name].sum(), terms[name].size) for name in FORECAST_METRICS]).ravel()
+
+    def summarize(self, totals: np.ndarray) -> dict[str, float]:
+        means = {
+            name: total / count
+            for name, (total, count) in zip(FORECAST_METRICS, totals.reshape(-1, 2), strict=True)
+            if count
+        }
+        return {name: float(mean**0.5 if name == "rmse" else mean) for name, mean in means.items()}

@@ -1,0 +1,35 @@
+"""Frames of other libraries, on their way to Spark and back."""
+
+import sys
+from os import PathLike
+from typing import Any
+
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+
+from rec_spark.errors import RecSparkError
+
+
+def _library(rows: object) -> str:
+    return type(rows).__module__.partition(".")[0]
+
+
+def to_spark(spark: SparkSession, rows: Any) -> "str | DataFrame":
+    """A source's name or a Spark frame as it is, and a pandas or polars frame as one of Spark's."""
+    if isinstance(rows, str | PathLike):
+        return str(rows)
+    if _library(rows) == "pyspark":
+        return rows
+    if _library(rows) not in ("pandas", "polars"):
+        raise RecSparkError(
+            f"Rows come from a path, a table, or a Spark, pandas or polars frame, and not {type(rows).__name__}."
+        )
+    table = rows.to_arrow() if _library(rows) == "polars" else pa.Table.from_pandas(rows, preserve_index=False)
+    return spark.createDataFrame(table)
+
+
+def like(given: object, frame: DataFrame) -> Any:
+    """The frame, in the library that `given` is from."""
+    if _library(given) == "polars":
+        return sys.modules["polars"].from_arrow(frame.toArrow())
+    return frame.toPandas() if _library(given) == "pandas" else frame

@@ -1,0 +1,51 @@
+"""Side tables, such as the users' and the items'."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.columns import as_text, column
+
+
+@dataclass(frozen=True)
+class Side:
+    name: str
+    frame: DataFrame
+    key: Sequence[str]
+
+    def columns_for(self, wanted: Collection[str], present: Collection[str]) -> list[str]:
+        """Those of `wanted` that this table adds to rows with the `present` columns."""
+        return [name for name in self.frame.columns if name in wanted and name not in (*present, *self.key)]
+
+    def require_unique_keys(self) -> None:
+        repeated = self.frame.groupBy(*self._keys()).count().where(F.col("count") > 1).limit(1).collect()
+        if repeated:
+            *values, count = repeated[0]
+            key = ", ".join(f"{name} {value!r}" for name, value in zip(self.key, values, strict=True))
+            raise RecSparkError(f"{self.name} has {count} rows with {key}, so a join would repeat rows. Keep one.")
+
+    def joined_to(self, rows: DataFrame, columns: Sequence[str]) -> DataFrame:
+        """Every one of `rows`, with this table's `columns`, which are null where it lacks the row's key."""
+        side = self.frame.select(*self._keys(), *map(column, columns))
+        return rows.join(side, self._matches(rows), "left").drop(*side.columns[: len(self.key)])
+
+    def unmatched(self, rows: DataFrame) -> int:
+        return rows.join(self.frame.select(*self._keys()), self._matches(rows), "left_anti").count()
+
+    def _keys(self) -> list[Column]:
+        return [as_text(self.frame, name).alias(f"_rec_spark_key{place}") for place, name in enumerate(self.key)]
+
+    def _matches(self, rows: DataFrame) -> list[Column]:
+        return [as_text(rows, name) == F.col(f"_rec_spark_key{place}") for place, name in enumerate(self.key)]
+
+
+def with_sides(rows: DataFrame, sides: Sequence[Side], wanted: Collection[str]) -> DataFrame:
+    """`rows`, with each `wanted` column that it lacks from the first side table that has it."""
+    keys = [name for side in sides for name in side.key]
+    for side in sides:
+        if (columns := side.columns_for([*wanted, *keys], rows.columns)) and set(side.key) <= set(rows.columns):
+            rows = side.joined_to(rows, columns)
+    return rows

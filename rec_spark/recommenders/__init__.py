@@ -1,0 +1,1 @@
+"""The recommenders' share of the stages, and their own commands."""

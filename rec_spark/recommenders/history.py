@@ -1,0 +1,89 @@
+"""What each user did before: before a row for training, and before now for inference."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.types import ArrayType, StringType, StructType
+
+from rec_spark.config.features import History
+from rec_spark.features.keys import id_text
+from rec_spark.lake.arrow import by_position, sorted_by_key, whole_lists
+from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.serving.runtime import SEEN
+
+_ROWS_AT_ONCE = 20_000
+
+
+def with_history(frame: DataFrame, history: History, *, time: str) -> DataFrame:
+    """Add each row's history: the user's last training items from strictly earlier times, less the row's own."""
+    user, item, count = as_text(frame, history.by), column(history.column), len(frame.columns)
+    # Rows with no user have no history, and must not all go to one task.
+    key = F.when(user.isNull(), F.col(ROW_HASH)).otherwise(F.xxhash64(user))
+    counts = (F.col(PART) == "train") & user.isNotNull() & item.isNotNull()
+    rows = by_position(frame, [*frame.columns, item, counts, F.unix_micros(column(time)), F.col(ROW_HASH), key])
+    schema = StructType(rows.schema.fields[:count]).add(History.NAME, ArrayType(StringType()))
+    names = schema.names
+
+    def add(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch, lengths in whole_lists(batches):
+            items, usable, times = batch.columns[count : count + 3]
+            lists = _earlier_items(
+                id_text(items, history.column),
+                usable.to_numpy(zero_copy_only=False),
+                times.to_numpy(),
+                lengths,
+                history.length,
+            )
+            for start, own in zip(range(0, batch.num_rows, _ROWS_AT_ONCE), lists, strict=True):
+                yield pa.record_batch([*batch.slice(start, len(own)).columns[:count], own], names)
+
+    return sorted_by_key(rows, *rows.columns[-3:-1]).mapInArrow(add, schema).toDF(*frame.columns, History.NAME)
+
+
+def _earlier_items(
+    items: pa.Array, usable: np.ndarray, times: np.ndarray, lengths: np.ndarray, most: int
+) -> Iterator[pa.Array]:
+    """The rows are sorted by user and time, and `lengths` are each user's."""
+    places, firsts = np.arange(len(items)), np.repeat(np.cumsum(lengths) - lengths, lengths)
+    first_at_its_time = np.maximum.accumulate(np.where((places == firsts) | (times != np.roll(times, 1)), places, 0))
+    usable_before, pool = np.cumsum(usable) - usable, items.filter(usable)
+    stops = usable_before[first_at_its_time]
+    sizes = np.minimum(stops - usable_before[firsts], most)
+    for start in range(0, len(items), _ROWS_AT_ONCE):
+        own = slice(start, start + _ROWS_AT_ONCE)
+        rows = np.repeat(np.arange(len(sizes[own])), sizes[own])
+        earlier = pool.take(np.arange(len(rows)) + (stops[own] - np.cumsum(sizes[own]))[rows])
+        kept = pc.not_equal(earlier, items.take(start + rows)).fill_null(True).to_numpy(zero_copy_only=False)
+        offsets = np.searchsorted(rows[kept], np.arange(len(sizes[own]) + 1)).astype(np.int32)
+        yield pa.ListArray.from_arrays(offsets, earlier.filter(kept))
+
+
+def latest(columns: Sequence[str], *, time: str | None) -> list[Column]:
+    """For a `groupBy`, these columns from each group's latest row, or from one that a hash picks."""
+    order = F.struct(*[column(time)] if time else [], ROW_HASH)
+    return [F.max_by(column(name), order).alias(name) for name in columns]
+
+
+def profiles(
+    rows: DataFrame,
+    columns: Sequence[str],
+    *,
+    item: str,
+    time: str | None,
+    history: History | None,
+    is_past: Column | None = None,
+    more: Sequence[Column] = (),
+) -> DataFrame:
+    """A row for each user, whose id is the first of `columns`: the latest of the others, `SEEN`, and any history."""
+    user, *others = [name for name in columns if name != History.NAME or not history]
+    past = as_text(rows, item) if is_past is None else F.when(is_past, as_text(rows, item))
+    made = [*latest(others, time=time), F.collect_set(past).alias(SEEN), *more]
+    if history:
+        events = F.collect_list(F.when(past.isNotNull(), F.struct(column(str(time)), ROW_HASH, past.alias("item"))))
+        made.append(F.slice(F.sort_array(events, asc=False), 1, history.length).getField("item").alias(History.NAME))
+    return rows.where(column(user).isNotNull()).groupBy(column(user)).agg(*made)

@@ -1,0 +1,155 @@
+"""`recommend` and `vectors`: a two-tower model over every user."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql.types import ArrayType, FloatType, StructField
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
+from rec_spark.config.needs import Need, names_of
+from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.lake.columns import column, require
+from rec_spark.lake.inference import Loader, with_predictions
+from rec_spark.lake.joins import Side
+from rec_spark.recommenders.catalogue import SHARE, write_items
+from rec_spark.recommenders.history import profiles
+from rec_spark.recommenders.retrieval import RECOMMENDER, faiss_index, read_catalogue, searched
+from rec_spark.serving.items import Part
+from rec_spark.serving.runtime import SEEN, Runtime, check_top
+from rec_spark.stages.context import Context
+from rec_spark.stages.inputs import given_rows, open_input
+from rec_spark.stages.manifests import Ingested, Prepared, new_id
+from rec_spark.stages.rows import Stored
+from rec_spark.terminal import say
+
+
+def features_of(bundle: Bundle) -> FittedFeatures:
+    return FittedFeatures.read(storage.join(bundle.features, FILE_NAME))
+
+
+def needs_of(features: FittedFeatures, columns: list[str]) -> list[Need]:
+    numbers, lists = [feature.name for feature in features.numeric], features.list_columns
+    return [Need(own, "number" if own in numbers else "ids" if own in lists else "id", "The model") for own in columns]
+
+
+def side_columns(bundle: Bundle, side: str) -> list[str]:
+    """The raw columns of a two-tower model's `query` or `candidate`, with its id first."""
+    return features_of(bundle).columns_of(Weights.read(storage.join(bundle.weights, MANIFEST)).model[side])
+
+
+@dataclass
+class Retrieval:
+    context: Context
+    config: RecommenderConfig
+    bundle: Bundle
+    runtime: Runtime
+
+    def __post_init__(self) -> None:
+        if not self.bundle.items:
+            raise RecSparkError(
+                "Only a two-tower model can rank a catalogue. Each of its sides must start with a categorical id, and "
+                "they must share no column."
+            )
+        self.query, self.candidate = (side_columns(self.bundle, side) for side in ("query", "candidate"))
+
+    def recommend(
+        self,
+        top: int,
+        *,
+        queries: "str | DataFrame | None",
+        candidates: "str | DataFrame | None",
+        keep_seen: bool,
+        index: str,
+    ) -> DataFrame:
+        check_top(top)
+        if index not in ("exact", "faiss"):
+            raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
+        bundle = self.bundle if candidates is None else self._among(candidates)
+        model, approximate = Loader(RECOMMENDER, bundle, self.runtime), None
+        users = self._users(queries, with_seen=not keep_seen)
+        if index == "faiss":
+            approximate, recall = faiss_index(users, model, top=top)
+            say(f"With {approximate.probes} probes, FAISS keeps {recall:.1%} of the exact top {top} on a sample.")
+            run = self.context.tracking.start_run({"top": top, "probes": approximate.probes}, name="recommend")
+            with self.context.tracking.running(run):
+                self.context.tracking.log_values(run, {"index/recall": recall})
+        return searched(
+            users,
+            lambda columns: model().best_items(columns, top, approximate=approximate),
+            read_catalogue(str(bundle.items)),
+            top=top,
+            keep=self.query[:1],
+        )
+
+    def query_vectors(self, queries: "str | DataFrame | None") -> DataFrame:
+        users, model = self._users(queries, with_seen=False), Loader(RECOMMENDER, self.bundle, self.runtime)
+        return with_predictions(
+            users,
+            {name: column(name) for name in users.columns},
+            lambda columns: [_lists(model().query_vectors(columns))],
+            keep=self.query[:1],
+            added=[StructField("vector", ArrayType(FloatType()))],
+        )
+
+    def candidate_vectors(self, candidates: "str | DataFrame | None") -> DataFrame:
+        folder = str((self.bundle if candidates is None else self._among(candidates)).items)
+        catalogue = read_catalogue(folder)
+
+        def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for place in (place for batch in batches for place in batch["id"].to_pylist()):
+                part = Part(storage.local_copy(folder), catalogue.parts[place])
+                yield pa.record_batch([part.ids, _lists(part.vectors)], ["item", "vector"])
+
+        parts = self.context.spark.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
+        return parts.mapInArrow(read, f"item {catalogue.id_type}, vector array<float>").toDF(catalogue.column, "vector")
+
+    @cached_property
+    def _known_users(self) -> DataFrame:
+        """From all the ingested rows, held-out ones included."""
+        ingested = self.context.last(Ingested) or self.context.result_of(Ingested)
+        rows = Stored(self.context, ingested).every_row(also=self.query)
+        history = self.config.features.history if features_of(self.bundle).history else None
+        require(
+            rows,
+            [Need(name, "ids", "The model") for name in self.query if not history or name != history.NAME],
+            source="data.source",
+        )
+        return profiles(rows, self.query, item=self.candidate[0], time=self.config.time_column, history=history)
+
+    def _users(self, queries: "str | DataFrame | None", *, with_seen: bool) -> DataFrame:
+        needs = needs_of(features_of(self.bundle), self.query) + [Need(SEEN, "ids", "recommend")] * with_seen
+        if queries is None:
+            return self._known_users.select(*map(column, names_of(needs)))
+        return self._given(queries, needs, lambda: Side("the ingested rows", self._known_users, self.query[:1]))
+
+    def _among(self, candidates: "str | DataFrame") -> Bundle:
+        """The model, with these items for its catalogue."""
+        prepared = self.context.last(Prepared) or self.context.result_of(Prepared)
+        if prepared.catalogue is None:
+            raise RecSparkError(
+                "--candidates needs the catalogue that `rec-spark prepare` makes for a two-tower model."
+            )
+        known = Side(
+            "the catalogue", self.context.resolved(prepared.catalogue).read(self.context.spark), self.candidate[:1]
+        )
+        items = self._given(candidates, needs_of(features_of(self.bundle), self.candidate), lambda: known)
+        items = known.joined_to(items.where(column(self.candidate[0]).isNotNull()), [SHARE])
+        folder, model = self.context.path("scratch", new_id(), "items"), Loader(RECOMMENDER, self.bundle, self.runtime)
+        write_items(items, self.candidate, lambda columns: model().candidate_vectors(columns), folder)
+        return self.bundle.model_copy(update={"items": folder})
+
+    def _given(self, rows: "str | DataFrame", needs: list[Need], known: Callable[[], Side]) -> DataFrame:
+        """One row for each id of a source, with the features that it lacks filled in."""
+        given = given_rows(self.context, open_input(self.context, rows, needs), needs, known=known).typed()
+        return given.dropDuplicates(given.columns[:1])
+
+
+def _lists(vectors: np.ndarray) -> pa.Array:
+    return pa.ListArray.from_arrays(np.arange(0, vectors.size + 1, vectors.shape[1], dtype=np.int32), vectors.ravel())

@@ -1,0 +1,101 @@
+"""Each query's best items, on Spark."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark import storage
+from rec_spark.errors import RecSparkError
+from rec_spark.features.encoder import columns_of
+from rec_spark.features.fitted import Columns
+from rec_spark.lake.arrow import by_position
+from rec_spark.lake.inference import Loader
+from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, Found, Part
+
+if TYPE_CHECKING:
+    from rec_spark.serving.recommender import Recommender
+
+RECOMMENDER = "rec_spark.serving.recommender:Recommender"
+# A worker holds this many results at once, and the vectors of their queries.
+_RESULTS_AT_ONCE = 200_000
+# The search is tuned on a sample, with a margin over the 95% that it is meant to keep.
+_RECALL, _SAMPLE = 0.97, 500
+
+
+def read_catalogue(folder: str) -> Catalogue:
+    return Catalogue.read(storage.join(folder, FILE_NAME))
+
+
+def searched(
+    queries: DataFrame, find: Callable[[Columns], Found], catalogue: Catalogue, *, top: int, keep: Sequence[str]
+) -> DataFrame:
+    """A row for each item that `find` gives a query: the query's columns `keep`, the item's id, `rank` and `score`."""
+    names, step = queries.columns, max(_RESULTS_AT_ONCE // top, 1)
+    types = [queries.schema[name].dataType.simpleString() for name in keep] + [catalogue.id_type, "int", "double"]
+    results = [f"r{place}" for place in range(len(types))]
+
+    def search(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            for start in range(0, batch.num_rows, step):
+                columns = columns_of(batch.slice(start, step), names)
+                found = find(columns)
+                kept = [columns[name].take(found.queries) for name in keep]
+                yield pa.record_batch(
+                    [*kept, found.ids, found.ranks.astype(np.int32), found.scores.astype(float)], results
+                )
+
+    # Spark sizes its tasks by bytes, and would leave this heavy work on few rows to one core.
+    spread = by_position(queries, names).repartition(
+        int(queries.sparkSession.conf.get("spark.sql.shuffle.partitions").replace("auto", "200"))
+    )
+    schema = ", ".join(f"{name} {kind}" for name, kind in zip(results, types, strict=True))
+    return spread.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
+
+
+def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approximate, float]:
+    """An index of the model's items, with as few probes as keep the recall, and that recall. It is built once."""
+    if find_spec("faiss") is None:
+        raise RecSparkError("--index faiss needs FAISS. Install rec_spark's `faiss` extra.")
+    items, names = str(model.bundle.items), queries.columns
+    folder, catalogue = f"{items}-faiss", read_catalogue(items)
+
+    def build(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        from rec_spark.serving.approximate import write_index
+
+        for batch in batches:
+            for place in batch["id"].to_pylist():
+                write_index(Part(storage.local_copy(items), catalogue.parts[place]), folder)
+            yield batch
+
+    def tune(sample: pa.Table) -> pa.Table:
+        columns = columns_of(sample.combine_chunks().to_batches()[0], names)
+        probes, recall = _fewest_probes(model(), columns, top, Approximate(folder, 4))
+        return pa.table({"probes": [probes], "recall": [recall]})
+
+    if not storage.exists(storage.join(folder, FILE_NAME)):
+        count = len(catalogue.parts)
+        queries.sparkSession.range(count, numPartitions=count).mapInArrow(build, "id long").collect()
+        catalogue.write(storage.join(folder, FILE_NAME))
+    rows = by_position(queries, [*names, F.lit(0)])
+    sample = rows.orderBy(F.xxhash64("c0")).limit(_SAMPLE).groupBy(rows.columns[-1])
+    probes, recall = next(iter(sample.applyInArrow(tune, "probes long, recall double").collect()), (4, 1.0))
+    return Approximate(folder, probes), recall
+
+
+def _fewest_probes(model: "Recommender", columns: Columns, top: int, index: Approximate) -> tuple[int, float]:
+    def pairs(found: Found) -> set[tuple[int, object]]:
+        return set(zip(found.queries.tolist(), found.ids.to_pylist(), strict=True))
+
+    exact = pairs(model.best_items(columns, top))
+    while True:
+        recall = len(exact & pairs(model.best_items(columns, top, approximate=index))) / len(exact) if exact else 1.0
+        # A part has about 500 lists. With all of them probed, only ties can differ.
+        if recall >= _RECALL or index.probes > 512:
+            return index.probes, recall
+        index = replace(index, probes=index.probes * 3 // 2)

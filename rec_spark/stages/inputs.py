@@ -1,0 +1,86 @@
+"""Rows that are given to a trained model: read, typed, and joined to the side tables as they are now."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.config.needs import NUMBER_KINDS, Need, names_of
+from rec_spark.lake.columns import FAULT, column, parsed, require
+from rec_spark.lake.joins import Side, with_sides
+from rec_spark.lake.rejects import audit
+from rec_spark.lake.sources import Source, SourceReader
+from rec_spark.stages.context import Context
+from rec_spark.stages.opening import as_sides, opened_side, own_needs
+from rec_spark.terminal import say, warn
+
+VERSION = "model_version"
+
+
+@dataclass(frozen=True)
+class Given:
+    frame: DataFrame
+    own_columns: list[str]
+    """The source's, as they came."""
+    values: dict[str, Column]
+    """Each needed column, typed."""
+    unreadable: Column
+
+    def typed(self) -> DataFrame:
+        """The needed columns of the rows that can be read."""
+        return self.frame.where(~self.unreadable).select(*(value.alias(name) for name, value in self.values.items()))
+
+
+def open_input(
+    context: Context, rows: "str | DataFrame", needs: list[Need], *, optional: tuple[str, ...] = ()
+) -> Source:
+    data = context.config.data
+    wanted = [*names_of(needs), *optional, *(name for join in data.joins for name in join.key)]
+    numbers = context.config.number_patterns + names_of(needs, kinds=NUMBER_KINDS)
+    reading = data.model_copy(update={"version": None})
+    return SourceReader(context.spark, reading, context.cache, wanted, numbers, trust_names=True).open(rows)
+
+
+def given_rows(
+    context: Context, source: Source, needs: list[Need], *, known: Callable[[], Side] | None = None
+) -> Given:
+    """A column that the source has is used as it is. Others come from the side tables, or else from `known`."""
+    frame, data = source.frame, context.config.data
+    sides = _sides(context, needs) if set(names_of(needs)) - set(frame.columns) else []
+    own = own_needs(frame, needs, sides)
+    if known and set(names_of(own)) - set(frame.columns):
+        own = own_needs(frame, needs, sides := [*sides, known()])
+    require(frame, own, source=source.name)
+    values, fault = parsed(frame, own, source.spelling)
+    types = dict(frame.dtypes)
+    if FAULT in types or any(types[name] == "string" for name in values):
+        found = audit(frame, fault, source=source.name)
+        found.require_at_most(data.max_rejected)
+        if found.rejected:
+            warn(
+                f"{found.rejected:,} rows of {source.name} cannot be read, and get no result. In one, {found.example}."
+            )
+    for side in (side for side in sides if side.columns_for(names_of(needs), frame.columns)):
+        side.require_unique_keys()
+        if set(side.key) <= set(frame.columns) and (unmatched := side.unmatched(frame)):
+            say(f"{unmatched:,} rows have no match in {side.name}. They are kept, with nulls.")
+    inputs = {name: values.get(name, column(name)) for name in names_of(needs)}
+    kept = [name for name in frame.columns if name != FAULT]
+    return Given(with_sides(frame, sides, list(inputs)), kept, inputs, fault.isNotNull())
+
+
+def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> DataFrame:
+    return frame.select(*map(column, frame.columns), F.lit(version).alias(name))
+
+
+def _sides(context: Context, needs: list[Need]) -> list[Side]:
+    data = context.config.data
+    wanted = [*names_of(needs), *(name for join in data.joins for name in join.key)]
+    reader = SourceReader(context.spark, data, context.cache, wanted, names_of(needs, kinds=NUMBER_KINDS))
+    opened = [opened_side(replace(reader, data=join).open(join.source), join, needs) for join in data.joins]
+    for own in opened:
+        own.audit.require_at_most(data.max_rejected)
+        if own.audit.rejected:
+            warn(f"{own.audit.rejected:,} rows of {own.source.name} cannot be read. In one, {own.audit.example}.")
+    return as_sides(opened, data.joins)

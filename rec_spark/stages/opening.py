@@ -1,0 +1,88 @@
+"""A config's sources, opened and checked against the columns that it needs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from pyspark.sql import Column, DataFrame
+
+from rec_spark.config.data import Join
+from rec_spark.config.needs import Need, names_of
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.columns import parsed, require, respelled
+from rec_spark.lake.files import File
+from rec_spark.lake.frames import to_spark
+from rec_spark.lake.joins import Side
+from rec_spark.lake.periods import Period, Timeline
+from rec_spark.lake.rejects import Audit, audit
+from rec_spark.lake.sources import Source, SourceReader
+from rec_spark.stages.context import Context
+from rec_spark.stages.rows import readable, selected, side_needs, wanted_names
+
+
+@dataclass
+class Opened:
+    source: Source
+    rows: DataFrame
+    fault: Column
+    readable: DataFrame
+    period: Period | None = None
+    """Where the rows are only a period's. Of files, all are read."""
+
+    @cached_property
+    def audit(self) -> Audit:
+        return audit(self.rows, self.fault, source=self.source.name, with_digest=self.source.identity is None)
+
+
+def open_sources(
+    context: Context, *, choose: Callable[[str, list[File]], list[File]] | None = None
+) -> dict[str, Opened]:
+    """By role: `train`, `validation`, `test`, then `join0` and so on. `choose` picks among the main source's files."""
+    config, data = context.config, context.config.data
+    main = data.source if context.source is None else to_spark(context.spark, context.source)
+    if main is None:
+        raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
+    reader = SourceReader(context.spark, data, context.cache, wanted_names(config), config.number_patterns)
+    first = context.family.reshaped(replace(reader, choose=choose).open(main))
+    tables = [replace(reader, data=join).open(join.source) for join in data.joins]
+    columns = list(dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns))
+    sides = [opened_side(table, join, config.needs(columns)) for table, join in zip(tables, data.joins, strict=True)]
+
+    opened = {}
+    others = replace(reader, data=data.model_copy(update={"version": None}), trust_names=True)
+    for role, given in {"train": main, "validation": data.validation, "test": data.test}.items():
+        if given is None:
+            continue
+        source = first if role == "train" else others.open(given)
+        needs = config.needs(columns, main=role == "train")
+        frame = respelled(source.frame, names_of(needs), source=source.name)
+        needs = own_needs(frame, needs, as_sides(sides, data.joins))
+        require(frame, needs, source=source.name)
+        period = None
+        if role == "train" and config.time_column and not isinstance(source.identity, list):
+            timeline = Timeline(frame, config.time_column, data)
+            frame = timeline.within(period := timeline.period())
+        rows, typed = selected(frame, config, needs, source.spelling, limit=data.limit)
+        opened[role] = Opened(source, rows, parsed(rows, needs, source.spelling)[1], typed, period)
+    return opened | {f"join{number}": side for number, side in enumerate(sides)}
+
+
+def opened_side(source: Source, join: Join, needs: list[Need]) -> Opened:
+    needs = side_needs(source.frame, join.key, needs)
+    require(source.frame, needs, source=source.name)
+    fault = parsed(source.frame, needs, source.spelling)[1]
+    return Opened(source, source.frame, fault, readable(source.frame, needs, source.spelling))
+
+
+def as_sides(opened: list[Opened], joins: tuple[Join, ...]) -> list[Side]:
+    return [Side(own.source.name, own.readable, join.key) for own, join in zip(opened, joins, strict=True)]
+
+
+def own_needs(frame: DataFrame, needs: list[Need], sides: list[Side]) -> list[Need]:
+    """What `frame` itself must have: all that no side table gives, and the keys to those that give anything."""
+    for side in reversed(sides):
+        given = names_of(side_needs(side.frame, side.key, needs))
+        if joined := side.columns_for(given, frame.columns):
+            needs = [need for need in needs if need.name not in joined]
+            needs += [Need(name, "id", "data.joins") for name in side.key]
+    return needs

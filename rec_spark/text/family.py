@@ -1,0 +1,195 @@
+"""Text classifiers, as the stages see them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.types import DoubleType, LongType, StringType, StructField
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.data import PARTS
+from rec_spark.config.needs import Need
+from rec_spark.config.text import TextConfig
+from rec_spark.errors import RecSparkError
+from rec_spark.features.encoder import columns_of
+from rec_spark.features.fitted import Columns
+from rec_spark.features.layout import LABEL, WEIGHT
+from rec_spark.lake import encoding
+from rec_spark.lake.arrow import by_position
+from rec_spark.lake.columns import as_text, column, require
+from rec_spark.lake.inference import Loader, add_up, with_predictions
+from rec_spark.lake.sources import Source
+from rec_spark.lake.splits import PART
+from rec_spark.readers.packing import pack
+from rec_spark.serving.runtime import Runtime
+from rec_spark.stages.family import Family, Interface
+from rec_spark.stages.inputs import given_rows
+from rec_spark.stages.manifests import Chart, Evaluation, FeatureReport, Ingested, Preparation, Prepared, Trained
+from rec_spark.stages.rows import example_of, split_rows
+from rec_spark.terminal import show_table
+from rec_spark.text.metrics import ClassMetrics
+from rec_spark.text.pretrained import write_spec
+from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, shared_tokenizer
+
+MAX_CLASSES = 10_000
+_CLASS = "_rec_spark_class"
+
+
+class TextClassifiers(Family[TextConfig]):
+    KIND, EXTRA = "A text classifier", "text"
+    PREDICTOR = "rec_spark.text.predictor:TextPredictor"
+    PACKAGES = ("transformers", "tokenizers")
+    learner = "rec_spark.text.learner:TextLearner"
+
+    def prepare(self, ingested: Ingested, *, folder: str, parent: Bundle | None) -> Preparation:
+        config, names = self.config, list(self.config.features.text)
+        rows = split_rows(self.context, config, ingested)
+        nulls = [F.count_if(F.coalesce(F.trim(column(name).cast("string")), F.lit("")) == "") for name in names]
+        counts = (
+            rows.frame.groupBy(self._label(rows.frame), PART)
+            .agg(F.count("*"), *nulls)
+            .limit(3 * MAX_CLASSES + 1)
+            .collect()
+        )
+        classes, trained = sorted({row[0] for row in counts}), {row[0]: row[2] for row in counts if row[1] == "train"}
+        if len(trained) < 2 or len(classes) > MAX_CLASSES:
+            raise RecSparkError(
+                f"{config.label.column} must have from 2 to {MAX_CLASSES:,} classes in the training rows."
+            )
+        is_whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", own) for own in classes)
+        known = tuple(sorted(map(int, classes))) if is_whole else tuple(classes)
+        write_spec(config.model, tuple(names), known, folder=folder, cache=self.context.cache)
+
+        weight = column(config.label.weight) if config.label.weight else F.lit(1)
+        passed = {WEIGHT: weight.cast("float")} | encoding.placing(config.split.seed)
+        results = [TOKENS, SEGMENTS, LABEL, *passed]
+
+        def tokenize(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+            for batch in batches:
+                tokens, segments, lengths = shared_tokenizer(folder).encode(columns_of(batch, names))
+                label, *rest = batch.columns[len(names) :]
+                yield pa.record_batch(
+                    [pack(tokens, lengths), pack(segments, lengths), _numbers(label, known), *rest], results
+                )
+
+        schema = f"{TOKENS} binary, {SEGMENTS} binary, {LABEL} int, {WEIGHT} float, {encoding.PLACING}"
+        encoded = by_position(rows.frame, [*names, self._label(rows.frame), *passed.values()]).mapInArrow(
+            tokenize, schema
+        )
+        sizes = {part: sum(row[2] for row in counts if row[1] == part) for part in PARTS}
+        path, packed = self.context.path("tables/encoded"), config.model.max_length / 2
+        return Preparation(
+            table=encoding.write_encoded(encoded, path, rows=ingested.most_rows, packed=packed),
+            rows=sizes,
+            cutoffs=rows.cutoffs,
+            class_shares=tuple(trained.get(str(own), 0) / sizes["train"] for own in known),
+            report=tuple(
+                FeatureReport(
+                    name=name, kind="text", null_share=sum(row[3 + place] for row in counts) / sum(sizes.values())
+                )
+                for place, name in enumerate(names)
+            ),
+            example=example_of(rows.frame, names),
+        )
+
+    def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
+        """The baseline gives every row the training split's shares of the classes."""
+        classes, needs = (
+            _spec(self.context.path(prepared.features)).classes,
+            self.input_needs(next(iter(bundles.values()))),
+        )
+        if any(_spec(bundle.features).classes != classes for bundle in bundles.values()):
+            raise RecSparkError("it has other classes")
+        frame = split_rows(self.context, self.config, ingested, cutoffs=prepared.cutoffs).part(part)
+        require(frame, needs, source="the data")
+        metrics, models = (
+            ClassMetrics(len(classes)),
+            [Loader(self.PREDICTOR, own, Runtime()) for own in bundles.values()],
+        )
+        prior = np.log(np.maximum(prepared.class_shares, 1e-12))
+
+        def add(totals: np.ndarray, columns: Columns, _: object) -> None:
+            labels = _numbers(columns[_CLASS], classes).to_numpy()
+            logs = [*(model().log_probabilities(columns) for model in models), np.tile(prior, (len(labels), 1))]
+            for own_totals, own in zip(totals, logs, strict=True):
+                metrics.add(own_totals, own, labels)
+
+        inputs = {need.name: column(need.name) for need in needs} | {_CLASS: self._label(frame)}
+        totals = add_up(frame, inputs, add, shape=(len(models) + 1, metrics.size))
+        methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
+        actual, predicted, right = totals[0, 1:].reshape(3, -1)
+        places = list(map(float, range(len(classes))))
+        lines = {
+            name: (places, (right / np.maximum(own, 1)).tolist())
+            for name, own in (("precision", predicted), ("recall", actual))
+        }
+        chart = Chart(title="By class", axes=("the class's place in sorted order", ""), lines=lines)
+        by_luck = next(iter(methods.values()))["mcc"] < 3 / prepared.rows[part] ** 0.5
+        return Evaluation(methods=methods, charts=(chart,), could_be_luck=by_luck)
+
+    def show_examples(self, ingested: Ingested, prepared: Prepared, part: str, bundle: Bundle) -> None:
+        few = split_rows(self.context, self.config, ingested, cutoffs=prepared.cutoffs).part(part).limit(5)
+        shown = [self.config.features.text[0], str(self.config.label.column)]
+        inputs = {name: column(name) for name in self.config.features.text}
+        rows = self._classified(
+            few, inputs, bundle, Runtime(), shown, ("_rec_spark_prediction", "_rec_spark_score")
+        ).collect()
+        show_table(
+            (shown[0], "expected", "predicted", "score"),
+            [(str(row[0])[:60], *map(str, row[1:3]), row[3]) for row in rows],
+        )
+
+    def interface(self, trained: Trained) -> Interface:
+        spec = _spec(self.context.path(trained.features))
+        return Interface(
+            spec.columns, {"prediction": "long" if isinstance(spec.classes[0], int) else "string", "score": "double"}
+        )
+
+    def input_needs(self, bundle: Bundle) -> list[Need]:
+        return [Need(name, "text", "The model") for name in _spec(bundle.features).columns]
+
+    def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
+        given, prediction = (
+            given_rows(self.context, source, self.input_needs(bundle)),
+            "prediction" if name == "score" else f"{name}_prediction",
+        )
+        if prediction in map(str.lower, given.own_columns):
+            raise RecSparkError(
+                f"{source.name} has a column named {prediction!r} already. Name the new one with --column."
+            )
+        return self._classified(
+            given.frame, given.values, bundle, runtime, given.own_columns, (prediction, name), given.unreadable
+        )
+
+    def _classified(
+        self,
+        frame: DataFrame,
+        inputs: dict[str, Column],
+        bundle: Bundle,
+        runtime: Runtime,
+        keep: list[str],
+        names: tuple[str, str],
+        skip: Column | None = None,
+    ) -> DataFrame:
+        model = Loader(self.PREDICTOR, bundle, runtime)
+        kind = LongType() if isinstance(_spec(bundle.features).classes[0], int) else StringType()
+        added = [StructField(names[0], kind), StructField(names[1], DoubleType())]
+        return with_predictions(
+            frame, inputs, lambda columns: model().classify(columns), keep=keep, added=added, skip=skip
+        )
+
+    def _label(self, frame: DataFrame) -> Column:
+        return as_text(frame, str(self.config.label.column))
+
+
+def _spec(folder: str) -> TextSpec:
+    return TextSpec.read(storage.join(folder, FILE_NAME))
+
+
+def _numbers(labels: pa.Array, classes: tuple[int, ...] | tuple[str, ...]) -> pa.Array:
+    return pc.index_in(labels, pa.array(map(str, classes)))

@@ -1,0 +1,57 @@
+"""A text classifier in training."""
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from rec_spark import storage
+from rec_spark.features.layout import LABEL, WEIGHT
+from rec_spark.readers.batches import Batch
+from rec_spark.text.metrics import ClassMetrics
+from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, padded
+from rec_spark.training.job import Job
+from rec_spark.training.learner import Learner, Seed
+
+
+class TextLearner(Learner):
+    metrics: ClassMetrics
+    clip_norm = 1.0
+    has_unused_parameters = True
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        folder = storage.local_copy(job.features)
+        self.spec = TextSpec.read(str(folder / FILE_NAME))
+        self.column_types = {TOKENS: "int32", SEGMENTS: "int32", LABEL: "int32", WEIGHT: "float32"}
+        self.metrics = ClassMetrics(len(self.spec.classes))
+        self.network = transformers.AutoModelForSequenceClassification.from_pretrained(
+            storage.local_copy(self.spec.pretrained),
+            config=transformers.AutoConfig.from_pretrained(folder),
+            dtype=torch.float32,
+            use_safetensors=True,
+            # A model that was fine-tuned for other classes gets a new head.
+            ignore_mismatched_sizes=True,
+        ).train()
+
+    def collate(self, batch: Batch, *, seed: Seed | None) -> dict[str, Tensor]:
+        columns, lengths = batch.columns, batch.lengths[TOKENS]
+        # A rank with no rows still takes part in the backward pass, on a row that has no label.
+        rows = (columns[TOKENS], columns[SEGMENTS], lengths) if len(lengths) else ([self.spec.pad], [0], [1])
+        arrays = padded(self.spec, *map(np.asarray, rows)) | {
+            LABEL: columns[LABEL].astype(np.int64),
+            WEIGHT: columns[WEIGHT],
+        }
+        return {name: torch.tensor(array) for name, array in arrays.items()}
+
+    def summed_loss(self, inputs: dict[str, Tensor]) -> Tensor:
+        return (cross_entropy(self._logits(inputs), inputs[LABEL], reduction="none") * inputs[WEIGHT]).sum()
+
+    def measure(self, inputs: dict[str, Tensor], totals: np.ndarray) -> None:
+        self.metrics.add(totals, self._logits(inputs).log_softmax(1).cpu().numpy(), inputs[LABEL].cpu().numpy())
+
+    def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
+        network = self.synchronized if self.training else self.network
+        arguments = {name: tensor for name, tensor in inputs.items() if name not in (LABEL, WEIGHT)}
+        return network(**arguments).logits[: len(inputs[LABEL])].float()

@@ -1,0 +1,92 @@
+"""A two-tower model in training on implicit feedback, where each row's item must be told from the batch's others."""
+
+from collections.abc import Iterator
+from itertools import count
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rec_spark.features import layout
+from rec_spark.metrics.loss import MeanLoss
+from rec_spark.models.losses import sampled_softmax
+from rec_spark.models.network import Embeddings
+from rec_spark.models.two_tower import TwoTower
+from rec_spark.readers.batches import Batch, read_batches
+from rec_spark.readers.parquet import choose_reader
+from rec_spark.readers.plan import deal_in_order
+from rec_spark.training.feed import Inputs
+from rec_spark.training.hosts import Hardware
+from rec_spark.training.job import Job
+from rec_spark.training.learner import Seed
+from rec_spark.training.recommender import Recommender
+
+
+class _BothSides(nn.Module):
+    """DDP synchronizes only what goes through `forward`."""
+
+    def __init__(self, network: TwoTower) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, embeddings: Embeddings, numeric: Tensor) -> tuple[Tensor, Tensor]:
+        return self.network.query_vectors(embeddings, numeric), self.network.candidate_vectors(embeddings, numeric)
+
+
+class Retriever(Recommender):
+    network: TwoTower
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.metrics = MeanLoss("softmax_loss")
+        self._items = layout.ids_column(self.network.id_features.index(self.network.options.candidate[0]))
+        self._catalogue = deal_in_order(job.catalogue_rows, ranks=1, batch_size=self.network.options.negatives or 1)
+        self._drawn: Iterator[Batch] | None = None
+
+    def replicated(self, module: nn.Module, device: torch.device, hardware: Hardware) -> nn.Module:
+        return super().replicated(_BothSides(self.network), device, hardware)
+
+    def collate(self, batch: Batch, *, seed: Seed | None) -> Inputs:
+        """Even negatives are rows after the batch's own, of which only the candidate's side is used."""
+        columns, positives = batch.columns, len(batch.columns[self._items])
+        if seed is not None and self.network.options.negatives:
+            self._drawn = self._drawn or self._draw(seed)
+            columns = {name: np.concatenate([columns[name], more]) for name, more in next(self._drawn).columns.items()}
+        drawn = len(columns[self._items]) - positives
+        expected = positives * columns[layout.ITEM_SHARE] + drawn / max(self._catalogue.rows, 1)
+        inputs = super().collate(Batch(columns, {}), seed=seed)
+        inputs.tensors["chances"] = torch.from_numpy((expected / max(positives + drawn, 1)).astype(np.float32))
+        inputs.tensors["items"] = torch.tensor(columns[self._items])
+        inputs.positives = positives
+        return inputs
+
+    def summed_loss(self, inputs: Inputs) -> Tensor:
+        losses, weights = self._losses(inputs), inputs.tensors.get("weights")
+        return (losses if weights is None else losses * weights[: inputs.positives]).sum()
+
+    def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
+        totals += self._losses(inputs).sum().item(), inputs.positives
+
+    def _losses(self, inputs: Inputs) -> Tensor:
+        sides = self.synchronized if self.training else _BothSides(self.network)
+        queries, candidates = sides(self.embed(inputs), inputs.tensors["numeric"])
+        queries, tensors, options = queries[: inputs.positives], inputs.tensors, self.network.options
+        losses = sampled_softmax(queries, candidates, items=tensors["items"], chances=tensors["chances"])
+        if not self.training:
+            return losses
+        # The last two columns carry the biases.
+        towers = torch.cat([queries[:, :-2] * options.temperature, candidates[: len(queries), :-2]], dim=1)
+        return losses + options.l2 * towers.square().sum(dim=1)
+
+    def _draw(self, first: Seed) -> Iterator[Batch]:
+        """The catalogue, over and over, in an order of this rank's own that follows from the step."""
+        passes, step = divmod(first.step, self._catalogue.steps)
+        for number in count(passes):
+            yield from read_batches(
+                self._catalogue,
+                rank=0,
+                types=self.column_types,
+                reader=choose_reader("arrow"),
+                first_step=step if number == passes else 0,
+                shuffle=(first.run, first.rank, number),
+            )
