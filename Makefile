@@ -3,7 +3,7 @@ UV := uv==0.13.15
 FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-latest lint lock
+.PHONY: install demo test test-slow test-latest lint bench docs lock
 
 install: .venv/installed
 
@@ -24,6 +24,19 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: .venv/installed .venv-peers/installed
+	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+docs: .venv/installed
+	$(BIN)/python -m tools.config_reference > docs/config.md
+
+# torch-rechub shares our torch, so that only the libraries differ.
+.venv-peers/installed: requirements/nvtabular.in | .venv/installed
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv-peers/rechub torch-rechub
+	$(BIN)/uv venv --quiet --clear --python .venv/bin/python .venv-peers/nvtabular
+	$(BIN)/uv pip install --quiet --python .venv-peers/nvtabular -r $<
+	touch $@
 
 # A lock is complete, and resolving again would bring back the other FBGEMM build: hence --no-deps.
 define build_environment

@@ -197,6 +197,20 @@ def plan(
 
 
 @app.command()
+def init(
+    source: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, glob, URL, Delta path or table.")],
+    output: Annotated[str | None, typer.Option(metavar="CONF", help="By default named after the file.")] = None,
+    overrides: Set = None,
+) -> None:
+    """Look at some data, and write a first config for it. --set takes keys that say how to read it."""
+    from rec_spark.starter import write_config
+
+    path = write_config(source, output, parse_overrides(overrides or []))
+    typer.echo(path.read_text(encoding="utf-8"), nl=False)
+    say(f"That is now {path}.")
+
+
+@app.command()
 def demo(
     workspace: Annotated[str, typer.Option(help="The folder for its data, tables and models.")] = "work",
     verbose: Verbose = False,

@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 import sys
+from importlib.metadata import entry_points
 
 import fsspec
 import pandas as pd
@@ -11,6 +12,8 @@ import pytest
 import yaml
 from sklearn.metrics import roc_auc_score
 
+from rec_spark import RecSparkError
+from rec_spark.lake.session import submit_flags
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.commands import BIN, CHECKOUT, run, serving
 from tests.configs import ratings_config
@@ -99,3 +102,60 @@ for reader in ("petastorm", "arrow"):
     assert output.count("Starting 1 rank") == 2
     pd.testing.assert_frame_equal(by_petastorm, by_arrow)
     assert auroc(by_arrow) > 0.7
+
+
+def test_the_bundles_tasks_run_in_order_through_the_wheels_entry_point(
+    spark, in_process, ratings, tmp_path, monkeypatch
+):
+    (tmp_path / "ratings").mkdir()
+    (tmp_path / "ratings.csv").rename(tmp_path / "ratings/1.csv")
+    (tmp_path / "movies.csv").write_text("movieId,genres\n1,a|b\n2,c\n")
+    text = (CHECKOUT / "databricks.yml").read_text().replace("{{job.parameters.as_of}}", "")
+    for name, value in {
+        "workspace.file_path": CHECKOUT,
+        "var.volume": tmp_path,
+        "var.catalog": "main",
+        "var.schema": "ml",
+    }.items():
+        text = text.replace(f"${{{name}}}", str(value))
+
+    for task in yaml.safe_load(text)["resources"]["jobs"]["nightly"]["tasks"]:
+        wheel = task["python_wheel_task"]
+        (entry,) = entry_points(group=wheel["package_name"], name=wheel["entry_point"])
+        monkeypatch.setattr(sys, "argv", ["task", *wheel["parameters"]])
+        entry.load()()
+
+    assert json.loads((tmp_path / "nightly/summary.json").read_text())["model_uri"] == "models:/main.ml.nightly/1"
+    monkeypatch.setattr(sys, "argv", ["task", "ingest", "missing.yaml"])
+    with pytest.raises(RecSparkError, match="Cannot read the config"):
+        entry.load()()
+
+
+def test_ingest_prepare_and_score_pass_their_tests_through_spark_connect(tmp_path):
+    port = free_port()
+    settings = {
+        "spark.connect.grpc.binding.address": "127.0.0.1",
+        "spark.connect.grpc.binding.port": port,
+        "spark.sql.shuffle.partitions": 2,
+        "spark.sql.session.timeZone": "UTC",
+        "spark.databricks.delta.snapshotPartitions": 1,
+        "spark.ui.enabled": "false",
+        "spark.log.level": "OFF",
+    }
+    flags = [
+        *shlex.split(submit_flags()),
+        *(part for pair in settings.items() for part in ("--conf", "{}={}".format(*pair))),
+    ]
+    server = ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", "--master", "local[2]", *flags]
+    tests = [
+        "tests/test_ingest.py",
+        "tests/test_prepare.py",
+        "tests/test_serving.py::test_score_writes_one_csv_with_every_column_as_it_came_and_no_formula",
+    ]
+    tests += ["tests/test_serving.py::test_score_writes_delta_from_the_best_checkpoint_in_batches_of_any_size"]
+
+    with serving(BIN / "spark-submit", *server, "spark-internal", port=port, cwd=tmp_path):
+        options = ["--tb=short", f"--basetemp={tmp_path / 'tests'}", "-p", "no:cacheprovider"]
+        output = run(BIN / "pytest", *options, *tests, cwd=CHECKOUT, SPARK_REMOTE=f"sc://127.0.0.1:{port}")
+
+    assert int(re.search(r"(\d+) passed", output)[1]) > 20

@@ -1,11 +1,17 @@
 """Real ranks, killed and started again."""
 
 import shutil
+import sys
 
 import pytest
 import torch
+import yaml
 
+from rec_spark import Pipeline
+from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.training.job import OUTCOME, Outcome, checkpoint_steps, complete_checkpoints
+from tests import commands
+from tests.configs import ratings_config
 from tests.ranks import make_job, measurements, torchrun, whole_weights
 
 pytestmark = pytest.mark.slow
@@ -68,3 +74,27 @@ def test_a_run_on_two_ranks_continues_on_another_number(calm, interrupted, tmp_p
     assert outcome.steps == steps
     assert outcome.metrics["auroc"] == pytest.approx(undisturbed.metrics["auroc"], abs=0.03)
     assert measurements(run, "train/loss")[0][1] < 0.8 * measurements(calm, "train/loss")[0][1]
+
+
+def test_after_a_kill_in_each_stage_a_rerun_gives_the_tables_of_an_undisturbed_run(spark, in_process, tmp_path):
+    ratings = generate_ratings(3000, users=40, items=40).astype({"rating": str})
+    ratings.loc[[5, 2005], "rating"] = "unreadable"
+    (tmp_path / "in").mkdir()
+    configs = {
+        name: ratings_config(tmp_path / name, tmp_path / "in", train={"epochs": 2}) for name in ("calm", "killed")
+    }
+    (tmp_path / "conf.yaml").write_text(yaml.safe_dump(configs["killed"]))
+    # The first file is in already, so that the killed ingest is one that appends.
+    ratings[:2000].to_csv(tmp_path / "in/1.csv", index=False)
+    Pipeline(configs["killed"]).ingest()
+    ratings[2000:].to_csv(tmp_path / "in/2.csv", index=False)
+
+    for stage in ("ingest", "prepare", "train", "evaluate", "register"):
+        commands.run(sys.executable, "-m", "tests.doomed_run", "conf.yaml", stage, cwd=tmp_path, status=-9)
+    calm, rerun = (Pipeline(config).run() for config in configs.values())
+
+    for table, count in (("raw", 2998), ("rejects", 2), ("encoded", 2998)):
+        paths = (str(tmp_path / name / "work/movies/tables" / table) for name in configs)
+        expected, found = (sorted(spark.read.format("delta").load(path).collect()) for path in paths)
+        assert (found, len(found)) == (expected, count)
+    assert (rerun.model_uri, rerun.metrics) == ("models:/movies/1", pytest.approx(calm.metrics, abs=1e-6))

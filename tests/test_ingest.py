@@ -3,6 +3,7 @@ import shutil
 import pytest
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.lake import tables
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.opening import open_sources
 from rec_spark.stages.rows import split_rows
@@ -102,3 +103,66 @@ def test_sparks_own_error_is_one_line_with_no_stack_trace(spark, tmp_path):
         with pytest.raises(RecSparkError, match=cause) as raised:
             pipeline.ingest()
         assert "\n" not in str(raised.value)
+
+
+def test_a_side_table_with_a_repeated_key_is_refused(spark, tmp_path):
+    (tmp_path / "users.csv").write_text("USERID;age\n1;30\n2;40\n1;50\n")
+    data = {"joins": [{"source": str(tmp_path / "users.csv"), "key": "userId"}]}
+
+    with pytest.raises(RecSparkError, match=r"users\.csv has 2 rows with userId '1'"):
+        ingest(context_of(ratings_config(tmp_path, data=data), spark.createDataFrame([(1, "a", 4.0)], SCHEMA)))
+
+
+@pytest.mark.parametrize(
+    ("time", "period", "expected"),
+    [
+        ("day", {"window": "2d"}, [8, 9]),
+        ("at", {"window": "2d", "as_of": "2024-01-09"}, [7, 8]),
+        ("seconds", {"window": "36h"}, [8, 9]),
+    ],
+)
+def test_a_window_of_a_delta_source_reads_no_file_of_an_earlier_day(spark, tmp_path, time, period, expected):
+    path, seconds = tmp_path / "events", "1704067200 + 86400 * id + 60"
+    columns = (
+        f"{seconds} as seconds",
+        f"timestamp_seconds({seconds}) as at",
+        f"date(timestamp_seconds({seconds})) as day",
+    )
+    rows = spark.range(10, numPartitions=1).selectExpr("id as userId", "'a' as movieId", "1.0 as rating", *columns)
+    rows.write.format("delta").partitionBy("day").save(str(path))
+    for day in range(1, 7):
+        shutil.rmtree(path / f"day=2024-01-0{day}")
+    context = context_of(ratings_config(tmp_path, path, data={"time": time, **period}))
+
+    found = split_rows(context, context.config, ingest(context)).frame.collect()
+
+    assert sorted(row.userId for row in found) == expected
+
+
+def test_a_folders_files_are_read_once_within_the_window_and_all_again_if_one_changes(spark, tmp_path):
+    context = context_of(ratings_config(tmp_path, tmp_path / "in", data={"time": "day", "window": "3d"}))
+
+    def users_after(day, content):
+        (tmp_path / f"in/day=2024-01-{day:02}").mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"in/day=2024-01-{day:02}/rows.csv").write_text(f"userId,movieId,rating\n{content}\n")
+        return sorted(
+            row.userId for row in context.resolved(ingest(context).sources["train"].table).read(spark).collect()
+        )
+
+    (tmp_path / "in/day=2024-01-01").mkdir(parents=True)
+    (tmp_path / "in/day=2024-01-01/rows.csv").write_bytes(b"\xff never opened")
+
+    assert users_after(10, "a,x,1") == ["a"]
+    assert users_after(11, "b,x,1") == ["a", "b"]
+    assert users_after(10, "mended,x,1") == ["b", "mended"]
+
+
+def test_a_vacuum_frees_the_files_of_old_versions(spark, tmp_path):
+    for rows in (1, 2):
+        tables.overwrite(spark.range(rows, numPartitions=1), str(tmp_path))
+
+    tables.vacuum(spark, str(tmp_path), keep=1, needed=[0])
+    assert len(list(tmp_path.glob("*.parquet"))) == 2
+    tables.vacuum(spark, str(tmp_path), keep=1, needed=[1])
+    assert len(list(tmp_path.glob("*.parquet"))) == 1
+    assert len(spark.read.format("delta").load(str(tmp_path)).collect()) == 2

@@ -10,6 +10,7 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN
 from rec_spark import RecSparkError
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.features.fitted import FittedFeatures, NumericFeature
+from rec_spark.models.layers import Dropout
 from rec_spark.models.network import build_network
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
@@ -148,3 +149,11 @@ def test_dlrm_refuses_tables_of_different_widths():
 
     with pytest.raises(RecSparkError, match="all need one width"):
         build_network({"type": "dlrm"}, features)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.5])
+def test_dropout_drops_its_share_of_every_column_and_keeps_the_mean(share):
+    dropped = Dropout(share)(torch.ones(20_001, 7))
+
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
+    assert (dropped == 0).float().mean(dim=0).tolist() == pytest.approx([share] * 7, abs=0.015)

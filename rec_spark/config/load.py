@@ -42,7 +42,7 @@ def parse_config(settings: Any, overrides: Mapping[str, Any] | None = None) -> C
     try:
         return _family_of(settings).model_validate(settings)
     except ValidationError as error:
-        raise RecSparkError(_describe(error)) from None
+        raise RecSparkError(describe(error)) from None
 
 
 def _family_of(settings: dict[str, Any]) -> type[Config]:
@@ -79,7 +79,7 @@ def _parse_yaml(content: bytes, path: str) -> Any:
         raise RecSparkError(f"{path} is not text in UTF-8.") from None
 
 
-def _describe(error: ValidationError) -> str:
+def describe(error: ValidationError) -> str:
     """One line for each faulty key. A key that may be of several types fails once for each, under the type's name."""
     faults: dict[str, list[str]] = {}
     for fault in error.errors():

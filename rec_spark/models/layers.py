@@ -8,11 +8,22 @@ from torch import Tensor, nn
 from rec_spark.models.network import Embeddings, Network
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, PyTorch draws a double for each activation, which costs as much as a layer. Here four share a draw."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if not self.training or not self.p or values.device.type != "cpu":
+            return super().forward(values)
+        draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+        kept = draws[: values.numel()].view(values.shape) >= int(self.p * 2**16) - 2**15
+        return values * kept.to(values.dtype).mul_(1 / (1 - self.p))
+
+
 def mlp(inputs: int, widths: Sequence[int], *, dropout: float = 0.0) -> nn.Sequential:
     """Linear layers with a ReLU between them. The last is left linear, so that its output can be negative."""
     layers: list[nn.Module] = []
     for width in widths[:-1]:
-        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True), nn.Dropout(dropout)]
+        layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True), Dropout(dropout)]
         inputs = width
     return nn.Sequential(*layers, nn.Linear(inputs, widths[-1]))
 

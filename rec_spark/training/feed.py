@@ -38,15 +38,17 @@ class Inputs:
 
 def drop_ids(batch: Batch, features: FittedFeatures, *, share: float, seed: Sequence[int]) -> Batch:
     """Make a share of the ids unknown, or null for half of them where training has no nulls to learn that row from."""
-    generator = np.random.default_rng(seed)
-    columns = dict(batch.columns)
-    for position, feature in enumerate(features.ids):
-        ids = columns[layout.ids_column(position)] = columns[layout.ids_column(position)].copy()
-        draws = generator.random(len(ids), np.float32)
-        ids[draws < share] = UNKNOWN_INDEX
-        if not feature.null_share:
-            ids[draws < share / 2] = NULL_INDEX
-    return Batch(columns, batch.lengths)
+    names = [layout.ids_column(position) for position in range(len(features.ids))]
+    if not names:
+        return batch
+    generator, ids = np.random.default_rng(seed), np.concatenate([batch.columns[name] for name in names])
+    ends = np.cumsum([len(batch.columns[name]) for name in names])
+    # Drawing the few places is much cheaper than a draw for every id.
+    places = generator.choice(len(ids), generator.binomial(len(ids), share), replace=False, shuffle=False)
+    lacks_nulls = np.array([not feature.null_share for feature in features.ids])[np.searchsorted(ends, places, "right")]
+    ids[places] = np.where(lacks_nulls & (generator.random(len(places)) < 0.5), NULL_INDEX, UNKNOWN_INDEX)
+    dropped = {name: ids[end - len(batch.columns[name]) : end] for name, end in zip(names, ends.tolist(), strict=True)}
+    return Batch(batch.columns | dropped, batch.lengths)
 
 
 def to_tensors(batch: Batch, features: FittedFeatures, tables: Sequence[Table], *, pin: bool) -> Inputs:

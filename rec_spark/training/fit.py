@@ -40,6 +40,7 @@ def fit(run: str) -> None:
         use_code(job.code)
     on_gpu = _uses_gpu(job.train)
     ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    in_bfloat16 = has_bfloat16(on_gpu=on_gpu) if job.train.precision == "auto" else job.train.precision == "bfloat16"
     learner = pkgutil.resolve_name(job.learner)(job)
     is_warm = job.warm_start and not complete_checkpoints(run)
     trainer = Trainer(
@@ -47,7 +48,7 @@ def fit(run: str) -> None:
         devices=local_ranks,
         num_nodes=ranks // local_ranks,
         strategy=TorchRecStrategy(cluster_environment=TorchElasticEnvironment()),
-        precision="bf16-mixed" if _uses_bfloat16(job.train, on_gpu=on_gpu) else "32-true",
+        precision="bf16-mixed" if in_bfloat16 else "32-true",
         max_epochs=-1,
         reload_dataloaders_every_n_epochs=1,
         use_distributed_sampler=False,
@@ -72,9 +73,7 @@ def _uses_gpu(train: Train) -> bool:
     return train.accelerator != "cpu" and torch.cuda.is_available()
 
 
-def _uses_bfloat16(train: Train, *, on_gpu: bool) -> bool:
-    if train.precision != "auto":
-        return train.precision == "bfloat16"
+def has_bfloat16(*, on_gpu: bool) -> bool:
     if on_gpu:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

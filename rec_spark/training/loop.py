@@ -61,8 +61,10 @@ class Loop(LightningModule):
         self._in_flight: deque[Step] = deque()
         self._losses: list[Tensor] = []
         self._epoch_losses: list[tuple[float, int]] = []
-        self._rows, self._told_to_stop = 0, False
-        self._seconds = self._waiting = 0.0
+        self._told_to_stop = False
+        # These three are since the last log.
+        self._rows = self._seconds = self._waiting = 0.0
+        self._rows_per_second = 0.0
 
     def configure_model(self) -> None:
         train, self._root = self.job.train, self.trainer.strategy.root_device
@@ -177,10 +179,6 @@ class Loop(LightningModule):
     def _ranks(self) -> int:
         return self.trainer.world_size
 
-    @property
-    def _rows_per_second(self) -> float:
-        return self._rows * (self.job.label.list_length or 1) / self._seconds
-
     def _is_finished(self) -> bool:
         patience = self.job.train.patience or math.inf
         is_stuck = self.progress.validations_since_best(self.job.monitor) >= patience
@@ -203,12 +201,14 @@ class Loop(LightningModule):
         self._require_finite(loss, "The loss")
         self._epoch_losses.append((loss, len(self._losses)))
         self._losses.clear()
+        self._rows_per_second = self._rows * (self.job.label.list_length or 1) / self._seconds
         values = {
             "train/loss": loss,
             "train/learning_rate": self.optimizer.param_groups[0]["lr"],
             "train/rows_per_second": self._rows_per_second,
             "train/data_wait_share": self._waiting / self._seconds,
         }
+        self._rows = self._seconds = self._waiting = 0.0
         if ends_epoch:
             losses, steps = zip(*self._epoch_losses, strict=True)
             values |= {"train/epoch_loss": float(np.average(losses, weights=steps)), "train/epoch": self.position.epoch}

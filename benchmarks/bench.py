@@ -1,0 +1,71 @@
+"""The data and the pipelines that the comparisons of speed share."""
+
+import statistics
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from benchmarks.watching import CHECKOUT
+from rec_spark import Pipeline
+from rec_spark.stages.context import Context
+from rec_spark.stages.manifests import Prepared, Trained
+from rec_spark.synthetic.criteo import write_criteo
+from rec_spark.terminal import say
+
+
+@dataclass
+class Bench:
+    folder: Path
+    rows: int
+    rounds: int
+    device: str
+
+    @property
+    def accelerator(self) -> str:
+        return "gpu" if self.device == "cuda" else "cpu"
+
+    @cached_property
+    def criteo(self) -> Pipeline:
+        """The classic recipe on generated clicks, ingested. It keeps every id, as the peers do."""
+        source = self.folder / f"clicks-{self.rows}"
+        if not source.exists():
+            write_criteo(source, self.rows)
+        overrides = {
+            "workspace": str(self.folder),
+            "data.source": str(source),
+            "split.fractions": [0.998, 0.001, 0.001],
+            "features.categorical": [{"column": "C*", "min_count": 1}],
+            "train.max_steps": 2000 if self.device == "cuda" else 150,
+            "train.processes": 1,
+            "train.accelerator": self.accelerator,
+        }
+        pipeline = Pipeline.from_yaml(CHECKOUT / "conf/criteo_wide_deep.yaml", overrides=overrides)
+        pipeline.ingest()
+        return pipeline
+
+
+def prepared_of(pipeline: Pipeline) -> tuple[Context, Prepared]:
+    pipeline.prepare()
+    context = Context(pipeline.config)
+    return context, context.result_of(Prepared)
+
+
+def training_rate(pipeline: Pipeline) -> float:
+    """Of a real launch, as it logs it. Start-up is what comes before the first log, and is shown apart."""
+    started = time.time()
+    pipeline.train(force=True)
+    context = Context(pipeline.config)
+    run = context.result_of(Trained).best.mlflow_run
+
+    def logged(name: str) -> list[Any]:
+        return sorted(context.tracking.client.get_metric_history(run, f"train/{name}"), key=lambda own: own.step)
+
+    first, *rates = logged("rows_per_second")
+    waiting = statistics.median(own.value for own in logged("data_wait_share")[1:])
+    say(
+        f"Start-up and {first.step} steps took {first.timestamp / 1000 - started:.0f} s. "
+        f"Then {waiting:.1%} of the time was spent waiting for data."
+    )
+    return statistics.median(own.value for own in rates)

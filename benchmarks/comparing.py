@@ -1,0 +1,62 @@
+"""Timing our side and its baselines in turn, and judging the ratios."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+
+from rec_spark.terminal import table_text
+
+
+@dataclass(frozen=True)
+class Comparison:
+    work: str
+    baseline: str
+    ours: float
+    theirs: float
+    """Both are rows a second."""
+    target: float
+    """The least ratio of ours to theirs."""
+
+    @property
+    def is_met(self) -> bool:
+        return self.ours >= self.target * self.theirs
+
+
+def in_turn(sides: Mapping[str, Callable[[], float]], *, rounds: int) -> dict[str, float]:
+    """Each side's median. They take turns, so that a slow spell of the machine falls on all."""
+    results = [{name: measure() for name, measure in sides.items()} for _ in range(rounds)]
+    return {name: statistics.median(own[name] for own in results) for name in sides}
+
+
+def rate(rows: int, work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return rows / (time.perf_counter() - started)
+
+
+def steady_rate(rows: int, step: Callable[[], object], *, seconds: float = 4) -> float:
+    """The median over repeated steps of `rows` rows, after one to warm up."""
+    step()
+    deadline, rates = time.perf_counter() + seconds, [rate(rows, step)]
+    while time.perf_counter() < deadline:
+        rates.append(rate(rows, step))
+    return statistics.median(rates)
+
+
+def verdicts(comparisons: Iterable[Comparison]) -> str:
+    return table_text(
+        ("work", "baseline", "ours, rows/s", "its rows/s", "ratio", "target", ""),
+        (
+            (
+                own.work,
+                own.baseline,
+                round(own.ours),
+                round(own.theirs),
+                f"{own.ours / own.theirs:.2f}",
+                f"{own.target:.2f}",
+                "met" if own.is_met else "MISSED",
+            )
+            for own in comparisons
+        ),
+    )

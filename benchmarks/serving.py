@@ -1,0 +1,61 @@
+"""Scoring on Spark and one request, against what neither can avoid."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import mlflow
+import torch
+
+from benchmarks.bench import Bench, prepared_of
+from benchmarks.comparing import Comparison, in_turn, rate, steady_rate
+from rec_spark.serving.runtime import Runtime
+from rec_spark.stages.manifests import Ingested
+from rec_spark.synthetic.criteo import criteo_rows
+from rec_spark.terminal import say
+
+_NOTHING = """
+import mlflow
+
+class Nothing(mlflow.pyfunc.PythonModel):
+    def predict(self, context, model_input, params=None):
+        return [0.0]
+
+mlflow.models.set_model(Nothing())
+"""
+
+
+def serving(bench: Bench) -> Iterator[Comparison]:
+    context, _ = prepared_of(bench.criteo)
+    bench.criteo.train()
+    model = mlflow.pyfunc.load_model(bench.criteo.register().model_uri, model_config={"device": bench.device})
+    network, size = model.unwrap_python_model().predictor.network, Runtime.batch_size
+
+    raw, rows = context.resolved(context.result_of(Ingested).sources["train"].table), min(bench.rows, 2_000_000)
+    source, output = str(bench.folder / "to_score"), bench.folder / "scores"
+    raw.read(context.spark).limit(rows).repartition(4).write.format("delta").mode("overwrite").save(source)
+    few = context.spark.read.format("delta").load(source).sample(0.001, seed=0)
+    say(f"Start-up took {1 / rate(1, lambda: bench.criteo.score(few, output, device=bench.device)):.0f} s.")
+    ready = {name: torch.randn(size, table.width, device=bench.device) for name, table in network.tables.items()}
+    numeric = torch.randn(size, len(network.numeric_features), device=bench.device)
+    forward = torch.inference_mode()(lambda: network(ready, numeric).cpu())
+    sides = {
+        "ours": partial(rate, rows, lambda: bench.criteo.score(source, output, device=bench.device)),
+        "limit": partial(steady_rate, size, forward),
+    }
+    rates = in_turn(sides, rounds=bench.rounds)
+    yield Comparison("score on Spark", "the dense layers' forward pass", rates["ours"], rates["limit"], 0.6)
+
+    (bench.folder / "nothing.py").write_text(_NOTHING)
+    logged = mlflow.pyfunc.log_model(
+        name="nothing",
+        python_model=str(bench.folder / "nothing.py"),
+        signature=model.metadata.signature,
+        pip_requirements=[],
+    )
+    nothing, request = mlflow.pyfunc.load_model(logged.model_uri), criteo_rows(1).drop_columns("label").to_pydict()
+    sides = {
+        name: partial(steady_rate, 1, partial(own.predict, request), seconds=1)
+        for name, own in (("ours", model), ("nothing", nothing))
+    }
+    rates = in_turn(sides, rounds=3 * bench.rounds)
+    yield Comparison("predict on one row", "a pyfunc that does nothing", rates["ours"], rates["nothing"], 1 / 3)

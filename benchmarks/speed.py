@@ -1,0 +1,37 @@
+"""Every comparison of speed. It exits with 1 if a target is missed."""
+
+import tempfile
+from pathlib import Path
+
+import typer
+
+from benchmarks.bench import Bench
+from benchmarks.comparing import Comparison, verdicts
+from benchmarks.preparing import prepare
+from benchmarks.reading import readers
+from benchmarks.serving import serving
+from benchmarks.training import two_tower, wide_deep
+
+GROUPS = {group.__name__: group for group in (prepare, readers, wide_deep, two_tower, serving)}
+
+
+def main(
+    only: list[str] | None = None,
+    rows: int = 5_000_000,
+    rounds: int = 3,
+    device: str = "cpu",
+    folder: Path | None = None,
+) -> None:
+    """`only` names groups: prepare, readers, wide_deep, two_tower or serving. A `folder` keeps the data."""
+    comparisons: list[Comparison] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        bench = Bench((folder or Path(scratch)).absolute(), rows, rounds, device)
+        bench.folder.mkdir(exist_ok=True)
+        for name in only or GROUPS:
+            comparisons += GROUPS[name](bench)
+            print(verdicts(comparisons), flush=True)
+    raise typer.Exit(not all(own.is_met for own in comparisons))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,136 @@
+# The nightly job, as scheduled wheel tasks: `databricks bundle deploy`. It has not been run on Databricks.
+# A stage checks that the one before it had the same settings, so each task repeats them.
+bundle:
+  name: rec_spark
+
+variables:
+  catalog: {default: main}
+  schema: {default: default}
+  volume: {description: It holds the sources and the workspace., default: "/Volumes/${var.catalog}/${var.schema}/rec_spark"}
+  cpu_runtime: {default: 17.3.x-cpu-ml-scala2.13}
+  gpu_runtime: {default: 17.3.x-gpu-ml-scala2.13}
+  cpu_node: {default: i3.2xlarge}
+  gpu_node: {default: g5.12xlarge}
+
+artifacts:
+  rec_spark:
+    type: whl
+    path: .
+    build: python3 -m pip wheel --no-deps --wheel-dir dist .
+
+resources:
+  jobs:
+    nightly:
+      name: rec_spark nightly
+      schedule: {quartz_cron_expression: 0 0 3 * * ?, timezone_id: UTC}
+      max_concurrent_runs: 1
+      parameters:
+        - {name: as_of, default: ""}  # a day, for a backfill
+      job_clusters:
+        - job_cluster_key: cpus
+          new_cluster:
+            spark_version: ${var.cpu_runtime}
+            node_type_id: ${var.cpu_node}
+            data_security_mode: SINGLE_USER
+            num_workers: 4
+        - job_cluster_key: gpus
+          new_cluster:
+            spark_version: ${var.gpu_runtime}
+            node_type_id: ${var.gpu_node}
+            data_security_mode: SINGLE_USER
+            # One rank for each of the workers' GPUs. Ranks start together, so the cluster must not autoscale.
+            num_workers: 2
+            spark_conf: {spark.task.resource.gpu.amount: "1"}
+      tasks:
+        - task_key: ingest
+          job_cluster_key: cpus
+          libraries: [{whl: dist/*.whl}]
+          python_wheel_task:
+            package_name: rec_spark
+            entry_point: task
+            parameters:
+              - ingest
+              - ${workspace.file_path}/conf/nightly.yaml
+              - --as-of={{job.parameters.as_of}}
+              - --set=workspace=${var.volume}
+              - --set=data.source=${var.volume}/ratings
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+        - task_key: prepare
+          depends_on: [{task_key: ingest}]
+          job_cluster_key: cpus
+          libraries: [{whl: dist/*.whl}]
+          python_wheel_task:
+            package_name: rec_spark
+            entry_point: task
+            parameters:
+              - prepare
+              - ${workspace.file_path}/conf/nightly.yaml
+              - --as-of={{job.parameters.as_of}}
+              - --set=workspace=${var.volume}
+              - --set=data.source=${var.volume}/ratings
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+        - task_key: train
+          depends_on: [{task_key: prepare}]
+          job_cluster_key: gpus
+          libraries: [{whl: dist/*.whl}]
+          python_wheel_task:
+            package_name: rec_spark
+            entry_point: task
+            parameters:
+              - train
+              - ${workspace.file_path}/conf/nightly.yaml
+              - --as-of={{job.parameters.as_of}}
+              - --set=workspace=${var.volume}
+              - --set=data.source=${var.volume}/ratings
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+        - task_key: evaluate
+          depends_on: [{task_key: train}]
+          job_cluster_key: cpus
+          libraries: [{whl: dist/*.whl}]
+          python_wheel_task:
+            package_name: rec_spark
+            entry_point: task
+            parameters:
+              - evaluate
+              - ${workspace.file_path}/conf/nightly.yaml
+              - --as-of={{job.parameters.as_of}}
+              - --set=workspace=${var.volume}
+              - --set=data.source=${var.volume}/ratings
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+        - task_key: register
+          depends_on: [{task_key: evaluate}]
+          job_cluster_key: cpus
+          libraries: [{whl: dist/*.whl}]
+          python_wheel_task:
+            package_name: rec_spark
+            entry_point: task
+            parameters:
+              - register
+              - ${workspace.file_path}/conf/nightly.yaml
+              - --as-of={{job.parameters.as_of}}
+              - --set=workspace=${var.volume}
+              - --set=data.source=${var.volume}/ratings
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+        - task_key: clean
+          depends_on: [{task_key: register}]
+          job_cluster_key: cpus
+          libraries: [{whl: dist/*.whl}]
+          python_wheel_task:
+            package_name: rec_spark
+            entry_point: task
+            parameters:
+              - clean
+              - ${workspace.file_path}/conf/nightly.yaml
+              - --set=workspace=${var.volume}
+              - --set=data.source=${var.volume}/ratings
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+
+targets:
+  production:
+    default: true

@@ -1,0 +1,27 @@
+"""Short reviews."""
+
+import numpy as np
+import pandas as pd
+
+_VERDICTS = {
+    "good": ("great", "lovely", "superb"),
+    "fair": ("average", "plain", "passable"),
+    "bad": ("awful", "dull", "poor"),
+}
+_FILLERS = ("the", "film", "book", "plot", "was", "rather", "very", "and", "i", "found", "it")
+WORDS = (*_FILLERS, *(word for words in _VERDICTS.values() for word in words))
+
+
+def generate_reviews(rows: int, *, seed: int = 0) -> pd.DataFrame:
+    """One word of each `sentence` tells its `label`."""
+    generator = np.random.default_rng(seed)
+    labels = generator.choice(list(_VERDICTS), rows)
+    sentences = [
+        " ".join(
+            generator.permutation(
+                [generator.choice(_VERDICTS[label]), *generator.choice(_FILLERS, generator.integers(2, 9))]
+            )
+        )
+        for label in labels
+    ]
+    return pd.DataFrame({"sentence": sentences, "label": labels})

@@ -1,0 +1,21 @@
+"""`rec-spark run`, which gets `kill -9` in one stage: after its outputs are written, and before its manifest is."""
+
+import os
+import signal
+import sys
+
+from rec_spark import Pipeline
+from rec_spark.stages import train
+from rec_spark.stages.context import Context
+from tests.ranks import launch_here
+
+
+def record_or_die(context, manifest, record=Context.record):
+    if sys.argv[2] == manifest.STAGE:
+        os.kill(os.getpid(), signal.SIGKILL)
+    return record(context, manifest)
+
+
+if __name__ == "__main__":
+    Context.record, train.launch = record_or_die, launch_here
+    Pipeline.from_yaml(sys.argv[1]).run()

@@ -1,0 +1,204 @@
+"""One pipeline, night after night."""
+
+import json
+from types import SimpleNamespace
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from sklearn.metrics import log_loss
+
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.features.encoder import Encoder
+from rec_spark.stages import locking
+from rec_spark.stages.context import Context
+from rec_spark.stages.manifests import Ingested, Prepared
+from rec_spark.stages.rows import split_rows
+from rec_spark.synthetic.ratings import generate_ratings
+from tests.ranks import launch_here
+
+DAY, NEW_YEAR = 86_400, 1_704_067_200
+
+
+def nightly(folder, **overrides):
+    places = {
+        "workspace": str(folder),
+        "data.source": str(folder / "in"),
+        "data.joins": [{"source": str(folder / "movies.csv"), "key": "movieId"}],
+    }
+    small = {
+        "split": {},
+        "data.window": "3d",
+        "train.batch_size": 256,
+        "train.epochs": 4,
+        "mlflow.gate.min_delta": -0.02,
+    }
+    features = {"features.numeric": ["year"], "model.candidate": ["movieId", "genres", "year"]}
+    return Pipeline.from_yaml("conf/nightly.yaml", overrides=places | small | features | overrides)
+
+
+@pytest.fixture(scope="module")
+def nights(spark, tmp_path_factory):
+    """Three nights that each bring new users and items, then one whose labels are shuffled."""
+    folder, played = tmp_path_factory.mktemp("nightly"), []
+    (folder / "in").mkdir()
+    movies = pd.DataFrame({"movieId": range(2, 61), "genres": ["a|b", "c"] * 29 + ["a"], "year": range(1952, 2011)})
+    movies.to_csv(folder / "movies.csv", index=False)
+    ratings = generate_ratings(24_000, users=90, items=60)
+    for night in range(4):
+        rows = ratings[night::4].query(f"userId <= {50 + 20 * night} and movieId <= {40 + 10 * night}")
+        rows = rows.assign(timestamp=NEW_YEAR + night * DAY + np.arange(len(rows)))
+        if night == 3:
+            rows["rating"] = np.random.default_rng(0).permutation(rows.rating)
+        rows.to_csv(folder / f"in/{night}.csv", index=False)
+        pipeline = nightly(folder, **{"data.window": "12h"} if night == 3 else {})
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("rec_spark.stages.train.launch", launch_here)
+            result = pipeline.run()
+        context = Context(pipeline.config)
+        ingested, prepared = context.last(Ingested), context.last(Prepared)
+        validation = split_rows(context, context.config, ingested).part("validation").toPandas() if night == 1 else None
+        played.append(
+            SimpleNamespace(result=result, rows=rows, ingested=ingested, prepared=prepared, validation=validation)
+        )
+    return SimpleNamespace(
+        played=played, folder=folder, client=mlflow.MlflowClient(result.tracking_uri), context=context
+    )
+
+
+def test_indices_and_scaling_stay_put_while_the_tables_grow(nights):
+    encoders = [Encoder(nights.context.path(night.prepared.features)) for night in nights.played[:3]]
+    ids = {
+        "userId": pa.array(range(1, 91)),
+        "movieId": pa.array(range(1, 91)),
+        "genres": pa.nulls(90),
+        "year": pa.array([1990] * 90),
+    }
+
+    first, second, third = (encoder.encode(ids) for encoder in encoders)
+
+    for name, sizes in (("ids0", (50, 70, 90)), ("ids1", (40, 50, 60))):
+        for encoded, size in zip((first, second, third), sizes, strict=True):
+            assert sorted(encoded[name][:size]) == list(range(2, size + 2))
+            assert encoded[name][:size].tolist() == third[name][:size].tolist()
+    assert first["number0"][0] == third["number0"][0]
+
+
+def test_the_warm_start_begins_at_the_champions_scores(nights):
+    first, second = nights.played[:2]
+    rows = second.validation
+    nights.context.tracking.make_default()
+
+    scores = mlflow.pyfunc.load_model(first.result.model_uri).predict(rows[["userId", "movieId", "genres", "year"]])
+
+    logged = {
+        own.step: own.value for own in nights.client.get_metric_history(second.result.run_id, "validation/log_loss")
+    }
+    assert logged[0] == pytest.approx(log_loss(rows.rating >= 3.5, scores), abs=1e-5)
+    assert min(logged.values()) < logged[0]
+
+
+def test_a_night_with_shuffled_labels_is_not_promoted_and_the_old_version_serves(nights):
+    summary = json.loads((nights.folder / "nightly/summary.json").read_text())
+
+    scored = nightly(nights.folder).score(pd.DataFrame({"userId": [1, 1], "movieId": [2, 1]}))
+
+    assert [night.result.promoted for night in nights.played] == [True, True, True, False]
+    assert (summary["promoted"], summary["model_uri"]) == (False, "models:/nightly/4")
+    assert (list(scored), set(scored.model_version)) == (["userId", "movieId", "score", "model_version"], {"3"})
+    joined = {"userId": [1, 1], "movieId": [2, 1], "genres": ["a|b", None], "year": [1952, None]}
+    expected = mlflow.pyfunc.load_model("models:/nightly@champion").predict(joined)
+    assert scored.sort_values("movieId", ascending=False).score.tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_each_file_is_read_once_and_unmatched_rows_are_counted_and_kept(spark, nights):
+    sizes, third = np.cumsum([len(night.rows) for night in nights.played]), nights.played[2]
+    history = spark.sql(f"DESCRIBE HISTORY delta.`{nights.folder}/nightly/tables/raw`").orderBy("version").collect()
+
+    assert [int(own.operationMetrics["numOutputRows"]) for own in history] == [
+        len(night.rows) for night in nights.played
+    ]
+    assert sum(third.prepared.rows.values()) == sizes[2]
+    assert list(third.result.unmatched.values()) == [
+        sum((night.rows.movieId == 1).sum() for night in nights.played[:3])
+    ]
+
+
+def test_a_version_records_where_it_came_from_and_a_run_its_drift(nights):
+    second, third = nights.played[1:3]
+    version = nights.client.get_model_version("nightly", "3")
+
+    assert (version.tags["started_from"], json.loads(version.tags["delta_versions"])["train"]) == ("2", 2)
+    assert mlflow.models.Model.load(version.source).metadata["rec_spark"]["config"]["data"]["window"] == "3d"
+    shares = [next(own.null_share for own in night.prepared.report if own.name == "year") for night in (second, third)]
+    assert third.result.drift["year"]["null_share"] == pytest.approx(shares[1] - shares[0]) != 0
+
+
+def test_an_output_replaces_one_partition_and_promote_rolls_back(spark, nights, tmp_path):
+    pipeline, output = nightly(nights.folder), tmp_path / "scores"
+    rows = spark.createDataFrame([(1, 2, "a", 1990)], "userId long, movieId long, genres string, year long")
+
+    for day, version in (("it's monday", 3), ("tuesday", 2), ("it's monday", 1)):
+        pipeline.promote(version)
+        pipeline.score(rows, output, partition=f"day={day}")
+    pipeline.promote(3)
+
+    written = spark.read.format("delta").load(str(output)).select("day", "model_version").collect()
+    assert sorted(map(tuple, written)) == [("it's monday", "1"), ("tuesday", "2")]
+
+
+def test_a_changed_architecture_is_refused_with_the_difference(nights):
+    pipeline = nightly(nights.folder, **{"data.window": "12h", "model.dim": 64})
+
+    with pytest.raises(RecSparkError, match=r"model\.dim was 32, and is 64"):
+        pipeline.run()
+
+
+def test_a_challenger_that_learns_but_is_not_better_by_min_delta_is_not_promoted(nights, in_process):
+    result = nightly(nights.folder, **{"data.window": "30d", "mlflow.gate.min_delta": 0.2, "train.epochs": 1}).run()
+
+    assert not result.promoted
+    assert "that of version 3 is 0." in result.reason
+
+
+def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, in_process):
+    pipeline = nightly(nights.folder, **{"data.as_of": "2024-01-02", "mlflow.gate": None, "train.epochs": 1})
+
+    result = pipeline.run()
+
+    prepared = Context(pipeline.config).last(Prepared)
+    assert (sum(prepared.rows.values()), prepared.parent) == (sum(len(night.rows) for night in nights.played[:2]), None)
+    assert (result.promoted, nights.context.tracking.aliases()) == (False, {"champion": "3"})
+
+
+def test_clean_frees_old_runs_and_keeps_what_the_alias_and_the_last_run_need(spark, nights):
+    pipeline, folder = nightly(nights.folder), nights.folder / "nightly"
+    last = json.loads((folder / "train.json").read_text())["fits"]["model"]["run"]
+
+    pipeline.clean(keep=1)
+
+    kept = {json.loads(path.read_text())["mlflow_run"]: path for path in (folder / "attempts").iterdir()}
+    assert nights.played[2].result.run_id in kept
+    assert (len(kept), len(list((folder / "runs").iterdir())), (folder / last).exists()) == (2, 2, True)
+    champions = nights.context.resolved(nights.played[2].prepared.table).read(spark)
+    assert len(champions.collect()) == sum(nights.played[2].prepared.rows.values())
+
+
+def test_a_second_run_is_refused_while_the_first_is_at_work(tmp_path):
+    with locking.exclusive(str(tmp_path / "nightly")), pytest.raises(RecSparkError, match="Another run is at work"):
+        nightly(tmp_path).run()
+
+
+def test_on_an_object_store_a_live_lease_refuses_and_a_dead_one_is_taken_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(locking, "SECONDS_PER_BEAT", 0.2)
+    (tmp_path / "leases").mkdir()
+    (tmp_path / "leases/killed").write_text("its last beat")
+
+    with locking.leased(str(tmp_path)):
+        assert "killed" not in [path.name for path in (tmp_path / "leases").iterdir()]
+        with pytest.raises(RecSparkError, match="Another run is at work"), locking.leased(str(tmp_path)):
+            pass
+
+    assert not list((tmp_path / "leases").iterdir())

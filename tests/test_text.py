@@ -1,0 +1,119 @@
+"""Text classifiers, from tokens to the registry."""
+
+import shutil
+from types import SimpleNamespace
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+import transformers
+from sklearn import metrics as theirs
+
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.config.text import TextOptions
+from rec_spark.synthetic.reviews import generate_reviews
+from rec_spark.text.metrics import ClassMetrics
+from rec_spark.text.pretrained import write_spec
+from rec_spark.text.tokens import Tokenizer, padded
+from tests.tiny_bert import write_tiny_bert
+
+ODD = ["", None, "great " * 5000, "=ünknown"]
+
+
+@pytest.mark.parametrize("classes", [2, 4])
+def test_the_metrics_equal_scikit_learns(classes):
+    generator = np.random.default_rng(classes)
+    labels = generator.integers(classes, size=200)
+    chances = (generator.dirichlet(np.ones(classes), 200) + 0.2 * np.eye(classes)[labels]) / 1.2
+    metrics, predicted = ClassMetrics(classes), chances.argmax(axis=1)
+    totals = np.zeros(metrics.size)
+
+    for rows in (slice(0, 50), slice(50, 50), slice(50, 200)):
+        metrics.add(totals, np.log(chances[rows]), labels[rows])
+
+    assert metrics.summarize(totals) == pytest.approx(
+        {
+            "mcc": theirs.matthews_corrcoef(labels, predicted),
+            "accuracy": theirs.accuracy_score(labels, predicted),
+            "f1": theirs.f1_score(labels, predicted, average="binary" if classes == 2 else "macro"),
+            "log_loss": theirs.log_loss(labels, chances),
+        }
+    )
+
+
+def spec_of(pretrained, folder, columns=("a",)):
+    options = TextOptions(type="text_classifier", pretrained=str(pretrained))
+    write_spec(options, columns, (0, 1), folder=str(folder / "features"), cache=str(folder / "cache"))
+    return Tokenizer(str(folder / "features"))
+
+
+@pytest.mark.core
+def test_pairs_are_tokenized_cut_and_padded_as_transformers_does_it(tmp_path):
+    tokenizer = spec_of(write_tiny_bert(tmp_path / "bert"), tmp_path, ("a", "b"))
+    first, second = ["the film was great", "dull " * 99, "it"], ["i found it poor", "very plain", "was"]
+
+    ours = padded(tokenizer.spec, *tokenizer.encode({"a": pa.array(first), "b": pa.array(second)}))
+
+    reference = transformers.AutoTokenizer.from_pretrained(tmp_path / "bert")
+    expected = reference(first, second, padding=True, truncation=True, max_length=24)
+    assert {name: own.tolist() for name, own in ours.items()} == dict(expected)
+
+
+def test_pickled_weights_and_a_folder_with_no_model_are_refused(tmp_path):
+    folder = write_tiny_bert(tmp_path / "bert")
+    shutil.move(f"{folder}/model.safetensors", f"{folder}/pytorch_model.bin")
+
+    with pytest.raises(RecSparkError, match="Weights that are pickled are never loaded"):
+        spec_of(folder, tmp_path)
+    with pytest.raises(RecSparkError, match="which is no folder or Hub model that loads"):
+        spec_of(tmp_path, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def reviews(spark, tmp_path_factory):
+    """The example config with a tiny network, on two real ranks."""
+    folder = tmp_path_factory.mktemp("reviews")
+    train, validation = generate_reviews(901), generate_reviews(120, seed=1)
+    train.loc[: len(ODD) - 1, "sentence"] = ODD
+    validation.loc[:19, "label"] = "fair"
+    overrides = {
+        "workspace": str(folder),
+        "data": {"source": str(folder / "train.csv"), "validation": str(folder / "validation.csv")},
+        "split.fractions": [1, 0, 0],
+        "model.pretrained": write_tiny_bert(folder / "bert"),
+        "train": {"processes": 2, "epochs": 4, "learning_rate": 0.01, "batch_size": 16, "keep": 2},
+    }
+    train.to_csv(folder / "train.csv", index=False)
+    validation.to_csv(folder / "validation.csv", index=False)
+    pipeline = Pipeline.from_yaml("conf/text.yaml", overrides=overrides)
+    result = pipeline.run()
+    for pretrained in ("bert", "_downloads"):
+        shutil.rmtree(folder / pretrained)
+    return SimpleNamespace(pipeline=pipeline, result=result, validation=validation, folder=folder)
+
+
+@pytest.mark.slow
+def test_score_reproduces_the_figure_that_training_logged(reviews):
+    scored = reviews.pipeline.score(reviews.folder / "validation.csv").toPandas()
+
+    logged = mlflow.MlflowClient(reviews.result.tracking_uri).get_metric_history(
+        reviews.result.run_id, "validation/mcc"
+    )
+    found = theirs.matthews_corrcoef(scored.label, scored.prediction)
+    assert found == pytest.approx(max(own.value for own in logged)) == reviews.result.metrics["mcc"]
+    assert 0.75 < found < 1
+
+
+@pytest.mark.slow
+def test_the_registered_model_needs_no_pretrained_files_and_takes_empty_null_and_long_texts(reviews):
+    model, texts = mlflow.pyfunc.load_model(reviews.result.model_uri), ["the plot was awful", "superb book", *ODD]
+
+    answered = model.predict({"sentence": texts})
+
+    assert answered.prediction[:2].tolist() == ["bad", "good"]
+    assert answered.score.between(1 / 3, 1).all()
+    on_spark = reviews.pipeline.score(pd.DataFrame({"sentence": texts}), batch_size=1)
+    pd.testing.assert_frame_equal(on_spark[["prediction", "score"]], answered, atol=1e-5)
+    assert model.predict({"sentence": []}).empty

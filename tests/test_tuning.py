@@ -1,0 +1,79 @@
+"""Hyperparameter search."""
+
+import json
+
+import mlflow
+import pytest
+import yaml
+
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.stages import train
+from rec_spark.synthetic.ratings import generate_ratings
+from tests.configs import ratings_config
+from tests.ranks import launch_here
+
+RATINGS = generate_ratings(4000, users=40, items=40)
+
+
+def study_of(folder, choices, **settings):
+    tune = {"trials": len(choices), "space": {"train.embedding_learning_rate": choices}}
+    return Pipeline(
+        ratings_config(folder, tune=tune, train={"batch_size": 256, "epochs": 2} | settings), source=RATINGS
+    )
+
+
+def trials_of(folder):
+    (path,) = (folder / "work/movies/studies").glob("*.json")
+    return json.loads(path.read_text())["trials"]
+
+
+def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark, tmp_path, monkeypatch):
+    launched = []
+
+    def launch(run, *arguments, **options):
+        launched.append(run)
+        if len(launched) == 3:
+            raise KeyboardInterrupt
+        return launch_here(run, *arguments, **options)
+
+    monkeypatch.setattr(train, "launch", launch)
+    pipeline = study_of(tmp_path, [1e-6, 1e38, 0.1])
+
+    with pytest.raises(KeyboardInterrupt):
+        pipeline.tune()
+    result = pipeline.tune()
+
+    trials = trials_of(tmp_path)
+    assert [trial["state"] for trial in trials] == ["COMPLETE", "FAIL", "COMPLETE"]
+    assert (len(launched), launched[2]) == (4, launched[3])
+    assert len(list((tmp_path / "work/movies/features").iterdir())) == 1
+    best = yaml.safe_load((tmp_path / "work/movies/best.yaml").read_text())
+    assert Pipeline(best).config.train.embedding_learning_rate == 0.1
+    run = mlflow.MlflowClient(result.tracking_uri).get_run(result.run_id)
+    assert run.data.params["train.embedding_learning_rate"] == "0.1"
+    assert mlflow.MlflowClient(result.tracking_uri).get_run(run.data.tags["mlflow.parentRunId"]).info.run_name == "tune"
+
+
+@pytest.mark.slow
+def test_trials_run_on_two_real_ranks_and_a_weak_one_is_pruned(spark, tmp_path):
+    pipeline = study_of(tmp_path, [0.1, 0.05, 1e-6], processes=2, epochs=60, learning_rate=1e-5, patience=None)
+
+    pipeline.tune()
+
+    first, second, weak = trials_of(tmp_path)
+    assert [trial["state"] for trial in (first, second, weak)] == ["COMPLETE", "COMPLETE", "PRUNED"]
+    assert len(weak["curve"]) < len(first["curve"]) == 60
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({}, "tune.space is empty"),
+        ({"split.seed": [1, 2]}, "cannot be searched"),
+        ({"train.learning_rat": [0.1]}, "Did you mean 'learning_rate'"),
+        ({"model.dim": {"low": 6, "high": 64}}, "multiple of 4"),
+    ],
+)
+def test_a_space_that_cannot_work_is_refused_before_any_data_is_read(tmp_path, space, message):
+    with pytest.raises(RecSparkError, match=message):
+        Pipeline(ratings_config(tmp_path, "missing.csv", tune={"space": space})).tune()
