@@ -24,7 +24,7 @@ def prepare(bench: Bench) -> Iterator[Comparison]:
             bench.folder / script.removesuffix(".py"),
             *files,
         ]
-        return bench.rows / float(subprocess.check_output(command).splitlines()[-1])
+        return bench.rows / float(subprocess.check_output(list(map(str, command))).splitlines()[-1])
 
     ours = rate(bench.rows, lambda: bench.criteo.prepare(force=True))
     yield Comparison("prepare", "NVTabular on the CPU", ours, peer(".venv-peers/nvtabular", "with_nvtabular.py"), 2)

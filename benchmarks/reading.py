@@ -1,6 +1,6 @@
 """Shuffled batches, ready for the device, against the readers' own loaders."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import pyarrow.parquet as pq
@@ -44,7 +44,7 @@ def readers(bench: Bench) -> Iterator[Comparison]:
         for group in job.training_rows:
             pq.ParquetFile(group.file).read_row_group(group.number)
 
-    sides = {
+    sides: dict[str, Callable[[], object]] = {
         "petastorm": partial(ours, "petastorm"),
         "loader": petastorms_loader,
         "arrow": partial(ours, "arrow"),

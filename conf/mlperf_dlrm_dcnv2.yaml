@@ -38,6 +38,7 @@ features:
 model:
   type: dcn
   dim: 128
+  biases: false
   bottom_layers: [512, 256]
   cross_layers: 3
   cross_rank: 512

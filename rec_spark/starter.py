@@ -104,7 +104,7 @@ def _sections(rows: pd.DataFrame) -> Sections:
     if not label and not (user and item):
         raise RecSparkError(
             f"None of {listing(rows.columns)} reads as a label, or as a user and an item. Name the columns "
-            "with such as --set 'data.columns=[userId, itemId, rating]', and add --set data.header=true if the file has a header."
+            "with such as --set 'data.columns=[userId, itemId, rating]', and if it has a header --set data.header=true."
         )
 
     sections: Sections = {}

@@ -105,7 +105,9 @@ def test_our_network_equals_torchrecs_given_the_same_weights(model):
     names = ["user", "item", "tiny"]
     features = FittedFeatures(ids=FEATURES.ids[:3], numeric=FEATURE_SETS["only numbers"].numeric)
     crosses = {"cross_layers": 2, "cross_rank": 5} if model == "dcn" else {}
-    ours = build_network({"type": model, "dim": 8, "bottom_layers": [6], "layers": [7, 5], **crosses}, features)
+    ours = build_network(
+        {"type": model, "dim": 8, "bottom_layers": [6], "layers": [7, 5], "biases": False, **crosses}, features
+    )
     bags = EmbeddingBagCollection([EmbeddingBagConfig(50, 8, name=name, feature_names=[name]) for name in names])
     theirs = DLRM(bags, 2, [6, 8], [7, 5, 1]) if model == "dlrm" else DLRM_DCN(bags, 2, [6, 8], [7, 5, 1], 2, 5)
     pairs = [

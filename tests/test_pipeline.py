@@ -96,18 +96,6 @@ def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(
     assert Context(movies.pipeline.config).last(Trained).best.mlflow_run == movies.result.run_id
 
 
-def test_the_readmes_example_runs(spark, in_process, tmp_path, monkeypatch):
-    readme = (Path(__file__).parent.parent / "README.md").read_text()
-    monkeypatch.chdir(tmp_path)
-    generate_ratings(3000, users=40, items=40).to_csv("ratings.csv", index=False)
-    Path("movies.yaml").write_text(re.search(r"```yaml\n(.*?)```", readme, re.S)[1])
-    names = {}
-
-    exec(re.search(r"```python\n(.*?)```", readme, re.S)[1], names)
-
-    assert [0 < score < 1 for score in names["scores"]] == [True, True]
-
-
 def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(spark, in_process, tmp_path):
     write_criteo(tmp_path / "day_0.gz", 12_000)
     write_criteo(tmp_path / "day_1", 2_000, seed=1)

@@ -44,7 +44,7 @@ def runs(tmp_path_factory):
             **PLAIN_SGD,
         )
         for loss in LOSSES:
-            model = {"type": "dlrm", "dim": 8, "layers": [16], "loss": loss}
+            model = {"type": "dlrm", "dim": 8, "layers": [16], "loss": loss, "biases": False}
             settings = {"sharding": sharding, "embedding_learning_rate": 1, **PLAIN_SGD}
             make_job(folder / f"step-{sharding}-{loss}", model=model, list_length=4, **settings)
     make_job(folder / "fit-defaults")

@@ -49,6 +49,11 @@ FORMS = {
     "a title and empty rows": ("a.csv", "Ratings, 2024\n\n" + CLEAN.replace("4.5\n", "4.5\n\n,,\n") + "\n", {}),
     "no header": ("a.csv", "\ufeff" + CLEAN.partition("\n")[2], {"columns": ["userId", "movieId", "rating"]}),
     "line breaks in quotes": ("a.csv", CLEAN.replace("\n", ',"a ""b"",\nc"\n').replace('"a ""b"",\nc"', "note", 1), {}),
+    "dots and accents in another header": (
+        "a.csv",
+        CLEAN.replace("\n", ",x\n").replace(",x", ",Année.de sortie", 1),
+        {},
+    ),
     "cp1252": ("a.csv", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "utf-16": ("a.csv", CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
     "gzip": ("a.csv.gz", gzip.compress(CLEAN.encode()), {}),
@@ -194,3 +199,15 @@ def test_times_are_read_in_every_spelling_that_has_one_meaning(spark):
     assert "its day or its month first; set data.time_format" in ambiguous[1]
     assert ambiguous[2] == datetime(2024, 2, 1, tzinfo=UTC).timestamp()
     assert bad[1] == "at 'soon' is not a time; set data.time_format"
+
+
+def test_a_field_past_the_limit_is_rejected_and_a_long_one_within_it_is_read(spark, tmp_path):
+    lines = [f"{size},{'x' * size},1\n" for size in (1, 200_000, 10_000_001)]
+
+    reading = reading_of(tmp_path, write(tmp_path / "a.csv", "userId,movieId,rating\n" + "".join(lines)))
+
+    assert (reading.audit.rejected, reading.audit.example) == (
+        1,
+        "a field has more than the limit of 10,000,000 characters",
+    )
+    assert [len(row.movieId) for row in reading.readable.collect()] == [1, 200_000]

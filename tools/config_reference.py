@@ -1,6 +1,5 @@
 """Prints docs/config.md, from the docstrings of the config's sections."""
 
-from collections.abc import Collection
 from typing import Literal, get_args, get_origin
 
 import yaml
@@ -48,13 +47,13 @@ _SECTIONS: list[tuple[str, type[Section], type[Section] | None]] = [
 def reference() -> str:
     parts = [_INTRODUCTION]
     for heading, section, listed in _SECTIONS:
-        known = listed.model_fields if listed else {}
-        skipped = [key for key, own in known.items() if own.default == section.model_fields[key].default]
-        parts += [f"## {heading}\n", f"{_line(section.__doc__)}\n", _table(section, skipped)]
+        parts += [f"## {heading}\n", f"{_line(section.__doc__)}\n", _table(section, listed)]
     return "\n".join(parts)
 
 
-def _table(section: type[Section], skipped: Collection[str]) -> str:
+def _table(section: type[Section], listed: type[Section] | None) -> str:
+    known = listed.model_fields if listed else {}
+    skipped = [key for key, own in known.items() if own.default == section.model_fields[key].default]
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
     for key, field in section.model_fields.items():
         if key in skipped or isinstance(field.default, Section):
@@ -66,7 +65,7 @@ def _table(section: type[Section], skipped: Collection[str]) -> str:
             if get_origin(kind) is Literal
             for own in get_args(kind)
         ]
-        meaning = _line(field.description) + (
+        meaning = _line(field.description or known.get(key, field).description) + (
             f" Choices: {', '.join(f'`{own}`' for own in choices)}." if len(choices) > 2 else ""
         )
         cells = (f"`{key}`", "required" if field.is_required() else shown, meaning.strip())

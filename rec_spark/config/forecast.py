@@ -83,9 +83,10 @@ class Series(Section):
 
 
 class Forecaster(Section):
-    """`nhits` or `lstm`, from neuralforecast."""
+    """One of neuralforecast's networks."""
 
     type: Literal["nhits", "lstm"]
+    """`nhits` or `lstm`."""
     input_size: PositiveInt | None = None
     """The past steps that the model sees. By default 7 horizons for NHITS and 2 for LSTM, and at least two seasons."""
     width: PositiveInt | None = None

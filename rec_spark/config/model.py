@@ -104,6 +104,9 @@ class DlrmOptions(ModelOptions):
 
     bottom_layers: Layers = (64,)
     """The hidden layers of the MLP that takes the numeric features to the width `dim`."""
+    biases: bool = True
+    """Add a learned number for each id to the score. The published networks have none, and learn an id's own effect
+    more slowly."""
 
 
 class DcnOptions(DlrmOptions):

@@ -23,6 +23,7 @@ class TextOptions(Section):
     """`text_classifier`: a Hugging Face sequence classifier."""
 
     type: Literal["text_classifier"]
+    """The only one."""
     pretrained: str
     """A model's name on the Hugging Face Hub, or a folder. Its weights must be safetensors."""
     revision: str | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -89,7 +90,7 @@ class Forecasters(Family[ForecastConfig]):
 
     def interface(self, trained: Trained) -> Interface:
         series, names = self.config.series, list(trained.fits)
-        time = {series.time: "datetime" if series.has_dates else "long"}
+        time: dict[str | None, str] = {series.time: "datetime" if series.has_dates else "long"}
         forecasts = dict.fromkeys(["forecast", *(names if len(names) > 1 else ())], "double")
         return Interface(series.columns, {series.id: None, **time, **forecasts})
 
@@ -151,7 +152,7 @@ class Forecasters(Family[ForecastConfig]):
             charts = []
             for place, own in enumerate(found):
                 actual = panel.values[panel.starts[place] :][: panel.lengths[place], 0][-size - 3 * series.horizon :]
-                lines = {"actual": (list(range(size - len(actual), size)), actual.tolist())}
+                lines: dict[str, Any] = {"actual": (list(range(size - len(actual), size)), actual.tolist())}
                 for name, values in zip(names, forecasts, strict=False):
                     lines[name] = (list(range(size)), values.reshape(len(found), -1)[place, :size].tolist())
                 charts.append(

@@ -49,6 +49,12 @@ def whole_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBa
         yield rest[0], np.array([rest[0].num_rows])
 
 
+def spread_out(frame: DataFrame) -> DataFrame:
+    """Spark sizes its tasks by bytes, and would leave heavy work on few rows to one core."""
+    tasks = frame.sparkSession.conf.get("spark.sql.shuffle.partitions") or ""
+    return frame.repartition(int(tasks) if tasks.isdigit() else 200)
+
+
 def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:
     """Rows with the same last column together, as `whole_lists` needs them."""
     return frame.repartition(frame.columns[-1]).sortWithinPartitions(frame.columns[-1], *then)

@@ -22,6 +22,7 @@ from rec_spark.lake.staging import staged
 
 # A file in which a quoted field may hold a line break cannot be read in parallel. Below this size that costs nothing.
 _SMALL_FILE = 32 * 2**20
+MAX_FIELD = 10_000_000
 
 
 def read_delimited(
@@ -94,12 +95,16 @@ def _read(
     )
     rows = load(reader, folder, paths)
     text = F.concat_ws("", *map(column, layout.names))
+    is_too_long = (F.octet_length(text) > MAX_FIELD) & (
+        F.greatest(F.lit(0), *map(F.length, map(column, layout.names))) > MAX_FIELD
+    )
     fault = (
         F.when(column(FAULT).isNotNull() & text.contains("\n"), F.lit(UNCLOSED_QUOTE))
         .when(
             column(FAULT).isNotNull(),
             F.concat(F.lit(f"it does not have {len(layout.names)} fields: "), F.btrim(column(FAULT), F.lit("\r\n"))),
         )
+        .when(is_too_long, F.lit(f"a field has more than the limit of {MAX_FIELD:,} characters"))
         .when(text.contains("\ufffd"), F.lit(f"it is not text in {data.encoding}; set data.encoding"))
     )
     return rows_where(rows, text != "").withColumn(FAULT, fault)

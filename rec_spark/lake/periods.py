@@ -16,6 +16,7 @@ from rec_spark.lake.times import parse_time
 from rec_spark.records import Record
 
 _DAY = 86_400 * 10**6
+_FEW_FILES = 8
 _NEVER = 4 * 10**15
 
 
@@ -64,7 +65,8 @@ class Timeline:
     def _newest(self, resolution: int) -> int | None:
         """The latest time up to tomorrow. The search for where to look reads only the table's log."""
         low, high = 0, (now := int(time.time() * 10**6) + _DAY)
-        while high - low > resolution:
+        is_large = len(self.frame.inputFiles()) > _FEW_FILES
+        while is_large and high - low > resolution:
             middle = (low + high) // 2
             low, high = (middle, high) if self.within(Period(start=middle, end=now)).inputFiles() else (low, middle)
         for period in (Period(start=low, end=now), Period(end=now)):

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rec_spark.config.model import DcnOptions
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Bottom, mlp
+from rec_spark.models.layers import Biases, Bottom, mlp
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -23,10 +23,11 @@ class Dcn(Network):
             for _ in range(options.cross_layers)
         )
         self.top = mlp(width, [*options.layers, 1], dropout=options.dropout)
+        self.biases = Biases(self, self.id_features if options.biases else ())
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> logits [B]."""
         crossed = inputs = torch.cat(self.bottom(embeddings, numeric), dim=1)  # [B, F * D]
         for layer in self.crosses:
             crossed = inputs * layer(crossed) + crossed
-        return self.top(crossed)[:, 0]
+        return self.top(crossed)[:, 0] + self.biases(embeddings)

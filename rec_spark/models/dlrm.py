@@ -6,7 +6,7 @@ from torch import Tensor
 from rec_spark.config.model import DlrmOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Bottom, mlp
+from rec_spark.models.layers import Biases, Bottom, mlp
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -25,10 +25,11 @@ class Dlrm(Network):
         first, second = torch.triu_indices(count, count, offset=1)
         self.register_buffer("pairs", first * count + second, persistent=False)
         self.top = mlp(self.bottom.widths[0] + len(first), [*options.layers, 1], dropout=options.dropout)
+        self.biases = Biases(self, self.id_features if options.biases else ())
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> logits [B]."""
         vectors = torch.stack(self.bottom(embeddings, numeric), dim=1)  # [B, F, D]
         products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         # With no numeric features, the first table's embedding takes their vector's place.
-        return self.top(torch.cat([vectors[:, 0], products], dim=1))[:, 0]
+        return self.top(torch.cat([vectors[:, 0], products], dim=1))[:, 0] + self.biases(embeddings)

@@ -14,7 +14,7 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import by_position
+from rec_spark.lake.arrow import by_position, spread_out
 from rec_spark.lake.inference import Loader
 from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, Found, Part
 
@@ -50,10 +50,7 @@ def searched(
                     [*kept, found.ids, found.ranks.astype(np.int32), found.scores.astype(float)], results
                 )
 
-    # Spark sizes its tasks by bytes, and would leave this heavy work on few rows to one core.
-    spread = by_position(queries, names).repartition(
-        int(queries.sparkSession.conf.get("spark.sql.shuffle.partitions").replace("auto", "200"))
-    )
+    spread = spread_out(by_position(queries, names))
     schema = ", ".join(f"{name} {kind}" for name, kind in zip(results, types, strict=True))
     return spread.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
 

@@ -50,10 +50,10 @@ def clean(context: Context, *, keep: int) -> None:
     freed += _remove_others(context, "scratch", _recent(context, "scratch"))
 
     pinned = [table for own in served for table in own.lineage.delta_versions.values()]
-    pinned += [source.table for source in ingested.sources.values()] if ingested else []
-    pinned += filter(
-        None, [ingested and ingested.rejects, prepared and prepared.table, prepared and prepared.catalogue]
-    )
+    if ingested:
+        pinned += filter(None, [ingested.rejects, *(source.table for source in ingested.sources.values())])
+    if prepared:
+        pinned += filter(None, [prepared.table, prepared.catalogue])
     for name in storage.children(context.path("tables")):
         if tables.is_delta(context.path("tables", name)):
             versions = [table.version for table in pinned if table.location == f"tables/{name}"]

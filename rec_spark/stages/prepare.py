@@ -9,7 +9,7 @@ from rec_spark.terminal import say, show_table, warn
 def prepare(context: Context, *, force: bool = False) -> Prepared:
     config, ingested, last = context.config, context.result_of(Ingested), context.last(Prepared)
     start = _starting_point(context, ingested)
-    parent = start and Parent(version=start.version, folder=start.folder)
+    parent = Parent(version=start.version, folder=start.folder) if start else None
     # A model that these very rows have trained is no reason to prepare them again.
     same_start = last is not None and (
         last.parent == parent or (start is not None and start.lineage.prepared == last.id)
@@ -21,7 +21,9 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
         context.family.check_parent(start.bundle(context), ingested)
 
     folder = f"features/{new_id()}"
-    made = context.family.prepare(ingested, folder=context.path(folder), parent=start and start.bundle(context))
+    made = context.family.prepare(
+        ingested, folder=context.path(folder), parent=start.bundle(context) if start else None
+    )
     tables = {"table": context.relative(made.table), "catalogue": made.catalogue and context.relative(made.catalogue)}
     prepared = Prepared(
         settings=Prepared.settings_of(config),
@@ -29,7 +31,7 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
         features=folder,
         parent=parent,
         drift=_drift(last.report if last else (), made.report),
-        **(dict(made) | tables),
+        **dict(made.model_copy(update=tables)),
     )
     say(", ".join(f"{count:,} {part} rows" for part, count in prepared.rows.items()) + ".")
     if prepared.report:

@@ -82,10 +82,10 @@ def _image(chart: Chart) -> str:
     figure = Figure((4.4, 3.2), layout="constrained")
     axes = figure.subplots()
     for name, (across, up) in chart.lines.items():
-        style = (
-            {"color": "grey", "linestyle": "--"} if name in ("baseline", "ideal") else {"marker": "." * (len(up) < 30)}
+        is_guide, marker = name in ("baseline", "ideal"), "." * (len(up) < 30)
+        axes.plot(
+            across, up, "--" if is_guide else f"{marker}-", label=name, lw=1.3, color="grey" if is_guide else None
         )
-        axes.plot(across, up, label=name, linewidth=1.3, **style)
     axes.set_title(chart.title, parse_math=False, fontsize=11)
     axes.set_xlabel(chart.axes[0], parse_math=False)
     axes.set_ylabel(chart.axes[1], parse_math=False)

@@ -54,7 +54,7 @@ def train(context: Context, *, force: bool = False) -> Trained:
         lineage=Lineage(
             prepared=prepared.id,
             delta_versions=read,
-            started_from=prepared.parent and prepared.parent.version,
+            started_from=prepared.parent.version if prepared.parent else None,
             newest=ingested.newest,
         ),
     )
@@ -98,7 +98,7 @@ def job_for(context: Context, prepared: Prepared, variant: Variant, placement: P
         training_rows=groups("train"),
         validation_rows=groups("validation"),
         catalogue_rows=groups(CATALOGUE) if prepared.catalogue else (),
-        warm_start=prepared.parent and context.path(prepared.parent.folder, "weights"),
+        warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,
     )
 
 

@@ -20,7 +20,7 @@ from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.features.layout import LABEL, WEIGHT
 from rec_spark.lake import encoding
-from rec_spark.lake.arrow import by_position
+from rec_spark.lake.arrow import by_position, spread_out
 from rec_spark.lake.columns import as_text, column, require
 from rec_spark.lake.inference import Loader, add_up, with_predictions
 from rec_spark.lake.sources import Source
@@ -120,7 +120,7 @@ class TextClassifiers(Family[TextConfig]):
                 metrics.add(own_totals, own, labels)
 
         inputs = {need.name: column(need.name) for need in needs} | {_CLASS: self._label(frame)}
-        totals = add_up(frame, inputs, add, shape=(len(models) + 1, metrics.size))
+        totals = add_up(spread_out(frame), inputs, add, shape=(len(models) + 1, metrics.size))
         methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
         actual, predicted, right = totals[0, 1:].reshape(3, -1)
         places = list(map(float, range(len(classes))))
@@ -163,7 +163,13 @@ class TextClassifiers(Family[TextConfig]):
                 f"{source.name} has a column named {prediction!r} already. Name the new one with --column."
             )
         return self._classified(
-            given.frame, given.values, bundle, runtime, given.own_columns, (prediction, name), given.unreadable
+            spread_out(given.frame),
+            given.values,
+            bundle,
+            runtime,
+            given.own_columns,
+            (prediction, name),
+            given.unreadable,
         )
 
     def _classified(
