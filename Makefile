@@ -2,6 +2,7 @@ PYTHON ?= python3.11
 UV := uv==0.13.15
 FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
 BIN := .venv/bin
+IN_PARALLEL := -n 2 --dist loadfile
 
 .PHONY: install demo test test-slow test-latest lint bench docs lock
 
@@ -11,13 +12,13 @@ demo: .venv/installed
 	$(BIN)/rec-spark demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest $(IN_PARALLEL)
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
 test-latest: .venv-latest/installed
-	.venv-latest/bin/pytest -m "core and not slow"
+	.venv-latest/bin/pytest $(IN_PARALLEL) -m "core and not slow"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

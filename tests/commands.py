@@ -15,8 +15,8 @@ CHECKOUT = Path(__file__).parent.parent
 
 def environment(**more):
     """Without what a session in this process has left there for its own children."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("SPARK_", "MLFLOW_REG"))}
-    inherited.pop("MLFLOW_TRACKING_URI", None)
+    stale = ("SPARK_AUTH_SOCKET_TIMEOUT", "SPARK_BUFFER_SIZE", "MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI")
+    inherited = {name: value for name, value in os.environ.items() if name not in stale and "PYTEST" not in name}
     return inherited | {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "SPARK_LOCAL_IP": "127.0.0.1"} | more
 
 

@@ -4,6 +4,9 @@ import sys
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_DISABLE_AGENT_HINT"] = "1"
 os.environ["PYSPARK_PYTHON"] = sys.executable
+os.environ["SPARK_CONF_DIR"] = os.path.join(os.path.dirname(__file__), "spark")
+# Two files of tests run at once, and a thread that spins while it waits would take the other's core.
+os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ.pop("MLFLOW_TRACKING_URI", None)
 # Ranks and Spark's workers import helpers and models from `tests`.
 os.environ["PYTHONPATH"] = os.path.dirname(os.path.dirname(__file__))
@@ -27,8 +30,6 @@ def spark(tmp_path_factory):
             "spark.master": "local[2]",
             "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
             "spark.sql.shuffle.partitions": "2",
-            # Tests are too short to gain from the optimizing compiler.
-            "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m",
         }
     )
     yield session

@@ -48,7 +48,6 @@ def test_spark_submit_names_the_missing_flags_then_runs_each_stage_with_ranks_on
     refusal = submit("ingest", "--master", "local[2]", status=1)
     assert "\tat " not in refusal
     flags = shlex.split(re.search("--packages .*", refusal)[0])
-    flags += ["--conf", "spark.databricks.delta.snapshotPartitions=1", "--conf", "spark.sql.shuffle.partitions=2"]
     local = ["--master", "local[2]", *flags]
     cluster = ["--master", "local-cluster[2,1,1024]", *flags]
 
@@ -136,10 +135,6 @@ def test_ingest_prepare_and_score_pass_their_tests_through_spark_connect(tmp_pat
     settings = {
         "spark.connect.grpc.binding.address": "127.0.0.1",
         "spark.connect.grpc.binding.port": port,
-        "spark.sql.shuffle.partitions": 2,
-        "spark.sql.session.timeZone": "UTC",
-        "spark.databricks.delta.snapshotPartitions": 1,
-        "spark.ui.enabled": "false",
         "spark.log.level": "OFF",
     }
     flags = [

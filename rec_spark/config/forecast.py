@@ -97,8 +97,8 @@ class Forecaster(Section):
     """The windows that one process draws from its batch of series in each step."""
     log: bool = True
     """Work on a scale that is logarithmic for large values, so that errors count in proportion."""
-    loss: Literal["mae", "mse"] = "mae"
-    """On values that are scaled within each window."""
+    loss: Literal["mase", "mae", "mse"] = "mase"
+    """On values that are scaled within each window. `mase` weighs a window the more, the more regular its past."""
     options: dict[str, Any] = {}
     """More arguments of neuralforecast's class, such as `n_pool_kernel_size`."""
     train: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from rec_spark.errors import RecSparkError, listing, suggestion
 
 Loss = Literal["bce", "listnet", "listmle", "pairwise", "softmax"]
 Layers = tuple[PositiveInt, ...]
-_RETRIEVAL_DEFAULTS = {"dim": 64, "layers": (), "l2": 0.065}
+_RETRIEVAL_DEFAULTS = {"dim": 64, "layers": (), "l2": 0.06}
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
 
 
@@ -62,7 +62,8 @@ class TwoTowerOptions(ModelOptions):
     temperature: PositiveFloat = 1.0
     """The dot product is divided by this."""
     l2: Annotated[float, Field(ge=0)] = 0.0
-    """Under `softmax`, this times the squared length of a row's two vectors is added to its loss. By default 0.065."""
+    """Under `softmax`, this times the squared length of a row's two vectors is added to its loss, with less
+    weight on a popular item's. By default 0.06."""
     negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
     """Under `softmax`, items drawn evenly from the catalogue for each batch, besides the batch's own."""
 
@@ -72,7 +73,7 @@ class TwoTowerOptions(ModelOptions):
         return _RETRIEVAL_DEFAULTS | given if isinstance(given, dict) and given.get("loss") == "softmax" else given
 
     def train_defaults(self) -> dict[str, Any]:
-        return {"embedding_learning_rate": 0.2, "decay": "linear", "patience": 5} if self.loss == "softmax" else {}
+        return {"embedding_learning_rate": 0.15, "decay": "linear", "patience": 5} if self.loss == "softmax" else {}
 
     def named_features(self) -> dict[str, tuple[str, ...]]:
         return {"query": self.query, "candidate": self.candidate}

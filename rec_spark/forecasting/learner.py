@@ -51,9 +51,8 @@ class ForecastLearner(Learner):
 
     def summed_loss(self, inputs: tuple[int, Tensor, Tensor]) -> Tensor:
         count, windows, mask = inputs[0], inputs[1].to(self.device), inputs[2].to(self.device)
-        _, errors = self.synchronized(windows, mask)
+        _, losses = self.synchronized(windows, mask)
         ahead = mask[:, self.network.input_size :]
-        losses = errors.abs() if self.job.model["loss"] == "mae" else errors.square()
         return count * (losses * ahead).sum() / ahead.sum()
 
     def measure(self, inputs: Panel, totals: np.ndarray) -> None:

@@ -14,6 +14,8 @@ from rec_spark.forecasting.series import SeriesSpec
 
 # Values are taken to a scale that is linear below this share of a window's mean size, and logarithmic above it.
 _KNEE = 0.1
+# Keeps a window whose past repeats exactly from outweighing all the others.
+_LEAST_ERROR = 0.02
 
 
 class Forecaster(nn.Module):
@@ -23,6 +25,7 @@ class Forecaster(nn.Module):
         super().__init__()
         series, width = spec.series, options["width"]
         self.input_size, self.horizon, self.log = options["input_size"], series.horizon, options["log"]
+        self.loss, self.season = options["loss"], series.season
         self._channels = [1, len(series.future), len(series.past), len(series.static)]
         shared = {
             "h": series.horizon,
@@ -51,7 +54,7 @@ class Forecaster(nn.Module):
             self.model = kind(**shared, **(own | options["options"]))
 
     def forward(self, windows: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """[W, L + H, C] and [W, L + H] -> the forecasts [W, H], and their errors on the network's own scale."""
+        """[W, L + H, C] and [W, L + H] -> the forecasts [W, H], and the loss of each."""
         target, future, past, static = windows.split(self._channels, dim=2)
         seen = mask.clone()
         seen[:, self.input_size :] = 0
@@ -69,4 +72,10 @@ class Forecaster(nn.Module):
         output = self.model(inputs).float()
         forecasts = scaler.inverse_transform(output.detach())
         forecasts = torch.sinh(forecasts.clamp(-20, 20)) * knee if self.log else forecasts
-        return forecasts[:, :, 0], (output - scaled[:, self.input_size :])[:, :, 0]
+        errors = (output - scaled[:, self.input_size :])[:, :, 0]
+        if self.loss != "mase" or self.season >= self.input_size:
+            return forecasts[:, :, 0], errors.square() if self.loss == "mse" else errors.abs()
+        both_seen = (seen[:, self.season :] * seen[:, : -self.season])[:, :, None]
+        naive = ((scaled[:, self.season :] - scaled[:, : -self.season]).abs() * both_seen).sum(1)
+        # The prior is as much as one step with an error of one deviation.
+        return forecasts[:, :, 0], errors.abs() / ((naive + 1) / (both_seen.sum(1) + 1) + _LEAST_ERROR)

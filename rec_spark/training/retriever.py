@@ -74,9 +74,11 @@ class Retriever(Recommender):
         losses = sampled_softmax(queries, candidates, items=tensors["items"], chances=tensors["chances"])
         if not self.training:
             return losses
+        # A popular item is in many rows, and at full weight in each it would be shrunk too much.
+        rarity = -0.5 * tensors["labels"][: len(queries)].log()
         # The last two columns carry the biases.
-        towers = torch.cat([queries[:, :-2] * options.temperature, candidates[: len(queries), :-2]], dim=1)
-        return losses + options.l2 * towers.square().sum(dim=1)
+        of_query, of_item = (own[: len(queries), :-2].square().sum(dim=1) for own in (queries, candidates))
+        return losses + options.l2 * (of_query * options.temperature**2 + of_item * (rarity - rarity.mean()).exp())
 
     def _draw(self, first: Seed) -> Iterator[Batch]:
         """The catalogue, over and over, in an order of this rank's own that follows from the step."""
