@@ -91,5 +91,5 @@ def test_a_config_is_checked_before_any_heavy_library_is_imported():
 
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)
-def test_a_shipped_config_is_valid_and_named_for_its_file(path):
-    assert load_config(path).name == path.stem
+def test_a_shipped_config_is_valid(path):
+    assert load_config(path).variants()

@@ -98,10 +98,11 @@ def test_our_windows_give_the_forecasts_of_neuralforecasts_own_predict(kind):
     }
     config = parse_config(settings)
     network = Forecaster(config.variants()[kind].model, SeriesSpec(series=config.series, scaling={})).eval()
-    values = np.random.default_rng(0).normal(9, 2, 30).astype(np.float32)
-    rows = pd.DataFrame({"unique_id": [0] * 25 + [1] * 5, "ds": range(30), "y": values})
+    # Both fill a window. We pad a shorter one with its mean, where neuralforecast pads it with zeros.
+    values, lengths = np.random.default_rng(0).normal(9, 2, 46).astype(np.float32), np.array([25, 21])
+    rows = pd.DataFrame({"unique_id": np.repeat([0, 1], lengths), "ds": range(46), "y": values})
 
-    ours = forecast(network, Panel(values[:, None], np.array([25, 5])), np.array([0, 1]), np.array([25, 5]))
+    ours = forecast(network, Panel(values[:, None], lengths), np.array([0, 1]), lengths)
 
     network.model.trainer_kwargs |= {"logger": False, "enable_progress_bar": False, "accelerator": "cpu", "devices": 1}
     with torch.random.fork_rng():

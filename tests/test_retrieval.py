@@ -93,7 +93,7 @@ def test_exact_search_and_faiss_with_every_list_probed_equal_brute_force(tmp_pat
     ]
     for approximate in (None, Approximate(str(tmp_path), probes=1000)):
         found = searcher.search(queries, top, seen=pa.array(seen), by_popularity=popular, approximate=approximate)
-        assert [found.ids.filter(found.queries == row).to_pylist() for row in range(40)] == expected
+        assert [found.ids.to_numpy()[found.queries == row].tolist() for row in range(40)] == expected
         assert found.ranks.tolist() == [rank for own in expected for rank in range(1, len(own) + 1)]
         products = (queries[found.queries] * vectors[found.ids.to_numpy()]).sum(axis=1)
         np.testing.assert_allclose(found.scores[found.queries > 0], products[found.queries > 0], atol=1e-4)

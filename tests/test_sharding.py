@@ -25,6 +25,7 @@ from tests.sharded_ranks import LISTS, rank_rows
 pytestmark = pytest.mark.core
 SHARDINGS = ["table_wise", "column_wise"]
 LOSSES = ["listnet", "listmle", "pairwise"]
+LIST_WEIGHTS = {"table_wise": "equal", "column_wise": "rows"}
 PLAIN_SGD = {"optimizer": "sgd", "embedding_optimizer": "sgd", "id_dropout": 0}
 
 
@@ -45,6 +46,7 @@ def runs(tmp_path_factory):
         )
         for loss in LOSSES:
             model = {"type": "dlrm", "dim": 8, "layers": [16], "loss": loss, "biases": False}
+            model["list_weight"] = LIST_WEIGHTS[sharding]
             settings = {"sharding": sharding, "embedding_learning_rate": 1, **PLAIN_SGD}
             make_job(folder / f"step-{sharding}-{loss}", model=model, list_length=4, **settings)
     make_job(folder / "fit-defaults")
@@ -83,7 +85,8 @@ def test_sharded_scores_and_gradients_equal_an_unsharded_models_row_for_row(runs
 
     scores = plain(rows)
     by_list = zip(scores.split(lengths), torch.tensor(rows["label"]).split(lengths), strict=True)
-    (sum(list_loss(loss, *own) for own in by_list) / len(lengths)).backward()
+    weights = torch.tensor(lengths) / 4 if LIST_WEIGHTS[sharding] == "rows" else 1
+    (torch.stack([list_loss(loss, *own) for own in by_list]) * weights).mean().backward()
 
     close = {"atol": 1e-7, "rtol": 1e-4}
     ranks = [read_tensors(str(run / f"rank-{rank}.safetensors")) for rank in range(2)]

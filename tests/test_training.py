@@ -112,11 +112,16 @@ def test_a_nan_loss_stops_the_run_with_no_outcome(tmp_path):
 
 def test_bfloat16_trains_the_dense_layers_in_it_and_still_learns(tmp_path, monkeypatch):
     make_job(tmp_path, sizes=[2000], precision="bfloat16", learning_rate=0.01)
-    kinds, relu = set(), torch.nn.ReLU.forward
-    monkeypatch.setattr(torch.nn.ReLU, "forward", lambda layer, values: kinds.add(values.dtype) or relu(layer, values))
+    kinds = {}
+
+    def relu(layer, values):
+        kinds["training" if layer.training else "validation"] = values.dtype
+        return values.relu()
+
+    monkeypatch.setattr(torch.nn.ReLU, "forward", relu)
 
     assert train_here(tmp_path).metrics["auroc"] > 0.85
-    assert kinds == {torch.bfloat16}
+    assert kinds == {"training": torch.bfloat16, "validation": torch.float32}
 
 
 @pytest.mark.parametrize(("kind", "tolerance", "bytes_per_number"), [("float16", 0.002, 2), ("int8", 0.02, 1)])

@@ -30,6 +30,8 @@ class ModelOptions(Section):
     """The share of the MLP's activations that is dropped in training."""
     loss: Loss = "bce"
     """Binary cross-entropy, a ranking loss over the lists of `label.group`, or a two-tower model's `softmax`."""
+    list_weight: Literal["rows", "equal"] = "rows"
+    """In the mean of the lists' losses, a list counts by its number of rows, or all count alike."""
 
     def train_defaults(self) -> dict[str, Any]:
         """The keys of `train` whose defaults are different for this model."""
@@ -108,6 +110,9 @@ class DlrmOptions(ModelOptions):
     biases: bool = True
     """Add a learned number for each id to the score. The published networks have none, and learn an id's own effect
     more slowly."""
+
+    def train_defaults(self) -> dict[str, Any]:
+        return {"embedding_learning_rate": 0.02}
 
 
 class DcnOptions(DlrmOptions):

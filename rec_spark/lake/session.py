@@ -70,6 +70,7 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.sql.legacy.parquet.nanosAsLong": "true",
         # The defaults suit a cluster, and on one machine spend seconds on empty tasks.
         "spark.sql.shuffle.partitions": str(2 * cores),
+        "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(2 * cores),
         "spark.databricks.delta.snapshotPartitions": "1",
         "spark.python.sql.dataFrameDebugging.enabled": "false",
         **(settings or {}),

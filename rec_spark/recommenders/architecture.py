@@ -9,7 +9,7 @@ from rec_spark.features.moments import bounds
 from rec_spark.features.vocabulary import FIRST_INDEX
 
 # These change how a model is trained, and not what its weights mean.
-_FREE = {"dropout", "l2", "negatives"}
+_FREE = {"dropout", "l2", "list_weight", "negatives"}
 
 
 def differences(

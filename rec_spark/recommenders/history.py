@@ -51,7 +51,7 @@ def _earlier_items(
     """The rows are sorted by user and time, and `lengths` are each user's."""
     places, firsts = np.arange(len(items)), np.repeat(np.cumsum(lengths) - lengths, lengths)
     first_at_its_time = np.maximum.accumulate(np.where((places == firsts) | (times != np.roll(times, 1)), places, 0))
-    usable_before, pool = np.cumsum(usable) - usable, items.filter(usable)
+    usable_before, pool = np.cumsum(usable) - usable, items.filter(pa.array(usable))
     stops = usable_before[first_at_its_time]
     sizes = np.minimum(stops - usable_before[firsts], most)
     for start in range(0, len(items), _ROWS_AT_ONCE):
@@ -60,7 +60,7 @@ def _earlier_items(
         earlier = pool.take(np.arange(len(rows)) + (stops[own] - np.cumsum(sizes[own]))[rows])
         kept = pc.not_equal(earlier, items.take(start + rows)).fill_null(True).to_numpy(zero_copy_only=False)
         offsets = np.searchsorted(rows[kept], np.arange(len(sizes[own]) + 1)).astype(np.int32)
-        yield pa.ListArray.from_arrays(offsets, earlier.filter(kept))
+        yield pa.ListArray.from_arrays(offsets, earlier.filter(pa.array(kept)))
 
 
 def latest(columns: Sequence[str], *, time: str | None) -> list[Column]:

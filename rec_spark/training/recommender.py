@@ -78,18 +78,14 @@ class Recommender(Learner):
         return network(self.embed(inputs), inputs.tensors["numeric"]).float()
 
     def summed_loss(self, inputs: Inputs) -> Tensor:
-        scores = self(inputs)
-        tensors, lists = inputs.tensors, None
-        if self.job.label.list_length:
+        scores, tensors, label, options = self(inputs), inputs.tensors, self.job.label, self.network.options
+        weights, lists = tensors.get("weights"), None
+        if label.list_length:
             lists = Lists.of(tensors["lists"], rows=inputs.rows, pairs=inputs.pairs)
-        return summed_loss(
-            self.network.options.loss,
-            scores,
-            tensors["labels"],
-            weights=tensors.get("weights"),
-            lists=lists,
-            top_label=self.job.label.top,
-        )
+            if options.list_weight == "rows":
+                sizes = lists.lengths[lists.owner] / label.list_length
+                weights = sizes if weights is None else weights * sizes
+        return summed_loss(options.loss, scores, tensors["labels"], weights=weights, lists=lists, top_label=label.top)
 
     def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
         scores = self(inputs)
