@@ -49,10 +49,14 @@ def whole_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBa
         yield rest[0], np.array([rest[0].num_rows])
 
 
+def task_count(frame: DataFrame) -> int:
+    tasks = frame.sparkSession.conf.get("spark.sql.shuffle.partitions") or ""
+    return int(tasks) if tasks.isdigit() else 200
+
+
 def spread_out(frame: DataFrame) -> DataFrame:
     """Spark sizes its tasks by bytes, and would leave heavy work on few rows to one core."""
-    tasks = frame.sparkSession.conf.get("spark.sql.shuffle.partitions") or ""
-    return frame.repartition(int(tasks) if tasks.isdigit() else 200)
+    return frame.repartition(task_count(frame))
 
 
 def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:

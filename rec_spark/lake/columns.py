@@ -44,13 +44,18 @@ def as_text(frame: DataFrame, name: str) -> Column:
     return value.cast("array<string>" if kind == "array" else "string")
 
 
-def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
-    """A filter whose condition reads many columns.
+def opaque(number: Column) -> Column:
+    """An integer that is made of many columns, hidden from Spark's optimizer.
 
-    Spark copies a condition once for every subset of its columns that a later step renames, and with Criteo's 40 it
-    runs out of memory. It leaves alone one that depends on the partition.
+    That copies what it knows of an expression once for every subset of its columns that a later step renames, and with
+    Criteo's 40 it runs out of memory. It leaves alone one that depends on the partition.
     """
-    return frame.where(condition == (F.spark_partition_id() >= 0))
+    return number + 0 * F.spark_partition_id()
+
+
+def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
+    """A filter whose condition reads many columns."""
+    return frame.where(opaque(condition.cast("int")) == 1)
 
 
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:

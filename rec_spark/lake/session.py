@@ -109,6 +109,19 @@ def is_connect(spark: object) -> bool:
     return ".connect." in type(spark).__module__
 
 
+@contextmanager
+def checkpoints_in(spark: SparkSession, folder: str) -> Iterator[None]:
+    """With no folder for checkpoints, an iterative fit's lineage grows until the JVM's stack overflows."""
+    if is_connect(spark) or spark.sparkContext.getCheckpointDir():
+        yield
+        return
+    spark.sparkContext.setCheckpointDir(folder)
+    try:
+        yield
+    finally:
+        spark.sparkContext._jsc.sc().setCheckpointDir(None)
+
+
 def _require_delta(spark: SparkSession) -> None:
     if is_connect(spark) or "DATABRICKS_RUNTIME_VERSION" in os.environ:
         return

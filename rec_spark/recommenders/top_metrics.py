@@ -11,11 +11,13 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import HASH_BITS
+from rec_spark.lake.arrow import task_count
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.files import escaped
 from rec_spark.lake.fitting import with_rank_by_count
 from rec_spark.lake.inference import Loader
 from rec_spark.lake.joins import Side
+from rec_spark.lake.session import checkpoints_in
 from rec_spark.lake.splits import PART
 from rec_spark.recommenders.catalogue import SHARE, write_items
 from rec_spark.recommenders.history import profiles
@@ -60,11 +62,11 @@ def measure_top(
             measure(name, users, str(bundle.items), partial(_by_model, Loader(RECOMMENDER, bundle, Runtime()), top))
         measure("baseline", users, str(first.items), partial(_by_factors, str(first.items), top))
         if config.evaluate.als:
-            factors = _fit_als(
-                rows.part("train"), query[0], item, width=config.model.dim, folder=f"{scratch}/als-items"
-            )
+            items = f"{scratch}/als-items"
+            with checkpoints_in(context.spark, f"{scratch}/checkpoints"):
+                factors = _fit_als(rows.part("train"), query[0], item, width=config.model.dim, folder=items)
             with_factors = Side("ALS", factors, query[:1]).joined_to(users, [_FACTORS])
-            measure("als", with_factors, f"{scratch}/als-items", partial(_by_factors, f"{scratch}/als-items", top))
+            measure("als", with_factors, items, partial(_by_factors, items, top))
     return Evaluation(methods=methods)
 
 
@@ -130,7 +132,8 @@ def _fit_als(rows: DataFrame, user: str, item: str, *, width: int, folder: str) 
     pairs = pairs.join(users.selectExpr("key as u", "id as user"), "u").join(
         items.selectExpr("key as i", "id as item"), "i"
     )
-    model = ALS(rank=width, implicitPrefs=True, regParam=0.3, alpha=3, seed=0).fit(pairs)
+    als = ALS(rank=width, implicitPrefs=True, regParam=0.3, alpha=3, seed=0, checkpointInterval=3)
+    model = als.setNumBlocks(task_count(rows)).fit(pairs)
 
     def with_factors(ids: DataFrame, factors: DataFrame, name: str) -> DataFrame:
         return ids.join(factors, "id").select(

@@ -7,7 +7,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.needs import NUMBER_KINDS, Need, names_of
-from rec_spark.lake.columns import FAULT, column, parsed, require
+from rec_spark.lake.columns import FAULT, column, parsed, require, rows_where
 from rec_spark.lake.joins import Side, with_sides
 from rec_spark.lake.rejects import audit
 from rec_spark.lake.sources import Source, SourceReader
@@ -29,7 +29,8 @@ class Given:
 
     def typed(self) -> DataFrame:
         """The needed columns of the rows that can be read."""
-        return self.frame.where(~self.unreadable).select(*(value.alias(name) for name, value in self.values.items()))
+        readable = rows_where(self.frame, ~self.unreadable)
+        return readable.select(*(value.alias(name) for name, value in self.values.items()))
 
 
 def open_input(

@@ -14,7 +14,7 @@ from rec_spark.config.needs import NUMBER_KINDS, Need, names_of
 from rec_spark.config.root import LabelledConfig
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import splits
-from rec_spark.lake.columns import FAULT, Spelling, as_text, column, parsed, respelled, rows_where
+from rec_spark.lake.columns import FAULT, Spelling, as_text, column, opaque, parsed, respelled, rows_where
 from rec_spark.lake.joins import Side, with_sides
 from rec_spark.lake.periods import Timeline
 from rec_spark.lake.splits import PART, ROW_HASH
@@ -80,7 +80,7 @@ class Stored:
             frame = Timeline(frame, config.time_column, data).within(self.ingested.period)
         _, frame = selected(frame, config, needs_within(frame, needs), Spelling(data.decimal, data.time_format))
         # Hashed before the joins, a row keeps its split when a side table changes.
-        frame = frame.withColumn(ROW_HASH, splits.row_hash(frame, numbers=names_of(needs, kinds=NUMBER_KINDS)))
+        frame = frame.withColumn(ROW_HASH, opaque(splits.row_hash(frame, numbers=names_of(needs, kinds=NUMBER_KINDS))))
         sides = []
         for number, join in enumerate(data.joins):
             table = self._table(f"join{number}")
@@ -117,7 +117,7 @@ class Rows:
     list_key: Column | None
 
     def part(self, *names: str) -> DataFrame:
-        return rows_where(self.frame, F.col(PART).isin(*names))
+        return self.frame.where(F.col(PART).isin(*names))
 
 
 def split_rows(
