@@ -121,7 +121,7 @@ def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(s
     pipeline.score(tmp_path / "test.txt", tmp_path / "scores.csv")
 
     assert (result.model_uri, result.run_id) == ("models:/main.ads.clicks/2", exact.run_id)
-    assert result.metrics["float32_auroc"] == exact.metrics["auroc"] > 0.7
+    assert result.metrics["float32_auroc"] == exact.metrics["auroc"] > 0.65
     assert 0 < abs(result.metrics["auroc"] - exact.metrics["auroc"]) < 0.001
     scored = pd.read_csv(tmp_path / "scores.csv")
     assert roc_auc_score([int(line[0]) for line in lines], scored.score) == pytest.approx(

@@ -15,8 +15,9 @@ from pyspark.sql import SparkSession
 
 from rec_spark.errors import RecSparkError
 
+_EXTENSIONS = "spark.sql.extensions"
 DELTA_SETTINGS = {
-    "spark.sql.extensions": "io.delta.sql.DeltaSparkSessionExtension",
+    _EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
 
@@ -41,12 +42,15 @@ def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSes
         spark = SparkSession.builder.getOrCreate()
     if spark is None and "PYSPARK_GATEWAY_PORT" in os.environ:
         # spark-submit has started the JVM, so it is too late to choose a master, memory or JARs.
-        spark = SparkSession.builder.config(map=dict(DELTA_SETTINGS)).getOrCreate()
-        spark.sparkContext.setLogLevel("WARN" if verbose else "OFF")
+        pyspark.SparkContext._ensure_initialized()
+        _require_delta(DELTA_SETTINGS[_EXTENSIONS])
+        quiet = {} if verbose else {"spark.log.level": "OFF"}
+        return SparkSession.builder.config(map={**DELTA_SETTINGS, **quiet}).getOrCreate()
     if spark is None:
         on_s3 = any(path.startswith(("s3://", "s3a://")) for path in paths)
         return local_session(verbose=verbose, settings=_s3_settings() if on_s3 else None)
-    _require_delta(spark)
+    if not is_connect(spark) and "DATABRICKS_RUNTIME_VERSION" not in os.environ:
+        _require_delta(spark.conf.get(_EXTENSIONS, "") or "")
     return spark
 
 
@@ -122,13 +126,11 @@ def checkpoints_in(spark: SparkSession, folder: str) -> Iterator[None]:
         spark.sparkContext._jsc.sc().setCheckpointDir(None)
 
 
-def _require_delta(spark: SparkSession) -> None:
-    if is_connect(spark) or "DATABRICKS_RUNTIME_VERSION" in os.environ:
-        return
-    extension = DELTA_SETTINGS["spark.sql.extensions"]
-    loader = spark._jvm.Thread.currentThread().getContextClassLoader()  # type: ignore[union-attr]
+def _require_delta(extensions: str) -> None:
+    extension = DELTA_SETTINGS[_EXTENSIONS]
+    loader = pyspark.SparkContext._jvm.Thread.currentThread().getContextClassLoader()  # type: ignore[union-attr]
     has_jar = loader.getResource(extension.replace(".", "/") + ".class") is not None
-    if not has_jar or extension not in (spark.conf.get("spark.sql.extensions", "") or ""):
+    if not has_jar or extension not in extensions:
         raise RecSparkError(
             f"This Spark session has no Delta Lake. Pass these flags to spark-submit or pyspark:\n  {submit_flags()}"
         )
