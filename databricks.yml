@@ -22,7 +22,7 @@ resources:
   jobs:
     nightly:
       name: rec_spark nightly
-      schedule: {quartz_cron_expression: 0 0 3 * * ?, timezone_id: UTC}
+      schedule: {quartz_cron_expression: "0 0 3 * * ?", timezone_id: UTC}
       max_concurrent_runs: 1
       parameters:
         - {name: as_of, default: ""}  # a day, for a backfill
