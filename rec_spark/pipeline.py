@@ -14,7 +14,7 @@ from rec_spark.config import Config
 from rec_spark.config.load import load_config, parse_config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import short_spark_errors
-from rec_spark.lake.frames import like, to_spark
+from rec_spark.lake.frames import PLACE, like, to_spark
 from rec_spark.lake.output import Destination
 from rec_spark.result import Result
 from rec_spark.serving.runtime import Runtime
@@ -157,7 +157,8 @@ class Pipeline:
         family, destination = self._family_that("score"), self._destination(output, partition, rows)
         with _stage("score"):
             served = model_for_inference(context, model, checkpoint)
-            scored = score(context, family, self._rows(rows), served, runtime, name=column, group=group, top=top)
+            numbered = to_spark(context.spark, rows, numbered=True)
+            scored = score(context, family, numbered, served, runtime, name=column, group=group, top=top)
             return self._deliver(scored, destination, rows)
 
     def recommend(
@@ -240,7 +241,7 @@ class Pipeline:
 
     def _deliver(self, frame: DataFrame, destination: Destination | None, given: Rows) -> Any:
         if destination:
-            destination.write(frame, scratch=self._context.path("scratch"))
+            destination.write(frame.drop(PLACE), scratch=self._context.path("scratch"))
             say(f"The results are in {destination.name}.")
         return like(given, frame)
 

@@ -45,6 +45,16 @@ def all_rows(job, groups):
     return batch
 
 
+@pytest.mark.parametrize(("top", "threshold", "share"), [(5.001, 3.5, 0.75), (5.1, 3.525, 0.25)])
+def test_the_mean_is_rounded_to_a_thousandth_of_the_range(spark, tmp_path, top, threshold, share):
+    rows = [("a", "x", rating, "train") for rating in (2.0, 3.5, 3.5, top)] + [("a", "x", 1.0, "validation")]
+    frame = spark.createDataFrame(rows, "userId string, movieId string, rating double, part string")
+
+    prepared, _ = prepared_from(ratings_config(tmp_path, split=BY_COLUMN), frame)
+
+    assert (prepared.label.threshold, prepared.label.mean) == (threshold, share)
+
+
 def test_the_threshold_and_the_vocabulary_come_from_the_training_split_alone(spark, tmp_path):
     rows = [("a", "x", 1.0, "train"), ("b", "x", 2.0, "Train"), ("b", None, 3.0, "train"), ("b", "x", 2.0, "train")]
     rows += [("b", "new", 5.0, "VAL"), ("a", "x", 1.5, "validation"), ("new", "x", 5.0, "test")]

@@ -158,6 +158,15 @@ def test_score_writes_delta_from_the_best_checkpoint_in_batches_of_any_size(
     assert [row.score for row in written.orderBy("`the.row`").collect()] == expected
 
 
+def test_a_pandas_frame_keeps_its_order_and_index_through_ranking_and_the_output_has_no_extra_column(movies, tmp_path):
+    rows = pd.DataFrame({"userId": [2, 1, 2, 1, 3], "movieId": [7, 31, 3, 7, 7]}, index=list("edcba"))
+
+    scored = movies.pipeline.score(rows, tmp_path / "out.csv", group="userId")
+
+    pd.testing.assert_frame_equal(scored[["userId", "movieId"]], rows)
+    assert list(scored) == list(pd.read_csv(tmp_path / "out.csv")) == [*rows, "score", "rank", "model_version"]
+
+
 def test_a_few_unreadable_rows_are_kept_with_no_score(movies, tmp_path):
     (tmp_path / "in.csv").write_text("userId,movieId\n1,2,3\n" + "1,2\n" * 200)
 

@@ -131,7 +131,8 @@ class Label(Section):
     column: str | None = None
     """The column with the rating, click, grade or class. Implicit feedback has none."""
     binarize: Literal["mean"] | float | None = None
-    """Makes the label 1 at or above this number, and 0 below it. `mean` is the training split's mean."""
+    """Makes the label 1 at or above this number, and 0 below it. `mean` is the training split's mean, to about a
+    thousandth of the labels' range."""
     weight: str | None = None
     """A column that multiplies each row's loss. A list counts by the mean weight of its rows."""
     group: str | None = None

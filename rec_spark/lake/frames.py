@@ -4,17 +4,21 @@ import sys
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 
 from rec_spark.errors import RecSparkError
+
+PLACE = "_rec_spark_place"
+"""A row's position in a pandas or polars frame, whose order Spark does not keep."""
 
 
 def _library(rows: object) -> str:
     return type(rows).__module__.partition(".")[0]
 
 
-def to_spark(spark: SparkSession, rows: Any) -> "str | DataFrame":
+def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str | DataFrame":
     """A source's name or a Spark frame as it is, and a pandas or polars frame as one of Spark's."""
     if isinstance(rows, str | PathLike):
         return str(rows)
@@ -25,11 +29,19 @@ def to_spark(spark: SparkSession, rows: Any) -> "str | DataFrame":
             f"Rows come from a path, a table, or a Spark, pandas or polars frame, and not {type(rows).__name__}."
         )
     table = rows.to_arrow() if _library(rows) == "polars" else pa.Table.from_pandas(rows, preserve_index=False)
-    return spark.createDataFrame(table)
+    return spark.createDataFrame(table.append_column(PLACE, [np.arange(len(rows))]) if numbered else table)
 
 
-def like(given: object, frame: DataFrame) -> Any:
-    """The frame, in the library that `given` is from."""
+def like(given: Any, frame: DataFrame) -> Any:
+    """The frame, in the library that `given` is from. Numbered rows get back their order, and pandas's index."""
+    numbered = PLACE in frame.columns
     if _library(given) == "polars":
-        return sys.modules["polars"].from_arrow(frame.toArrow())
-    return frame.toPandas() if _library(given) == "pandas" else frame
+        rows = sys.modules["polars"].from_arrow(frame.toArrow())
+        return rows.sort(PLACE).drop(PLACE) if numbered else rows
+    if _library(given) != "pandas":
+        return frame
+    rows = frame.toPandas()
+    if numbered:
+        rows = rows.sort_values(PLACE)
+        rows.index = given.index.take(rows.pop(PLACE))
+    return rows

@@ -1,5 +1,7 @@
 """Split the rows, fit the features on the training split, and write the encoded table."""
 
+import math
+
 import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -111,9 +113,9 @@ def _mean_list_length(config: RecommenderConfig, rows: Rows) -> float | None:
 
 def _threshold(config: RecommenderConfig, labels: Moments) -> float | None:
     name, binarize = config.label.column, config.label.binarize
-    threshold = labels.mean if binarize == "mean" else binarize
     if labels.least == labels.most:
         raise RecSparkError(f"Every training row has {name} {labels.least:g}, so there is nothing to learn.")
+    threshold = _rounded_mean(labels) if binarize == "mean" else binarize
     if threshold is not None and not labels.least < threshold <= labels.most:
         raise RecSparkError(
             f"label.binarize is {threshold:g}, but {name} runs from {labels.least:g} to {labels.most:g}, "
@@ -124,6 +126,12 @@ def _threshold(config: RecommenderConfig, labels: Moments) -> float | None:
             f"{name} goes up to {labels.most:g}, and a grade may be {_TOP_GRADE} at most. Scale it down."
         )
     return threshold
+
+
+def _rounded_mean(labels: Moments) -> float:
+    """To about a thousandth of the range. Later digits are the split's noise, and should not make each 3.5 a 0."""
+    rounded = round(labels.mean, 3 - math.floor(math.log10(labels.most - labels.least)))
+    return rounded if labels.least < rounded <= labels.most else labels.mean
 
 
 def _relevant(config: RecommenderConfig, labels: Moments) -> float:
@@ -160,7 +168,7 @@ def _show(config: RecommenderConfig, label: LabelFacts, features: FittedFeatures
 
     if label.threshold is not None:
         say(
-            f"The label is 1 where {config.label.column} is at least {label.threshold:.4g}, "
+            f"The label is 1 where {config.label.column} is at least {label.threshold:.10g}, "
             f"as in {label.mean:.1%} of training."
         )
     needed = stored(build_network(config.model.model_dump(), features).tables).values()
