@@ -1,5 +1,7 @@
 """`plan`: where each table would go on a given set of GPUs, worked out with none present."""
 
+import logging
+
 from rec_spark.config.needs import is_glob
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError, listing
@@ -13,6 +15,7 @@ def plan(
     context: Context, config: RecommenderConfig, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float
 ) -> str:
     """The plan as text. Memory is in GB, for one GPU and for one host."""
+    logging.getLogger().addFilter(_is_not_noise)
     # The one place outside a rank that imports TorchRec.
     from rec_spark.models.network import build_network
     from rec_spark.training.hosts import Hardware
@@ -32,6 +35,11 @@ def plan(
         return "The model has no embedding tables, so there is nothing to shard."
     verdict = f"Sized by the {sized_by}, the tables fit on {gpus} GPU(s) of {gpu_memory:g} GB"
     return f"{lay_out(tables, config.train, hardware).describe()}{verdict}, with {RESERVED:.0%} of each kept free."
+
+
+def _is_not_noise(record: logging.LogRecord) -> bool:
+    """On import, FBGEMM warns dozens of times that its table of versions lacks its own."""
+    return "_fbgemm_torch_compat_table" not in str(record.msg)
 
 
 def _at_their_limits(config: RecommenderConfig) -> FittedFeatures:
