@@ -20,6 +20,8 @@ DELTA_SETTINGS = {
     _EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
+# The code that Spark generates for a wide row is past the size that the JVM compiles by default.
+_JAVA_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:-DontCompileHugeMethods -XX:+UseTransparentHugePages"
 
 
 def delta_package() -> str:
@@ -66,6 +68,9 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.app.name": "rec_spark",
         "spark.jars.packages": delta_package(),
         "spark.driver.memory": f"{memory}m",
+        "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
+        # Parquet fills this much of a dictionary before it gives up on a column of rare ids.
+        "spark.hadoop.parquet.dictionary.page.size": str(2**17),
         "spark.log.level": "WARN" if verbose else "OFF",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
