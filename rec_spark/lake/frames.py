@@ -40,8 +40,8 @@ def like(given: Any, frame: DataFrame) -> Any:
         return rows.sort(PLACE).drop(PLACE) if numbered else rows
     if _library(given) != "pandas":
         return frame
-    rows = frame.toPandas()
+    table: Any = frame.toPandas()
     if numbered:
-        rows = rows.sort_values(PLACE)
-        rows.index = given.index.take(rows.pop(PLACE))
-    return rows
+        table = table.sort_values(PLACE)
+        table.index = given.index.take(table.pop(PLACE))
+    return table
