@@ -19,7 +19,7 @@ from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.models.losses import sampled_softmax
 from rec_spark.recommenders.history import with_history
 from rec_spark.recommenders.top_metrics import WANTED, top_metrics
-from rec_spark.serving.approximate import write_index
+from rec_spark.serving.approximate import weights_in, write_index
 from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, write_part
 from rec_spark.serving.search import Searcher
 from tests.configs import ratings_config
@@ -86,7 +86,7 @@ def test_exact_search_and_faiss_with_every_list_probed_equal_brute_force(tmp_pat
     # Some users have seen far more of their best items than FAISS is asked for.
     seen = [row[: generator.choice([0, 3, 400]) : 2].tolist() for row in best_first]
     for part in searcher.parts:
-        write_index(part, str(tmp_path))
+        write_index(part, str(tmp_path), weights_in(queries))
 
     expected = [
         [item for item in row.tolist() if item not in own][:top] for row, own in zip(best_first, seen, strict=True)
@@ -97,6 +97,18 @@ def test_exact_search_and_faiss_with_every_list_probed_equal_brute_force(tmp_pat
         assert found.ranks.tolist() == [rank for own in expected for rank in range(1, len(own) + 1)]
         products = (queries[found.queries] * vectors[found.ids.to_numpy()]).sum(axis=1)
         np.testing.assert_allclose(found.scores[found.queries > 0], products[found.queries > 0], atol=1e-4)
+
+
+def test_faiss_finds_in_few_lists_the_items_that_a_small_bias_puts_first(tmp_path):
+    generator = np.random.default_rng(0)
+    vectors, queries = (generator.normal(size=(count, 33)).astype(np.float32) for count in (10_000, 50))
+    vectors[:, -1], queries[:, -1] = (generator.random(10_000) < 0.01) / 2, 50
+    searcher = stored_items(tmp_path, vectors, 1)
+    write_index(searcher.parts[0], str(tmp_path), weights_in(queries))
+
+    found = searcher.search(queries, 10, approximate=Approximate(str(tmp_path), probes=5))
+
+    assert (found.ids.to_numpy().reshape(50, 10) == np.argsort(-queries @ vectors.T)[:, :10]).mean() > 0.95
 
 
 def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):

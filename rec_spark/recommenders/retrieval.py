@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -61,26 +62,35 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
         raise RecSparkError("--index faiss needs FAISS. Install rec_spark's `faiss` extra.")
     items, names = str(model.bundle.items), queries.columns
     folder, catalogue = f"{items}-faiss", read_catalogue(items)
+    rows = by_position(queries, [*names, F.lit(0)])
+    sample = rows.orderBy(F.xxhash64("c0")).limit(_SAMPLE).groupBy(rows.columns[-1])
 
-    def build(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def columns_in(table: pa.Table) -> Columns:
+        return columns_of(table.combine_chunks().to_batches()[0], names)
+
+    def weigh(table: pa.Table) -> pa.Table:
+        from rec_spark.serving.approximate import weights_in
+
+        return pa.table({"weights": [weights_in(model().query_vectors(columns_in(table))).tolist()]})
+
+    def build(weights: np.ndarray, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from rec_spark.serving.approximate import write_index
 
         for batch in batches:
             for place in batch["id"].to_pylist():
-                write_index(Part(storage.local_copy(items), catalogue.parts[place]), folder)
+                write_index(Part(storage.local_copy(items), catalogue.parts[place]), folder, weights)
             yield batch
 
-    def tune(sample: pa.Table) -> pa.Table:
-        columns = columns_of(sample.combine_chunks().to_batches()[0], names)
-        probes, recall = _fewest_probes(model(), columns, top, Approximate(folder, 4))
+    def tune(table: pa.Table) -> pa.Table:
+        probes, recall = _fewest_probes(model(), columns_in(table), top, Approximate(folder, 4))
         return pa.table({"probes": [probes], "recall": [recall]})
 
     if not storage.exists(storage.join(folder, FILE_NAME)):
-        count = len(catalogue.parts)
-        queries.sparkSession.range(count, numPartitions=count).mapInArrow(build, "id long").collect()
-        catalogue.write(storage.join(folder, FILE_NAME))
-    rows = by_position(queries, [*names, F.lit(0)])
-    sample = rows.orderBy(F.xxhash64("c0")).limit(_SAMPLE).groupBy(rows.columns[-1])
+        # With no queries there is no row here, and no need of an index.
+        for (weights,) in sample.applyInArrow(weigh, "weights array<double>").collect():
+            parts = queries.sparkSession.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
+            parts.mapInArrow(partial(build, np.array(weights, np.float32)), "id long").collect()
+            catalogue.write(storage.join(folder, FILE_NAME))
     probes, recall = next(iter(sample.applyInArrow(tune, "probes long, recall double").collect()), (4, 1.0))
     return Approximate(folder, probes), recall
 

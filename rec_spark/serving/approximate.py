@@ -14,18 +14,30 @@ from rec_spark.serving.items import Approximate, Part, part_name
 _SPARE = 50
 
 
-def write_index(part: Part, folder: str) -> None:
+def weights_in(queries: np.ndarray) -> np.ndarray:
+    """[B, D] -> [D]: how much each number of an item counts in these queries' scores. The bias counts by far the most.
+
+    The median is a floor, so that an index which is built for a few queries also serves others.
+    """
+    squares = np.square(queries).mean(axis=0)
+    return np.sqrt(squares + np.median(squares) + 1e-12)
+
+
+def write_index(part: Part, folder: str, weights: np.ndarray) -> None:
+    """Items are clustered by what moves their scores: by their weighted distance from the centre of them all."""
     import faiss
 
     width, lists = part.vectors.shape[1], max(int(part.size**0.5), 1)
-    index = faiss.IndexIVFFlat(faiss.IndexFlatIP(width), width, lists, faiss.METRIC_INNER_PRODUCT)
-    index.cp.min_points_per_centroid, index.cp.max_points_per_centroid = 1, 100
-    # What all the items have in common moves all of a query's scores alike, and would only crowd the clusters.
-    centre = part.vectors.mean(axis=0)
-    index.train(part.vectors - centre)
-    index.add(part.vectors - centre)
-    with storage.replacing(storage.join(folder, part_name(part.number, "centre.npy"))) as file:
-        np.save(file, centre)
+    centre, centroids = part.vectors.mean(axis=0), faiss.IndexFlatL2(width)
+    vectors = (part.vectors - centre) * weights
+    index = faiss.IndexIVFFlat(centroids, width, lists, faiss.METRIC_INNER_PRODUCT)
+    index.cp.min_points_per_centroid, index.cp.max_points_per_centroid, index.cp.spherical = 1, 100, False
+    index.train(vectors)
+    index.add(vectors)
+    # A query probes the lists whose centroids it scores best, which need not be the nearest.
+    centroids.metric_type = faiss.METRIC_INNER_PRODUCT
+    with storage.replacing(storage.join(folder, part_name(part.number, "scaling.npy"))) as file:
+        np.save(file, np.array([centre, weights], np.float32))
     with storage.replacing(storage.join(folder, part_name(part.number, "faiss"))) as file:
         file.write(faiss.serialize_index(index).tobytes())
 
@@ -36,16 +48,16 @@ def _index(folder: str, number: int) -> tuple[Any, np.ndarray]:
 
     local = storage.local_copy(folder)
     index = faiss.read_index(str(local / part_name(number, "faiss")), faiss.IO_FLAG_MMAP | faiss.IO_FLAG_READ_ONLY)
-    return index, np.load(local / part_name(number, "centre.npy"))
+    return index, np.load(local / part_name(number, "scaling.npy"))
 
 
 def probe(
     settings: Approximate, part: Part, queries: np.ndarray, top: int, banned: tuple[np.ndarray, np.ndarray]
 ) -> tuple[Tensor, Tensor]:
     """Scores and places, [B, K], without the `banned` pairs of a query and an item. What is not found scores -inf."""
-    index, centre = _index(settings.folder, part.number)
+    index, (centre, weights) = _index(settings.folder, part.number)
     index.nprobe = settings.probes
-    scores, places = index.search(queries, top + _SPARE * bool(len(banned[0])))
+    scores, places = index.search(queries / weights, top + _SPARE * bool(len(banned[0])))
     pairs = np.arange(len(queries))[:, None] * index.ntotal + places
     scores = np.where((places < 0) | np.isin(pairs, banned[0] * index.ntotal + banned[1]), -np.inf, scores)
     values, chosen = torch.from_numpy(scores + (queries @ centre)[:, None]).topk(top)
