@@ -1,7 +1,9 @@
 """Scoring on Spark and one request, against what neither can avoid."""
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
+from pathlib import Path
 
 import mlflow
 import torch
@@ -45,14 +47,12 @@ def serving(bench: Bench) -> Iterator[Comparison]:
     rates = in_turn(sides, rounds=bench.rounds)
     yield Comparison("score on Spark", "the dense layers' forward pass", rates["ours"], rates["limit"], 0.6)
 
-    (bench.folder / "nothing.py").write_text(_NOTHING)
-    logged = mlflow.pyfunc.log_model(
-        name="nothing",
-        python_model=str(bench.folder / "nothing.py"),
-        signature=model.metadata.signature,
-        pip_requirements=[],
-    )
-    nothing, request = mlflow.pyfunc.load_model(logged.model_uri), criteo_rows(1).drop_columns("label").to_pydict()
+    with tempfile.TemporaryDirectory() as folder:
+        code, saved = Path(folder, "nothing.py"), Path(folder, "model")
+        code.write_text(_NOTHING)
+        mlflow.pyfunc.save_model(saved, python_model=str(code), signature=model.metadata.signature, pip_requirements=[])
+        nothing = mlflow.pyfunc.load_model(str(saved))
+    request = criteo_rows(1).drop_columns("label").to_pydict()
     sides = {
         name: partial(steady_rate, 1, partial(own.predict, request), seconds=1)
         for name, own in (("ours", model), ("nothing", nothing))

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from rec_spark import RecSparkError
 from rec_spark.features import layout
 from rec_spark.readers.batches import read_batches
+from rec_spark.readers.packing import pack
 from rec_spark.readers.parquet import read_with_arrow, read_with_petastorm, row_groups
 from rec_spark.readers.plan import Position, RowGroup, cut, deal_in_order, stretches
 from tests.ranks import FEATURES, random_rows, write_rows
@@ -47,6 +48,23 @@ def test_uneven_files_on_three_ranks_deal_each_row_once_in_equal_steps(tmp_path,
     assert sorted(rows) == list(range(1008))
     assert rows != sorted(rows)
     assert [len(batches) for batches in by_rank] == [7, 7, 7]  # 336 rows each, at most 50 a step
+
+
+def test_a_large_row_group_is_shuffled_in_runs_that_keep_each_row_whole(tmp_path):
+    rows = np.arange(2**17 + 5, dtype=np.int32)
+    pq.write_table(pa.table({"row": rows, "bag": pack(rows.repeat(rows % 3), rows % 3)}), tmp_path / "rows.parquet")
+    deal = deal_in_order(row_groups([str(tmp_path / "rows.parquet")]), ranks=3, batch_size=1024)
+    reading = {"types": {"row": "int32", "bag": "int32"}, "reader": read_with_arrow}
+
+    epochs = [
+        [batch.columns for rank in range(3) for batch in read_batches(deal, rank=rank, shuffle=[epoch], **reading)]
+        for epoch in range(2)
+    ]
+
+    for batches in epochs:
+        np.testing.assert_equal(np.sort(np.concatenate([own["row"] for own in batches])), rows)
+        assert all(np.array_equal(own["bag"], own["row"].repeat(own["row"] % 3)) for own in batches)
+    assert len(np.intersect1d(epochs[0][0]["row"], epochs[1][0]["row"])) < 100
 
 
 def test_a_rank_with_no_rows_still_takes_the_step(tmp_path):

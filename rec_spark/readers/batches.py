@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from rec_spark.features.keys import offsets_of
 from rec_spark.readers.packing import unpack
@@ -13,6 +14,10 @@ from rec_spark.readers.parquet import Block, Reader, vanished
 from rec_spark.readers.plan import Deal, Slice
 
 Item = TypeVar("Item")
+
+# The stored rows are in a random order already. So where batches and row groups are large, rows are shuffled in runs
+# that fill a cache line, which is several times faster.
+_RUN, _LARGE_BATCH, _LARGE_GROUP = 16, 1024, 2**17
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,10 @@ def read_batches(
 
     At most three row groups are in memory: the one in use, the next, and the end of the last.
     """
-    blocks = in_background(_read(piece, list(types), reader, shuffle) for piece in deal.unread(rank, first_step))
+    blocks = in_background(
+        _read(piece, list(types), reader, shuffle, batch_size=deal.batch_size)
+        for piece in deal.unread(rank, first_step)
+    )
     block: Block = {}
     used = available = 0
     for step in range(first_step, deal.steps):
@@ -51,7 +59,7 @@ def read_batches(
         yield _join(pieces, types)
 
 
-def _read(piece: Slice, columns: list[str], reader: Reader, shuffle: Sequence[int] | None) -> Block:
+def _read(piece: Slice, columns: list[str], reader: Reader, shuffle: Sequence[int] | None, *, batch_size: int) -> Block:
     group, start, stop = piece
     try:
         block = reader(group, columns)
@@ -59,11 +67,25 @@ def _read(piece: Slice, columns: list[str], reader: Reader, shuffle: Sequence[in
         raise vanished(group.file) from None
     if shuffle is None:
         return {name: values[start:stop] for name, values in block.items()}
-    chosen = np.random.default_rng([*shuffle, group.number, group.rows]).permutation(group.rows)[start:stop]
-    return {name: values.take(chosen) for name, values in block.items()}
+    run = _RUN if batch_size >= _LARGE_BATCH and group.rows >= _LARGE_GROUP else 1
+    order = np.random.default_rng([*shuffle, group.number, group.rows]).permutation(group.rows // run)
+    return {name: _reordered(block.pop(name), order, run)[start:stop] for name in columns}
+
+
+def _reordered(values: np.ndarray | pa.BinaryArray, order: np.ndarray, run: int) -> np.ndarray | pa.BinaryArray:
+    """The runs of `run` values in that order, and then the values that fill no run."""
+    if not isinstance(values, np.ndarray):
+        return values.take(_reordered(np.arange(len(values)), order, run))
+    # Arrow keeps the pages that it frees. NumPy's would have to be faulted in anew, which costs more than the copy.
+    result, whole = np.frombuffer(pa.allocate_buffer(values.nbytes), values.dtype), len(order) * run
+    values[:whole].reshape(-1, run).take(order, axis=0, out=result[:whole].reshape(-1, run), mode="wrap")
+    result[whole:] = values[whole:]
+    return result
 
 
 def _join(pieces: list[Block], types: Mapping[str, str]) -> Batch:
+    if len(pieces) == 1 and all(isinstance(values, np.ndarray) for values in pieces[0].values()):
+        return Batch(pieces[0], {})
     columns, lengths = {}, {}
     for name, kind in types.items():
         parts = [piece[name] for piece in pieces]

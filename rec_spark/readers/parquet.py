@@ -44,7 +44,7 @@ def vanished(path: str) -> RecSparkError:
 def read_with_arrow(group: RowGroup, columns: Sequence[str]) -> Block:
     with storage.open_file(group.file) if storage.is_url(group.file) else pa.OSFile(group.file) as file:
         table = pq.ParquetFile(file, pre_buffer=True).read_row_group(group.number, columns=list(columns))
-    arrays = {name: table[name].combine_chunks() for name in columns}
+    arrays = dict(zip(table.column_names, table.combine_chunks().to_batches()[0].columns, strict=True))
     return {name: array if pa.types.is_binary(array.type) else array.to_numpy() for name, array in arrays.items()}
 
 
