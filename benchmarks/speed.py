@@ -11,6 +11,7 @@ from benchmarks.preparing import prepare
 from benchmarks.reading import readers
 from benchmarks.serving import serving
 from benchmarks.training import two_tower, wide_deep
+from rec_spark.training.hosts import keep_freed_memory
 
 GROUPS = {group.__name__: group for group in (prepare, readers, wide_deep, two_tower, serving)}
 
@@ -23,6 +24,8 @@ def main(
     folder: Path | None = None,
 ) -> None:
     """`only` names groups: prepare, readers, wide_deep, two_tower or serving. A `folder` keeps the data."""
+    # As a rank does, and for the baselines too.
+    keep_freed_memory()
     comparisons: list[Comparison] = []
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench((folder or Path(scratch)).absolute(), rows, rounds, device)

@@ -14,6 +14,7 @@ from rec_spark.bundle.code import use_code
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.training.events import EventWriter
+from rec_spark.training.hosts import keep_freed_memory
 from rec_spark.training.job import JOB, Job, complete_checkpoints
 from rec_spark.training.loop import Loop
 
@@ -35,6 +36,7 @@ class TorchRecStrategy(DDPStrategy):
 
 
 def fit(run: str) -> None:
+    keep_freed_memory()
     job = Job.read(storage.join(run, JOB))
     if job.code:
         use_code(job.code)

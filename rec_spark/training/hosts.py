@@ -1,6 +1,8 @@
 """The machines that the ranks run on."""
 
+import ctypes
 import os
+import platform
 import socket
 import zlib
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 import torch.distributed as dist
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,14 @@ def survey(device: torch.device) -> Hardware:
         gpu_memory=min(gpu_memories),
         gpu_numbers=gpu_numbers,
     )
+
+
+def keep_freed_memory() -> None:
+    """glibc would hand each step's activations back to the kernel, and faulting them in again costs a tenth of it."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
 def gather(numbers: list[int], device: torch.device) -> list[list[int]]:
