@@ -35,13 +35,14 @@ def rate(rows: int, work: Callable[[], object]) -> float:
     return rows / (time.perf_counter() - started)
 
 
-def steady_rate(rows: int, step: Callable[[], object], *, seconds: float = 4) -> float:
-    """The median over repeated steps of `rows` rows, after one to warm up."""
+def steady_rate(rows: int, step: Callable[[], object], *, seconds: float = 8) -> float:
+    """Over repeated steps of `rows` rows, after one to warm up. Slow steps count, as they do in a real run."""
     step()
-    deadline, rates = time.perf_counter() + seconds, [rate(rows, step)]
-    while time.perf_counter() < deadline:
-        rates.append(rate(rows, step))
-    return statistics.median(rates)
+    started, steps = time.perf_counter(), 0
+    while (passed := time.perf_counter() - started) < seconds:
+        step()
+        steps += 1
+    return rows * steps / passed
 
 
 def verdicts(comparisons: Iterable[Comparison]) -> str:

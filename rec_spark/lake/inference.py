@@ -18,6 +18,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import TOTALS, by_position, large_batches, sorted_by_key, summed, totals_batch, whole_lists
+from rec_spark.lake.columns import column
 from rec_spark.serving.runtime import Runtime
 
 
@@ -55,8 +56,10 @@ def with_predictions(
     skip: Column | None = None,
 ) -> DataFrame:
     """The columns `keep`, and those that `predict` makes of `inputs`, which are null where `skip` holds."""
-    names = list(inputs)
-    narrowed = by_position(frame, [*inputs.values(), F.lit(False) if skip is None else skip, *keep])
+    # An input that is a kept column, unchanged, crosses to Python once.
+    names = [name for name, value in inputs.items() if name not in keep or repr(value) != repr(column(name))]
+    wanted = list(inputs)
+    narrowed = by_position(frame, [*map(inputs.__getitem__, names), F.lit(False) if skip is None else skip, *keep])
     new = [StructField(f"new{place}", field.dataType) for place, field in enumerate(added)]
     schema = StructType([*narrowed.schema.fields[len(names) + 1 :], *new])
     result_names = schema.names
@@ -64,7 +67,9 @@ def with_predictions(
     def apply(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in large_batches(batches):
             skipped, *kept = batch.columns[len(names) :]
-            made = [pc.if_else(skipped, pa.scalar(None), own) for own in predict(columns_of(batch, names))]
+            columns = {**dict(zip(keep, kept, strict=True)), **columns_of(batch, names)}
+            results = predict({name: columns[name] for name in wanted})
+            made = [pc.if_else(skipped, pa.scalar(None), own) for own in results]
             yield pa.record_batch([*kept, *made], result_names)
 
     return narrowed.mapInArrow(apply, schema).toDF(*keep, *(field.name for field in added))

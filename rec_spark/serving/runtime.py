@@ -17,7 +17,7 @@ def check_top(top: int) -> None:
 @dataclass(frozen=True)
 class Runtime:
     device: str = "auto"
-    batch_size: int = 8192
+    batch_size: int = 4096
     cache_share: float = 0.1
     """On a GPU, the share of each table's rows that is kept there."""
 

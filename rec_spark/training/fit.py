@@ -37,6 +37,8 @@ class TorchRecStrategy(DDPStrategy):
 
 def fit(run: str) -> None:
     keep_freed_memory()
+    # Lightning sets this for processes that fork. With it, the optimizer loads NVIDIA's library anew in every step.
+    os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     job = Job.read(storage.join(run, JOB))
     if job.code:
         use_code(job.code)
