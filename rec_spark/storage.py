@@ -87,7 +87,7 @@ def open_file(path: str, mode: str = "rb", **options: Any) -> IO[Any]:
     return filesystem.open(name, mode, **options)
 
 
-def open_text(path: str, *, encoding: str = "utf-8-sig") -> IO[str]:
+def open_text(path: str, *, encoding: str = "utf-8-sig") -> io.TextIOWrapper:
     """A text file, unpacked if its name says that it is compressed."""
     return io.TextIOWrapper(open_file(path, compression="infer"), encoding=encoding)
 

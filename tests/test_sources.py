@@ -45,6 +45,8 @@ FORMS = {
     "semicolons and decimal commas": ("a.csv", CLEAN.replace(",", ";").replace(".", ","), {}),
     "double colons": ("a.dat", CLEAN.replace(",", "::"), {}),
     "CRLF and a byte-order mark": ("a.csv", "\ufeff" + CLEAN.replace("\n", "\r\n"), {}),
+    "mixed line ends": ("a.csv", CLEAN.replace("4.5", '"4.5"').replace("\n", "\r\n\r\n", 2), {}),
+    "carriage returns alone": ("a.csv", CLEAN.replace("\n", "\r"), {}),
     "another case, and spaces": ("a.csv", CLEAN.replace("userId,movieId", "USERID ,MovieID").replace(",", ", "), {}),
     "a title and empty rows": ("a.csv", "Ratings, 2024\n\n" + CLEAN.replace("4.5\n", "4.5\n\n,,\n") + "\n", {}),
     "no header": ("a.csv", "\ufeff" + CLEAN.partition("\n")[2], {"columns": ["userId", "movieId", "rating"]}),

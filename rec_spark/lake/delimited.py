@@ -93,6 +93,9 @@ def _read(
         # A row with too few or too many fields is noticed only if all of them are parsed.
         .options(columnNameOfCorruptRecord=FAULT, columnPruning=False)
     )
+    if layout.has_line_breaks and layout.has_line_feeds:
+        # Spark would expect every line to end as the first does. A carriage return before this is trimmed as space.
+        reader = reader.option("lineSep", "\n")
     rows = load(reader, folder, paths)
     text = F.concat_ws("", *map(column, layout.names))
     is_too_long = (F.octet_length(text) > MAX_FIELD) & (

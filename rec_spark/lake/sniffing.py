@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import IO
+from io import TextIOWrapper
 
 from rec_spark import storage
 from rec_spark.config.data import Reading
@@ -31,6 +31,8 @@ class Layout:
     decimal: str | None
     has_line_breaks: bool
     """Within quoted fields."""
+    has_line_feeds: bool
+    """Or else its lines end in a carriage return alone."""
 
 
 def fold(name: str) -> str:
@@ -38,7 +40,7 @@ def fold(name: str) -> str:
     return " ".join(name.casefold().split())
 
 
-def open_text(path: str, data: Reading) -> IO[str]:
+def open_text(path: str, data: Reading) -> TextIOWrapper:
     encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
     return storage.open_text(path, encoding=encoding)
 
@@ -51,7 +53,7 @@ def sniff(path: str, data: Reading, *, wanted: Collection[str], numbers: Collect
     """The file's layout, or nothing if it is empty. The header is the line that has the most `wanted` names."""
     try:
         with open_text(path, data) as file:
-            lines = file.readlines(_HEAD_CHARACTERS)
+            lines, ends = file.readlines(_HEAD_CHARACTERS), file.newlines
     except UnicodeError:
         raise not_in_encoding(path, data) from None
     if any("\0" in line for line in lines):
@@ -91,7 +93,8 @@ def sniff(path: str, data: Reading, *, wanted: Collection[str], numbers: Collect
     places = [place for place, name in enumerate(names) if any(fnmatchcase(fold(name), glob) for glob in globs)]
     values = [row[place] for row in rows if len(row) == len(names) for place in places]
     has_line_breaks = any("\n" in field for row in rows for field in row)
-    return Layout(separator, names, found_header, number, data.decimal or _decimal_mark(values, path), has_line_breaks)
+    decimal = data.decimal or _decimal_mark(values, path)
+    return Layout(separator, names, found_header, number, decimal, has_line_breaks, ends != "\r")
 
 
 def _split(lines: list[str], separator: str, quote: str) -> list[list[str]]:

@@ -19,6 +19,8 @@ from rec_spark.stages.rows import Stored
 from rec_spark.terminal import say, warn
 
 _REJECTS = "tables/rejects"
+# The years 1982 to 2064, as a spreadsheet numbers their days.
+_SPREADSHEET_DAYS = range(30_000, 60_000)
 
 
 def ingest(context: Context, *, force: bool = False) -> Ingested:
@@ -115,9 +117,15 @@ def _within_period(context: Context, ingested: Ingested, main: Opened, time: str
     )
     ingested = ingested.model_copy(update={"period": period})
     rows = Stored(context, ingested).rows()
-    count, newest = rows.agg(F.count("*"), F.unix_micros(F.max(column(time)))).collect()[0]
+    micros = F.unix_micros(column(time))
+    count, oldest, newest = rows.agg(F.count("*"), F.min(micros), F.max(micros)).collect()[0]
     if not count:
         raise _no_rows(context, main)
     if period != Period():
+        if oldest // 10**6 in _SPREADSHEET_DAYS and newest // 10**6 in _SPREADSHEET_DAYS:
+            raise RecSparkError(
+                f"{time} has numbers such as {newest // 10**6}, which may be a spreadsheet's days and not seconds "
+                "since 1970. data.window and data.as_of need to know, so save the column as dates."
+            )
         say(f"{count:,} rows lie within the period.")
     return ingested.model_copy(update={"rows": count, "newest": newest})
