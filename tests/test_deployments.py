@@ -38,6 +38,7 @@ def auroc(scores):
     return roc_auc_score(scores.rating >= scores.rating.mean(), scores.score)
 
 
+@pytest.mark.timeout(1200)  # It starts a JVM for each stage.
 def test_spark_submit_names_the_missing_flags_then_runs_each_stage_with_ranks_on_separate_executors(ratings, tmp_path):
     write_conf(tmp_path, train=TRAIN | {"processes": 2})
 
