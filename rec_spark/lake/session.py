@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 import pyspark
+from filelock import FileLock
 from packaging.version import Version
 from pyspark.sql import SparkSession
 
@@ -84,7 +85,8 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.python.sql.dataFrameDebugging.enabled": "false",
         **(settings or {}),
     }
-    with tempfile.TemporaryFile() as log:
+    # Two sessions that fetch JARs at once spoil each other's downloads.
+    with FileLock(Path(tempfile.gettempdir(), f"rec_spark-{os.getuid()}.lock")), tempfile.TemporaryFile() as log:
         try:
             with nullcontext() if verbose else _output_to(log.fileno()):
                 return SparkSession.builder.config(map=dict(chosen)).getOrCreate()
