@@ -126,15 +126,20 @@ def copy_folder(source: str, target: str) -> None:
             shutil.copyfileobj(reader, writer)
 
 
-def local_copy(folder: str) -> Path:
-    """A folder that never changes, on this host's disk. The host's processes share one copy."""
-    if is_on_disk(folder):
-        return Path(folder)
+def host_cache() -> Path:
+    """The folder that this user's processes on one host share."""
     cache = Path(os.environ.get("REC_SPARK_CACHE") or Path(tempfile.gettempdir(), f"rec_spark-{os.getuid()}"))
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     if cache.stat().st_uid != os.getuid():
         raise RecSparkError(f"The cache {cache} belongs to another user. Set REC_SPARK_CACHE to a folder of your own.")
-    copy = cache / hashlib.sha256(folder.encode()).hexdigest()[:24]
+    return cache
+
+
+def local_copy(folder: str) -> Path:
+    """A folder that never changes, on this host's disk. The host's processes share one copy."""
+    if is_on_disk(folder):
+        return Path(folder)
+    copy = host_cache() / hashlib.sha256(folder.encode()).hexdigest()[:24]
     with FileLock(copy.with_suffix(".lock")):
         if not copy.exists():
             draft = copy.with_suffix(".draft")

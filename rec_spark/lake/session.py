@@ -14,6 +14,7 @@ from filelock import FileLock
 from packaging.version import Version
 from pyspark.sql import SparkSession
 
+from rec_spark import storage
 from rec_spark.errors import RecSparkError
 
 _EXTENSIONS = "spark.sql.extensions"
@@ -86,7 +87,7 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         **(settings or {}),
     }
     # Two sessions that fetch JARs at once spoil each other's downloads.
-    with FileLock(Path(tempfile.gettempdir(), f"rec_spark-{os.getuid()}.lock")), tempfile.TemporaryFile() as log:
+    with FileLock(storage.host_cache() / "session.lock"), tempfile.TemporaryFile() as log:
         try:
             with nullcontext() if verbose else _output_to(log.fileno()):
                 return SparkSession.builder.config(map=dict(chosen)).getOrCreate()
