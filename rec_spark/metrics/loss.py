@@ -7,7 +7,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class MeanLoss:
-    """The totals are the summed loss and the rows."""
+    """The totals are the weighted sum of the losses, and the rows' weight."""
 
     name: str
     size = 2

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from rec_spark.config.recommender import LIST_METRICS
+from rec_spark.metrics import row_weights
 
 
 @dataclass(frozen=True)
 class RankingMetrics:
-    """The totals are a sum and a count of lists for each metric.
+    """The totals are a weighted sum over lists, and those lists' weight, for each metric.
 
     A row's gain is 2**label - 1. Tied scores share their places in NDCG and count as half in AUC; in MRR and MAP
     they all take the last of their places. So no metric depends on the order of the rows.
@@ -18,18 +19,26 @@ class RankingMetrics:
     relevant: float
     size = 2 * len(LIST_METRICS)
 
-    def add(self, totals: np.ndarray, scores: np.ndarray, labels: np.ndarray, lengths: np.ndarray | None) -> None:
+    def add(
+        self,
+        totals: np.ndarray,
+        scores: np.ndarray,
+        labels: np.ndarray,
+        lengths: np.ndarray | None,
+        weights: np.ndarray | None = None,
+    ) -> None:
         if lengths is None or not len(lengths):
             return
+        list_weights = np.add.reduceat(row_weights(weights, len(scores)), np.cumsum(lengths) - lengths) / lengths
         for position, (numerator, denominator) in enumerate(self._by_list(scores, labels, lengths)):
             defined = denominator > 0
-            totals[2 * position] += np.sum(numerator[defined] / denominator[defined])
-            totals[2 * position + 1] += np.count_nonzero(defined)
+            totals[2 * position] += np.sum(list_weights[defined] * numerator[defined] / denominator[defined])
+            totals[2 * position + 1] += list_weights[defined].sum()
         totals[0] += 0 if np.isfinite(scores).all() else np.nan
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
         pairs = zip(LIST_METRICS, totals.reshape(-1, 2), strict=True)
-        return {name: float(total / lists) for name, (total, lists) in pairs if lists}
+        return {name: float(total / weight) for name, (total, weight) in pairs if weight}
 
     def _by_list(
         self, scores: np.ndarray, labels: np.ndarray, lengths: np.ndarray

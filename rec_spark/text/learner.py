@@ -49,7 +49,8 @@ class TextLearner(Learner):
         return (cross_entropy(self._logits(inputs), inputs[LABEL], reduction="none") * inputs[WEIGHT]).sum()
 
     def measure(self, inputs: dict[str, Tensor], totals: np.ndarray) -> None:
-        self.metrics.add(totals, self._logits(inputs).log_softmax(1).cpu().numpy(), inputs[LABEL].cpu().numpy())
+        log_probabilities = self._logits(inputs).log_softmax(1).cpu().numpy()
+        self.metrics.add(totals, log_probabilities, inputs[LABEL].cpu().numpy(), inputs[WEIGHT].cpu().numpy())
 
     def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
         network = self.synchronized if self.training else self.network

@@ -146,8 +146,8 @@ class Loop(LightningModule):
         metrics = self.learner.metrics.summarize(totals.cpu().numpy())
         if self.job.monitor not in metrics:
             raise RecSparkError(
-                f"The validation rows do not define {self.job.monitor}, since their labels are all alike. "
-                "Give validation more rows, or set train.monitor to another metric."
+                f"The validation rows do not define {self.job.monitor}, since their labels are all alike or their "
+                "weights are all 0. Give validation more rows, or set train.monitor to another metric."
             )
         self.events.measure(self.step, {f"validation/{name}": value for name, value in metrics.items()})
         if not self.trainer.sanity_checking:

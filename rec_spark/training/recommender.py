@@ -22,6 +22,8 @@ from rec_spark.training.learner import Learner, Seed
 from rec_spark.training.sharding import lay_out
 from rec_spark.training.tables import ShardedTables
 
+_TARGETS = {"labels", "lists", "weights"}
+
 
 class Recommender(Learner):
     network: Network
@@ -89,9 +91,10 @@ class Recommender(Learner):
 
     def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
         scores = self(inputs)
-        labels, lists = inputs.tensors["labels"], inputs.tensors.get("lists")
-        lengths = None if lists is None else lists.cpu().numpy()
-        self.job.label.metrics().add(totals, scores.cpu().numpy(), labels.cpu().numpy(), lengths)
+        arrays = {name: inputs.tensors[name].cpu().numpy() for name in inputs.tensors.keys() & _TARGETS}
+        self.job.label.metrics().add(
+            totals, scores.cpu().numpy(), arrays["labels"], arrays.get("lists"), arrays.get("weights")
+        )
 
     def scale_own_rates(self, factor: float) -> None:
         if self.tables:
