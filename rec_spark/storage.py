@@ -17,6 +17,7 @@ import fsspec
 from filelock import FileLock
 
 from rec_spark.errors import RecSparkError
+from rec_spark.errors import without_secrets as without_secrets
 
 # Object stores that Databricks mounts as folders. They are too slow to memory-map, and allow no random writes.
 _MOUNTS = ("/Volumes/", "/dbfs/")
@@ -49,17 +50,6 @@ def locate(path: str) -> tuple[Any, str]:
         return fsspec.core.url_to_fs(path, use_listings_cache=False)
     except (ImportError, ValueError) as error:
         raise RecSparkError(f"Cannot open {without_secrets(path)}: {error}") from error
-
-
-def without_secrets(path: str) -> str:
-    """The path less any password and query string, which is how it may be logged."""
-    if not is_url(path):
-        return path
-    scheme, rest = path.split("://", 1)
-    host, slash, tail = rest.partition("?")[0].partition("/")
-    if ":" in host.rpartition("@")[0] or scheme.startswith("http"):
-        host = host.rpartition("@")[2]
-    return f"{scheme}://{host}{slash}{tail}"
 
 
 def exists(path: str) -> bool:

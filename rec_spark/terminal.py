@@ -1,4 +1,4 @@
-"""What the product shows while it works. It goes to standard error, and text is never read as markup."""
+"""What the product shows while it works. It goes to standard error, with no secrets, and is never read as markup."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -8,11 +8,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from rec_spark.errors import redacted
+
 console = Console(stderr=True, markup=False, emoji=False, highlight=False)
 
 
 def say(message: str, *, style: str | None = None) -> None:
-    console.print(message, style=style, soft_wrap=True)
+    console.print(redacted(message), style=style, soft_wrap=True)
 
 
 def warn(message: str) -> None:
@@ -46,4 +48,4 @@ def cell(value: object) -> str:
         return f"{value:.4f}"
     if isinstance(value, int):
         return f"{value:,}"
-    return "" if value is None else str(value)
+    return "" if value is None else redacted(str(value))

@@ -14,21 +14,28 @@ from rec_spark.config.model import FORECASTERS, TEXT_MODELS
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import Config
 from rec_spark.config.text import TextConfig
-from rec_spark.errors import RecSparkError
+from rec_spark.errors import RecSparkError, remember_passwords
 
 
 def load_config(path: str | PathLike[str], overrides: Mapping[str, Any] | None = None) -> Config:
+    remember_passwords(str(path))
+    name = storage.without_secrets(str(path))
     try:
         content = storage.read_bytes(storage.absolute(str(path)))
-    except OSError as error:
-        raise RecSparkError(f"Cannot read the config {path}: {error.strerror or 'no such file'}.") from error
-    return parse_config(_parse_yaml(content, str(path)), overrides)
+    except RecSparkError:
+        raise
+    except Exception as error:
+        # Each store's client has errors of its own, and those of HTTP repeat the URL in ways that cannot be redacted.
+        cause = (error.strerror or "no such file") if isinstance(error, OSError) else type(error).__name__
+        raise RecSparkError(f"Cannot read the config {name}: {cause}.") from None
+    return parse_config(_parse_yaml(content, name), overrides)
 
 
 def parse_config(settings: Any, overrides: Mapping[str, Any] | None = None) -> Config:
     """Check `settings`, after setting each `key.path` of `overrides`."""
     if not isinstance(settings, Mapping):
         raise RecSparkError("A config is a mapping with the keys name, data, label, features and model.")
+    remember_passwords([settings, overrides])
     # A section whose every line is commented out reads as null.
     settings = {key: copy.deepcopy(value) for key, value in settings.items() if value is not None}
     for key, value in (overrides or {}).items():
@@ -57,8 +64,10 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
-        if not equals:
-            raise RecSparkError(f"--set takes key.path=value, such as train.epochs=3, but got {assignment!r}.")
+        # The only `=` may be that of a URL's query.
+        if not equals or storage.is_url(key):
+            shown = storage.without_secrets(assignment)
+            raise RecSparkError(f"--set takes key.path=value, such as train.epochs=3, but got {shown!r}.")
         try:
             # YAML reads a lone `|` as the start of a block, and `::` as a mapping, but here they are separators.
             overrides[key.strip()] = value if key.endswith(("separator", "where")) else yaml.safe_load(value)

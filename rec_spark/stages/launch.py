@@ -2,16 +2,18 @@
 
 import io
 import logging
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, redirect_stdout
+from contextlib import redirect_stdout
+from typing import TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rec_spark import storage
-from rec_spark.errors import RecSparkError
+from rec_spark.errors import RecSparkError, redacted
 from rec_spark.stages.placement import Placement
 from rec_spark.terminal import console, say
 from rec_spark.training import rank
@@ -20,14 +22,18 @@ from rec_spark.training.job import FAILURES, OUTCOME, Failure, Outcome
 
 
 class _Tail(io.StringIO):
-    """Keeps the last lines of the ranks' output."""
+    """Keeps the last lines of the ranks' output, with no secrets, and passes all of it on to `echo`."""
 
-    def __init__(self) -> None:
+    def __init__(self, echo: TextIO | None) -> None:
         super().__init__()
+        self._echo = echo
         self.lines: deque[str] = deque(maxlen=500)
 
     def write(self, text: str) -> int:
-        self.lines.extend(text.splitlines())
+        shown = redacted(text)
+        self.lines.extend(shown.splitlines())
+        if self._echo:
+            self._echo.write(shown)
         return len(text)
 
 
@@ -41,8 +47,10 @@ def launch(run: str, placement: Placement, *, record: Callable[[Events], None], 
         placement.processes, local_mode=placement.on_driver, use_gpu=placement.spark_assigns_gpus
     )
     distributor.logger.setLevel(logging.INFO if verbose else logging.ERROR)
-    tail, ended, error = _Tail(), threading.Event(), None
-    with ThreadPoolExecutor(1) as pool, nullcontext() if verbose else redirect_stdout(tail):
+    tail = _Tail(sys.stdout if verbose else None)
+    ended = threading.Event()
+    error = None
+    with ThreadPoolExecutor(1) as pool, redirect_stdout(tail):
         following = pool.submit(_follow, run, record, ended)
         try:
             distributor.run(rank.main, run)
@@ -54,7 +62,7 @@ def launch(run: str, placement: Placement, *, record: Callable[[Events], None], 
     # The launcher's wrapper exits with 0 whatever its ranks did, so only the outcome tells.
     if outcome := Outcome.read_if_present(storage.join(run, OUTCOME)):
         return outcome
-    raise _explain(run, [*tail.lines, *str(error or "").splitlines()]) from error
+    raise _explain(run, [*tail.lines, *redacted(str(error or "")).splitlines()]) from error
 
 
 def _follow(run: str, record: Callable[[Events], None], ended: threading.Event) -> None:

@@ -7,6 +7,7 @@ from html import escape
 from pathlib import Path
 
 from rec_spark import storage
+from rec_spark.errors import redacted
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Chart, Evaluated, Evaluation, Prepared, Trained
 from rec_spark.stages.prepare import feature_table
@@ -73,7 +74,8 @@ def _logged_text(context: Context, trained: Trained, name: str) -> str | None:
     if name not in [own.path for own in client.list_artifacts(run)]:
         return None
     with tempfile.TemporaryDirectory() as folder:
-        return f"<pre>{escape(Path(client.download_artifacts(run, name, folder)).read_text(encoding='utf-8'))}</pre>"
+        text = Path(client.download_artifacts(run, name, folder)).read_text(encoding="utf-8")
+    return f"<pre>{escape(redacted(text))}</pre>"
 
 
 def _image(chart: Chart) -> str:

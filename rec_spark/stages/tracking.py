@@ -16,7 +16,7 @@ from mlflow.entities import Metric, Param
 
 from rec_spark import storage
 from rec_spark.config import Config
-from rec_spark.errors import RecSparkError
+from rec_spark.errors import RecSparkError, password_in, redacted, remember_passwords, settings_without_secrets
 from rec_spark.training.events import Measurement
 
 # The databases of workspaces, which we ourselves have made MLflow's default. They are not the user's choice.
@@ -28,12 +28,16 @@ class Tracking:
         if not verbose:
             logging.getLogger("mlflow").setLevel(logging.ERROR)
             os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        for handler in logging.getLogger("mlflow").handlers:
+            handler.addFilter(_redact_record)
         settings = config.mlflow
         self.uri = settings.tracking_uri or _ambient_uri() or _embedded_uri(workspace)
         on_databricks = self.uri.startswith("databricks")
         self.registry_uri = settings.registry_uri or (
             self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
         )
+        for uri in (self.uri, self.registry_uri):
+            _check_password(uri)
         self.model_name, self.alias = settings.model_name or config.name, settings.alias
         if self.registry_uri.startswith("databricks-uc") and self.model_name.count(".") != 2:
             raise RecSparkError(
@@ -100,6 +104,24 @@ class Tracking:
         self.client.set_terminated(run)
 
 
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg = redacted(record.getMessage())
+    record.args = None
+    if record.exc_info:
+        record.exc_text = redacted(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+def _check_password(uri: str) -> None:
+    remember_passwords(uri)
+    # An HTTP client would take the user's name for the host, and send it the rest of the password.
+    if uri.startswith("http") and re.search("[/?#]", password_in(uri) or ""):
+        raise RecSparkError(
+            f"The password for {storage.without_secrets(uri)} holds '/', '?' or '#'. Percent-encode it, "
+            "or put it in MLFLOW_TRACKING_PASSWORD."
+        )
+
+
 def _ambient_uri() -> str | None:
     if mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri() not in _embedded_uris:
         return mlflow.get_tracking_uri()
@@ -123,4 +145,4 @@ def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[
         if isinstance(value, Mapping) and not prefix:
             yield from _flattened(value, f"{key}.")
         elif value is not None:
-            yield prefix + key, storage.without_secrets(value) if isinstance(value, str) else str(value)
+            yield prefix + key, str(settings_without_secrets(value))
