@@ -36,6 +36,7 @@ _PLOTTED = 6
 
 
 class Forecasters(Family[ForecastConfig]):
+    KEY = "forecaster"
     KIND, EXTRA = "A forecaster", "forecast"
     PREDICTOR = "rec_spark.forecasting.predictor:ForecastPredictor"
     PACKAGES = ("neuralforecast",)
@@ -92,7 +93,8 @@ class Forecasters(Family[ForecastConfig]):
         series, names = self.config.series, list(trained.fits)
         time: dict[str | None, str] = {series.time: "datetime" if series.has_dates else "long"}
         forecasts = dict.fromkeys(["forecast", *(names if len(names) > 1 else ())], "double")
-        return Interface(series.columns, {series.id: None, **time, **forecasts})
+        example = _example(_spec(self.context.bundle(trained)))
+        return Interface(series.columns, {series.id: None, **time, **forecasts}, example)
 
     def forecast(
         self, bundle: Bundle, runtime: Runtime, *, history: "str | DataFrame | None", future: "str | DataFrame | None"

@@ -18,6 +18,8 @@ class Audit:
     """The reason for one of the rejected rows."""
     digest: str | None
     """Of all the rows, where it was asked for."""
+    format_1_digest: str | None
+    """The digest that an ingest manifest in format 1 holds. It misses a value that moves into a null's column."""
 
     def require_at_most(self, share: float, *, advice: str = "") -> None:
         # Such a row stands for any number of others, so no share of them is safe.
@@ -34,9 +36,8 @@ def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = F
     rows, rejected, example, unclosed, digest = faults.agg(
         F.count("*"), F.count("fault"), F.min("fault"), F.count_if(F.col("fault") == UNCLOSED_QUOTE), F.sum("contents")
     ).collect()[0]
-    return Audit(
-        source, rows, rejected, UNCLOSED_QUOTE if unclosed else example and example[:300], digest and str(digest)
-    )
+    reason = UNCLOSED_QUOTE if unclosed else example and example[:300]
+    return Audit(source, rows, rejected, reason, digest and str(digest), digest and str(digest))
 
 
 def rejected_rows(frame: DataFrame, fault: Column, *, source: str) -> DataFrame:

@@ -44,6 +44,8 @@ class SourceReader:
     """Let a file's name overrule `data.format`, which was written for another source."""
     choose: Callable[[str, list[File]], list[File]] | None = None
     """Given a source's folder and its files, those to read."""
+    refresh: bool = False
+    """Fetch a URL again, even if the workspace has a copy."""
 
     def open(self, source: "str | DataFrame") -> Source:
         if not isinstance(source, str):

@@ -36,6 +36,7 @@ from rec_spark.terminal import show_table
 
 
 class Recommenders(Family[RecommenderConfig]):
+    KEY = "recommender"
     KIND = "A recommender"
     PREDICTOR = RECOMMENDER
 
@@ -109,13 +110,20 @@ class Recommenders(Family[RecommenderConfig]):
 
     def interface(self, trained: Trained) -> Interface:
         bundle = self.context.bundle(trained)
-        columns = features_of(bundle).columns
-        optional = set(columns) - set(trained.example)
+        features = features_of(bundle)
+        columns = features.columns
+        optional = {features.history.name} if features.history else set()
+        numbers = {feature.name for feature in features.numeric}
+        example: dict[str, list[object]] = {
+            name: [0.0, 1.0] if name in numbers else ["example-1", "example-2"]
+            for name in columns
+            if name not in optional
+        }
         if not bundle.items:
-            return Interface(columns, {None: "double"}, optional)
+            return Interface(columns, {None: "double"}, example, optional)
         # A request for the top items has only the query's side.
         optional |= {SEEN, *side_columns(bundle, "candidate")}
-        return Interface([*columns, SEEN], {None: "double"}, optional, {"top": 0})
+        return Interface([*columns, SEEN], {None: "double"}, example, optional, {"top": 0})
 
     def input_needs(self, bundle: Bundle) -> list[Need]:
         features = features_of(bundle)

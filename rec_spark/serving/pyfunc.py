@@ -1,4 +1,7 @@
-"""The MLflow model. This file is also its source, which MLflow runs to load it, so that nothing is pickled."""
+"""The MLflow model. This file is also its source, which MLflow runs to load it, so that nothing is pickled.
+
+A stored copy may run against any release of the package, so it imports only what docs/formats.md lists as pinned.
+"""
 
 from pkgutil import resolve_name
 from typing import Any
@@ -10,6 +13,13 @@ from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
 from rec_spark.serving.runtime import Runtime
+
+# A model records its family's key. Models of the first release record these paths, which therefore never change.
+PREDICTORS = {
+    "recommender": "rec_spark.serving.recommender:Recommender",
+    "forecaster": "rec_spark.forecasting.predictor:ForecastPredictor",
+    "text_classifier": "rec_spark.text.predictor:TextPredictor",
+}
 
 
 class BadRequestError(MlflowException, RecSparkError):
@@ -24,7 +34,8 @@ class RecSparkModel(mlflow.pyfunc.PythonModel):
 
     def load_context(self, context: Any) -> None:
         settings = dict(context.model_config)
-        self.predictor = resolve_name(settings.pop("predictor"))(Bundle.of(context.artifacts), Runtime(**settings))
+        predictor_class = resolve_name(PREDICTORS[settings.pop("family")])
+        self.predictor = predictor_class(Bundle.of(context.artifacts), Runtime(**settings))
 
     def predict(self, context: Any, model_input: Any, params: dict[str, Any] | None = None) -> Any:
         try:

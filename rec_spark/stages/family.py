@@ -23,11 +23,15 @@ class Interface:
     inputs: Sequence[str]
     outputs: Mapping[str | None, str | None]
     """Each column's type in MLflow's words, or none for any."""
+    example: Mapping[str, list[object]]
+    """A request of made-up values, since the registry is to hold no real row."""
     optional: Collection[str] = ()
     params: Mapping[str, int] = field(default_factory=dict)
 
 
 class Family(ABC, Generic[AnyConfig]):
+    KEY: ClassVar[str]
+    """The name under which a registered model records its family."""
     KIND: ClassVar[str]
     """As a message names one of its models."""
     PREDICTOR: ClassVar[str]

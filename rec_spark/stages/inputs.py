@@ -48,7 +48,7 @@ def given_rows(
 ) -> Given:
     """A column that the source has is used as it is. Others come from the side tables, or else from `known`."""
     frame, data = source.frame, context.config.data
-    sides = _sides(context, needs) if set(names_of(needs)) - set(frame.columns) else []
+    sides = current_sides(context, needs) if set(names_of(needs)) - set(frame.columns) else []
     own = own_needs(frame, needs, sides)
     if known and set(names_of(own)) - set(frame.columns):
         own = own_needs(frame, needs, sides := [*sides, known()])
@@ -75,7 +75,8 @@ def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> Data
     return frame.select(*map(column, frame.columns), F.lit(version).alias(name))
 
 
-def _sides(context: Context, needs: list[Need]) -> list[Side]:
+def current_sides(context: Context, needs: list[Need]) -> list[Side]:
+    """The side tables as they are now, which may be newer than the ingested ones."""
     data = context.config.data
     wanted = [*names_of(needs), *(name for join in data.joins for name in join.key)]
     reader = SourceReader(context.spark, data, context.cache, wanted, names_of(needs, kinds=NUMBER_KINDS))

@@ -16,6 +16,7 @@ from packaging.version import Version
 
 import rec_spark
 from rec_spark import storage
+from rec_spark.serving.pyfunc import PREDICTORS
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.context import Context
 from rec_spark.stages.family import Interface
@@ -76,7 +77,14 @@ def _version_of(context: Context, trained: Trained) -> str | None:
 def _log_model(context: Context, trained: Trained) -> str:
     tracking, family, package = context.tracking, context.family, Path(rec_spark.__file__).parent
     run_id, lineage = trained.best.mlflow_run, trained.lineage
-    settings = context.config.shareable(exclude_unset=True)
+    interface = family.interface(trained)
+    metadata = {
+        "family": family.KEY,
+        # The first release knows a model's family only by this path.
+        "predictor": PREDICTORS[family.KEY],
+        "config": context.config.shareable(exclude_unset=True),
+        "lineage": lineage.model_dump(mode="json"),
+    }
     experiment = tracking.client.get_run(run_id).info.experiment_id
     run = mlflow.start_run(run_id, experiment_id=experiment, nested=mlflow.active_run() is not None)
     with run, warnings.catch_warnings(record=not context.verbose), tempfile.TemporaryDirectory() as copies:
@@ -90,11 +98,11 @@ def _log_model(context: Context, trained: Trained) -> str:
             artifacts={name: str(folder) for name, folder in artifacts.items()},
             # The whole package: a process that loads the model first will import this copy from then on.
             code_paths=[str(package)],
-            model_config={"predictor": family.PREDICTOR, **vars(Runtime())},
-            signature=_signature(family.interface(trained)),
-            input_example=trained.example,
+            model_config={"family": family.KEY, **vars(Runtime())},
+            signature=_signature(interface),
+            input_example=dict(interface.example),
             pip_requirements=[f"{name}=={Version(version(name)).public}" for name in _PACKAGES + family.PACKAGES],
-            metadata={METADATA: {"predictor": family.PREDICTOR, "config": settings, "lineage": lineage.model_dump()}},
+            metadata={METADATA: metadata},
         )
     tags = {
         _TRAINED_TAG: trained.id,

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from dataclasses import dataclass
+from typing import Any
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
@@ -23,11 +24,14 @@ class Served:
     folder: str
     """Within the pipeline's."""
     artifacts: tuple[str, ...]
-    predictor: str
+    family: str
     lineage: Lineage
+    settings: dict[str, Any]
+    """The config that it was trained with."""
+    mlflow_run: str | None
 
     def bundle(self, context: Context) -> Bundle:
-        if self.predictor != context.family.PREDICTOR:
+        if self.family != context.family.KEY:
             raise RecSparkError(
                 f"Version {self.version} is not {context.family.KIND.lower()}, as this config's model is."
             )
@@ -63,6 +67,8 @@ def is_backfill(context: Context, ingested: Ingested, model: Served) -> bool:
 def served_at(context: Context, uri: str) -> Served:
     import mlflow
 
+    from rec_spark.serving.pyfunc import PREDICTORS
+
     context.tracking.make_default()
     try:
         # The alias may move while the files are copied.
@@ -85,9 +91,9 @@ def served_at(context: Context, uri: str) -> Served:
         marker.write(uri.encode())
     number, facts = re.fullmatch(r"models:/.+/(\d+)", uri), model.metadata[METADATA]
     version = number[1] if number else storage.without_secrets(uri)
-    return Served(
-        version, folder, tuple(flavor["artifacts"]), facts["predictor"], Lineage.model_validate(facts["lineage"])
-    )
+    family = facts.get("family") or {path: key for key, path in PREDICTORS.items()}[facts["predictor"]]
+    lineage = Lineage.model_validate(facts["lineage"])
+    return Served(version, folder, tuple(flavor["artifacts"]), family, lineage, facts["config"], model.run_id)
 
 
 def _checkpoint(context: Context, checkpoint: str | int) -> tuple[Bundle, str]:

@@ -41,6 +41,7 @@ _CLASS = "_rec_spark_class"
 
 
 class TextClassifiers(Family[TextConfig]):
+    KEY = "text_classifier"
     KIND, EXTRA = "A text classifier", "text"
     PREDICTOR = "rec_spark.text.predictor:TextPredictor"
     PACKAGES = ("transformers", "tokenizers")
@@ -146,9 +147,9 @@ class TextClassifiers(Family[TextConfig]):
 
     def interface(self, trained: Trained) -> Interface:
         spec = _spec(self.context.path(trained.features))
-        return Interface(
-            spec.columns, {"prediction": "long" if isinstance(spec.classes[0], int) else "string", "score": "double"}
-        )
+        class_type = "long" if isinstance(spec.classes[0], int) else "string"
+        example: dict[str, list[object]] = {name: ["An example.", "Another example."] for name in spec.columns}
+        return Interface(spec.columns, {"prediction": class_type, "score": "double"}, example)
 
     def input_needs(self, bundle: Bundle) -> list[Need]:
         return [Need(name, "text", "The model") for name in _spec(bundle.features).columns]
