@@ -35,6 +35,15 @@ FEATURES = FittedFeatures(
     numeric=(NumericFeature(name="price"),),
 )
 
+WITH_HISTORY = FEATURES.model_copy(update={"ids": (*FEATURES.ids, FEATURES.ids[1].as_history())})
+RETRIEVER = {
+    "type": "two_tower",
+    "loss": "softmax",
+    "dim": 8,
+    "query": ["user", "history"],
+    "candidate": ["item", "tags"],
+}
+
 
 def free_port():
     with socket.socket() as probe:
@@ -61,6 +70,18 @@ def random_rows(features, rows, *, seed=0):
     return encoded | {layout.LABEL: (logits + 0.3 * generator.normal(size=rows) > middle).astype(np.float32)}
 
 
+def weighted_rows(features, rows, *, seed=0):
+    """Random rows with weights of 0, 1 and 2."""
+    weights = np.random.default_rng([seed, 1]).integers(3, size=rows).astype(np.float32)
+    return random_rows(features, rows, seed=seed) | {layout.WEIGHT: weights}
+
+
+def implicit_rows(features, rows, *, seed=0):
+    """Weighted rows for a softmax, with a made-up share for each item, which is the second feature."""
+    encoded = weighted_rows(features, rows, seed=seed)
+    return encoded | {layout.ITEM_SHARE: (0.3 / encoded[layout.ids_column(1)]).astype(np.float32)}
+
+
 def write_rows(path, encoded, features, *, lists=None, row_group_size=None):
     """Store encoded rows as `prepare` does. `lists` are the lengths of the lists that they form."""
     bags = layout.bag_columns(features)
@@ -74,8 +95,21 @@ def write_rows(path, encoded, features, *, lists=None, row_group_size=None):
     return str(path)
 
 
-def make_job(run, *, features=FEATURES, sizes=(600,), validation=200, model=None, list_length=None, **train):
+def make_job(
+    run,
+    *,
+    features=FEATURES,
+    sizes=(600,),
+    validation=200,
+    model=None,
+    list_length=None,
+    make_rows=random_rows,
+    weighted=False,
+    warm_start=None,
+    **train,
+):
     """Write a job, its features and its rows into the folder `run`."""
+    is_softmax = (model or {}).get("loss") == "softmax"
     run = Path(run)
     features.write(str(run / "features" / FILE_NAME))
 
@@ -84,17 +118,18 @@ def make_job(run, *, features=FEATURES, sizes=(600,), validation=200, model=None
         if list_length:
             lists = np.random.default_rng(seed).integers(1, 2 * list_length, rows // list_length)
             rows = lists.sum()
-        return row_groups([write_rows(run / name, random_rows(features, rows, seed=seed), features, lists=lists)])
+        return row_groups([write_rows(run / name, make_rows(features, rows, seed=seed), features, lists=lists)])
 
     job = Job(
-        learner="rec_spark.training.recommender:Recommender",
+        learner="rec_spark.training." + ("retriever:Retriever" if is_softmax else "recommender:Recommender"),
         features=str(run / "features"),
-        label=LabelFacts(mean=0.5, list_length=list_length),
+        label=LabelFacts(mean=0.5, list_length=list_length, weighted=weighted),
         model=parse_options(model or {"type": "wide_deep", "dim": 8, "layers": [16]}).model_dump(mode="json"),
         train=Train(**{"epochs": 2, "batch_size": 64, "accelerator": "cpu", "precision": "float32", **train}),
-        monitor=train.get("monitor") or ("ndcg_at_10" if list_length else "auroc"),
+        monitor=train.get("monitor") or ("softmax_loss" if is_softmax else "ndcg_at_10" if list_length else "auroc"),
         training_rows=[group for seed, rows in enumerate(sizes) for group in groups(f"{seed}.parquet", rows, seed)],
         validation_rows=groups("validation.parquet", validation, 1000) if validation else (),
+        warm_start=warm_start and str(warm_start),
     )
     job.write(str(run / JOB))
     return job

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from rec_spark.config.model import ModelOptions, network_class, parse_options
+from rec_spark.config.model import ModelOptions, network_class
 from rec_spark.features.fitted import FittedFeatures
 
 # [B, D] for each table, by the name that `Network.add_table` gave it.
@@ -82,6 +82,9 @@ class Network(nn.Module):
         raise NotImplementedError
 
 
-def build_network(options: Mapping[str, Any], features: FittedFeatures) -> Network:
-    """The network that a stored `model` section describes, with fresh weights."""
-    return network_class(options["type"])(parse_options(dict(options)), features)
+def build_network(
+    options: Mapping[str, Any], features: FittedFeatures, *, network_type: type[Network] | None = None
+) -> Network:
+    """The network that a `model` section describes, with fresh weights. Its class is by default the one it names."""
+    network_type = network_type or network_class(options["type"])
+    return network_type(network_type.Options.model_validate(dict(options)), features)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rec_spark import storage
-from rec_spark.bundle.code import use_code
+from rec_spark.bundle.code import stored_class
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.features import layout
@@ -27,9 +27,8 @@ class Scorer:
         self.device, self.batch_size = torch_device(runtime.device), runtime.batch_size
         folder = storage.local_copy(bundle.weights)
         weights = Weights.read(str(folder / MANIFEST))
-        if bundle.code:
-            use_code(bundle.code)
-        self.network = build_network(weights.model, self.encoder.features)
+        network_type = stored_class(weights.model["type"], bundle.code)
+        self.network = build_network(weights.model, self.encoder.features, network_type=network_type)
         self.network.load_state_dict(read_tensors(str(folder / DENSE)))
         self.network.to(self.device).eval()
         share = runtime.cache_share if self.device.type == "cuda" else 0.0

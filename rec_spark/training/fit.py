@@ -10,7 +10,6 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 
 from rec_spark import storage
-from rec_spark.bundle.code import use_code
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.training.events import EventWriter
@@ -40,8 +39,6 @@ def fit(run: str) -> None:
     # Lightning sets this for processes that fork. With it, the optimizer loads NVIDIA's library anew in every step.
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
     job = Job.read(storage.join(run, JOB))
-    if job.code:
-        use_code(job.code)
     on_gpu = _uses_gpu(job.train)
     ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     in_bfloat16 = has_bfloat16(on_gpu=on_gpu) if job.train.precision == "auto" else job.train.precision == "bfloat16"

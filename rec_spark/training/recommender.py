@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import MANIFEST, Weights
+from rec_spark.bundle.code import stored_class
+from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
+from rec_spark.bundle.tensors import read_tensors
 from rec_spark.config.train import ExportType
+from rec_spark.errors import RecSparkError, listing
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.models.losses import Lists, summed_loss
@@ -34,7 +37,7 @@ class Recommender(Learner):
         self.column_types = layout.column_types(self.features, weighted=job.label.weighted)
         self.batch_size = max(round(job.train.batch_size / (job.label.list_length or 1)), 1)
         self.metrics = job.label.metrics()
-        self.network = build_network(job.model, self.features)
+        self.network = build_network(job.model, self.features, network_type=stored_class(job.model["type"], job.code))
         self.tables: ShardedTables | None = None
         self._order = list(self.network.tables.values())
         self._multi_hot = [
@@ -51,6 +54,7 @@ class Recommender(Learner):
             self.tables.initialize(self.job.train.seed)
             reports["sharding_plan.txt"] = self.tables.layout.describe()
         if self.job.warm_start:
+            _require_same_shapes(self.network, self.job.warm_start)
             super().load(self.job.warm_start)
             if self.tables:
                 self.tables.continue_from(self.job.warm_start)
@@ -117,6 +121,22 @@ class Recommender(Learner):
         super().load(folder)
         if self.tables:
             self.tables.load(folder, Weights.read(storage.join(folder, MANIFEST)))
+
+
+def _require_same_shapes(network: Network, folder: str) -> None:
+    """Refuse a warm start from weights that do not fit, as when a user's class was edited and its options were not."""
+    earlier = {name: tuple(tensor.shape) for name, tensor in read_tensors(storage.join(folder, DENSE)).items()}
+    current = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    for name, tiles in Weights.read(storage.join(folder, MANIFEST)).tables.items():
+        earlier[name] = (max(tile.row + tile.rows for tile in tiles), max(tile.column + tile.width for tile in tiles))
+    for name, table in stored(network.tables).items():
+        # A table may have gained rows for new ids.
+        current[name] = (min(table.rows, earlier[name][0]) if name in earlier else table.rows, table.width)
+    if changed := [name for name in earlier | current if earlier.get(name) != current.get(name)]:
+        raise RecSparkError(
+            f"train.init_from names a model of another architecture: the weights {listing(changed)} are new, gone or "
+            "of another shape. To start cold, run once with --set train.init_from=null."
+        )
 
 
 def _summary(network: Network) -> str:
