@@ -1,26 +1,37 @@
 """Files on a disk, a volume or an object store, named by an absolute path or a URL."""
 
+import errno
+import fcntl
 import hashlib
 import io
+import math
 import os
 import posixpath
+import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
 
 import fsspec
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from rec_spark.errors import RecSparkError
 from rec_spark.errors import without_secrets as without_secrets
 
 # Object stores that Databricks mounts as folders. They are too slow to memory-map, and allow no random writes.
 _MOUNTS = ("/Volumes/", "/dbfs/")
+_DRAFT = ".draft"
+_CONCURRENT_COPIES = 8
+_DEFAULT_CACHE_GB = 20
+
+# The copies in the host's cache that this process has used, each with the descriptor that holds its shared lock.
+_held_copies: dict[Path, int] = {}
 
 
 def is_url(path: str) -> bool:
@@ -97,7 +108,7 @@ def remove(path: str) -> None:
 def replacing(path: str) -> Iterator[IO[bytes]]:
     """Write a file that takes the place of `path` only once it is whole."""
     filesystem, name = locate(path)
-    draft = join(posixpath.dirname(name), f".{uuid.uuid4().hex}.draft")
+    draft = _draft_beside(name)
     try:
         with filesystem.open(draft, "wb") as file:
             yield file
@@ -108,12 +119,61 @@ def replacing(path: str) -> Iterator[IO[bytes]]:
         raise
 
 
+def _draft_beside(path: str) -> str:
+    return join(posixpath.dirname(path), f".{uuid.uuid4().hex}{_DRAFT}")
+
+
 def copy_folder(source: str, target: str) -> None:
-    filesystem, name = locate(source)
-    for found in filesystem.find(name):
-        destination = join(target, posixpath.relpath(found, name))
-        with filesystem.open(found, "rb") as reader, open_file(destination, "wb") as writer:
+    """Copy a folder's files, several at a time. Within one object store they do not pass through this host."""
+    source_system, source_name = locate(source)
+    target_system, target_name = locate(target)
+    # With lists of files, fsspec reads no name as a glob.
+    sources = [name for name in source_system.find(source_name) if not name.endswith(_DRAFT)]
+    targets = [join(target_name, posixpath.relpath(name, source_name)) for name in sources]
+
+    def stream(source_file: str, target_file: str) -> None:
+        path = target_system.unstrip_protocol(target_file) if is_url(target) else target_file
+        with source_system.open(source_file, "rb") as reader, replacing(path) as writer:
             shutil.copyfileobj(reader, writer)
+
+    if is_url(source) and is_on_disk(target):
+        source_system.get(sources, targets, batch_size=_CONCURRENT_COPIES)
+    elif is_url(target) and not is_url(source):
+        target_system.put(sources, targets, batch_size=_CONCURRENT_COPIES)
+    elif is_url(target) and source_system == target_system:
+        target_system.copy(sources, targets, batch_size=_CONCURRENT_COPIES)
+    else:
+        with ThreadPoolExecutor(_CONCURRENT_COPIES) as pool:
+            list(pool.map(stream, sources, targets))
+
+
+def publish_copy(sources: Mapping[str, str], target: str, *, marker: str) -> None:
+    """Copy each source folder to its name in `target`, which is whole once it has the file `marker`.
+
+    Several processes may do so at once with the same sources, while others read what the first has published.
+    """
+
+    def fill(folder: str) -> None:
+        for name, source in sources.items():
+            copy_folder(source, join(folder, name))
+        open_file(join(folder, marker), "wb").close()
+
+    if not is_on_disk(target):
+        # An object store cannot rename a folder, but it replaces each file in one step.
+        fill(target)
+        return
+    draft = _draft_beside(target)
+    try:
+        fill(draft)
+        os.rename(draft, target)
+    except OSError as error:
+        if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+            raise
+        if not exists(join(target, marker)):
+            # An earlier release copied in place, and may have been interrupted. On a disk, files are replaced whole.
+            fill(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def host_cache() -> Path:
@@ -126,13 +186,70 @@ def host_cache() -> Path:
 
 
 def local_copy(folder: str) -> Path:
-    """A folder that never changes, on this host's disk. The host's processes share one copy."""
+    """A folder that never changes, on this host's disk. The host's processes share one copy.
+
+    The copy stays for as long as this process lives. Others make room for it, least recently used first.
+    """
     if is_on_disk(folder):
         return Path(folder)
     copy = host_cache() / hashlib.sha256(folder.encode()).hexdigest()[:24]
     with FileLock(copy.with_suffix(".lock")):
         if not copy.exists():
-            draft = copy.with_suffix(".draft")
+            filesystem, name = locate(folder)
+            draft = copy.with_suffix(_DRAFT)
+            shutil.rmtree(draft, ignore_errors=True)
+            _shrink_cache(_cache_limit() - filesystem.du(name))
             copy_folder(folder, str(draft))
             draft.rename(copy)
+            if copy in _held_copies:
+                os.close(_held_copies.pop(copy))
+        if copy not in _held_copies:
+            _held_copies[copy] = os.open(copy, os.O_RDONLY)
+            fcntl.flock(_held_copies[copy], fcntl.LOCK_SH)
+        os.utime(copy)
     return copy
+
+
+def _cache_limit() -> float:
+    """The cache's bound in bytes."""
+    setting = os.environ.get("REC_SPARK_CACHE_GB") or _DEFAULT_CACHE_GB
+    try:
+        gigabytes = float(setting)
+    except ValueError:
+        gigabytes = math.nan
+    if not gigabytes >= 0:
+        raise RecSparkError(f"REC_SPARK_CACHE_GB is {setting!r}. Set it to a number of gigabytes, such as 50.")
+    return gigabytes * 1e9
+
+
+def _shrink_cache(limit: float) -> None:
+    """Remove the copies that no live process has used, and drafts that were abandoned, until `limit` bytes are left."""
+    entries = []
+    for path in host_cache().iterdir():
+        # The folder may be one that the user keeps other files in, and another process may be shrinking it too.
+        if re.fullmatch(rf"[0-9a-f]{{24}}({re.escape(_DRAFT)})?", path.name):
+            with suppress(FileNotFoundError):
+                size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+                entries.append((path.stat().st_mtime_ns, size, path))
+    total = sum(size for _, size, _ in entries)
+    for _, size, path in sorted(entries):
+        if (total > limit or path.suffix == _DRAFT) and _evict(path):
+            total -= size
+
+
+def _evict(path: Path) -> bool:
+    """Remove a copy or a draft, unless it is being made or is in use. The result says whether it is gone."""
+    try:
+        with FileLock(path.with_suffix(".lock")).acquire(blocking=False):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            finally:
+                os.close(descriptor)
+            # If this is interrupted, what is left must not pass for a whole copy.
+            shutil.rmtree(path.rename(path.with_suffix(_DRAFT)))
+    except FileNotFoundError:
+        return True
+    except (Timeout, OSError):
+        return False
+    return True

@@ -1,0 +1,150 @@
+"""Copies of folders, on a disk and on an object store, and the host's cache of them."""
+
+import os
+import sys
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import fsspec
+import numpy as np
+import pytest
+
+from rec_spark import RecSparkError, storage
+from tests.commands import BIN, run, serving
+from tests.ranks import free_port
+
+FILES = {"a.npy": b"first", "tiles/b[1]*.npy": b"second", "empty": b""}
+
+
+def write(folder, files):
+    for name, content in files.items():
+        with storage.open_file(storage.join(folder, name), "wb") as file:
+            file.write(content)
+    return folder
+
+
+def read(folder):
+    filesystem, root = storage.locate(str(folder))
+    return {name.removeprefix(f"{root}/"): filesystem.cat_file(name) for name in filesystem.find(root)}
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    port = free_port()
+    options = {"endpoint_url": f"http://127.0.0.1:{port}", "key": "test", "secret": "test"}
+    server = serving(BIN / "moto_server", "-H", "127.0.0.1", "-p", port, port=port, cwd=tmp_path_factory.mktemp("s3"))
+    with server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setitem(fsspec.config.conf, "s3", options | {"client_kwargs": {"region_name": "us-east-1"}})
+        fsspec.filesystem("s3").call_s3("create_bucket", Bucket="lake")
+        yield "s3://lake"
+
+
+@pytest.fixture
+def new_folder(request, tmp_path):
+    def make(store):
+        roots = {"disk": str(tmp_path), "memory": "memory://lake"}
+        return storage.join(roots.get(store) or request.getfixturevalue(store), uuid.uuid4().hex)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("source_store", "target_store"),
+    [
+        ("disk", "disk"),
+        ("disk", "memory"),
+        ("memory", "disk"),
+        ("memory", "memory"),
+        *(
+            pytest.param(*stores, marks=pytest.mark.slow)
+            for stores in [("disk", "s3"), ("s3", "disk"), ("s3", "s3"), ("memory", "s3")]
+        ),
+    ],
+)
+def test_a_published_copy_has_every_file_and_its_marker(new_folder, source_store, target_store):
+    source, target = write(new_folder(source_store), FILES), new_folder(target_store)
+
+    for _ in range(2):
+        storage.publish_copy({"weights": source}, target, marker="whole")
+
+    assert read(target) == {f"weights/{name}": content for name, content in FILES.items()} | {"whole": b""}
+
+
+def test_copies_that_are_published_together_never_touch_a_mapped_file(tmp_path):
+    source = write(str(tmp_path / "source"), {"tile": bytes(range(256)) * 4096})
+    target = tmp_path / "served/model"
+
+    def publish_and_map(_):
+        storage.publish_copy({"weights": source}, str(target), marker="whole")
+        stat = (target / "weights/tile").stat()
+        return stat.st_ino, stat.st_mtime_ns, int(np.memmap(target / "weights/tile", mode="r").sum())
+
+    with ThreadPoolExecutor(8) as pool:
+        (seen,) = set(pool.map(publish_and_map, range(16)))
+
+    assert seen[2] == 255 * 128 * 4096
+    assert os.listdir(target.parent) == ["model"]
+
+
+def test_a_copy_that_fails_leaves_nothing_and_one_that_was_left_half_made_is_completed(tmp_path):
+    source, target = write(str(tmp_path / "source"), FILES), tmp_path / "served/model"
+
+    with pytest.raises(RecSparkError):
+        storage.publish_copy({"weights": source, "items": "nowhere://items"}, str(target), marker="whole")
+    assert os.listdir(target.parent) == []
+
+    write(str(target / "weights"), {"a.npy": b"fi"})
+    storage.publish_copy({"weights": source}, str(target), marker="whole")
+
+    assert (read(target / "weights"), (target / "whole").exists()) == (FILES, True)
+
+
+def cached(cache):
+    """The first letter of each copy's file."""
+    return sorted(path.read_text()[0] for path in cache.glob("*/tile"))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """It has room for three copies of 1,000 bytes."""
+    monkeypatch.setenv("REC_SPARK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("REC_SPARK_CACHE_GB", "3.5e-6")
+    return tmp_path / "cache"
+
+
+def use_in_another_process(letters, folder):
+    script = f"""
+from rec_spark import storage
+for letter in {letters!r}:
+    storage.locate("memory://")[0].pipe(f"/{{letter}}/tile", letter.encode() * 1000)
+    storage.local_copy(f"memory://{{letter}}")
+"""
+    run(sys.executable, "-c", script, cwd=folder)
+
+
+def test_the_cache_gives_up_its_least_recently_used_copy_and_abandoned_drafts_but_nothing_else(cache, tmp_path):
+    use_in_another_process("abc", tmp_path)
+    use_in_another_process("a", tmp_path)
+    write(str(cache), {f"{'0' * 24}.draft/tile": b"x", "mine/notes": b"n" * 9000})
+
+    use_in_another_process("d", tmp_path)
+
+    assert cached(cache) == ["a", "c", "d"]
+    assert (cache / "mine/notes").exists()
+
+
+def test_the_cache_keeps_a_copy_that_a_live_process_uses(cache, tmp_path, new_folder):
+    storage.local_copy(write(new_folder("memory"), {"tile": b"a" * 1000}))
+    use_in_another_process("bc", tmp_path)
+
+    use_in_another_process("de", tmp_path)
+
+    assert cached(cache) == ["a", "d", "e"]
+
+
+def test_a_bound_that_is_no_number_is_refused(cache, new_folder, monkeypatch):
+    monkeypatch.setenv("REC_SPARK_CACHE_GB", "10G")
+
+    with pytest.raises(RecSparkError, match="REC_SPARK_CACHE_GB is '10G'"):
+        storage.local_copy(write(new_folder("memory"), FILES))
