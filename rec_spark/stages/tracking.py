@@ -7,20 +7,22 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import mlflow
 from mlflow.entities import Metric, Param
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+from sqlalchemy.exc import SQLAlchemyError
 
 from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError, password_in, redacted, remember_passwords, settings_without_secrets
+from rec_spark.stages.mlflow_database import ARTIFACTS, Database, artifact_uri, database_path, database_uri
 from rec_spark.training.events import Measurement
 
 # The databases of workspaces, which we ourselves have made MLflow's default. They are not the user's choice.
 _embedded_uris: set[str] = set()
+_DATABASE_SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 
 
 class Tracking:
@@ -45,16 +47,54 @@ class Tracking:
             )
         self._experiment = settings.experiment or (f"/Shared/{config.name}" if on_databricks else config.name)
         # MLflow would put the files of a SQLite store under the current directory.
-        self._artifacts = storage.join(workspace, "_artifacts") if self.uri.startswith("sqlite") else None
+        self._artifacts = storage.join(workspace, ARTIFACTS) if self.uri.startswith("sqlite") else None
+        self._store_uris = [
+            _with_absolute_path(uri) if uri in (settings.tracking_uri, settings.registry_uri) else uri
+            for uri in (self.uri, self.registry_uri)
+        ]
+        self._databases = {uri: Database(path, workspace) for uri in self._store_uris if (path := database_path(uri))}
+        for uri in dict.fromkeys(self._store_uris):
+            if uri.startswith(_DATABASE_SCHEMES):
+                self._connect(uri)
+
+    @property
+    def client(self) -> Any:
+        self._forget_locations()
+        return self._client
 
     @cached_property
-    def client(self) -> Any:
-        return mlflow.MlflowClient(self.uri, self.registry_uri)
+    def _client(self) -> Any:
+        return mlflow.MlflowClient(*self._store_uris)
 
     def make_default(self) -> None:
         """Point MLflow's own functions, such as `load_model`, at this pipeline's stores."""
-        mlflow.set_tracking_uri(self.uri)
-        mlflow.set_registry_uri(self.registry_uri)
+        tracking_uri, registry_uri = self._store_uris
+        mlflow.set_tracking_uri(tracking_uri)
+        mlflow.set_registry_uri(registry_uri)
+        self._forget_locations()
+
+    def claim_experiment(self) -> None:
+        """Keep the files of new runs and models in this workspace, even if another shares its SQLite database."""
+        if database := self._databases.get(self._store_uris[0]):
+            database.claim_experiment(self._experiment)
+
+    def _forget_locations(self) -> None:
+        """MLflow remembers where a run's files are by its id alone, which a workspace and its copy share."""
+        if self._databases:
+            _artifact_repos_cache.clear()
+
+    def _connect(self, uri: str) -> None:
+        """Open a database now, since MLflow passes on its driver's errors as they are."""
+        name = storage.without_secrets(uri)
+        try:
+            if uri in self._databases:
+                self._databases[uri].prepare()
+            mlflow.MlflowClient(uri, uri)
+        except ImportError as error:
+            raise RecSparkError(f"MLflow needs a database driver for {name}: {error}. Install it with pip.") from error
+        except (SQLAlchemyError, mlflow.MlflowException, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise RecSparkError(f"MLflow cannot open the database {name}: {cause}") from error
 
     def aliases(self) -> dict[str, str]:
         """The version that each of the model's aliases names."""
@@ -66,18 +106,22 @@ class Tracking:
             raise
 
     def start_run(self, parameters: Mapping[str, Any], *, name: str | None = None, parent: str | None = None) -> str:
-        experiment = self.client.get_experiment_by_name(self._experiment)
-        if experiment:
-            experiment_id = experiment.experiment_id
-        else:
-            location = self._artifacts and (
-                Path(self._artifacts).as_uri() if storage.is_on_disk(self._artifacts) else self._artifacts
-            )
-            experiment_id = self.client.create_experiment(self._experiment, location)
+        self.claim_experiment()
         tags = {"mlflow.parentRunId": parent} if parent else {}
-        run = self.client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
+        run = self.client.create_run(self._experiment_id(), tags=tags, run_name=name).info.run_id
         self.client.log_batch(run, params=[Param(key, value[:6000]) for key, value in _flattened(parameters)])
         return run
+
+    def _experiment_id(self) -> str:
+        if experiment := self.client.get_experiment_by_name(self._experiment):
+            return experiment.experiment_id
+        try:
+            return self.client.create_experiment(self._experiment, self._artifacts and artifact_uri(self._artifacts))
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            # Another command has made it meanwhile.
+            return self.client.get_experiment_by_name(self._experiment).experiment_id
 
     def log_measurements(self, run: str, measurements: tuple[Measurement, ...]) -> None:
         metrics = [
@@ -134,10 +178,18 @@ def _embedded_uri(workspace: str) -> str:
             f"MLflow's SQLite database cannot be kept in {storage.without_secrets(workspace)}. Set mlflow.tracking_uri "
             "to a server, or to a database on a disk, such as sqlite:///mlflow.db."
         )
-    Path(workspace).mkdir(parents=True, exist_ok=True)
-    uri = f"sqlite:///{quote(workspace, safe='/ ') if '?' in workspace or '%' in workspace else workspace}/mlflow.db"
+    uri = database_uri(storage.join(workspace, "mlflow.db"))
     _embedded_uris.add(uri)
     return uri
+
+
+def _with_absolute_path(uri: str) -> str:
+    """MLflow keeps one connection for each URI, so a relative path would stay tied to the first current directory."""
+    path = database_path(uri)
+    if path is None or uri.startswith("sqlite:////"):
+        return uri
+    _, question_mark, query = uri.partition("?")
+    return database_uri(str(path)) + question_mark + query
 
 
 def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
