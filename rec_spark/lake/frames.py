@@ -5,43 +5,127 @@ from os import PathLike
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
+from pyspark.errors import PySparkTypeError
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import from_arrow_type
 
 from rec_spark.errors import RecSparkError
+from rec_spark.lake.columns import column, refuse_repeated_names
 
 PLACE = "_rec_spark_place"
 """A row's position in a pandas or polars frame, whose order Spark does not keep."""
-
-
-def _library(rows: object) -> str:
-    return type(rows).__module__.partition(".")[0]
 
 
 def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str | DataFrame":
     """A source's name or a Spark frame as it is, and a pandas or polars frame as one of Spark's."""
     if isinstance(rows, str | PathLike):
         return str(rows)
-    if _library(rows) == "pyspark":
+    if isinstance(rows, DataFrame):
         return rows
-    if _library(rows) not in ("pandas", "polars"):
-        raise RecSparkError(
-            f"Rows come from a path, a table, or a Spark, pandas or polars frame, and not {type(rows).__name__}."
-        )
-    table = rows.to_arrow() if _library(rows) == "polars" else pa.Table.from_pandas(rows, preserve_index=False)
+    rows = _as_frame(rows)
+    names = list(map(str, rows.columns))
+    if not names:
+        raise RecSparkError("The DataFrame has no columns.")
+    refuse_repeated_names(names, "The DataFrame")
+    table = pa.table([_for_spark(rows[label]) for label in rows.columns], names)
     return spark.createDataFrame(table.append_column(PLACE, [np.arange(len(rows))]) if numbered else table)
 
 
-def like(given: Any, frame: DataFrame) -> Any:
-    """The frame, in the library that `given` is from. Numbered rows get back their order, and pandas's index."""
-    numbered = PLACE in frame.columns
-    if _library(given) == "polars":
-        rows = sys.modules["polars"].from_arrow(frame.toArrow())
-        return rows.sort(PLACE).drop(PLACE) if numbered else rows
-    if _library(given) != "pandas":
-        return frame
-    table: Any = frame.toPandas()
-    if numbered:
-        table = table.sort_values(PLACE)
-        table.index = given.index.take(table.pop(PLACE))
+def like(rows: Any, result: DataFrame) -> Any:
+    """The result, in the library that `rows` are from.
+
+    A numbered result starts with the columns of `rows`. Those are taken from `rows` itself, with its order and index,
+    since Spark has no type for much that a pandas or polars column can hold.
+    """
+    is_polars = _is_polars(rows)
+    if not is_polars and not isinstance(rows, pd.DataFrame | pd.Series):
+        return result
+    if PLACE not in result.columns:
+        return _to_polars(result) if is_polars else _to_pandas(result)
+
+    rows = _as_frame(rows)
+    names = result.columns[: len(rows.columns)]
+    added = result.select(*map(column, result.columns[len(names) :]))
+    labels = [label if str(label) == name else name for label, name in zip(rows.columns, names, strict=True)]
+    if is_polars:
+        new_columns = _to_polars(added).sort(PLACE)
+        kept = rows[new_columns[PLACE]].rename(dict(zip(rows.columns, labels, strict=True)))
+        return kept.hstack(new_columns.drop(PLACE))
+    new_columns = _to_pandas(added).sort_values(PLACE)
+    kept = rows.take(new_columns.pop(PLACE))
+    if labels != list(rows.columns):
+        kept = kept.set_axis(labels, axis="columns")
+    for name, values in new_columns.items():
+        kept.insert(len(kept.columns), name, values.array)
+    return kept
+
+
+def _is_polars(rows: object) -> bool:
+    polars = sys.modules.get("polars")
+    return polars is not None and isinstance(rows, polars.DataFrame | polars.Series)
+
+
+def _as_frame(rows: Any) -> Any:
+    if not isinstance(rows, pd.DataFrame | pd.Series) and not _is_polars(rows):
+        library = type(rows).__module__.rpartition(".")[0]
+        raise RecSparkError(
+            "Rows come from a path, a table, or a Spark, pandas or polars DataFrame, "
+            f"and not {type(rows).__name__}{f' from {library}' if library else ''}."
+        )
+    if len(rows.shape) == 2:
+        return rows
+    if rows.name is None or rows.name == "":
+        raise RecSparkError("The Series has no name, so it is not known which column it is. Name it, or pass a frame.")
+    return rows.to_frame()
+
+
+def _for_spark(values: Any) -> "pa.Array | pa.ChunkedArray":
+    """A pandas or polars column in a type that Spark has. One of no such type, or of several, becomes text."""
+    try:
+        array = values.to_arrow() if _is_polars(values) else pa.array(values, from_pandas=True)
+        if pa.types.is_dictionary(array.type):
+            array = array.cast(array.type.value_type)
+        if pa.types.is_unsigned_integer(array.type):
+            array = array.cast(pa.int64())
+        if pa.types.is_duration(array.type):
+            array = array.cast(pa.duration("us"), safe=False)
+        if array.type == pa.float16():
+            array = pa.array(values.to_numpy().astype(np.float32), from_pandas=True)
+        from_arrow_type(array.type)
+    except (pa.ArrowException, OverflowError, PySparkTypeError):
+        return _text_array(values)
+    return array
+
+
+def _text_array(values: Any) -> pa.Array:
+    texts = [_as_text(value) for value in values.to_list()]
+    are_lists = {isinstance(text, list) for text in texts if text is not None}
+    if len(are_lists) > 1:
+        raise RecSparkError(f"The column {values.name!r} mixes lists and single values. Make every value a list.")
+    return pa.array(texts, pa.list_(pa.string()) if True in are_lists else pa.string())
+
+
+def _as_text(value: Any, *, in_list: bool = False) -> Any:
+    """A value as the encoder spells an id, so that 7, 7.0 and "7" are one."""
+    if isinstance(value, list | tuple | np.ndarray):
+        return str(value) if in_list else [_as_text(element, in_list=True) for element in value]
+    if pd.isna(value):
+        return None
+    is_exact_integer = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return str(int(value) if is_exact_integer else value)
+
+
+def _to_polars(frame: DataFrame) -> Any:
+    return sys.modules["polars"].from_arrow(frame.toArrow())
+
+
+def _to_pandas(frame: DataFrame) -> pd.DataFrame:
+    # Beside a null, `toPandas` makes floats of integers, and so rounds a long id. As text they cross whole.
+    integers = [field.name for field in frame.schema if field.dataType.simpleString() == "bigint"]
+    table: Any = frame.withColumns({name: column(name).cast("string") for name in integers}).toPandas()
+    for name in integers:
+        exact = pd.array([None if pd.isna(text) else int(text) for text in table[name]], dtype="Int64")
+        table[name] = exact if exact.isna().any() else exact.to_numpy("int64")
     return table
