@@ -1,7 +1,12 @@
 """The `rec-spark` command. Heavy libraries are imported only once the config has been checked."""
 
+import logging
+import os
+import signal
 import sys
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -32,6 +37,7 @@ Model = Annotated[str | None, typer.Option(metavar="URI", help="By default the v
 Partition = Annotated[str | None, typer.Option(metavar="COLUMN=VALUE", help="Replace only this partition of DEST.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 
+_INTERRUPTED = 128 + signal.SIGINT
 _STAGES = {
     "run": "Ingest, prepare, train, evaluate and register, skipping what has not changed.",
     "ingest": "Read the sources into Delta tables.",
@@ -229,11 +235,52 @@ def doctor() -> None:
     examine()
 
 
+@contextmanager
+def _quiet_interrupts() -> Iterator[None]:
+    """After Ctrl-C, the block ends in a KeyboardInterrupt, whatever the libraries make of theirs, and logs nothing."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    interrupted = False
+
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        # Py4J logs a traceback for each call that is cut short.
+        logging.disable()
+        raise KeyboardInterrupt
+
+    def on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
+        if unraisable.exc_type is KeyboardInterrupt:
+            # Python ignores what a finalizer raises, and Py4J runs one for each Java object, so it is sent again.
+            timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+            timer.daemon = True
+            timer.start()
+        elif not interrupted:
+            previous_hook(unraisable)
+
+    previous_handler = signal.signal(signal.SIGINT, interrupt)
+    previous_hook = sys.unraisablehook
+    sys.unraisablehook = on_unraisable
+    try:
+        yield
+    finally:
+        sys.unraisablehook = previous_hook
+        signal.signal(signal.SIGINT, previous_handler)
+        if interrupted:
+            logging.disable(logging.NOTSET)
+            raise KeyboardInterrupt
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(list(arguments), prog_name="rec-spark")
+        with _quiet_interrupts():
+            app(list(arguments), prog_name="rec-spark")
+    except KeyboardInterrupt:
+        say("Interrupted. Run the command again to continue.", style="yellow")
+        return _INTERRUPTED
     except SystemExit as ending:
         return int(ending.code or 0)
     except RecSparkError as error:

@@ -1,6 +1,7 @@
 """The Spark session: the one that exists, the one that spark-submit set up, or a local one with Delta."""
 
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -49,7 +50,7 @@ def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSes
         pyspark.SparkContext._ensure_initialized()
         _require_delta(DELTA_SETTINGS[_EXTENSIONS])
         quiet = {} if verbose else {"spark.log.level": "OFF"}
-        return SparkSession.builder.config(map={**DELTA_SETTINGS, **quiet}).getOrCreate()
+        return _start({**DELTA_SETTINGS, **quiet})
     if spark is None:
         on_s3 = any(path.startswith(("s3://", "s3a://")) for path in paths)
         return local_session(verbose=verbose, settings=_s3_settings() if on_s3 else None)
@@ -90,12 +91,24 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
     with FileLock(storage.host_cache() / "session.lock"), tempfile.TemporaryFile() as log:
         try:
             with nullcontext() if verbose else _output_to(log.fileno()):
-                return SparkSession.builder.config(map=dict(chosen)).getOrCreate()
+                return _start(chosen)
         except Exception as error:
             log.seek(0)
             lines = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\tat ")]
             cause = (lines or [str(error)])[-1].strip()[:300]
             raise RecSparkError(f"Spark did not start: {cause}\nRun `rec-spark doctor`.") from error
+
+
+def _start(settings: dict[str, str]) -> SparkSession:
+    """A new session, which leaves alone a handler of Ctrl-C that the program has set.
+
+    A SparkContext sets its own, which calls the JVM from within whichever call was interrupted, and fails there.
+    """
+    handler = signal.getsignal(signal.SIGINT)
+    pyspark.SparkContext.getOrCreate(pyspark.SparkConf().setAll(list(settings.items())))
+    if callable(handler) and handler not in (signal.default_int_handler, signal.getsignal(signal.SIGINT)):
+        signal.signal(signal.SIGINT, handler)
+    return SparkSession.builder.config(map=dict(settings)).getOrCreate()
 
 
 def _s3_settings() -> dict[str, str]:
