@@ -18,7 +18,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, refuse_repeated_names, rows_where
 from rec_spark.lake.files import COMPRESSED, File, load, partition_columns
 from rec_spark.lake.sniffing import Layout, fold, not_in_encoding, open_text, sniff
-from rec_spark.lake.staging import staged
+from rec_spark.lake.staging import Cache
 
 # A file in which a quoted field may hold a line break cannot be read in parallel. Below this size that costs nothing.
 _SMALL_FILE = 32 * 2**20
@@ -33,7 +33,7 @@ def read_delimited(
     *,
     wanted: Collection[str],
     numbers: Collection[str],
-    cache: str,
+    cache: Cache,
 ) -> tuple[DataFrame, str | None]:
     """The files' rows with a `FAULT` column, and their decimal mark. Each file may order its columns its own way."""
     with ThreadPoolExecutor(16) as pool:
@@ -61,7 +61,7 @@ def read_delimited(
     return reduce(lambda left, right: left.unionByName(right), frames), marks.pop() if marks else None
 
 
-def _readable(file: File, layout: Layout, data: Reading, cache: str) -> str:
+def _readable(file: File, layout: Layout, data: Reading, cache: Cache) -> str:
     """The file itself, or a copy in UTF-8 and with no title, where Spark needs one."""
     if data.encoding == "utf-8" and not layout.lines_above and file.name[0] not in "._" and ":" not in file.name:
         return file.path
@@ -77,7 +77,7 @@ def _readable(file: File, layout: Layout, data: Reading, cache: str) -> str:
             raise not_in_encoding(file.path, data) from None
         target.detach()
 
-    return staged(cache, (file, data.encoding, layout.lines_above), COMPRESSED.sub("", file.name), write)
+    return cache.staged((file, data.encoding, layout.lines_above), COMPRESSED.sub("", file.name), write)
 
 
 def _read(

@@ -9,6 +9,12 @@ from pyspark.errors import PySparkException
 
 from rec_spark.errors import RecSparkError
 
+PIN_AGAIN = (
+    "Run `rec-spark ingest` to read the source as it is now, with no data.version that has been vacuumed, "
+    "and then run this again."
+)
+_MISSING_FILE = re.compile(r"(?:FILE_NOT_EXIST\][^\n]*? file|FileNotFoundException: File) (\S*/[^\n]*?\.parquet)")
+
 
 @contextmanager
 def short_spark_errors(doing: str) -> Iterator[None]:
@@ -19,6 +25,11 @@ def short_spark_errors(doing: str) -> Iterator[None]:
         # Our own error, raised in a worker, comes back inside a traceback.
         if ours := re.search(r"rec_spark\.errors\.RecSparkError: (.*)", text):
             raise RecSparkError(ours[1]) from error
+        if missing := _MISSING_FILE.search(text):
+            raise RecSparkError(
+                f"The file {missing[1]} is gone, as happens when a Delta table is vacuumed after its version was "
+                f"pinned. {PIN_AGAIN}"
+            ) from error
         raise RecSparkError(f"Spark failed while {doing}: {_root_cause(text)}") from error
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, rows_where
@@ -31,13 +32,35 @@ class Audit:
 
 
 def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = False) -> Audit:
-    contents = F.xxhash64(*(column(name).cast("string") for name in frame.columns)) if with_digest else F.lit(None)
-    faults = frame.select(fault.alias("fault"), contents.cast("decimal(38, 0)").alias("contents"))
-    rows, rejected, example, unclosed, digest = faults.agg(
-        F.count("*"), F.count("fault"), F.min("fault"), F.count_if(F.col("fault") == UNCLOSED_QUOTE), F.sum("contents")
+    hashes = [F.lit(None), F.lit(None)]
+    if with_digest:
+        hashes = [_row_hash(frame), F.xxhash64(*(column(name).cast("string") for name in frame.columns))]
+    faults = frame.select(fault, *(value.cast("decimal(38, 0)") for value in hashes)).toDF("fault", "hash", "format_1")
+    rows, rejected, example, unclosed, digest, format_1_digest = faults.agg(
+        F.count("*"),
+        F.count("fault"),
+        F.min("fault"),
+        F.count_if(F.col("fault") == UNCLOSED_QUOTE),
+        F.sum("hash"),
+        F.sum("format_1"),
     ).collect()[0]
     reason = UNCLOSED_QUOTE if unclosed else example and example[:300]
-    return Audit(source, rows, rejected, reason, digest and str(digest), digest and str(digest))
+    return Audit(source, rows, rejected, reason, digest and str(digest), format_1_digest and str(format_1_digest))
+
+
+def _row_hash(frame: DataFrame) -> Column:
+    """`xxhash64` passes over a null, so each value follows a flag that holds its position."""
+    parts = [part for field in frame.schema for part in (column(field.name).isNull(), _exact_text(field))]
+    return F.xxhash64(*parts)
+
+
+def _exact_text(field: T.StructField) -> Column:
+    """Text that differs wherever values do. A cast spells `["a, b"]` like `["a", "b"]`, and drops a time's offset."""
+    value = column(field.name)
+    if isinstance(field.dataType, T.ArrayType | T.MapType | T.StructType):
+        micros = "yyyy-MM-dd'T'HH:mm:ss.SSSSSS"
+        return F.to_json(value, {"timestampFormat": f"{micros}XXX", "timestampNTZFormat": micros})
+    return (F.unix_micros(value) if isinstance(field.dataType, T.TimestampType) else value).cast("string")
 
 
 def rejected_rows(frame: DataFrame, fault: Column, *, source: str) -> DataFrame:

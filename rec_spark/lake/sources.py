@@ -1,7 +1,7 @@
 """Any source, as a frame."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -13,7 +13,7 @@ from rec_spark.lake import staging, tables
 from rec_spark.lake.columns import FAULT, Spelling, column, respelled
 from rec_spark.lake.delimited import read_delimited
 from rec_spark.lake.files import File, format_of, list_files, load, looks_like_table
-from rec_spark.lake.svmlight import read_svmlight
+from rec_spark.lake.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
 from rec_spark.lake.tables import Snapshot
 
 
@@ -28,6 +28,8 @@ class Source:
     """Changes when the rows do. A DataFrame or a view has none."""
     snapshot: Snapshot | None = None
     """Where the source is a Delta table."""
+    format: Format | None = None
+    """Where the source is files."""
 
 
 @dataclass(frozen=True)
@@ -45,18 +47,19 @@ class SourceReader:
     choose: Callable[[str, list[File]], list[File]] | None = None
     """Given a source's folder and its files, those to read."""
     refresh: bool = False
-    """Fetch a URL again, even if the workspace has a copy."""
+    """Fetch a URL again, and make each other copy of a file again."""
+    fresh_copies: set[str] = field(default_factory=set)
+    """Shared with the readers that are made from this one, so that each copy is refreshed once."""
 
     def open(self, source: "str | DataFrame") -> Source:
         if not isinstance(source, str):
             return self._source("the DataFrame", source)
         name = storage.without_secrets(source)
-        is_download = source.startswith(("http://", "https://"))
-        path = staging.download(source, self.cache) if is_download else storage.absolute(source)
+        path = staging.download(source, self._cache) if staging.is_download(source) else storage.absolute(source)
         if not storage.exists(path) and (looks_like_table(source) or self._declared("table")):
             return self._table(source)
         if path.lower().endswith(".zip") and storage.exists(path):
-            path = staging.extract(path, self.data.member, self.cache)
+            path = staging.extract(path, self.data.member, self._cache)
         if tables.is_delta(path):
             return self._delta(name, tables.latest(self.spark, path))
         if self._declared("delta"):
@@ -64,6 +67,10 @@ class SourceReader:
         if self.data.version is not None:
             raise RecSparkError(f"data.version is for a Delta source, and {name} is not one.")
         return self._files(name, path, list_files(path, movielens=self.data.format == "movielens"))
+
+    @property
+    def _cache(self) -> staging.Cache:
+        return staging.Cache(self.cache, self.refresh, self.fresh_copies)
 
     def _declared(self, kind: Format) -> bool:
         return self.data.format == kind and not self.trust_names
@@ -102,20 +109,27 @@ class SourceReader:
         kind: Format | None = self.data.format if self.data.format not in ("delta", "table") else None
         if kind is None or (self.trust_names and format_of(files) and (kind, format_of(files)) != ("criteo", "csv")):
             kind = format_of(files) or "csv"
-        identity, files = files, self.choose(path, files) if self.choose else files
+        if kind == "svmlight":
+            files = [with_sizes_stamp(file, self._cache) for file in files]
+        identity = files
+        if kind == "svmlight":
+            files = [file for file in files if not holds_group_sizes(file)]
+            if not files:
+                raise RecSparkError(f"{name} has only the sizes of groups. Name the file that has the rows.")
+        files = self.choose(path, files) if self.choose else files
         paths, decimal = [file.path for file in files], None
         if kind == "parquet":
             frame = load(self.spark.read.format("parquet").option("mergeSchema", True), path, paths)
         elif kind == "json":
             frame = self._json(path, paths)
         elif kind == "svmlight":
-            frame = read_svmlight(self.spark, files, wanted=self.wanted, cache=self.cache)
+            frame = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
         else:
             data = self.data.model_copy(update={"format": kind} | ({"quote": ""} if kind == "criteo" else {}))
             frame, decimal = read_delimited(
-                self.spark, path, files, data, wanted=self.wanted, numbers=self.numbers, cache=self.cache
+                self.spark, path, files, data, wanted=self.wanted, numbers=self.numbers, cache=self._cache
             )
-        return self._source(name, frame, identity, decimal=decimal)
+        return replace(self._source(name, frame, identity, decimal=decimal), format=kind)
 
     def _json(self, folder: str, paths: list[str]) -> DataFrame:
         """One object on each line, or one array of them in each file."""

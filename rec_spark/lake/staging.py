@@ -3,8 +3,10 @@
 import hashlib
 import posixpath
 import shutil
+import uuid
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import IO
 from urllib.parse import unquote, urlsplit
 
@@ -19,18 +21,57 @@ MAX_MEMBER_BYTES = 200 * 10**9
 RATINGS_FILES = ("ratings.csv", "ratings.dat", "u.data")
 
 
-def staged(cache: str, identity: object, name: str, write: Callable[[IO[bytes]], None]) -> str:
-    """The path of a copy, which `write` makes unless one with this identity is there already."""
-    folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-    # Spark passes over names that start with a dot or an underscore, and Hadoop refuses a colon.
-    path = storage.join(cache, folder, posixpath.basename(name).lstrip("._").replace(":", "-") or "data")
-    if not storage.exists(path):
-        with storage.replacing(path) as file:
+@dataclass(frozen=True)
+class Cache:
+    folder: str
+    refresh: bool = False
+    """Make each copy again, since its original may have changed in a way that its identity does not show."""
+    written: set[str] = field(default_factory=set)
+    """The copies that are fresh already. Two sources may be members of one download."""
+
+    def path_of(self, identity: object, name: str) -> str:
+        folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        # Spark passes over names that start with a dot or an underscore, and Hadoop refuses a colon.
+        return storage.join(self.folder, folder, posixpath.basename(name).lstrip("._").replace(":", "-") or "data")
+
+    def staged(self, identity: object, name: str, write: Callable[[IO[bytes]], None]) -> str:
+        """The path of a copy, which `write` makes unless one with this identity is there already."""
+        path = self.path_of(identity, name)
+        if not storage.exists(path):
+            with storage.replacing(path) as file:
+                write(file)
+        elif self.refresh and path not in self.written:
+            _replace_if_different(path, write)
+        self.written.add(path)
+        return path
+
+
+def _replace_if_different(path: str, write: Callable[[IO[bytes]], None]) -> None:
+    """A copy that is as it was keeps its time, so the pipelines that share it find nothing changed."""
+    draft = storage.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.draft")
+    try:
+        with storage.open_file(draft, "wb") as file:
             write(file)
-    return path
+        if _checksum(draft) != _checksum(path):
+            filesystem, name = storage.locate(path)
+            filesystem.mv(storage.locate(draft)[1], name)
+    finally:
+        storage.remove(draft)
 
 
-def download(url: str, cache: str) -> str:
+def _checksum(path: str) -> bytes:
+    digest = hashlib.sha256()
+    with storage.open_file(path) as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.digest()
+
+
+def is_download(source: str) -> bool:
+    return source.startswith(("http://", "https://"))
+
+
+def download(url: str, cache: Cache) -> str:
     name = posixpath.basename(unquote(urlsplit(url).path))
 
     def write(file: IO[bytes]) -> None:
@@ -44,7 +85,7 @@ def download(url: str, cache: str) -> str:
                 bar.advance(task, len(chunk))
 
     try:
-        return staged(cache, url, name, write)
+        return cache.staged(url, name, write)
     except requests.RequestException as error:
         # The error's own text repeats the URL, with any token in it.
         cause = type(error).__name__ if error.response is None else f"HTTP {error.response.status_code}"
@@ -54,7 +95,7 @@ def download(url: str, cache: str) -> str:
         ) from None
 
 
-def extract(archive_path: str, member: str | None, cache: str) -> str:
+def extract(archive_path: str, member: str | None, cache: Cache) -> str:
     try:
         with storage.open_file(archive_path) as file, zipfile.ZipFile(file) as archive:
             entry = archive.getinfo(_choose_member(archive, member, archive_path))
@@ -64,7 +105,9 @@ def extract(archive_path: str, member: str | None, cache: str) -> str:
                     f"{MAX_MEMBER_BYTES / 1e9:,.0f} GB. Unpack it yourself, and give its path."
                 )
             identity = (archive_path, entry.filename, entry.CRC, entry.file_size)
-            return staged(cache, identity, entry.filename, lambda copy: shutil.copyfileobj(archive.open(entry), copy))
+            # The member's checksum is in its identity, so its copy is never stale.
+            members = Cache(cache.folder)
+            return members.staged(identity, entry.filename, lambda copy: shutil.copyfileobj(archive.open(entry), copy))
     except zipfile.BadZipFile as error:
         raise RecSparkError(f"{archive_path} is not a whole zip archive: {error}.") from None
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import IO
 
@@ -15,7 +16,7 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import FAULT
 from rec_spark.lake.files import COMPRESSED, File, list_files, load
-from rec_spark.lake.staging import staged
+from rec_spark.lake.staging import Cache
 
 MAX_FEATURES = 10_000
 _NUMBER = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
@@ -23,8 +24,24 @@ _LINE = rf"^{_NUMBER}(?:\s++qid:\S++)?+(?:\s++\d{{1,9}}+:{_NUMBER})*+$"
 _SIZES = (".query", ".group")
 
 
-def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[str], cache: str) -> DataFrame:
-    paths = [_with_query_ids(file, cache) for file in files if not file.name.endswith(_SIZES)]
+def holds_group_sizes(file: File) -> bool:
+    return file.name.endswith(_SIZES)
+
+
+def with_sizes_stamp(file: File, cache: Cache) -> File:
+    """The file, marked so that it counts as changed when the file of group sizes beside it has.
+
+    Format 1 recorded files with no such mark. It left a copy that is named after both files, so where that copy exists,
+    neither has changed since it read them.
+    """
+    sizes = _sizes_beside(file)
+    if sizes is None or storage.exists(cache.path_of((file, sizes), COMPRESSED.sub("", file.name))):
+        return file
+    return replace(file, changed=f"{file.changed}, {sizes.name} {sizes.size} {sizes.changed}")
+
+
+def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[str], cache: Cache) -> DataFrame:
+    paths = [_with_query_ids(file, cache) for file in files]
     line = F.regexp_replace("value", r"^\s+|\s*(#.*)?$", "")
     lines = load(spark.read.format("text"), "", paths).select(line.alias("line")).where(F.col("line") != "")
     valid = F.col("line").rlike(_LINE)
@@ -60,10 +77,14 @@ def _spread(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterato
         yield pa.record_batch([*batch.columns[:3], *map(pa.array, dense)], names)
 
 
-def _with_query_ids(file: File, cache: str) -> str:
-    """LightGBM and XGBoost keep each query's number of rows in a file beside the rows. Put them on the lines."""
+def _sizes_beside(file: File) -> File | None:
     beside = [COMPRESSED.sub("", file.path) + suffix for suffix in _SIZES]
-    sizes = next((list_files(path)[0] for path in beside if storage.exists(path)), None)
+    return next((list_files(path)[0] for path in beside if storage.exists(path)), None)
+
+
+def _with_query_ids(file: File, cache: Cache) -> str:
+    """LightGBM and XGBoost keep each query's number of rows in a file beside the rows. Put them on the lines."""
+    sizes = _sizes_beside(file)
     if sizes is None:
         return file.path
 
@@ -77,4 +98,4 @@ def _with_query_ids(file: File, cache: str) -> str:
             except ValueError:
                 raise RecSparkError(f"The counts in {sizes.path} do not add up to the rows of {file.path}.") from None
 
-    return staged(cache, (file, sizes), COMPRESSED.sub("", file.name), write)
+    return cache.staged((file, sizes), COMPRESSED.sub("", file.name), write)

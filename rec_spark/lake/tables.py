@@ -6,9 +6,13 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from rec_spark import storage
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.faults import PIN_AGAIN
 from rec_spark.records import Record
 
 # Training reads the encoded table's files directly, so they must be the table: no deleted rows, no other column names,
@@ -20,6 +24,10 @@ PLAIN_FILES = {
     "delta.autoOptimize.optimizeWrite": "false",
     "delta.dataSkippingNumIndexedCols": "0",
 }
+_COLUMN_MAPPING = "delta.columnMapping.mode"
+_NO_SUCH_VERSION = re.compile(
+    "NOT_FOUND|DOES_NOT_EXIST|MISSING_DELTA_TABLE|NO_COMMITS|NO_RECREATABLE_HISTORY|Cannot time travel|TIME_TRAVEL"
+)
 
 
 class Snapshot(Record):
@@ -31,20 +39,42 @@ class Snapshot(Record):
 
     def read(self, spark: SparkSession) -> DataFrame:
         reader = spark.read.format("delta").option("versionAsOf", self.version)
-        return reader.table(table_name(self.location)) if self.in_catalog else reader.load(self.location)
+        try:
+            frame = reader.table(table_name(self.location)) if self.in_catalog else reader.load(self.location)
+            # Over Spark Connect, nothing is looked up until the schema is asked for.
+            _ = frame.schema
+        except AnalysisException as error:
+            if not _NO_SUCH_VERSION.search(str(error)):
+                raise
+            raise RecSparkError(
+                f"Version {self.version} of the Delta table {storage.without_secrets(self.location)} is gone. "
+                f"{PIN_AGAIN}"
+            ) from error
+        return frame
 
 
 def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
+def name_parts(name: str) -> list[str]:
+    return [part.strip("`") for part in re.findall(r"`[^`]*`|[^.]+", name)]
+
+
 def table_name(name: str) -> str:
     """`catalog.schema.table` with each part quoted, so that it is only ever a name."""
-    return ".".join(quoted(part.strip("`")) for part in re.findall(r"`[^`]*`|[^.]+", name))
+    return ".".join(map(quoted, name_parts(name)))
 
 
 def is_delta(path: str) -> bool:
     return storage.exists(storage.join(path, "_delta_log"))
+
+
+def exists(spark: SparkSession, location: str, *, in_catalog: bool = False) -> bool:
+    if in_catalog:
+        return spark.catalog.tableExists(table_name(location))
+    # A first write that failed leaves a log with nothing in it.
+    return any(name.endswith(".json") for name in storage.children(storage.join(location, "_delta_log")))
 
 
 def latest(spark: SparkSession, location: str, *, in_catalog: bool = False) -> Snapshot:
@@ -67,8 +97,7 @@ def overwrite(
 ) -> Snapshot:
     """Replace a table's rows in one commit. Its earlier versions stay readable."""
     writer = frame.write.format("delta").mode("overwrite").option("overwriteSchema", True).options(**(options or {}))
-    if any(re.search(r"[ ,;{}()\n\t=]", name) for name in frame.columns):
-        writer = writer.option("delta.columnMapping.mode", "name")
+    writer = writer.options(**_allow_column_names(frame, location, in_catalog=in_catalog))
     if partition_by:
         writer = writer.partitionBy(partition_by).option("partitionOverwriteMode", "static")
     if in_catalog:
@@ -79,15 +108,23 @@ def overwrite(
 
 
 def append(frame: DataFrame, location: str) -> Snapshot:
-    frame.write.format("delta").mode("append").save(location)
+    _allow_column_names(frame, location, in_catalog=False)
+    frame.write.format("delta").mode("append").option("mergeSchema", True).save(location)
     return latest(frame.sparkSession, location)
 
 
 def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str) -> None:
-    """Replace the rows of an existing table that have this value, and leave its others."""
+    """Replace the rows of an existing table that have this value. Its others get nulls in any new column."""
+    reader = frame.sparkSession.read.format("delta")
+    table = reader.table(table_name(location)) if in_catalog else reader.load(location)
+    if column.lower() not in map(str.lower, table.columns):
+        raise RecSparkError(
+            f"{storage.without_secrets(location)} has no column {column!r} for --partition. Choose another output."
+        )
+    _allow_column_names(frame, location, in_catalog=in_catalog)
     # In hexadecimal, the value is only ever a value.
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
-    writer = frame.write.format("delta").mode("overwrite").option("replaceWhere", condition)
+    writer = frame.write.format("delta").mode("overwrite").options(replaceWhere=condition, mergeSchema=True)
     if in_catalog:
         writer.saveAsTable(table_name(location))
     else:
@@ -118,6 +155,32 @@ def partition_files(spark: SparkSession, table: Snapshot, column: str, value: st
     # Without their random parts, the names give the same order each time that the same rows are written.
     names.sort(key=lambda name: re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "", name[1]))
     return [storage.join(table.location, *name) for name in names]
+
+
+def _allow_column_names(frame: DataFrame, location: str, *, in_catalog: bool) -> dict[str, str]:
+    """Turn on column mapping in an existing table if the frame needs it, and return the options for a new one."""
+    if not _needs_column_mapping(frame.schema):
+        return {}
+    spark, mode = frame.sparkSession, None
+    if exists(spark, location, in_catalog=in_catalog):
+        # A writer's option counts only when it creates the table.
+        table = _identifier(location, in_catalog)
+        detail = spark.sql(f"DESCRIBE DETAIL {table}").collect()[0]
+        mode = detail["properties"].get(_COLUMN_MAPPING)
+        if detail["format"] == "delta" and mode in (None, "none"):
+            spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ('{_COLUMN_MAPPING}' = 'name')")
+    return {_COLUMN_MAPPING: "id" if mode == "id" else "name"}
+
+
+def _needs_column_mapping(data_type: DataType) -> bool:
+    """Whether the name of a field, at any depth, has a character that Delta otherwise refuses."""
+    if isinstance(data_type, StructType):
+        return any(
+            re.search(r"[ ,;{}()\n\t=]", field.name) or _needs_column_mapping(field.dataType) for field in data_type
+        )
+    if isinstance(data_type, MapType):
+        return _needs_column_mapping(data_type.keyType) or _needs_column_mapping(data_type.valueType)
+    return isinstance(data_type, ArrayType) and _needs_column_mapping(data_type.elementType)
 
 
 def _identifier(location: str, in_catalog: bool) -> str:

@@ -26,7 +26,7 @@ _SPREADSHEET_DAYS = range(30_000, 60_000)
 def ingest(context: Context, *, force: bool = False) -> Ingested:
     config, last = context.config, context.last(Ingested)
     arrivals = Arrivals(context, None if force else last)
-    opened = open_sources(context, choose=arrivals.choose)
+    opened = open_sources(context, choose=arrivals.choose, refresh=force)
     inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in opened.values()])
     if unchanged := context.unchanged(Ingested, inputs, force=force):
         return unchanged

@@ -35,14 +35,16 @@ class Opened:
 
 
 def open_sources(
-    context: Context, *, choose: Callable[[str, list[File]], list[File]] | None = None
+    context: Context, *, choose: Callable[[str, list[File]], list[File]] | None = None, refresh: bool = False
 ) -> dict[str, Opened]:
     """By role: `train`, `validation`, `test`, then `join0` and so on. `choose` picks among the main source's files."""
     config, data = context.config, context.config.data
     main = data.source if context.source is None else to_spark(context.spark, context.source)
     if main is None:
         raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
-    reader = SourceReader(context.spark, data, context.cache, wanted_names(config), config.number_patterns)
+    reader = SourceReader(
+        context.spark, data, context.cache, wanted_names(config), config.number_patterns, refresh=refresh
+    )
     first = context.family.reshaped(replace(reader, choose=choose).open(main))
     tables = [replace(reader, data=join).open(join.source) for join in data.joins]
     columns = list(dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns))
