@@ -54,7 +54,7 @@ def _pipeline(conf: str, overrides: list[str] | None, verbose: bool, as_of: str 
     config = load_config(conf, parse_overrides(overrides or []) | ({"data.as_of": as_of} if as_of else {}))
     from rec_spark.pipeline import Pipeline
 
-    return Pipeline(config, verbose=verbose)
+    return Pipeline(config, verbose=verbose, config_file=conf)
 
 
 def _stage_command(stage: str) -> Callable[..., None]:

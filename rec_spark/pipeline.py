@@ -26,6 +26,7 @@ from rec_spark.stages.ingest import ingest
 from rec_spark.stages.inputs import with_version
 from rec_spark.stages.locking import exclusive
 from rec_spark.stages.manifests import Evaluated, Ingested, Prepared
+from rec_spark.stages.outputs import refuse_harmful_output
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.score import score
 from rec_spark.stages.served import model_for_inference
@@ -45,8 +46,19 @@ class Pipeline:
     it there, and with `partition`, which is `column=value`, they replace only that partition.
     """
 
-    def __init__(self, config: Config | Mapping[str, Any], *, source: Rows = None, verbose: bool = False) -> None:
-        """`source` takes the place of `data.source`. `verbose` shows the libraries' own logs."""
+    def __init__(
+        self,
+        config: Config | Mapping[str, Any],
+        *,
+        source: Rows = None,
+        verbose: bool = False,
+        config_file: Path | None = None,
+    ) -> None:
+        """`source` takes the place of `data.source`. `verbose` shows the libraries' own logs.
+
+        `config_file` is where the config was read from, which no output may then overwrite.
+        """
+        self._config_file = None if config_file is None else storage.absolute(str(config_file))
         self.config = config if isinstance(config, Config) else parse_config(config)
         self._context = Context(self.config, source=source, verbose=verbose)
         self._is_locked = False
@@ -56,7 +68,7 @@ class Pipeline:
         cls, path: Path, *, overrides: Mapping[str, Any] | None = None, source: Rows = None, verbose: bool = False
     ) -> "Pipeline":
         """`overrides` maps keys such as `train.epochs` to values."""
-        return cls(load_config(path, overrides), source=source, verbose=verbose)
+        return cls(load_config(path, overrides), source=source, verbose=verbose, config_file=path)
 
     def run(self, *, force: bool = False) -> Result:
         """Every stage, from the source to the registry. Without `force`, one whose inputs are unchanged is skipped."""
@@ -154,7 +166,8 @@ class Pipeline:
         With `group`, each row also gets its `rank` within that column's value, and `top` keeps only the first.
         """
         runtime, context = Runtime(device, batch_size, cache_share), self._context
-        family, destination = self._family_that("score"), self._destination(output, partition, rows)
+        family = self._family_that("score")
+        destination = self._destination(output, partition, {"--input": rows})
         with _stage("score"):
             served = model_for_inference(context, model, checkpoint)
             numbered = to_spark(context.spark, rows, numbered=True)
@@ -175,10 +188,8 @@ class Pipeline:
         device: str = Runtime.device,
     ) -> Any:
         """The `top` items of every user, or of `queries`, among all items or `candidates`. `index` may be `faiss`."""
-        family, destination = (
-            self._family_that("recommend", "retrieval"),
-            self._destination(output, partition, queries, candidates),
-        )
+        family = self._family_that("recommend", "retrieval")
+        destination = self._destination(output, partition, {"--queries": queries, "--candidates": candidates})
         with _stage("recommend"):
             bundle, version = model_for_inference(self._context, model)
             found = family.retrieval(bundle, Runtime(device)).recommend(
@@ -198,7 +209,8 @@ class Pipeline:
         """The id and `vector` of every `query` or `candidate`, or of `rows`. Their dot product is the model's logit."""
         if side not in ("query", "candidate"):
             raise RecSparkError(f"The side is query or candidate, and not {side!r}.")
-        family, destination = self._family_that("give vectors", "retrieval"), self._destination(output, None, rows)
+        family = self._family_that("give vectors", "retrieval")
+        destination = self._destination(output, None, {"--input": rows})
         with _stage("vectors"):
             bundle, version = model_for_inference(self._context, model)
             found = getattr(family.retrieval(bundle, Runtime(device)), f"{side}_vectors")(self._rows(rows))
@@ -215,7 +227,8 @@ class Pipeline:
         device: str = Runtime.device,
     ) -> Any:
         """The next horizon of each ingested series, or of each in `history`. `future` has their future covariates."""
-        family, destination = self._family_that("forecast"), self._destination(output, partition, history, future)
+        family = self._family_that("forecast")
+        destination = self._destination(output, partition, {"--input": history, "--future": future})
         with _stage("forecast"):
             bundle, version = model_for_inference(self._context, model)
             made = family.forecast(bundle, Runtime(device), history=self._rows(history), future=self._rows(future))
@@ -224,7 +237,8 @@ class Pipeline:
     def plan(self, *, gpus: int, gpu_memory: float = 80, gpus_per_host: int = 8, host_memory: float = 1000) -> str:
         """Where each table would go on these GPUs, whose memory is in GB. It raises if the tables do not fit."""
         family = self._family_that("be sharded", "plan")
-        return family.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory)
+        with _short_errors("planning"):
+            return family.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory)
 
     def _family_that(self, does: str, method: str | None = None) -> Any:
         family = self._context.family
@@ -232,9 +246,16 @@ class Pipeline:
             raise RecSparkError(f"{family.KIND}, as this config's model is, cannot {does}.")
         return family
 
-    def _destination(self, output: Path | None, partition: str | None, *inputs: Rows) -> Destination | None:
-        self._context.other_paths += [path for path in (output, *inputs) if isinstance(path, str)]
-        return None if output is None else Destination(str(output), partition)
+    def _destination(
+        self, output: Path | None, partition: str | None, inputs: Mapping[str, Rows]
+    ) -> Destination | None:
+        self._context.other_paths += [path for path in (output, *inputs.values()) if isinstance(path, str)]
+        if output is None:
+            return None
+        with _short_errors("checking the output"):
+            destination = Destination(str(output), partition)
+            refuse_harmful_output(self._context, destination, inputs, config_file=self._config_file)
+        return destination
 
     def _rows(self, rows: Rows) -> Any:
         return None if rows is None else to_spark(self._context.spark, rows)

@@ -17,9 +17,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.columns import column
 from rec_spark.lake.files import format_by_name, looks_like_table
-
-# What a spreadsheet would run as a formula. A plain number with a sign is not one.
-_FORMULA = r"^(?![-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$)[-+=@\t\r]"
+from rec_spark.lake.formulas import escaped_name, escaped_text
 
 
 @dataclass(frozen=True)
@@ -45,19 +43,30 @@ class Destination:
         elif (filesystem.isfile(name) or storage.children(path)) and not tables.is_delta(path):
             raise RecSparkError(f"{self.name} is not a Delta table, and is not empty. Choose another output.")
 
+    @property
+    def in_catalog(self) -> bool:
+        return looks_like_table(self.name) and not storage.exists(storage.absolute(self.name))
+
+    @property
+    def example_files(self) -> list[str]:
+        """Names like those that a write makes in the table's folder. A CSV file has none."""
+        if self._is_csv:
+            return []
+        rows = f"part-00000-{uuid.UUID(int=0)}-c000.snappy.parquet"
+        return [storage.join(self.partition or "", rows), f"_delta_log/{0:020d}.json"]
+
     def write(self, frame: DataFrame, *, scratch: str) -> None:
         """Replace the rows in one step, once all are computed."""
         path = storage.absolute(self.name)
         if self._is_csv:
             return _write_csv(frame, path, storage.join(scratch, uuid.uuid4().hex))
-        in_catalog = looks_like_table(self.name) and not storage.exists(path)
+        in_catalog = self.in_catalog
         location = self.name if in_catalog else path
         key, _, value = (self.partition or "").partition("=")
         if key.lower() in map(str.lower, frame.columns):
             raise RecSparkError(f"The rows have a column named {key!r} already. Give --partition another.")
         frame = frame.withColumn(key, F.lit(value)) if key else frame
-        catalog = frame.sparkSession.catalog
-        if key and (catalog.tableExists(tables.table_name(location)) if in_catalog else _has_commit(path)):
+        if key and tables.exists(frame.sparkSession, location, in_catalog=in_catalog):
             tables.replace_partition(frame, location, in_catalog=in_catalog, column=key, value=value)
         else:
             tables.overwrite(frame, location, in_catalog=in_catalog, partition_by=key)
@@ -68,18 +77,11 @@ class Destination:
         return self.name.lower().endswith(".csv")
 
 
-def _has_commit(path: str) -> bool:
-    """A first write that failed leaves a log with nothing in it."""
-    return any(name.endswith(".json") for name in storage.children(storage.join(path, "_delta_log")))
-
-
 def _write_csv(frame: DataFrame, path: str, parts: str) -> None:
     """Tasks write parts in parallel, which are then streamed into one file."""
     cells = frame.select(*(_cell(field).alias(f"c{place}") for place, field in enumerate(frame.schema)))
     header = io.StringIO()
-    csv.writer(header, lineterminator="\n").writerow(
-        f"'{name}" if re.match(_FORMULA, name) else name for name in frame.columns
-    )
+    csv.writer(header, lineterminator="\n").writerow(map(escaped_name, frame.columns))
     try:
         cells.write.csv(parts, escape='"', emptyValue="", ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False)
         names = [name for name in storage.children(parts) if name.startswith("part-")]
@@ -95,7 +97,7 @@ def _write_csv(frame: DataFrame, path: str, parts: str) -> None:
 def _cell(field: T.StructField) -> Column:
     value = column(field.name)
     if isinstance(field.dataType, T.StringType):
-        return F.when(value.rlike(_FORMULA), F.concat(F.lit("'"), value)).otherwise(value)
+        return escaped_text(value)
     if isinstance(field.dataType, T.ArrayType | T.MapType | T.StructType):
         return F.to_json(value)
     return F.base64(value) if isinstance(field.dataType, T.BinaryType) else value

@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark import storage
 from rec_spark.config.needs import NUMBER_KINDS, Need, names_of
 from rec_spark.lake.columns import FAULT, column, parsed, require, rows_where
+from rec_spark.lake.formulas import unescaped
 from rec_spark.lake.joins import Side, with_sides
 from rec_spark.lake.rejects import audit
 from rec_spark.lake.sources import Source, SourceReader
@@ -40,7 +42,11 @@ def open_input(
     wanted = [*names_of(needs), *optional, *(name for join in data.joins for name in join.key)]
     numbers = context.config.number_patterns + names_of(needs, kinds=NUMBER_KINDS)
     reading = data.model_copy(update={"version": None})
-    return SourceReader(context.spark, reading, context.cache, wanted, numbers, trust_names=True).open(rows)
+    reader = SourceReader(context.spark, reading, context.cache, wanted, numbers, trust_names=True, refresh=True)
+    source = reader.open(rows)
+    if source.format == "csv" and _is_our_output(context, str(rows), source.frame.columns):
+        return replace(source, frame=unescaped(source.frame))
+    return source
 
 
 def given_rows(
@@ -73,6 +79,14 @@ def given_rows(
 
 def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> DataFrame:
     return frame.select(*map(column, frame.columns), F.lit(version).alias(name))
+
+
+def _is_our_output(context: Context, path: str, columns: list[str]) -> bool:
+    """Every output has a model's version. A source's text is left as training read it, whoever wrote it."""
+    data = context.config.data
+    sources = [data.source, data.validation, data.test, *(join.source for join in data.joins)]
+    is_source = storage.absolute(path) in map(storage.absolute, filter(None, sources))
+    return not is_source and any(name == VERSION or name.endswith(f"_{VERSION}") for name in columns)
 
 
 def current_sides(context: Context, needs: list[Need]) -> list[Side]:

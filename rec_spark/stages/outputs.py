@@ -1,0 +1,97 @@
+"""Refusing an output that would change a source, an input, the config or the workspace's own files."""
+
+from collections.abc import Iterator, Mapping
+from os import PathLike
+
+from pyspark.sql import DataFrame
+
+from rec_spark import storage
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.files import looks_like_table
+from rec_spark.lake.output import Destination
+from rec_spark.lake.overlap import (
+    Footprint,
+    footprint_of_file,
+    footprint_of_files,
+    footprint_of_frame,
+    footprint_of_table,
+)
+from rec_spark.lake.staging import is_download
+from rec_spark.stages.context import Context
+
+_WORKSPACE_ENTRIES = ("mlflow.db", "_artifacts", "_downloads")
+_PIPELINE_ENTRIES = (
+    "tables",
+    "features",
+    "runs",
+    "attempts",
+    "studies",
+    "served",
+    "scratch",
+    "backfills",
+    "leases",
+    "lock",
+    "report.html",
+    "best.yaml",
+)
+# A folder that has one of these is a pipeline's.
+_PIPELINE_MARKERS = ("ingest.json", "lock", "leases", "served")
+
+
+def refuse_harmful_output(
+    context: Context, destination: Destination, inputs: Mapping[str, object], *, config_file: str | None
+) -> None:
+    """`inputs` are the command's own, each under the name of its option."""
+    if destination.in_catalog:
+        output = footprint_of_table(context.spark, destination.name)
+    else:
+        output = footprint_of_file(storage.absolute(destination.name))
+    for description, footprint in _protected(context, inputs, config_file):
+        if footprint.is_changed_by(output, new_files=destination.example_files):
+            raise RecSparkError(
+                f"Writing to {storage.without_secrets(destination.name)} would change {description}. "
+                "Choose another output."
+            )
+
+
+def _protected(
+    context: Context, inputs: Mapping[str, object], config_file: str | None
+) -> Iterator[tuple[str, Footprint]]:
+    if config_file:
+        yield "the config file", footprint_of_file(config_file)
+    for name in _WORKSPACE_ENTRIES:
+        yield f"the workspace's own {name}", footprint_of_file(storage.join(context.workspace, name))
+    for pipeline in _pipelines(context):
+        for name in _PIPELINE_ENTRIES:
+            path = storage.join(context.workspace, pipeline, name)
+            yield f"the workspace's own {pipeline}/{name}", footprint_of_file(path)
+
+    data = context.config.data
+    sources = [
+        ("data.source", data.source, data.format),
+        ("the pipeline's source", context.source, data.format),
+        ("data.validation", data.validation, None),
+        ("data.test", data.test, None),
+        *(("a source of data.joins", join.source, join.format) for join in data.joins),
+        *((option, rows, None) for option, rows in inputs.items()),
+    ]
+    for key, rows, declared_format in sources:
+        if isinstance(rows, DataFrame):
+            yield f"{key}, a DataFrame that reads it", footprint_of_frame(rows)
+        elif isinstance(rows, str | PathLike) and not is_download(name := str(rows)):
+            description = f"{key}, which is {storage.without_secrets(name)}"
+            path = storage.absolute(name)
+            if (looks_like_table(name) or declared_format == "table") and not storage.exists(path):
+                yield description, footprint_of_table(context.spark, name)
+            else:
+                yield description, footprint_of_files(path)
+
+
+def _pipelines(context: Context) -> set[str]:
+    """The names of the workspace's pipelines. It may hold folders of the user's too."""
+    others = {
+        name
+        for name in storage.children(context.workspace)
+        if any(storage.exists(storage.join(context.workspace, name, marker)) for marker in _PIPELINE_MARKERS)
+    }
+    return {context.config.name, *others}
