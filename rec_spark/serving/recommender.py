@@ -1,6 +1,7 @@
 """A served recommender: a score for each row, or with two towers each query's best items."""
 
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.models.two_tower import TwoTower
 from rec_spark.serving.items import Approximate, Found
+from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
 from rec_spark.serving.scorer import Scorer
@@ -54,13 +56,29 @@ class Recommender(Scorer):
         return self.apply(self._towers.candidate_vectors, columns)
 
     def best_items(self, columns: Columns, top: int, *, approximate: Approximate | None = None) -> Found:
-        """Less each query's `SEEN` items, if that column is given."""
-        if self.searcher is None:
-            raise RecSparkError("Only a two-tower model whose sides each start with an id can rank a catalogue.")
+        """Each query's best items, less those in its `SEEN` column. An unknown user gets the most popular."""
+        searcher = self._require_searcher()
         cold = self._is_cold(columns)
         queries, seen = self.query_vectors(columns), columns.get(SEEN)
-        found = self.searcher.search(queries, top, seen=seen, by_popularity=cold, approximate=approximate)
-        return replace(found, scores=np.where(cold[found.queries], found.scores, self.from_logits(found.scores)))
+        results = searcher.search(queries, top, seen=seen, by_popularity=cold, approximate=approximate)
+        logits = results.scores.astype(np.float64)
+        if (by_popularity := cold[results.queries]).any():
+            logits[by_popularity] = self._popularity_scale.logits(
+                queries,
+                results.queries[by_popularity],
+                results.scores[by_popularity],
+                is_softmax=self.network.options.loss == "softmax",
+            )
+        return replace(results, scores=self.from_logits(logits))
+
+    def _require_searcher(self) -> Searcher:
+        if self.searcher is None:
+            raise RecSparkError("Only a two-tower model whose sides each start with an id can rank a catalogue.")
+        return self.searcher
+
+    @cached_property
+    def _popularity_scale(self) -> PopularityScale:
+        return PopularityScale(self._require_searcher().parts)
 
     @property
     def _towers(self) -> TwoTower:
