@@ -89,14 +89,19 @@ def summed_loss(
     return (by_list if weights is None else by_list * lists.sum(weights) / lists.lengths).sum()
 
 
-def sampled_softmax(queries: Tensor, candidates: Tensor, *, items: Tensor, chances: Tensor) -> Tensor:
+def sampled_softmax(
+    queries: Tensor, candidates: Tensor, *, items: Tensor, chances: Tensor, weights: Tensor | None = None
+) -> Tensor:
     """Each query's cross-entropy among C candidates, of which the one in its own row is right: -> [B].
 
     `queries` are [B, D] and `candidates` [C, D]. `items` [C] are the candidates' ids, and `chances` [C] how likely
     each was to be drawn. A popular item is drawn as a negative more often, which the logQ correction undoes.
+    With `weights` [C], a candidate counts as that many negatives, and `chances` are the items' shares of the weight.
     """
     with torch.autocast(queries.device.type, enabled=False):
         logits = torch.addmm(-chances.log(), queries, candidates.T)  # [B, C]
+        if weights is not None:
+            logits = (logits + weights.log()).diagonal_scatter(logits.diagonal())
         duplicates = items[: len(queries), None] == items
         duplicates.diagonal().fill_(False)
         right = torch.arange(len(queries), device=queries.device)

@@ -75,6 +75,19 @@ class Deal:
         return first + (last - first) * step // max(self.steps, 1)
 
 
+class WholeBatchDeal(Deal):
+    """The batches that one rank would read, shared whole among the ranks. A rank that runs out gets an empty batch."""
+
+    def _offset(self, rank: int, step: int) -> int:
+        batches = -(-self.rows // self.batch_size)
+        first, last = (batches * edge // self.ranks for edge in (rank, rank + 1))
+        return self.rows * min(first + step, last) // max(batches, 1)
+
+
+def deal_whole_batches(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> Deal:
+    return WholeBatchDeal([Slice(group, 0, group.rows) for group in groups], ranks, batch_size)
+
+
 def deal_in_order(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> Deal:
     return Deal([Slice(group, 0, group.rows) for group in groups], ranks, batch_size)
 

@@ -15,6 +15,7 @@ from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.config.train import ExportType
 from rec_spark.metrics import Metrics
 from rec_spark.readers.batches import Batch
+from rec_spark.readers.plan import Deal, deal_in_order
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
@@ -64,6 +65,10 @@ class Learner(nn.Module, ABC):
             broadcast_buffers=False,
             find_unused_parameters=self.has_unused_parameters,
         )
+
+    def deal_validation(self, ranks: int) -> Deal:
+        """Which rank validates on which rows in which step."""
+        return deal_in_order(self.job.validation_rows, ranks=ranks, batch_size=self.batch_size)
 
     @abstractmethod
     def collate(self, batch: Batch, *, seed: Seed | None) -> Any:

@@ -29,7 +29,7 @@ class Schedule:
     def __init__(self, job: Job, learner: Learner, *, rank: int, ranks: int, step: int, position: Position) -> None:
         self._job, self._learner, self._rank, self._ranks = job, learner, rank, ranks
         self._reader = choose_reader(job.train.reader)
-        self._validation = deal_in_order(job.validation_rows, ranks=ranks, batch_size=learner.batch_size)
+        self._validation = learner.deal_validation(ranks)
         self.validation_steps = self._validation.steps
 
         train = job.train
