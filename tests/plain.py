@@ -1,32 +1,41 @@
 """A model in plain, unsharded PyTorch, which the sharded one must equal."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 from torch import nn
 
 from rec_spark.features import layout
-from rec_spark.models.network import build_network
+from rec_spark.models.network import build_network, stored
+from rec_spark.readers.batches import read_batches
+from rec_spark.readers.parquet import read_with_arrow
+from rec_spark.readers.plan import Position, deal_in_order, stretches
 
 
 class PlainModel(nn.Module):
     def __init__(self, model, features, weights=None):
         super().__init__()
         self.network = build_network(model, features)
+        tables = stored(self.network.tables)
         self.bags = nn.ModuleDict(
-            {name: nn.EmbeddingBag(table.rows, table.width, mode="mean") for name, table in self.network.tables.items()}
+            {name: nn.EmbeddingBag(table.rows, table.width, mode="mean") for name, table in tables.items()}
         )
         if weights is not None:
             self.network.load_state_dict({name: value for name, value in weights.items() if name not in self.bags})
             self.bags.load_state_dict({f"{name}.weight": weights[name] for name in self.bags})
 
     def forward(self, encoded):
+        return self.network(*self.inputs(encoded))
+
+    def inputs(self, encoded):
         rows = len(encoded[layout.LABEL])
         embeddings = {}
         for name, table in self.network.tables.items():
             lengths = encoded.get(layout.lengths_column(table.position), np.ones(rows, int))
             ids = torch.tensor(encoded[layout.ids_column(table.position)]).long()
-            embeddings[name] = self.bags[name](ids, torch.tensor(np.cumsum(lengths) - lengths).long())
-        return self.network(embeddings, torch.tensor(layout.numeric_matrix(encoded, self.network.features, rows)))
+            embeddings[name] = self.bags[table.shares or name](ids, torch.tensor(np.cumsum(lengths) - lengths).long())
+        return embeddings, torch.tensor(layout.numeric_matrix(encoded, self.network.features, rows))
 
     def weights(self):
         return self.network.state_dict() | {name: bag.weight.detach() for name, bag in self.bags.items()}
@@ -35,6 +44,56 @@ class PlainModel(nn.Module):
 def joined(batches):
     """Several ranks' encoded rows as one batch."""
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
+
+
+def reading(job, features):
+    return {"types": layout.column_types(features, weighted=job.label.weighted), "reader": read_with_arrow}
+
+
+def training_steps(job, features, *, ranks):
+    """For each step of the job, each rank's encoded rows."""
+    train = job.train
+    epochs = stretches(job.training_rows, Position(), ranks=ranks, batch_size=train.batch_size, seed=train.seed)
+    for epoch, stretch in enumerate(islice(epochs, train.epochs)):
+        settings = reading(job, features) | {"shuffle": (train.seed, epoch)}
+        for batches in zip(*(read_batches(stretch.deal, rank=rank, **settings) for rank in range(ranks)), strict=True):
+            yield [batch.columns for batch in batches]
+
+
+def cross_entropy_sum(plain, rows):
+    return nn.functional.binary_cross_entropy_with_logits(
+        plain(rows), torch.tensor(rows[layout.LABEL]), reduction="sum"
+    )
+
+
+def softmax_sum(plain, rows, *, l2):
+    """One rank's weighted in-batch softmax with the logQ correction, and the L2 term, from the towers' own outputs."""
+    inputs = plain.inputs(rows)
+    queries, _ = plain.network.query(*inputs)
+    candidates, biases = plain.network.candidate(*inputs)
+    items, shares, weights = (torch.tensor(rows[name]) for name in ("ids1", layout.ITEM_SHARE, layout.WEIGHT))
+    odds = (queries @ candidates.T + biases + plain.network.bias).exp() / shares
+    negatives = (odds * weights * (items[:, None] != items)).sum(dim=1)
+    losses = -(odds.diagonal() / (odds.diagonal() + negatives)).log()
+    geometric_mean = (shares.log() @ weights / weights.sum()).exp()
+    penalties = queries.square().sum(dim=1) + candidates.square().sum(dim=1) * (geometric_mean / shares).sqrt()
+    return (losses + l2 * penalties) @ weights
+
+
+@torch.no_grad()
+def softmax_validation_loss(plain, job):
+    """The weighted mean loss over the batches that one rank makes at the default batch size."""
+    deal = deal_in_order(job.validation_rows, ranks=1, batch_size=1024)
+    batches = [batch.columns for batch in read_batches(deal, rank=0, **reading(job, plain.network.features))]
+    return sum(softmax_sum(plain, rows, l2=0).item() for rows in batches) / joined(batches)[layout.WEIGHT].sum()
+
+
+@torch.no_grad()
+def row_wise_adagrad_step(table, accumulator, *, rate, epsilon):
+    """`accumulator` has one number for each row of each column shard: [rows, shards]."""
+    gradients = table.grad.unflatten(1, (accumulator.shape[1], -1))
+    accumulator += gradients.square().mean(dim=2)
+    table -= (rate * gradients / (accumulator.sqrt() + epsilon)[:, :, None]).flatten(1)
 
 
 def list_loss(name, scores, labels):

@@ -13,6 +13,7 @@ from rec_spark.training.fit import fit
 from rec_spark.training.hosts import survey
 from rec_spark.training.job import JOB, Job
 from rec_spark.training.recommender import Recommender
+from rec_spark.training.retriever import Retriever
 from tests.ranks import FEATURES, random_rows
 
 # Ragged lists, and another number of rows and of lists on each rank.
@@ -32,7 +33,8 @@ def save(learner, folder):
 
 
 def built(run):
-    learner = Recommender(Job.read(str(run / JOB)))
+    job = Job.read(str(run / JOB))
+    learner = Retriever(job) if job.model["loss"] == "softmax" else Recommender(job)
     learner.build(torch.device("cpu"), survey(torch.device("cpu")))
     save(learner, run / "initial")
     return learner

@@ -4,6 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.preprocessing import OneHotEncoder
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 
@@ -15,7 +18,7 @@ from rec_spark.models.network import build_network
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from tests.plain import PlainModel
-from tests.ranks import FEATURES, make_job, train_here, whole_weights
+from tests.ranks import FEATURES, make_job, random_rows, train_here, whole_weights
 
 MODELS = ["two_tower", "wide_deep", "dlrm", "dcn", "tests.own_model.Factorization"]
 FEATURE_SETS = {
@@ -54,11 +57,39 @@ def test_a_model_learns_a_planted_signal(trained):
     assert trained[1].metrics["auroc"] > 0.9
 
 
+def interacting_rows(features, rows, *, seed):
+    """A user likes the items of their own parity, so each user and each item is liked half of the time."""
+    encoded = random_rows(features, rows, seed=seed)
+    return encoded | {"label": np.float32((encoded["ids0"] + encoded["ids1"]) % 2 == 0)}
+
+
+def test_an_additive_model_is_near_chance_on_the_planted_interaction():
+    training, validation = (interacting_rows(FEATURES, rows, seed=seed) for rows, seed in ((3000, 0), (500, 1000)))
+    ids = [np.column_stack([rows["ids0"], rows["ids1"]]) for rows in (training, validation)]
+    encoder = OneHotEncoder().fit(ids[0])
+
+    biases = LogisticRegression().fit(encoder.transform(ids[0]), training["label"])
+
+    auroc = roc_auc_score(validation["label"], biases.decision_function(encoder.transform(ids[1])))
+    assert auroc == pytest.approx(0.5, abs=0.08)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_model_learns_a_planted_interaction(tmp_path, model):
+    settings = {"learning_rate": 0.01, "batch_size": 128, "epochs": 8, "patience": None, "reader": "arrow"}
+    make_job(
+        tmp_path,
+        sizes=[3000],
+        validation=500,
+        model=options_of(model, FEATURES),
+        make_rows=interacting_rows,
+        **settings,
+    )
+
+    assert train_here(tmp_path).metrics["auroc"] > 0.95
+
+
 def test_the_exported_model_scores_as_the_trained_one_did(trained):
-    from sklearn.metrics import log_loss
-
-    from tests.ranks import random_rows
-
     _, outcome, scorer, _ = trained
     rows = random_rows(scorer.encoder.features, 500, seed=1000)
 

@@ -1,7 +1,9 @@
 """Real ranks against plain PyTorch."""
 
-from itertools import islice
+from functools import partial
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,16 +12,22 @@ from rec_spark.bundle.manifest import Tile, Weights
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.config.train import Train
-from rec_spark.features import layout
+from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Table
-from rec_spark.readers.batches import read_batches
-from rec_spark.readers.parquet import read_with_arrow
-from rec_spark.readers.plan import Position, stretches
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import JOB, Job, Outcome
 from rec_spark.training.sharding import lay_out
-from tests.plain import PlainModel, joined, list_loss
-from tests.ranks import FEATURES, make_job, torchrun, whole_weights
+from tests.plain import (
+    PlainModel,
+    cross_entropy_sum,
+    joined,
+    list_loss,
+    row_wise_adagrad_step,
+    softmax_sum,
+    softmax_validation_loss,
+    training_steps,
+)
+from tests.ranks import FEATURES, RETRIEVER, WITH_HISTORY, implicit_rows, make_job, torchrun, train_here, whole_weights
 from tests.sharded_ranks import LISTS, rank_rows
 
 pytestmark = pytest.mark.core
@@ -27,11 +35,23 @@ SHARDINGS = ["table_wise", "column_wise"]
 LOSSES = ["listnet", "listmle", "pairwise"]
 LIST_WEIGHTS = {"table_wise": "equal", "column_wise": "rows"}
 PLAIN_SGD = {"optimizer": "sgd", "embedding_optimizer": "sgd", "id_dropout": 0}
+WITH_HISTORY_TOWERS = {
+    "type": "two_tower",
+    "dim": 8,
+    "query": ["user", "history", "price"],
+    "candidate": ["item", "tags"],
+}
+GROWN = WITH_HISTORY.model_copy(
+    update={"ids": tuple(feature.model_copy(update={"rows": feature.rows + 5}) for feature in WITH_HISTORY.ids)}
+)
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
+    parent = tmp_path_factory.mktemp("parent")
+    make_job(parent, features=WITH_HISTORY, model=WITH_HISTORY_TOWERS)
+    parent /= train_here(parent).weights
     for sharding in SHARDINGS:
         towers = {"type": "two_tower", "dim": 8, "query": ["user", "tiny", "price"], "candidate": ["item", "tags"]}
         rates = {"learning_rate": 0.3, "embedding_learning_rate": 0.3}
@@ -44,6 +64,15 @@ def runs(tmp_path_factory):
             **rates,
             **PLAIN_SGD,
         )
+        shared = {"features": WITH_HISTORY, "sizes": [90, 311], "sharding": sharding, **rates, **PLAIN_SGD}
+        # Three batches of validation rows leave one of the two ranks an empty one.
+        implicit = {"make_rows": implicit_rows, "weighted": True, "validation": 2100, "epochs": 1}
+        make_job(folder / f"softmax-{sharding}", model=RETRIEVER, **implicit, **shared)
+        shared |= {"model": WITH_HISTORY_TOWERS, "validation": 0}
+        make_job(folder / f"history-{sharding}", **shared)
+        shared |= {"embedding_optimizer": "rowwise_adagrad", "embedding_learning_rate": 0.1}
+        make_job(folder / f"adagrad-{sharding}", **shared)
+        make_job(folder / f"warm-{sharding}", warm_start=parent, **shared | {"features": GROWN})
         for loss in LOSSES:
             model = {"type": "dlrm", "dim": 8, "layers": [16], "loss": loss, "biases": False}
             model["list_weight"] = LIST_WEIGHTS[sharding]
@@ -54,25 +83,99 @@ def runs(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("sharding", SHARDINGS)
-def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch_on_the_joined_batches(runs, sharding):
-    run = runs / f"fit-{sharding}"
+def trained_plainly(run, features, weights, *, accumulators=None):
+    """The plain model, trained from `weights` on the batches of the run's two ranks."""
     job = Job.read(str(run / JOB))
-    plain = PlainModel(job.model, FEATURES, whole_weights(run / "initial"))
-    optimizer = torch.optim.SGD(plain.parameters(), lr=0.3)
-    reading = {"types": layout.column_types(FEATURES, weighted=False), "reader": read_with_arrow}
+    train, plain = job.train, PlainModel(job.model, features, weights)
+    summed_loss = partial(softmax_sum, l2=job.model["l2"]) if job.model["loss"] == "softmax" else cross_entropy_sum
+    dense_optimizer = torch.optim.SGD(plain.network.parameters(), lr=train.learning_rate)
+    table_optimizer = torch.optim.SGD(plain.bags.parameters(), lr=train.embedding_learning_rate)
+    # The epsilon is in units of one row's gradient, and the loss is a mean over both ranks' batches.
+    adagrad = {"rate": train.embedding_learning_rate, "epsilon": train.embedding_epsilon / (2 * train.batch_size)}
+    for batches in training_steps(job, features, ranks=2):
+        plain.zero_grad()
+        (sum(summed_loss(plain, rows) for rows in batches) / len(joined(batches)["label"])).backward()
+        dense_optimizer.step()
+        if train.embedding_optimizer == "sgd":
+            table_optimizer.step()
+        else:
+            for name, bag in plain.bags.items():
+                row_wise_adagrad_step(bag.weight, accumulators[name], **adagrad)
+    return plain
 
-    for epoch, stretch in enumerate(
-        islice(stretches(job.training_rows, Position(), ranks=2, batch_size=64, seed=0), 2)
-    ):
-        by_rank = [read_batches(stretch.deal, rank=rank, shuffle=(0, epoch), **reading) for rank in range(2)]
-        for batches in zip(*by_rank, strict=True):
-            rows = joined([batch.columns for batch in batches])
-            optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy_with_logits(plain(rows), torch.tensor(rows["label"])).backward()
-            optimizer.step()
+
+def zero_accumulators(weights, sharding):
+    """Two ranks cut a table of width 8 into two column shards, and cannot cut one of width 4."""
+    shard_width = 4 if sharding == "column_wise" else 8
+    tables = {name: table for name, table in weights.items() if name.startswith("table")}
+    return {name: torch.zeros(len(table), max(table.shape[1] // shard_width, 1)) for name, table in tables.items()}
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+@pytest.mark.parametrize(
+    ("kind", "features"), [("fit", FEATURES), ("history", WITH_HISTORY), ("softmax", WITH_HISTORY)]
+)
+def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch(runs, sharding, kind, features):
+    run = runs / f"{kind}-{sharding}"
+
+    plain = trained_plainly(run, features, whole_weights(run / "initial"))
 
     torch.testing.assert_close(whole_weights(run / "model-float32"), plain.weights(), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_two_ranks_report_the_softmax_validation_loss_of_one(runs, sharding):
+    run = runs / f"softmax-{sharding}"
+    job, outcome = Job.read(str(run / JOB)), Outcome.read(str(run / "outcome.json"))
+
+    plain = PlainModel(job.model, WITH_HISTORY, whole_weights(run / "model-float32"))
+
+    assert outcome.metrics["softmax_loss"] == pytest.approx(softmax_validation_loss(plain, job), rel=1e-5)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_row_wise_adagrad_on_two_ranks_equals_plain_pytorch_with_a_shared_table(runs, sharding):
+    run = runs / f"adagrad-{sharding}"
+    initial = whole_weights(run / "initial")
+
+    plain = trained_plainly(run, WITH_HISTORY, initial, accumulators=zero_accumulators(initial, sharding))
+
+    torch.testing.assert_close(whole_weights(run / "model-float32"), plain.weights(), atol=1e-5, rtol=1e-4)
+
+
+def warm_started(parent, run, sharding):
+    """The weights and accumulators that a run should start from: new rows copy the unknown row, and sums are halved."""
+    weights, grown = whole_weights(parent), whole_weights(run / "model-float32")
+    accumulators = zero_accumulators(grown, sharding)
+    for name, tiles in Weights.read(str(parent / "manifest.json")).tables.items():
+        sums = np.mean([np.load(parent / tile.file(name, "accumulator")) for tile in tiles], axis=0)
+        accumulators[name][: len(sums)] = torch.tensor(sums) / 2
+        new_rows = weights[name][UNKNOWN_INDEX].expand(len(grown[name]) - len(sums), -1)
+        weights[name] = torch.cat([weights[name], new_rows])
+    return weights, accumulators
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_two_ranks_continue_from_one_ranks_model_with_grown_tables_as_plain_pytorch_does(runs, sharding):
+    run = runs / f"warm-{sharding}"
+    weights, accumulators = warm_started(Path(Job.read(str(run / JOB)).warm_start), run, sharding)
+
+    plain = trained_plainly(run, GROWN, weights, accumulators=accumulators)
+
+    torch.testing.assert_close(whole_weights(run / "initial"), weights, atol=0, rtol=0)
+    torch.testing.assert_close(whole_weights(run / "model-float32"), plain.weights(), atol=1e-5, rtol=1e-4)
+
+
+def test_one_rank_continues_from_the_column_shards_of_two(runs, tmp_path):
+    parent = runs / "adagrad-column_wise/model-float32"
+    # With a rate of nearly zero, the exported model is the one that the run started from.
+    rates = {"learning_rate": 1e-30, "embedding_learning_rate": 1e-30}
+    make_job(tmp_path, features=GROWN, model=WITH_HISTORY_TOWERS, warm_start=parent, max_steps=1, **rates)
+
+    outcome = train_here(tmp_path)
+
+    weights, _ = warm_started(parent, tmp_path, "table_wise")
+    torch.testing.assert_close(whole_weights(tmp_path / outcome.weights), weights, atol=1e-20, rtol=0)
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)

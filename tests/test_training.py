@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import log_loss, roc_auc_score
 
 from rec_spark import RecSparkError
 from rec_spark.bundle.manifest import Bundle
@@ -14,7 +15,8 @@ from rec_spark.serving.scorer import Scorer
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
 from rec_spark.training.loop import Loop
 from rec_spark.training.tables import ShardedTables
-from tests.ranks import FEATURES, make_job, measurements, random_rows, train_here, whole_weights
+from tests.plain import PlainModel
+from tests.ranks import FEATURES, make_job, measurements, random_rows, train_here, weighted_rows, whole_weights
 
 pytestmark = pytest.mark.core
 
@@ -31,6 +33,19 @@ def test_training_stops_early_keeps_the_best_and_the_last_and_exports_the_best(t
     assert complete_checkpoints(str(tmp_path)) == sorted({best, second, outcome.steps})
     exported = whole_weights(tmp_path / outcome.weights)
     torch.testing.assert_close(exported, whole_weights(checkpoint_folder(str(tmp_path), best)), atol=0, rtol=0)
+
+
+def test_validation_counts_each_row_by_its_weight(tmp_path):
+    job = make_job(tmp_path, make_rows=weighted_rows, weighted=True)
+
+    outcome = train_here(tmp_path)
+
+    rows = weighted_rows(FEATURES, 200, seed=1000)
+    scores = PlainModel(job.model, FEATURES, whole_weights(tmp_path / outcome.weights))(rows).detach().sigmoid()
+    assert outcome.metrics == {
+        "auroc": pytest.approx(roc_auc_score(rows["label"], scores, sample_weight=rows["weight"]), abs=2e-4),
+        "log_loss": pytest.approx(log_loss(rows["label"], scores.double(), sample_weight=rows["weight"]), abs=1e-6),
+    }
 
 
 def test_max_steps_runs_across_epochs_and_validates_every_so_many_steps(tmp_path):
