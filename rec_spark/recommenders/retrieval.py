@@ -1,5 +1,6 @@
 """Each query's best items, on Spark."""
 
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ RECOMMENDER = "rec_spark.serving.recommender:Recommender"
 _RESULTS_AT_ONCE = 200_000
 # The search is tuned on a sample, with a margin over the 95% that it is meant to keep.
 _RECALL, _SAMPLE = 0.97, 500
+_INDEX_POINTER = "-faiss.current"
 
 
 def read_catalogue(folder: str) -> Catalogue:
@@ -61,7 +63,7 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
     if find_spec("faiss") is None:
         raise RecSparkError("--index faiss needs FAISS. Install rec_spark's `faiss` extra.")
     items, names = str(model.bundle.items), queries.columns
-    folder, catalogue = f"{items}-faiss", read_catalogue(items)
+    catalogue = read_catalogue(items)
     rows = by_position(queries, [*names, F.lit(0)])
     sample = rows.orderBy(F.xxhash64("c0")).limit(_SAMPLE).groupBy(rows.columns[-1])
 
@@ -73,7 +75,7 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
 
         return pa.table({"weights": [weights_in(model().query_vectors(columns_in(table))).tolist()]})
 
-    def build(weights: np.ndarray, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def build(folder: str, weights: np.ndarray, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         from rec_spark.serving.approximate import write_index
 
         for batch in batches:
@@ -81,18 +83,46 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
                 write_index(Part(storage.local_copy(items), catalogue.parts[place]), folder, weights)
             yield batch
 
-    def tune(table: pa.Table) -> pa.Table:
+    def tune(folder: str, table: pa.Table) -> pa.Table:
         probes, recall = _fewest_probes(model(), columns_in(table), top, Approximate(folder, 4))
         return pa.table({"probes": [probes], "recall": [recall]})
 
-    if not storage.exists(storage.join(folder, FILE_NAME)):
-        # With no queries there is no row here, and no need of an index.
-        for (weights,) in sample.applyInArrow(weigh, "weights array<double>").collect():
-            parts = queries.sparkSession.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
-            parts.mapInArrow(partial(build, np.array(weights, np.float32)), "id long").collect()
-            catalogue.write(storage.join(folder, FILE_NAME))
-    probes, recall = next(iter(sample.applyInArrow(tune, "probes long, recall double").collect()), (4, 1.0))
+    folder = _published_index(items)
+    if folder is None:
+        weights = sample.applyInArrow(weigh, "weights array<double>").collect()
+        if not weights:
+            # With no queries there is no need of an index.
+            return Approximate(items, 4), 1.0
+        parts = queries.sparkSession.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
+        # An index depends on the queries, so two commands must not mix their files in one folder.
+        draft = f"{items}-faiss-{uuid.uuid4().hex[:12]}"
+        try:
+            parts.mapInArrow(partial(build, draft, np.array(weights[0][0], np.float32)), "id long").collect()
+        except BaseException:
+            storage.remove(draft)
+            raise
+        folder = _publish_index(items, draft)
+    tuned = sample.applyInArrow(lambda table: tune(folder, table), "probes long, recall double").collect()
+    probes, recall = tuned[0] if tuned else (4, 1.0)
     return Approximate(folder, probes), recall
+
+
+def _published_index(items: str) -> str | None:
+    """The folder of the items' finished index, which a small file beside them names."""
+    if storage.exists(items + _INDEX_POINTER):
+        return items + storage.read_bytes(items + _INDEX_POINTER).decode()
+    # An earlier release built it in place, and wrote this file last.
+    return f"{items}-faiss" if storage.exists(storage.join(f"{items}-faiss", FILE_NAME)) else None
+
+
+def _publish_index(items: str, draft: str) -> str:
+    """Make a finished draft the items' index, unless another command was first. The result is the folder to use."""
+    if published := _published_index(items):
+        storage.remove(draft)
+        return published
+    with storage.replacing(items + _INDEX_POINTER) as file:
+        file.write(draft.removeprefix(items).encode())
+    return draft
 
 
 def _fewest_probes(model: "Recommender", columns: Columns, top: int, index: Approximate) -> tuple[int, float]:
