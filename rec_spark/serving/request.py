@@ -18,6 +18,10 @@ def request_columns(request: pd.DataFrame, names: Sequence[str], *, lists: Colle
     """The named columns of a request. Those in `lists` may have several values in a row."""
     if missing := [name for name in names if name not in request.columns]:
         raise RecSparkError(f"The request has no {listing(missing)}. The model needs {listing(names)}.")
+    if not request.columns.is_unique:
+        repeated = set(request.columns[request.columns.duplicated()])
+        if ambiguous := [name for name in names if name in repeated]:
+            raise RecSparkError(f"The request has more than one column named {listing(ambiguous)}. Give each once.")
     values: dict[str, Any] = {name: request[name].array for name in names}
     if len(request) == 1:
         cells = {name: column[0] for name, column in values.items()}
