@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 from itertools import chain
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -27,6 +28,14 @@ class TextSpec(Document):
     """Whether the network is told which of a pair's texts a token is from."""
     pretrained: str
     """The folder of the weights that training starts from."""
+
+    @classmethod
+    def read(cls, path: str) -> Self:
+        """A spec in `<workspace>/<name>/features/<id>` gets that workspace's weights, wherever it has been moved to."""
+        spec = super().read(path)
+        workspace = path.rsplit("/", 4)[0]
+        pretrained = storage.join(workspace, *spec.pretrained.split("/")[-2:])
+        return spec.model_copy(update={"pretrained": pretrained}) if storage.exists(pretrained) else spec
 
 
 class Tokenizer:
