@@ -34,7 +34,7 @@ setup(
         "optuna>=4,<6",
         "packaging>=23",
         "psutil>=5.9",
-        "pydantic>=2.11,<3",
+        "pydantic>=2.12,<3",
         "pyyaml>=6",
         "requests>=2.31",
         "rich>=13",

@@ -1,8 +1,10 @@
-"""Writes a small workspace with a model of each family, which every later release must open.
+"""Writes a small workspace, with its registry and a model of each family, which every later release must open.
 
-Run it only when a format gets a new version, and give it a new file: those that are there never change.
+Run it when a format gets a new version, and give it a new file: those that are there never change. It uses only the
+public interface, so it also runs against an earlier release of the package.
 """
 
+import contextlib
 import json
 import re
 import shutil
@@ -23,9 +25,9 @@ from tests.tiny_bert import write_tiny_bert
 TRAIN = {"max_steps": 4, "eval_every": 2, "precision": "float32"}
 
 
-def cases(folder: Path) -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
-    """Each one's config, its rows and a request."""
-    ratings = generate_ratings(300, users=10, items=12).assign(age=lambda rows: rows.userId * 3, tags="a|b")
+def cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
+    """Return each pipeline's config, its rows and a request."""
+    ratings = generate_ratings(300, users=20, items=30).assign(age=lambda rows: rows.userId * 3, tags="a|b")
     features = {
         "categorical": ["userId", "movieId"],
         "crosses": [{"columns": ["movieId", "tags"], "hash_buckets": 5}],
@@ -35,49 +37,74 @@ def cases(folder: Path) -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame
     }
     sides = {"query": ["userId", "age", "history"], "candidate": ["movieId", "tags", "movieId_x_tags"]}
     towers = {
+        "name": "towers",
+        "split": {"method": "time"},
         "features": features,
         "model": {"type": "two_tower", "dim": 4, **sides},
         "train": TRAIN | {"export": "int8"},
     }
-    ranker = {"label": {"column": "rating", "binarize": 3}, "features": {"categorical": ["userId"], "numeric": ["age"]}}
-    rankers = [
-        {"name": kind, **ranker, "model": {"type": kind, "dim": 4, "layers": [4]}, "train": TRAIN}
-        for kind in ("wide_deep", "dlrm", "dcn")
-    ]
-    demand, reviews = generate_demand(stores=2, days=20, ahead=0), generate_reviews(60)
+    many_ratings = generate_ratings(4000, users=100, items=100).assign(exported="monday")
+    # It keeps both checkpoints, so that a test can take away the later one and resume from the earlier.
+    ranker = {
+        "name": "ranker",
+        "label": {"column": "rating", "binarize": 3.5},
+        "split": {"fractions": [0.5, 0.1, 0.4]},
+        "features": {"categorical": ["userId", "movieId"]},
+        "model": {"type": "dcn", "dim": 4, "layers": [4]},
+        "train": TRAIN | {"max_steps": 40, "eval_every": 20, "keep": 2, "batch_size": 128},
+    }
+    demand = generate_demand(stores=2, days=20, ahead=0)
     series = {"id": "store", "time": "day", "target": "sales", "frequency": "D", "horizon": 2, "static": ["size"]}
-    forecasters = {"series": series, "models": {kind: {"type": kind, "width": 4} for kind in ("nhits", "lstm")}}
-    text = {"label": {"column": "label"}, "features": {"text": "sentence"}}
-    bert = {"type": "text_classifier", "pretrained": write_tiny_bert(folder / "bert")}
+    models = {kind: {"type": kind, "width": 4} for kind in ("nhits", "lstm")}
+    forecasters = {"name": "demand", "series": series, "models": models, "train": TRAIN}
+    reviews = generate_reviews(60)
+    classifier = {
+        "name": "reviews",
+        "label": {"column": "label"},
+        "features": {"text": "sentence"},
+        "model": {"type": "text_classifier", "pretrained": write_tiny_bert("bert")},
+        "train": TRAIN,
+    }
     return [
-        ({"name": "towers", **towers}, ratings, ratings[:4]),
-        *((settings, ratings, ratings[:4]) for settings in rankers),
-        ({"name": "demand", **forecasters, "train": TRAIN}, demand, demand.astype({"day": str})),
-        ({"name": "reviews", **text, "model": bert, "train": TRAIN}, reviews, reviews[:4]),
+        (towers, ratings, ratings[:4]),
+        (ranker, many_ratings, many_ratings[:4]),
+        (forecasters, demand, demand.astype({"day": str})),
+        (classifier, reviews, reviews[:4]),
     ]
+
+
+def run_case(settings: dict[str, Any], rows: pd.DataFrame, request: pd.DataFrame) -> dict[str, Any]:
+    """Run one pipeline in the current directory, and return what later releases must reproduce."""
+    name = settings["name"]
+    rows.to_parquet(f"{name}.parquet")
+    pipeline = Pipeline(settings, source=pd.read_parquet(f"{name}.parquet"))
+    result = pipeline.run()
+    mlflow.artifacts.download_artifacts(result.model_uri, dst_path=f"models/{name}")
+    answer = pd.DataFrame(mlflow.pyfunc.load_model(result.model_uri).predict(request)).select_dtypes("float")
+    expected = {
+        "config": settings,
+        "request": request.to_dict("list"),
+        "answer": answer.to_numpy().tolist(),
+        "metrics": result.metrics,
+    }
+    if name == "towers":
+        expected["lists"] = pipeline.recommend(top=3).toPandas().to_dict("list")
+    return expected
 
 
 def main(archive: Path) -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, expected = Path(scratch, "fixture"), {}
-        for settings, rows, request in cases(Path(scratch)):
-            uri = Pipeline(settings | {"workspace": str(folder / "work")}, source=rows).run().model_uri
-            model = Path(mlflow.artifacts.download_artifacts(uri, dst_path=str(folder / "models" / settings["name"])))
-            answer = pd.DataFrame(mlflow.pyfunc.load_model(uri).predict(request)).select_dtypes("float")
-            expected[settings["name"]] = {
-                "config": settings,
-                "request": request.to_dict("list"),
-                "answer": answer.to_numpy().tolist(),
-            }
+    archive = archive.absolute()
+    if archive.exists():
+        raise typer.BadParameter(f"{archive} exists, and a fixture is never written again.")
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        expected = {settings["name"]: run_case(settings, rows, request) for settings, rows, request in cases()}
+        Path("expected.json").write_text(json.dumps(expected))
+        for description in list(Path().rglob("MLmodel")):
             # A process that has imported rec_spark runs its own copy, and that is what must keep reading these files.
-            shutil.rmtree(model / "code/rec_spark")
-            (model / "code/removed").touch()
-            description = model / "MLmodel"
+            shutil.rmtree(description.parent / "code/rec_spark")
+            (description.parent / "code/removed").touch()
             description.write_text(re.sub(r"(model_code_path: ).*/", r"\1", description.read_text()))
-        (folder / "expected.json").write_text(json.dumps(expected))
-        for bulky in ("_artifacts", "_downloads"):
-            shutil.rmtree(folder / "work" / bulky)
-        for path in (folder / "work/mlflow.db", *folder.rglob("report.html"), *folder.rglob("*.crc")):
+        for path in [*Path().rglob("report.html"), *Path().rglob("*.crc")]:
             path.unlink()
         shutil.make_archive(str(archive).removesuffix(".tar.xz"), "xztar", folder)
 

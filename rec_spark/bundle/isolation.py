@@ -15,7 +15,7 @@ from typing import Any
 _importers: dict[str, "IsolatedImporter"] = {}
 
 
-class IsolatedImporter(MetaPathFinder, SourceLoader):
+class IsolatedImporter(MetaPathFinder, SourceLoader):  # type: ignore[misc]
     """Finds and loads the modules of one folder as submodules of `root`, which is named for a hash of their source.
 
     The modules get an `__import__` of their own, so their absolute imports of each other reach these copies, whenever

@@ -29,7 +29,8 @@ class Bundle(Record):
     @classmethod
     def of(cls, folders: Mapping[str, str]) -> "Bundle":
         rivals = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
-        return cls.model_validate({**folders, "rivals": rivals})
+        named = {name: folder for name, folder in folders.items() if name in cls.model_fields}
+        return cls.model_validate({**named, "rivals": rivals})
 
 
 class Tile(Record):
