@@ -4,7 +4,7 @@ FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-g
 BIN := .venv/bin
 IN_PARALLEL := -n 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-latest lint bench docs lock
+.PHONY: install demo test test-slow test-latest lint bench quality docs lock
 
 install: .venv/installed
 
@@ -28,6 +28,9 @@ lint: .venv/installed
 
 bench: .venv/installed .venv-peers/installed
 	$(BIN)/python -m benchmarks.speed $(BENCH)
+
+quality: .venv/installed
+	$(BIN)/python -m benchmarks.quality $(QUALITY)
 
 docs: .venv/installed
 	$(BIN)/python -m tools.config_reference > docs/config.md

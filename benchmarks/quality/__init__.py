@@ -1,0 +1,1 @@
+"""The manual's table of quality: our models beside tuned baselines, on public data, under one independent scorer."""

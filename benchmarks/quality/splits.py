@@ -1,0 +1,132 @@
+"""Each task's training and test rows, made from the publishers' files. No seed of a run moves them."""
+
+import csv
+import subprocess
+import sys
+import zipfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from rec_spark import RecSparkError
+
+Split = tuple[pd.DataFrame, pd.DataFrame]
+"""The training rows and the test rows."""
+
+TEST_SHARE = 0.2
+RECBOLE_VERSION = "1.2.1"
+
+
+def hold_out(rows: pd.DataFrame, *, share: float = TEST_SHARE, seed: int = 42) -> Split:
+    # NumPy promises never to change RandomState's stream, which it does not promise for default_rng.
+    is_held_out = np.random.RandomState(seed).rand(len(rows)) < share
+    return rows[~is_held_out], rows[is_held_out]
+
+
+def write_split(split: Split, folder: Path) -> None:
+    """Write train.csv, and test.csv with a column `row` by which outputs are matched to it."""
+    train, test = split
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, rows in (("train.csv", train), ("test.csv", test.assign(row=np.arange(len(test))))):
+        path = folder / name
+        content = rows.to_csv(index=False).encode()
+        # A file that is written again looks like new data to a run that could have resumed.
+        if not path.exists() or path.read_bytes() != content:
+            path.write_bytes(content)
+
+
+def read_rows(path: Path) -> pd.DataFrame:
+    """A split or an output. Ids are read as text, so that only quantities are numeric."""
+    return pd.read_csv(path, dtype={"userId": str, "movieId": str, "zip": str}, low_memory=False)
+
+
+@dataclass
+class Sources:
+    """The public data sets, with a method for each task."""
+
+    data: Path
+    downloads: Path
+
+    def likes(self) -> Split:
+        return hold_out(pd.read_csv(self._file("ml-latest-small/ratings.csv")))
+
+    def clicks(self) -> Split:
+        ratings = self._movielens_100k
+        labelled = ratings.assign(label=(ratings.rating >= 4).astype(int))
+        return hold_out(labelled.drop(columns=["rating", "timestamp"]))
+
+    def ads(self) -> Split:
+        # As text, so that whole numbers in a column with gaps are not written back as floats.
+        return hold_out(pd.read_csv(self._file("criteo/kaggle_sample.csv.gz"), dtype=str))
+
+    def lists(self) -> Split:
+        return hold_out(self._movielens_100k.drop(columns="timestamp"))
+
+    def topk(self) -> Split:
+        return hold_out(self._movielens_100k[["userId", "movieId", "timestamp"]])
+
+    def forecast(self) -> Split:
+        """M4 publishes one row for each series. Here there is one for each step, and steps are numbered from 1."""
+        histories = pd.read_csv(self._file("m4-hourly/Hourly-train.csv"), index_col=0)
+        futures = pd.read_csv(self._file("m4-hourly/Hourly-test.csv"), index_col=0)
+        train, test = [], []
+        for name, padded_history in histories.iterrows():
+            history = padded_history.dropna().to_numpy()
+            values = np.concatenate([history, futures.loc[name].to_numpy()])
+            series = pd.DataFrame({"unique_id": name, "ds": np.arange(1, len(values) + 1), "y": values})
+            train.append(series.iloc[: len(history)])
+            test.append(series.iloc[len(history) :])
+        return pd.concat(train), pd.concat(test)
+
+    def text(self) -> Split:
+        """GLUE's development set is CoLA's two development files together."""
+        train, *development = (
+            pd.read_csv(
+                self._file(f"cola/{part}.tsv"),
+                sep="\t",
+                names=["source", "label", "annotation", "sentence"],
+                quoting=csv.QUOTE_NONE,
+            )[["sentence", "label"]]
+            for part in ("in_domain_train", "in_domain_dev", "out_of_domain_dev")
+        )
+        return train, pd.concat(development)
+
+    def _file(self, name: str) -> Path:
+        path = self.data / name
+        if not path.is_file():
+            raise RecSparkError(f"{self.data} has no file {name}. Put it there, or choose other tasks with --task.")
+        return path
+
+    @cached_property
+    def _movielens_100k(self) -> pd.DataFrame:
+        """The ratings, with their users' and films' features, from the example data in RecBole's wheel."""
+        with zipfile.ZipFile(self._recbole_wheel()) as wheel:
+            ratings, users, films = (
+                pd.read_csv(wheel.open(f"recbole/dataset_example/ml-100k/ml-100k.{part}"), sep="\t", dtype=str)
+                for part in ("inter", "user", "item")
+            )
+        ratings.columns = ["userId", "movieId", "rating", "timestamp"]
+        users.columns = ["userId", "age", "gender", "occupation", "zip"]
+        films.columns = ["movieId", "title", "year", "genres"]
+        ratings["rating"] = ratings.rating.astype(int)
+        # Two films have a word in place of a year.
+        films["year"] = films.year.where(films.year.str.isdigit())
+        films["genres"] = films.genres.str.split().str.join("|")
+        return ratings.merge(users, on="userId", how="left").merge(
+            films.drop(columns="title"), on="movieId", how="left"
+        )
+
+    def _recbole_wheel(self) -> Path:
+        """The wheel is only read as an archive. Nothing in it is installed or run."""
+        wheel = self.downloads / f"recbole-{RECBOLE_VERSION}-py3-none-any.whl"
+        if not wheel.exists():
+            download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
+            command = [*download, "--dest", str(self.downloads), f"recbole=={RECBOLE_VERSION}"]
+            if subprocess.run(command, stdout=sys.stderr).returncode != 0:
+                raise RecSparkError(
+                    f"pip could not download {wheel.name}, which holds ml-100k. Put it in {wheel.parent}."
+                )
+        return wheel

@@ -1,0 +1,61 @@
+"""What a task is made of."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import pandas as pd
+
+from benchmarks.quality.measures import Measure
+from benchmarks.quality.splits import Sources, Split
+
+
+@dataclass(frozen=True)
+class Model:
+    """One of ours."""
+
+    name: str
+    """It names the model's files."""
+    title: str
+    overrides: dict[str, Any] = field(default_factory=dict)
+    """The keys that differ from the task's settings."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    title: str
+    predict: Callable[[pd.DataFrame, pd.DataFrame, int], pd.DataFrame]
+    """It takes the training rows, the test rows without their labels, and a seed."""
+    uses_seed: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.predict.__name__
+
+
+Method = Model | Baseline
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    title: str
+    data: str
+    split: Callable[[Sources], Split]
+    label: str
+    """The test rows' column that is hidden from the baselines."""
+    measures: tuple[Measure, ...]
+    settings: dict[str, Any]
+    """Our config, apart from its name, its paths and its seeds."""
+    output: Literal["score", "recommend", "forecast"]
+    models: tuple[Model, ...]
+    baselines: tuple[Baseline, ...]
+    published: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Figures that others measured, by method and then by measure."""
+    is_slow: bool = False
+    """Whether a run takes over five minutes on two cores. Such a task has one seed."""
+
+    def seeds(self, method: Method, count: int) -> range:
+        if self.is_slow or (isinstance(method, Baseline) and not method.uses_seed):
+            return range(1)
+        return range(count)
