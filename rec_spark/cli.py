@@ -33,7 +33,9 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show the libraries' lo
 Force = Annotated[bool, typer.Option("--force", help="Start afresh, even if nothing has changed.")]
 AsOf = Annotated[str | None, typer.Option(metavar="DATE", help="Use no row later than this day, such as 2025-01-31.")]
 Output = Annotated[str, typer.Option(metavar="DEST", help="A Delta path or table, or a file that ends in .csv.")]
-Model = Annotated[str | None, typer.Option(metavar="URI", help="By default the version with the alias.")]
+Model = Annotated[
+    str | None, typer.Option(metavar="NAME", help="An alias, a version or an MLflow URI. By default the champion.")
+]
 Partition = Annotated[str | None, typer.Option(metavar="COLUMN=VALUE", help="Replace only this partition of DEST.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 

@@ -118,6 +118,7 @@ class Pipeline:
                 drift=context.result_of(Prepared).drift,
                 unmatched=context.result_of(Ingested).unmatched,
             )
+            context.require_lock()
             result.write(context.path("summary.json"))
         return result
 
@@ -271,9 +272,12 @@ class Pipeline:
         with ExitStack() as stack:
             if not self._is_locked:
                 with _short_errors("taking the lock"):
-                    stack.enter_context(exclusive(self._context.folder))
+                    require_lock = stack.enter_context(exclusive(self._context.folder))
+                stack.callback(setattr, self._context, "require_lock", self._context.require_lock)
+                self._context.require_lock = require_lock
                 self._is_locked = True
                 stack.callback(setattr, self, "_is_locked", False)
+            self._context.require_lock()
             yield
 
 

@@ -1,7 +1,11 @@
 """Configs that tests start from."""
 
 from rec_spark.config.load import parse_config
+from rec_spark.config.needs import Need
+from rec_spark.lake.splits import PART
 from rec_spark.stages.context import Context
+from rec_spark.stages.ingest import ingest
+from rec_spark.stages.splitting import split_rows
 
 
 def ratings_config(folder, source=None, *, data=None, **sections):
@@ -18,3 +22,11 @@ def ratings_config(folder, source=None, *, data=None, **sections):
 
 def context_of(settings, frame=None):
     return Context(parse_config(settings), source=frame)
+
+
+def parts_by_row(settings, overrides=None, frame=None):
+    """Ingest a source, and return the part that the config's split gives each value of its column `row`."""
+    context = Context(parse_config(settings, overrides), source=frame)
+    ingested = ingest(context)
+    rows = split_rows(context, context.config, ingested, also=[Need("row", "number", "the test")])
+    return {int(row): part for row, part in rows.frame.select("row", PART).collect()}

@@ -8,62 +8,171 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import log_loss
 
-from rec_spark import Pipeline
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.config.load import parse_config
+from rec_spark.lake.splits import PART
+from rec_spark.records import Document, added
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Evaluated, Ingested, Prepared, Registered, Trained
 from rec_spark.stages.placement import Placement
+from rec_spark.stages.splitting import split_rows
 from rec_spark.stages.train import job_for
 from rec_spark.training.job import JOB
 from tests.ranks import train_here
 
+FIXTURES = Path(__file__).parent / "fixtures"
+# These have a whole workspace with its registry, and the rows that made it.
+WORKSPACES = [path.name for path in sorted(FIXTURES.glob("*.tar.xz")) if path.name != "format-1.tar.xz"]
 
-@pytest.fixture(
-    scope="module", params=sorted(Path(__file__).parent.glob("fixtures/*.tar.xz")), ids=lambda path: path.name
-)
+
+def unpacked(name, folder):
+    shutil.unpack_archive(FIXTURES / name, folder, filter="data")
+    return json.loads((folder / "expected.json").read_text())
+
+
+@pytest.fixture(scope="module", params=["format-1.tar.xz", *WORKSPACES])
 def stored(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
-    shutil.unpack_archive(request.param, folder, filter="data")
-    return folder, json.loads((folder / "expected.json").read_text())
+    return folder, unpacked(request.param, folder)
 
 
-@pytest.mark.parametrize("name", ["towers", "wide_deep", "dlrm", "dcn", "demand", "reviews"])
-def test_a_model_gives_the_answers_that_it_gave(stored, name):
+@pytest.fixture(params=WORKSPACES)
+def workspace(request, spark, tmp_path, monkeypatch, in_process):
+    """A function that opens one of a fixture's pipelines with its rows, and returns it with what it once gave."""
+    cases = unpacked(request.param, tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+    def open_pipeline(name, overrides=None):
+        config = parse_config(cases[name]["config"], overrides)
+        return Pipeline(config, source=pd.read_parquet(f"{name}.parquet")), cases[name]
+
+    return open_pipeline
+
+
+def test_each_model_gives_the_answers_that_it_gave(stored):
     folder, cases = stored
 
-    answer = mlflow.pyfunc.load_model(str(folder / "models" / name)).predict(cases[name]["request"])
+    for name, case in cases.items():
+        answer = pd.DataFrame(mlflow.pyfunc.load_model(str(folder / "models" / name)).predict(case["request"]))
 
-    np.testing.assert_allclose(pd.DataFrame(answer).select_dtypes("float"), cases[name]["answer"], rtol=1e-4, atol=1e-5)
+        np.testing.assert_allclose(answer.select_dtypes("float"), case["answer"], rtol=1e-4, atol=1e-5, err_msg=name)
 
 
-def test_a_catalogue_is_searched(stored):
+def test_a_catalogue_is_searched_in_the_order_of_its_scores(stored):
     model = mlflow.pyfunc.load_model(str(stored[0] / "models/towers"))
 
     (items,) = model.predict({"userId": [1], "age": [3]}, params={"top": 99})
 
-    assert sorted(items) == list(range(1, 13))
+    rows = {"userId": [1] * len(items), "age": [3] * len(items), "movieId": items, "tags": ["a|b"] * len(items)}
+    assert len(set(items)) == len(items) >= 12
+    assert (np.diff(model.predict(rows)) <= 1e-6).all()
 
 
-def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, stored):
-    folder, case = stored[0], stored[1]["dcn"]
-    pipeline = Pipeline(case["config"] | {"workspace": str(folder / "work")})
+def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, tmp_path):
+    case = unpacked("format-1.tar.xz", tmp_path)["dcn"]
+    pipeline = Pipeline(case["config"] | {"workspace": str(tmp_path / "work")})
     context = Context(pipeline.config)
     ingested, prepared, trained, *_ = (
         context.last(stage) for stage in (Ingested, Prepared, Trained, Evaluated, Registered)
     )
 
     scored = pipeline.score(pd.DataFrame(case["request"]), checkpoint="best")
-    job, run = (
-        job_for(context, prepared, pipeline.config.variants()["model"], Placement(1, True, False, False)),
-        context.path(trained.best.run),
-    )
+    job = job_for(context, prepared, pipeline.config.variants()["model"], Placement(1, True, False, False))
+    run = context.path(trained.best.run)
     job.model_copy(update={"train": job.train.model_copy(update={"max_steps": 6})}).write(f"{run}/{JOB}")
 
     np.testing.assert_allclose(scored[["score"]], case["answer"], atol=1e-5)
     assert context.resolved(ingested.sources["train"].table).read(spark).count() == 300
     assert train_here(run).steps == 6
-    assert list(json.loads(Path(run, "checkpoints/step-000000006/progress.json").read_text())["validations"]) == [
-        "2",
-        "4",
-        "6",
-    ]
+    progress = json.loads(Path(run, "checkpoints/step-000000006/progress.json").read_text())
+    assert list(progress["validations"]) == ["2", "4", "6"]
+
+
+def test_a_workspace_skips_every_stage_and_gives_the_same_scores_and_lists(workspace, capsys):
+    for name in ("towers", "ranker", "demand", "reviews"):
+        pipeline, case = workspace(name)
+
+        assert pipeline.run().metrics == case["metrics"]
+        assert capsys.readouterr().err.count("Nothing has changed") == 5, name
+
+    pipeline, case = workspace("towers")
+    expected, found = (
+        frame.sort_values(["userId", "rank"], ignore_index=True)
+        for frame in (pd.DataFrame(case["lists"]), pipeline.recommend(top=3).toPandas())
+    )
+    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-5)
+    pipeline, case = workspace("ranker")
+    np.testing.assert_allclose(pipeline.score(pd.DataFrame(case["request"]))[["score"]], case["answer"], atol=1e-5)
+    assert pipeline.evaluate(force=True) == pytest.approx(case["metrics"], abs=1e-6)
+
+
+def test_a_workspaces_interrupted_run_resumes(workspace, capsys):
+    pipeline, case = workspace("ranker")
+    (run,) = Path("work/ranker/runs").iterdir()
+    for finished in (run / "outcome.json", Path("work/ranker/train.json")):
+        finished.unlink()
+    for finished in (run / "checkpoints/step-000000040", run / "model-float32"):
+        shutil.rmtree(finished)
+
+    result = pipeline.run()
+
+    assert "from the checkpoint of step 20" in capsys.readouterr().err
+    assert result.metrics == pytest.approx(case["metrics"], abs=1e-4)
+
+
+def test_a_workspaces_champion_is_continued_and_passes_through_the_gate_on_rows_new_to_it(workspace):
+    pipeline, _ = workspace("ranker")
+    context = Context(pipeline.config)
+    old_split = split_rows(context, context.config, context.last(Ingested)).frame.toPandas()
+    trained_pairs = old_split[old_split[PART] == "train"][["userId", "movieId", "rating"]].drop_duplicates()
+    pipeline, _ = workspace("ranker", {"train.init_from": "champion", "split.seed": 3, "mlflow.gate": {}})
+
+    result = pipeline.run()
+
+    context = Context(pipeline.config)
+    prepared = context.last(Prepared)
+    test = split_rows(context, context.config, context.last(Ingested), prepared.split).part("test").toPandas()
+    champions = mlflow.pyfunc.load_model("models:/ranker/1").predict(test[["userId", "movieId"]])
+    assert prepared.parent.version == "1"
+    assert len(test) > 500
+    assert len(test.merge(trained_pairs)) < 0.1 * len(test)
+    assert f"that of version 1 is {log_loss(test.rating >= 3.5, champions):.4f}" in result.reason
+
+
+class Note(Document):
+    text: str
+    colour: str = added("black", in_format=2)
+
+
+def test_a_document_is_written_in_the_oldest_format_that_can_hold_it(tmp_path):
+    path = tmp_path / "note.json"
+
+    Note(text="a").write(str(path))
+    assert json.loads(path.read_text()) == {"format": 1, "text": "a"}
+    Note(text="a", colour="red").write(str(path))
+    assert json.loads(path.read_text()) == {"format": 2, "text": "a", "colour": "red"}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 99, "text": "a"}', r"note\.json is in format 99.*Upgrade rec_spark"),
+        ('{"format": 1, "text": "a", "size": 3}', r"note\.json is damaged.*size"),
+        ('{"form', r"note\.json is damaged"),
+    ],
+)
+def test_a_later_format_or_a_damaged_file_is_refused_by_name(tmp_path, content, message):
+    (tmp_path / "note.json").write_text(content)
+
+    with pytest.raises(RecSparkError, match=message):
+        Note.read(str(tmp_path / "note.json"))
+
+
+def test_a_model_that_uses_nothing_new_is_stored_in_format_1(movies):
+    Context(movies.pipeline.config).tracking.make_default()
+
+    folder = Path(mlflow.artifacts.download_artifacts(movies.result.model_uri))
+
+    assert {json.loads(path.read_text())["format"] for path in (folder / "artifacts").rglob("*.json")} == {1}

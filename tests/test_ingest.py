@@ -4,9 +4,9 @@ import pytest
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.lake import tables
+from rec_spark.lake.identity import KEY_HASH, OCCURRENCE
 from rec_spark.stages.ingest import ingest
-from rec_spark.stages.opening import open_sources
-from rec_spark.stages.rows import split_rows
+from rec_spark.stages.splitting import split_rows
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core
@@ -31,7 +31,7 @@ def test_unreadable_rows_go_to_the_rejects_table_and_too_many_leave_the_good_tab
     source.write_text("userId,movieId,rating\n1,a,x\n")
     with pytest.raises(RecSparkError, match=r"1 of the 1 rows .* allows 60.0%. In one, rating 'x' is not a number"):
         ingest(context)
-    assert [tuple(row) for row in table("raw").orderBy("movieId").collect()] == [
+    assert [tuple(row) for row in table("raw").drop(KEY_HASH, OCCURRENCE).orderBy("movieId").collect()] == [
         ("1", "a", 4.0, "x"),
         (None, "e", 2.0, "x"),
     ]
@@ -75,8 +75,8 @@ def test_where_sample_and_limit_choose_the_rows(spark, tmp_path):
     frame = spark.range(2000).selectExpr("id as userId", "'a' as movieId", "string(id % 4 + 0.5) as rating")
 
     def ratings(**data):
-        readable = open_sources(context_of(ratings_config(tmp_path, data=data), frame))["train"].readable
-        return [row.rating for row in readable.collect()]
+        context = context_of(ratings_config(tmp_path, data=data), frame)
+        return [row.rating for row in split_rows(context, context.config, ingest(context)).frame.collect()]
 
     assert set(ratings(where="rating > 2")) == {2.5, 3.5}
     assert ratings(where="rating < 1", limit=3) == [0.5] * 3

@@ -15,7 +15,7 @@ from rec_spark.features.encoder import Encoder
 from rec_spark.stages import locking
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Ingested, Prepared
-from rec_spark.stages.rows import split_rows
+from rec_spark.stages.splitting import split_rows
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.ranks import launch_here
 

@@ -13,7 +13,7 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Ingested, Prepared, Trained
-from rec_spark.stages.rows import split_rows
+from rec_spark.stages.splitting import split_rows
 from rec_spark.synthetic.criteo import CARDINALITIES, criteo_rows, write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.configs import ratings_config
@@ -37,7 +37,11 @@ def test_the_summary_has_the_metrics_that_scikit_learn_finds_on_the_test_rows(mo
     expected = {"auroc": roc_auc_score(liked, scores), "log_loss": log_loss(liked, scores)}
     expected |= {"baseline_auroc": 0.5, "baseline_log_loss": log_loss(liked, [rate] * len(liked))}
     assert summary["metrics"] == pytest.approx(expected, abs=1e-4)
-    assert expected["auroc"] > 0.75
+    # Each user's and each item's mean is all that biases can learn.
+    rated = movies.ratings.rating.groupby
+    additive = test.userId.astype(int).map(rated(movies.ratings.userId).mean())
+    additive += test.movieId.astype(int).map(rated(movies.ratings.movieId).mean())
+    assert expected["auroc"] > roc_auc_score(liked, additive) + 0.05
 
 
 def test_mlflow_has_the_parameters_the_curves_and_the_sharding_plan(movies):

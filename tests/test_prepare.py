@@ -45,14 +45,14 @@ def all_rows(job, groups):
     return batch
 
 
-@pytest.mark.parametrize(("top", "threshold", "share"), [(5.001, 3.5, 0.75), (5.1, 3.525, 0.25)])
-def test_the_mean_is_rounded_to_a_thousandth_of_the_range(spark, tmp_path, top, threshold, share):
-    rows = [("a", "x", rating, "train") for rating in (2.0, 3.5, 3.5, top)] + [("a", "x", 1.0, "validation")]
+def test_the_mean_is_exact_and_a_frequent_label_next_to_it_gets_a_warning(spark, tmp_path, capsys):
+    rows = [("a", "x", rating, "train") for rating in (2.0, 3.5, 3.5, 5.001)] + [("a", "x", 1.0, "validation")]
     frame = spark.createDataFrame(rows, "userId string, movieId string, rating double, part string")
 
     prepared, _ = prepared_from(ratings_config(tmp_path, split=BY_COLUMN), frame)
 
-    assert (prepared.label.threshold, prepared.label.mean) == (threshold, share)
+    assert (prepared.label.threshold, prepared.label.mean) == (pytest.approx(3.50025, abs=1e-12), 0.25)
+    assert "next to 3.5, which 50% of the rows have" in " ".join(capsys.readouterr().err.split())
 
 
 def test_the_threshold_and_the_vocabulary_come_from_the_training_split_alone(spark, tmp_path):
@@ -120,7 +120,10 @@ def test_lists_are_stored_whole_in_bounded_files_and_one_too_long_is_refused(spa
 
     batch = all_rows(job, job.training_rows)
     lists = np.split(batch.columns["weight"], np.cumsum(batch.lengths["label"])[:-1])
-    assert sorted(own.tolist() for own in lists) == [[user] * (2 * user + 1) for user in range(30)]
+    mean_weight = sum(user * (2 * user + 1) for user in range(30)) / 900
+    assert sorted(np.round(own * mean_weight).tolist() for own in lists) == [
+        [user] * (2 * user + 1) for user in range(30)
+    ]
     assert (batch.columns["lengths0"] == batch.columns["label"] + 1).all()
     assert len(batch.columns["ids0"]) == 1800
     assert max(group.rows for group in job.training_rows) == 4

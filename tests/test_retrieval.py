@@ -17,8 +17,9 @@ from rec_spark.cli import main
 from rec_spark.config.features import History
 from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.models.losses import sampled_softmax
-from rec_spark.recommenders.history import with_history
-from rec_spark.recommenders.top_metrics import WANTED, top_metrics
+from rec_spark.recommenders.history import profiles, with_history
+from rec_spark.recommenders.retrieval import _fewest_probes
+from rec_spark.recommenders.top_metrics import USER_WEIGHT, WANTED, top_metrics
 from rec_spark.serving.approximate import weights_in, write_index
 from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, write_part
 from rec_spark.serving.search import Searcher
@@ -65,6 +66,33 @@ def test_a_history_has_only_the_users_last_training_items_from_earlier_times_and
     for row in found:
         earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[PART] == "train")]
         assert row.history == [str(item) for item in earlier.item[-5:] if item != row.item]
+
+
+def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark):
+    rows = [
+        ("a", "first", "tablet", 30, 1, False),
+        ("a", "second", "phone", 30, 2, False),
+        ("a", "third", "desk", 30, 3, False),
+        ("a", "wanted", "leak", 30, 4, True),
+        ("a", "later", "leak", 30, 5, False),
+        ("new", "wanted", "leak", 50, 1, True),
+    ]
+    frame = spark.createDataFrame(rows, "user string, item string, device string, age int, at int, held_out boolean")
+
+    users = profiles(
+        frame.withColumn(ROW_HASH, F.lit(0)),
+        ["user", "device", "age", "history"],
+        item="item",
+        time="at",
+        history=History(column="item", by="user", length=2),
+        is_held_out=F.col("held_out"),
+        static=["age"],
+    )
+
+    assert sorted((row.user, row.device, row.age, row.history, sorted(row.seen)) for row in users.collect()) == [
+        ("a", "desk", 30, ["third", "second"], ["first", "later", "second", "third"]),
+        ("new", None, 50, [], []),
+    ]
 
 
 def stored_items(folder, vectors, parts):
@@ -124,7 +152,7 @@ def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):
     ]
     found = spark.createDataFrame(rows, f"user int, item int, rank int, {WANTED} array<string>")
 
-    metrics = top_metrics(found, "user", "item", top=5, users=30, items=40)
+    metrics = top_metrics(found.withColumn(USER_WEIGHT, F.lit(1)), "user", "item", top=5, users=30, items=40)
 
     theirs = RankingMetrics(spark.sparkContext.parallelize(users))
     firsts = [next((1 / rank for rank, item in enumerate(ranked, 1) if item in wanted), 0) for ranked, wanted in users]
@@ -228,6 +256,27 @@ def test_faiss_keeps_nearly_all_of_the_exact_items_and_logs_its_recall(shop):
     kept = len(found.merge(shop.best, on=["userId", "movieId"])) / len(shop.best)
     assert run.data.metrics["index/recall"] == pytest.approx(kept, abs=0.01)
     assert kept > 0.95
+
+
+def test_probes_that_are_tuned_on_some_users_keep_the_recall_of_others_in_a_large_catalogue(tmp_path):
+    generator = np.random.default_rng(0)
+    centres = generator.normal(size=(40, 16))
+    vectors, queries = (
+        (centres[generator.integers(40, size=count)] + generator.normal(0, 0.5, (count, 16))).astype(np.float32)
+        for count in (20_000, 1000)
+    )
+    searcher = stored_items(tmp_path, vectors, 1)
+    write_index(searcher.parts[0], str(tmp_path), weights_in(queries[:500]))
+    model = SimpleNamespace(
+        best_items=lambda rows, top, approximate=None: searcher.search(rows, top, approximate=approximate)
+    )
+
+    probes, _ = _fewest_probes(model, queries[:500], 10, Approximate(str(tmp_path), 4))
+
+    found = searcher.search(queries[500:], 10, approximate=Approximate(str(tmp_path), probes)).ids.to_numpy()
+    exact = np.argsort(-queries[500:] @ vectors.T)[:, :10]
+    assert np.mean([np.isin(ours, best).mean() for ours, best in zip(found.reshape(-1, 10), exact, strict=True)]) > 0.95
+    assert probes < 40
 
 
 def test_the_vectors_dot_product_is_the_score(shop):

@@ -1,5 +1,6 @@
 """Text classifiers, from tokens to the registry."""
 
+import json
 import shutil
 from types import SimpleNamespace
 
@@ -71,6 +72,24 @@ def test_pickled_weights_and_a_folder_with_no_model_are_refused(tmp_path):
         spec_of(tmp_path, tmp_path)
 
 
+def test_held_out_rows_add_no_class_and_an_unlabelled_test_source_is_not_used(spark, tmp_path, capsys):
+    generate_reviews(60).assign(label=-1).to_csv(tmp_path / "test.csv", index=False)
+    overrides = {
+        "workspace": str(tmp_path),
+        "data": {"test": str(tmp_path / "test.csv")},
+        "model.pretrained": write_tiny_bert(tmp_path / "bert"),
+    }
+    pipeline = Pipeline.from_yaml("conf/text.yaml", overrides=overrides, source=generate_reviews(100))
+
+    pipeline.ingest()
+    pipeline.prepare()
+
+    prepared = json.loads(next(tmp_path.glob("*/prepare.json")).read_text())
+    assert json.loads(next(tmp_path.rglob("text.json")).read_text())["classes"] == ["bad", "good"]
+    assert prepared["rows"]["test"] == 0
+    assert "60 test rows have a label that training lacks, such as -1" in " ".join(capsys.readouterr().err.split())
+
+
 @pytest.fixture(scope="module")
 def reviews(spark, tmp_path_factory):
     """The example config with a tiny network, on two real ranks."""
@@ -113,7 +132,7 @@ def test_the_registered_model_needs_no_pretrained_files_and_takes_empty_null_and
     answered = model.predict({"sentence": texts})
 
     assert answered.prediction[:2].tolist() == ["bad", "good"]
-    assert answered.score.between(1 / 3, 1).all()
+    assert answered.score.between(1 / 2, 1).all()
     on_spark = reviews.pipeline.score(pd.DataFrame({"sentence": texts}), batch_size=1)
     pd.testing.assert_frame_equal(on_spark[["prediction", "score"]], answered, atol=1e-5)
     assert model.predict({"sentence": []}).empty

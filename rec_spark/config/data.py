@@ -9,6 +9,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rec_spark.config.section import Section, as_list
+from rec_spark.records import added
 
 Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielens", "svmlight"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -131,10 +132,10 @@ class Label(Section):
     column: str | None = None
     """The column with the rating, click, grade or class. Implicit feedback has none."""
     binarize: Literal["mean"] | float | None = None
-    """Makes the label 1 at or above this number, and 0 below it. `mean` is the training split's mean, to about a
-    thousandth of the labels' range."""
+    """Makes the label 1 at or above this number, and 0 below it. `mean` is the training split's exact mean."""
     weight: str | None = None
-    """A column that multiplies each row's loss. A list counts by the mean weight of its rows."""
+    """A column by which each row counts in the loss, the metrics and the baselines. Only the ratios matter. A list
+    counts by the mean weight of its rows."""
     group: str | None = None
     """Rows with the same value in this column form one list."""
     relevant: float | None = None
@@ -151,6 +152,9 @@ class Split(Section):
     """By a hash of the row, by time, by each user's last rows, or as a column says."""
     fractions: tuple[Share, Share, Share] = (0.8, 0.1, 0.1)
     """For `random` and `time`, the shares of training, validation and test."""
+    key: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    """The columns that identify a row, for a random split and for `data.sample`. Rows with the same key stay
+    together. By default the first ingest chooses columns, and deals rows that agree in them independently."""
     seed: int = 0
     """Seeds the hash of a random split, and the order of the encoded rows."""
     validation: NonNegativeInt | str | None = None
@@ -158,7 +162,7 @@ class Split(Section):
     test: NonNegativeInt | str | None = None
     """Likewise for the test split, which comes last."""
     by: str | None = None
-    """For `last_n`, the user's column. By default the first categorical feature."""
+    """For `last_n`, the user's column. By default the first of `model.query`, or the first categorical feature."""
     column: str | None = None
     """For `column`, the column that holds `train`, `validation` or `test`."""
 

@@ -109,8 +109,26 @@ class RecommenderConfig(LabelledConfig):
         }
         return {ONLY_MODEL: Variant(self.model.model_dump(mode="json"), self.train.model_copy(update=defaults))}
 
-    def user_column(self, columns: list[str]) -> str | None:
-        return self.split.by or next((entry.name for entry in self.features_among(columns).categorical), None)
+    @property
+    def splits_within_lists(self) -> bool:
+        # With whole lists held out, the model would be measured only on ids that it has never seen.
+        features = self.features
+        id_columns = [name for entry in features.categorical + features.crosses for name in entry.sources]
+        return self.label.group in [*id_columns, features.history and features.history.by] and bool(self.label.group)
+
+    def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
+        ids = [entry.name for entry in self.features_among(columns).categorical]
+        if isinstance(self.model, TwoTowerOptions) and self.model.query[0] in ids and not is_format_1:
+            ids = [self.model.query[0]]
+        return self.split.by or next(iter(ids), None)
+
+    def as_stored(self, settings: dict[str, Any]) -> Self:
+        # A class of the user's own may have been edited or removed since, and rows do not depend on it.
+        model = {key: value for key, value in settings["model"].items() if key in ("loss", "query", "candidate")}
+        model["type"] = "two_tower" if {"query", "candidate"} <= set(model) else "dlrm"
+        if model["type"] == "dlrm":
+            model = {key: value for key, value in model.items() if key in ("type", "loss")}
+        return super().as_stored(settings | {"model": model})
 
     def features_among(self, columns: list[str]) -> Features:
         """The features of a source with these columns, checked against the keys that name them."""

@@ -101,6 +101,11 @@ class Config(Section):
         """The columns of a text file that tell its decimal mark."""
         return names_of(self.needs(), kinds=NUMBER_KINDS)
 
+    def as_stored(self, settings: dict[str, Any]) -> Self:
+        """Return the config with which a registered model read and split its rows, placed in this workspace."""
+        sections = {key: value for key, value in settings.items() if key not in ("train", "tune", "mlflow")}
+        return self.model_validate(sections | {"name": self.name, "workspace": self.workspace})
+
     def shareable(self, **options: Any) -> dict[str, Any]:
         """The settings as JSON, with no password or token in any URL."""
         return _without_secrets(self.model_dump(mode="json", **options))
@@ -120,7 +125,12 @@ class LabelledConfig(Config):
     def time_column(self) -> str | None:
         return super().time_column or ("timestamp" if self.split.method in ("time", "last_n") else None)
 
-    def user_column(self, columns: list[str]) -> str | None:
+    @property
+    def splits_within_lists(self) -> bool:
+        """Whether a list's rows are dealt to the splits one by one. Otherwise a list stays whole."""
+        return False
+
+    def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
         """Whose last rows `last_n` holds out."""
         return self.split.by
 
@@ -136,6 +146,7 @@ class LabelledConfig(Config):
                 (self.time_column, "time", "data.time"),
                 (split.column, "part", "split.column"),
                 (split.by, "id", "split.by"),
+                *((name, "id", "split.key") for name in split.key),
             ]
         return [Need(name, kind, key) for name, kind, key in named if name]
 

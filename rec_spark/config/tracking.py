@@ -6,7 +6,7 @@ from rec_spark.config.section import Section
 
 
 class Gate(Section):
-    """A new version gets the alias only if it beats both the version that has it and the trivial baseline."""
+    """A new version gets the alias only if it beats the version that has it, or the baseline if none has."""
 
     metric: str | None = None
     """One of the metrics that `evaluate` gives. By default its first."""

@@ -17,19 +17,31 @@ from rec_spark.config.needs import Need
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import hash_keys
-from rec_spark.forecasting.frames import lengthened, map_series, series_inputs, series_key
+from rec_spark.forecasting.frames import STEPS_LEFT, lengthened, map_series, series_inputs, series_key, with_steps_left
 from rec_spark.forecasting.series import FILE_NAME, VALUES, OneSeries, SeriesSpec, split_series, steps_from
 from rec_spark.forecasting.windows import ForecastMetrics, Panel
 from rec_spark.lake import encoding
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import as_text, column, require
+from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.inference import Loader, add_up
 from rec_spark.lake.sources import Source
 from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.family import Family, Interface
-from rec_spark.stages.inputs import given_rows, open_input
-from rec_spark.stages.manifests import Chart, Evaluation, FeatureReport, Ingested, Preparation, Prepared, Trained
+from rec_spark.stages.inputs import given_rows, open_input, production_rows
+from rec_spark.stages.manifests import (
+    Chart,
+    Evaluation,
+    FeatureReport,
+    Ingested,
+    Preparation,
+    Prepared,
+    SplitFacts,
+    Trained,
+)
+from rec_spark.stages.overlap import rows_as_ingested_for
 from rec_spark.stages.rows import Stored
+from rec_spark.stages.served import Served
 
 MAX_STEPS = 10_000_000
 _PLOTTED = 6
@@ -45,7 +57,7 @@ class Forecasters(Family[ForecastConfig]):
     def reshaped(self, source: Source) -> Source:
         return lengthened(source, self.config.series) if self.config.series.layout == "wide" else source
 
-    def prepare(self, ingested: Ingested, *, folder: str, parent: Bundle | None) -> Preparation:
+    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
         series, rows = self.config.series, Stored(self.context, ingested).rows()
         counted = rows.groupBy(as_text(rows, series.id).alias("name")).count()
         count, longest, name = counted.agg(F.count("*"), F.max("count"), F.max_by("name", "count")).collect()[0]
@@ -57,37 +69,68 @@ class Forecasters(Family[ForecastConfig]):
         packed = ingested.rows / count * len(spec.channels)
         table = encoding.write_encoded(
             encoded.toDF(VALUES, encoding.SPLIT, "order", "key"),
-            self.context.path("tables/encoded"),
+            self.context.table_to_write("encoded"),
             rows=2 * count,
             packed=packed,
         )
         sizes = {"train": count} | {part: count * bool(size) for part, size in series.held_out.items()}
-        return Preparation(table=table, rows=sizes, report=report, example=_example(spec))
+        return Preparation(table=table, rows=sizes, report=report)
 
     def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
         """The baseline repeats the last season."""
         series, rows = self.config.series, Stored(self.context, ingested).rows()
-        if any(
-            _spec(bundle).series.columns != series.columns or _spec(bundle).series.horizon != series.horizon
-            for bundle in bundles.values()
-        ):
-            raise RecSparkError("it has other columns or another horizon")
         (first, bundle), *_ = bundles.items()
         names = _names(bundle)
-        held = _HeldOut(Loader(self.PREDICTOR, bundle, Runtime()), series, part)
-        metrics = ForecastMetrics(series.held_out[part], series.season)
-
-        def add(totals: np.ndarray, columns: Columns, _: object) -> None:
-            _, panel, forecasts = held(columns)
-            for own_totals, own in zip(totals, forecasts, strict=True):
-                metrics.add(own_totals, panel, own)
-
-        totals = add_up(
-            rows, series_inputs(series), add, shape=(len(names) + 1, metrics.size), list_key=series_key(rows, series)
-        )
-        by_name = dict(zip([*names, "baseline"], map(metrics.summarize, totals), strict=True))
+        held = _HeldOut(Loader(self.PREDICTOR, bundle, Runtime()), series, part, series.held_out[part])
+        by_name = _metrics(rows, held, names)
         methods = {first: by_name[names[0]]} | (by_name if len(names) > 1 else {"baseline": by_name["baseline"]})
         return Evaluation(methods=methods, charts=self._charts(rows, held, names))
+
+    def compare(
+        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: Served
+    ) -> dict[str, dict[str, float]] | None:
+        series, stored = self.config.series, Stored(self.context, ingested)
+        bundles = {"champion": champion.bundle(self.context), "model": challenger}
+        steps = self._steps_new_to(champion, stored.rows(), part)
+        if not steps:
+            return None
+        methods = {}
+        for name, bundle in bundles.items():
+            # Each model reads its own covariates, and forecasts the same steps with its own horizon.
+            held_out = {"validation": series.held_out["validation"], "test": series.test, "season": series.season}
+            model_series = _spec(bundle).series.model_copy(update=held_out)
+            needs = self.config.model_copy(update={"series": model_series}).needs()
+            rows = stored.rows(also=needs)
+            require(rows, needs, source="the data")
+            held = _HeldOut(Loader(self.PREDICTOR, bundle, Runtime()), model_series, part, steps)
+            methods[name] = _metrics(rows, held, _names(bundle))[_names(bundle)[0]]
+        return methods
+
+    def _steps_new_to(self, champion: Served, rows: DataFrame, part: str) -> int:
+        """Count the last steps of a held-out part that, in every series, come after the champion's training steps."""
+        series, earlier = self.config.series, self.config.as_stored(champion.settings).series
+        after = series.test if part == "validation" else 0
+        held_out = with_steps_left(rows, series).where(
+            F.col(STEPS_LEFT).between(after + 1, after + series.held_out[part])
+        )
+        steps = held_out.select(series_key(rows, series).alias("key"), column(series.time).alias("time"), STEPS_LEFT)
+
+        def new_steps(seen: DataFrame) -> int:
+            latest_seen = seen.agg(F.min(STEPS_LEFT)).collect()[0][0]
+            return series.held_out[part] if latest_seen is None else latest_seen - after - 1
+
+        try:
+            with short_spark_errors(f"reading the rows of version {champion.version}"):
+                old_rows = with_steps_left(rows_as_ingested_for(self.context, champion).rows(), earlier)
+                trained = old_rows.where(F.col(STEPS_LEFT) > sum(earlier.held_out.values()))
+                ends = trained.groupBy(series_key(trained, earlier).alias("key")).agg(
+                    F.max(column(earlier.time)).alias("end")
+                )
+                return new_steps(steps.join(ends, "key", "inner").where(F.col("time") <= F.col("end")))
+        except RecSparkError:
+            if champion.lineage.newest is None or not series.has_dates:
+                raise
+            return new_steps(steps.where(F.unix_micros("time") <= champion.lineage.newest))
 
     def interface(self, trained: Trained) -> Interface:
         series, names = self.config.series, list(trained.fits)
@@ -102,8 +145,7 @@ class Forecasters(Family[ForecastConfig]):
         spec, names, model = _spec(bundle), _names(bundle), Loader(self.PREDICTOR, bundle, runtime)
         series, needs = spec.series, self.config.model_copy(update={"series": spec.series}).needs()
         if history is None:
-            ingested = self.context.last(Ingested) or self.context.result_of(Ingested)
-            rows = Stored(self.context, ingested).rows().select(*map(column, series.columns))
+            rows = production_rows(self.context, needs).select(*map(column, series.columns))
         else:
             rows = self._given(history, needs)
         if future is not None:
@@ -133,8 +175,16 @@ class Forecasters(Family[ForecastConfig]):
         finite = [F.when(F.abs(column(name)) < float("inf"), column(name)) for name in kinds]
         time = column(series.time)
         at_midnight = F.bool_and(time == F.date_trunc("day", time)) if series.has_dates else F.lit(False)
-        moments = [F.struct(F.avg(own), F.stddev_pop(own), F.avg(own.isNull().cast("double"))) for own in finite]
-        whole_days, *found = rows.agg(at_midnight, *moments).collect()[0]
+        is_training = F.col(STEPS_LEFT) > sum(series.held_out.values())
+        moments = [
+            F.struct(
+                F.avg(F.when(is_training, value)),
+                F.stddev_pop(F.when(is_training, value)),
+                F.avg(value.isNull().cast("double")),
+            )
+            for value in finite
+        ]
+        whole_days, *found = with_steps_left(rows, series).agg(at_midnight, *moments).collect()[0]
         scaling = {name: (mean or 0, deviation or 1) for name, (mean, deviation, _) in zip(kinds, found, strict=True)}
         del scaling[series.target]
         report = [
@@ -171,6 +221,8 @@ class _HeldOut:
     model: Loader
     series: Series
     part: str
+    steps: int
+    """How many of the part's last steps are forecast."""
 
     def __call__(self, columns: Columns) -> tuple[list[OneSeries], Panel, list[np.ndarray]]:
         """The series up to the part's end, each network's forecasts of the part, and the seasonal naive one."""
@@ -179,9 +231,22 @@ class _HeldOut:
         model, series = self.model(), self.series
         found = list(split_series(model.spec, columns, least=_least(series), ahead=False))
         panel = Panel.of([own.values[: len(own.values) - series.test * (self.part == "validation")] for own in found])
-        cuts = panel.held_out_cuts(series.held_out[self.part], series.horizon)
+        cuts = panel.held_out_cuts(self.steps, series.horizon)
         naive = panel.seasonal_naive(*cuts, season=series.season, horizon=series.horizon)
         return found, panel, [*(forecast(network, panel, *cuts) for network in model.networks.values()), naive]
+
+
+def _metrics(rows: DataFrame, held: _HeldOut, names: list[str]) -> dict[str, dict[str, float]]:
+    series, metrics = held.series, ForecastMetrics(held.steps, held.series.season)
+
+    def add(totals: np.ndarray, columns: Columns, _: object) -> None:
+        _, panel, forecasts = held(columns)
+        for method_totals, method_forecasts in zip(totals, forecasts, strict=True):
+            metrics.add(method_totals, panel, method_forecasts)
+
+    shape = (len(names) + 1, metrics.size)
+    totals = add_up(rows, series_inputs(series), add, shape=shape, list_key=series_key(rows, series))
+    return dict(zip([*names, "baseline"], map(metrics.summarize, totals), strict=True))
 
 
 def _spec(bundle: Bundle) -> SeriesSpec:

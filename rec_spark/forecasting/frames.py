@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.config.forecast import Series
@@ -14,6 +14,8 @@ from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import by_position, sorted_by_key, whole_lists
 from rec_spark.lake.columns import FAULT, as_text, column
 from rec_spark.lake.sources import Source
+
+STEPS_LEFT = "_rec_spark_steps_left"
 
 
 def lengthened(source: Source, series: Series) -> Source:
@@ -44,6 +46,13 @@ def series_inputs(series: Series) -> dict[str, Column]:
 
 def series_key(frame: DataFrame, series: Series) -> Column:
     return F.xxhash64(as_text(frame, series.id))
+
+
+def with_steps_left(frame: DataFrame, series: Series) -> DataFrame:
+    """Add `STEPS_LEFT`: 1 in a series' last row with a target, 2 in the one before, and 0 in the rows after it."""
+    newest_first = Window.partitionBy(as_text(frame, series.id)).orderBy(column(series.time).desc())
+    target = F.when(~F.isnan(column(series.target)), column(series.target))
+    return frame.withColumn(STEPS_LEFT, F.count(target).over(newest_first.rowsBetween(Window.unboundedPreceding, 0)))
 
 
 def map_series(

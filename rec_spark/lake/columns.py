@@ -35,6 +35,18 @@ def column(name: str) -> Column:
     return F.col(quoted(name))
 
 
+def is_internal(name: str) -> bool:
+    """Whether a column is one that rec_spark has added, and not the user's."""
+    return name.startswith("_rec_spark")
+
+
+def as_number(frame: DataFrame, name: str, spelling: Spelling) -> Column:
+    """Return a column as doubles, which are null where a value is not a number."""
+    if isinstance(frame.schema[name].dataType, T.StringType):
+        return _number(column(name), "label", spelling.decimal)
+    return column(name).try_cast("double")
+
+
 def as_text(frame: DataFrame, name: str) -> Column:
     """A column of ids, spelt as the encoder spells them, so that 7, 7.0 and "7" are equal and "007" is not."""
     kind, value = frame.schema[name].dataType.typeName(), column(name)
@@ -72,7 +84,7 @@ def respelled(frame: DataFrame, wanted: Collection[str], *, source: str) -> Data
 
 
 def require(frame: DataFrame, needs: Sequence[Need], *, source: str) -> None:
-    types = {field.name: field.dataType for field in frame.schema if field.name != FAULT}
+    types = {field.name: field.dataType for field in frame.schema if not is_internal(field.name)}
     for need in needs:
         if need.name not in types:
             hint = suggestion(need.name, types) or " If it has no header, name its columns in data.columns."

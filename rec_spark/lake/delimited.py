@@ -17,6 +17,7 @@ from rec_spark.config.data import Reading
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, refuse_repeated_names, rows_where
 from rec_spark.lake.files import COMPRESSED, File, load, partition_columns
+from rec_spark.lake.identity import with_file_position
 from rec_spark.lake.sniffing import Layout, fold, not_in_encoding, open_text, sniff
 from rec_spark.lake.staging import Cache
 
@@ -34,6 +35,7 @@ def read_delimited(
     wanted: Collection[str],
     numbers: Collection[str],
     cache: Cache,
+    with_position: bool = False,
 ) -> tuple[DataFrame, str | None]:
     """The files' rows with a `FAULT` column, and their decimal mark. Each file may order its columns its own way."""
     with ThreadPoolExecutor(16) as pool:
@@ -57,7 +59,10 @@ def read_delimited(
         if path != file.path and partition_columns(folder, file.path):
             raise RecSparkError(f"{file.path} is in a partitioned folder, so it must be UTF-8 and start at its header.")
         groups.setdefault((key, tuple(partition_columns(folder, path))), []).append(path)
-    frames = [_read(spark, folder, paths, layout, partitions, data) for (layout, partitions), paths in groups.items()]
+    frames = [
+        _read(spark, folder, paths, layout, partitions, data, with_position=with_position)
+        for (layout, partitions), paths in groups.items()
+    ]
     return reduce(lambda left, right: left.unionByName(right), frames), marks.pop() if marks else None
 
 
@@ -81,7 +86,14 @@ def _readable(file: File, layout: Layout, data: Reading, cache: Cache) -> str:
 
 
 def _read(
-    spark: SparkSession, folder: str, paths: list[str], layout: Layout, partitions: tuple[str, ...], data: Reading
+    spark: SparkSession,
+    folder: str,
+    paths: list[str],
+    layout: Layout,
+    partitions: tuple[str, ...],
+    data: Reading,
+    *,
+    with_position: bool,
 ) -> DataFrame:
     schema = StructType([StructField(name, StringType()) for name in (*layout.names, FAULT, *partitions)])
     reader = (
@@ -97,6 +109,7 @@ def _read(
         # Spark would expect every line to end as the first does. A carriage return before this is trimmed as space.
         reader = reader.option("lineSep", "\n")
     rows = load(reader, folder, paths)
+    rows = with_file_position(rows) if with_position else rows
     text = F.concat_ws("", *map(column, layout.names))
     is_too_long = (F.octet_length(text) > MAX_FIELD) & (
         F.greatest(F.lit(0), *map(F.length, map(column, layout.names))) > MAX_FIELD

@@ -26,6 +26,7 @@ CATALOGUE = "catalogue"
 # A reader holds up to three files.
 _BYTES_PER_FILE, _MOST_ROWS_PER_FILE = 48 * 2**20, 500_000
 _FILES_PER_TASK = 4
+USUAL_BAG_SIZE = 16
 _SQL_TYPES = {"int32": "int", "float32": "float"}
 
 
@@ -59,7 +60,7 @@ def encode(
 
 
 def write_encoded(
-    encoded: DataFrame, location: str, *, rows: int, list_length: float | None = None, packed: float = 16
+    encoded: DataFrame, location: str, *, rows: int, list_length: float | None = None, packed: float = USUAL_BAG_SIZE
 ) -> tables.Snapshot:
     """Shuffle and store the rows. With `list_length`, each list becomes one row, which nothing can then cut.
 

@@ -27,6 +27,11 @@ class Period(Record):
     end: int = _NEVER
 
 
+def tomorrow() -> int:
+    """A day from now, in microseconds since 1970. No time zone explains a row that is dated later."""
+    return int(time.time() * 10**6) + _DAY
+
+
 @dataclass(frozen=True)
 class Timeline:
     """A frame's rows by their time, which may be of any type and spelling."""
@@ -64,7 +69,7 @@ class Timeline:
 
     def _newest(self, resolution: int) -> int | None:
         """The latest time up to tomorrow. The search for where to look reads only the table's log."""
-        low, high = 0, (now := int(time.time() * 10**6) + _DAY)
+        low, high = 0, (now := tomorrow())
         is_large = len(self.frame.inputFiles()) > _FEW_FILES
         while is_large and high - low > resolution:
             middle = (low + high) // 2

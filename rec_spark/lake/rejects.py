@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import FAULT, UNCLOSED_QUOTE, column, rows_where
+from rec_spark.lake.columns import UNCLOSED_QUOTE, column, is_internal, rows_where
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def _exact_text(field: T.StructField) -> Column:
 
 def rejected_rows(frame: DataFrame, fault: Column, *, source: str) -> DataFrame:
     """The rows with a fault, as `source`, `reason`, and `row`: its fields in JSON."""
-    fields = F.to_json(F.struct(*(column(name) for name in frame.columns if name != FAULT)))
+    fields = F.to_json(F.struct(*(column(name) for name in frame.columns if not is_internal(name))))
     return rows_where(frame, fault.isNotNull()).select(
         F.lit(source).alias("source"), fault.alias("reason"), fields.alias("row")
     )

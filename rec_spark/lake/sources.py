@@ -13,6 +13,7 @@ from rec_spark.lake import staging, tables
 from rec_spark.lake.columns import FAULT, Spelling, column, respelled
 from rec_spark.lake.delimited import read_delimited
 from rec_spark.lake.files import File, format_of, list_files, load, looks_like_table
+from rec_spark.lake.identity import with_file_position
 from rec_spark.lake.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
 from rec_spark.lake.tables import Snapshot
 
@@ -46,6 +47,8 @@ class SourceReader:
     """Let a file's name overrule `data.format`, which was written for another source."""
     choose: Callable[[str, list[File]], list[File]] | None = None
     """Given a source's folder and its files, those to read."""
+    with_position: bool = False
+    """Give the rows of files a `POSITION` column."""
     refresh: bool = False
     """Fetch a URL again, and make each other copy of a file again."""
     fresh_copies: set[str] = field(default_factory=set)
@@ -120,6 +123,7 @@ class SourceReader:
         paths, decimal = [file.path for file in files], None
         if kind == "parquet":
             frame = load(self.spark.read.format("parquet").option("mergeSchema", True), path, paths)
+            frame = with_file_position(frame) if self.with_position else frame
         elif kind == "json":
             frame = self._json(path, paths)
         elif kind == "svmlight":
@@ -127,7 +131,14 @@ class SourceReader:
         else:
             data = self.data.model_copy(update={"format": kind} | ({"quote": ""} if kind == "criteo" else {}))
             frame, decimal = read_delimited(
-                self.spark, path, files, data, wanted=self.wanted, numbers=self.numbers, cache=self._cache
+                self.spark,
+                path,
+                files,
+                data,
+                wanted=self.wanted,
+                numbers=self.numbers,
+                cache=self._cache,
+                with_position=self.with_position,
             )
         return replace(self._source(name, frame, identity, decimal=decimal), format=kind)
 
@@ -137,10 +148,11 @@ class SourceReader:
             is_array = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
         reader = self.spark.read.format("json").options(multiLine=is_array, columnNameOfCorruptRecord=FAULT)
         frame = load(reader, folder, paths)
+        if frame.columns == [FAULT]:
+            raise RecSparkError(f"{paths[0]} is neither an array of JSON objects, nor one object on each line.")
+        frame = with_file_position(frame) if self.with_position else frame
         if FAULT not in frame.columns:
             return frame
-        if len(frame.columns) == 1:
-            raise RecSparkError(f"{paths[0]} is neither an array of JSON objects, nor one object on each line.")
         # Spark refuses a query that reads only the column of faults, so this reads another too.
         other = next(name for name in frame.columns if name != FAULT)
         note = F.when(column(other).isNull(), "it is not valid JSON: ").otherwise("it is not a whole JSON object: ")

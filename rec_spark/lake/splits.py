@@ -1,32 +1,30 @@
 """Which rows train, which validate and which test."""
 
+import itertools
 from collections.abc import Collection
+from datetime import UTC, datetime
 
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from rec_spark.config.data import Split, seconds
+from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
+from rec_spark.lake.periods import tomorrow
+from rec_spark.terminal import warn
 
-PART, ROW_HASH, _TIME = "_rec_spark_part", "_rec_spark_hash", "_rec_spark_time"
+PART = "_rec_spark_part"
+ROW_ID = "_rec_spark_id"
+"""The row's identity, which decides a random split and a sample."""
+ROW_HASH = "_rec_spark_hash"
+"""Shuffles rows and breaks ties. It is `ROW_ID`, unless `split.key` lets several rows share that."""
+LIST_HASH = "_rec_spark_list"
+_TIME = "_rec_spark_time"
 
-
-def row_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
-    """A hash of a row's values, whatever the order of its columns, its partition, or the types of its ids."""
-    fields = sorted(frame.schema, key=lambda field: field.name.casefold())
-    return F.xxhash64(
-        *(
-            column(field.name)
-            if field.name in numbers or isinstance(field.dataType, T.TimestampType)
-            else column(field.name).cast("string")
-            for field in fields
-        )
-    )
-
-
-def list_hash(group: str) -> Column:
-    return F.xxhash64(column(group).cast("string"))
+_AFTER_ALL_ROWS = 2**62
+# At most this many rows, and this share of all, can be strays: rows that follow the others after a long gap.
+_MOST_STRAYS, _MOST_STRAY_SHARE = 100, 0.01
+_STRAY_GAP_SECONDS = 90 * 86_400
 
 
 def uniform(hashed: Column, *salts: int | str) -> Column:
@@ -48,46 +46,67 @@ def by_duration(split: Split) -> bool:
     return split.method == "time" and (split.validation, split.test) != (None, None)
 
 
-def time_cutoffs(frame: DataFrame, split: Split, sizes: tuple[float, float], *, time: str) -> tuple[int, int]:
-    """The last microsecond of training, and of validation."""
-    micros, (validation, test) = F.unix_micros(column(time)), sizes
+def time_cutoffs(
+    frame: DataFrame, split: Split, sizes: tuple[float, float], *, time: str, ignore_strays: bool = True
+) -> tuple[int, int]:
+    """The last microsecond of training, and of validation. Rows in the far future do not move them."""
+    times, (validation, test) = frame.select(F.unix_micros(column(time)).alias("micros")), sizes
+    oldest, newest, count = times.agg(F.min("micros"), F.max("micros"), F.count("*")).collect()[0]
+    if oldest == newest and any(sizes):
+        raise RecSparkError(f"Every row has the same {time}, so a split by time cannot hold any out. Check data.time.")
+    if ignore_strays and by_duration(split):
+        newest = _newest_but_strays(times, count, gap=max(validation + test, _STRAY_GAP_SECONDS) * 10**6, name=time)
     if by_duration(split):
-        last = frame.agg(F.max(micros)).collect()[0][0]
-        return int(last - (validation + test) * 10**6), int(last - test * 10**6)
-    quantiles = F.percentile_approx(
-        micros, [max(round(1.0 - held, 9), 0.0) for held in (validation + test, test)], 100_000
-    )
-    first, second = frame.agg(quantiles).collect()[0][0]
-    return first, second
+        first, second = int(newest - (validation + test) * 10**6), int(newest - test * 10**6)
+    else:
+        shares = [max(round(1.0 - held_out, 9), 0.0) for held_out in (validation + test, test)]
+        first, second = times.agg(F.percentile_approx("micros", shares, 100_000)).collect()[0][0]
+    return first if validation or test else _AFTER_ALL_ROWS, second if test else _AFTER_ALL_ROWS
 
 
-def with_random_part(frame: DataFrame, sizes: tuple[float, float], *, seed: int, group: str | None) -> DataFrame:
-    draw = uniform(list_hash(group) if group else F.col(ROW_HASH), seed)
+def _newest_but_strays(times: DataFrame, count: int, *, gap: float, name: str) -> int:
+    """Return the latest time, ignoring rows dated after tomorrow, and a few that come `gap` after all the others."""
+    latest = []
+    for candidates in (times.where(F.col("micros") < tomorrow()), times):
+        wanted = min(_MOST_STRAYS, int(count * _MOST_STRAY_SHARE)) + 1
+        if latest := [row[0] for row in candidates.orderBy(F.desc("micros")).limit(wanted).collect()]:
+            break
+    before_gaps = [earlier for later, earlier in itertools.pairwise(latest) if later - earlier > gap]
+    newest = before_gaps[-1] if before_gaps else latest[0]
+    if strays := times.where(F.col("micros") > newest).count():
+        warn(
+            f"{strays:,} rows have a {name} in the far future. They are held out, and the split ends at the newest of "
+            f"the others, {datetime.fromtimestamp(newest / 10**6, UTC):%Y-%m-%d %H:%M} UTC."
+        )
+    return newest
+
+
+def with_random_part(frame: DataFrame, sizes: tuple[float, float], *, seed: int, whole_lists: bool) -> DataFrame:
+    draw = uniform(F.col(LIST_HASH if whole_lists else ROW_ID), seed)
     return frame.withColumn(PART, _part(is_test=draw < sizes[1], is_held_out=draw < sum(sizes)))
 
 
-def with_part_by_time(frame: DataFrame, cutoffs: tuple[int, int], *, time: str, group: str | None) -> DataFrame:
+def with_part_by_time(frame: DataFrame, cutoffs: tuple[int, int], *, time: str, whole_lists: bool) -> DataFrame:
     """Rows with equal times stay together, and a list goes by its last row, so training sees nothing later."""
-    micros = _list_time(time, group)
+    micros = _list_time(time, whole_lists)
     return frame.withColumn(PART, _part(is_test=micros > cutoffs[1], is_held_out=micros > cutoffs[0]))
 
 
 def with_last_rows_held_out(
-    frame: DataFrame, sizes: tuple[float, float], *, user: str, time: str, group: str | None
+    frame: DataFrame, sizes: tuple[float, float], *, user: str, time: str, whole_lists: bool
 ) -> DataFrame:
     """Hold out each user's last rows, or last lists. A user's first always trains."""
-    tie_break = list_hash(group) if group else F.col(ROW_HASH)
     users = Window.partitionBy(column(user))
-    ordinal = F.dense_rank if group else F.row_number
-    timed = frame.withColumn(_TIME, _list_time(time, group))
+    ordinal, tie_break = (F.dense_rank, LIST_HASH) if whole_lists else (F.row_number, ROW_HASH)
+    timed = frame.withColumn(_TIME, _list_time(time, whole_lists))
     placed = timed.withColumn(PART, ordinal().over(users.orderBy(F.desc(_TIME), tie_break)))
     from_end = F.when(F.col(PART) < F.max(PART).over(users), F.col(PART))
     return placed.withColumn(PART, _part(is_test=from_end <= sizes[1], is_held_out=from_end <= sum(sizes))).drop(_TIME)
 
 
-def _list_time(time: str, group: str | None) -> Column:
+def _list_time(time: str, whole_lists: bool) -> Column:
     micros = F.unix_micros(column(time))
-    return F.max(micros).over(Window.partitionBy(column(group))) if group else micros
+    return F.max(micros).over(Window.partitionBy(LIST_HASH)) if whole_lists else micros
 
 
 def _part(*, is_test: Column, is_held_out: Column) -> Column:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
@@ -23,11 +23,14 @@ from rec_spark.serving.items import Catalogue
 SHARE = "_rec_spark_share"
 
 
-def catalogue_of(rows: DataFrame, columns: Sequence[str], *, time: str | None, total: float) -> DataFrame:
-    """A row for each item, whose id is the first of `columns`: the latest of the others, and its `SHARE`."""
+def catalogue_of(rows: DataFrame, columns: Sequence[str], *, time: str | None, share: Column) -> DataFrame:
+    """A row for each item, whose id is the first of `columns`: the latest of the others, and its `SHARE`.
+
+    `share` is a row's share of the training split's weight.
+    """
     item, *others = columns
     known = rows.where(column(item).isNotNull())
-    return known.groupBy(column(item)).agg(*latest(others, time=time), (F.count("*") / total).alias(SHARE))
+    return known.groupBy(column(item)).agg(*latest(others, time=time), F.sum(share).alias(SHARE))
 
 
 def with_item_shares(rows: DataFrame, catalogue: DataFrame, columns: Sequence[str], *, rarest: float) -> DataFrame:

@@ -11,7 +11,7 @@ from pyspark.sql.types import DoubleType, StructField
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
 from rec_spark.config.features import History
-from rec_spark.config.needs import Need
+from rec_spark.config.needs import Need, names_of
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import as_text, column, require
@@ -20,9 +20,10 @@ from rec_spark.lake.joins import Side
 from rec_spark.lake.sources import Source
 from rec_spark.recommenders.architecture import differences
 from rec_spark.recommenders.catalogue import write_items
-from rec_spark.recommenders.history import profiles
+from rec_spark.recommenders.history import profiles, with_history
+from rec_spark.recommenders.labels import label_column
 from rec_spark.recommenders.plan import plan
-from rec_spark.recommenders.preparation import label_column, prepare, with_features
+from rec_spark.recommenders.preparation import prepare
 from rec_spark.recommenders.recommend import Retrieval, features_of, needs_of, side_columns
 from rec_spark.recommenders.retrieval import RECOMMENDER
 from rec_spark.recommenders.row_metrics import measure_rows
@@ -30,8 +31,12 @@ from rec_spark.recommenders.top_metrics import measure_top
 from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.stages.family import Family, Interface
 from rec_spark.stages.inputs import given_rows
-from rec_spark.stages.manifests import Evaluation, Ingested, Preparation, Prepared, Trained
-from rec_spark.stages.rows import Rows, Stored, split_rows
+from rec_spark.stages.manifests import Evaluation, Ingested, Preparation, Prepared, SplitFacts, Trained
+from rec_spark.stages.overlap import split_without_overlap
+from rec_spark.stages.rows import Stored
+from rec_spark.stages.served import Served
+from rec_spark.stages.splitting import Rows, split_rows
+from rec_spark.stages.weights import effective_rows, row_weight
 from rec_spark.terminal import show_table
 
 
@@ -44,8 +49,8 @@ class Recommenders(Family[RecommenderConfig]):
     def learner(self) -> str:
         return "rec_spark.training." + ("retriever:Retriever" if self.config.is_implicit else "recommender:Recommender")
 
-    def prepare(self, ingested: Ingested, *, folder: str, parent: Bundle | None) -> Preparation:
-        rows, earlier = split_rows(self.context, self.config, ingested), parent.features if parent else None
+    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
+        rows, earlier = split_rows(self.context, self.config, ingested, split), parent.features if parent else None
         return prepare(self.context, self.config, rows, count=ingested.most_rows, folder=folder, earlier=earlier)
 
     def check_parent(self, parent: Bundle, ingested: Ingested) -> None:
@@ -70,33 +75,70 @@ class Recommenders(Family[RecommenderConfig]):
         return True
 
     def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
-        # A champion may read columns that this config no longer names.
-        needs = [need for bundle in bundles.values() for need in self.input_needs(bundle)]
-        names = list(dict.fromkeys(need.name for need in needs))
-        rows = split_rows(self.context, self.config, ingested, cutoffs=prepared.cutoffs, also=names)
-        frame = self._held_out(rows, part)
-        require(frame, needs, source="the data")
-        if self.config.is_implicit:
-            if not all(bundle.items for bundle in bundles.values()):
+        config = self.config
+        return self._measure(ingested, prepared, part, bundles, config.features.history, with_als=config.evaluate.als)
+
+    def compare(
+        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: Served
+    ) -> dict[str, dict[str, float]] | None:
+        context, config = self.context, self.config
+        models = {
+            "champion": (champion.bundle(context), config.as_stored(champion.settings).features.history),
+            "model": (challenger, config.features.history),
+        }
+        with context.scratch() as folder:
+            prepared = split_without_overlap(context, config, ingested, prepared, champion, folder=folder)
+            if not prepared.rows[part]:
+                return None
+            return {
+                name: self._measure(ingested, prepared, part, {name: bundle}, history, with_als=False).methods[name]
+                for name, (bundle, history) in models.items()
+            }
+
+    def _measure(
+        self,
+        ingested: Ingested,
+        prepared: Prepared,
+        part: str,
+        bundles: Mapping[str, Bundle],
+        history: History | None,
+        *,
+        with_als: bool,
+    ) -> Evaluation:
+        """The bundles read the same columns, which for a champion may be ones that this config no longer names."""
+        context, config, first = self.context, self.config, next(iter(bundles.values()))
+        needs = self.input_needs(first)
+        also = [need for need in needs if not history or need.name != History.NAME]
+        if history:
+            if not config.time_column:
+                raise RecSparkError("its history needs data.time")
+            also.append(Need(history.by, "id", "features.history.by"))
+        rows = split_rows(context, config, ingested, prepared.split, also=also)
+        require(rows.frame, also, source="the data")
+        if config.is_implicit:
+            if not first.items:
                 raise RecSparkError("it cannot rank a catalogue")
-            return measure_top(self.context, self.config, rows, part, bundles)
-        label, facts = label_column(self.config, prepared.label.threshold), prepared.label
+            static = Stored(context, ingested).side_columns(side_columns(first, "query")[:1])
+            return measure_top(context, config, rows, part, bundles, history=history, static=static, with_als=with_als)
+        weight = row_weight(config.label)
         return measure_rows(
-            frame, names, bundles, label=label, facts=facts, list_key=rows.list_key, count=prepared.rows[part]
+            self._held_out(rows, part, history),
+            names_of(needs),
+            bundles,
+            label=label_column(config, prepared.label.threshold),
+            weight=weight,
+            facts=prepared.label,
+            list_key=rows.list_key,
+            count=effective_rows(rows.part(part), weight) if config.label.weight else prepared.rows[part],
         )
 
     def show_examples(self, ingested: Ingested, prepared: Prepared, part: str, bundle: Bundle) -> None:
         if self.config.is_implicit:
             return
-        rows, names = (
-            split_rows(self.context, self.config, ingested, cutoffs=prepared.cutoffs),
-            features_of(bundle).columns,
-        )
-        few = (
-            self._held_out(rows, part)
-            .limit(5)
-            .withColumn("_rec_spark_label", label_column(self.config, prepared.label.threshold))
-        )
+        rows = split_rows(self.context, self.config, ingested, prepared.split)
+        names = features_of(bundle).columns
+        few = self._held_out(rows, part, self.config.features.history).limit(5)
+        few = few.withColumn("_rec_spark_label", label_column(self.config, prepared.label.threshold))
         scored = _with_scores(
             few,
             {name: column(name) for name in names},
@@ -145,11 +187,12 @@ class Recommenders(Family[RecommenderConfig]):
     def plan(self, **hardware: Any) -> str:
         return plan(self.context, self.config, **hardware)
 
-    def _held_out(self, rows: Rows, part: str) -> DataFrame:
-        return replace(rows, frame=with_features(self.config, rows.frame)).part(part)
+    def _held_out(self, rows: Rows, part: str, history: History | None) -> DataFrame:
+        frame = with_history(rows.frame, history, time=str(self.config.time_column)) if history else rows.frame
+        return replace(rows, frame=frame).part(part)
 
     def _histories(self, history: History) -> Side:
-        rows = Stored(self.context, self.context.last(Ingested) or self.context.result_of(Ingested)).every_row()
+        rows = Stored(self.context, self.context.ingested_for_inference()).every_row()
         users = profiles(rows, [history.by], item=history.column, time=self.config.time_column, history=history)
         return Side("the ingested rows", users.drop(SEEN), [history.by])
 

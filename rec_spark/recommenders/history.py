@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, StringType, StructType
 
@@ -17,6 +17,7 @@ from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.serving.runtime import SEEN
 
 _ROWS_AT_ONCE = 20_000
+_IS_PAST, _AGE = "_rec_spark_is_past", "_rec_spark_age"
 
 
 def with_history(frame: DataFrame, history: History, *, time: str) -> DataFrame:
@@ -63,9 +64,10 @@ def _earlier_items(
         yield pa.ListArray.from_arrays(offsets, earlier.filter(pa.array(kept)))
 
 
-def latest(columns: Sequence[str], *, time: str | None) -> list[Column]:
-    """For a `groupBy`, these columns from each group's latest row, or from one that a hash picks."""
+def latest(columns: Sequence[str], *, time: str | None, among: Column | None = None) -> list[Column]:
+    """For a `groupBy`, these columns from each group's latest row `among` some, or from one that a hash picks."""
     order = F.struct(*[column(time)] if time else [], ROW_HASH)
+    order = order if among is None else F.when(among, order)
     return [F.max_by(column(name), order).alias(name) for name in columns]
 
 
@@ -76,14 +78,35 @@ def profiles(
     item: str,
     time: str | None,
     history: History | None,
-    is_past: Column | None = None,
+    is_held_out: Column | None = None,
+    static: Sequence[str] = (),
     more: Sequence[Column] = (),
 ) -> DataFrame:
-    """A row for each user, whose id is the first of `columns`: the latest of the others, `SEEN`, and any history."""
+    """A row for each user, whose id is the first of `columns`: the latest of the others, `SEEN`, and any history.
+
+    Features and the history come only from rows before the user's first held-out row. The exception is the `static`
+    columns, which depend on the user alone.
+    """
     user, *others = [name for name in columns if name != History.NAME or not history]
-    past = as_text(rows, item) if is_past is None else F.when(is_past, as_text(rows, item))
-    made = [*latest(others, time=time), F.collect_set(past).alias(SEEN), *more]
+    rows, by_user = rows.where(column(user).isNotNull()), Window.partitionBy(column(user))
+    is_known = F.lit(True) if is_held_out is None else ~is_held_out
+    is_past = is_known
+    if is_held_out is not None and time:
+        first_held_out = F.min(F.when(is_held_out, column(time))).over(by_user)
+        is_past = is_known & F.coalesce(column(time) < first_held_out, F.lit(True))
+    rows = rows.withColumn(_IS_PAST, is_past)
+    made = [
+        *latest([name for name in others if name in static], time=time),
+        *latest([name for name in others if name not in static], time=time, among=F.col(_IS_PAST)),
+        F.collect_set(F.when(is_known, as_text(rows, item))).alias(SEEN),
+        *more,
+    ]
     if history:
-        events = F.collect_list(F.when(past.isNotNull(), F.struct(column(str(time)), ROW_HASH, past.alias("item"))))
-        made.append(F.slice(F.sort_array(events, asc=False), 1, history.length).getField("item").alias(History.NAME))
-    return rows.where(column(user).isNotNull()).groupBy(column(user)).agg(*made)
+        # Ranking first bounds what is collected, however many events a user has.
+        is_event = F.col(_IS_PAST) & column(history.column).isNotNull()
+        newest_first = by_user.orderBy(is_event.desc(), column(str(time)).desc(), F.desc(ROW_HASH))
+        rows = rows.withColumn(_AGE, F.when(is_event, F.row_number().over(newest_first)))
+        event = F.struct(_AGE, as_text(rows, history.column).alias("item"))
+        events = F.collect_list(F.when(F.col(_AGE) <= history.length, event))
+        made.append(F.sort_array(events).getField("item").alias(History.NAME))
+    return rows.groupBy(column(user)).agg(*made)

@@ -24,9 +24,8 @@ from rec_spark.recommenders.retrieval import RECOMMENDER, faiss_index, read_cata
 from rec_spark.serving.items import Part
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
 from rec_spark.stages.context import Context
-from rec_spark.stages.inputs import given_rows, open_input
-from rec_spark.stages.manifests import Ingested, Prepared, new_id
-from rec_spark.stages.rows import Stored
+from rec_spark.stages.inputs import given_rows, open_input, production_rows
+from rec_spark.stages.manifests import Prepared, new_id
 from rec_spark.terminal import say
 
 
@@ -113,14 +112,10 @@ class Retrieval:
     @cached_property
     def _known_users(self) -> DataFrame:
         """From all the ingested rows, held-out ones included."""
-        ingested = self.context.last(Ingested) or self.context.result_of(Ingested)
-        rows = Stored(self.context, ingested).every_row(also=self.query)
         history = self.config.features.history if features_of(self.bundle).history else None
-        require(
-            rows,
-            [Need(name, "ids", "The model") for name in self.query if not history or name != history.NAME],
-            source="data.source",
-        )
+        needs = needs_of(features_of(self.bundle), [name for name in self.query if not history or name != history.NAME])
+        rows = production_rows(self.context, needs)
+        require(rows, needs, source="data.source")
         return profiles(rows, self.query, item=self.candidate[0], time=self.config.time_column, history=history)
 
     def _users(self, queries: "str | DataFrame | None", *, with_seen: bool) -> DataFrame:
@@ -132,13 +127,12 @@ class Retrieval:
     def _among(self, candidates: "str | DataFrame") -> Bundle:
         """The model, with these items for its catalogue."""
         prepared = self.context.last(Prepared) or self.context.result_of(Prepared)
-        if prepared.catalogue is None:
+        catalogue = prepared.production_catalogue or prepared.catalogue
+        if catalogue is None:
             raise RecSparkError(
                 "--candidates needs the catalogue that `rec-spark prepare` makes for a two-tower model."
             )
-        known = Side(
-            "the catalogue", self.context.resolved(prepared.catalogue).read(self.context.spark), self.candidate[:1]
-        )
+        known = Side("the catalogue", self.context.resolved(catalogue).read(self.context.spark), self.candidate[:1])
         items = self._given(candidates, needs_of(features_of(self.bundle), self.candidate), lambda: known)
         items = known.joined_to(items.where(column(self.candidate[0]).isNotNull()), [SHARE])
         folder, model = self.context.path("scratch", new_id(), "items"), Loader(RECOMMENDER, self.bundle, self.runtime)

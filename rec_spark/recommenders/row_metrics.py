@@ -18,7 +18,7 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.manifests import Chart, Evaluation
 from rec_spark.training.job import LabelFacts
 
-_LABEL, _BASELINE = "_rec_spark_label", "_rec_spark_baseline"
+_LABEL, _WEIGHT, _BASELINE = "_rec_spark_label", "_rec_spark_weight", "_rec_spark_baseline"
 
 
 def measure_rows(
@@ -27,11 +27,15 @@ def measure_rows(
     bundles: Mapping[str, Bundle],
     *,
     label: Column,
+    weight: Column,
     facts: LabelFacts,
     list_key: Column | None,
-    count: int,
+    count: float,
 ) -> Evaluation:
-    """The baseline gives every row the training split's rate, or puts each list in a random order."""
+    """The baseline gives every row the training split's rate, or puts each list in a random order.
+
+    `count` is the effective number of rows.
+    """
     metrics, models = facts.metrics(), [Loader(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
     baseline = (
         uniform(F.col(ROW_HASH), "order") if facts.list_length else F.lit(math.log(facts.mean / (1 - facts.mean)))
@@ -40,17 +44,21 @@ def measure_rows(
     def add(totals: np.ndarray, columns: Columns, lengths: np.ndarray | None) -> None:
         scores = [*(model().logits(columns) for model in models), columns[_BASELINE].to_numpy()]
         for own_totals, own_scores in zip(totals, scores, strict=True):
-            metrics.add(own_totals, own_scores, columns[_LABEL].to_numpy(), lengths)
+            metrics.add(own_totals, own_scores, columns[_LABEL].to_numpy(), lengths, columns[_WEIGHT].to_numpy())
 
-    inputs = {name: column(name) for name in names} | {_LABEL: label.cast("float"), _BASELINE: baseline}
+    inputs = {name: column(name) for name in names} | {
+        _LABEL: label.cast("float"),
+        _WEIGHT: weight,
+        _BASELINE: baseline,
+    }
     totals = add_up(frame, inputs, add, shape=(len(models) + 1, metrics.size), list_key=list_key)
     methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
 
     # Under no signal, an AUC has about this standard error.
     first, rate = next(iter(methods.values())), 0.5 if facts.list_length else facts.mean
-    error = 1 / math.sqrt(12 * count * rate * (1 - rate))
+    error = 1 / math.sqrt(12 * max(count, 1) * rate * (1 - rate))
     by_luck = first.get("auroc", first.get("grouped_auc", 0.5)) < 0.5 + 3 * error
-    charts = _charts(*metrics.curves(totals[0])) if isinstance(metrics, BinaryMetrics) else ()
+    charts = _charts(*metrics.curves(totals[0])) if isinstance(metrics, BinaryMetrics) and first else ()
     return Evaluation(methods=methods, charts=charts, could_be_luck=by_luck)
 
 

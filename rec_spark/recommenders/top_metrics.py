@@ -1,13 +1,15 @@
 """How well each user's top K holds their held-out items, beside popularity and Spark's ALS."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import HASH_BITS
@@ -27,66 +29,87 @@ from rec_spark.serving.items import Found
 from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Evaluation
-from rec_spark.stages.rows import Rows
+from rec_spark.stages.splitting import Rows
+from rec_spark.stages.weights import effective_rows, normalized_weight, row_weight
 
-WANTED, _FACTORS = "_rec_spark_wanted", "_rec_spark_factors"
+WANTED, USER_WEIGHT, _FACTORS = "_rec_spark_wanted", "_rec_spark_user_weight", "_rec_spark_factors"
 
 
 def measure_top(
-    context: Context, config: RecommenderConfig, rows: Rows, part: str, bundles: Mapping[str, Bundle]
+    context: Context,
+    config: RecommenderConfig,
+    rows: Rows,
+    part: str,
+    bundles: Mapping[str, Bundle],
+    *,
+    history: History | None,
+    static: Sequence[str],
+    with_als: bool,
 ) -> Evaluation:
-    """Over the whole catalogue, less what each user had in the earlier parts."""
+    """Over the whole catalogue, less what each user had in the earlier parts. `static` columns depend on the user."""
     first, top = next(iter(bundles.values())), config.evaluate.top
     query, (item, *_) = side_columns(first, "query"), side_columns(first, "candidate")
-    frame, is_held_out = rows.part("train", "validation", part), F.col(PART) == part
-    wanted = F.collect_set(F.when(is_held_out, as_text(frame, item))).alias(WANTED)
+    frame, is_held_out, weight = rows.part("train", "validation", part), F.col(PART) == part, row_weight(config.label)
+    counts = is_held_out & (weight > 0)
+    wanted = F.collect_set(F.when(counts, as_text(frame, item))).alias(WANTED)
+    user_weight = F.avg(F.when(counts, weight)).alias(USER_WEIGHT)
     users = profiles(
         frame,
         query,
         item=item,
         time=config.time_column,
-        history=config.features.history,
-        is_past=~is_held_out,
-        more=[wanted],
+        history=history,
+        is_held_out=is_held_out,
+        static=static,
+        more=[wanted, user_weight],
     )
+    # An item that a user has had is never recommended, so it cannot be asked for.
+    users = users.withColumn(WANTED, F.array_except(WANTED, SEEN)).where(F.size(WANTED) > 0)
     with context.scratch() as scratch:
-        users = _stored(users.where(F.size(WANTED) > 0), f"{scratch}/users")
-        count, methods = users.count(), {}
+        users = _stored(users, f"{scratch}/users")
+        total_weight, methods = users.agg(F.sum(USER_WEIGHT)).collect()[0][0], {}
+        if not total_weight:
+            return Evaluation(methods={name: {} for name in [*bundles, "baseline"]})
 
         def measure(name: str, queries: DataFrame, items: str, find: Callable[[Columns], Found]) -> None:
-            catalogue = read_catalogue(items)
-            found = _stored(searched(queries, find, catalogue, top=top, keep=[query[0], WANTED]), f"{scratch}/{name}")
-            methods[name] = top_metrics(found, query[0], item, top=top, users=count, items=catalogue.size)
+            catalogue, keep = read_catalogue(items), [query[0], WANTED, USER_WEIGHT]
+            found = _stored(searched(queries, find, catalogue, top=top, keep=keep), f"{scratch}/{name}")
+            methods[name] = top_metrics(found, query[0], item, top=top, users=total_weight, items=catalogue.size)
 
         for name, bundle in bundles.items():
             measure(name, users, str(bundle.items), partial(_by_model, Loader(RECOMMENDER, bundle, Runtime()), top))
         measure("baseline", users, str(first.items), partial(_by_factors, str(first.items), top))
-        if config.evaluate.als:
-            items = f"{scratch}/als-items"
+        if with_als:
+            items, training = f"{scratch}/als-items", rows.part("train")
+            weight = normalized_weight(config.label, training)
             with checkpoints_in(context.spark, f"{scratch}/checkpoints"):
-                factors = _fit_als(rows.part("train"), query[0], item, width=config.model.dim, folder=items)
+                factors = _fit_als(training, query[0], item, weight, width=config.model.dim, folder=items)
             with_factors = Side("ALS", factors, query[:1]).joined_to(users, [_FACTORS])
             measure("als", with_factors, items, partial(_by_factors, items, top))
-    return Evaluation(methods=methods)
+        user_count = effective_rows(users, F.col(USER_WEIGHT))
+
+    # A random list's recall is the share of the catalogue that it holds, and has at most a binomial's variance.
+    chance = min(top / read_catalogue(str(first.items)).size, 1.0)
+    luck = chance + 3 * math.sqrt(chance * (1 - chance) / user_count)
+    recall = next(iter(methods.values()))[f"recall_at_{top}"]
+    return Evaluation(methods=methods, could_be_luck=chance < 1 and recall < luck)
 
 
-def top_metrics(found: DataFrame, user: str, item: str, *, top: int, users: int, items: int) -> dict[str, float]:
-    """`found` has `rank`, and the user's held-out items as `WANTED`. A user with no rows there scores zero."""
-    hit, wanted = F.array_contains(WANTED, as_text(found, item)), F.size(WANTED)
+def top_metrics(found: DataFrame, user: str, item: str, *, top: int, users: float, items: int) -> dict[str, float]:
+    """`found` has `rank`, `WANTED` and `USER_WEIGHT`. `users` is all users' weight: one with no rows scores zero."""
+    hit, wanted, weight = F.array_contains(WANTED, as_text(found, item)), F.size(WANTED), F.col(USER_WEIGHT) / users
     ideals = np.cumsum(1 / np.log2(np.arange(2, top + 2))).tolist()
     ideal = F.element_at(F.lit(ideals), F.least(wanted, F.lit(top)))
     by_user = (
         found.where(hit)
         .groupBy(column(user))
         .agg(
-            F.sum(1 / F.log2(F.col("rank") + 1) / ideal).alias("ndcg"),
-            F.sum(1 / wanted).alias("recall"),
-            F.max(1 / F.col("rank")).alias("mrr"),
+            F.sum(weight / F.log2(F.col("rank") + 1) / ideal).alias("ndcg"),
+            F.sum(weight / wanted).alias("recall"),
+            F.max(weight / F.col("rank")).alias("mrr"),
         )
     )
-    ndcg, recall, mrr = (
-        (total or 0) / max(users, 1) for total in by_user.agg(*map(F.sum, by_user.columns[1:])).collect()[0]
-    )
+    ndcg, recall, mrr = (total or 0 for total in by_user.agg(*map(F.sum, by_user.columns[1:])).collect()[0])
     coverage = found.select(column(item)).distinct().count() / items
     return {f"ndcg_at_{top}": ndcg, f"recall_at_{top}": recall, "mrr": mrr, "coverage": coverage}
 
@@ -114,20 +137,24 @@ def _by_factors(items: str, top: int, columns: Columns) -> Found:
     return searcher.search(vectors, top, seen=columns[SEEN], by_popularity=~has_factors)
 
 
-def _fit_als(rows: DataFrame, user: str, item: str, *, width: int, folder: str) -> DataFrame:
+def _fit_als(rows: DataFrame, user: str, item: str, weight: Column, *, width: int, folder: str) -> DataFrame:
     """Store the items' factors in `folder`, and return the users'."""
     from pyspark.ml.recommendation import ALS
 
     def numbered(name: str) -> DataFrame:
-        counts = rows.select(as_text(rows, name).alias("key")).dropna().groupBy("key").count()
+        counts = (
+            rows.groupBy(as_text(rows, name).alias("key"))
+            .agg(F.count("*").alias("count"), F.sum(weight).alias(SHARE))
+            .dropna()
+        )
         hashed = counts.withColumns(
             {"feature": F.lit(0), "hash": F.shiftrightunsigned(F.xxhash64("key"), 64 - HASH_BITS)}
         )
-        return with_rank_by_count(hashed).select("key", F.col("rank").cast("int").alias("id"), "count")
+        return with_rank_by_count(hashed).select("key", F.col("rank").cast("int").alias("id"), SHARE)
 
     users, items = numbered(user), numbered(item)
     pairs = rows.groupBy(as_text(rows, user).alias("u"), as_text(rows, item).alias("i")).agg(
-        F.count("*").alias("rating")
+        F.sum(weight).alias("rating")
     )
     pairs = pairs.join(users.selectExpr("key as u", "id as user"), "u").join(
         items.selectExpr("key as i", "id as item"), "i"
@@ -136,9 +163,7 @@ def _fit_als(rows: DataFrame, user: str, item: str, *, width: int, folder: str) 
     model = als.setNumBlocks(task_count(rows)).fit(pairs)
 
     def with_factors(ids: DataFrame, factors: DataFrame, name: str) -> DataFrame:
-        return ids.join(factors, "id").select(
-            F.col("key").alias(name), F.col("features").alias(_FACTORS), F.col("count").alias(SHARE)
-        )
+        return ids.join(factors, "id").select(F.col("key").alias(name), F.col("features").alias(_FACTORS), SHARE)
 
     def vectors(columns: Columns) -> np.ndarray:
         return columns[_FACTORS].flatten().to_numpy().reshape(-1, width)

@@ -1,7 +1,9 @@
 """Which of a source's files are new since the last ingest, and so are all that has to be read."""
 
+from rec_spark.config.root import LabelledConfig
 from rec_spark.lake import tables
 from rec_spark.lake.files import File, partition_columns
+from rec_spark.lake.identity import KEY_HASH
 from rec_spark.lake.periods import Timeline
 from rec_spark.lake.sniffing import fold
 from rec_spark.stages.context import Context
@@ -32,8 +34,19 @@ class Arrivals:
         table = context.resolved(last.sources["train"].table)
         if not last.files or last.reading != Ingested.reading_of(context.config) or context.config.data.limit:
             return False
+        if isinstance(context.config, LabelledConfig) and not self._can_continue_numbering(last):
+            return False
         # A run that was killed after its append has left a version that no manifest names.
         return tables.is_delta(table.location) and tables.latest(context.spark, table.location) == table
+
+    def _can_continue_numbering(self, last: Ingested) -> bool:
+        """New rows are numbered after the table's rows with the same key, so the table must have all of those."""
+        key = last.row_key
+        table = self._context.resolved(last.sources["train"].table)
+        if key is None or not tables.is_delta(table.location):
+            return False
+        has_all = not self._context.config.data.sample or key.has_time or key.is_explicit
+        return has_all and KEY_HASH in table.read(self._context.spark).columns
 
     def _in_period(self, folder: str, files: list[File]) -> list[File]:
         """Where the time is a partition of the folder, the others' files are not even opened."""

@@ -1,6 +1,6 @@
 """What every stage is given: the config, the pipeline's folder, Spark and MLflow."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from pkgutil import resolve_name
@@ -15,7 +15,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.session import get_session
 from rec_spark.lake.tables import Snapshot
 from rec_spark.stages.family import Family
-from rec_spark.stages.manifests import Manifest, Trained, new_id
+from rec_spark.stages.manifests import Ingested, Manifest, Trained, new_id
 from rec_spark.terminal import say
 
 if TYPE_CHECKING:
@@ -32,6 +32,8 @@ class Context:
         self.cache = storage.join(self.workspace, "_downloads")
         self.other_paths: list[str] = []
         """What a command reads or writes besides the config's own sources."""
+        self.require_lock: Callable[[], None] = lambda: None
+        """Raises if this run's lease has been taken over. It is called before each write."""
 
     @cached_property
     def spark(self) -> SparkSession:
@@ -54,7 +56,7 @@ class Context:
     def with_config(self, config: Config) -> "Context":
         """For the same data and stores, but another model."""
         other = Context(config, source=self.source, verbose=self.verbose)
-        other.spark, other.tracking = self.spark, self.tracking
+        other.spark, other.tracking, other.require_lock = self.spark, self.tracking, self.require_lock
         return other
 
     @contextmanager
@@ -86,17 +88,28 @@ class Context:
     def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
 
-    def result_of(self, stage: type[AnyManifest], *, inputs: str | None = None) -> AnyManifest:
-        """What an earlier stage made, which must suit the config as it is now, and have read `inputs`."""
+    def result_of(self, stage: type[AnyManifest]) -> AnyManifest:
+        """What an earlier stage made. It, and every stage before it, must suit the config and the data as they are."""
         manifest = self.last(stage)
         if manifest is None or not self._is_whole(manifest):
             raise RecSparkError(f"{self.folder} has no result of {stage.STAGE}. Run `rec-spark {stage.STAGE}` first.")
-        if manifest.settings != stage.settings_of(self.config) or inputs not in (None, manifest.inputs):
+        is_stale = stage.EARLIER is not None and self.result_of(stage.EARLIER).id != manifest.earlier_id
+        if is_stale or manifest.settings != stage.settings_of(self.config):
             raise RecSparkError(
                 f"The config or the data has changed since {stage.STAGE} ran. Run `rec-spark {stage.STAGE}` again, "
                 "and give every stage the same --set."
             )
         return manifest
+
+    def ingested_for_inference(self) -> Ingested:
+        """The last ingest that was not a backfill."""
+        ingested = self.last(Ingested) or self.result_of(Ingested)
+        return ingested.production or ingested
+
+    def table_to_write(self, name: str) -> str:
+        """The path of one of the pipeline's tables, given only while this run still has the lock."""
+        self.require_lock()
+        return self.path("tables", name)
 
     def unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
         """The stage's last result, if running it again would give the same."""
@@ -113,6 +126,7 @@ class Context:
         return manifest
 
     def record(self, manifest: AnyManifest) -> AnyManifest:
+        self.require_lock()
         manifest.write(self.path(f"{manifest.STAGE}.json"))
         return manifest
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-from rec_spark.errors import RecSparkError
 from rec_spark.metrics import sign_of
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Evaluated, Evaluation, Ingested, Prepared, Trained
@@ -15,7 +14,7 @@ def evaluate(context: Context, *, force: bool = False) -> Evaluated:
     config, trained = context.config, context.result_of(Trained)
     if last := context.unchanged(Evaluated, trained.id, force=force):
         return last
-    ingested, prepared = data_of(context, trained)
+    ingested, prepared = context.result_of(Ingested), context.result_of(Prepared)
     part = next((part for part in ("test", "validation") if prepared.rows[part]), None)
     evaluation = Evaluation(methods={})
     if part is None:
@@ -27,7 +26,10 @@ def evaluate(context: Context, *, force: bool = False) -> Evaluated:
         if config.train.export != "float32":
             best = checkpoint_folder(context.path(trained.best.run), trained.best.outcome.best_step)
             bundles["float32"] = bundles["model"].model_copy(update={"weights": best})
-        evaluation = context.family.measure(ingested, prepared, part, bundles)
+        with context.scratch() as items:
+            if "float32" in bundles and context.family.write_items(prepared, bundles["float32"], items):
+                bundles["float32"] = bundles["float32"].model_copy(update={"items": items})
+            evaluation = context.family.measure(ingested, prepared, part, bundles)
         show_table(*metric_table(evaluation, part))
         context.family.show_examples(ingested, prepared, part, bundles["model"])
         for method in ("baseline", "als"):
@@ -37,19 +39,12 @@ def evaluate(context: Context, *, force: bool = False) -> Evaluated:
                 )
 
     evaluated = Evaluated(settings=Evaluated.settings_of(config), inputs=trained.id, split=part, **dict(evaluation))
+    context.require_lock()
     logged = {f"evaluation/{name}": value for name, value in evaluated.metrics.items()}
     context.tracking.log_values(trained.best.mlflow_run, logged, step=trained.best.outcome.best_step)
     context.tracking.client.set_tag(trained.best.mlflow_run, "evaluation_split", str(part))
     log_report(context, prepared, trained, evaluated)
     return context.record(evaluated)
-
-
-def data_of(context: Context, trained: Trained) -> tuple[Ingested, Prepared]:
-    ingested = context.result_of(Ingested)
-    prepared = context.result_of(Prepared, inputs=ingested.id)
-    if prepared.id != trained.lineage.prepared:
-        raise RecSparkError("The data was prepared again after this model was trained. Run `rec-spark train` first.")
-    return ingested, prepared
 
 
 def lead(methods: Mapping[str, Mapping[str, float]], metric: str, *, over: str) -> float:

@@ -10,10 +10,11 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.sources import Source
-from rec_spark.stages.manifests import Evaluation, Ingested, Preparation, Prepared, Trained
+from rec_spark.stages.manifests import Evaluation, Ingested, Preparation, Prepared, SplitFacts, Trained
 
 if TYPE_CHECKING:
     from rec_spark.stages.context import Context
+    from rec_spark.stages.served import Served
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -56,7 +57,7 @@ class Family(ABC, Generic[AnyConfig]):
         return source
 
     @abstractmethod
-    def prepare(self, ingested: Ingested, *, folder: str, parent: Bundle | None) -> Preparation:
+    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
         """Write the encoded table, and into `folder` all that turns raw rows into encoded ones."""
 
     def check_parent(self, parent: Bundle, ingested: Ingested) -> None:
@@ -70,6 +71,12 @@ class Family(ABC, Generic[AnyConfig]):
     @abstractmethod
     def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
         """Each bundle, and the baseline, on the raw rows of a held-out part, through the code that will serve them."""
+
+    @abstractmethod
+    def compare(
+        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: "Served"
+    ) -> dict[str, dict[str, float]] | None:
+        """The metrics of `model` and `champion` on the held-out rows that neither trained on, if there are any."""
 
     def show_examples(self, ingested: Ingested, prepared: Prepared, part: str, bundle: Bundle) -> None:
         """Print a few rows of expected against predicted."""

@@ -2,47 +2,65 @@
 
 from rec_spark.errors import RecSparkError
 from rec_spark.stages.context import Context
-from rec_spark.stages.evaluate import data_of, lead
-from rec_spark.stages.manifests import Evaluated, Ingested, Trained
-from rec_spark.stages.served import aliased, is_backfill
+from rec_spark.stages.evaluate import lead
+from rec_spark.stages.manifests import Evaluated, Ingested, Prepared, Trained
+from rec_spark.stages.overlap import UnknownTrainingRows
+from rec_spark.stages.served import Served, aliased, is_backfill
 from rec_spark.terminal import say
 
 
-def judge(context: Context, trained: Trained, version: str) -> tuple[bool, str]:
+def judge(context: Context, trained: Trained, evaluated: Evaluated, version: str) -> tuple[bool, str]:
     """The verdict on the challenger, and its reason."""
-    config, gate = context.config, context.config.mlflow.gate
+    config, gate, metric = context.config, context.config.mlflow.gate, context.config.headline
     if context.tracking.aliases().get(context.tracking.alias) == version:
         return True, "it has the alias already"
     champion = aliased(context, context.tracking.alias) if gate or config.data.as_of else None
     if champion and is_backfill(context, context.result_of(Ingested), champion):
         return False, f"this is a backfill: version {champion.version} has seen rows later than {config.data.as_of}"
+    if not evaluated.methods.get("model"):
+        return False, "it has no metrics, since no held-out row counts. Use `rec-spark promote` to serve it unmeasured"
     if gate is None:
         return True, "there is no gate"
+    if metric not in evaluated.methods["model"]:
+        return False, f"the {evaluated.split} rows do not define {metric}"
 
-    evaluated, metric = context.result_of(Evaluated, inputs=trained.id), config.headline
-    if evaluated.split is None:
-        return False, "there are no held-out rows to judge it on"
-    # If a night's labels are noise, the champion fails on them too, so beating it proves nothing.
-    if lead(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
-        return False, f"it is not clearly better than the trivial baseline on the {evaluated.split} rows"
     if champion is None:
+        if lead(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
+            return False, f"it is not clearly better than the trivial baseline on the {evaluated.split} rows"
         return True, "it beats the baseline, and there is no champion"
+    is_better, reason = _beats_champion(context, trained, str(evaluated.split), champion, min_delta=gate.min_delta)
+    # If a night's labels are noise, the champion fails on them too, so beating it proves nothing.
+    if evaluated.could_be_luck:
+        return False, f"it is not clearly better than chance on the {evaluated.split} rows; {reason}"
+    return is_better, reason
+
+
+def _beats_champion(
+    context: Context, trained: Trained, part: str, champion: Served, *, min_delta: float
+) -> tuple[bool, str]:
+    ingested, prepared, metric = context.result_of(Ingested), context.result_of(Prepared), context.config.headline
     try:
-        held = context.family.measure(
-            *data_of(context, trained), evaluated.split, {"champion": champion.bundle(context)}
-        )
+        methods = context.family.compare(ingested, prepared, part, context.bundle(trained), champion)
+    except UnknownTrainingRows as error:
+        return False, f"the two cannot be compared, since {error}"
     except RecSparkError as error:
         return False, f"version {champion.version} cannot be measured on the new rows: {error}"
-    methods = evaluated.methods | {"champion": held.methods["champion"]}
-    context.tracking.log_values(
-        trained.best.mlflow_run, {f"evaluation/champion_{name}": own for name, own in methods["champion"].items()}
+    if methods is None or not all(metric in metrics for metrics in methods.values()):
+        return False, (
+            f"there are no {part} rows that neither it nor version {champion.version} trained on, or too few for "
+            f"{metric}, so the two cannot be compared. Use `rec-spark promote` to choose"
+        )
+    logged = {f"evaluation/champion_{name}": value for name, value in methods["champion"].items()}
+    context.tracking.log_values(trained.best.mlflow_run, logged)
+    figures = (
+        f"on the {part} rows that neither trained on, its {metric} is {methods['model'][metric]:.4f}, and that of "
+        f"version {champion.version} is {methods['champion'][metric]:.4f}, with a min_delta of {min_delta:g}"
     )
-    figures = f"its {metric} is {methods['model'][metric]:.4f}, and that of version {champion.version} is "
-    figures += f"{methods['champion'][metric]:.4f}, with a min_delta of {gate.min_delta:g}"
-    return lead(methods, metric, over="champion") >= gate.min_delta, figures
+    return lead(methods, metric, over="champion") >= min_delta, figures
 
 
 def promote(context: Context, version: int | str) -> None:
     tracking = context.tracking
+    context.require_lock()
     tracking.client.set_registered_model_alias(tracking.model_name, tracking.alias, str(version))
     say(f"Version {version} of {tracking.model_name} is now models:/{tracking.model_name}@{tracking.alias}.")

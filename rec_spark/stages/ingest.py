@@ -1,21 +1,26 @@
 """`ingest`: each source becomes a typed Delta table, or is pinned if it is one."""
 
+from dataclasses import asdict
 from functools import reduce
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.data import PARTS
+from rec_spark.config.root import LabelledConfig
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
-from rec_spark.lake.columns import column
-from rec_spark.lake.periods import Period, Timeline
+from rec_spark.lake.columns import Spelling, column
+from rec_spark.lake.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
+from rec_spark.lake.periods import Period, Timeline, tomorrow
 from rec_spark.lake.rejects import rejected_rows
+from rec_spark.lake.tables import quoted
 from rec_spark.stages.arrivals import Arrivals
 from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, IngestedSource, fingerprint
+from rec_spark.stages.manifests import Ingested, IngestedSource, fingerprint, new_id
 from rec_spark.stages.opening import Opened, as_sides, open_sources
-from rec_spark.stages.rows import Stored
+from rec_spark.stages.row_keys import settle_row_key
+from rec_spark.stages.rows import Stored, sampled
 from rec_spark.terminal import say, warn
 
 _REJECTS = "tables/rejects"
@@ -28,11 +33,16 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
     arrivals = Arrivals(context, None if force else last)
     opened = open_sources(context, choose=arrivals.choose, refresh=force)
     inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in opened.values()])
+    if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
+        inputs = last.inputs
     if unchanged := context.unchanged(Ingested, inputs, force=force):
         return unchanged
     kept = last if arrivals.known else None
-    if kept and set(_read(context, kept.sources["train"].table).dtypes) != set(opened["train"].readable.dtypes):
-        return ingest(context, force=True)
+    main = opened["train"]
+    if kept:
+        stored_types = _read(context, kept.sources["train"].table).drop(KEY_HASH, OCCURRENCE).dtypes
+        if set(stored_types) != set(main.readable.dtypes):
+            return ingest(context, force=True)
 
     # Every source is judged before any is written, so that a bad one leaves the good tables as they were.
     fresh = {role: own for role, own in opened.items() if role != "train" or arrivals.new or not kept}
@@ -45,8 +55,10 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
     for side in sides:
         side.require_unique_keys()
 
+    settled = last.row_key if last else None
+    key = settle_row_key(config, main.frame, main.needs, main.source.spelling, settled=settled)
     earlier = {"train": kept.sources["train"]} if kept else {}
-    sources = earlier | {role: _store(context, role, own, earlier.get(role)) for role, own in fresh.items()}
+    sources = earlier | {role: _store(context, role, own, earlier.get(role), key) for role, own in fresh.items()}
     ingested = Ingested(
         settings=Ingested.settings_of(config),
         inputs=inputs,
@@ -55,9 +67,13 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
         reading=Ingested.reading_of(config),
         files=arrivals.known + arrivals.new,
         rows=sources["train"].rows,
+        row_key=key,
     )
     if config.time_column:
         ingested = _within_period(context, ingested, opened["train"], config.time_column)
+    if last and _is_backfill(context, ingested.period, last.production or last):
+        say("This is a backfill, so `recommend` and `forecast` go on reading the later rows.")
+        ingested = ingested.model_copy(update={"production": last.production or last})
     if sides:
         rows = Stored(context, ingested).rows()
         unmatched = {side.name: side.unmatched(rows) for side in sides if set(side.key) <= set(rows.columns)}
@@ -65,6 +81,36 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
             say(f"{count:,} rows have no match in {name}." + " They are kept, with nulls." * bool(count))
         ingested = ingested.model_copy(update={"unmatched": unmatched})
     return context.record(ingested)
+
+
+def with_row_key(context: Context, ingested: Ingested) -> Ingested:
+    """Give rows that were ingested in format 1 a key, without reading their sources again."""
+    config, stored = context.config, Stored(context, ingested)
+    if ingested.row_key or not isinstance(config, LabelledConfig):
+        return ingested
+    spelling = Spelling(config.data.decimal, config.data.time_format)
+    key = settle_row_key(config, stored.table("train"), config.needs(stored.columns()), spelling, settled=None)
+    return context.record(ingested.model_copy(update={"id": new_id(), "row_key": key}))
+
+
+def _format_1_identity(opened: Opened) -> object:
+    if opened.source.identity:
+        return opened.source.identity
+    audit = asdict(opened.audit)
+    audit["digest"] = audit.pop("format_1_digest")
+    return audit, opened.rows.dtypes
+
+
+def _is_backfill(context: Context, period: Period, production: Ingested) -> bool:
+    """Whether the period ends before the newest of the rows that inference reads."""
+    time, data = context.config.time_column, context.config.data
+    if data.as_of is None or time is None:
+        return False
+    if production.newest is not None:
+        return production.newest >= period.end
+    table = Stored(context, production).table("train")
+    later = Period(start=period.end, end=tomorrow())
+    return time in table.columns and not Timeline(table, time, data).within(later).dropna(subset=quoted(time)).isEmpty()
 
 
 def _read(context: Context, table: tables.Snapshot) -> DataFrame:
@@ -86,29 +132,42 @@ def _write_rejects(
         return None
     none = context.spark.createDataFrame([], "source string, reason string, row string")
     rejects = reduce(lambda left, right: left.unionByName(right), frames, none)
-    return context.relative(tables.overwrite(rejects, context.path(_REJECTS)))
+    return context.relative(tables.overwrite(rejects, context.table_to_write("rejects")))
 
 
-def _store(context: Context, role: str, opened: Opened, earlier: IngestedSource | None) -> IngestedSource:
+def _store(
+    context: Context, role: str, opened: Opened, earlier: IngestedSource | None, key: RowKey | None
+) -> IngestedSource:
     found, table, data = opened.audit, opened.source.snapshot, context.config.data
-    path, rows = context.path("tables/raw" if role == "train" else f"tables/raw_{role}"), opened.readable
-    if earlier:
-        table = tables.append(rows, path)
+    key, has_unique_keys = key if role in PARTS else None, False
     # Which rows a limit takes may differ from one reading to the next, so they are copied.
-    elif table is None or data.limit:
+    if table is None or data.limit:
+        earlier_rows = _read(context, earlier.table) if earlier else None
+        rows = opened.identified(key, earlier=earlier_rows) if key else opened.readable
+        rows = sampled(rows, context.config, opened.needs, key) if role in PARTS else rows
+        path = context.table_to_write("raw" if role == "train" else f"raw_{role}")
         # Delta keeps statistics for only the first columns, and a window needs the time's to pass over files.
-        ordered = sorted(rows.columns, key=lambda name: name != context.config.time_column)
-        table = tables.overwrite(rows.select(*map(column, ordered)), path)
+        rows = rows.select(*map(column, sorted(rows.columns, key=lambda name: name != context.config.time_column)))
+        table = tables.append(rows, path) if earlier else tables.overwrite(rows, path)
+    elif key and not key.is_explicit:
+        frame = opened.frame if key.has_time else opened.source.frame
+        keys = frame.select(values_hash(frame, key.columns, opened.source.spelling).alias(KEY_HASH))
+        has_unique_keys = keys.groupBy(KEY_HASH).count().where(F.col("count") > 1).isEmpty()
     count = found.rows - found.rejected
-    sampled = f" A share of {data.sample:g} is used." if data.sample and role in PARTS else ""
+    share = f" A share of {data.sample:g} is used." if data.sample and role in PARTS else ""
     say(
         f"Read {count:,} {'new ' * bool(earlier)}rows of {found.source}. "
-        f"The table is {table.location}, at version {table.version}.{sampled}"
+        f"The table is {table.location}, at version {table.version}.{share}"
     )
     if found.rejected:
         warn(f"{found.rejected:,} more cannot be read, and are in {context.path(_REJECTS)}. In one, {found.example}.")
     before = (earlier.rows, earlier.rejected) if earlier else (0, 0)
-    return IngestedSource(table=context.relative(table), rows=before[0] + count, rejected=before[1] + found.rejected)
+    return IngestedSource(
+        table=context.relative(table),
+        rows=before[0] + count,
+        rejected=before[1] + found.rejected,
+        has_unique_keys=has_unique_keys,
+    )
 
 
 def _within_period(context: Context, ingested: Ingested, main: Opened, time: str) -> Ingested:
@@ -118,7 +177,8 @@ def _within_period(context: Context, ingested: Ingested, main: Opened, time: str
     ingested = ingested.model_copy(update={"period": period})
     rows = Stored(context, ingested).rows()
     micros = F.unix_micros(column(time))
-    count, oldest, newest = rows.agg(F.count("*"), F.min(micros), F.max(micros)).collect()[0]
+    latest = F.coalesce(F.max(F.when(micros < tomorrow(), micros)), F.max(micros))
+    count, oldest, newest = rows.agg(F.count("*"), F.min(micros), latest).collect()[0]
     if not count:
         raise _no_rows(context, main)
     if period != Period():

@@ -15,6 +15,7 @@ from rec_spark.lake.rejects import audit
 from rec_spark.lake.sources import Source, SourceReader
 from rec_spark.stages.context import Context
 from rec_spark.stages.opening import as_sides, opened_side, own_needs
+from rec_spark.stages.rows import Stored
 from rec_spark.terminal import say, warn
 
 VERSION = "model_version"
@@ -75,6 +76,17 @@ def given_rows(
     inputs = {name: values.get(name, column(name)) for name in names_of(needs)}
     kept = [name for name in frame.columns if name != FAULT]
     return Given(with_sides(frame, sides, list(inputs)), kept, inputs, fault.isNotNull())
+
+
+def production_rows(context: Context, needs: list[Need]) -> DataFrame:
+    """All the ingested rows that inference reads, joined to the side tables as they are now."""
+    stored = Stored(context, context.ingested_for_inference())
+    if set(names_of(needs)) <= set(stored.table("train").columns):
+        return stored.every_row(also=needs)
+    sides = current_sides(context, [*context.config.needs(stored.columns()), *needs])
+    for side in sides:
+        side.require_unique_keys()
+    return replace(stored, sides=sides).every_row(also=needs)
 
 
 def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> DataFrame:

@@ -3,7 +3,7 @@
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,11 +22,14 @@ def _busy(folder: str) -> RecSparkError:
 
 
 @contextmanager
-def exclusive(folder: str) -> Iterator[None]:
-    """On a disk this is the system's own lock, which a killed process gives up at once."""
+def exclusive(folder: str) -> Iterator[Callable[[], None]]:
+    """Lock a folder, and yield a function that raises if the lock has been lost.
+
+    On a disk this is the system's own lock, which cannot be lost, and which a killed process gives up at once.
+    """
     if not storage.is_on_disk(folder):
-        with leased(folder):
-            yield
+        with leased(folder) as require_lease:
+            yield require_lease
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
     try:
@@ -34,24 +37,34 @@ def exclusive(folder: str) -> Iterator[None]:
     except Timeout:
         raise _busy(folder) from None
     with lock:
-        yield
+        yield lambda: None
 
 
 @contextmanager
-def leased(folder: str) -> Iterator[None]:
+def leased(folder: str) -> Iterator[Callable[[], None]]:
     """Each run renews a file of its own, and goes on only if no other's is being renewed.
 
     Of two that start at once, each writes before it looks, so at least one sees the other.
     """
-    leases, name, ended = storage.join(folder, "leases"), uuid.uuid4().hex, threading.Event()
+    leases, name = storage.join(folder, "leases"), uuid.uuid4().hex
+    ended, lost = threading.Event(), threading.Event()
 
     def renew() -> None:
         with storage.open_file(storage.join(leases, name), "wb") as file:
             file.write(uuid.uuid4().hex.encode())
 
+    def require_lease() -> None:
+        """A run that takes over removes the stalled holder's file, which must then never be written again."""
+        if lost.is_set() or not storage.exists(storage.join(leases, name)):
+            lost.set()
+            raise RecSparkError(
+                f"This run stalled, and another has taken over its lease of {folder}. It has written nothing since."
+            )
+
     def keep_renewing() -> None:
         while not ended.wait(SECONDS_PER_BEAT):
-            with suppress(OSError):
+            with suppress(OSError, RecSparkError):
+                require_lease()
                 renew()
 
     def others() -> dict[str, bytes]:
@@ -72,7 +85,7 @@ def leased(folder: str) -> Iterator[None]:
                 raise _busy(folder)
             for dead in before:
                 storage.remove(storage.join(leases, dead))
-        yield
+        yield require_lease
     finally:
         ended.set()
         renewing.join()

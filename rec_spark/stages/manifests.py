@@ -5,13 +5,14 @@ import json
 import uuid
 from typing import Any, ClassVar
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
 from rec_spark.config import Config
+from rec_spark.lake.identity import RowKey
 from rec_spark.lake.periods import Period
 from rec_spark.lake.tables import Snapshot
-from rec_spark.records import Document, Record
+from rec_spark.records import Document, Record, added
 from rec_spark.training.job import LabelFacts, Outcome
 
 
@@ -27,6 +28,8 @@ class Manifest(Document):
     """Its paths start at the pipeline's folder, so that a workspace can move."""
 
     STAGE: ClassVar[str]
+    EARLIER: ClassVar["type[Manifest] | None"] = None
+    """The stage whose result this one reads."""
 
     id: str = Field(default_factory=new_id)
     settings: str
@@ -38,6 +41,11 @@ class Manifest(Document):
     def settings_of(cls, config: Config) -> str:
         raise NotImplementedError
 
+    @property
+    def earlier_id(self) -> str:
+        """The id of the earlier stage's result that this one read."""
+        return self.inputs
+
     def outputs(self) -> list[str]:
         """The paths that must still exist for the stage to be skipped."""
         return []
@@ -47,6 +55,13 @@ class IngestedSource(Record):
     table: Snapshot
     rows: int
     rejected: int
+    has_unique_keys: bool = added(False, in_format=2)
+    """Whether a pinned source is known to have no two rows with the same key."""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether ingest wrote the table, and so has applied `data.where` and `data.sample` already."""
+        return not self.table.in_catalog and self.table.location.startswith("tables/")
 
 
 class Ingested(Manifest):
@@ -66,6 +81,10 @@ class Ingested(Manifest):
     """The time of the latest of those rows, in microseconds since 1970."""
     unmatched: dict[str, int] = {}
     """For each side table, the rows whose key it lacks."""
+    row_key: RowKey | None = added(None, in_format=2)
+    """A forecaster has none. Nor has format 1, in which all of a row's values identified it."""
+    production: "Ingested | None" = added(None, in_format=2)
+    """Where this is a backfill, the ingest of later rows that inference goes on reading."""
 
     @property
     def most_rows(self) -> int:
@@ -101,29 +120,44 @@ class Parent(Record):
     """Its copy in the workspace."""
 
 
+class SplitFacts(Record):
+    """What is needed, besides the config and the rows, to repeat a split."""
+
+    cutoffs: tuple[int, int] | None = None
+    moved_to_training: tuple[str, ...] = ()
+    """Parquet folders with the rows that the config would hold out, but that an earlier model has trained on."""
+
+
 class Preparation(Record):
     """What a family makes of the ingested rows."""
 
     table: Snapshot
     rows: dict[str, int]
     label: LabelFacts = LabelFacts()
-    cutoffs: tuple[int, int] | None = None
+    split: SplitFacts = SplitFacts()
     class_shares: tuple[float, ...] = ()
     """Of a classifier's training rows."""
     catalogue: Snapshot | None = None
     """A two-tower model's items, with their features."""
     report: tuple[FeatureReport, ...] = ()
-    example: dict[str, list[Any]]
-    """A few training rows, as a request."""
 
 
 class Prepared(Manifest, Preparation):
     STAGE = "prepare"
+    EARLIER = Ingested
+    FORMAT = 2
 
     features: str
     parent: Parent | None = None
     drift: dict[str, dict[str, float]] = {}
     """For each feature, how its null and unknown shares have changed since the run before."""
+    production_catalogue: Snapshot | None = None
+    """Where this is a backfill, the catalogue that inference goes on reading."""
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
+        kept = {key: value for key, value in fields.items() if key not in ("example", "cutoffs")}
+        return kept | {"split": {"cutoffs": fields["cutoffs"]}}
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
@@ -148,23 +182,39 @@ class Fit(Record):
 class Lineage(Record):
     """Where a model came from. A registered version carries it."""
 
+    # A later release may add to it, and its models must still be usable.
+    model_config = ConfigDict(extra="ignore")
+
     prepared: str
     delta_versions: dict[str, Snapshot]
     started_from: str | None
     newest: int | None
     """The time of the latest row that it may have seen, in microseconds since 1970."""
+    period: Period | None = None
+    row_key: RowKey | None = None
+    split: SplitFacts = SplitFacts()
+    """With the period, the key and the model's config, it tells which rows of the pinned tables were trained on."""
 
 
 class Trained(Manifest):
     STAGE = "train"
+    EARLIER = Prepared
+    FORMAT = 2
 
     fits: dict[str, Fit]
     """By the model's name, best first."""
     features: str
     code: str | None
     items: str | None
-    example: dict[str, list[Any]]
     lineage: Lineage
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if key != "example"}
+
+    @property
+    def earlier_id(self) -> str:
+        return self.lineage.prepared
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
@@ -197,6 +247,7 @@ class Evaluation(Record):
 
 class Evaluated(Manifest, Evaluation):
     STAGE = "evaluate"
+    EARLIER = Trained
 
     split: str | None
     """`test`, or `validation` where there are no test rows."""
@@ -217,6 +268,7 @@ class Evaluated(Manifest, Evaluation):
 
 class Registered(Manifest):
     STAGE = "register"
+    EARLIER = Trained
 
     name: str
     version: int

@@ -8,26 +8,50 @@ from pyspark.sql import Column, DataFrame
 
 from rec_spark.config.data import Join
 from rec_spark.config.needs import Need, names_of
+from rec_spark.config.root import LabelledConfig
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import parsed, require, respelled
 from rec_spark.lake.files import File
 from rec_spark.lake.frames import to_spark
+from rec_spark.lake.identity import POSITION, RowKey, with_identity
 from rec_spark.lake.joins import Side
 from rec_spark.lake.periods import Period, Timeline
 from rec_spark.lake.rejects import Audit, audit
 from rec_spark.lake.sources import Source, SourceReader
 from rec_spark.stages.context import Context
-from rec_spark.stages.rows import readable, selected, side_needs, wanted_names
+from rec_spark.stages.rows import meeting_condition, readable, side_needs, wanted_names
 
 
 @dataclass
 class Opened:
     source: Source
-    rows: DataFrame
-    fault: Column
-    readable: DataFrame
+    frame: DataFrame
+    """All of the source's rows, or of a table those within `period`."""
+    needs: list[Need]
+    condition: str | None = None
+    limit: int | None = None
     period: Period | None = None
-    """Where the rows are only a period's. Of files, all are read."""
+    """The time range already applied to `frame`. None for file sources, which are filtered after ingest."""
+
+    @cached_property
+    def rows(self) -> DataFrame:
+        """The rows that `data.where` and `data.limit` select, as they came."""
+        rows = meeting_condition(self.frame, self.condition, self.needs, self.source.spelling)
+        return rows.limit(self.limit) if self.limit else rows
+
+    @property
+    def fault(self) -> Column:
+        return parsed(self.rows, self.needs, self.source.spelling)[1]
+
+    @property
+    def readable(self) -> DataFrame:
+        return readable(self.rows, self.needs, self.source.spelling).drop(POSITION)
+
+    def identified(self, key: RowKey, *, earlier: DataFrame | None) -> DataFrame:
+        """The readable rows with their identities. Numbered before any are left out, they do not depend on that."""
+        spelling = self.source.spelling
+        rows = with_identity(self.rows if self.limit else self.frame, key, spelling, earlier=earlier)
+        return readable(meeting_condition(rows, self.condition, self.needs, spelling), self.needs, spelling)
 
     @cached_property
     def audit(self) -> Audit:
@@ -45,13 +69,16 @@ def open_sources(
     reader = SourceReader(
         context.spark, data, context.cache, wanted_names(config), config.number_patterns, refresh=refresh
     )
-    first = context.family.reshaped(replace(reader, choose=choose).open(main))
+    row_reader = replace(reader, with_position=isinstance(config, LabelledConfig))
+    first = context.family.reshaped(replace(row_reader, choose=choose).open(main))
     tables = [replace(reader, data=join).open(join.source) for join in data.joins]
-    columns = list(dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns))
+    columns = list(
+        dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns if name != POSITION)
+    )
     sides = [opened_side(table, join, config.needs(columns)) for table, join in zip(tables, data.joins, strict=True)]
 
     opened = {}
-    others = replace(reader, data=data.model_copy(update={"version": None}), trust_names=True)
+    others = replace(row_reader, data=data.model_copy(update={"version": None}), trust_names=True)
     for role, given in {"train": main, "validation": data.validation, "test": data.test}.items():
         if given is None:
             continue
@@ -64,16 +91,14 @@ def open_sources(
         if role == "train" and config.time_column and not isinstance(source.identity, list):
             timeline = Timeline(frame, config.time_column, data)
             frame = timeline.within(period := timeline.period())
-        rows, typed = selected(frame, config, needs, source.spelling, limit=data.limit)
-        opened[role] = Opened(source, rows, parsed(rows, needs, source.spelling)[1], typed, period)
+        opened[role] = Opened(source, frame, needs, data.where, data.limit, period)
     return opened | {f"join{number}": side for number, side in enumerate(sides)}
 
 
 def opened_side(source: Source, join: Join, needs: list[Need]) -> Opened:
     needs = side_needs(source.frame, join.key, needs)
     require(source.frame, needs, source=source.name)
-    fault = parsed(source.frame, needs, source.spelling)[1]
-    return Opened(source, source.frame, fault, readable(source.frame, needs, source.spelling))
+    return Opened(source, source.frame, needs)
 
 
 def as_sides(opened: list[Opened], joins: tuple[Join, ...]) -> list[Side]:

@@ -23,12 +23,12 @@ _WORKSPACE_ENTRIES = ("mlflow.db", "_artifacts", "_downloads")
 _PIPELINE_ENTRIES = (
     "tables",
     "features",
+    "splits",
     "runs",
     "attempts",
     "studies",
     "served",
     "scratch",
-    "backfills",
     "leases",
     "lock",
     "report.html",

@@ -1,9 +1,15 @@
 """`prepare`: the ingested rows become the encoded table, in the way of the model's family."""
 
+from rec_spark import storage
+from rec_spark.config.root import LabelledConfig
 from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import FeatureReport, Ingested, Parent, Prepared, new_id
-from rec_spark.stages.served import Served, aliased, is_backfill, served_at
+from rec_spark.stages.ingest import with_row_key
+from rec_spark.stages.manifests import FeatureReport, Ingested, Parent, Prepared, SplitFacts, new_id
+from rec_spark.stages.overlap import UnknownTrainingRows, write_overlap
+from rec_spark.stages.served import Served, find_model, is_backfill
 from rec_spark.terminal import say, show_table, warn
+
+SPLITS = "splits"
 
 
 def prepare(context: Context, *, force: bool = False) -> Prepared:
@@ -16,13 +22,15 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
     )
     if unchanged := context.unchanged(Prepared, ingested.id, force=force or not same_start):
         return unchanged
+    ingested = with_row_key(context, ingested)
     if start:
         say(f"Continuing from version {start.version}.")
         context.family.check_parent(start.bundle(context), ingested)
 
     folder = f"features/{new_id()}"
+    split = _without_rows_of(context, ingested, start) if start else SplitFacts()
     made = context.family.prepare(
-        ingested, folder=context.path(folder), parent=start.bundle(context) if start else None
+        ingested, split, folder=context.path(folder), parent=start.bundle(context) if start else None
     )
     tables = {"table": context.relative(made.table), "catalogue": made.catalogue and context.relative(made.catalogue)}
     prepared = Prepared(
@@ -30,6 +38,7 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
         inputs=ingested.id,
         features=folder,
         parent=parent,
+        production_catalogue=(last.production_catalogue or last.catalogue) if last and ingested.production else None,
         drift=_drift(last.report if last else (), made.report),
         **dict(made.model_copy(update=tables)),
     )
@@ -55,13 +64,30 @@ def _starting_point(context: Context, ingested: Ingested) -> Served | None:
     name = context.config.train.init_from
     if name is None:
         return None
-    start = served_at(context, name) if ":" in name or "/" in name else aliased(context, name)
+    start = find_model(context, name)
     if start is None:
         say(f"No version has the alias {name} yet, so training starts cold.")
     elif is_backfill(context, ingested, start):
         say(f"Version {start.version} has seen rows later than {context.config.data.as_of}, so training starts cold.")
         return None
     return start
+
+
+def _without_rows_of(context: Context, ingested: Ingested, parent: Served) -> SplitFacts:
+    """Return a split that holds out no row on which the model to continue from has trained."""
+    config, folder = context.config, f"{SPLITS}/{new_id()}"
+    if not isinstance(config, LabelledConfig):
+        return SplitFacts()
+    try:
+        counts = write_overlap(context, config, ingested, SplitFacts(), parent, folder=context.path(folder))
+    except UnknownTrainingRows as error:
+        warn(f"The metrics may flatter the model, since {error}")
+        counts = {}
+    if not counts:
+        storage.remove(context.path(folder))
+        return SplitFacts()
+    say(f"Version {parent.version} trained on {sum(counts.values()):,} of the held-out rows, so they stay in training.")
+    return SplitFacts(moved_to_training=(folder,))
 
 
 def _drift(before: tuple[FeatureReport, ...], now: tuple[FeatureReport, ...]) -> dict[str, dict[str, float]]:

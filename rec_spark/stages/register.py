@@ -19,9 +19,10 @@ from rec_spark import storage
 from rec_spark.serving.pyfunc import PREDICTORS
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.context import Context
+from rec_spark.stages.evaluate import evaluate
 from rec_spark.stages.family import Interface
 from rec_spark.stages.gate import judge, promote
-from rec_spark.stages.manifests import Registered, Trained
+from rec_spark.stages.manifests import Evaluated, Registered, Trained
 from rec_spark.stages.served import METADATA
 from rec_spark.terminal import say
 
@@ -35,9 +36,11 @@ def register(context: Context, *, force: bool = False) -> Registered:
     # A run that was killed after it made its version must not make a second.
     known = None if force else _version_of(context, trained)
     if known and (last := context.unchanged(Registered, trained.id, force=force)):
-        return last
+        return _with_current_alias(context, last)
+    evaluated = _evaluation_of(context, trained)
+    context.require_lock()
     number = known or _log_model(context, trained)
-    promoted, reason = judge(context, trained, number)
+    promoted, reason = judge(context, trained, evaluated, number)
     tracking.client.set_model_version_tag(tracking.model_name, number, "verdict", reason)
     if promoted:
         promote(context, number)
@@ -54,6 +57,24 @@ def register(context: Context, *, force: bool = False) -> Registered:
             reason=reason,
         )
     )
+
+
+def _evaluation_of(context: Context, trained: Trained) -> Evaluated:
+    last = context.last(Evaluated)
+    is_current = last and (last.inputs, last.settings) == (trained.id, Evaluated.settings_of(context.config))
+    return last if last and is_current else evaluate(context)
+
+
+def _with_current_alias(context: Context, registered: Registered) -> Registered:
+    """Return the last result as the registry now has it, since `promote` may have moved the alias."""
+    alias = context.tracking.alias
+    holder = context.tracking.aliases().get(alias)
+    has_alias = holder == str(registered.version)
+    if has_alias == registered.promoted:
+        return registered
+    reason = f"the alias {alias} has since been " + (f"moved to version {holder}" if holder else "removed")
+    say(f"Version {registered.version} is {'' if has_alias else 'not '}promoted: {reason}.")
+    return registered.model_copy(update={"promoted": has_alias, "reason": reason})
 
 
 def _signature(interface: Interface) -> ModelSignature:

@@ -1,7 +1,6 @@
-"""The rows that a config asks for: its columns, typed, selected, joined and split."""
+"""The ingested rows that a config asks for: its columns, typed, selected and joined."""
 
-import json
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -11,20 +10,19 @@ from pyspark.sql import functions as F
 from rec_spark.config import Config
 from rec_spark.config.data import PARTS
 from rec_spark.config.needs import NUMBER_KINDS, Need, names_of
-from rec_spark.config.root import LabelledConfig
-from rec_spark.errors import RecSparkError
-from rec_spark.lake import splits
-from rec_spark.lake.columns import FAULT, Spelling, as_text, column, opaque, parsed, respelled, rows_where
+from rec_spark.lake import identity
+from rec_spark.lake.columns import FAULT, Spelling, as_text, column, parsed, respelled, rows_where
+from rec_spark.lake.identity import KEY_HASH, OCCURRENCE, RowKey
 from rec_spark.lake.joins import Side, with_sides
 from rec_spark.lake.periods import Timeline
-from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform
 from rec_spark.stages.context import Context
 from rec_spark.stages.manifests import Ingested
 
 _RAW, _WHY, _UNPARSED = "_rec_spark_raw", "_rec_spark_why", "_rec_spark_unparsed"
 
 
-def needs_within(frame: DataFrame, needs: list[Need]) -> list[Need]:
+def needs_within(frame: DataFrame, needs: Sequence[Need]) -> list[Need]:
     return [need for need in needs if need.name in frame.columns]
 
 
@@ -35,28 +33,25 @@ def readable(frame: DataFrame, needs: list[Need], spelling: Spelling) -> DataFra
     return rows_where(frame, fault.isNull()).select(*typed)
 
 
-def selected(
-    frame: DataFrame, config: Config, needs: list[Need], spelling: Spelling, *, limit: int | None = None
-) -> tuple[DataFrame, DataFrame]:
-    """The rows that `data.where` keeps, and of those the readable ones, typed and sampled.
+def meeting_condition(frame: DataFrame, condition: str | None, needs: list[Need], spelling: Spelling) -> DataFrame:
+    """Keep the rows that `data.where` selects, with their values as they came."""
+    if not condition:
+        return frame
+    values, fault = parsed(frame, needs, spelling)
+    typed = [values.get(name, column(name)).alias(name) for name in frame.columns if name != FAULT]
+    # The condition is on typed values. An unreadable row that it cannot judge is kept, to be rejected in the open.
+    unparsed = column(FAULT).isNotNull() if FAULT in frame.columns else F.lit(False)
+    judged = frame.select(*typed, F.struct("*").alias(_RAW), fault.alias(_WHY), unparsed.alias(_UNPARSED))
+    meets = F.coalesce(F.expr(condition), F.col(_WHY).isNotNull())
+    return rows_where(judged, F.when(F.col(_UNPARSED), True).otherwise(meets)).select(f"{_RAW}.*")
 
-    Applying it to its own second result changes nothing, so a copied source and a pinned one are read alike.
-    """
-    if config.data.where:
-        values, fault = parsed(frame, needs, spelling)
-        typed = [values.get(name, column(name)).alias(name) for name in frame.columns if name != FAULT]
-        # The condition is on typed values. An unreadable row that it cannot judge is kept, to be rejected in the open.
-        unparsed = column(FAULT).isNotNull() if FAULT in frame.columns else F.lit(False)
-        judged = frame.select(*typed, F.struct("*").alias(_RAW), fault.alias(_WHY), unparsed.alias(_UNPARSED))
-        meets = F.coalesce(F.expr(config.data.where), F.col(_WHY).isNotNull())
-        frame = rows_where(judged, F.when(F.col(_UNPARSED), True).otherwise(meets)).select(f"{_RAW}.*")
-    frame = frame.limit(limit) if limit else frame
-    rows = readable(frame, needs, spelling)
-    if config.data.sample:
-        numbers = names_of(needs, kinds=NUMBER_KINDS)
-        unit = splits.list_hash(config.group) if config.group else splits.row_hash(rows, numbers=numbers)
-        rows = rows_where(rows, splits.uniform(unit, "sample") < config.data.sample)
-    return frame, rows
+
+def sampled(rows: DataFrame, config: Config, needs: list[Need], key: RowKey | None) -> DataFrame:
+    """Keep the share of the rows, or of their lists, that `data.sample` asks for."""
+    if not config.data.sample:
+        return rows
+    unit = _list_hash(rows, config.group, key) if config.group else _row_id(rows, needs, key)
+    return rows_where(rows, uniform(unit, "sample") < config.data.sample)
 
 
 @dataclass(frozen=True)
@@ -65,36 +60,94 @@ class Stored:
 
     context: Context
     ingested: Ingested
+    sides: Sequence[Side] | None = None
+    """Side tables to join in place of the ingested ones."""
 
     def columns(self) -> list[str]:
         """Of the main source and the side tables."""
         roles = [role for role in self.ingested.sources if role not in PARTS[1:]]
-        return list(dict.fromkeys(name for role in roles for name in self._table(role).columns))
+        names = [name for role in roles for name in self.table(role).columns if name not in (KEY_HASH, OCCURRENCE)]
+        return list(dict.fromkeys(names))
 
-    def rows(self, role: str = "train", *, also: Collection[str] = ()) -> DataFrame:
-        """A source's rows within the period, with `ROW_HASH`, and the side tables' columns that are needed."""
-        config, data = self.context.config, self.context.config.data
+    def rows(self, role: str = "train", *, also: Sequence[Need] = ()) -> DataFrame:
+        """A source's rows within the period, with their hashes and the side tables' columns that are needed.
+
+        `also` are columns that another model reads. They are typed if they can be, and reject no row.
+        """
+        config, key = self.context.config, self.ingested.row_key
+        spelling = Spelling(config.data.decimal, config.data.time_format)
         needs = config.needs(self.columns(), main=role == "train")
-        frame = respelled(self._table(role), names_of(needs), source=role)
-        if role == "train" and config.time_column:
-            frame = Timeline(frame, config.time_column, data).within(self.ingested.period)
-        _, frame = selected(frame, config, needs_within(frame, needs), Spelling(data.decimal, data.time_format))
+        frame = respelled(self._identified(role, spelling), names_of([*also, *needs]), source=role)
+        own_needs = needs_within(frame, needs)
+        if self.ingested.sources[role].is_copy:
+            frame = readable(frame, own_needs, spelling)
+        else:
+            frame = readable(meeting_condition(frame, config.data.where, own_needs, spelling), own_needs, spelling)
+            frame = sampled(frame, config, own_needs, key)
         # Hashed before the joins, a row keeps its split when a side table changes.
-        frame = frame.withColumn(ROW_HASH, opaque(splits.row_hash(frame, numbers=names_of(needs, kinds=NUMBER_KINDS))))
+        frame = self._with_hashes(frame, own_needs)
+        frame = with_sides(frame, self._sides(needs), names_of([*needs, *also]))
+        extra_needs = [need for need in needs_within(frame, also) if need.name not in names_of(needs)]
+        return frame.withColumns(parsed(frame, extra_needs, spelling)[0]) if extra_needs else frame
+
+    def every_row(self, *, also: Sequence[Need] = ()) -> DataFrame:
+        """Of the main source and of any held-out ones, in the columns that they share."""
+        return union([self.rows(role, also=also) for role in PARTS if role in self.ingested.sources])
+
+    def table(self, role: str, *, with_position: bool = False) -> DataFrame:
+        """A source's table as it is stored, with the config's spelling of its columns."""
+        snapshot = self.context.resolved(self.ingested.sources[role].table)
+        frame = snapshot.read(self.context.spark)
+        frame = identity.with_delta_position(frame) if with_position else frame
+        return respelled(frame, wanted_names(self.context.config), source=snapshot.location)
+
+    def side_columns(self, key: Sequence[str]) -> list[str]:
+        """The columns that only side tables with exactly this key give."""
+        joins = self.context.config.data.joins
+        roles = [f"join{number}" for number, join in enumerate(joins) if list(join.key) == list(key)]
+        others = {name for role in self.ingested.sources if role not in roles for name in self.table(role).columns}
+        return [name for role in roles for name in self.table(role).columns if name not in others]
+
+    def _identified(self, role: str, spelling: Spelling) -> DataFrame:
+        """A source's rows within the period. A table that ingest did not write gets its rows' identities here."""
+        config, key, source = self.context.config, self.ingested.row_key, self.ingested.sources[role]
+
+        def within_period(frame: DataFrame) -> DataFrame:
+            if role != "train" or not config.time_column:
+                return frame
+            return Timeline(frame, config.time_column, config.data).within(self.ingested.period)
+
+        table = self.table(role)
+        if key is None or (source.is_copy and KEY_HASH in table.columns):
+            return within_period(table)
+        if key.is_explicit or source.has_unique_keys:
+            # No two rows need telling apart, which spares a shuffle.
+            return identity.with_identity(within_period(table), key.model_copy(update={"is_explicit": True}), spelling)
+        table = self.table(role, with_position=True)
+        if key.has_time:
+            return identity.with_identity(within_period(table), key, spelling)
+        return within_period(identity.with_identity(table, key, spelling))
+
+    def _with_hashes(self, frame: DataFrame, needs: list[Need]) -> DataFrame:
+        key, group = self.ingested.row_key, self.context.config.group
+        hashes = {ROW_ID: _row_id(frame, needs, key)}
+        if group and group in frame.columns:
+            hashes[LIST_HASH] = _list_hash(frame, group, key)
+        hashed = frame.withColumns(hashes)
+        if key is None or not key.is_explicit:
+            return hashed.withColumn(ROW_HASH, F.col(ROW_ID))
+        contents = identity.content_hash(frame.select(*map(column, names_of(needs))), numbers=())
+        return hashed.withColumn(ROW_HASH, F.xxhash64(F.col(ROW_ID), contents))
+
+    def _sides(self, needs: list[Need]) -> Sequence[Side]:
+        if self.sides is not None:
+            return self.sides
         sides = []
-        for number, join in enumerate(data.joins):
-            table = self._table(f"join{number}")
+        for number, join in enumerate(self.context.config.data.joins):
+            table = self.table(f"join{number}")
             typed = readable(table, side_needs(table, join.key, needs), Spelling(join.decimal, join.time_format))
             sides.append(Side(join.source, typed, join.key))
-        return with_sides(frame, sides, [*names_of(needs), *also])
-
-    def every_row(self, *, also: Collection[str] = ()) -> DataFrame:
-        """Of the main source and of any held-out ones, in the columns that they share."""
-        return _union([self.rows(role, also=also) for role in PARTS if role in self.ingested.sources])
-
-    def _table(self, role: str) -> DataFrame:
-        config, table = self.context.config, self.context.resolved(self.ingested.sources[role].table)
-        return respelled(table.read(self.context.spark), wanted_names(config), source=table.location)
+        return sides
 
 
 def wanted_names(config: Config) -> list[str]:
@@ -107,61 +160,7 @@ def side_needs(table: DataFrame, key: Collection[str], needs: list[Need]) -> lis
     return [*(Need(name, "key", "data.joins") for name in key), *(need for need in features if need.name not in key)]
 
 
-@dataclass(frozen=True)
-class Rows:
-    frame: DataFrame
-    """The needed columns, `PART` and `ROW_HASH`."""
-    columns: list[str]
-    """All that the sources have."""
-    cutoffs: tuple[int, int] | None
-    list_key: Column | None
-
-    def part(self, *names: str) -> DataFrame:
-        return self.frame.where(F.col(PART).isin(*names))
-
-
-def split_rows(
-    context: Context,
-    config: LabelledConfig,
-    ingested: Ingested,
-    *,
-    cutoffs: tuple[int, int] | None = None,
-    also: Collection[str] = (),
-) -> Rows:
-    """Every ingested row with its part. `cutoffs` repeat an earlier split by time, and `also` names more columns."""
-    stored, group = Stored(context, ingested), config.group
-    columns = stored.columns()
-    frames = {role: stored.rows(role, also=also) for role in PARTS if role in ingested.sources}
-    main, split, time = frames.pop("train"), config.split, str(config.time_column)
-    sizes = splits.held_out_sizes(split, frames)
-    if split.method == "random":
-        main = splits.with_random_part(main, sizes, seed=split.seed, group=group)
-    elif split.method == "time":
-        cutoffs = cutoffs or splits.time_cutoffs(main, split, sizes, time=time)
-        main = splits.with_part_by_time(main, cutoffs, time=time, group=group)
-    elif split.method == "last_n":
-        user = config.user_column(columns)
-        if user is None or user == group:
-            raise RecSparkError("split.by must name the user's column, and one user must have several rows or lists.")
-        main = splits.with_last_rows_held_out(main, sizes, user=user, time=time, group=group)
-    else:
-        main = main.withColumn(PART, column(str(split.column)))
-
-    parts = [main, *(frame.withColumn(PART, F.lit(role)) for role, frame in frames.items())]
-    names = {*names_of(config.needs(columns)), *also, PART, ROW_HASH}
-    frame = _union([own.select(*(column(name) for name in own.columns if name in names)) for own in parts])
-    # A list that a column or a second source puts in two splits is one list in each.
-    return Rows(frame, columns, cutoffs, F.xxhash64(splits.list_hash(group), F.col(PART)) if group else None)
-
-
-def example_of(frame: DataFrame, names: list[str], *, rows: int = 2) -> dict[str, list[object]]:
-    """A few rows, as a request."""
-    as_json = F.to_json(F.struct(*map(column, names)))
-    few = [json.loads(row[0]) for row in frame.select(as_json).limit(rows).collect()]
-    return {name: [row.get(name) for row in few] for name in names}
-
-
-def _union(frames: list[DataFrame]) -> DataFrame:
+def union(frames: list[DataFrame]) -> DataFrame:
     """Of the columns that all have, as text where their types differ. Spark would read the id `007` as a number."""
     names = [name for name in frames[0].columns if all(name in frame.columns for frame in frames)]
     differs = {name for name in names if len({frame.schema[name].dataType.simpleString() for frame in frames}) > 1}
@@ -170,3 +169,11 @@ def _union(frames: list[DataFrame]) -> DataFrame:
         for frame in frames
     ]
     return reduce(lambda left, right: left.unionByName(right), alike)
+
+
+def _row_id(rows: DataFrame, needs: list[Need], key: RowKey | None) -> Column:
+    return identity.row_id() if key else identity.content_hash(rows, numbers=names_of(needs, kinds=NUMBER_KINDS))
+
+
+def _list_hash(rows: DataFrame, group: str, key: RowKey | None) -> Column:
+    return F.xxhash64(identity.canonical_id(rows, group) if key else column(group).cast("string"))

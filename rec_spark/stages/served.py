@@ -9,7 +9,8 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, Lineage, Trained
+from rec_spark.stages.manifests import Evaluated, Ingested, Lineage, Registered, Trained
+from rec_spark.terminal import warn
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
 
 METADATA = "rec_spark"
@@ -45,12 +46,31 @@ def model_for_inference(context: Context, uri: str | None, checkpoint: str | int
     if checkpoint is not None:
         return _checkpoint(context, checkpoint)
     tracking = context.tracking
-    served = served_at(context, uri) if uri else aliased(context, tracking.alias)
+    name = tracking.alias if uri is None else str(uri)
+    served = find_model(context, name)
+    if served is None and uri is None:
+        served = _unmeasured(context)
     if served is None:
-        raise RecSparkError(
-            f"There is no model at models:/{tracking.model_name}@{tracking.alias}. Has `rec-spark register` run?"
-        )
+        raise RecSparkError(f"There is no model at models:/{tracking.model_name}@{name}. Has `rec-spark register` run?")
     return served.bundle(context), served.version
+
+
+def _unmeasured(context: Context) -> Served | None:
+    """Return the last version of a pipeline with no gate that holds no rows out, and so never gets an alias."""
+    registered, evaluated = context.last(Registered), context.last(Evaluated)
+    if context.config.mlflow.gate or registered is None or evaluated is None or evaluated.split is not None:
+        return None
+    warn(f"No version has the alias, so version {registered.version} is used, which has never been measured.")
+    return served_at(context, registered.model_uri)
+
+
+def find_model(context: Context, name: str) -> Served | None:
+    """Find a model by an MLflow URI, a version's number or an alias. The result is None for an alias not in use."""
+    if ":" in name or "/" in name:
+        return served_at(context, name)
+    if name.isdigit():
+        return served_at(context, f"models:/{context.tracking.model_name}/{name}")
+    return aliased(context, name.removeprefix("@"))
 
 
 def aliased(context: Context, alias: str) -> Served | None:
@@ -85,8 +105,8 @@ def served_at(context: Context, uri: str) -> Served:
     if not storage.exists(context.path(folder, USED)):
         with tempfile.TemporaryDirectory() as download:
             local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
-            for name, artifact in flavor["artifacts"].items():
-                storage.copy_folder(storage.join(local, artifact["path"]), context.path(folder, name))
+            folders = {name: storage.join(local, artifact["path"]) for name, artifact in flavor["artifacts"].items()}
+            storage.publish_copy(folders, context.path(folder), marker=USED)
     with storage.replacing(context.path(folder, USED)) as marker:
         marker.write(uri.encode())
     number, facts = re.fullmatch(r"models:/.+/(\d+)", uri), model.metadata[METADATA]

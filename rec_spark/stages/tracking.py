@@ -105,6 +105,17 @@ class Tracking:
                 return {}
             raise
 
+    def has_run(self, run: str) -> bool:
+        """Whether this pipeline's experiment has the run. It may be in another store, or have been deleted."""
+        try:
+            info = self.client.get_run(run).info
+        except mlflow.MlflowException as error:
+            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                return False
+            raise
+        experiment = self.client.get_experiment_by_name(self._experiment)
+        return info.lifecycle_stage == "active" and getattr(experiment, "experiment_id", None) == info.experiment_id
+
     def start_run(self, parameters: Mapping[str, Any], *, name: str | None = None, parent: str | None = None) -> str:
         self.claim_experiment()
         tags = {"mlflow.parentRunId": parent} if parent else {}

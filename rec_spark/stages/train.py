@@ -5,41 +5,35 @@ from collections.abc import Callable
 from rec_spark import storage
 from rec_spark.bundle.code import CODE, pack_code, source_files
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.root import Variant
+from rec_spark.config.root import LabelledConfig, Variant
 from rec_spark.lake import tables
 from rec_spark.lake.encoding import CATALOGUE, SPLIT
 from rec_spark.metrics import sign_of
 from rec_spark.readers.parquet import choose_reader, row_groups
 from rec_spark.readers.plan import RowGroup
-from rec_spark.records import Document
+from rec_spark.stages.attempts import Attempt, attempt_for, own_code
 from rec_spark.stages.context import Context
 from rec_spark.stages.launch import launch
 from rec_spark.stages.manifests import Fit, Ingested, Lineage, Prepared, Trained, fingerprint, new_id
 from rec_spark.stages.placement import Placement, place
-from rec_spark.terminal import say
+from rec_spark.terminal import say, warn
 from rec_spark.training.events import Events, Measurement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome, complete_checkpoints
 
-ATTEMPTS = "attempts"
 # Told of each measurement, it says whether the run should stop.
 Watcher = Callable[[Measurement], bool]
 
 
-class Attempt(Document):
-    """A run that was started, and may not have finished. Its file is named for all that decides what it learns."""
-
-    run: str
-    mlflow_run: str
-    placement: str
-    """A fingerprint of the keys that a resumed run may change."""
-
-
 def train(context: Context, *, force: bool = False) -> Trained:
     config, prepared = context.config, context.result_of(Prepared)
-    inputs = fingerprint(prepared.id, [_code(variant) for variant in config.variants().values()])
-    if last := context.unchanged(Trained, inputs, force=force):
-        return last
+    inputs = fingerprint(prepared.id, [own_code(variant) for variant in config.variants().values()])
+    last = context.last(Trained)
+    is_tracked = last is not None and context.tracking.has_run(last.best.mlflow_run)
+    if unchanged := context.unchanged(Trained, inputs, force=force or not is_tracked):
+        return unchanged
     ingested = context.result_of(Ingested)
+    if isinstance(config, LabelledConfig) and ingested.row_key is None:
+        warn("These rows were split in format 1, which kept identical rows together. `prepare --force` splits anew.")
     fits = fit_all(context, force=force)
     best = next(iter(fits.values()))
     read = {role: source.table for role, source in ingested.sources.items()} | {"encoded": prepared.table}
@@ -50,12 +44,14 @@ def train(context: Context, *, force: bool = False) -> Trained:
         features=prepared.features,
         code=storage.join(best.run, CODE) if storage.exists(context.path(best.run, CODE)) else None,
         items=None,
-        example=prepared.example,
         lineage=Lineage(
             prepared=prepared.id,
             delta_versions=read,
             started_from=prepared.parent.version if prepared.parent else None,
             newest=ingested.newest,
+            period=ingested.period,
+            row_key=ingested.row_key,
+            split=prepared.split,
         ),
     )
     items = storage.join(best.run, f"items-{new_id()}")
@@ -68,7 +64,7 @@ def fit_all(
     context: Context, *, force: bool = False, parent_run: str | None = None, watcher: Watcher | None = None
 ) -> dict[str, Fit]:
     """Each of the config's models, trained, with the best on validation first."""
-    prepared = context.result_of(Prepared, inputs=context.result_of(Ingested).id)
+    prepared = context.result_of(Prepared)
     if prepared.parent:
         folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
         context.family.check_parent(Bundle.of(folders), context.result_of(Ingested))
@@ -76,7 +72,7 @@ def fit_all(
     for name, variant in context.config.variants().items():
         choose_reader(variant.train.reader)
         placement = place(context.spark, variant.train)
-        attempt = _attempt(context, prepared, variant, placement, force=force, parent_run=parent_run)
+        attempt = attempt_for(context, prepared, variant, placement, force=force, parent_run=parent_run)
         outcome = Outcome.read_if_present(context.path(attempt.run, OUTCOME))
         if outcome is None or not outcome.weights.endswith(variant.train.export):
             outcome = _run(context, attempt, job_for(context, prepared, variant, placement), placement, watcher)
@@ -102,18 +98,16 @@ def job_for(context: Context, prepared: Prepared, variant: Variant, placement: P
     )
 
 
-def _code(variant: Variant) -> dict[str, str]:
-    return {name: path.read_text(encoding="utf-8") for name, path in source_files(variant.model["type"]).items()}
-
-
 def _run(context: Context, attempt: Attempt, job: Job, placement: Placement, watcher: Watcher | None) -> Outcome:
     run, tracking = context.path(attempt.run), context.tracking
     if source_files(job.model["type"]):
         job = job.model_copy(update={"code": storage.join(run, CODE)})
         pack_code(job.model["type"], storage.join(run, CODE))
+    context.require_lock()
     job.write(storage.join(run, JOB))
 
     def record(events: Events) -> None:
+        context.require_lock()
         tracking.log_measurements(attempt.mlflow_run, events.measurements)
         for name, text in events.texts.items():
             tracking.client.log_text(attempt.mlflow_run, text, name)
@@ -126,40 +120,3 @@ def _run(context: Context, attempt: Attempt, job: Job, placement: Placement, wat
         outcome = launch(run, placement, record=record, verbose=context.verbose)
     say(f"Exported step {outcome.best_step:,} of {outcome.steps:,} to {storage.join(run, outcome.weights)}.")
     return outcome
-
-
-def _attempt(
-    context: Context, prepared: Prepared, variant: Variant, placement: Placement, *, force: bool, parent_run: str | None
-) -> Attempt:
-    """The run to continue, or a new one. One that has finished stands only if it ran as this one would."""
-    config, settings = context.config, variant.train
-    learning = settings.model_dump(exclude=settings.PLACEMENT | {"export"})
-    learns = fingerprint(
-        prepared.id, _code(variant), variant.model, learning, context.tracking.uri, config.mlflow.experiment
-    )
-    path, placed = (
-        context.path(ATTEMPTS, f"{learns}.json"),
-        fingerprint(settings.model_dump(include=settings.PLACEMENT)),
-    )
-    attempt = None if force else Attempt.read_if_present(path)
-    there = storage.children(context.path(attempt.run)) if attempt else []
-    if attempt and STOP not in there and (attempt.placement == placed or OUTCOME not in there):
-        attempt = attempt.model_copy(update={"placement": placed})
-        attempt.write(path)
-        return attempt
-
-    parameters = config.shareable(exclude={"mlflow", "tune", "models"}) | {"model": variant.model}
-    parameters["data"] |= {
-        "delta_version": prepared.table.version,
-        "delta_table": context.path(prepared.table.location),
-        **{f"{role}_delta_version": own.table.version for role, own in context.result_of(Ingested).sources.items()},
-        **{f"{part}_rows": count for part, count in prepared.rows.items()},
-        "label_threshold": prepared.label.threshold,
-    }
-    parameters["train"] = settings.model_dump() | {"processes": placement.processes, "on_driver": placement.on_driver}
-    run = context.tracking.start_run(parameters, name=variant.model.get("name"), parent=parent_run)
-    drift = {f"drift/{name}/{key}": own for name, shares in prepared.drift.items() for key, own in shares.items()}
-    context.tracking.log_values(run, drift)
-    attempt = Attempt(run=f"runs/{new_id()}", mlflow_run=run, placement=placed)
-    attempt.write(path)
-    return attempt

@@ -46,7 +46,9 @@ def tune(context: Context, *, force: bool = False) -> Config:
         raise RecSparkError("Trials are compared on the validation split, which has no rows.")
     path = context.path("studies", f"{fingerprint(prepared.id, Trained.settings_of(config), config.tune.space)}.json")
     study = None if force else Study.read_if_present(path)
-    study = study or Study(mlflow_run=context.tracking.start_run({"tune": config.shareable()["tune"]}, name="tune"))
+    if study is None or not context.tracking.has_run(study.mlflow_run):
+        mlflow_run = context.tracking.start_run({"tune": config.shareable()["tune"]}, name="tune")
+        study = Study(mlflow_run=mlflow_run, trials=study.trials if study else ())
 
     grid = _grid(config)
     trials = len(grid) or config.tune.trials
@@ -58,9 +60,11 @@ def tune(context: Context, *, force: bool = False) -> Config:
             for draws in [own.draws for own in study.trials[len(done) :]] or grid[len(done) :][:1]:
                 search.enqueue_trial(draws)
             asked = search.ask(_distributions(config))
+            context.require_lock()
             study.model_copy(update={"trials": (*done, Trial(draws=asked.params))}).write(path)
             say(f"Trial {len(done) + 1} of {trials}: {_settings(config, asked.params)}", style="bold")
             study = study.model_copy(update={"trials": (*done, _try(context, asked, study.mlflow_run, force=force))})
+            context.require_lock()
             study.write(path)
 
         rows = [

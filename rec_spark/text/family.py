@@ -29,15 +29,28 @@ from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.family import Family, Interface
 from rec_spark.stages.inputs import given_rows
-from rec_spark.stages.manifests import Chart, Evaluation, FeatureReport, Ingested, Preparation, Prepared, Trained
-from rec_spark.stages.rows import example_of, split_rows
-from rec_spark.terminal import show_table
-from rec_spark.text.metrics import ClassMetrics
+from rec_spark.stages.manifests import (
+    Chart,
+    Evaluation,
+    FeatureReport,
+    Ingested,
+    Preparation,
+    Prepared,
+    SplitFacts,
+    Trained,
+)
+from rec_spark.stages.overlap import split_without_overlap
+from rec_spark.stages.served import Served
+from rec_spark.stages.splitting import split_rows
+from rec_spark.stages.weights import effective_rows, normalized_weight, row_weight
+from rec_spark.terminal import show_table, warn
+from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics
 from rec_spark.text.pretrained import write_spec
 from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, shared_tokenizer
 
 MAX_CLASSES = 10_000
-_CLASS = "_rec_spark_class"
+_LEAST_PROBABILITY = 1e-12
+_CLASS, _WEIGHT = "_rec_spark_class", "_rec_spark_weight"
 
 
 class TextClassifiers(Family[TextConfig]):
@@ -47,26 +60,39 @@ class TextClassifiers(Family[TextConfig]):
     PACKAGES = ("transformers", "tokenizers")
     learner = "rec_spark.text.learner:TextLearner"
 
-    def prepare(self, ingested: Ingested, *, folder: str, parent: Bundle | None) -> Preparation:
+    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
         config, names = self.config, list(self.config.features.text)
-        rows = split_rows(self.context, config, ingested)
+        rows = split_rows(self.context, config, ingested, split)
+        training = rows.part("train")
+        weight = normalized_weight(config.label, training)
+        by_class = training.groupBy(self._label(training)).agg(F.sum(weight)).limit(MAX_CLASSES + 1)
+        class_weights = dict(map(tuple, by_class.collect()))
+        classes = sorted(class_weights)
+        if sum(total > 0 for total in class_weights.values()) < 2 or len(classes) > MAX_CLASSES:
+            counted = " whose weight is above 0" if config.label.weight else ""
+            raise RecSparkError(
+                f"{config.label.column} must have from 2 to {MAX_CLASSES:,} classes in the training rows{counted}."
+            )
+        label = self._label(rows.frame)
+        unknown_label = F.when(~label.isin(classes), label)
         nulls = [F.count_if(F.coalesce(F.trim(column(name).cast("string")), F.lit("")) == "") for name in names]
         counts = (
-            rows.frame.groupBy(self._label(rows.frame), PART)
-            .agg(F.count("*"), *nulls)
-            .limit(3 * MAX_CLASSES + 1)
-            .collect()
+            rows.frame.groupBy(PART).agg(F.count("*"), F.count(unknown_label), F.min(unknown_label), *nulls).collect()
         )
-        classes, trained = sorted({row[0] for row in counts}), {row[0]: row[2] for row in counts if row[1] == "train"}
-        if len(trained) < 2 or len(classes) > MAX_CLASSES:
-            raise RecSparkError(
-                f"{config.label.column} must have from 2 to {MAX_CLASSES:,} classes in the training rows."
-            )
+        sizes = dict.fromkeys(PARTS, 0)
+        for part, count, unknown, example, *_ in counts:
+            # A split with none of the model's classes is unlabelled, and measures nothing.
+            sizes[part] = count if unknown < count else 0
+            if unknown:
+                effect = "They count as wrong." if unknown < count else f"So the {part} split is not used."
+                warn(
+                    f"{unknown:,} {part} rows have a {config.label.column} that training lacks, "
+                    f"such as {example}. {effect}"
+                )
         is_whole = all(re.fullmatch(r"0|-?[1-9]\d{0,17}", own) for own in classes)
         known = tuple(sorted(map(int, classes))) if is_whole else tuple(classes)
         write_spec(config.model, tuple(names), known, folder=folder, cache=self.context.cache)
 
-        weight = column(config.label.weight) if config.label.weight else F.lit(1)
         passed = {WEIGHT: weight.cast("float")} | encoding.placing(config.split.seed)
         results = [TOKENS, SEGMENTS, LABEL, *passed]
 
@@ -79,62 +105,68 @@ class TextClassifiers(Family[TextConfig]):
                 )
 
         schema = f"{TOKENS} binary, {SEGMENTS} binary, {LABEL} int, {WEIGHT} float, {encoding.PLACING}"
-        encoded = by_position(rows.frame, [*names, self._label(rows.frame), *passed.values()]).mapInArrow(
-            tokenize, schema
-        )
-        sizes = {part: sum(row[2] for row in counts if row[1] == part) for part in PARTS}
-        path, packed = self.context.path("tables/encoded"), config.model.max_length / 2
+        encoded = by_position(
+            rows.part(*(part for part in PARTS if sizes[part])), [*names, label, *passed.values()]
+        ).mapInArrow(tokenize, schema)
+        path, packed = self.context.table_to_write("encoded"), config.model.max_length / 2
         return Preparation(
             table=encoding.write_encoded(encoded, path, rows=ingested.most_rows, packed=packed),
             rows=sizes,
-            cutoffs=rows.cutoffs,
-            class_shares=tuple(trained.get(str(own), 0) / sizes["train"] for own in known),
+            split=rows.facts,
+            class_shares=tuple(class_weights[str(own)] / sum(class_weights.values()) for own in known),
             report=tuple(
                 FeatureReport(
-                    name=name, kind="text", null_share=sum(row[3 + place] for row in counts) / sum(sizes.values())
+                    name=name,
+                    kind="text",
+                    null_share=sum(row[4 + place] for row in counts) / sum(row[1] for row in counts),
                 )
                 for place, name in enumerate(names)
             ),
-            example=example_of(rows.frame, names),
         )
 
     def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
         """The baseline gives every row the training split's shares of the classes."""
-        classes, needs = (
-            _spec(self.context.path(prepared.features)).classes,
-            self.input_needs(next(iter(bundles.values()))),
-        )
-        if any(_spec(bundle.features).classes != classes for bundle in bundles.values()):
-            raise RecSparkError("it has other classes")
-        frame = split_rows(self.context, self.config, ingested, cutoffs=prepared.cutoffs).part(part)
+        classes = _spec(self.context.path(prepared.features)).classes
+        needs = [need for bundle in bundles.values() for need in self.input_needs(bundle)]
+        frame = split_rows(self.context, self.config, ingested, prepared.split, also=needs).part(part)
         require(frame, needs, source="the data")
-        metrics, models = (
-            ClassMetrics(len(classes)),
-            [Loader(self.PREDICTOR, own, Runtime()) for own in bundles.values()],
-        )
-        prior = np.log(np.maximum(prepared.class_shares, 1e-12))
+        metrics, weight = ClassMetrics(len(classes)), row_weight(self.config.label)
+        # A champion may have other classes, which are matched to today's by name.
+        models = [
+            (
+                Loader(self.PREDICTOR, bundle, Runtime()),
+                _numbers(pa.array(map(str, classes)), _spec(bundle.features).classes),
+            )
+            for bundle in bundles.values()
+        ]
+        prior = np.log(np.maximum(prepared.class_shares, _LEAST_PROBABILITY))
 
         def add(totals: np.ndarray, columns: Columns, _: object) -> None:
             labels = _numbers(columns[_CLASS], classes).to_numpy()
-            logs = [*(model().log_probabilities(columns) for model in models), np.tile(prior, (len(labels), 1))]
-            for own_totals, own in zip(totals, logs, strict=True):
-                metrics.add(own_totals, own, labels)
+            logs = [_for_classes(model().log_probabilities(columns), places.to_numpy()) for model, places in models]
+            for method_totals, method_logs in zip(totals, [*logs, np.tile(prior, (len(labels), 1))], strict=True):
+                metrics.add(method_totals, method_logs, labels, columns[_WEIGHT].to_numpy())
 
-        inputs = {need.name: column(need.name) for need in needs} | {_CLASS: self._label(frame)}
+        inputs = {need.name: column(need.name) for need in needs} | {_CLASS: self._label(frame), _WEIGHT: weight}
         totals = add_up(spread_out(frame), inputs, add, shape=(len(models) + 1, metrics.size))
         methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
-        actual, predicted, right = totals[0, 1:].reshape(3, -1)
         places = list(map(float, range(len(classes))))
-        lines = {
-            name: (places, (right / np.maximum(own, 1)).tolist())
-            for name, own in (("precision", predicted), ("recall", actual))
-        }
+        lines = {name: (places, values.tolist()) for name, values in metrics.by_class(totals[0]).items()}
         chart = Chart(title="By class", axes=("the class's place in sorted order", ""), lines=lines)
-        by_luck = next(iter(methods.values()))["mcc"] < 3 / prepared.rows[part] ** 0.5
+        count = effective_rows(frame, weight) if self.config.label.weight else prepared.rows[part]
+        by_luck = next(iter(methods.values())).get("mcc", 0) < 3 / max(count, 1) ** 0.5
         return Evaluation(methods=methods, charts=(chart,), could_be_luck=by_luck)
 
+    def compare(
+        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: Served
+    ) -> dict[str, dict[str, float]] | None:
+        bundles = {"model": challenger, "champion": champion.bundle(self.context)}
+        with self.context.scratch() as folder:
+            prepared = split_without_overlap(self.context, self.config, ingested, prepared, champion, folder=folder)
+            return self.measure(ingested, prepared, part, bundles).methods if prepared.rows[part] else None
+
     def show_examples(self, ingested: Ingested, prepared: Prepared, part: str, bundle: Bundle) -> None:
-        few = split_rows(self.context, self.config, ingested, cutoffs=prepared.cutoffs).part(part).limit(5)
+        few = split_rows(self.context, self.config, ingested, prepared.split).part(part).limit(5)
         shown = [self.config.features.text[0], str(self.config.label.column)]
         inputs = {name: column(name) for name in self.config.features.text}
         rows = self._classified(
@@ -198,5 +230,10 @@ def _spec(folder: str) -> TextSpec:
     return TextSpec.read(storage.join(folder, FILE_NAME))
 
 
+def _for_classes(log_probabilities: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """Return a model's columns at `places`. A class that it lacks gets next to no probability."""
+    return np.where(places == UNKNOWN_CLASS, np.log(_LEAST_PROBABILITY), log_probabilities[:, places])
+
+
 def _numbers(labels: pa.Array, classes: tuple[int, ...] | tuple[str, ...]) -> pa.Array:
-    return pc.index_in(labels, pa.array(map(str, classes)))
+    return pc.index_in(labels, pa.array(map(str, classes))).fill_null(UNKNOWN_CLASS)

@@ -34,7 +34,7 @@ class ClassMetrics:
         right = labels == predicted
         totals[0] -= np.sum(weights[known] * log_probabilities[known, labels[known]])
         counted = ((labels[known], weights[known]), (predicted, weights), (labels[right], weights[right]))
-        totals[1:] += np.concatenate([np.bincount(*pair, minlength=self.classes) for pair in counted])
+        totals[1:] += np.concatenate([np.bincount(ids, amounts, self.classes) for ids, amounts in counted])
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
         """Of two classes F1 is the second's. Of more it is the mean over those that occur, with the unknown as one."""

@@ -1,0 +1,102 @@
+"""Which training run belongs to which settings, so that an interrupted run is found again and a finished one reused."""
+
+import posixpath
+
+from rec_spark import storage
+from rec_spark.bundle.code import CODE, source_files
+from rec_spark.config.root import Variant
+from rec_spark.config.train import Train
+from rec_spark.records import Document
+from rec_spark.stages.context import Context
+from rec_spark.stages.manifests import Ingested, Prepared, fingerprint, new_id
+from rec_spark.stages.placement import Placement
+from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome
+
+ATTEMPTS = "attempts"
+
+
+class Attempt(Document):
+    """A run that was started, and may not have finished. Its file is named for all that decides what it learns."""
+
+    run: str
+    mlflow_run: str
+    placement: str
+    """A fingerprint of the keys that a resumed run may change."""
+
+
+def own_code(variant: Variant) -> dict[str, str]:
+    """Return the source files of a network that the user wrote."""
+    return {name: path.read_text(encoding="utf-8") for name, path in source_files(variant.model["type"]).items()}
+
+
+def stored_attempts(context: Context) -> dict[str, Attempt]:
+    """Return every attempt by its path."""
+    names = [name for name in storage.children(context.path(ATTEMPTS)) if name.endswith(".json")]
+    return {context.path(ATTEMPTS, name): Attempt.read(context.path(ATTEMPTS, name)) for name in names}
+
+
+def attempt_for(
+    context: Context, prepared: Prepared, variant: Variant, placement: Placement, *, force: bool, parent_run: str | None
+) -> Attempt:
+    """Return the run to continue, or a new one. One that has finished stands only if it ran as this one would."""
+    settings = variant.train
+    name = fingerprint(prepared.id, own_code(variant), variant.model, _learning_settings(settings))
+    path = context.path(ATTEMPTS, f"{name}.json")
+    placed = fingerprint(settings.model_dump(include=settings.PLACEMENT))
+    context.require_lock()
+    attempt = None if force else Attempt.read_if_present(path) or _format_1_attempt(context, prepared, variant)
+    files = storage.children(context.path(attempt.run)) if attempt else []
+    if attempt and STOP not in files and (attempt.placement == placed or OUTCOME not in files):
+        run, mlflow_run = attempt.run, attempt.mlflow_run
+    else:
+        run, mlflow_run = f"runs/{new_id()}", None
+    if mlflow_run is None or not context.tracking.has_run(mlflow_run):
+        mlflow_run = _start_mlflow_run(context, prepared, variant, placement, parent_run)
+        # A run that finished under another tracking store is recorded in this one, and not trained again.
+        if outcome := Outcome.read_if_present(context.path(run, OUTCOME)):
+            with context.tracking.running(mlflow_run):
+                metrics = {f"validation/{metric}": value for metric, value in outcome.metrics.items()}
+                context.tracking.log_values(mlflow_run, metrics, step=outcome.best_step)
+    attempt = Attempt(run=run, mlflow_run=mlflow_run, placement=placed)
+    attempt.write(path)
+    return attempt
+
+
+def _learning_settings(settings: Train) -> dict[str, object]:
+    return settings.model_dump(exclude=settings.PLACEMENT | {"export"})
+
+
+def _format_1_attempt(context: Context, prepared: Prepared, variant: Variant) -> Attempt | None:
+    """Take over an attempt whose name came from the tracking store too, and so is lost when the workspace moves."""
+    if context.result_of(Ingested).row_key:
+        return None
+    wanted = (posixpath.basename(prepared.features), variant.model, _learning_settings(variant.train.bounded()))
+    for path, attempt in stored_attempts(context).items():
+        job = Job.read_if_present(context.path(attempt.run, JOB))
+        if job is None or (posixpath.basename(job.features), job.model, _learning_settings(job.train)) != wanted:
+            continue
+        copies = {context.path(attempt.run, CODE, name): text for name, text in own_code(variant).items()}
+        if all(storage.exists(copy) and storage.read_bytes(copy).decode() == text for copy, text in copies.items()):
+            storage.remove(path)
+            return attempt
+    return None
+
+
+def _start_mlflow_run(
+    context: Context, prepared: Prepared, variant: Variant, placement: Placement, parent_run: str | None
+) -> str:
+    parameters = context.config.shareable(exclude={"mlflow", "tune", "models"}) | {"model": variant.model}
+    sources = context.result_of(Ingested).sources
+    parameters["data"] |= {
+        "delta_version": prepared.table.version,
+        "delta_table": context.path(prepared.table.location),
+        **{f"{role}_delta_version": source.table.version for role, source in sources.items()},
+        **{f"{part}_rows": count for part, count in prepared.rows.items()},
+        "label_threshold": prepared.label.threshold,
+    }
+    placed = {"processes": placement.processes, "on_driver": placement.on_driver}
+    parameters["train"] = variant.train.model_dump() | placed
+    run = context.tracking.start_run(parameters, name=variant.model.get("name"), parent=parent_run)
+    drift = {f"drift/{name}/{key}": value for name, shares in prepared.drift.items() for key, value in shares.items()}
+    context.tracking.log_values(run, drift)
+    return run
