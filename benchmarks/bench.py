@@ -9,10 +9,10 @@ from typing import Any
 
 from benchmarks.watching import CHECKOUT
 from rec_spark import Pipeline
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Prepared, Trained
 from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.terminal import say
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Prepared, Trained
 
 
 @dataclass

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison, rate
 from benchmarks.watching import CHECKOUT
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Ingested
 
 
 def prepare(bench: Bench) -> Iterator[Comparison]:

@@ -11,7 +11,7 @@ from benchmarks.comparing import Comparison, in_turn, rate
 from rec_spark.readers.plan import Position
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.train import job_for
-from rec_spark.training.recommender import Recommender
+from rec_spark.training.recommenders.scoring_learner import Recommender
 from rec_spark.training.schedule import Schedule
 
 

@@ -11,9 +11,9 @@ import torch
 from benchmarks.bench import Bench, prepared_of
 from benchmarks.comparing import Comparison, in_turn, rate, steady_rate
 from rec_spark.serving.runtime import Runtime
-from rec_spark.stages.manifests import Ingested
 from rec_spark.synthetic.criteo import criteo_rows
 from rec_spark.terminal import say
+from rec_spark.workspace.manifests import Ingested
 
 _NOTHING = """
 import mlflow

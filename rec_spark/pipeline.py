@@ -12,26 +12,26 @@ from pyspark.sql import DataFrame
 from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.config.load import load_config, parse_config
+from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import PLACE, like, to_spark
-from rec_spark.lake.output import Destination
 from rec_spark.result import Result
 from rec_spark.serving.runtime import Runtime
+from rec_spark.sources.destination import Destination
 from rec_spark.stages.clean import clean
-from rec_spark.stages.context import Context
 from rec_spark.stages.evaluate import evaluate
 from rec_spark.stages.gate import promote
 from rec_spark.stages.ingest import ingest
-from rec_spark.stages.inputs import with_version
-from rec_spark.stages.locking import exclusive
-from rec_spark.stages.manifests import Evaluated, Ingested, Prepared
 from rec_spark.stages.outputs import refuse_harmful_output
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.score import score
-from rec_spark.stages.served import model_for_inference
 from rec_spark.stages.train import train
 from rec_spark.terminal import say
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.locking import exclusive
+from rec_spark.workspace.manifests import Evaluated, Ingested, Prepared
+from rec_spark.workspace.model_copies import model_for_inference
 
 Path = str | PathLike[str]
 Rows = Any

@@ -13,10 +13,11 @@ from rec_spark import storage
 from rec_spark.config.data import Reading
 from rec_spark.config.load import describe, parse_config
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.lake.columns import FAULT, column
+from rec_spark.lake.columns import column
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.session import get_session
-from rec_spark.lake.sources import SourceReader
+from rec_spark.sources.parsing import FAULT
+from rec_spark.sources.reader import SourceReader
 
 _SAMPLE = 10_000
 _LABEL = r"label|rating|click(ed)?|is_?click(ed)?|liked?|converted|target|class|sentiment|stars|relevance"

@@ -1,11 +1,11 @@
 """Configs that tests start from."""
 
+from rec_spark.config.columns import Need
 from rec_spark.config.load import parse_config
-from rec_spark.config.needs import Need
+from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake.splits import PART
-from rec_spark.stages.context import Context
 from rec_spark.stages.ingest import ingest
-from rec_spark.stages.splitting import split_rows
+from rec_spark.workspace.context import Context
 
 
 def ratings_config(folder, source=None, *, data=None, **sections):

@@ -4,7 +4,7 @@ import os
 import signal
 
 from rec_spark.models.wide_deep import WideDeep
-from rec_spark.training import tables
+from rec_spark.training.recommenders import tables
 
 MOMENT, _, COUNT = os.environ.get("DOOM", "").partition(":")
 passed = []

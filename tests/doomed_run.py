@@ -6,7 +6,7 @@ import sys
 
 from rec_spark import Pipeline
 from rec_spark.stages import train
-from rec_spark.stages.context import Context
+from rec_spark.workspace.context import Context
 from tests.ranks import launch_here
 
 

@@ -12,8 +12,8 @@ from rec_spark.readers.batches import Batch
 from rec_spark.training.fit import fit
 from rec_spark.training.hosts import survey
 from rec_spark.training.job import JOB, Job
-from rec_spark.training.recommender import Recommender
-from rec_spark.training.retriever import Retriever
+from rec_spark.training.recommenders.retrieval_learner import Retriever
+from rec_spark.training.recommenders.scoring_learner import Recommender
 from tests.ranks import FEATURES, random_rows
 
 # Ragged lists, and another number of rows and of lists on each rank.

@@ -12,12 +12,12 @@ from pyspark.sql import functions as F
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.data import Reading
+from rec_spark.datasets.inference_inputs import open_input
 from rec_spark.lake import tables
-from rec_spark.lake.files import list_files
-from rec_spark.lake.rejects import audit
-from rec_spark.lake.sources import SourceReader
-from rec_spark.lake.staging import Cache, download
-from rec_spark.stages.inputs import open_input
+from rec_spark.sources.downloads import Cache, download
+from rec_spark.sources.files import list_files
+from rec_spark.sources.reader import SourceReader
+from rec_spark.sources.rejects import audit
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core

@@ -15,11 +15,11 @@ from utilsforecast import losses
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.forecast import Series
 from rec_spark.config.load import parse_config
+from rec_spark.datasets.opening import open_sources
 from rec_spark.forecasting.network import Forecaster
 from rec_spark.forecasting.predictor import forecast
 from rec_spark.forecasting.series import SeriesSpec, split_series
 from rec_spark.forecasting.windows import ForecastMetrics, Panel
-from rec_spark.stages.opening import open_sources
 from rec_spark.synthetic.series import generate_demand
 from tests.configs import context_of
 

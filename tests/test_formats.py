@@ -12,14 +12,14 @@ from sklearn.metrics import log_loss
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.load import parse_config
+from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake.splits import PART
 from rec_spark.records import Document, added
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Evaluated, Ingested, Prepared, Registered, Trained
 from rec_spark.stages.placement import Placement
-from rec_spark.stages.splitting import split_rows
 from rec_spark.stages.train import job_for
 from rec_spark.training.job import JOB
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Evaluated, Ingested, Prepared, Registered, Trained
 from tests.ranks import train_here
 
 FIXTURES = Path(__file__).parent / "fixtures"

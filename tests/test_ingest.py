@@ -3,10 +3,10 @@ import shutil
 import pytest
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake import tables
-from rec_spark.lake.identity import KEY_HASH, OCCURRENCE
+from rec_spark.sources.identity import KEY_HASH, OCCURRENCE
 from rec_spark.stages.ingest import ingest
-from rec_spark.stages.splitting import split_rows
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core

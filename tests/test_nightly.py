@@ -11,12 +11,12 @@ import pytest
 from sklearn.metrics import log_loss
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.datasets.splitting import split_rows
 from rec_spark.features.encoder import Encoder
-from rec_spark.stages import locking
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, Prepared
-from rec_spark.stages.splitting import split_rows
 from rec_spark.synthetic.ratings import generate_ratings
+from rec_spark.workspace import locking
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Ingested, Prepared
 from tests.ranks import launch_here
 
 DAY, NEW_YEAR = 86_400, 1_704_067_200

@@ -9,10 +9,10 @@ import pytest
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
-from rec_spark.config.needs import Need
+from rec_spark.config.columns import Need
+from rec_spark.datasets.inference_inputs import open_input
 from rec_spark.lake import tables
-from rec_spark.lake.output import Destination
-from rec_spark.stages.inputs import open_input
+from rec_spark.sources.destination import Destination
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core

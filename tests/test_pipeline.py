@@ -11,11 +11,11 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, Prepared, Trained
-from rec_spark.stages.splitting import split_rows
+from rec_spark.datasets.splitting import split_rows
 from rec_spark.synthetic.criteo import CARDINALITIES, criteo_rows, write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Ingested, Prepared, Trained
 from tests.configs import ratings_config
 
 pytestmark = pytest.mark.core

@@ -13,12 +13,13 @@ from rec_spark import RecSparkError
 from rec_spark.config.features import Features
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
-from rec_spark.lake import encoding, fitting
+from rec_spark.lake import encoded_table
 from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import deal_in_order
+from rec_spark.recommenders import fitting
 from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.placement import Placement
@@ -103,7 +104,7 @@ def test_a_separate_validation_source_takes_no_rows_from_the_main_one_and_may_ty
 
 
 def test_lists_are_stored_whole_in_bounded_files_and_one_too_long_is_refused(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "_MOST_ROWS_PER_FILE", 100)
+    monkeypatch.setattr(encoded_table, "_MOST_ROWS_PER_FILE", 100)
     # User u has 2u + 1 rows, and each of them has u as its weight and its rating's number of tags.
     frame = spark.range(900).selectExpr(
         "int(sqrt(id)) as userId", "id % 3 as rating", "repeat('t|', id % 3 + 1) as tags"
@@ -230,7 +231,7 @@ def test_spark_and_the_served_model_encode_alike_and_no_index_leaves_its_table(s
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumns({PART: F.lit("train"), ROW_HASH: F.lit(0)})
     request = pd.DataFrame([{name: [row[name] for row in rows] for name in features.columns}])
 
-    on_spark = encoding.encode(
+    on_spark = encoded_table.encode(
         frame, features, folder=folder, targets={"label": F.lit(1)}, list_key=None, seed=0
     ).toArrow()
     served = encoder.encode(request_columns(request, features.columns, lists=features.list_columns))

@@ -18,7 +18,7 @@ from rec_spark.config.features import History
 from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.models.losses import sampled_softmax
 from rec_spark.recommenders.history import profiles, with_history
-from rec_spark.recommenders.retrieval import _fewest_probes
+from rec_spark.recommenders.top_k import _fewest_probes
 from rec_spark.recommenders.top_metrics import USER_WEIGHT, WANTED, top_metrics
 from rec_spark.serving.approximate import weights_in, write_index
 from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, write_part

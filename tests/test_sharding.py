@@ -16,7 +16,7 @@ from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Table
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import JOB, Job, Outcome
-from rec_spark.training.sharding import lay_out
+from rec_spark.training.recommenders.sharding import lay_out
 from tests.plain import (
     PlainModel,
     cross_entropy_sum,

@@ -16,7 +16,7 @@ from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup, deal_in_order, deal_whole_batches
 from rec_spark.training.hosts import survey
 from rec_spark.training.learner import Seed
-from rec_spark.training.retriever import Retriever
+from rec_spark.training.recommenders.retrieval_learner import Retriever
 from tests.plain import PlainModel, softmax_validation_loss
 from tests.ranks import (
     FEATURES,

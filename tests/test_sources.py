@@ -13,9 +13,9 @@ import pytest
 from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
-from rec_spark.config.needs import Need
-from rec_spark.lake.columns import Spelling, parsed
-from rec_spark.stages.opening import open_sources
+from rec_spark.config.columns import Need
+from rec_spark.datasets.opening import open_sources
+from rec_spark.sources.parsing import Spelling, parsed
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core

@@ -15,7 +15,7 @@ from rec_spark.bundle.tensors import write_tensors
 from rec_spark.config.features import Features
 from rec_spark.config.model import ModelOptions, parse_options
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, NumericFeature
-from rec_spark.recommenders.architecture import differences
+from rec_spark.recommenders.warm_start import differences
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.training.job import JOB

@@ -14,7 +14,7 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
 from rec_spark.training.loop import Loop
-from rec_spark.training.tables import ShardedTables
+from rec_spark.training.recommenders.tables import ShardedTables
 from tests.plain import PlainModel
 from tests.ranks import FEATURES, make_job, measurements, random_rows, train_here, weighted_rows, whole_weights
 

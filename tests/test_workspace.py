@@ -11,8 +11,8 @@ import pandas as pd
 import pytest
 
 from rec_spark import Pipeline, RecSparkError
-from rec_spark.stages import locking
-from rec_spark.stages.served import served_at
+from rec_spark.workspace import locking
+from rec_spark.workspace.model_copies import served_at
 from tests.configs import context_of, ratings_config
 from tests.ranks import launch_here
 

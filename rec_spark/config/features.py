@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import Field, PositiveInt, model_validator
 
-from rec_spark.config.needs import is_glob
+from rec_spark.config.columns import is_glob
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing
 

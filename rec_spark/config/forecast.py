@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from rec_spark.config.needs import Need
+from rec_spark.config.columns import Need
 from rec_spark.config.root import Config, Variant
 from rec_spark.config.section import Section, as_list
 from rec_spark.config.train import DenseTrain

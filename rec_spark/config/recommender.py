@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, model_validator
 
+from rec_spark.config.columns import Kind, Need, is_glob
 from rec_spark.config.features import Features
 from rec_spark.config.model import ModelOptions, TwoTowerOptions, parse_options
-from rec_spark.config.needs import Kind, Need, is_glob
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion

@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import field_validator, model_validator
 
 from rec_spark import storage
+from rec_spark.config.columns import NUMBER_KINDS, Kind, Need, names_of
 from rec_spark.config.data import Data, Label, Split
-from rec_spark.config.needs import NUMBER_KINDS, Kind, Need, names_of
 from rec_spark.config.section import Section
 from rec_spark.config.tracking import Mlflow
 from rec_spark.config.train import Train

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rec_spark.config.needs import Need
+from rec_spark.config.columns import Need
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section, as_list
 from rec_spark.config.train import DenseTrain

@@ -12,24 +12,28 @@ from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
+from rec_spark.config.columns import Need
 from rec_spark.config.forecast import ForecastConfig, Series
-from rec_spark.config.needs import Need
+from rec_spark.datasets.inference_inputs import given_rows, open_input, production_rows
+from rec_spark.datasets.ingested import Stored
+from rec_spark.datasets.overlap import rows_as_ingested_for
 from rec_spark.errors import RecSparkError
+from rec_spark.family import Family, Interface
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import hash_keys
-from rec_spark.forecasting.frames import STEPS_LEFT, lengthened, map_series, series_inputs, series_key, with_steps_left
+from rec_spark.forecasting.frames import STEPS_LEFT, map_series, series_inputs, series_key, with_steps_left
 from rec_spark.forecasting.series import FILE_NAME, VALUES, OneSeries, SeriesSpec, split_series, steps_from
 from rec_spark.forecasting.windows import ForecastMetrics, Panel
-from rec_spark.lake import encoding
-from rec_spark.lake.columns import as_text, column, require
+from rec_spark.lake import encoded_table
+from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.inference import Loader, add_up
-from rec_spark.lake.sources import Source
 from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
-from rec_spark.stages.family import Family, Interface
-from rec_spark.stages.inputs import given_rows, open_input, production_rows
-from rec_spark.stages.manifests import (
+from rec_spark.sources.parsing import require
+from rec_spark.sources.reader import Source
+from rec_spark.sources.wide import lengthened
+from rec_spark.workspace.manifests import (
     Chart,
     Evaluation,
     FeatureReport,
@@ -39,9 +43,7 @@ from rec_spark.stages.manifests import (
     SplitFacts,
     Trained,
 )
-from rec_spark.stages.overlap import rows_as_ingested_for
-from rec_spark.stages.rows import Stored
-from rec_spark.stages.served import Served
+from rec_spark.workspace.model_copies import Served
 
 MAX_STEPS = 10_000_000
 _PLOTTED = 6
@@ -67,8 +69,8 @@ class Forecasters(Family[ForecastConfig]):
         spec.write(storage.join(folder, FILE_NAME))
         encoded = map_series(rows, series, partial(_encode, spec), ["binary", "string", "long", "long"])
         packed = ingested.rows / count * len(spec.channels)
-        table = encoding.write_encoded(
-            encoded.toDF(VALUES, encoding.SPLIT, "order", "key"),
+        table = encoded_table.write_encoded(
+            encoded.toDF(VALUES, encoded_table.SPLIT, "order", "key"),
             self.context.table_to_write("encoded"),
             rows=2 * count,
             packed=packed,

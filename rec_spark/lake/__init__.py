@@ -1,1 +1,1 @@
-"""Everything that runs on Spark: sessions, sources, Delta tables, splits, fitting and batch inference."""
+"""Spark and Delta: sessions, tables, joins, splits, the encoded table and batch inference."""

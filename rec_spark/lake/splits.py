@@ -9,8 +9,8 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.data import Split, seconds
 from rec_spark.errors import RecSparkError
+from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
-from rec_spark.lake.periods import tomorrow
 from rec_spark.terminal import warn
 
 PART = "_rec_spark_part"

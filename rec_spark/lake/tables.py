@@ -185,3 +185,8 @@ def _needs_column_mapping(data_type: DataType) -> bool:
 
 def _identifier(location: str, in_catalog: bool) -> str:
     return table_name(location) if in_catalog else f"delta.{quoted(location)}"
+
+
+def escaped(path: str) -> str:
+    """Spark takes every path that it reads for a glob."""
+    return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)

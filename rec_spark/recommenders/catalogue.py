@@ -13,7 +13,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import by_position
 from rec_spark.lake.columns import column
-from rec_spark.lake.encoding import CATALOGUE
+from rec_spark.lake.encoded_table import CATALOGUE
 from rec_spark.lake.joins import Side
 from rec_spark.lake.splits import PART, ROW_HASH
 from rec_spark.recommenders.history import latest

@@ -10,34 +10,35 @@ from pyspark.sql.types import DoubleType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
+from rec_spark.config.columns import Need, names_of
 from rec_spark.config.features import History
-from rec_spark.config.needs import Need, names_of
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.inference_inputs import given_rows
+from rec_spark.datasets.ingested import Stored
+from rec_spark.datasets.overlap import split_without_overlap
+from rec_spark.datasets.splitting import Rows, split_rows
+from rec_spark.datasets.weights import effective_rows, row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import as_text, column, require
+from rec_spark.family import Family, Interface
+from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import Loader, with_predictions
 from rec_spark.lake.joins import Side
-from rec_spark.lake.sources import Source
-from rec_spark.recommenders.architecture import differences
 from rec_spark.recommenders.catalogue import write_items
 from rec_spark.recommenders.history import profiles, with_history
 from rec_spark.recommenders.labels import label_column
-from rec_spark.recommenders.plan import plan
 from rec_spark.recommenders.preparation import prepare
 from rec_spark.recommenders.recommend import Retrieval, features_of, needs_of, side_columns
-from rec_spark.recommenders.retrieval import RECOMMENDER
 from rec_spark.recommenders.row_metrics import measure_rows
+from rec_spark.recommenders.sharding_report import plan
+from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.recommenders.top_metrics import measure_top
+from rec_spark.recommenders.warm_start import differences
 from rec_spark.serving.runtime import SEEN, Runtime
-from rec_spark.stages.family import Family, Interface
-from rec_spark.stages.inputs import given_rows
-from rec_spark.stages.manifests import Evaluation, Ingested, Preparation, Prepared, SplitFacts, Trained
-from rec_spark.stages.overlap import split_without_overlap
-from rec_spark.stages.rows import Stored
-from rec_spark.stages.served import Served
-from rec_spark.stages.splitting import Rows, split_rows
-from rec_spark.stages.weights import effective_rows, row_weight
+from rec_spark.sources.parsing import require
+from rec_spark.sources.reader import Source
 from rec_spark.terminal import show_table
+from rec_spark.workspace.manifests import Evaluation, Ingested, Preparation, Prepared, SplitFacts, Trained
+from rec_spark.workspace.model_copies import Served
 
 
 class Recommenders(Family[RecommenderConfig]):
@@ -47,7 +48,9 @@ class Recommenders(Family[RecommenderConfig]):
 
     @property
     def learner(self) -> str:
-        return "rec_spark.training." + ("retriever:Retriever" if self.config.is_implicit else "recommender:Recommender")
+        return "rec_spark.training.recommenders." + (
+            "retrieval_learner:Retriever" if self.config.is_implicit else "scoring_learner:Recommender"
+        )
 
     def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
         rows, earlier = split_rows(self.context, self.config, ingested, split), parent.features if parent else None

@@ -7,12 +7,12 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.splitting import Rows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.moments import Moments
 from rec_spark.lake.columns import column
 from rec_spark.lake.splits import PART
 from rec_spark.recommenders.catalogue import SHARE
-from rec_spark.stages.splitting import Rows
 from rec_spark.terminal import warn
 
 # The gain of NDCG is 2**label - 1.

@@ -6,13 +6,16 @@ from pyspark.sql import functions as F
 from rec_spark.config.data import PARTS
 from rec_spark.config.model import TwoTowerOptions
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.splitting import Rows
+from rec_spark.datasets.weights import normalized_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import FIRST_INDEX
-from rec_spark.lake import encoding, tables
-from rec_spark.lake.fitting import fit_features
+from rec_spark.lake import encoded_table, tables
 from rec_spark.recommenders.catalogue import SHARE, catalogue_of, with_item_shares
+from rec_spark.recommenders.encoding import encode, split_totals
+from rec_spark.recommenders.fitting import fit_features
 from rec_spark.recommenders.history import with_history
 from rec_spark.recommenders.labels import (
     label_column,
@@ -21,12 +24,10 @@ from rec_spark.recommenders.labels import (
     threshold_of,
     weighted_label_mean,
 )
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import FeatureReport, Preparation
-from rec_spark.stages.splitting import Rows
-from rec_spark.stages.weights import normalized_weight
 from rec_spark.terminal import say
 from rec_spark.training.job import LabelFacts
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import FeatureReport, Preparation
 
 _ONE = "_rec_spark_one"
 
@@ -70,16 +71,14 @@ def prepare(
     targets = {layout.LABEL: label}
     if config.label.weight:
         targets[layout.WEIGHT] = weight
-    encoded = encoding.encode(
-        frame, features, folder=folder, targets=targets, list_key=rows.list_key, seed=config.split.seed
-    )
+    encoded = encode(frame, features, folder=folder, targets=targets, list_key=rows.list_key, seed=config.split.seed)
     # A history is the one bag whose size is known.
-    bag_size = max(declared.history.length if declared.history else 0, encoding.USUAL_BAG_SIZE)
-    table = encoding.write_encoded(
+    bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
+    table = encoded_table.write_encoded(
         encoded, context.table_to_write("encoded"), rows=count, list_length=list_length, packed=bag_size
     )
     ids = [layout.ids_column(position) for position in range(len(features.ids))]
-    sums = encoding.sums(table.read(context.spark), unknown_in=ids)
+    sums = split_totals(table.read(context.spark), unknown_in=ids)
 
     graded = threshold is None and bool(config.label.group)
     facts = LabelFacts(

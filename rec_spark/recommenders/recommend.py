@@ -11,22 +11,23 @@ from pyspark.sql.types import ArrayType, FloatType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.needs import Need, names_of
+from rec_spark.config.columns import Need, names_of
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.inference_inputs import given_rows, open_input, production_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
-from rec_spark.lake.columns import column, require
+from rec_spark.lake.columns import column
 from rec_spark.lake.inference import Loader, with_predictions
 from rec_spark.lake.joins import Side
 from rec_spark.recommenders.catalogue import SHARE, write_items
 from rec_spark.recommenders.history import profiles
-from rec_spark.recommenders.retrieval import RECOMMENDER, faiss_index, read_catalogue, searched
+from rec_spark.recommenders.top_k import RECOMMENDER, faiss_index, read_catalogue, searched
 from rec_spark.serving.items import Part
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
-from rec_spark.stages.context import Context
-from rec_spark.stages.inputs import given_rows, open_input, production_rows
-from rec_spark.stages.manifests import Prepared, new_id
+from rec_spark.sources.parsing import require
 from rec_spark.terminal import say
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Prepared, new_id
 
 
 def features_of(bundle: Bundle) -> FittedFeatures:

@@ -13,10 +13,10 @@ from rec_spark.lake.columns import column
 from rec_spark.lake.inference import Loader, add_up
 from rec_spark.lake.splits import ROW_HASH, uniform
 from rec_spark.metrics.binary import BinaryMetrics
-from rec_spark.recommenders.retrieval import RECOMMENDER
+from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.serving.runtime import Runtime
-from rec_spark.stages.manifests import Chart, Evaluation
 from rec_spark.training.job import LabelFacts
+from rec_spark.workspace.manifests import Chart, Evaluation
 
 _LABEL, _WEIGHT, _BASELINE = "_rec_spark_label", "_rec_spark_weight", "_rec_spark_baseline"
 

@@ -11,26 +11,26 @@ from pyspark.sql import functions as F
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.splitting import Rows
+from rec_spark.datasets.weights import effective_rows, normalized_weight, row_weight
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import HASH_BITS
 from rec_spark.lake.arrow import task_count
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.files import escaped
-from rec_spark.lake.fitting import with_rank_by_count
 from rec_spark.lake.inference import Loader
 from rec_spark.lake.joins import Side
 from rec_spark.lake.session import checkpoints_in
 from rec_spark.lake.splits import PART
+from rec_spark.lake.tables import escaped
 from rec_spark.recommenders.catalogue import SHARE, write_items
+from rec_spark.recommenders.fitting import with_rank_by_count
 from rec_spark.recommenders.history import profiles
 from rec_spark.recommenders.recommend import side_columns
-from rec_spark.recommenders.retrieval import RECOMMENDER, read_catalogue, searched
+from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue, searched
 from rec_spark.serving.items import Found
 from rec_spark.serving.runtime import SEEN, Runtime
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Evaluation
-from rec_spark.stages.splitting import Rows
-from rec_spark.stages.weights import effective_rows, normalized_weight, row_weight
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Evaluation
 
 WANTED, USER_WEIGHT, _FACTORS = "_rec_spark_wanted", "_rec_spark_user_weight", "_rec_spark_factors"
 

@@ -7,10 +7,10 @@ from rec_spark.bundle.code import CODE, source_files
 from rec_spark.config.root import Variant
 from rec_spark.config.train import Train
 from rec_spark.records import Document
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, Prepared, fingerprint, new_id
 from rec_spark.stages.placement import Placement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Ingested, Prepared, fingerprint, new_id
 
 ATTEMPTS = "attempts"
 

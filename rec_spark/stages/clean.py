@@ -7,12 +7,12 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.stages.attempts import stored_attempts
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, Prepared, Trained
 from rec_spark.stages.prepare import SPLITS
-from rec_spark.stages.served import aliased
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Ingested, Prepared, Trained
+from rec_spark.workspace.model_copies import aliased
 
 # Inference takes no lock, so what it has used this recently may still be in use.
 _IN_USE = timedelta(days=1)

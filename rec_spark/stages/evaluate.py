@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from rec_spark.metrics import sign_of
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Evaluated, Evaluation, Ingested, Prepared, Trained
 from rec_spark.stages.report import log_report, metric_table
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.job import checkpoint_folder
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Evaluated, Evaluation, Ingested, Prepared, Trained
 
 
 def evaluate(context: Context, *, force: bool = False) -> Evaluated:

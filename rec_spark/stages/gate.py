@@ -1,12 +1,12 @@
 """Whether a new version gets the alias, and moving it by hand."""
 
+from rec_spark.datasets.overlap import UnknownTrainingRows
 from rec_spark.errors import RecSparkError
-from rec_spark.stages.context import Context
 from rec_spark.stages.evaluate import lead
-from rec_spark.stages.manifests import Evaluated, Ingested, Prepared, Trained
-from rec_spark.stages.overlap import UnknownTrainingRows
-from rec_spark.stages.served import Served, aliased, is_backfill
 from rec_spark.terminal import say
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Evaluated, Ingested, Prepared, Trained
+from rec_spark.workspace.model_copies import Served, aliased, is_backfill
 
 
 def judge(context: Context, trained: Trained, evaluated: Evaluated, version: str) -> tuple[bool, str]:

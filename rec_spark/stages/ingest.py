@@ -8,20 +8,22 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.data import PARTS
 from rec_spark.config.root import LabelledConfig
+from rec_spark.datasets.ingested import Stored, sampled
+from rec_spark.datasets.new_files import Arrivals
+from rec_spark.datasets.opening import Opened, as_sides, open_sources
+from rec_spark.datasets.row_keys import settle_row_key
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
-from rec_spark.lake.columns import Spelling, column
-from rec_spark.lake.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
-from rec_spark.lake.periods import Period, Timeline, tomorrow
-from rec_spark.lake.rejects import rejected_rows
+from rec_spark.lake.clock import tomorrow
+from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted
-from rec_spark.stages.arrivals import Arrivals
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Ingested, IngestedSource, fingerprint, new_id
-from rec_spark.stages.opening import Opened, as_sides, open_sources
-from rec_spark.stages.row_keys import settle_row_key
-from rec_spark.stages.rows import Stored, sampled
+from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
+from rec_spark.sources.parsing import Spelling
+from rec_spark.sources.periods import Period, Timeline
+from rec_spark.sources.rejects import rejected_rows
 from rec_spark.terminal import say, warn
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Ingested, IngestedSource, fingerprint, new_id
 
 _REJECTS = "tables/rejects"
 # The years 1982 to 2064, as a spreadsheet numbers their days.

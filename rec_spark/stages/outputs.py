@@ -7,17 +7,17 @@ from pyspark.sql import DataFrame
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.files import looks_like_table
-from rec_spark.lake.output import Destination
-from rec_spark.lake.overlap import (
+from rec_spark.sources.destination import Destination
+from rec_spark.sources.downloads import is_download
+from rec_spark.sources.files import looks_like_table
+from rec_spark.sources.footprints import (
     Footprint,
     footprint_of_file,
     footprint_of_files,
     footprint_of_frame,
     footprint_of_table,
 )
-from rec_spark.lake.staging import is_download
-from rec_spark.stages.context import Context
+from rec_spark.workspace.context import Context
 
 _WORKSPACE_ENTRIES = ("mlflow.db", "_artifacts", "_downloads")
 _PIPELINE_ENTRIES = (

@@ -2,12 +2,12 @@
 
 from rec_spark import storage
 from rec_spark.config.root import LabelledConfig
-from rec_spark.stages.context import Context
+from rec_spark.datasets.overlap import UnknownTrainingRows, write_overlap
 from rec_spark.stages.ingest import with_row_key
-from rec_spark.stages.manifests import FeatureReport, Ingested, Parent, Prepared, SplitFacts, new_id
-from rec_spark.stages.overlap import UnknownTrainingRows, write_overlap
-from rec_spark.stages.served import Served, find_model, is_backfill
 from rec_spark.terminal import say, show_table, warn
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import FeatureReport, Ingested, Parent, Prepared, SplitFacts, new_id
+from rec_spark.workspace.model_copies import Served, find_model, is_backfill
 
 SPLITS = "splits"
 

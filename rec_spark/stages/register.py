@@ -16,15 +16,15 @@ from packaging.version import Version
 
 import rec_spark
 from rec_spark import storage
+from rec_spark.family import Interface
 from rec_spark.serving.pyfunc import PREDICTORS
 from rec_spark.serving.runtime import Runtime
-from rec_spark.stages.context import Context
 from rec_spark.stages.evaluate import evaluate
-from rec_spark.stages.family import Interface
 from rec_spark.stages.gate import judge, promote
-from rec_spark.stages.manifests import Evaluated, Registered, Trained
-from rec_spark.stages.served import METADATA
 from rec_spark.terminal import say
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Evaluated, Registered, Trained
+from rec_spark.workspace.model_copies import METADATA
 
 _PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
 _TRAINED_TAG = "rec_spark_trained"

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from rec_spark import storage
 from rec_spark.errors import redacted
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Chart, Evaluated, Evaluation, Prepared, Trained
 from rec_spark.stages.prepare import feature_table
 from rec_spark.terminal import html_table
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Chart, Evaluated, Evaluation, Prepared, Trained
 
 REPORT = "report.html"
 _STYLE = """

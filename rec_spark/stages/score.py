@@ -7,14 +7,14 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.needs import Need
+from rec_spark.config.columns import Need
+from rec_spark.datasets.inference_inputs import VERSION, open_input, with_version
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, require
-from rec_spark.lake.sniffing import fold
-from rec_spark.lake.sources import Source
+from rec_spark.lake.columns import column, fold
 from rec_spark.serving.runtime import Runtime, check_top
-from rec_spark.stages.context import Context
-from rec_spark.stages.inputs import VERSION, open_input, with_version
+from rec_spark.sources.parsing import require
+from rec_spark.sources.reader import Source
+from rec_spark.workspace.context import Context
 
 RANK = "rank"
 

@@ -7,18 +7,18 @@ from rec_spark.bundle.code import CODE, pack_code, source_files
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.root import LabelledConfig, Variant
 from rec_spark.lake import tables
-from rec_spark.lake.encoding import CATALOGUE, SPLIT
+from rec_spark.lake.encoded_table import CATALOGUE, SPLIT
 from rec_spark.metrics import sign_of
 from rec_spark.readers.parquet import choose_reader, row_groups
 from rec_spark.readers.plan import RowGroup
 from rec_spark.stages.attempts import Attempt, attempt_for, own_code
-from rec_spark.stages.context import Context
 from rec_spark.stages.launch import launch
-from rec_spark.stages.manifests import Fit, Ingested, Lineage, Prepared, Trained, fingerprint, new_id
 from rec_spark.stages.placement import Placement, place
 from rec_spark.terminal import say, warn
 from rec_spark.training.events import Events, Measurement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome, complete_checkpoints
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Fit, Ingested, Lineage, Prepared, Trained, fingerprint, new_id
 
 # Told of each measurement, it says whether the run should stop.
 Watcher = Callable[[Measurement], bool]

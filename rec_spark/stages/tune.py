@@ -15,11 +15,11 @@ from rec_spark.config.tune import Range
 from rec_spark.errors import RecSparkError
 from rec_spark.metrics import sign_of
 from rec_spark.records import Document, Record
-from rec_spark.stages.context import Context
-from rec_spark.stages.manifests import Prepared, Trained, fingerprint
 from rec_spark.stages.train import fit_all
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.events import Measurement
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import Prepared, Trained, fingerprint
 
 BEST = "best.yaml"
 

@@ -12,24 +12,32 @@ from pyspark.sql.types import DoubleType, LongType, StringType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.columns import Need
 from rec_spark.config.data import PARTS
-from rec_spark.config.needs import Need
 from rec_spark.config.text import TextConfig
+from rec_spark.datasets.inference_inputs import given_rows
+from rec_spark.datasets.overlap import split_without_overlap
+from rec_spark.datasets.splitting import split_rows
+from rec_spark.datasets.weights import effective_rows, normalized_weight, row_weight
 from rec_spark.errors import RecSparkError
+from rec_spark.family import Family, Interface
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.features.layout import LABEL, WEIGHT
-from rec_spark.lake import encoding
+from rec_spark.lake import encoded_table
 from rec_spark.lake.arrow import by_position, spread_out
-from rec_spark.lake.columns import as_text, column, require
+from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import Loader, add_up, with_predictions
-from rec_spark.lake.sources import Source
 from rec_spark.lake.splits import PART
 from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
-from rec_spark.stages.family import Family, Interface
-from rec_spark.stages.inputs import given_rows
-from rec_spark.stages.manifests import (
+from rec_spark.sources.parsing import require
+from rec_spark.sources.reader import Source
+from rec_spark.terminal import show_table, warn
+from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics
+from rec_spark.text.pretrained import write_spec
+from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, shared_tokenizer
+from rec_spark.workspace.manifests import (
     Chart,
     Evaluation,
     FeatureReport,
@@ -39,14 +47,7 @@ from rec_spark.stages.manifests import (
     SplitFacts,
     Trained,
 )
-from rec_spark.stages.overlap import split_without_overlap
-from rec_spark.stages.served import Served
-from rec_spark.stages.splitting import split_rows
-from rec_spark.stages.weights import effective_rows, normalized_weight, row_weight
-from rec_spark.terminal import show_table, warn
-from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics
-from rec_spark.text.pretrained import write_spec
-from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, shared_tokenizer
+from rec_spark.workspace.model_copies import Served
 
 MAX_CLASSES = 10_000
 _LEAST_PROBABILITY = 1e-12
@@ -93,7 +94,7 @@ class TextClassifiers(Family[TextConfig]):
         known = tuple(sorted(map(int, classes))) if is_whole else tuple(classes)
         write_spec(config.model, tuple(names), known, folder=folder, cache=self.context.cache)
 
-        passed = {WEIGHT: weight.cast("float")} | encoding.placing(config.split.seed)
+        passed = {WEIGHT: weight.cast("float")} | encoded_table.placing(config.split.seed)
         results = [TOKENS, SEGMENTS, LABEL, *passed]
 
         def tokenize(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -104,13 +105,13 @@ class TextClassifiers(Family[TextConfig]):
                     [pack(tokens, lengths), pack(segments, lengths), _numbers(label, known), *rest], results
                 )
 
-        schema = f"{TOKENS} binary, {SEGMENTS} binary, {LABEL} int, {WEIGHT} float, {encoding.PLACING}"
+        schema = f"{TOKENS} binary, {SEGMENTS} binary, {LABEL} int, {WEIGHT} float, {encoded_table.PLACING}"
         encoded = by_position(
             rows.part(*(part for part in PARTS if sizes[part])), [*names, label, *passed.values()]
         ).mapInArrow(tokenize, schema)
         path, packed = self.context.table_to_write("encoded"), config.model.max_length / 2
         return Preparation(
-            table=encoding.write_encoded(encoded, path, rows=ingested.most_rows, packed=packed),
+            table=encoded_table.write_encoded(encoded, path, rows=ingested.most_rows, packed=packed),
             rows=sizes,
             split=rows.facts,
             class_shares=tuple(class_weights[str(own)] / sum(class_weights.values()) for own in known),

@@ -1,0 +1,80 @@
+"""Applying the fitted features on Spark, and adding up what the encoded table holds."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.features import layout
+from rec_spark.features.encoder import columns_of, shared_encoder
+from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.vocabulary import UNKNOWN_INDEX
+from rec_spark.lake.arrow import TOTALS, by_position, large_batches, summed, totals_batch
+from rec_spark.lake.encoded_table import PLACING, SPLIT, placing
+from rec_spark.readers.packing import pack, unpack
+
+_SQL_TYPES = {"int32": "int", "float32": "float"}
+
+
+def encode(
+    rows: DataFrame,
+    features: FittedFeatures,
+    *,
+    folder: str,
+    targets: Mapping[str, Column],
+    list_key: Column | None,
+    seed: int,
+) -> DataFrame:
+    """`rows` as the encoded columns, their `targets` and their `placing`."""
+    bags = layout.bag_columns(features)
+    types = layout.column_types(features, weighted=layout.WEIGHT in targets)
+    own = [
+        f"{name} {'binary' if name in bags else _SQL_TYPES[kind]}"
+        for name, kind in types.items()
+        if name not in targets
+    ]
+    passed = {name: value.cast("float") for name, value in targets.items()} | placing(seed, list_key)
+    schema = ", ".join([*own, *(f"{name} float" for name in targets), PLACING])
+    apply = partial(_encode, folder, [name for name in types if name not in targets], list(passed))
+    return by_position(rows, [*features.columns, *passed.values()]).mapInArrow(apply, schema)
+
+
+def split_totals(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, np.ndarray]:
+    """For each split: its rows, the sum of its labels, then each of `unknown_in`'s ids and its unknown ids."""
+    parts = {"train": 0, "validation": 1, "test": 2}
+    width = 2 + 2 * len(unknown_in)
+
+    def add_up(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        totals = np.zeros((len(parts), width))
+        for batch in batches:
+            for part in batch[SPLIT].unique().to_pylist():
+                own = batch.filter(pc.equal(batch[SPLIT], part))
+                labels = unpack(own[layout.LABEL], "float32")
+                totals[parts[part], :2] += len(labels), labels.sum(dtype=np.float64)
+                for place, name in enumerate(batch.schema.names[2:], 1):
+                    ids = unpack(own[name], "int32")
+                    totals[parts[part], 2 * place : 2 * place + 2] += len(ids), np.sum(ids == UNKNOWN_INDEX)
+        yield totals_batch(totals.ravel())
+
+    # Only the validation split's ids are read.
+    validation = encoded.where(F.col(SPLIT) == "validation").select(SPLIT, layout.LABEL, *unknown_in)
+    others = encoded.where(F.col(SPLIT).isin("train", "test")).select(SPLIT, layout.LABEL)
+    both = validation.mapInArrow(add_up, TOTALS).unionByName(others.mapInArrow(add_up, TOTALS))
+    return dict(zip(parts, summed(both, len(parts) * width).reshape(-1, width), strict=True))
+
+
+def _encode(
+    folder: str, names: list[str], passed: list[str], batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    encoder = shared_encoder(folder)
+    bags = layout.bag_columns(encoder.features)
+    for batch in large_batches(batches):
+        encoded = encoder.encode(columns_of(batch, encoder.features.columns))
+        arrays = [
+            pack(encoded[name], encoded[bags[name]]) if name in bags else pa.array(encoded[name]) for name in names
+        ]
+        yield pa.record_batch([*arrays, *batch.columns[-len(passed) :]], [*names, *passed])

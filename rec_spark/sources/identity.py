@@ -1,0 +1,128 @@
+"""A row's identity: the hash of its key columns, and its number among the rows with the same key."""
+
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import functions as F
+from pyspark.sql import types as T
+
+from rec_spark.lake.columns import as_text, column, fold, opaque
+from rec_spark.records import Record
+from rec_spark.sources.parsing import Spelling, as_number
+from rec_spark.sources.times import parse_time
+
+KEY_HASH = "_rec_spark_key"
+OCCURRENCE = "_rec_spark_occurrence"
+POSITION = "_rec_spark_position"
+"""Orders the blocks of a source's files in a way that stays the same when rows are appended."""
+
+_ROWS_TO_CHOOSE_KEY = 100_000
+
+
+class KeyColumn(Record):
+    name: str
+    kind: Literal["id", "number", "time"]
+    """How the values are compared, whatever their type in the source."""
+
+
+class RowKey(Record):
+    """The columns that identify a row. The first ingest settles them, and later edits of the config leave them."""
+
+    columns: tuple[KeyColumn, ...]
+    is_explicit: bool = False
+    """Whether `split.key` names them. Rows with equal keys then share one identity, and are not numbered."""
+
+    @property
+    def has_time(self) -> bool:
+        return any(key_column.kind == "time" for key_column in self.columns)
+
+
+def present_in(frame: DataFrame, columns: Sequence[KeyColumn]) -> list[KeyColumn]:
+    """Return the key columns that a frame has, with their names as the frame spells them."""
+    spellings = {fold(name): name for name in frame.columns}
+    return [
+        key_column.model_copy(update={"name": spellings[fold(key_column.name)]})
+        for key_column in columns
+        if fold(key_column.name) in spellings
+    ]
+
+
+def values_hash(frame: DataFrame, columns: Sequence[KeyColumn], spelling: Spelling) -> Column:
+    """Hash the frame's values in these columns, whatever their order and types."""
+    ordered = sorted(present_in(frame, columns), key=lambda key_column: fold(key_column.name))
+    return opaque(F.xxhash64(F.lit(0), *(_canonical(frame, key_column, spelling) for key_column in ordered)))
+
+
+def canonical_id(frame: DataFrame, name: str) -> Column:
+    """Return an id as text that is the same for `7`, `7.0` and `"7.0"`. A list's ids are joined by `|`."""
+    text = as_text(frame, name)
+    if isinstance(frame.schema[name].dataType, T.ArrayType):
+        return F.array_join(text, "|")
+    return F.when(text.endswith(".0"), F.regexp_replace(text, r"^(-?\d+)\.0$", "$1")).otherwise(text)
+
+
+def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], spelling: Spelling) -> RowKey:
+    """Choose the first candidate that tells as many of the first rows apart as the last candidate does."""
+    hashes = frame.select(*(values_hash(frame, columns, spelling) for columns in candidates))
+    sample = hashes.toDF(*(f"hash{index}" for index in range(len(candidates)))).limit(_ROWS_TO_CHOOSE_KEY).toArrow()
+    distinct = [len(hash_column.unique()) for hash_column in sample.columns]
+    return RowKey(columns=tuple(candidates[distinct.index(distinct[-1])]))
+
+
+def with_identity(frame: DataFrame, key: RowKey, spelling: Spelling, *, earlier: DataFrame | None = None) -> DataFrame:
+    """Add `KEY_HASH` and `OCCURRENCE`, and drop `POSITION`. Numbering continues after the rows of `earlier`."""
+    keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, spelling))
+    if key.is_explicit:
+        return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
+    # A task reads a block's rows in their order.
+    block = [F.col(POSITION).alias("block")] if POSITION in frame.columns else []
+    keyed = keyed.withColumn(POSITION, F.struct(*block, F.monotonically_increasing_id().alias("row")))
+    occurrence = F.row_number().over(Window.partitionBy(KEY_HASH).orderBy(POSITION)).cast("long") - 1
+    numbered = keyed.withColumn(OCCURRENCE, occurrence).drop(POSITION)
+    if earlier is None:
+        return numbered
+    start = "_rec_spark_start"
+    starts = earlier.groupBy(KEY_HASH).agg((F.max(OCCURRENCE) + 1).alias(start))
+    continued = F.col(OCCURRENCE) + F.coalesce(F.col(start), F.lit(0))
+    joined = numbered.join(starts, KEY_HASH, "left").withColumn(OCCURRENCE, continued)
+    return joined.select(*map(column, numbered.columns))
+
+
+def row_id() -> Column:
+    return F.xxhash64(KEY_HASH, OCCURRENCE)
+
+
+def with_delta_position(table: DataFrame) -> DataFrame:
+    """Add `POSITION` to a Delta table as it was read. Its older files come first."""
+    fields = ("file_modification_time", "file_path", "file_block_start")
+    return table.withColumn(POSITION, F.struct(*(F.col(f"_metadata.{field}") for field in fields)))
+
+
+def with_file_position(files: DataFrame) -> DataFrame:
+    """Add `POSITION` to files as they were read: by path, then by place within the file."""
+    return files.withColumn(POSITION, F.struct("_metadata.file_path", "_metadata.file_block_start"))
+
+
+def content_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
+    """Hash all of a row's values. In format 1 this was the row's identity, so it must never change."""
+    fields = sorted(frame.schema, key=lambda field: field.name.casefold())
+    values = [
+        column(field.name)
+        if field.name in numbers or isinstance(field.dataType, T.TimestampType)
+        else column(field.name).cast("string")
+        for field in fields
+    ]
+    return opaque(F.xxhash64(*values))
+
+
+def _canonical(frame: DataFrame, key_column: KeyColumn, spelling: Spelling) -> Column:
+    """Return a value that is never null, since `xxhash64` skips a null and would confuse two columns."""
+    name = key_column.name
+    if key_column.kind == "number":
+        # Single precision makes a float column equal to the text or the double that it was converted from.
+        return F.coalesce(as_number(frame, name, spelling).cast("float"), F.lit(float("nan")).cast("float"))
+    if key_column.kind == "time":
+        time, _ = parse_time(column(name), frame.schema[name].dataType, spelling.time_format)
+        return F.coalesce(F.unix_micros(time), F.lit(-1))
+    return F.coalesce(canonical_id(frame, name), F.lit(""))

@@ -1,0 +1,101 @@
+"""SVMlight and LETOR files, as the columns `label`, `qid`, and `f1` to `fN`. A feature that a line omits is 0."""
+
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from rec_spark import storage
+from rec_spark.errors import RecSparkError
+from rec_spark.sources.downloads import Cache
+from rec_spark.sources.files import COMPRESSED, File, list_files, load
+from rec_spark.sources.parsing import FAULT
+
+MAX_FEATURES = 10_000
+_NUMBER = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
+_LINE = rf"^{_NUMBER}(?:\s++qid:\S++)?+(?:\s++\d{{1,9}}+:{_NUMBER})*+$"
+_SIZES = (".query", ".group")
+
+
+def holds_group_sizes(file: File) -> bool:
+    return file.name.endswith(_SIZES)
+
+
+def with_sizes_stamp(file: File, cache: Cache) -> File:
+    """The file, marked so that it counts as changed when the file of group sizes beside it has.
+
+    Format 1 recorded files with no such mark. It left a copy that is named after both files, so where that copy exists,
+    neither has changed since it read them.
+    """
+    sizes = _sizes_beside(file)
+    if sizes is None or storage.exists(cache.path_of((file, sizes), COMPRESSED.sub("", file.name))):
+        return file
+    return replace(file, changed=f"{file.changed}, {sizes.name} {sizes.size} {sizes.changed}")
+
+
+def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[str], cache: Cache) -> DataFrame:
+    paths = [_with_query_ids(file, cache) for file in files]
+    line = F.regexp_replace("value", r"^\s+|\s*(#.*)?$", "")
+    lines = load(spark.read.format("text"), "", paths).select(line.alias("line")).where(F.col("line") != "")
+    valid = F.col("line").rlike(_LINE)
+    parsed = lines.select(
+        F.when(valid, F.regexp_extract("line", r"^(\S+)", 1)).alias("label"),
+        F.nullif(F.regexp_extract("line", r"qid:(\S+)", 1), F.lit("")).alias("qid"),
+        F.when(~valid, F.concat(F.lit("it is not `label qid:1 1:0.5 ...`: "), F.substring("line", 1, 80))).alias(FAULT),
+        F.when(valid, F.regexp_extract_all("line", F.lit(r"\s(\d+):"), 1)).cast("array<int>").alias("places"),
+        F.when(valid, F.regexp_extract_all("line", F.lit(r"\s\d+:(\S+)"), 1)).cast("array<double>").alias("values"),
+    )
+    seen = parsed.agg(F.min(F.array_min("places")), F.max(F.array_max("places"))).collect()[0]
+    # A file to score or validate on may happen to omit the last features that the model reads.
+    places = [
+        1,
+        *(int(name[1:]) for name in wanted if re.fullmatch(r"f\d+", name)),
+        *(x for x in seen if x is not None),
+    ]
+    first, last = min(places), max(places)
+    if last > MAX_FEATURES:
+        raise RecSparkError(
+            f"{files[0].path} has the feature {last:,}, and the limit is {MAX_FEATURES:,} dense features."
+        )
+    features = ", ".join(f"f{place} double" for place in range(first, last + 1))
+    return parsed.mapInArrow(partial(_spread, first, last), f"label string, qid string, {FAULT} string, {features}")
+
+
+def _spread(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        dense = np.zeros((last - first + 1, batch.num_rows))
+        rows = np.repeat(np.arange(batch.num_rows), pc.list_value_length(batch["places"]).fill_null(0).to_numpy())
+        dense[batch["places"].flatten().to_numpy() - first, rows] = batch["values"].flatten().to_numpy()
+        names = [*batch.schema.names[:3], *(f"f{place}" for place in range(first, last + 1))]
+        yield pa.record_batch([*batch.columns[:3], *map(pa.array, dense)], names)
+
+
+def _sizes_beside(file: File) -> File | None:
+    beside = [COMPRESSED.sub("", file.path) + suffix for suffix in _SIZES]
+    return next((list_files(path)[0] for path in beside if storage.exists(path)), None)
+
+
+def _with_query_ids(file: File, cache: Cache) -> str:
+    """LightGBM and XGBoost keep each query's number of rows in a file beside the rows. Put them on the lines."""
+    sizes = _sizes_beside(file)
+    if sizes is None:
+        return file.path
+
+    def write(copy: IO[bytes]) -> None:
+        with storage.open_text(file.path) as rows, storage.open_text(sizes.path) as counts:
+            queries = (number for number, count in enumerate(filter(str.strip, counts), 1) for _ in range(int(count)))
+            try:
+                for row, query in zip((row for row in rows if row.partition("#")[0].strip()), queries, strict=True):
+                    label, *rest = row.split()
+                    copy.write(" ".join([label, f"qid:{file.name.replace(' ', '_')}-{query}", *rest]).encode() + b"\n")
+            except ValueError:
+                raise RecSparkError(f"The counts in {sizes.path} do not add up to the rows of {file.path}.") from None
+
+    return cache.staged((file, sizes), COMPRESSED.sub("", file.name), write)

@@ -1,0 +1,1 @@
+"""Training recommenders: sharded embedding tables, the input pipeline and the two learners."""

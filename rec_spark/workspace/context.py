@@ -1,0 +1,134 @@
+"""What every stage is given: the config, the pipeline's folder, Spark and MLflow."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, TypeVar
+
+from pyspark.sql import SparkSession
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.config import Config
+from rec_spark.errors import RecSparkError
+from rec_spark.family import Family
+from rec_spark.lake.session import get_session
+from rec_spark.lake.tables import Snapshot
+from rec_spark.terminal import say
+from rec_spark.workspace.manifests import Ingested, Manifest, Trained, new_id
+
+if TYPE_CHECKING:
+    from rec_spark.workspace.tracking import Tracking
+
+AnyManifest = TypeVar("AnyManifest", bound=Manifest)
+
+
+class Context:
+    def __init__(self, config: Config, *, source: object = None, verbose: bool = False) -> None:
+        self.config, self.source, self.verbose = config, source, verbose
+        self.workspace = storage.absolute(config.workspace)
+        self.folder = storage.join(self.workspace, config.name)
+        self.cache = storage.join(self.workspace, "_downloads")
+        self.other_paths: list[str] = []
+        """What a command reads or writes besides the config's own sources."""
+        self.require_lock: Callable[[], None] = lambda: None
+        """Raises if this run's lease has been taken over. It is called before each write."""
+
+    @cached_property
+    def spark(self) -> SparkSession:
+        data = self.config.data
+        paths = [self.workspace, data.source, data.validation, data.test, *self.other_paths]
+        paths += [join.source for join in data.joins]
+        return get_session(verbose=self.verbose, paths=filter(None, paths))
+
+    @cached_property
+    def tracking(self) -> "Tracking":
+        # Importing MLflow takes seconds, and the first stages do without it.
+        from rec_spark.workspace.tracking import Tracking
+
+        return Tracking(self.config, self.workspace, verbose=self.verbose)
+
+    @cached_property
+    def family(self) -> Family[Config]:
+        return resolve_name(self.config.FAMILY)(self, self.config)
+
+    def with_config(self, config: Config) -> "Context":
+        """For the same data and stores, but another model."""
+        other = Context(config, source=self.source, verbose=self.verbose)
+        other.spark, other.tracking, other.require_lock = self.spark, self.tracking, self.require_lock
+        return other
+
+    @contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A folder that Spark can write to, until the block ends."""
+        folder = self.path("scratch", new_id())
+        try:
+            yield folder
+        finally:
+            storage.remove(folder)
+
+    def path(self, *names: str) -> str:
+        """A path within the pipeline's folder. One that is absolute stays as it is."""
+        return storage.join(*names) if storage.is_url(names[0]) else storage.join(self.folder, *names)
+
+    def relative(self, table: Snapshot) -> Snapshot:
+        return table.model_copy(update={"location": table.location.removeprefix(f"{self.folder}/")})
+
+    def resolved(self, table: Snapshot) -> Snapshot:
+        return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
+
+    def bundle(self, trained: Trained) -> Bundle:
+        weights, *rivals = (self.path(fit.weights) for fit in trained.fits.values())
+        code, items = (folder and self.path(folder) for folder in (trained.code, trained.items))
+        return Bundle(
+            features=self.path(trained.features), weights=weights, code=code, items=items, rivals=tuple(rivals)
+        )
+
+    def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
+        return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
+
+    def result_of(self, stage: type[AnyManifest]) -> AnyManifest:
+        """What an earlier stage made. It, and every stage before it, must suit the config and the data as they are."""
+        manifest = self.last(stage)
+        if manifest is None or not self._is_whole(manifest):
+            raise RecSparkError(f"{self.folder} has no result of {stage.STAGE}. Run `rec-spark {stage.STAGE}` first.")
+        is_stale = stage.EARLIER is not None and self.result_of(stage.EARLIER).id != manifest.earlier_id
+        if is_stale or manifest.settings != stage.settings_of(self.config):
+            raise RecSparkError(
+                f"The config or the data has changed since {stage.STAGE} ran. Run `rec-spark {stage.STAGE}` again, "
+                "and give every stage the same --set."
+            )
+        return manifest
+
+    def ingested_for_inference(self) -> Ingested:
+        """The last ingest that was not a backfill."""
+        ingested = self.last(Ingested) or self.result_of(Ingested)
+        return ingested.production or ingested
+
+    def table_to_write(self, name: str) -> str:
+        """The path of one of the pipeline's tables, given only while this run still has the lock."""
+        self.require_lock()
+        return self.path("tables", name)
+
+    def unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
+        """The stage's last result, if running it again would give the same."""
+        manifest = self.last(stage)
+        if (
+            force
+            or manifest is None
+            or (manifest.settings, manifest.inputs) != (stage.settings_of(self.config), inputs)
+        ):
+            return None
+        if not self._is_whole(manifest):
+            return None
+        say("Nothing has changed, so the last result stands.")
+        return manifest
+
+    def record(self, manifest: AnyManifest) -> AnyManifest:
+        self.require_lock()
+        manifest.write(self.path(f"{manifest.STAGE}.json"))
+        return manifest
+
+    def _is_whole(self, manifest: Manifest) -> bool:
+        return all(storage.exists(self.path(output)) for output in manifest.outputs())

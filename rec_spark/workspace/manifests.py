@@ -1,0 +1,285 @@
+"""What each stage records of its last success."""
+
+import hashlib
+import json
+import uuid
+from typing import Any, ClassVar
+
+from pydantic import ConfigDict, Field
+from pydantic_core import to_jsonable_python
+
+from rec_spark.config import Config
+from rec_spark.lake.tables import Snapshot
+from rec_spark.records import Document, Record, added
+from rec_spark.sources.identity import RowKey
+from rec_spark.sources.periods import Period
+from rec_spark.training.job import LabelFacts, Outcome
+
+
+def fingerprint(*values: object) -> str:
+    return hashlib.sha256(json.dumps(to_jsonable_python(values), sort_keys=True).encode()).hexdigest()[:16]
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+class Manifest(Document):
+    """Its paths start at the pipeline's folder, so that a workspace can move."""
+
+    STAGE: ClassVar[str]
+    EARLIER: ClassVar["type[Manifest] | None"] = None
+    """The stage whose result this one reads."""
+
+    id: str = Field(default_factory=new_id)
+    settings: str
+    """A fingerprint of the keys of the config that the stage depends on."""
+    inputs: str
+    """A fingerprint of the sources, or the id of the stage before."""
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        raise NotImplementedError
+
+    @property
+    def earlier_id(self) -> str:
+        """The id of the earlier stage's result that this one read."""
+        return self.inputs
+
+    def outputs(self) -> list[str]:
+        """The paths that must still exist for the stage to be skipped."""
+        return []
+
+
+class IngestedSource(Record):
+    table: Snapshot
+    rows: int
+    rejected: int
+    has_unique_keys: bool = added(False, in_format=2)
+    """Whether a pinned source is known to have no two rows with the same key."""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether ingest wrote the table, and so has applied `data.where` and `data.sample` already."""
+        return not self.table.in_catalog and self.table.location.startswith("tables/")
+
+
+class Ingested(Manifest):
+    STAGE = "ingest"
+
+    sources: dict[str, IngestedSource]
+    """By `train`, which is the main source, `validation` and `test`, then `join0` and so on."""
+    rejects: Snapshot | None = None
+    reading: str
+    """A fingerprint of how the main source was read."""
+    files: tuple[str, ...] = ()
+    """A fingerprint of each file whose rows its table holds."""
+    period: Period = Period()
+    rows: int
+    """Of the main source, within the period."""
+    newest: int | None = None
+    """The time of the latest of those rows, in microseconds since 1970."""
+    unmatched: dict[str, int] = {}
+    """For each side table, the rows whose key it lacks."""
+    row_key: RowKey | None = added(None, in_format=2)
+    """A forecaster has none. Nor has format 1, in which all of a row's values identified it."""
+    production: "Ingested | None" = added(None, in_format=2)
+    """Where this is a backfill, the ingest of later rows that inference goes on reading."""
+
+    @property
+    def most_rows(self) -> int:
+        """In all the splits together."""
+        return self.rows + sum(self.sources[role].rows for role in ("validation", "test") if role in self.sources)
+
+    @classmethod
+    def reading_of(cls, config: Config) -> str:
+        return fingerprint(config.data.model_dump(exclude=config.data.PERIOD), config.needs(), config.number_patterns)
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        return fingerprint(cls.reading_of(config), config.data)
+
+    def outputs(self) -> list[str]:
+        return [source.table.location for source in self.sources.values() if not source.table.in_catalog]
+
+
+class FeatureReport(Record):
+    name: str
+    kind: str
+    cardinality: int | None = None
+    null_share: float
+    unknown_share: float | None = None
+    """On the validation split."""
+
+
+class Parent(Record):
+    """The registered model that a run continues from."""
+
+    version: str
+    folder: str
+    """Its copy in the workspace."""
+
+
+class SplitFacts(Record):
+    """What is needed, besides the config and the rows, to repeat a split."""
+
+    cutoffs: tuple[int, int] | None = None
+    moved_to_training: tuple[str, ...] = ()
+    """Parquet folders with the rows that the config would hold out, but that an earlier model has trained on."""
+
+
+class Preparation(Record):
+    """What a family makes of the ingested rows."""
+
+    table: Snapshot
+    rows: dict[str, int]
+    label: LabelFacts = LabelFacts()
+    split: SplitFacts = SplitFacts()
+    class_shares: tuple[float, ...] = ()
+    """Of a classifier's training rows."""
+    catalogue: Snapshot | None = None
+    """A two-tower model's items, with their features."""
+    report: tuple[FeatureReport, ...] = ()
+
+
+class Prepared(Manifest, Preparation):
+    STAGE = "prepare"
+    EARLIER = Ingested
+    FORMAT = 2
+
+    features: str
+    parent: Parent | None = None
+    drift: dict[str, dict[str, float]] = {}
+    """For each feature, how its null and unknown shares have changed since the run before."""
+    production_catalogue: Snapshot | None = None
+    """Where this is a backfill, the catalogue that inference goes on reading."""
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
+        kept = {key: value for key, value in fields.items() if key not in ("example", "cutoffs")}
+        return kept | {"split": {"cutoffs": fields["cutoffs"]}}
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        return fingerprint(Ingested.settings_of(config), config.preparation())
+
+    def outputs(self) -> list[str]:
+        return [self.table.location, self.features]
+
+
+class Fit(Record):
+    """One finished training run."""
+
+    run: str
+    mlflow_run: str
+    outcome: Outcome
+
+    @property
+    def weights(self) -> str:
+        return f"{self.run}/{self.outcome.weights}"
+
+
+class Lineage(Record):
+    """Where a model came from. A registered version carries it."""
+
+    # A later release may add to it, and its models must still be usable.
+    model_config = ConfigDict(extra="ignore")
+
+    prepared: str
+    delta_versions: dict[str, Snapshot]
+    started_from: str | None
+    newest: int | None
+    """The time of the latest row that it may have seen, in microseconds since 1970."""
+    period: Period | None = None
+    row_key: RowKey | None = None
+    split: SplitFacts = SplitFacts()
+    """With the period, the key and the model's config, it tells which rows of the pinned tables were trained on."""
+
+
+class Trained(Manifest):
+    STAGE = "train"
+    EARLIER = Prepared
+    FORMAT = 2
+
+    fits: dict[str, Fit]
+    """By the model's name, best first."""
+    features: str
+    code: str | None
+    items: str | None
+    lineage: Lineage
+
+    @classmethod
+    def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
+        return {key: value for key, value in fields.items() if key != "example"}
+
+    @property
+    def earlier_id(self) -> str:
+        return self.lineage.prepared
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
+        return fingerprint(Prepared.settings_of(config), config.variants(), tracked_in)
+
+    @property
+    def best(self) -> Fit:
+        return next(iter(self.fits.values()))
+
+    def outputs(self) -> list[str]:
+        return [fit.weights for fit in self.fits.values()]
+
+
+class Chart(Record):
+    title: str
+    axes: tuple[str, str]
+    lines: dict[str, tuple[list[float], list[float]]]
+
+
+class Evaluation(Record):
+    """Some models on the same held-out rows."""
+
+    methods: dict[str, dict[str, float]]
+    """Each one's metrics, by its name. `baseline` is among them."""
+    charts: tuple[Chart, ...] = ()
+    could_be_luck: bool = False
+    """Whether the first model's order of the rows is as near to chance as that of a model of noise could be."""
+
+
+class Evaluated(Manifest, Evaluation):
+    STAGE = "evaluate"
+    EARLIER = Trained
+
+    split: str | None
+    """`test`, or `validation` where there are no test rows."""
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        return fingerprint(config.model_dump(include={"evaluate"}))
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The model's, and each other method's with its name as a prefix."""
+        return {
+            name if method == "model" else f"{method}_{name}": value
+            for method, own in self.methods.items()
+            for name, value in own.items()
+        }
+
+
+class Registered(Manifest):
+    STAGE = "register"
+    EARLIER = Trained
+
+    name: str
+    version: int
+    mlflow_run: str
+    promoted: bool
+    reason: str
+
+    @classmethod
+    def settings_of(cls, config: Config) -> str:
+        return fingerprint(config.mlflow)
+
+    @property
+    def model_uri(self) -> str:
+        return f"models:/{self.name}/{self.version}"

@@ -1,0 +1,211 @@
+"""Where MLflow keeps this pipeline's runs and models."""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import mlflow
+from mlflow.entities import Metric, Param
+from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+from sqlalchemy.exc import SQLAlchemyError
+
+from rec_spark import storage
+from rec_spark.config import Config
+from rec_spark.errors import RecSparkError, password_in, redacted, remember_passwords, settings_without_secrets
+from rec_spark.training.events import Measurement
+from rec_spark.workspace.mlflow_database import ARTIFACTS, Database, artifact_uri, database_path, database_uri
+
+# The databases of workspaces, which we ourselves have made MLflow's default. They are not the user's choice.
+_embedded_uris: set[str] = set()
+_DATABASE_SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
+
+
+class Tracking:
+    def __init__(self, config: Config, workspace: str, *, verbose: bool = False) -> None:
+        if not verbose:
+            logging.getLogger("mlflow").setLevel(logging.ERROR)
+            os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        for handler in logging.getLogger("mlflow").handlers:
+            handler.addFilter(_redact_record)
+        settings = config.mlflow
+        self.uri = settings.tracking_uri or _ambient_uri() or _embedded_uri(workspace)
+        on_databricks = self.uri.startswith("databricks")
+        self.registry_uri = settings.registry_uri or (
+            self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
+        )
+        for uri in (self.uri, self.registry_uri):
+            _check_password(uri)
+        self.model_name, self.alias = settings.model_name or config.name, settings.alias
+        if self.registry_uri.startswith("databricks-uc") and self.model_name.count(".") != 2:
+            raise RecSparkError(
+                f"Unity Catalog needs mlflow.model_name as catalog.schema.model, and it is {self.model_name!r}."
+            )
+        self._experiment = settings.experiment or (f"/Shared/{config.name}" if on_databricks else config.name)
+        # MLflow would put the files of a SQLite store under the current directory.
+        self._artifacts = storage.join(workspace, ARTIFACTS) if self.uri.startswith("sqlite") else None
+        self._store_uris = [
+            _with_absolute_path(uri) if uri in (settings.tracking_uri, settings.registry_uri) else uri
+            for uri in (self.uri, self.registry_uri)
+        ]
+        self._databases = {uri: Database(path, workspace) for uri in self._store_uris if (path := database_path(uri))}
+        for uri in dict.fromkeys(self._store_uris):
+            if uri.startswith(_DATABASE_SCHEMES):
+                self._connect(uri)
+
+    @property
+    def client(self) -> Any:
+        self._forget_locations()
+        return self._client
+
+    @cached_property
+    def _client(self) -> Any:
+        return mlflow.MlflowClient(*self._store_uris)
+
+    def make_default(self) -> None:
+        """Point MLflow's own functions, such as `load_model`, at this pipeline's stores."""
+        tracking_uri, registry_uri = self._store_uris
+        mlflow.set_tracking_uri(tracking_uri)
+        mlflow.set_registry_uri(registry_uri)
+        self._forget_locations()
+
+    def claim_experiment(self) -> None:
+        """Keep the files of new runs and models in this workspace, even if another shares its SQLite database."""
+        if database := self._databases.get(self._store_uris[0]):
+            database.claim_experiment(self._experiment)
+
+    def _forget_locations(self) -> None:
+        """MLflow remembers where a run's files are by its id alone, which a workspace and its copy share."""
+        if self._databases:
+            _artifact_repos_cache.clear()
+
+    def _connect(self, uri: str) -> None:
+        """Open a database now, since MLflow passes on its driver's errors as they are."""
+        name = storage.without_secrets(uri)
+        try:
+            if uri in self._databases:
+                self._databases[uri].prepare()
+            mlflow.MlflowClient(uri, uri)
+        except ImportError as error:
+            raise RecSparkError(f"MLflow needs a database driver for {name}: {error}. Install it with pip.") from error
+        except (SQLAlchemyError, mlflow.MlflowException, OSError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise RecSparkError(f"MLflow cannot open the database {name}: {cause}") from error
+
+    def aliases(self) -> dict[str, str]:
+        """The version that each of the model's aliases names."""
+        try:
+            return {alias: str(own) for alias, own in self.client.get_registered_model(self.model_name).aliases.items()}
+        except mlflow.MlflowException as error:
+            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                return {}
+            raise
+
+    def has_run(self, run: str) -> bool:
+        """Whether this pipeline's experiment has the run. It may be in another store, or have been deleted."""
+        try:
+            info = self.client.get_run(run).info
+        except mlflow.MlflowException as error:
+            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+                return False
+            raise
+        experiment = self.client.get_experiment_by_name(self._experiment)
+        return info.lifecycle_stage == "active" and getattr(experiment, "experiment_id", None) == info.experiment_id
+
+    def start_run(self, parameters: Mapping[str, Any], *, name: str | None = None, parent: str | None = None) -> str:
+        self.claim_experiment()
+        tags = {"mlflow.parentRunId": parent} if parent else {}
+        run = self.client.create_run(self._experiment_id(), tags=tags, run_name=name).info.run_id
+        self.client.log_batch(run, params=[Param(key, value[:6000]) for key, value in _flattened(parameters)])
+        return run
+
+    def _experiment_id(self) -> str:
+        if experiment := self.client.get_experiment_by_name(self._experiment):
+            return experiment.experiment_id
+        try:
+            return self.client.create_experiment(self._experiment, self._artifacts and artifact_uri(self._artifacts))
+        except mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                raise
+            # Another command has made it meanwhile.
+            return self.client.get_experiment_by_name(self._experiment).experiment_id
+
+    def log_measurements(self, run: str, measurements: tuple[Measurement, ...]) -> None:
+        metrics = [
+            Metric(name, value, int(own.time * 1000), own.step)
+            for own in measurements
+            for name, value in own.values.items()
+        ]
+        if metrics:
+            self.client.log_batch(run, metrics=metrics)
+
+    def log_values(self, run: str, values: Mapping[str, float], *, step: int = 0) -> None:
+        # MLflow refuses a name with most punctuation, and these may hold a column's.
+        named = {re.sub(r"[^\w/ -]", "_", name): value for name, value in values.items()}
+        self.log_measurements(run, (Measurement(step=step, time=time.time(), values=named),))
+
+    @contextmanager
+    def running(self, run: str) -> Iterator[None]:
+        self.client.update_run(run, status="RUNNING")
+        try:
+            yield
+        except BaseException:
+            self.client.set_terminated(run, "FAILED")
+            raise
+        self.client.set_terminated(run)
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg = redacted(record.getMessage())
+    record.args = None
+    if record.exc_info:
+        record.exc_text = redacted(logging.Formatter().formatException(record.exc_info))
+    return True
+
+
+def _check_password(uri: str) -> None:
+    remember_passwords(uri)
+    # An HTTP client would take the user's name for the host, and send it the rest of the password.
+    if uri.startswith("http") and re.search("[/?#]", password_in(uri) or ""):
+        raise RecSparkError(
+            f"The password for {storage.without_secrets(uri)} holds '/', '?' or '#'. Percent-encode it, "
+            "or put it in MLFLOW_TRACKING_PASSWORD."
+        )
+
+
+def _ambient_uri() -> str | None:
+    if mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri() not in _embedded_uris:
+        return mlflow.get_tracking_uri()
+    return "databricks" if "DATABRICKS_RUNTIME_VERSION" in os.environ else None
+
+
+def _embedded_uri(workspace: str) -> str:
+    if not storage.is_on_disk(workspace):
+        raise RecSparkError(
+            f"MLflow's SQLite database cannot be kept in {storage.without_secrets(workspace)}. Set mlflow.tracking_uri "
+            "to a server, or to a database on a disk, such as sqlite:///mlflow.db."
+        )
+    uri = database_uri(storage.join(workspace, "mlflow.db"))
+    _embedded_uris.add(uri)
+    return uri
+
+
+def _with_absolute_path(uri: str) -> str:
+    """MLflow keeps one connection for each URI, so a relative path would stay tied to the first current directory."""
+    path = database_path(uri)
+    if path is None or uri.startswith("sqlite:////"):
+        return uri
+    _, question_mark, query = uri.partition("?")
+    return database_uri(str(path)) + question_mark + query
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and not prefix:
+            yield from _flattened(value, f"{key}.")
+        elif value is not None:
+            yield prefix + key, str(settings_without_secrets(value))
