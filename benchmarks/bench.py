@@ -12,7 +12,7 @@ from rec_spark import Pipeline
 from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Prepared, Trained
+from rec_spark.workspace.manifests import PrepareManifest, TrainManifest
 
 
 @dataclass
@@ -46,10 +46,10 @@ class Bench:
         return pipeline
 
 
-def prepared_of(pipeline: Pipeline) -> tuple[Context, Prepared]:
+def prepared_of(pipeline: Pipeline) -> tuple[Context, PrepareManifest]:
     pipeline.prepare()
     context = Context(pipeline.config)
-    return context, context.result_of(Prepared)
+    return context, context.result_of(PrepareManifest)
 
 
 def training_rate(pipeline: Pipeline) -> float:
@@ -57,7 +57,7 @@ def training_rate(pipeline: Pipeline) -> float:
     started = time.time()
     pipeline.train(force=True)
     context = Context(pipeline.config)
-    run = context.result_of(Trained).best.mlflow_run
+    run = context.result_of(TrainManifest).best.mlflow_run
 
     def logged(name: str) -> list[Any]:
         return sorted(context.tracking.client.get_metric_history(run, f"train/{name}"), key=lambda own: own.step)

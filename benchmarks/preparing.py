@@ -7,13 +7,13 @@ from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison, rate
 from benchmarks.watching import CHECKOUT
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested
+from rec_spark.workspace.manifests import IngestManifest
 
 
 def prepare(bench: Bench) -> Iterator[Comparison]:
     """Each side runs once, since it takes minutes."""
     context = Context(bench.criteo.config)
-    raw = context.resolved(context.result_of(Ingested).sources["train"].table)
+    raw = context.resolved(context.result_of(IngestManifest).sources["train"].table)
     files = [uri.removeprefix("file:") for uri in raw.read(context.spark).inputFiles()]
 
     def peer(environment: str, script: str) -> float:

@@ -11,7 +11,7 @@ from benchmarks.comparing import Comparison, in_turn, rate
 from rec_spark.readers.plan import Position
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.train import job_for
-from rec_spark.training.recommenders.scoring_learner import Recommender
+from rec_spark.training.recommenders.scoring_learner import ScoringLearner
 from rec_spark.training.schedule import Schedule
 
 
@@ -22,7 +22,7 @@ def readers(bench: Bench) -> Iterator[Comparison]:
     context, prepared = prepared_of(bench.criteo)
     job = job_for(context, prepared, context.config.variants()["model"], Placement(1, True, False, False))
     rows, files = prepared.rows["train"], sorted({group.file for group in job.training_rows})
-    learner, size = Recommender(job), job.train.batch_size
+    learner, size = ScoringLearner(job), job.train.batch_size
     learner.device = torch.device(bench.device)
 
     def ours(reader: str) -> None:

@@ -13,7 +13,7 @@ from benchmarks.comparing import Comparison, in_turn, rate, steady_rate
 from rec_spark.serving.runtime import Runtime
 from rec_spark.synthetic.criteo import criteo_rows
 from rec_spark.terminal import say
-from rec_spark.workspace.manifests import Ingested
+from rec_spark.workspace.manifests import IngestManifest
 
 _NOTHING = """
 import mlflow
@@ -32,7 +32,7 @@ def serving(bench: Bench) -> Iterator[Comparison]:
     model = mlflow.pyfunc.load_model(bench.criteo.register().model_uri, model_config={"device": bench.device})
     network, size = model.unwrap_python_model().predictor.network, Runtime.batch_size
 
-    raw, rows = context.resolved(context.result_of(Ingested).sources["train"].table), min(bench.rows, 2_000_000)
+    raw, rows = context.resolved(context.result_of(IngestManifest).sources["train"].table), min(bench.rows, 2_000_000)
     source, output = str(bench.folder / "to_score"), bench.folder / "scores"
     raw.read(context.spark).limit(rows).repartition(4).write.format("delta").mode("overwrite").save(source)
     few = context.spark.read.format("delta").load(source).sample(0.001, seed=0)

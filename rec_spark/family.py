@@ -10,11 +10,18 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
 from rec_spark.sources.reader import Source
-from rec_spark.workspace.manifests import Evaluation, Ingested, Preparation, Prepared, SplitFacts, Trained
+from rec_spark.workspace.manifests import (
+    EvaluationResults,
+    IngestManifest,
+    PreparedData,
+    PrepareManifest,
+    SplitParameters,
+    TrainManifest,
+)
 
 if TYPE_CHECKING:
     from rec_spark.workspace.context import Context
-    from rec_spark.workspace.model_copies import Served
+    from rec_spark.workspace.model_copies import RegisteredModel
 
 AnyConfig = TypeVar("AnyConfig", bound=Config)
 
@@ -57,30 +64,41 @@ class Family(ABC, Generic[AnyConfig]):
         return source
 
     @abstractmethod
-    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
+    def prepare(
+        self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
         """Write the encoded table, and into `folder` all that turns raw rows into encoded ones."""
 
-    def check_parent(self, parent: Bundle, ingested: Ingested) -> None:
+    def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         """Refuse a warm start from a model that this config does not describe."""
         raise RecSparkError(f"{self.KIND} cannot continue from another.")
 
-    def write_items(self, prepared: Prepared, bundle: Bundle, folder: str) -> bool:
+    def write_items(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
         """Store the catalogue's vectors, and say whether the model has one."""
         return False
 
     @abstractmethod
-    def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
+    def measure(
+        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
+    ) -> EvaluationResults:
         """Each bundle, and the baseline, on the raw rows of a held-out part, through the code that will serve them."""
 
     @abstractmethod
     def compare(
-        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: "Served"
+        self,
+        ingested: IngestManifest,
+        prepared: PrepareManifest,
+        split_name: str,
+        challenger: Bundle,
+        champion: "RegisteredModel",
     ) -> dict[str, dict[str, float]] | None:
         """The metrics of `model` and `champion` on the held-out rows that neither trained on, if there are any."""
 
-    def show_examples(self, ingested: Ingested, prepared: Prepared, part: str, bundle: Bundle) -> None:
+    def show_examples(
+        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
+    ) -> None:
         """Print a few rows of expected against predicted."""
 
     @abstractmethod
-    def interface(self, trained: Trained) -> Interface:
+    def interface(self, trained: TrainManifest) -> Interface:
         """What the registered model takes and gives."""

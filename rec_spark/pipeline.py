@@ -15,7 +15,7 @@ from rec_spark.config.load import load_config, parse_config
 from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import short_spark_errors
-from rec_spark.lake.frames import PLACE, like, to_spark
+from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
 from rec_spark.result import Result
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.destination import Destination
@@ -30,7 +30,7 @@ from rec_spark.stages.train import train
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.locking import exclusive
-from rec_spark.workspace.manifests import Evaluated, Ingested, Prepared
+from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest
 from rec_spark.workspace.model_copies import model_for_inference
 
 Path = str | PathLike[str]
@@ -72,7 +72,7 @@ class Pipeline:
 
     def run(self, *, force: bool = False) -> Result:
         """Every stage, from the source to the registry. Without `force`, one whose inputs are unchanged is skipped."""
-        with self._alone():
+        with self._locked():
             # A mistake in the `mlflow` section should not wait for the data to be prepared.
             _ = self._context.tracking
             for stage in (self.ingest, self.prepare, self.train, self.evaluate):
@@ -81,22 +81,22 @@ class Pipeline:
 
     def ingest(self, *, force: bool = False) -> None:
         """Read the sources into Delta tables."""
-        with self._alone(), _stage("ingest"):
+        with self._locked(), _stage("ingest"):
             ingest(self._context, force=force)
 
     def prepare(self, *, force: bool = False) -> None:
         """Split the rows, fit the features, and write the encoded table."""
-        with self._alone(), _stage("prepare"):
+        with self._locked(), _stage("prepare"):
             prepare(self._context, force=force)
 
     def train(self, *, force: bool = False) -> None:
         """Train, or resume an interrupted run, and export the best checkpoint."""
-        with self._alone(), _stage("train"):
+        with self._locked(), _stage("train"):
             train(self._context, force=force)
 
     def evaluate(self, *, force: bool = False) -> dict[str, float]:
         """Measure the exported model on the test split, and log the report."""
-        with self._alone(), _stage("evaluate"):
+        with self._locked(), _stage("evaluate"):
             return evaluate(self._context, force=force).metrics
 
     def register(self, *, force: bool = False) -> Result:
@@ -104,8 +104,8 @@ class Pipeline:
         from rec_spark.stages.register import register
 
         context = self._context
-        with self._alone(), _stage("register"):
-            registered, evaluated = register(context, force=force), context.last(Evaluated)
+        with self._locked(), _stage("register"):
+            registered, evaluated = register(context, force=force), context.last(EvaluateManifest)
             evaluated = evaluated if evaluated and evaluated.inputs == registered.inputs else None
             result = Result(
                 model_uri=registered.model_uri,
@@ -115,8 +115,8 @@ class Pipeline:
                 metrics_split=evaluated.split if evaluated else None,
                 promoted=registered.promoted,
                 reason=registered.reason,
-                drift=context.result_of(Prepared).drift,
-                unmatched=context.result_of(Ingested).unmatched,
+                drift=context.result_of(PrepareManifest).drift,
+                unmatched=context.result_of(IngestManifest).unmatched,
             )
             context.require_lock()
             result.write(context.path("summary.json"))
@@ -127,7 +127,7 @@ class Pipeline:
         from rec_spark.stages.tune import check_space, tune
 
         check_space(self.config)
-        with self._alone():
+        with self._locked():
             self.ingest()
             self.prepare()
             with _stage("tune"):
@@ -144,7 +144,7 @@ class Pipeline:
 
     def clean(self, *, keep: int = 3) -> None:
         """Free all but the last `keep` runs and table versions, and whatever an alias needs."""
-        with self._alone(), _stage("clean"):
+        with self._locked(), _stage("clean"):
             clean(self._context, keep=keep)
 
     def score(
@@ -263,12 +263,12 @@ class Pipeline:
 
     def _deliver(self, frame: DataFrame, destination: Destination | None, given: Rows) -> Any:
         if destination:
-            destination.write(frame.drop(PLACE), scratch=self._context.path("scratch"))
+            destination.write(frame.drop(INPUT_POSITION), scratch=self._context.path("scratch"))
             say(f"The results are in {destination.name}.")
-        return like(given, frame)
+        return to_input_library(given, frame)
 
     @contextmanager
-    def _alone(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         with ExitStack() as stack:
             if not self._is_locked:
                 with _short_errors("taking the lock"):

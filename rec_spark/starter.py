@@ -10,7 +10,7 @@ import yaml
 from pydantic import ValidationError
 
 from rec_spark import storage
-from rec_spark.config.data import Reading
+from rec_spark.config.data import ReadOptions
 from rec_spark.config.load import describe, parse_config
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import column
@@ -73,7 +73,7 @@ def _is_criteo(source: str) -> bool:
 def _sample(source: str, reading: dict[str, Any]) -> pd.DataFrame:
     """The first rows, as text."""
     try:
-        settings = Reading.model_validate(reading)
+        settings = ReadOptions.model_validate(reading)
     except ValidationError as error:
         raise RecSparkError(describe(error)) from None
     with short_spark_errors(f"reading {storage.without_secrets(source)}"):

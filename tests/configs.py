@@ -1,9 +1,9 @@
 """Configs that tests start from."""
 
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import split_rows
-from rec_spark.lake.splits import PART
+from rec_spark.lake.splits import SPLIT
 from rec_spark.stages.ingest import ingest
 from rec_spark.workspace.context import Context
 
@@ -28,5 +28,5 @@ def parts_by_row(settings, overrides=None, frame=None):
     """Ingest a source, and return the part that the config's split gives each value of its column `row`."""
     context = Context(parse_config(settings, overrides), source=frame)
     ingested = ingest(context)
-    rows = split_rows(context, context.config, ingested, also=[Need("row", "number", "the test")])
-    return {int(row): part for row, part in rows.frame.select("row", PART).collect()}
+    rows = split_rows(context, context.config, ingested, also=[RequiredColumn("row", "number", "the test")])
+    return {int(row): part for row, part in rows.frame.select("row", SPLIT).collect()}

@@ -7,17 +7,17 @@ import torch
 from torch import nn
 
 from rec_spark.features import layout
-from rec_spark.models.network import build_network, stored
+from rec_spark.models.network import build_network, tables_with_weights
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.parquet import read_with_arrow
-from rec_spark.readers.plan import Position, deal_in_order, stretches
+from rec_spark.readers.plan import Position, assign_in_order, remaining_epochs
 
 
 class PlainModel(nn.Module):
     def __init__(self, model, features, weights=None):
         super().__init__()
         self.network = build_network(model, features)
-        tables = stored(self.network.tables)
+        tables = tables_with_weights(self.network.tables)
         self.bags = nn.ModuleDict(
             {name: nn.EmbeddingBag(table.rows, table.width, mode="mean") for name, table in tables.items()}
         )
@@ -53,10 +53,12 @@ def reading(job, features):
 def training_steps(job, features, *, ranks):
     """For each step of the job, each rank's encoded rows."""
     train = job.train
-    epochs = stretches(job.training_rows, Position(), ranks=ranks, batch_size=train.batch_size, seed=train.seed)
-    for epoch, stretch in enumerate(islice(epochs, train.epochs)):
+    epochs = remaining_epochs(job.training_rows, Position(), ranks=ranks, batch_size=train.batch_size, seed=train.seed)
+    for epoch, remainder in enumerate(islice(epochs, train.epochs)):
         settings = reading(job, features) | {"shuffle": (train.seed, epoch)}
-        for batches in zip(*(read_batches(stretch.deal, rank=rank, **settings) for rank in range(ranks)), strict=True):
+        for batches in zip(
+            *(read_batches(remainder.assignment, rank=rank, **settings) for rank in range(ranks)), strict=True
+        ):
             yield [batch.columns for batch in batches]
 
 
@@ -83,8 +85,8 @@ def softmax_sum(plain, rows, *, l2):
 @torch.no_grad()
 def softmax_validation_loss(plain, job):
     """The weighted mean loss over the batches that one rank makes at the default batch size."""
-    deal = deal_in_order(job.validation_rows, ranks=1, batch_size=1024)
-    batches = [batch.columns for batch in read_batches(deal, rank=0, **reading(job, plain.network.features))]
+    assignment = assign_in_order(job.validation_rows, ranks=1, batch_size=1024)
+    batches = [batch.columns for batch in read_batches(assignment, rank=0, **reading(job, plain.network.features))]
     return sum(softmax_sum(plain, rows, l2=0).item() for rows in batches) / joined(batches)[layout.WEIGHT].sum()
 
 

@@ -22,7 +22,7 @@ from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature, Nume
 from rec_spark.readers.packing import pack
 from rec_spark.readers.parquet import row_groups
 from rec_spark.training.events import take_events
-from rec_spark.training.job import JOB, OUTCOME, Job, LabelFacts, Outcome
+from rec_spark.training.job import JOB, OUTCOME, Job, LabelStatistics, Outcome
 
 # The features are hashed, so that a served model needs no vocabulary. `tiny` has a table of four rows.
 FEATURES = FittedFeatures(
@@ -123,7 +123,7 @@ def make_job(
     job = Job(
         learner="rec_spark.training." + ("retriever:Retriever" if is_softmax else "recommender:Recommender"),
         features=str(run / "features"),
-        label=LabelFacts(mean=0.5, list_length=list_length, weighted=weighted),
+        label=LabelStatistics(mean=0.5, list_length=list_length, weighted=weighted),
         model=parse_options(model or {"type": "wide_deep", "dim": 8, "layers": [16]}).model_dump(mode="json"),
         train=Train(**{"epochs": 2, "batch_size": 64, "accelerator": "cpu", "precision": "float32", **train}),
         monitor=train.get("monitor") or ("softmax_loss" if is_softmax else "ndcg_at_10" if list_length else "auroc"),

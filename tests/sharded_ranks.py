@@ -10,10 +10,10 @@ import torch.distributed as dist
 from rec_spark.bundle.tensors import write_tensors
 from rec_spark.readers.batches import Batch
 from rec_spark.training.fit import fit
-from rec_spark.training.hosts import survey
+from rec_spark.training.hosts import detect_hardware
 from rec_spark.training.job import JOB, Job
-from rec_spark.training.recommenders.retrieval_learner import Retriever
-from rec_spark.training.recommenders.scoring_learner import Recommender
+from rec_spark.training.recommenders.retrieval_learner import RetrievalLearner
+from rec_spark.training.recommenders.scoring_learner import ScoringLearner
 from tests.ranks import FEATURES, random_rows
 
 # Ragged lists, and another number of rows and of lists on each rank.
@@ -29,13 +29,13 @@ def save(learner, folder):
     learner.save_own(str(folder), export="float32")
     dist.barrier()
     if dist.get_rank() == 0:
-        learner.seal(str(folder), step=0, export="float32")
+        learner.write_manifest(str(folder), step=0, export="float32")
 
 
 def built(run):
     job = Job.read(str(run / JOB))
-    learner = Retriever(job) if job.model["loss"] == "softmax" else Recommender(job)
-    learner.build(torch.device("cpu"), survey(torch.device("cpu")))
+    learner = RetrievalLearner(job) if job.model["loss"] == "softmax" else ScoringLearner(job)
+    learner.build(torch.device("cpu"), detect_hardware(torch.device("cpu")))
     save(learner, run / "initial")
     return learner
 

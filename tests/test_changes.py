@@ -11,7 +11,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from rec_spark import Pipeline, RecSparkError
-from rec_spark.config.data import Reading
+from rec_spark.config.data import ReadOptions
 from rec_spark.datasets.inference_inputs import open_input
 from rec_spark.lake import tables
 from rec_spark.sources.downloads import Cache, download
@@ -72,7 +72,7 @@ def test_the_input_of_a_trained_model_is_fetched_each_time(spark, tmp_path, url)
 
 
 def test_a_refresh_sees_an_edit_that_kept_the_size_and_the_time_of_a_file_with_a_copy(spark, tmp_path):
-    reader = SourceReader(spark, Reading(encoding="utf-16"), str(tmp_path / "cache"))
+    reader = SourceReader(spark, ReadOptions(encoding="utf-16"), str(tmp_path / "cache"))
 
     for user in ("1", "2"):
         (tmp_path / "a.csv").write_text(f"{HEADER}{user},2,3\n", encoding="utf-16")
@@ -99,7 +99,7 @@ def test_a_file_that_format_1_read_keeps_its_identity_until_its_group_sizes_chan
     (tmp_path / "rank.svm.group").write_text("1\n")
     rows, sizes = list_files(str(tmp_path / "rank.svm*"))
     Cache(str(tmp_path / "cache")).staged((rows, sizes), "rank.svm", lambda copy: copy.write(b"1 qid:1 1:1\n"))
-    reader = SourceReader(spark, Reading(), str(tmp_path / "cache"))
+    reader = SourceReader(spark, ReadOptions(), str(tmp_path / "cache"))
 
     assert reader.open(rows.path).identity == [rows]
     (tmp_path / "rank.svm.group").write_text("1\n\n")

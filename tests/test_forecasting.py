@@ -16,7 +16,7 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.forecast import Series
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.opening import open_sources
-from rec_spark.forecasting.network import Forecaster
+from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.predictor import forecast
 from rec_spark.forecasting.series import SeriesSpec, split_series
 from rec_spark.forecasting.windows import ForecastMetrics, Panel
@@ -97,7 +97,7 @@ def test_our_windows_give_the_forecasts_of_neuralforecasts_own_predict(kind):
         "model": {"type": kind, "width": 8, "log": False},
     }
     config = parse_config(settings)
-    network = Forecaster(config.variants()[kind].model, SeriesSpec(series=config.series, scaling={})).eval()
+    network = ForecastNetwork(config.variants()[kind].model, SeriesSpec(series=config.series, scaling={})).eval()
     # Both fill a window. We pad a shorter one with its mean, where neuralforecast pads it with zeros.
     values, lengths = np.random.default_rng(0).normal(9, 2, 46).astype(np.float32), np.array([25, 21])
     rows = pd.DataFrame({"unique_id": np.repeat([0, 1], lengths), "ds": range(46), "y": values})

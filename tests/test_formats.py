@@ -13,13 +13,19 @@ from sklearn.metrics import log_loss
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import split_rows
-from rec_spark.lake.splits import PART
+from rec_spark.lake.splits import SPLIT
 from rec_spark.records import Document, added
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.train import job_for
 from rec_spark.training.job import JOB
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Evaluated, Ingested, Prepared, Registered, Trained
+from rec_spark.workspace.manifests import (
+    EvaluateManifest,
+    IngestManifest,
+    PrepareManifest,
+    RegisterManifest,
+    TrainManifest,
+)
 from tests.ranks import train_here
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -75,7 +81,8 @@ def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, 
     pipeline = Pipeline(case["config"] | {"workspace": str(tmp_path / "work")})
     context = Context(pipeline.config)
     ingested, prepared, trained, *_ = (
-        context.last(stage) for stage in (Ingested, Prepared, Trained, Evaluated, Registered)
+        context.last(stage)
+        for stage in (IngestManifest, PrepareManifest, TrainManifest, EvaluateManifest, RegisterManifest)
     )
 
     scored = pipeline.score(pd.DataFrame(case["request"]), checkpoint="best")
@@ -125,15 +132,15 @@ def test_a_workspaces_interrupted_run_resumes(workspace, capsys):
 def test_a_workspaces_champion_is_continued_and_passes_through_the_gate_on_rows_new_to_it(workspace):
     pipeline, _ = workspace("ranker")
     context = Context(pipeline.config)
-    old_split = split_rows(context, context.config, context.last(Ingested)).frame.toPandas()
-    trained_pairs = old_split[old_split[PART] == "train"][["userId", "movieId", "rating"]].drop_duplicates()
+    old_split = split_rows(context, context.config, context.last(IngestManifest)).frame.toPandas()
+    trained_pairs = old_split[old_split[SPLIT] == "train"][["userId", "movieId", "rating"]].drop_duplicates()
     pipeline, _ = workspace("ranker", {"train.init_from": "champion", "split.seed": 3, "mlflow.gate": {}})
 
     result = pipeline.run()
 
     context = Context(pipeline.config)
-    prepared = context.last(Prepared)
-    test = split_rows(context, context.config, context.last(Ingested), prepared.split).part("test").toPandas()
+    prepared = context.last(PrepareManifest)
+    test = split_rows(context, context.config, context.last(IngestManifest), prepared.split).in_split("test").toPandas()
     champions = mlflow.pyfunc.load_model("models:/ranker/1").predict(test[["userId", "movieId"]])
     assert prepared.parent.version == "1"
     assert len(test) > 500

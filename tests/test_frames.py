@@ -9,7 +9,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from rec_spark import RecSparkError
-from rec_spark.lake.frames import like, to_spark
+from rec_spark.lake.frames import to_input_library, to_spark
 
 pytestmark = pytest.mark.core
 LONG = 2**60 + 1
@@ -61,7 +61,7 @@ def test_score_gives_back_the_best_rows_of_a_polars_frame_exactly(movies):
 def test_a_long_id_beside_a_null_comes_back_whole_from_a_series(spark):
     users = pd.Series([LONG, None], dtype="Int64", name="user.id")
 
-    pd.testing.assert_frame_equal(like(users, to_spark(spark, users)), users.to_frame(), check_exact=True)
+    pd.testing.assert_frame_equal(to_input_library(users, to_spark(spark, users)), users.to_frame(), check_exact=True)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from rec_spark.features.encoder import Encoder
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.workspace import locking
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested, Prepared
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
 from tests.ranks import launch_here
 
 DAY, NEW_YEAR = 86_400, 1_704_067_200
@@ -58,8 +58,10 @@ def nights(spark, tmp_path_factory):
             patch.setattr("rec_spark.stages.train.launch", launch_here)
             result = pipeline.run()
         context = Context(pipeline.config)
-        ingested, prepared = context.last(Ingested), context.last(Prepared)
-        validation = split_rows(context, context.config, ingested).part("validation").toPandas() if night == 1 else None
+        ingested, prepared = context.last(IngestManifest), context.last(PrepareManifest)
+        validation = (
+            split_rows(context, context.config, ingested).in_split("validation").toPandas() if night == 1 else None
+        )
         played.append(
             SimpleNamespace(result=result, rows=rows, ingested=ingested, prepared=prepared, validation=validation)
         )
@@ -168,7 +170,7 @@ def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, 
 
     result = pipeline.run()
 
-    prepared = Context(pipeline.config).last(Prepared)
+    prepared = Context(pipeline.config).last(PrepareManifest)
     assert (sum(prepared.rows.values()), prepared.parent) == (sum(len(night.rows) for night in nights.played[:2]), None)
     assert (result.promoted, nights.context.tracking.aliases()) == (False, {"champion": "3"})
 

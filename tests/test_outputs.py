@@ -9,7 +9,7 @@ import pytest
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import open_input
 from rec_spark.lake import tables
 from rec_spark.sources.destination import Destination
@@ -135,8 +135,8 @@ def test_a_table_is_known_by_any_name_by_its_path_and_through_a_view_or_a_frame(
 
 
 def test_ids_like_formulas_stay_text_in_a_csv_and_are_read_back_as_they_were(spark, tmp_path):
-    escaped = {"-v1": "'-v1", "@name": "'@name", "=x": "'=x", "+1a": "'+1a", "'=x": "''=x", "''@": "'''@"}
-    cells = escaped | {plain: plain for plain in ("'tis", "'", "-5", "'-5", "a=b")}
+    glob_escaped = {"-v1": "'-v1", "@name": "'@name", "=x": "'=x", "+1a": "'+1a", "'=x": "''=x", "''@": "'''@"}
+    cells = glob_escaped | {plain: plain for plain in ("'tis", "'", "-5", "'-5", "a=b")}
     frame = spark.createDataFrame([(text, "1") for text in cells], "`@id` string, model_version string")
     path = str(tmp_path / "best.csv")
 
@@ -144,7 +144,7 @@ def test_ids_like_formulas_stay_text_in_a_csv_and_are_read_back_as_they_were(spa
 
     with open(path) as file:
         assert [row[0] for row in csv.reader(file)] == ["'@id", *cells.values()]
-    source = open_input(context_of(ratings_config(tmp_path)), path, [Need("@id", "id", "The model")])
+    source = open_input(context_of(ratings_config(tmp_path)), path, [RequiredColumn("@id", "id", "The model")])
     assert [row["@id"] for row in source.frame.collect()] == list(cells)
 
 
@@ -153,7 +153,7 @@ def test_an_apostrophe_in_a_users_own_file_or_in_a_source_is_part_of_the_id(spar
     (tmp_path / "in.csv").write_text(f"{header}\n'-v1,1\n")
     context = context_of(ratings_config(tmp_path, tmp_path / source))
 
-    opened = open_input(context, str(tmp_path / "in.csv"), [Need("userId", "id", "The model")])
+    opened = open_input(context, str(tmp_path / "in.csv"), [RequiredColumn("userId", "id", "The model")])
 
     assert opened.frame.collect()[0].userId == "'-v1"
 

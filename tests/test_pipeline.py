@@ -15,7 +15,7 @@ from rec_spark.datasets.splitting import split_rows
 from rec_spark.synthetic.criteo import CARDINALITIES, criteo_rows, write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested, Prepared, Trained
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest
 from tests.configs import ratings_config
 
 pytestmark = pytest.mark.core
@@ -23,8 +23,8 @@ pytestmark = pytest.mark.core
 
 def test_the_summary_has_the_metrics_that_scikit_learn_finds_on_the_test_rows(movies):
     context = Context(movies.pipeline.config)
-    test = split_rows(context, context.config, context.last(Ingested)).part("test").toPandas()
-    liked, rate = test.rating >= context.last(Prepared).label.threshold, context.last(Prepared).label.mean
+    test = split_rows(context, context.config, context.last(IngestManifest)).in_split("test").toPandas()
+    liked, rate = test.rating >= context.last(PrepareManifest).label.threshold, context.last(PrepareManifest).label.mean
     context.tracking.make_default()
 
     scores = mlflow.pyfunc.load_model(movies.result.model_uri).predict(test[["userId", "movieId"]])
@@ -97,7 +97,7 @@ def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(
     client = mlflow.MlflowClient(movies.result.tracking_uri)
     assert [int(version.version) for version in client.search_model_versions()] == [1]
     assert client.search_runs([client.get_experiment_by_name("movies").experiment_id])[0].info.status == "FAILED"
-    assert Context(movies.pipeline.config).last(Trained).best.mlflow_run == movies.result.run_id
+    assert Context(movies.pipeline.config).last(TrainManifest).best.mlflow_run == movies.result.run_id
 
 
 def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(spark, in_process, tmp_path):

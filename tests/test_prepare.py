@@ -14,11 +14,11 @@ from rec_spark.config.features import Features
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.lake import encoded_table
-from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import read_with_arrow
-from rec_spark.readers.plan import deal_in_order
+from rec_spark.readers.plan import assign_in_order
 from rec_spark.recommenders import fitting
 from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
@@ -41,7 +41,7 @@ def prepared_from(settings, frame=None):
 def all_rows(job, groups):
     types = layout.column_types(Encoder(job.features).features, weighted=job.label.weighted)
     (batch,) = read_batches(
-        deal_in_order(groups, ranks=1, batch_size=10**6), rank=0, types=types, reader=read_with_arrow
+        assign_in_order(groups, ranks=1, batch_size=10**6), rank=0, types=types, reader=read_with_arrow
     )
     return batch
 
@@ -228,7 +228,7 @@ def test_max_size_and_min_count_keep_the_most_frequent_ids_in_order(fitted):
 def test_spark_and_the_served_model_encode_alike_and_no_index_leaves_its_table(spark, fitted, rows):
     folder, encoder = fitted[0], Encoder(fitted[0])
     features = encoder.features
-    frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumns({PART: F.lit("train"), ROW_HASH: F.lit(0)})
+    frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumns({SPLIT: F.lit("train"), ROW_HASH: F.lit(0)})
     request = pd.DataFrame([{name: [row[name] for row in rows] for name in features.columns}])
 
     on_spark = encoded_table.encode(

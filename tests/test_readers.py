@@ -14,7 +14,7 @@ from rec_spark.features import layout
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import pack
 from rec_spark.readers.parquet import read_with_arrow, read_with_petastorm, row_groups
-from rec_spark.readers.plan import Position, RowGroup, cut, deal_in_order, stretches
+from rec_spark.readers.plan import Position, RowGroup, assign_in_order, cut, remaining_epochs
 from tests.ranks import FEATURES, random_rows, write_rows
 
 pytestmark = pytest.mark.core
@@ -30,18 +30,19 @@ def numbered_files(folder, sizes):
     return row_groups([str(folder / f"{number}.parquet") for number in range(len(sizes))])
 
 
-def rows_of(deal, rank, first, last):
-    slices = cut(deal.unread(rank, first), 0, sum(deal.size(rank, step) for step in range(first, last)))
+def rows_of(assignment, rank, first, last):
+    slices = cut(assignment.unread(rank, first), 0, sum(assignment.size(rank, step) for step in range(first, last)))
     return [(group.file, row) for group, start, stop in slices for row in range(start, stop)]
 
 
 @pytest.mark.parametrize("reader", READERS)
 def test_uneven_files_on_three_ranks_deal_each_row_once_in_equal_steps(tmp_path, reader):
     groups = numbered_files(tmp_path, [0, 1, 7, 1000])
-    deal = next(stretches(groups, Position(), ranks=3, batch_size=50, seed=0)).deal
+    assignment = next(remaining_epochs(groups, Position(), ranks=3, batch_size=50, seed=0)).assignment
 
     by_rank = [
-        list(read_batches(deal, rank=rank, types={"row": "int32"}, reader=reader, shuffle=[0])) for rank in range(3)
+        list(read_batches(assignment, rank=rank, types={"row": "int32"}, reader=reader, shuffle=[0]))
+        for rank in range(3)
     ]
 
     rows = [row for batches in by_rank for batch in batches for row in batch.columns["row"]]
@@ -53,11 +54,15 @@ def test_uneven_files_on_three_ranks_deal_each_row_once_in_equal_steps(tmp_path,
 def test_a_large_row_group_is_shuffled_in_runs_that_keep_each_row_whole(tmp_path):
     rows = np.arange(2**17 + 5, dtype=np.int32)
     pq.write_table(pa.table({"row": rows, "bag": pack(rows.repeat(rows % 3), rows % 3)}), tmp_path / "rows.parquet")
-    deal = deal_in_order(row_groups([str(tmp_path / "rows.parquet")]), ranks=3, batch_size=1024)
+    assignment = assign_in_order(row_groups([str(tmp_path / "rows.parquet")]), ranks=3, batch_size=1024)
     reading = {"types": {"row": "int32", "bag": "int32"}, "reader": read_with_arrow}
 
     epochs = [
-        [batch.columns for rank in range(3) for batch in read_batches(deal, rank=rank, shuffle=[epoch], **reading)]
+        [
+            batch.columns
+            for rank in range(3)
+            for batch in read_batches(assignment, rank=rank, shuffle=[epoch], **reading)
+        ]
         for epoch in range(2)
     ]
 
@@ -68,9 +73,11 @@ def test_a_large_row_group_is_shuffled_in_runs_that_keep_each_row_whole(tmp_path
 
 
 def test_a_rank_with_no_rows_still_takes_the_step(tmp_path):
-    deal = deal_in_order(numbered_files(tmp_path, [1]), ranks=3, batch_size=8)
+    assignment = assign_in_order(numbered_files(tmp_path, [1]), ranks=3, batch_size=8)
 
-    by_rank = [list(read_batches(deal, rank=rank, types={"row": "int32"}, reader=read_with_arrow)) for rank in range(3)]
+    by_rank = [
+        list(read_batches(assignment, rank=rank, types={"row": "int32"}, reader=read_with_arrow)) for rank in range(3)
+    ]
 
     assert [[len(batch.columns["row"]) for batch in batches] for batches in by_rank] == [[0], [0], [1]]
 
@@ -86,15 +93,15 @@ def test_petastorm_and_arrow_give_identical_batches(tmp_path, lists):
         )
         for seed in range(2)
     ]
-    deal = next(stretches(row_groups(files)[:9], Position(), ranks=2, batch_size=8, seed=1)).deal
+    assignment = next(remaining_epochs(row_groups(files)[:9], Position(), ranks=2, batch_size=8, seed=1)).assignment
     types = layout.column_types(FEATURES, weighted=False)
 
     by_arrow, by_petastorm = (
-        list(read_batches(deal, rank=1, types=types, reader=reader, shuffle=[1, 0]))
+        list(read_batches(assignment, rank=1, types=types, reader=reader, shuffle=[1, 0]))
         for reader in (read_with_arrow, read_with_petastorm)
     )
 
-    assert len(by_arrow) == len(by_petastorm) == deal.steps > 2
+    assert len(by_arrow) == len(by_petastorm) == assignment.steps > 2
     for first, second in zip(by_arrow, by_petastorm, strict=True):
         np.testing.assert_equal(vars(first), vars(second))
         assert {name: values.dtype for name, values in second.columns.items()} == types
@@ -103,19 +110,19 @@ def test_petastorm_and_arrow_give_identical_batches(tmp_path, lists):
 @given(
     sizes=st.lists(st.integers(1, 60), min_size=1, max_size=6),
     batch_size=st.integers(1, 9),
-    legs=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 5)), max_size=4),
+    resume_history=st.lists(st.tuples(st.integers(1, 4), st.integers(1, 5)), max_size=4),
 )
-def test_an_epoch_reads_each_row_once_however_often_the_ranks_change(sizes, batch_size, legs):
+def test_an_epoch_reads_each_row_once_however_often_the_ranks_change(sizes, batch_size, resume_history):
     groups = [RowGroup(str(number), 0, size) for number, size in enumerate(sizes)]
     position, seen = Position(), Counter()
 
-    for ranks, steps in [*legs, (2, 10**6)]:
-        stretch = next(stretches(groups, position, ranks=ranks, batch_size=batch_size, seed=3))
-        last = min(stretch.first_step + steps, stretch.deal.steps)
+    for ranks, steps in [*resume_history, (2, 10**6)]:
+        remainder = next(remaining_epochs(groups, position, ranks=ranks, batch_size=batch_size, seed=3))
+        last = min(remainder.first_step + steps, remainder.assignment.steps)
         for rank in range(ranks):
-            seen.update(rows_of(stretch.deal, rank, stretch.first_step, last))
-        assert max(stretch.deal.size(rank, step) for rank in range(ranks) for step in range(last)) <= batch_size
-        position = stretch.position_after(last - 1)
+            seen.update(rows_of(remainder.assignment, rank, remainder.first_step, last))
+        assert max(remainder.assignment.size(rank, step) for rank in range(ranks) for step in range(last)) <= batch_size
+        position = remainder.position_after(last - 1)
         if position.epoch:
             break
 
@@ -125,16 +132,16 @@ def test_an_epoch_reads_each_row_once_however_often_the_ranks_change(sizes, batc
 def test_each_epoch_has_its_own_order():
     groups = [RowGroup(str(number), 0, 5) for number in range(20)]
 
-    first, second = islice(stretches(groups, Position(), ranks=2, batch_size=4, seed=0), 2)
+    first, second = islice(remaining_epochs(groups, Position(), ranks=2, batch_size=4, seed=0), 2)
 
-    assert first.deal.slices != second.deal.slices
-    assert sorted(first.deal.slices) == sorted(second.deal.slices)
+    assert first.assignment.slices != second.assignment.slices
+    assert sorted(first.assignment.slices) == sorted(second.assignment.slices)
 
 
 @pytest.mark.parametrize("reader", READERS)
 def test_a_file_vacuumed_mid_epoch_is_an_error(tmp_path, reader):
-    deal = deal_in_order(numbered_files(tmp_path, [10, 10, 10, 10]), ranks=1, batch_size=5)
-    batches = read_batches(deal, rank=0, types={"row": "int32"}, reader=reader)
+    assignment = assign_in_order(numbered_files(tmp_path, [10, 10, 10, 10]), ranks=1, batch_size=5)
+    batches = read_batches(assignment, rank=0, types={"row": "int32"}, reader=reader)
     next(batches)
 
     (tmp_path / "3.parquet").unlink()

@@ -15,13 +15,13 @@ from pyspark.sql import functions as F
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
 from rec_spark.config.features import History
-from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.models.losses import sampled_softmax
-from rec_spark.recommenders.history import profiles, with_history
+from rec_spark.recommenders.history import user_profiles, with_history
 from rec_spark.recommenders.top_k import _fewest_probes
 from rec_spark.recommenders.top_metrics import USER_WEIGHT, WANTED, top_metrics
 from rec_spark.serving.approximate import weights_in, write_index
-from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, write_part
+from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, write_part
 from rec_spark.serving.search import Searcher
 from tests.configs import ratings_config
 from tests.ranks import launch_here
@@ -31,7 +31,7 @@ def test_the_loss_equals_a_hand_calculation():
     queries, candidates = torch.tensor([[1.0], [2.0], [0.5]]), torch.tensor([[1.0], [-1.0], [1.0], [3.0]])
 
     losses = sampled_softmax(
-        queries, candidates, items=torch.tensor([7, 8, 7, 9]), chances=torch.tensor([0.5, 0.2, 0.5, 0.1])
+        queries, candidates, items=torch.tensor([7, 8, 7, 9]), sampling_probabilities=torch.tensor([0.5, 0.2, 0.5, 0.1])
     )
 
     e = math.exp
@@ -47,7 +47,7 @@ def test_the_loss_equals_a_hand_calculation():
 def test_a_batch_of_one_repeated_item_has_no_loss_and_finite_gradients():
     vectors = torch.randn(4, 3, requires_grad=True)
 
-    loss = sampled_softmax(vectors, vectors, items=torch.full((4,), 5), chances=torch.ones(4)).sum()
+    loss = sampled_softmax(vectors, vectors, items=torch.full((4,), 5), sampling_probabilities=torch.ones(4)).sum()
     loss.backward()
 
     assert (loss.item(), vectors.grad.abs().sum().item()) == (0, 0)
@@ -56,7 +56,10 @@ def test_a_batch_of_one_repeated_item_has_no_loss_and_finite_gradients():
 def test_a_history_has_only_the_users_last_training_items_from_earlier_times_and_never_its_own(spark):
     generator, count = np.random.default_rng(0), 400
     columns = {"user": generator.choice(["a", "b", "c", None], count), "item": generator.integers(12, size=count)}
-    columns |= {"second": generator.integers(60, size=count), PART: generator.choice(["train", "train", "test"], count)}
+    columns |= {
+        "second": generator.integers(60, size=count),
+        SPLIT: generator.choice(["train", "train", "test"], count),
+    }
     rows = pd.DataFrame(columns | {ROW_HASH: range(count)}).sort_values(["second", ROW_HASH])
     frame = spark.createDataFrame(rows).withColumn("at", F.timestamp_seconds("second"))
 
@@ -64,7 +67,7 @@ def test_a_history_has_only_the_users_last_training_items_from_earlier_times_and
 
     assert len(found) == count
     for row in found:
-        earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[PART] == "train")]
+        earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[SPLIT] == "train")]
         assert row.history == [str(item) for item in earlier.item[-5:] if item != row.item]
 
 
@@ -79,7 +82,7 @@ def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark)
     ]
     frame = spark.createDataFrame(rows, "user string, item string, device string, age int, at int, held_out boolean")
 
-    users = profiles(
+    users = user_profiles(
         frame.withColumn(ROW_HASH, F.lit(0)),
         ["user", "device", "age", "history"],
         item="item",
@@ -119,7 +122,7 @@ def test_exact_search_and_faiss_with_every_list_probed_equal_brute_force(tmp_pat
     expected = [
         [item for item in row.tolist() if item not in own][:top] for row, own in zip(best_first, seen, strict=True)
     ]
-    for approximate in (None, Approximate(str(tmp_path), probes=1000)):
+    for approximate in (None, FaissIndex(str(tmp_path), probes=1000)):
         found = searcher.search(queries, top, seen=pa.array(seen), by_popularity=popular, approximate=approximate)
         assert [found.ids.to_numpy()[found.queries == row].tolist() for row in range(40)] == expected
         assert found.ranks.tolist() == [rank for own in expected for rank in range(1, len(own) + 1)]
@@ -134,7 +137,7 @@ def test_faiss_finds_in_few_lists_the_items_that_a_small_bias_puts_first(tmp_pat
     searcher = stored_items(tmp_path, vectors, 1)
     write_index(searcher.parts[0], str(tmp_path), weights_in(queries))
 
-    found = searcher.search(queries, 10, approximate=Approximate(str(tmp_path), probes=5))
+    found = searcher.search(queries, 10, approximate=FaissIndex(str(tmp_path), probes=5))
 
     assert (found.ids.to_numpy().reshape(50, 10) == np.argsort(-queries @ vectors.T)[:, :10]).mean() > 0.95
 
@@ -271,9 +274,9 @@ def test_probes_that_are_tuned_on_some_users_keep_the_recall_of_others_in_a_larg
         best_items=lambda rows, top, approximate=None: searcher.search(rows, top, approximate=approximate)
     )
 
-    probes, _ = _fewest_probes(model, queries[:500], 10, Approximate(str(tmp_path), 4))
+    probes, _ = _fewest_probes(model, queries[:500], 10, FaissIndex(str(tmp_path), 4))
 
-    found = searcher.search(queries[500:], 10, approximate=Approximate(str(tmp_path), probes)).ids.to_numpy()
+    found = searcher.search(queries[500:], 10, approximate=FaissIndex(str(tmp_path), probes)).ids.to_numpy()
     exact = np.argsort(-queries[500:] @ vectors.T)[:, :10]
     assert np.mean([np.isin(ours, best).mean() for ours, best in zip(found.reshape(-1, 10), exact, strict=True)]) > 0.95
     assert probes < 40

@@ -16,7 +16,7 @@ from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Table
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import JOB, Job, Outcome
-from rec_spark.training.recommenders.sharding import lay_out
+from rec_spark.training.recommenders.sharding import plan_tables
 from tests.plain import (
     PlainModel,
     cross_entropy_sum,
@@ -241,18 +241,18 @@ def one_table(rows, width=16):
 
 
 def test_a_table_too_large_for_one_cpu_rank_is_cut_by_columns():
-    planned = lay_out(one_table(20_000_000), Train(), Hardware(ranks=2, ranks_per_host=1, host_memory=10**9))
+    planned = plan_tables(one_table(20_000_000), Train(), Hardware(ranks=2, ranks_per_host=1, host_memory=10**9))
 
     assert sorted((rank, tile.width) for rank, tile in planned.tiles("table0")) == [(0, 8), (1, 8)]
 
 
 def test_tables_that_do_not_fit_are_refused_with_their_size():
     with pytest.raises(RecSparkError, match=r"do not fit: with their optimizer they need 6\.8 GB"):
-        lay_out(one_table(100_000_000), Train(), Hardware(ranks=2, ranks_per_host=2, host_memory=10**9))
+        plan_tables(one_table(100_000_000), Train(), Hardware(ranks=2, ranks_per_host=2, host_memory=10**9))
 
 
 def test_a_table_too_large_for_the_gpus_goes_to_host_memory():
-    planned = lay_out(one_table(100_000_000), Train(), Hardware(2, 2, host_memory=10**11, gpu_memory=10**9))
+    planned = plan_tables(one_table(100_000_000), Train(), Hardware(2, 2, host_memory=10**11, gpu_memory=10**9))
 
     assert planned.plan.plan["bags"]["table0"].compute_kernel == "fused_uvm"
 
@@ -261,7 +261,9 @@ def test_on_executors_each_shard_is_placed_on_the_gpu_that_its_rank_sees():
     hardware = Hardware(2, 2, host_memory=10**11, gpu_memory=10**10, gpu_numbers=(0, 0))
 
     shards = (
-        lay_out(one_table(1000), Train(sharding="row_wise"), hardware).plan.plan["bags"]["table0"].sharding_spec.shards
+        plan_tables(one_table(1000), Train(sharding="row_wise"), hardware)
+        .plan.plan["bags"]["table0"]
+        .sharding_spec.shards
     )
 
     assert [(str(shard.placement), shard.shard_sizes) for shard in shards] == [

@@ -13,10 +13,10 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.readers.batches import Batch
 from rec_spark.readers.parquet import row_groups
-from rec_spark.readers.plan import RowGroup, deal_in_order, deal_whole_batches
-from rec_spark.training.hosts import survey
+from rec_spark.readers.plan import RowGroup, assign_in_order, assign_whole_batches
+from rec_spark.training.hosts import detect_hardware
 from rec_spark.training.learner import Seed
-from rec_spark.training.recommenders.retrieval_learner import Retriever
+from rec_spark.training.recommenders.retrieval_learner import RetrievalLearner
 from tests.plain import PlainModel, softmax_validation_loss
 from tests.ranks import (
     FEATURES,
@@ -46,8 +46,8 @@ def loss_of(tmp_path):
         # As in an encoded table, the catalogue's rows have a weight of 0.
         catalogue = implicit_rows(IDS_ONLY, 20, seed=5) | {layout.WEIGHT: np.zeros(20, np.float32)}
         groups = row_groups([write_rows(tmp_path / "catalogue.parquet", catalogue, IDS_ONLY)])
-        learner = Retriever(job.model_copy(update={"catalogue_rows": tuple(groups)}))
-        learner.build(torch.device("cpu"), survey(torch.device("cpu")))
+        learner = RetrievalLearner(job.model_copy(update={"catalogue_rows": tuple(groups)}))
+        learner.build(torch.device("cpu"), detect_hardware(torch.device("cpu")))
         (inputs,) = learner.feed([learner.collate(Batch(rows, {}), seed=Seed(0, 0, 0))])
         return learner.train(training).summed_loss(inputs).item()
 
@@ -88,16 +88,16 @@ def test_validation_has_batches_of_1024_rows_whatever_the_batch_size_of_training
 
 @given(st.integers(0, 200), st.integers(1, 6), st.integers(1, 30))
 def test_any_number_of_ranks_validates_on_the_batches_of_one_rank(rows, ranks, batch_size):
-    def batches(deal):
+    def batches(assignment):
         ranges = []
-        for rank in range(deal.ranks):
-            sizes = [deal.size(rank, step) for step in range(deal.steps)]
-            starts = accumulate(sizes, initial=sum(piece.start for piece in deal.unread(rank, 0)))
+        for rank in range(assignment.ranks):
+            sizes = [assignment.size(rank, step) for step in range(assignment.steps)]
+            starts = accumulate(sizes, initial=sum(piece.start for piece in assignment.unread(rank, 0)))
             ranges += [(start, size) for start, size in zip(starts, sizes, strict=False) if size]
         return ranges
 
     groups = [RowGroup("rows.parquet", 0, rows)]
 
-    shared = deal_whole_batches(groups, ranks=ranks, batch_size=batch_size)
+    shared = assign_whole_batches(groups, ranks=ranks, batch_size=batch_size)
 
-    assert batches(shared) == batches(deal_in_order(groups, ranks=1, batch_size=batch_size))
+    assert batches(shared) == batches(assign_in_order(groups, ranks=1, batch_size=batch_size))

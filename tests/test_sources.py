@@ -13,9 +13,9 @@ import pytest
 from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.opening import open_sources
-from rec_spark.sources.parsing import Spelling, parsed
+from rec_spark.sources.parsing import ValueFormat, parsed
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core
@@ -193,8 +193,8 @@ def test_times_are_read_in_every_spelling_that_has_one_meaning(spark):
     spellings += ["2024-01-31T01:00:00+01:00", "2024/1/31 0:00", "31.01.2024", "31 Jan 2024", "January 31, 2024"]
     frame = spark.createDataFrame([(text,) for text in [*spellings, "01/02/2024", "soon"]], "at string")
 
-    values, fault = parsed(frame, [Need("at", "time", "data.time")], Spelling())
-    declared, _ = parsed(frame, [Need("at", "time", "data.time")], Spelling(time_format="d/M/yyyy"))
+    values, fault = parsed(frame, [RequiredColumn("at", "time", "data.time")], ValueFormat())
+    declared, _ = parsed(frame, [RequiredColumn("at", "time", "data.time")], ValueFormat(time_format="d/M/yyyy"))
     *good, ambiguous, bad = frame.select(F.unix_seconds(values["at"]), fault, F.unix_seconds(declared["at"])).collect()
 
     assert [row[:2] for row in good] == [(datetime(2024, 1, 31, tzinfo=UTC).timestamp(), None)] * len(spellings)

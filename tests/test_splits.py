@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from rec_spark import RecSparkError
 from rec_spark.config.data import Split
 from rec_spark.lake import splits
-from rec_spark.lake.splits import LIST_HASH, PART, ROW_HASH, ROW_ID
+from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, SPLIT
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, parts_by_row
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.core
 
 
 def parts(frame):
-    return {row.id: row[PART] for row in frame.collect()}
+    return {row.id: row[SPLIT] for row in frame.collect()}
 
 
 def events(spark, rows):

@@ -27,19 +27,19 @@ ODD = ["", None, "great " * 5000, "=ünknown"]
 def test_the_metrics_equal_scikit_learns(classes):
     generator = np.random.default_rng(classes)
     labels = generator.integers(classes, size=200)
-    chances = (generator.dirichlet(np.ones(classes), 200) + 0.2 * np.eye(classes)[labels]) / 1.2
-    metrics, predicted = ClassMetrics(classes), chances.argmax(axis=1)
+    sampling_probabilities = (generator.dirichlet(np.ones(classes), 200) + 0.2 * np.eye(classes)[labels]) / 1.2
+    metrics, predicted = ClassMetrics(classes), sampling_probabilities.argmax(axis=1)
     totals = np.zeros(metrics.size)
 
     for rows in (slice(0, 50), slice(50, 50), slice(50, 200)):
-        metrics.add(totals, np.log(chances[rows]), labels[rows])
+        metrics.add(totals, np.log(sampling_probabilities[rows]), labels[rows])
 
     assert metrics.summarize(totals) == pytest.approx(
         {
             "mcc": theirs.matthews_corrcoef(labels, predicted),
             "accuracy": theirs.accuracy_score(labels, predicted),
             "f1": theirs.f1_score(labels, predicted, average="binary" if classes == 2 else "macro"),
-            "log_loss": theirs.log_loss(labels, chances),
+            "log_loss": theirs.log_loss(labels, sampling_probabilities),
         }
     )
 

@@ -13,7 +13,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
-from rec_spark.training.loop import Loop
+from rec_spark.training.loop import TrainingModule
 from rec_spark.training.recommenders.tables import ShardedTables
 from tests.plain import PlainModel
 from tests.ranks import FEATURES, make_job, measurements, random_rows, train_here, weighted_rows, whole_weights
@@ -105,7 +105,7 @@ def test_a_run_that_failed_mid_epoch_resumes_to_the_weights_of_an_undisturbed_on
     calm = train_here(tmp_path / "calm")
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(Loop, "on_after_backward", lambda loop: 1 / (loop.step - 16))
+        patch.setattr(TrainingModule, "on_after_backward", lambda loop: 1 / (loop.step - 16))
         train_here(tmp_path / "disturbed")
     assert complete_checkpoints(str(tmp_path / "disturbed")) == [14]
     resumed = train_here(tmp_path / "disturbed")

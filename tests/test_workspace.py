@@ -12,7 +12,7 @@ import pytest
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.workspace import locking
-from rec_spark.workspace.model_copies import served_at
+from rec_spark.workspace.model_copies import model_at
 from tests.configs import context_of, ratings_config
 from tests.ranks import launch_here
 
@@ -126,7 +126,7 @@ def test_commands_that_start_together_share_one_whole_copy_of_a_model(copy, tmp_
     _ = context.tracking
 
     with ThreadPoolExecutor(4) as pool:
-        (folder,) = {served.folder for served in pool.map(lambda _: served_at(context, "models:/movies/1"), range(4))}
+        (folder,) = {served.folder for served in pool.map(lambda _: model_at(context, "models:/movies/1"), range(4))}
 
     assert [path.name for path in (tmp_path / "work/movies/served").iterdir()] == [Path(folder).name]
     assert Path(context.path(folder, "weights", "manifest.json")).exists()

@@ -18,7 +18,7 @@ An empty default means that there is none, or that the meaning says what it is.
 _SECTIONS: list[tuple[str, type[Section], type[Section] | None]] = [
     ("The top level", root.Config, None),
     ("`data`", data.Data, None),
-    ("An entry of `data.joins`", data.Join, data.Reading),
+    ("An entry of `data.joins`", data.Join, data.ReadOptions),
     ("`label`", data.Label, None),
     ("`split`", data.Split, None),
     ("`features`", features.Features, None),
@@ -36,7 +36,7 @@ _SECTIONS: list[tuple[str, type[Section], type[Section] | None]] = [
     ("`tune`", tune.Tune, None),
     ("A range of `tune.space`", tune.Range, None),
     ("`series`, for a forecaster", forecast.Series, None),
-    ("`model`, or an entry of `models`, for a forecaster", forecast.Forecaster, None),
+    ("`model`, or an entry of `models`, for a forecaster", forecast.ForecasterOptions, None),
     ("`train`, where a forecaster's defaults differ", forecast.ForecastTrain, train.Train),
     ("`features`, for a text classifier", text.TextFeatures, None),
     ("`model`, for a text classifier", text.TextOptions, None),

@@ -18,19 +18,19 @@ class Bundle(Record):
     """Where the model's class is a user's own."""
     items: str | None = None
     """A two-tower model's catalogue, as vectors."""
-    rivals: tuple[str, ...] = ()
+    other_models: tuple[str, ...] = ()
     """The weights of the models that were trained beside this one, and did less well."""
 
     def folders(self) -> dict[str, str]:
         """By the names that they have among a registered model's artifacts."""
-        rivals = {f"rival{number}": folder for number, folder in enumerate(self.rivals)}
-        return self.model_dump(exclude={"rivals"}, exclude_none=True) | rivals
+        other_models = {f"rival{number}": folder for number, folder in enumerate(self.other_models)}
+        return self.model_dump(exclude={"other_models"}, exclude_none=True) | other_models
 
     @classmethod
     def of(cls, folders: Mapping[str, str]) -> "Bundle":
-        rivals = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
+        other_models = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
         named = {name: folder for name, folder in folders.items() if name in cls.model_fields}
-        return cls.model_validate({**named, "rivals": rivals})
+        return cls.model_validate({**named, "other_models": other_models})
 
 
 class Tile(Record):

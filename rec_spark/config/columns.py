@@ -9,7 +9,7 @@ NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step")
 
 
 @dataclass(frozen=True)
-class Need:
+class RequiredColumn:
     """A column that a key of the config names."""
 
     name: str
@@ -21,5 +21,7 @@ def is_glob(name: str) -> bool:
     return "*" in name or "?" in name
 
 
-def names_of(needs: list[Need], *, kinds: tuple[Kind, ...] | None = None) -> list[str]:
-    return list(dict.fromkeys(need.name for need in needs if kinds is None or need.kind in kinds))
+def names_of(required_columns: list[RequiredColumn], *, kinds: tuple[Kind, ...] | None = None) -> list[str]:
+    return list(
+        dict.fromkeys(required.name for required in required_columns if kinds is None or required.kind in kinds)
+    )

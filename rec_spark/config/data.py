@@ -14,7 +14,7 @@ from rec_spark.records import added
 Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielens", "svmlight"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
-PARTS = ("train", "validation", "test")
+SPLITS = ("train", "validation", "test")
 _SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
@@ -28,7 +28,7 @@ def seconds(duration: int | str) -> int:
     return int(match[1]) * _SECONDS[match[2]]
 
 
-class Reading(Section):
+class ReadOptions(Section):
     """How a source is read."""
 
     format: Format | None = None
@@ -72,7 +72,7 @@ class Reading(Section):
         return self
 
 
-class Join(Reading):
+class Join(ReadOptions):
     """A side table, such as the users' or the items', whose columns can be features."""
 
     source: str
@@ -81,7 +81,7 @@ class Join(Reading):
     """The column, or the columns, that it shares with `data.source`."""
 
 
-class Data(Reading):
+class Data(ReadOptions):
     """Where the rows come from, and which of them are used."""
 
     # These choose among rows that are ingested already.

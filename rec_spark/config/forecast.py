@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
 from rec_spark.config.section import Section, as_list
 from rec_spark.config.train import DenseTrain
@@ -82,7 +82,7 @@ class Series(Section):
         return {"validation": self.horizon if self.validation is None else self.validation, "test": self.test}
 
 
-class Forecaster(Section):
+class ForecasterOptions(Section):
     """One of neuralforecast's networks."""
 
     type: Literal["nhits", "lstm"]
@@ -122,8 +122,8 @@ class ForecastConfig(Config):
     FAMILY = "rec_spark.forecasting.family:Forecasters"
 
     series: Series
-    model: Forecaster | None = None
-    models: dict[str, Forecaster] = {}
+    model: ForecasterOptions | None = None
+    models: dict[str, ForecasterOptions] = {}
     """In place of `model`, several by name. The output has a column for each."""
     train: ForecastTrain = ForecastTrain()
 
@@ -160,14 +160,14 @@ class ForecastConfig(Config):
     def number_patterns(self) -> list[str]:
         return ["*"] if self.series.layout == "wide" else super().number_patterns
 
-    def needs(self, columns: list[str] | None = None, *, main: bool = True) -> list[Need]:
+    def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         series = self.series
         return [
-            Need(series.id, "key", "series.id"),
-            Need(series.time, "time" if series.has_dates else "step", "series.time"),
-            Need(series.target, "number", "series.target"),
+            RequiredColumn(series.id, "key", "series.id"),
+            RequiredColumn(series.time, "time" if series.has_dates else "step", "series.time"),
+            RequiredColumn(series.target, "number", "series.target"),
             *(
-                Need(name, "number", f"series.{key}")
+                RequiredColumn(name, "number", f"series.{key}")
                 for key in ("future", "past", "static")
                 for name in getattr(series, key)
             ),

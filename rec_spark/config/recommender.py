@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, model_validator
 
-from rec_spark.config.columns import Kind, Need, is_glob
+from rec_spark.config.columns import Kind, RequiredColumn, is_glob
 from rec_spark.config.features import Features
 from rec_spark.config.model import ModelOptions, TwoTowerOptions, parse_options
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
@@ -87,16 +87,20 @@ class RecommenderConfig(LabelledConfig):
         # The pairwise loss holds the square of a list's length.
         return self.label.max_list_length or (2_000 if self.model.loss == "pairwise" else 10_000)
 
-    def needs(self, columns: list[str] | None = None, *, main: bool = True) -> list[Need]:
+    def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         features, label = self.features if columns is None else self.features_among(columns), self.label
         label_kind: Kind = "label" if label.binarize is not None else "amount" if label.group else "binary"
-        needs = self.target_needs(label_kind, main=main)
+        required_columns = self.required_target_columns(label_kind, main=main)
         for key, kind in _KINDS.items():
-            needs += [Need(name, kind, f"features.{key}") for entry in getattr(features, key) for name in entry.sources]
+            required_columns += [
+                RequiredColumn(name, kind, f"features.{key}")
+                for entry in getattr(features, key)
+                for name in entry.sources
+            ]
         if features.history:
-            needs += [Need(features.history.by, "id", "features.history.by")]
-            needs += [Need(str(self.time_column), "time", "data.time")] * (not main)
-        return needs
+            required_columns += [RequiredColumn(features.history.by, "id", "features.history.by")]
+            required_columns += [RequiredColumn(str(self.time_column), "time", "data.time")] * (not main)
+        return required_columns
 
     def preparation(self) -> object:
         sides = (self.model.query, self.model.candidate) if isinstance(self.model, TwoTowerOptions) else None

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import field_validator, model_validator
 
 from rec_spark import storage
-from rec_spark.config.columns import NUMBER_KINDS, Kind, Need, names_of
+from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, names_of
 from rec_spark.config.data import Data, Label, Split
 from rec_spark.config.section import Section
 from rec_spark.config.tracking import Mlflow
@@ -62,7 +62,7 @@ class Config(Section):
         """What training measures. The first picks the best checkpoint by default."""
 
     @abstractmethod
-    def needs(self, columns: list[str] | None = None, *, main: bool = True) -> list[Need]:
+    def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         """The columns that a source must have, with globs matched against `columns`. Only the `main` one is split."""
 
     @abstractmethod
@@ -99,7 +99,7 @@ class Config(Section):
     @property
     def number_patterns(self) -> list[str]:
         """The columns of a text file that tell its decimal mark."""
-        return names_of(self.needs(), kinds=NUMBER_KINDS)
+        return names_of(self.required_columns(), kinds=NUMBER_KINDS)
 
     def as_stored(self, settings: dict[str, Any]) -> Self:
         """Return the config with which a registered model read and split its rows, placed in this workspace."""
@@ -134,7 +134,7 @@ class LabelledConfig(Config):
         """Whose last rows `last_n` holds out."""
         return self.split.by
 
-    def target_needs(self, label_kind: Kind, *, main: bool) -> list[Need]:
+    def required_target_columns(self, label_kind: Kind, *, main: bool) -> list[RequiredColumn]:
         label, split = self.label, self.split
         named: list[tuple[str | None, Kind, str]] = [
             (label.column, label_kind, "label.column"),
@@ -148,7 +148,7 @@ class LabelledConfig(Config):
                 (split.by, "id", "split.by"),
                 *((name, "id", "split.key") for name in split.key),
             ]
-        return [Need(name, kind, key) for name, kind, key in named if name]
+        return [RequiredColumn(name, kind, key) for name, kind, key in named if name]
 
 
 def _without_secrets(value: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section, as_list
 from rec_spark.config.train import DenseTrain
@@ -65,9 +65,9 @@ class TextConfig(LabelledConfig):
     def validation_metrics(self) -> tuple[str, ...]:
         return TEXT_METRICS
 
-    def needs(self, columns: list[str] | None = None, *, main: bool = True) -> list[Need]:
-        return self.target_needs("key", main=main) + [
-            Need(name, "text", "features.text") for name in self.features.text
+    def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
+        return self.required_target_columns("key", main=main) + [
+            RequiredColumn(name, "text", "features.text") for name in self.features.text
         ]
 
     def preparation(self) -> object:

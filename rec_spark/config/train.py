@@ -94,7 +94,7 @@ class Train(Section):
             raise ValueError("FBGEMM has no fused Adam on the CPU. Use rowwise_adagrad, adagrad or sgd")
         return optimizer
 
-    def bounded(self) -> Self:
+    def with_default_epochs(self) -> Self:
         """These settings, with the default number of epochs where nothing else ends the run."""
         return self if self.epochs or self.max_steps else self.model_copy(update={"epochs": self.DEFAULT_EPOCHS})
 

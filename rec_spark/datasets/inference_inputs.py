@@ -7,11 +7,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
-from rec_spark.config.columns import NUMBER_KINDS, Need, names_of
-from rec_spark.datasets.ingested import Stored
-from rec_spark.datasets.opening import as_sides, opened_side, own_needs
+from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
+from rec_spark.datasets.ingested import IngestedTables
+from rec_spark.datasets.opening import as_side_tables, opened_side_table, required_of_source
 from rec_spark.lake.columns import column, rows_where
-from rec_spark.lake.joins import Side, with_sides
+from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.sources.formulas import unescaped
 from rec_spark.sources.parsing import FAULT, parsed, require
 from rec_spark.sources.reader import Source, SourceReader
@@ -23,9 +23,9 @@ VERSION = "model_version"
 
 
 @dataclass(frozen=True)
-class Given:
+class InferenceInput:
     frame: DataFrame
-    own_columns: list[str]
+    source_columns: list[str]
     """The source's, as they came."""
     values: dict[str, Column]
     """Each needed column, typed."""
@@ -38,11 +38,11 @@ class Given:
 
 
 def open_input(
-    context: Context, rows: "str | DataFrame", needs: list[Need], *, optional: tuple[str, ...] = ()
+    context: Context, rows: "str | DataFrame", required_columns: list[RequiredColumn], *, optional: tuple[str, ...] = ()
 ) -> Source:
     data = context.config.data
-    wanted = [*names_of(needs), *optional, *(name for join in data.joins for name in join.key)]
-    numbers = context.config.number_patterns + names_of(needs, kinds=NUMBER_KINDS)
+    wanted = [*names_of(required_columns), *optional, *(name for join in data.joins for name in join.key)]
+    numbers = context.config.number_patterns + names_of(required_columns, kinds=NUMBER_KINDS)
     reading = data.model_copy(update={"version": None})
     reader = SourceReader(context.spark, reading, context.cache, wanted, numbers, trust_names=True, refresh=True)
     source = reader.open(rows)
@@ -51,17 +51,23 @@ def open_input(
     return source
 
 
-def given_rows(
-    context: Context, source: Source, needs: list[Need], *, known: Callable[[], Side] | None = None
-) -> Given:
+def inference_input(
+    context: Context,
+    source: Source,
+    required_columns: list[RequiredColumn],
+    *,
+    known: Callable[[], SideTable] | None = None,
+) -> InferenceInput:
     """A column that the source has is used as it is. Others come from the side tables, or else from `known`."""
     frame, data = source.frame, context.config.data
-    sides = current_sides(context, needs) if set(names_of(needs)) - set(frame.columns) else []
-    own = own_needs(frame, needs, sides)
+    side_tables = (
+        current_side_tables(context, required_columns) if set(names_of(required_columns)) - set(frame.columns) else []
+    )
+    own = required_of_source(frame, required_columns, side_tables)
     if known and set(names_of(own)) - set(frame.columns):
-        own = own_needs(frame, needs, sides := [*sides, known()])
+        own = required_of_source(frame, required_columns, side_tables := [*side_tables, known()])
     require(frame, own, source=source.name)
-    values, fault = parsed(frame, own, source.spelling)
+    values, fault = parsed(frame, own, source.value_format)
     types = dict(frame.dtypes)
     if FAULT in types or any(types[name] == "string" for name in values):
         found = audit(frame, fault, source=source.name)
@@ -70,24 +76,26 @@ def given_rows(
             warn(
                 f"{found.rejected:,} rows of {source.name} cannot be read, and get no result. In one, {found.example}."
             )
-    for side in (side for side in sides if side.columns_for(names_of(needs), frame.columns)):
-        side.require_unique_keys()
-        if set(side.key) <= set(frame.columns) and (unmatched := side.unmatched(frame)):
-            say(f"{unmatched:,} rows have no match in {side.name}. They are kept, with nulls.")
-    inputs = {name: values.get(name, column(name)) for name in names_of(needs)}
+    for side_table in (
+        side_table for side_table in side_tables if side_table.columns_for(names_of(required_columns), frame.columns)
+    ):
+        side_table.require_unique_keys()
+        if set(side_table.key) <= set(frame.columns) and (unmatched := side_table.unmatched(frame)):
+            say(f"{unmatched:,} rows have no match in {side_table.name}. They are kept, with nulls.")
+    inputs = {name: values.get(name, column(name)) for name in names_of(required_columns)}
     kept = [name for name in frame.columns if name != FAULT]
-    return Given(with_sides(frame, sides, list(inputs)), kept, inputs, fault.isNotNull())
+    return InferenceInput(with_side_tables(frame, side_tables, list(inputs)), kept, inputs, fault.isNotNull())
 
 
-def production_rows(context: Context, needs: list[Need]) -> DataFrame:
+def production_rows(context: Context, required_columns: list[RequiredColumn]) -> DataFrame:
     """All the ingested rows that inference reads, joined to the side tables as they are now."""
-    stored = Stored(context, context.ingested_for_inference())
-    if set(names_of(needs)) <= set(stored.table("train").columns):
-        return stored.every_row(also=needs)
-    sides = current_sides(context, [*context.config.needs(stored.columns()), *needs])
-    for side in sides:
-        side.require_unique_keys()
-    return replace(stored, sides=sides).every_row(also=needs)
+    stored = IngestedTables(context, context.ingested_for_inference())
+    if set(names_of(required_columns)) <= set(stored.table("train").columns):
+        return stored.every_row(also=required_columns)
+    side_tables = current_side_tables(context, [*context.config.required_columns(stored.columns()), *required_columns])
+    for side_table in side_tables:
+        side_table.require_unique_keys()
+    return replace(stored, side_tables=side_tables).every_row(also=required_columns)
 
 
 def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> DataFrame:
@@ -102,14 +110,16 @@ def _is_our_output(context: Context, path: str, columns: list[str]) -> bool:
     return not is_source and any(name == VERSION or name.endswith(f"_{VERSION}") for name in columns)
 
 
-def current_sides(context: Context, needs: list[Need]) -> list[Side]:
+def current_side_tables(context: Context, required_columns: list[RequiredColumn]) -> list[SideTable]:
     """The side tables as they are now, which may be newer than the ingested ones."""
     data = context.config.data
-    wanted = [*names_of(needs), *(name for join in data.joins for name in join.key)]
-    reader = SourceReader(context.spark, data, context.cache, wanted, names_of(needs, kinds=NUMBER_KINDS))
-    opened = [opened_side(replace(reader, data=join).open(join.source), join, needs) for join in data.joins]
+    wanted = [*names_of(required_columns), *(name for join in data.joins for name in join.key)]
+    reader = SourceReader(context.spark, data, context.cache, wanted, names_of(required_columns, kinds=NUMBER_KINDS))
+    opened = [
+        opened_side_table(replace(reader, data=join).open(join.source), join, required_columns) for join in data.joins
+    ]
     for own in opened:
         own.audit.require_at_most(data.max_rejected)
         if own.audit.rejected:
             warn(f"{own.audit.rejected:,} rows of {own.source.name} cannot be read. In one, {own.audit.example}.")
-    return as_sides(opened, data.joins)
+    return as_side_tables(opened, data.joins)

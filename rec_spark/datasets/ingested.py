@@ -8,37 +8,39 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config import Config
-from rec_spark.config.columns import NUMBER_KINDS, Need, names_of
-from rec_spark.config.data import PARTS
+from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
+from rec_spark.config.data import SPLITS
 from rec_spark.lake.columns import as_text, column, rows_where
-from rec_spark.lake.joins import Side, with_sides
-from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform
+from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
 from rec_spark.sources import identity
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey
-from rec_spark.sources.parsing import FAULT, Spelling, parsed, respelled
+from rec_spark.sources.parsing import FAULT, ValueFormat, parsed, with_names_spelled_as
 from rec_spark.sources.periods import Timeline
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested
+from rec_spark.workspace.manifests import IngestManifest
 
 _RAW, _WHY, _UNPARSED = "_rec_spark_raw", "_rec_spark_why", "_rec_spark_unparsed"
 
 
-def needs_within(frame: DataFrame, needs: Sequence[Need]) -> list[Need]:
-    return [need for need in needs if need.name in frame.columns]
+def required_within(frame: DataFrame, required_columns: Sequence[RequiredColumn]) -> list[RequiredColumn]:
+    return [required for required in required_columns if required.name in frame.columns]
 
 
-def readable(frame: DataFrame, needs: list[Need], spelling: Spelling) -> DataFrame:
+def readable(frame: DataFrame, required_columns: list[RequiredColumn], value_format: ValueFormat) -> DataFrame:
     """The rows with no fault, typed."""
-    values, fault = parsed(frame, needs, spelling)
+    values, fault = parsed(frame, required_columns, value_format)
     typed = [values.get(name, column(name)).alias(name) for name in frame.columns if name != FAULT]
     return rows_where(frame, fault.isNull()).select(*typed)
 
 
-def meeting_condition(frame: DataFrame, condition: str | None, needs: list[Need], spelling: Spelling) -> DataFrame:
+def meeting_condition(
+    frame: DataFrame, condition: str | None, required_columns: list[RequiredColumn], value_format: ValueFormat
+) -> DataFrame:
     """Keep the rows that `data.where` selects, with their values as they came."""
     if not condition:
         return frame
-    values, fault = parsed(frame, needs, spelling)
+    values, fault = parsed(frame, required_columns, value_format)
     typed = [values.get(name, column(name)).alias(name) for name in frame.columns if name != FAULT]
     # The condition is on typed values. An unreadable row that it cannot judge is kept, to be rejected in the open.
     unparsed = column(FAULT).isNotNull() if FAULT in frame.columns else F.lit(False)
@@ -47,60 +49,68 @@ def meeting_condition(frame: DataFrame, condition: str | None, needs: list[Need]
     return rows_where(judged, F.when(F.col(_UNPARSED), True).otherwise(meets)).select(f"{_RAW}.*")
 
 
-def sampled(rows: DataFrame, config: Config, needs: list[Need], key: RowKey | None) -> DataFrame:
+def sampled(rows: DataFrame, config: Config, required_columns: list[RequiredColumn], key: RowKey | None) -> DataFrame:
     """Keep the share of the rows, or of their lists, that `data.sample` asks for."""
     if not config.data.sample:
         return rows
-    unit = _list_hash(rows, config.group, key) if config.group else _row_id(rows, needs, key)
-    return rows_where(rows, uniform(unit, "sample") < config.data.sample)
+    unit = _list_hash(rows, config.group, key) if config.group else _row_id(rows, required_columns, key)
+    return rows_where(rows, uniform_draw(unit, "sample") < config.data.sample)
 
 
 @dataclass(frozen=True)
-class Stored:
+class IngestedTables:
     """The ingested tables."""
 
     context: Context
-    ingested: Ingested
-    sides: Sequence[Side] | None = None
+    ingested: IngestManifest
+    side_tables: Sequence[SideTable] | None = None
     """Side tables to join in place of the ingested ones."""
 
     def columns(self) -> list[str]:
         """Of the main source and the side tables."""
-        roles = [role for role in self.ingested.sources if role not in PARTS[1:]]
+        roles = [role for role in self.ingested.sources if role not in SPLITS[1:]]
         names = [name for role in roles for name in self.table(role).columns if name not in (KEY_HASH, OCCURRENCE)]
         return list(dict.fromkeys(names))
 
-    def rows(self, role: str = "train", *, also: Sequence[Need] = ()) -> DataFrame:
+    def rows(self, role: str = "train", *, also: Sequence[RequiredColumn] = ()) -> DataFrame:
         """A source's rows within the period, with their hashes and the side tables' columns that are needed.
 
         `also` are columns that another model reads. They are typed if they can be, and reject no row.
         """
         config, key = self.context.config, self.ingested.row_key
-        spelling = Spelling(config.data.decimal, config.data.time_format)
-        needs = config.needs(self.columns(), main=role == "train")
-        frame = respelled(self._identified(role, spelling), names_of([*also, *needs]), source=role)
-        own_needs = needs_within(frame, needs)
+        value_format = ValueFormat(config.data.decimal, config.data.time_format)
+        required_columns = config.required_columns(self.columns(), main=role == "train")
+        frame = with_names_spelled_as(
+            self._identified(role, value_format), names_of([*also, *required_columns]), source=role
+        )
+        required_of_source = required_within(frame, required_columns)
         if self.ingested.sources[role].is_copy:
-            frame = readable(frame, own_needs, spelling)
+            frame = readable(frame, required_of_source, value_format)
         else:
-            frame = readable(meeting_condition(frame, config.data.where, own_needs, spelling), own_needs, spelling)
-            frame = sampled(frame, config, own_needs, key)
+            frame = readable(
+                meeting_condition(frame, config.data.where, required_of_source, value_format),
+                required_of_source,
+                value_format,
+            )
+            frame = sampled(frame, config, required_of_source, key)
         # Hashed before the joins, a row keeps its split when a side table changes.
-        frame = self._with_hashes(frame, own_needs)
-        frame = with_sides(frame, self._sides(needs), names_of([*needs, *also]))
-        extra_needs = [need for need in needs_within(frame, also) if need.name not in names_of(needs)]
-        return frame.withColumns(parsed(frame, extra_needs, spelling)[0]) if extra_needs else frame
+        frame = self._with_hashes(frame, required_of_source)
+        frame = with_side_tables(frame, self._sides(required_columns), names_of([*required_columns, *also]))
+        extra_columns = [
+            required for required in required_within(frame, also) if required.name not in names_of(required_columns)
+        ]
+        return frame.withColumns(parsed(frame, extra_columns, value_format)[0]) if extra_columns else frame
 
-    def every_row(self, *, also: Sequence[Need] = ()) -> DataFrame:
+    def every_row(self, *, also: Sequence[RequiredColumn] = ()) -> DataFrame:
         """Of the main source and of any held-out ones, in the columns that they share."""
-        return union([self.rows(role, also=also) for role in PARTS if role in self.ingested.sources])
+        return union([self.rows(role, also=also) for role in SPLITS if role in self.ingested.sources])
 
     def table(self, role: str, *, with_position: bool = False) -> DataFrame:
         """A source's table as it is stored, with the config's spelling of its columns."""
         snapshot = self.context.resolved(self.ingested.sources[role].table)
         frame = snapshot.read(self.context.spark)
         frame = identity.with_delta_position(frame) if with_position else frame
-        return respelled(frame, wanted_names(self.context.config), source=snapshot.location)
+        return with_names_spelled_as(frame, wanted_names(self.context.config), source=snapshot.location)
 
     def side_columns(self, key: Sequence[str]) -> list[str]:
         """The columns that only side tables with exactly this key give."""
@@ -109,7 +119,7 @@ class Stored:
         others = {name for role in self.ingested.sources if role not in roles for name in self.table(role).columns}
         return [name for role in roles for name in self.table(role).columns if name not in others]
 
-    def _identified(self, role: str, spelling: Spelling) -> DataFrame:
+    def _identified(self, role: str, value_format: ValueFormat) -> DataFrame:
         """A source's rows within the period. A table that ingest did not write gets its rows' identities here."""
         config, key, source = self.context.config, self.ingested.row_key, self.ingested.sources[role]
 
@@ -123,42 +133,57 @@ class Stored:
             return within_period(table)
         if key.is_explicit or source.has_unique_keys:
             # No two rows need telling apart, which spares a shuffle.
-            return identity.with_identity(within_period(table), key.model_copy(update={"is_explicit": True}), spelling)
+            return identity.with_identity(
+                within_period(table), key.model_copy(update={"is_explicit": True}), value_format
+            )
         table = self.table(role, with_position=True)
         if key.has_time:
-            return identity.with_identity(within_period(table), key, spelling)
-        return within_period(identity.with_identity(table, key, spelling))
+            return identity.with_identity(within_period(table), key, value_format)
+        return within_period(identity.with_identity(table, key, value_format))
 
-    def _with_hashes(self, frame: DataFrame, needs: list[Need]) -> DataFrame:
+    def _with_hashes(self, frame: DataFrame, required_columns: list[RequiredColumn]) -> DataFrame:
         key, group = self.ingested.row_key, self.context.config.group
-        hashes = {ROW_ID: _row_id(frame, needs, key)}
+        hashes = {ROW_ID: _row_id(frame, required_columns, key)}
         if group and group in frame.columns:
             hashes[LIST_HASH] = _list_hash(frame, group, key)
         hashed = frame.withColumns(hashes)
         if key is None or not key.is_explicit:
             return hashed.withColumn(ROW_HASH, F.col(ROW_ID))
-        contents = identity.content_hash(frame.select(*map(column, names_of(needs))), numbers=())
+        contents = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())
         return hashed.withColumn(ROW_HASH, F.xxhash64(F.col(ROW_ID), contents))
 
-    def _sides(self, needs: list[Need]) -> Sequence[Side]:
-        if self.sides is not None:
-            return self.sides
-        sides = []
+    def _sides(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
+        if self.side_tables is not None:
+            return self.side_tables
+        side_tables = []
         for number, join in enumerate(self.context.config.data.joins):
             table = self.table(f"join{number}")
-            typed = readable(table, side_needs(table, join.key, needs), Spelling(join.decimal, join.time_format))
-            sides.append(Side(join.source, typed, join.key))
-        return sides
+            typed = readable(
+                table,
+                required_of_side_table(table, join.key, required_columns),
+                ValueFormat(join.decimal, join.time_format),
+            )
+            side_tables.append(SideTable(join.source, typed, join.key))
+        return side_tables
 
 
 def wanted_names(config: Config) -> list[str]:
-    return [*names_of(config.needs()), *(name for join in config.data.joins for name in join.key)]
+    return [*names_of(config.required_columns()), *(name for join in config.data.joins for name in join.key)]
 
 
-def side_needs(table: DataFrame, key: Collection[str], needs: list[Need]) -> list[Need]:
+def required_of_side_table(
+    table: DataFrame, key: Collection[str], required_columns: list[RequiredColumn]
+) -> list[RequiredColumn]:
     """A side table gives features. A label or a time that it lacked for some key would be missed in silence."""
-    features = [need for need in needs_within(table, needs) if need.kind in ("id", "ids", "text", "number")]
-    return [*(Need(name, "key", "data.joins") for name in key), *(need for need in features if need.name not in key)]
+    features = [
+        required
+        for required in required_within(table, required_columns)
+        if required.kind in ("id", "ids", "text", "number")
+    ]
+    return [
+        *(RequiredColumn(name, "key", "data.joins") for name in key),
+        *(required for required in features if required.name not in key),
+    ]
 
 
 def union(frames: list[DataFrame]) -> DataFrame:
@@ -172,8 +197,12 @@ def union(frames: list[DataFrame]) -> DataFrame:
     return reduce(lambda left, right: left.unionByName(right), alike)
 
 
-def _row_id(rows: DataFrame, needs: list[Need], key: RowKey | None) -> Column:
-    return identity.row_id() if key else identity.content_hash(rows, numbers=names_of(needs, kinds=NUMBER_KINDS))
+def _row_id(rows: DataFrame, required_columns: list[RequiredColumn], key: RowKey | None) -> Column:
+    return (
+        identity.row_id()
+        if key
+        else identity.content_hash(rows, numbers=names_of(required_columns, kinds=NUMBER_KINDS))
+    )
 
 
 def _list_hash(rows: DataFrame, group: str, key: RowKey | None) -> Column:

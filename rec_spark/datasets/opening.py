@@ -6,28 +6,28 @@ from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
 
-from rec_spark.config.columns import Need, names_of
+from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import meeting_condition, readable, side_needs, wanted_names
+from rec_spark.datasets.ingested import meeting_condition, readable, required_of_side_table, wanted_names
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.frames import to_spark
-from rec_spark.lake.joins import Side
+from rec_spark.lake.joins import SideTable
 from rec_spark.sources.files import File
 from rec_spark.sources.identity import POSITION, RowKey, with_identity
-from rec_spark.sources.parsing import parsed, require, respelled
+from rec_spark.sources.parsing import parsed, require, with_names_spelled_as
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.reader import Source, SourceReader
-from rec_spark.sources.rejects import Audit, audit
+from rec_spark.sources.rejects import RejectCounts, audit
 from rec_spark.workspace.context import Context
 
 
 @dataclass
-class Opened:
+class OpenedSource:
     source: Source
     frame: DataFrame
     """All of the source's rows, or of a table those within `period`."""
-    needs: list[Need]
+    required_columns: list[RequiredColumn]
     condition: str | None = None
     limit: int | None = None
     period: Period | None = None
@@ -36,31 +36,35 @@ class Opened:
     @cached_property
     def rows(self) -> DataFrame:
         """The rows that `data.where` and `data.limit` select, as they came."""
-        rows = meeting_condition(self.frame, self.condition, self.needs, self.source.spelling)
+        rows = meeting_condition(self.frame, self.condition, self.required_columns, self.source.value_format)
         return rows.limit(self.limit) if self.limit else rows
 
     @property
     def fault(self) -> Column:
-        return parsed(self.rows, self.needs, self.source.spelling)[1]
+        return parsed(self.rows, self.required_columns, self.source.value_format)[1]
 
     @property
     def readable(self) -> DataFrame:
-        return readable(self.rows, self.needs, self.source.spelling).drop(POSITION)
+        return readable(self.rows, self.required_columns, self.source.value_format).drop(POSITION)
 
     def identified(self, key: RowKey, *, earlier: DataFrame | None) -> DataFrame:
         """The readable rows with their identities. Numbered before any are left out, they do not depend on that."""
-        spelling = self.source.spelling
-        rows = with_identity(self.rows if self.limit else self.frame, key, spelling, earlier=earlier)
-        return readable(meeting_condition(rows, self.condition, self.needs, spelling), self.needs, spelling)
+        value_format = self.source.value_format
+        rows = with_identity(self.rows if self.limit else self.frame, key, value_format, earlier=earlier)
+        return readable(
+            meeting_condition(rows, self.condition, self.required_columns, value_format),
+            self.required_columns,
+            value_format,
+        )
 
     @cached_property
-    def audit(self) -> Audit:
+    def audit(self) -> RejectCounts:
         return audit(self.rows, self.fault, source=self.source.name, with_digest=self.source.identity is None)
 
 
 def open_sources(
     context: Context, *, choose: Callable[[str, list[File]], list[File]] | None = None, refresh: bool = False
-) -> dict[str, Opened]:
+) -> dict[str, OpenedSource]:
     """By role: `train`, `validation`, `test`, then `join0` and so on. `choose` picks among the main source's files."""
     config, data = context.config, context.config.data
     main = data.source if context.source is None else to_spark(context.spark, context.source)
@@ -75,7 +79,10 @@ def open_sources(
     columns = list(
         dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns if name != POSITION)
     )
-    sides = [opened_side(table, join, config.needs(columns)) for table, join in zip(tables, data.joins, strict=True)]
+    side_tables = [
+        opened_side_table(table, join, config.required_columns(columns))
+        for table, join in zip(tables, data.joins, strict=True)
+    ]
 
     opened = {}
     others = replace(row_reader, data=data.model_copy(update={"version": None}), trust_names=True)
@@ -83,33 +90,35 @@ def open_sources(
         if given is None:
             continue
         source = first if role == "train" else others.open(given)
-        needs = config.needs(columns, main=role == "train")
-        frame = respelled(source.frame, names_of(needs), source=source.name)
-        needs = own_needs(frame, needs, as_sides(sides, data.joins))
-        require(frame, needs, source=source.name)
+        required_columns = config.required_columns(columns, main=role == "train")
+        frame = with_names_spelled_as(source.frame, names_of(required_columns), source=source.name)
+        required_columns = required_of_source(frame, required_columns, as_side_tables(side_tables, data.joins))
+        require(frame, required_columns, source=source.name)
         period = None
         if role == "train" and config.time_column and not isinstance(source.identity, list):
             timeline = Timeline(frame, config.time_column, data)
             frame = timeline.within(period := timeline.period())
-        opened[role] = Opened(source, frame, needs, data.where, data.limit, period)
-    return opened | {f"join{number}": side for number, side in enumerate(sides)}
+        opened[role] = OpenedSource(source, frame, required_columns, data.where, data.limit, period)
+    return opened | {f"join{number}": side_table for number, side_table in enumerate(side_tables)}
 
 
-def opened_side(source: Source, join: Join, needs: list[Need]) -> Opened:
-    needs = side_needs(source.frame, join.key, needs)
-    require(source.frame, needs, source=source.name)
-    return Opened(source, source.frame, needs)
+def opened_side_table(source: Source, join: Join, required_columns: list[RequiredColumn]) -> OpenedSource:
+    required_columns = required_of_side_table(source.frame, join.key, required_columns)
+    require(source.frame, required_columns, source=source.name)
+    return OpenedSource(source, source.frame, required_columns)
 
 
-def as_sides(opened: list[Opened], joins: tuple[Join, ...]) -> list[Side]:
-    return [Side(own.source.name, own.readable, join.key) for own, join in zip(opened, joins, strict=True)]
+def as_side_tables(opened: list[OpenedSource], joins: tuple[Join, ...]) -> list[SideTable]:
+    return [SideTable(own.source.name, own.readable, join.key) for own, join in zip(opened, joins, strict=True)]
 
 
-def own_needs(frame: DataFrame, needs: list[Need], sides: list[Side]) -> list[Need]:
+def required_of_source(
+    frame: DataFrame, required_columns: list[RequiredColumn], side_tables: list[SideTable]
+) -> list[RequiredColumn]:
     """What `frame` itself must have: all that no side table gives, and the keys to those that give anything."""
-    for side in reversed(sides):
-        given = names_of(side_needs(side.frame, side.key, needs))
-        if joined := side.columns_for(given, frame.columns):
-            needs = [need for need in needs if need.name not in joined]
-            needs += [Need(name, "id", "data.joins") for name in side.key]
-    return needs
+    for side_table in reversed(side_tables):
+        given = names_of(required_of_side_table(side_table.frame, side_table.key, required_columns))
+        if joined := side_table.columns_for(given, frame.columns):
+            required_columns = [required for required in required_columns if required.name not in joined]
+            required_columns += [RequiredColumn(name, "id", "data.joins") for name in side_table.key]
+    return required_columns

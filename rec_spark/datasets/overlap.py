@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.config.columns import Need
-from rec_spark.config.data import PARTS
+from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import Stored
+from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
 from rec_spark.lake.faults import short_spark_errors
-from rec_spark.lake.splits import PART, ROW_ID
-from rec_spark.lake.tables import escaped
+from rec_spark.lake.splits import ROW_ID, SPLIT
+from rec_spark.lake.tables import glob_escaped
 from rec_spark.sources.identity import KeyColumn, present_in, values_hash
-from rec_spark.sources.parsing import Spelling
+from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested, IngestedSource, Prepared, SplitFacts
-from rec_spark.workspace.model_copies import Served
+from rec_spark.workspace.manifests import IngestedSource, IngestManifest, PrepareManifest, SplitParameters
+from rec_spark.workspace.model_copies import RegisteredModel
 
 _VALUES = "_rec_spark_values"
 
@@ -33,7 +33,7 @@ class UnknownTrainingRows(RecSparkError):
     """It cannot be told which rows a model trained on."""
 
 
-def rows_as_ingested_for(context: Context, model: Served) -> Stored:
+def rows_as_ingested_for(context: Context, model: RegisteredModel) -> IngestedTables:
     """Return the tables that a model read, to be opened with the config that it had."""
     earlier = context.with_config(context.config.as_stored(model.settings))
     lineage, config = model.lineage, earlier.config
@@ -42,17 +42,23 @@ def rows_as_ingested_for(context: Context, model: Served) -> Stored:
         for role, table in lineage.delta_versions.items()
         if role != "encoded"
     }
-    ingested = Ingested(settings="", inputs="", reading="", rows=0, sources=sources, row_key=lineage.row_key)
+    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources=sources, row_key=lineage.row_key)
     period = lineage.period
     if period is None and config.time_column:
-        period = Timeline(Stored(earlier, ingested).table("train"), config.time_column, config.data).period()
-    return Stored(earlier, ingested.model_copy(update={"period": period or Period()}))
+        period = Timeline(IngestedTables(earlier, ingested).table("train"), config.time_column, config.data).period()
+    return IngestedTables(earlier, ingested.model_copy(update={"period": period or Period()}))
 
 
 def write_overlap(
-    context: Context, config: LabelledConfig, ingested: Ingested, facts: SplitFacts, model: Served, *, folder: str
+    context: Context,
+    config: LabelledConfig,
+    ingested: IngestManifest,
+    facts: SplitParameters,
+    model: RegisteredModel,
+    *,
+    folder: str,
 ) -> dict[str, int]:
-    """Store the `ROW_ID` and `PART` of each held-out row that `model` trained on, and count the rows of each part."""
+    """Store the `ROW_ID` and `SPLIT` of each held-out row that `model` trained on, and count the rows of each part."""
     if _has_same_random_split(config, ingested, model):
         return {}
     try:
@@ -61,7 +67,7 @@ def write_overlap(
     except RecSparkError as error:
         lineage = model.lineage
         last_seen = lineage.split.cutoffs[0] if lineage.split.cutoffs and not lineage.started_from else lineage.newest
-        rows = split_rows(context, config, ingested, facts).part(*PARTS[1:])
+        rows = split_rows(context, config, ingested, facts).in_split(*SPLITS[1:])
         if last_seen is None or config.time_column not in rows.columns:
             raise UnknownTrainingRows(
                 f"it is not known which rows version {model.version} trained on. {error}"
@@ -70,46 +76,52 @@ def write_overlap(
 
 
 def split_without_overlap(
-    context: Context, config: LabelledConfig, ingested: Ingested, prepared: Prepared, model: Served, *, folder: str
-) -> Prepared:
+    context: Context,
+    config: LabelledConfig,
+    ingested: IngestManifest,
+    prepared: PrepareManifest,
+    model: RegisteredModel,
+    *,
+    folder: str,
+) -> PrepareManifest:
     """Return `prepared` as if the held-out rows that `model` trained on were training rows."""
     counts = write_overlap(context, config, ingested, prepared.split, model, folder=folder)
     if not counts:
         return prepared
     split = prepared.split.model_copy(update={"moved_to_training": (*prepared.split.moved_to_training, folder)})
-    rows = {part: count - counts.get(part, 0) for part, count in prepared.rows.items()}
+    rows = {split_name: count - counts.get(split_name, 0) for split_name, count in prepared.rows.items()}
     return prepared.model_copy(update={"split": split, "rows": rows})
 
 
-def _has_same_random_split(config: LabelledConfig, ingested: Ingested, model: Served) -> bool:
+def _has_same_random_split(config: LabelledConfig, ingested: IngestManifest, model: RegisteredModel) -> bool:
     """Whether every row goes to the same part as it did for the model, so that no table need be read."""
     earlier, lineage = config.as_stored(model.settings), model.lineage
     if ingested.row_key is None or lineage.row_key != ingested.row_key or lineage.split.moved_to_training:
         return False
-    if any(role in PARTS[1:] for role in (*ingested.sources, *lineage.delta_versions)):
+    if any(role in SPLITS[1:] for role in (*ingested.sources, *lineage.delta_versions)):
         return False
     same_lists = (earlier.group, earlier.splits_within_lists) == (config.group, config.splits_within_lists)
     return config.split.method == "random" and earlier.split == config.split and same_lists
 
 
 def _matching_rows(
-    context: Context, config: LabelledConfig, ingested: Ingested, facts: SplitFacts, model: Served
+    context: Context, config: LabelledConfig, ingested: IngestManifest, facts: SplitParameters, model: RegisteredModel
 ) -> DataFrame:
     earlier = rows_as_ingested_for(context, model)
-    shared = _shared_key_columns(Stored(context, ingested), earlier)
-    also = [Need(key_column.name, "id", "split.key") for key_column in shared]
+    shared = _shared_key_columns(IngestedTables(context, ingested), earlier)
+    also = [RequiredColumn(key_column.name, "id", "split.key") for key_column in shared]
     earlier_config = config.as_stored(model.settings)
-    trained = split_rows(earlier.context, earlier_config, earlier.ingested, model.lineage.split, also=also).part(
+    trained = split_rows(earlier.context, earlier_config, earlier.ingested, model.lineage.split, also=also).in_split(
         "train"
     )
     rows = split_rows(context, config, ingested, facts, also=also)
-    own_sources = [part for part in PARTS[1:] if part in ingested.sources]
-    from_main = rows.frame.where(~F.col(PART).isin(*own_sources)) if own_sources else rows.frame
-    held_out = from_main.where(F.col(PART) != "train")
+    own_sources = [split_name for split_name in SPLITS[1:] if split_name in ingested.sources]
+    from_main = rows.frame.where(~F.col(SPLIT).isin(*own_sources)) if own_sources else rows.frame
+    held_out = from_main.where(F.col(SPLIT) != "train")
 
     def with_values(frame: DataFrame, frame_config: LabelledConfig) -> DataFrame:
-        spelling = Spelling(frame_config.data.decimal, frame_config.data.time_format)
-        return frame.withColumn(_VALUES, values_hash(frame, shared, spelling))
+        value_format = ValueFormat(frame_config.data.decimal, frame_config.data.time_format)
+        return frame.withColumn(_VALUES, values_hash(frame, shared, value_format))
 
     trained = with_values(trained, earlier_config)
     if earlier.ingested.row_key == ingested.row_key:
@@ -120,13 +132,13 @@ def _matching_rows(
         return matches
     # A row of a held-out source that the main source still has too is a duplicate, and not a row that has moved.
     moved = trained.select(_VALUES).join(with_values(from_main, config).select(_VALUES), _VALUES, "left_anti")
-    in_own_sources = with_values(rows.part(*own_sources), config).join(moved, _VALUES, "left_semi")
-    return matches.select(ROW_ID, PART).unionByName(in_own_sources.select(ROW_ID, PART))
+    in_own_sources = with_values(rows.in_split(*own_sources), config).join(moved, _VALUES, "left_semi")
+    return matches.select(ROW_ID, SPLIT).unionByName(in_own_sources.select(ROW_ID, SPLIT))
 
 
-def _shared_key_columns(today: Stored, earlier: Stored) -> Sequence[KeyColumn]:
+def _shared_key_columns(today: IngestedTables, earlier: IngestedTables) -> Sequence[KeyColumn]:
     """Return columns by which rows can be matched: those of either key that every source of both models has."""
-    tables = [stored.table(role) for stored in (today, earlier) for role in PARTS if role in stored.ingested.sources]
+    tables = [stored.table(role) for stored in (today, earlier) for role in SPLITS if role in stored.ingested.sources]
     for key in (today.ingested.row_key, earlier.ingested.row_key):
         columns: Sequence[KeyColumn] = key.columns if key else ()
         for table in tables:
@@ -137,7 +149,7 @@ def _shared_key_columns(today: Stored, earlier: Stored) -> Sequence[KeyColumn]:
 
 
 def _write(rows: DataFrame, folder: str) -> dict[str, int]:
-    counted = rows.groupBy(ROW_ID, PART).count()
+    counted = rows.groupBy(ROW_ID, SPLIT).count()
     counted.write.mode("overwrite").parquet(folder)
-    stored = rows.sparkSession.read.schema(counted.schema).parquet(escaped(folder))
-    return dict(map(tuple, stored.groupBy(PART).agg(F.sum("count")).collect()))
+    stored = rows.sparkSession.read.schema(counted.schema).parquet(glob_escaped(folder))
+    return dict(map(tuple, stored.groupBy(SPLIT).agg(F.sum("count")).collect()))

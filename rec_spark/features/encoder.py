@@ -26,7 +26,7 @@ class Encoder:
         # Each numeric setting as a column vector, to transform all the features at once.
         self._settings = {
             key: np.array([[getattr(feature, key)] for feature in self.features.numeric])
-            for key in ("low", "high", "log", "fill", "mean", "deviation", "reach")
+            for key in ("low", "high", "log", "fill", "mean", "deviation", "bound")
         }
 
     def encode(self, columns: Columns) -> Encoded:
@@ -70,7 +70,7 @@ class Encoder:
         missing = ~np.isfinite(clipped)
         clipped = np.clip(clipped, -LARGEST_NUMBER, LARGEST_NUMBER)
         values = np.where(missing, settings["fill"], np.where(settings["log"], signed_log(clipped), clipped))
-        values = np.clip((values - settings["mean"]) / settings["deviation"], -settings["reach"], settings["reach"])
+        values = np.clip((values - settings["mean"]) / settings["deviation"], -settings["bound"], settings["bound"])
 
         encoded = {layout.number_column(place): row for place, row in enumerate(values.astype(np.float32))}
         for place, feature in enumerate(self.features.ids):

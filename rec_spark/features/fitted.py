@@ -5,6 +5,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+from pydantic import AliasChoices, ConfigDict, Field
 
 from rec_spark.config.features import Categorical, Cross, History, MultiHot
 from rec_spark.errors import RecSparkError
@@ -63,6 +64,8 @@ class IdFeature(Record):
 class NumericFeature(Record):
     """A feature that the dense layers read as it is."""
 
+    model_config = ConfigDict(serialize_by_alias=True)
+
     name: str
     low: float = -np.inf
     high: float = np.inf
@@ -71,7 +74,7 @@ class NumericFeature(Record):
     """What stands in for a missing value, already clipped and logged."""
     mean: float = 0.0
     deviation: float = 1.0
-    reach: float = LARGEST_NUMBER
+    bound: float = Field(default=LARGEST_NUMBER, validation_alias=AliasChoices("bound", "reach"), serialization_alias="reach")
     """The bound on the result, far beyond any training value, which keeps a freak value from overflowing a layer."""
     null_share: float = 0.0
 

@@ -51,7 +51,7 @@ class Moments(NamedTuple):
         return self.cubes / self.rows / cubed if (cubed := self.deviation**3) else 0.0
 
 
-class Measures(NamedTuple):
+class ColumnStatistics(NamedTuple):
     """A column's moments with and without the log, since which is used depends on the whole column."""
 
     plain: Moments = Moments()
@@ -59,12 +59,14 @@ class Measures(NamedTuple):
     missing: int = 0
 
     @classmethod
-    def of(cls, fields: Any) -> "Measures":
+    def of(cls, fields: Any) -> "ColumnStatistics":
         """From the lists that JSON makes of one."""
         return cls(Moments(*fields[0]), Moments(*fields[1]), fields[2])
 
-    def merged(self, other: "Measures") -> "Measures":
-        return Measures(self.plain.merged(other.plain), self.logged.merged(other.logged), self.missing + other.missing)
+    def merged(self, other: "ColumnStatistics") -> "ColumnStatistics":
+        return ColumnStatistics(
+            self.plain.merged(other.plain), self.logged.merged(other.logged), self.missing + other.missing
+        )
 
 
 def bounds(entry: Numeric) -> tuple[float, float]:
@@ -72,7 +74,7 @@ def bounds(entry: Numeric) -> tuple[float, float]:
     return -math.inf if low is None else low, math.inf if high is None else high
 
 
-def measure(values: np.ndarray, entry: Numeric) -> Measures:
+def measure(values: np.ndarray, entry: Numeric) -> ColumnStatistics:
     clipped = np.clip(values, *bounds(entry))
     present = np.isfinite(clipped)
     filled = (
@@ -80,10 +82,10 @@ def measure(values: np.ndarray, entry: Numeric) -> Measures:
     )
     filled = np.clip(filled, -LARGEST_NUMBER, LARGEST_NUMBER)
     logged = Moments.of(signed_log(filled)) if entry.log else Moments()
-    return Measures(Moments.of(filled), logged, int(np.count_nonzero(~present)))
+    return ColumnStatistics(Moments.of(filled), logged, int(np.count_nonzero(~present)))
 
 
-def fit_numeric(entry: Numeric, measures: Measures, *, rows: int) -> NumericFeature:
+def fit_numeric(entry: Numeric, measures: ColumnStatistics, *, rows: int) -> NumericFeature:
     log = abs(measures.plain.skewness) > _SKEWED if entry.log == "auto" else entry.log
     moments = measures.logged if log else measures.plain
     low, high = bounds(entry)
@@ -102,6 +104,6 @@ def fit_numeric(entry: Numeric, measures: Measures, *, rows: int) -> NumericFeat
         mean=mean,
         deviation=deviation,
         # A column that never varied taught the model nothing, so it stays at its one value.
-        reach=min(10 * farthest, LARGEST_NUMBER),
+        bound=min(10 * farthest, LARGEST_NUMBER),
         null_share=measures.missing / rows,
     )

@@ -12,10 +12,10 @@ from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.forecast import ForecastConfig, Series
-from rec_spark.datasets.inference_inputs import given_rows, open_input, production_rows
-from rec_spark.datasets.ingested import Stored
+from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
+from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import rows_as_ingested_for
 from rec_spark.errors import RecSparkError
 from rec_spark.family import Family, Interface
@@ -27,23 +27,23 @@ from rec_spark.forecasting.windows import ForecastMetrics, Panel
 from rec_spark.lake import encoded_table
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.faults import short_spark_errors
-from rec_spark.lake.inference import Loader, add_up
+from rec_spark.lake.inference import WorkerModel, sum_totals
 from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
-from rec_spark.sources.wide import lengthened
+from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.manifests import (
     Chart,
-    Evaluation,
+    EvaluationResults,
     FeatureReport,
-    Ingested,
-    Preparation,
-    Prepared,
-    SplitFacts,
-    Trained,
+    IngestManifest,
+    PreparedData,
+    PrepareManifest,
+    SplitParameters,
+    TrainManifest,
 )
-from rec_spark.workspace.model_copies import Served
+from rec_spark.workspace.model_copies import RegisteredModel
 
 MAX_STEPS = 10_000_000
 _PLOTTED = 6
@@ -57,10 +57,12 @@ class Forecasters(Family[ForecastConfig]):
     learner = "rec_spark.forecasting.learner:ForecastLearner"
 
     def reshaped(self, source: Source) -> Source:
-        return lengthened(source, self.config.series) if self.config.series.layout == "wide" else source
+        return wide_to_long(source, self.config.series) if self.config.series.layout == "wide" else source
 
-    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
-        series, rows = self.config.series, Stored(self.context, ingested).rows()
+    def prepare(
+        self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
+        series, rows = self.config.series, IngestedTables(self.context, ingested).rows()
         counted = rows.groupBy(as_text(rows, series.id).alias("name")).count()
         count, longest, name = counted.agg(F.count("*"), F.max("count"), F.max_by("name", "count")).collect()[0]
         if longest > MAX_STEPS:
@@ -70,30 +72,37 @@ class Forecasters(Family[ForecastConfig]):
         encoded = map_series(rows, series, partial(_encode, spec), ["binary", "string", "long", "long"])
         packed = ingested.rows / count * len(spec.channels)
         table = encoded_table.write_encoded(
-            encoded.toDF(VALUES, encoded_table.SPLIT, "order", "key"),
+            encoded.toDF(VALUES, encoded_table.PARTITION, "order", "key"),
             self.context.table_to_write("encoded"),
             rows=2 * count,
             packed=packed,
         )
-        sizes = {"train": count} | {part: count * bool(size) for part, size in series.held_out.items()}
-        return Preparation(table=table, rows=sizes, report=report)
+        sizes = {"train": count} | {split_name: count * bool(size) for split_name, size in series.held_out.items()}
+        return PreparedData(table=table, rows=sizes, report=report)
 
-    def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
+    def measure(
+        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
+    ) -> EvaluationResults:
         """The baseline repeats the last season."""
-        series, rows = self.config.series, Stored(self.context, ingested).rows()
+        series, rows = self.config.series, IngestedTables(self.context, ingested).rows()
         (first, bundle), *_ = bundles.items()
         names = _names(bundle)
-        held = _HeldOut(Loader(self.PREDICTOR, bundle, Runtime()), series, part, series.held_out[part])
+        held = _HeldOut(WorkerModel(self.PREDICTOR, bundle, Runtime()), series, split_name, series.held_out[split_name])
         by_name = _metrics(rows, held, names)
         methods = {first: by_name[names[0]]} | (by_name if len(names) > 1 else {"baseline": by_name["baseline"]})
-        return Evaluation(methods=methods, charts=self._charts(rows, held, names))
+        return EvaluationResults(methods=methods, charts=self._charts(rows, held, names))
 
     def compare(
-        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: Served
+        self,
+        ingested: IngestManifest,
+        prepared: PrepareManifest,
+        split_name: str,
+        challenger: Bundle,
+        champion: RegisteredModel,
     ) -> dict[str, dict[str, float]] | None:
-        series, stored = self.config.series, Stored(self.context, ingested)
+        series, stored = self.config.series, IngestedTables(self.context, ingested)
         bundles = {"champion": champion.bundle(self.context), "model": challenger}
-        steps = self._steps_new_to(champion, stored.rows(), part)
+        steps = self._steps_new_to(champion, stored.rows(), split_name)
         if not steps:
             return None
         methods = {}
@@ -101,25 +110,25 @@ class Forecasters(Family[ForecastConfig]):
             # Each model reads its own covariates, and forecasts the same steps with its own horizon.
             held_out = {"validation": series.held_out["validation"], "test": series.test, "season": series.season}
             model_series = _spec(bundle).series.model_copy(update=held_out)
-            needs = self.config.model_copy(update={"series": model_series}).needs()
-            rows = stored.rows(also=needs)
-            require(rows, needs, source="the data")
-            held = _HeldOut(Loader(self.PREDICTOR, bundle, Runtime()), model_series, part, steps)
+            required_columns = self.config.model_copy(update={"series": model_series}).required_columns()
+            rows = stored.rows(also=required_columns)
+            require(rows, required_columns, source="the data")
+            held = _HeldOut(WorkerModel(self.PREDICTOR, bundle, Runtime()), model_series, split_name, steps)
             methods[name] = _metrics(rows, held, _names(bundle))[_names(bundle)[0]]
         return methods
 
-    def _steps_new_to(self, champion: Served, rows: DataFrame, part: str) -> int:
+    def _steps_new_to(self, champion: RegisteredModel, rows: DataFrame, split_name: str) -> int:
         """Count the last steps of a held-out part that, in every series, come after the champion's training steps."""
         series, earlier = self.config.series, self.config.as_stored(champion.settings).series
-        after = series.test if part == "validation" else 0
+        after = series.test if split_name == "validation" else 0
         held_out = with_steps_left(rows, series).where(
-            F.col(STEPS_LEFT).between(after + 1, after + series.held_out[part])
+            F.col(STEPS_LEFT).between(after + 1, after + series.held_out[split_name])
         )
         steps = held_out.select(series_key(rows, series).alias("key"), column(series.time).alias("time"), STEPS_LEFT)
 
         def new_steps(seen: DataFrame) -> int:
             latest_seen = seen.agg(F.min(STEPS_LEFT)).collect()[0][0]
-            return series.held_out[part] if latest_seen is None else latest_seen - after - 1
+            return series.held_out[split_name] if latest_seen is None else latest_seen - after - 1
 
         try:
             with short_spark_errors(f"reading the rows of version {champion.version}"):
@@ -134,7 +143,7 @@ class Forecasters(Family[ForecastConfig]):
                 raise
             return new_steps(steps.where(F.unix_micros("time") <= champion.lineage.newest))
 
-    def interface(self, trained: Trained) -> Interface:
+    def interface(self, trained: TrainManifest) -> Interface:
         series, names = self.config.series, list(trained.fits)
         time: dict[str | None, str] = {series.time: "datetime" if series.has_dates else "long"}
         forecasts = dict.fromkeys(["forecast", *(names if len(names) > 1 else ())], "double")
@@ -144,15 +153,23 @@ class Forecasters(Family[ForecastConfig]):
     def forecast(
         self, bundle: Bundle, runtime: Runtime, *, history: "str | DataFrame | None", future: "str | DataFrame | None"
     ) -> DataFrame:
-        spec, names, model = _spec(bundle), _names(bundle), Loader(self.PREDICTOR, bundle, runtime)
-        series, needs = spec.series, self.config.model_copy(update={"series": spec.series}).needs()
+        spec, names, model = _spec(bundle), _names(bundle), WorkerModel(self.PREDICTOR, bundle, runtime)
+        series, required_columns = (
+            spec.series,
+            self.config.model_copy(update={"series": spec.series}).required_columns(),
+        )
         if history is None:
-            rows = production_rows(self.context, needs).select(*map(column, series.columns))
+            rows = production_rows(self.context, required_columns).select(*map(column, series.columns))
         else:
-            rows = self._given(history, needs)
+            rows = self._given(history, required_columns)
         if future is not None:
             ahead = self._given(
-                future, [need for need in needs if need.name in (series.id, series.time, *series.future)]
+                future,
+                [
+                    required
+                    for required in required_columns
+                    if required.name in (series.id, series.time, *series.future)
+                ],
             )
             ahead = ahead.withColumn(series.id, as_text(ahead, series.id).cast(rows.schema[series.id].dataType))
             rows = rows.unionByName(ahead, allowMissingColumns=True)
@@ -164,10 +181,10 @@ class Forecasters(Family[ForecastConfig]):
             *columns
         )
 
-    def _given(self, rows: "str | DataFrame", needs: list[Need]) -> DataFrame:
-        source = open_input(self.context, rows, needs)
-        is_long = all(need.name in source.frame.columns for need in needs[:2])
-        return given_rows(self.context, source if is_long else self.reshaped(source), needs).typed()
+    def _given(self, rows: "str | DataFrame", required_columns: list[RequiredColumn]) -> DataFrame:
+        source = open_input(self.context, rows, required_columns)
+        is_long = all(required.name in source.frame.columns for required in required_columns[:2])
+        return inference_input(self.context, source if is_long else self.reshaped(source), required_columns).typed()
 
     def _fit(self, rows: DataFrame) -> tuple[SeriesSpec, tuple[FeatureReport, ...]]:
         series = self.config.series
@@ -198,7 +215,7 @@ class Forecasters(Family[ForecastConfig]):
 
     def _charts(self, rows: DataFrame, held: "_HeldOut", names: list[str]) -> tuple[Chart, ...]:
         series = self.config.series
-        size, key = series.held_out[held.part], series_key(rows, series)
+        size, key = series.held_out[held.split_name], series_key(rows, series)
         chosen = [row[0] for row in rows.select(key.alias("key")).distinct().orderBy("key").limit(_PLOTTED).collect()]
 
         def draw(columns: Columns) -> list[pa.Array]:
@@ -220,9 +237,9 @@ class Forecasters(Family[ForecastConfig]):
 
 @dataclass(frozen=True)
 class _HeldOut:
-    model: Loader
+    model: WorkerModel
     series: Series
-    part: str
+    split_name: str
     steps: int
     """How many of the part's last steps are forecast."""
 
@@ -232,7 +249,9 @@ class _HeldOut:
 
         model, series = self.model(), self.series
         found = list(split_series(model.spec, columns, least=_least(series), ahead=False))
-        panel = Panel.of([own.values[: len(own.values) - series.test * (self.part == "validation")] for own in found])
+        panel = Panel.of(
+            [own.values[: len(own.values) - series.test * (self.split_name == "validation")] for own in found]
+        )
         cuts = panel.held_out_cuts(self.steps, series.horizon)
         naive = panel.seasonal_naive(*cuts, season=series.season, horizon=series.horizon)
         return found, panel, [*(forecast(network, panel, *cuts) for network in model.networks.values()), naive]
@@ -247,7 +266,7 @@ def _metrics(rows: DataFrame, held: _HeldOut, names: list[str]) -> dict[str, dic
             metrics.add(method_totals, panel, method_forecasts)
 
     shape = (len(names) + 1, metrics.size)
-    totals = add_up(rows, series_inputs(series), add, shape=shape, list_key=series_key(rows, series))
+    totals = sum_totals(rows, series_inputs(series), add, shape=shape, list_key=series_key(rows, series))
     return dict(zip([*names, "baseline"], map(metrics.summarize, totals), strict=True))
 
 
@@ -256,7 +275,9 @@ def _spec(bundle: Bundle) -> SeriesSpec:
 
 
 def _names(bundle: Bundle) -> list[str]:
-    return [Weights.read(storage.join(folder, MANIFEST)).model["name"] for folder in (bundle.weights, *bundle.rivals)]
+    return [
+        Weights.read(storage.join(folder, MANIFEST)).model["name"] for folder in (bundle.weights, *bundle.other_models)
+    ]
 
 
 def _least(series: Series) -> int:

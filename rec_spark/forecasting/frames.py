@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from rec_spark.config.forecast import Series
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import by_position, sorted_by_key, whole_lists
+from rec_spark.lake.arrow import sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
 
 STEPS_LEFT = "_rec_spark_steps_left"
@@ -43,5 +43,5 @@ def map_series(
         for batch, _ in whole_lists(batches):
             yield pa.record_batch(apply(columns_of(batch, names)), results)
 
-    rows = sorted_by_key(by_position(frame, [*inputs.values(), series_key(frame, series)]))
+    rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), series_key(frame, series)]))
     return rows.mapInArrow(over_task, ", ".join(f"{name} {kind}" for name, kind in zip(results, types, strict=True)))

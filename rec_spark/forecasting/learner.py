@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rec_spark import storage
-from rec_spark.forecasting.network import Forecaster
+from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.predictor import forecast
 from rec_spark.forecasting.series import FILE_NAME, VALUES, SeriesSpec
 from rec_spark.forecasting.windows import ForecastMetrics, Panel
@@ -18,7 +18,7 @@ from rec_spark.training.learner import Learner, Seed
 
 
 class ForecastLearner(Learner):
-    network: Forecaster
+    network: ForecastNetwork
     metrics: ForecastMetrics
     clip_norm = 1.0
     has_unused_parameters = True
@@ -28,7 +28,7 @@ class ForecastLearner(Learner):
         self.spec = SeriesSpec.read(storage.join(job.features, FILE_NAME))
         self.column_types = {VALUES: "float32"}
         self.metrics = ForecastMetrics(self.spec.series.held_out["validation"], self.spec.series.season)
-        self.network = Forecaster(job.model, self.spec, seed=job.train.seed)
+        self.network = ForecastNetwork(job.model, self.spec, seed=job.train.seed)
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> Panel | tuple[int, Tensor, Tensor]:
         channels, network = len(self.spec.channels), self.network

@@ -18,7 +18,7 @@ _KNEE = 0.1
 _LEAST_ERROR = 0.02
 
 
-class Forecaster(nn.Module):
+class ForecastNetwork(nn.Module):
     def __init__(self, options: Mapping[str, Any], spec: SeriesSpec, *, seed: int = 0) -> None:
         from neuralforecast.models import LSTM, NHITS
 

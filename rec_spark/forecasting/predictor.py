@@ -11,7 +11,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.features.fitted import Columns
-from rec_spark.forecasting.network import Forecaster
+from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.series import FILE_NAME, SeriesSpec, split_series
 from rec_spark.forecasting.windows import Panel
 from rec_spark.serving.devices import torch_device
@@ -22,7 +22,7 @@ _WINDOWS_AT_ONCE = 1024
 
 
 @torch.no_grad()
-def forecast(network: Forecaster, panel: Panel, owners: np.ndarray, cuts: np.ndarray) -> np.ndarray:
+def forecast(network: ForecastNetwork, panel: Panel, owners: np.ndarray, cuts: np.ndarray) -> np.ndarray:
     """[W, H], from what each window's series has before its cut, and its future covariates."""
     device, results = next(network.parameters()).device, []
     for start in range(0, len(owners), _WINDOWS_AT_ONCE):
@@ -35,11 +35,11 @@ def forecast(network: Forecaster, panel: Panel, owners: np.ndarray, cuts: np.nda
 class ForecastPredictor:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self.spec = SeriesSpec.read(storage.join(bundle.features, FILE_NAME))
-        self.networks: dict[str, Forecaster] = {}
+        self.networks: dict[str, ForecastNetwork] = {}
         """By name, with the best on validation first."""
-        for folder in (bundle.weights, *bundle.rivals):
+        for folder in (bundle.weights, *bundle.other_models):
             options = Weights.read(storage.join(folder, MANIFEST)).model
-            network = self.networks[options["name"]] = Forecaster(options, self.spec)
+            network = self.networks[options["name"]] = ForecastNetwork(options, self.spec)
             network.load_state_dict(read_tensors(storage.join(folder, DENSE)))
             network.to(torch_device(runtime.device)).eval()
 

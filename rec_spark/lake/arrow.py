@@ -12,7 +12,7 @@ from rec_spark.lake.columns import column
 _ROWS, _BYTES = 200_000, 64 * 2**20
 
 
-def by_position(frame: DataFrame, columns: Iterable[str | Column]) -> DataFrame:
+def with_positional_names(frame: DataFrame, columns: Iterable[str | Column]) -> DataFrame:
     """The columns under generated names, since `mapInArrow` trips over a dot in one."""
     chosen = [column(name) if isinstance(name, str) else name for name in columns]
     return frame.select(*(value.alias(f"c{place}") for place, value in enumerate(chosen)))
@@ -54,7 +54,7 @@ def task_count(frame: DataFrame) -> int:
     return int(tasks) if tasks.isdigit() else 200
 
 
-def spread_out(frame: DataFrame) -> DataFrame:
+def repartition_evenly(frame: DataFrame) -> DataFrame:
     """Spark sizes its tasks by bytes, and would leave heavy work on few rows to one core."""
     return frame.repartition(task_count(frame))
 

@@ -28,7 +28,7 @@ def as_text(frame: DataFrame, name: str) -> Column:
     return value.cast("array<string>" if kind == "array" else "string")
 
 
-def opaque(number: Column) -> Column:
+def optimizer_barrier(number: Column) -> Column:
     """An integer that is made of many columns, hidden from Spark's optimizer.
 
     That copies what it knows of an expression once for every subset of its columns that a later step renames, and with
@@ -39,15 +39,15 @@ def opaque(number: Column) -> Column:
 
 def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
     """A filter whose condition reads many columns."""
-    return frame.where(opaque(condition.cast("int")) == 1)
+    return frame.where(optimizer_barrier(condition.cast("int")) == 1)
 
 
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:
-    folded = [fold(name) for name in names]
-    if repeated := [name for name in names if folded.count(fold(name)) > 1]:
+    folded = [normalized_name(name) for name in names]
+    if repeated := [name for name in names if folded.count(normalized_name(name)) > 1]:
         raise RecSparkError(f"{source} has more than one column named {repeated[0]!r}. Rename one.")
 
 
-def fold(name: str) -> str:
+def normalized_name(name: str) -> str:
     """What two spellings of one column's name have in common."""
     return " ".join(name.casefold().split())

@@ -11,11 +11,11 @@ from pyspark.sql import functions as F
 
 from rec_spark.lake import tables
 from rec_spark.lake.arrow import whole_lists
-from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.readers.packing import pack, unpack
 
-SPLIT = "split"
-PLACING = f"{SPLIT} string, order long, key long"
+PARTITION = "split"
+SORT_SCHEMA = f"{PARTITION} string, order long, key long"
 # Beside the three splits, the table of a model with implicit feedback has a row for each item.
 CATALOGUE = "catalogue"
 # A reader holds up to three files.
@@ -24,10 +24,14 @@ _FILES_PER_TASK = 4
 USUAL_BAG_SIZE = 16
 
 
-def placing(seed: int, list_key: Column | None = None) -> dict[str, Column]:
+def sort_columns(seed: int, list_key: Column | None = None) -> dict[str, Column]:
     """The last columns of rows on their way to `write_encoded`: their split, and the two keys to sort them by."""
     order = F.xxhash64(F.col(ROW_HASH), F.lit(seed))
-    return {SPLIT: F.col(PART), "order": order, "key": order if list_key is None else F.xxhash64(list_key, F.lit(seed))}
+    return {
+        PARTITION: F.col(SPLIT),
+        "order": order,
+        "key": order if list_key is None else F.xxhash64(list_key, F.lit(seed)),
+    }
 
 
 def write_encoded(
@@ -40,12 +44,12 @@ def write_encoded(
     width = sum(4 * packed if kind == "binary" else 4 for _, kind in encoded.dtypes)
     rows_per_file = min(math.ceil(_BYTES_PER_FILE / width), _MOST_ROWS_PER_FILE)
     shuffled = encoded.repartition(math.ceil(rows / rows_per_file / _FILES_PER_TASK), "key")
-    shuffled = shuffled.sortWithinPartitions(SPLIT, "key", "order").drop("order")
+    shuffled = shuffled.sortWithinPartitions(PARTITION, "key", "order").drop("order")
     if list_length:
-        schema = ", ".join(f"{name} {'string' if name == SPLIT else 'binary'}" for name in shuffled.columns[:-1])
+        schema = ", ".join(f"{name} {'string' if name == PARTITION else 'binary'}" for name in shuffled.columns[:-1])
         shuffled = shuffled.mapInArrow(_pack_lists, schema)
     options = tables.PLAIN_FILES | {"maxRecordsPerFile": str(math.ceil(rows_per_file / (list_length or 1)))}
-    return tables.overwrite(shuffled.drop("key"), location, partition_by=SPLIT, options=options)
+    return tables.overwrite(shuffled.drop("key"), location, partition_by=PARTITION, options=options)
 
 
 def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -53,7 +57,7 @@ def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         starts = np.cumsum(lengths) - lengths
         arrays = []
         for name, values in zip(batch.schema.names[:-1], batch.columns, strict=False):
-            if name == SPLIT:
+            if name == PARTITION:
                 arrays.append(values.take(starts))
             elif pa.types.is_binary(values.type):
                 sizes = pc.binary_length(values).to_numpy()

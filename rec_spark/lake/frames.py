@@ -14,7 +14,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, refuse_repeated_names
 
-PLACE = "_rec_spark_place"
+INPUT_POSITION = "_rec_spark_place"
 """A row's position in a pandas or polars frame, whose order Spark does not keep."""
 
 
@@ -30,10 +30,10 @@ def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str 
         raise RecSparkError("The DataFrame has no columns.")
     refuse_repeated_names(names, "The DataFrame")
     table = pa.table([_for_spark(rows[label]) for label in rows.columns], names)
-    return spark.createDataFrame(table.append_column(PLACE, [np.arange(len(rows))]) if numbered else table)
+    return spark.createDataFrame(table.append_column(INPUT_POSITION, [np.arange(len(rows))]) if numbered else table)
 
 
-def like(rows: Any, result: DataFrame) -> Any:
+def to_input_library(rows: Any, result: DataFrame) -> Any:
     """The result, in the library that `rows` are from.
 
     A numbered result starts with the columns of `rows`. Those are taken from `rows` itself, with its order and index,
@@ -42,7 +42,7 @@ def like(rows: Any, result: DataFrame) -> Any:
     is_polars = _is_polars(rows)
     if not is_polars and not isinstance(rows, pd.DataFrame | pd.Series):
         return result
-    if PLACE not in result.columns:
+    if INPUT_POSITION not in result.columns:
         return _to_polars(result) if is_polars else _to_pandas(result)
 
     rows = _as_frame(rows)
@@ -50,11 +50,11 @@ def like(rows: Any, result: DataFrame) -> Any:
     added = result.select(*map(column, result.columns[len(names) :]))
     labels = [label if str(label) == name else name for label, name in zip(rows.columns, names, strict=True)]
     if is_polars:
-        new_columns = _to_polars(added).sort(PLACE)
-        kept = rows[new_columns[PLACE]].rename(dict(zip(rows.columns, labels, strict=True)))
-        return kept.hstack(new_columns.drop(PLACE))
-    new_columns = _to_pandas(added).sort_values(PLACE)
-    kept = rows.take(new_columns.pop(PLACE))
+        new_columns = _to_polars(added).sort(INPUT_POSITION)
+        kept = rows[new_columns[INPUT_POSITION]].rename(dict(zip(rows.columns, labels, strict=True)))
+        return kept.hstack(new_columns.drop(INPUT_POSITION))
+    new_columns = _to_pandas(added).sort_values(INPUT_POSITION)
+    kept = rows.take(new_columns.pop(INPUT_POSITION))
     if labels != list(rows.columns):
         kept = kept.set_axis(labels, axis="columns")
     for name, values in new_columns.items():

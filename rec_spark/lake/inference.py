@@ -17,13 +17,21 @@ from pyspark.sql.types import StructField, StructType
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import TOTALS, by_position, large_batches, sorted_by_key, summed, totals_batch, whole_lists
+from rec_spark.lake.arrow import (
+    TOTALS,
+    large_batches,
+    sorted_by_key,
+    summed,
+    totals_batch,
+    whole_lists,
+    with_positional_names,
+)
 from rec_spark.lake.columns import column
 from rec_spark.serving.runtime import Runtime
 
 
 @dataclass(frozen=True)
-class Loader:
+class WorkerModel:
     """A model that a worker can load. The driver never imports its class, and so does without torch."""
 
     kind: str
@@ -59,7 +67,9 @@ def with_predictions(
     # An input that is a kept column, unchanged, crosses to Python once.
     names = [name for name, value in inputs.items() if name not in keep or repr(value) != repr(column(name))]
     wanted = list(inputs)
-    narrowed = by_position(frame, [*map(inputs.__getitem__, names), F.lit(False) if skip is None else skip, *keep])
+    narrowed = with_positional_names(
+        frame, [*map(inputs.__getitem__, names), F.lit(False) if skip is None else skip, *keep]
+    )
     new = [StructField(f"new{place}", field.dataType) for place, field in enumerate(added)]
     schema = StructType([*narrowed.schema.fields[len(names) + 1 :], *new])
     result_names = schema.names
@@ -75,7 +85,7 @@ def with_predictions(
     return narrowed.mapInArrow(apply, schema).toDF(*keep, *(field.name for field in added))
 
 
-def add_up(
+def sum_totals(
     frame: DataFrame,
     inputs: dict[str, Column],
     add: Callable[[np.ndarray, Columns, np.ndarray | None], None],
@@ -85,7 +95,7 @@ def add_up(
 ) -> np.ndarray:
     """Totals over the whole frame. `add` gets them, some rows, and with `list_key` the lengths of their lists."""
     names, in_lists = list(inputs), list_key is not None
-    rows = by_position(frame, [*inputs.values(), F.lit(0) if list_key is None else list_key])
+    rows = with_positional_names(frame, [*inputs.values(), F.lit(0) if list_key is None else list_key])
 
     def over_task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = np.zeros(shape)

@@ -11,7 +11,7 @@ from rec_spark.lake.columns import as_text, column
 
 
 @dataclass(frozen=True)
-class Side:
+class SideTable:
     name: str
     frame: DataFrame
     key: Sequence[str]
@@ -29,8 +29,8 @@ class Side:
 
     def joined_to(self, rows: DataFrame, columns: Sequence[str]) -> DataFrame:
         """Every one of `rows`, with this table's `columns`, which are null where it lacks the row's key."""
-        side = self.frame.select(*self._keys(), *map(column, columns))
-        return rows.join(side, self._matches(rows), "left").drop(*side.columns[: len(self.key)])
+        side_table = self.frame.select(*self._keys(), *map(column, columns))
+        return rows.join(side_table, self._matches(rows), "left").drop(*side_table.columns[: len(self.key)])
 
     def unmatched(self, rows: DataFrame) -> int:
         return rows.join(self.frame.select(*self._keys()), self._matches(rows), "left_anti").count()
@@ -42,10 +42,12 @@ class Side:
         return [as_text(rows, name) == F.col(f"_rec_spark_key{place}") for place, name in enumerate(self.key)]
 
 
-def with_sides(rows: DataFrame, sides: Sequence[Side], wanted: Collection[str]) -> DataFrame:
+def with_side_tables(rows: DataFrame, side_tables: Sequence[SideTable], wanted: Collection[str]) -> DataFrame:
     """`rows`, with each `wanted` column that it lacks from the first side table that has it."""
-    keys = [name for side in sides for name in side.key]
-    for side in sides:
-        if (columns := side.columns_for([*wanted, *keys], rows.columns)) and set(side.key) <= set(rows.columns):
-            rows = side.joined_to(rows, columns)
+    keys = [name for side_table in side_tables for name in side_table.key]
+    for side_table in side_tables:
+        if (columns := side_table.columns_for([*wanted, *keys], rows.columns)) and set(side_table.key) <= set(
+            rows.columns
+        ):
+            rows = side_table.joined_to(rows, columns)
     return rows

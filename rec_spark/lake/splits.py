@@ -13,7 +13,7 @@ from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.terminal import warn
 
-PART = "_rec_spark_part"
+SPLIT = "_rec_spark_part"
 ROW_ID = "_rec_spark_id"
 """The row's identity, which decides a random split and a sample."""
 ROW_HASH = "_rec_spark_hash"
@@ -27,7 +27,7 @@ _MOST_STRAYS, _MOST_STRAY_SHARE = 100, 0.01
 _STRAY_GAP_SECONDS = 90 * 86_400
 
 
-def uniform(hashed: Column, *salts: int | str) -> Column:
+def uniform_draw(hashed: Column, *salts: int | str) -> Column:
     """A number in [0, 1) that only the hash and the salts decide."""
     return F.shiftrightunsigned(F.xxhash64(hashed, *(F.lit(str(salt)) for salt in salts)), 11) / 2.0**53
 
@@ -82,14 +82,14 @@ def _newest_but_strays(times: DataFrame, count: int, *, gap: float, name: str) -
 
 
 def with_random_part(frame: DataFrame, sizes: tuple[float, float], *, seed: int, whole_lists: bool) -> DataFrame:
-    draw = uniform(F.col(LIST_HASH if whole_lists else ROW_ID), seed)
-    return frame.withColumn(PART, _part(is_test=draw < sizes[1], is_held_out=draw < sum(sizes)))
+    draw = uniform_draw(F.col(LIST_HASH if whole_lists else ROW_ID), seed)
+    return frame.withColumn(SPLIT, _part(is_test=draw < sizes[1], is_held_out=draw < sum(sizes)))
 
 
 def with_part_by_time(frame: DataFrame, cutoffs: tuple[int, int], *, time: str, whole_lists: bool) -> DataFrame:
     """Rows with equal times stay together, and a list goes by its last row, so training sees nothing later."""
     micros = _list_time(time, whole_lists)
-    return frame.withColumn(PART, _part(is_test=micros > cutoffs[1], is_held_out=micros > cutoffs[0]))
+    return frame.withColumn(SPLIT, _part(is_test=micros > cutoffs[1], is_held_out=micros > cutoffs[0]))
 
 
 def with_last_rows_held_out(
@@ -99,9 +99,9 @@ def with_last_rows_held_out(
     users = Window.partitionBy(column(user))
     ordinal, tie_break = (F.dense_rank, LIST_HASH) if whole_lists else (F.row_number, ROW_HASH)
     timed = frame.withColumn(_TIME, _list_time(time, whole_lists))
-    placed = timed.withColumn(PART, ordinal().over(users.orderBy(F.desc(_TIME), tie_break)))
-    from_end = F.when(F.col(PART) < F.max(PART).over(users), F.col(PART))
-    return placed.withColumn(PART, _part(is_test=from_end <= sizes[1], is_held_out=from_end <= sum(sizes))).drop(_TIME)
+    placed = timed.withColumn(SPLIT, ordinal().over(users.orderBy(F.desc(_TIME), tie_break)))
+    from_end = F.when(F.col(SPLIT) < F.max(SPLIT).over(users), F.col(SPLIT))
+    return placed.withColumn(SPLIT, _part(is_test=from_end <= sizes[1], is_held_out=from_end <= sum(sizes))).drop(_TIME)
 
 
 def _list_time(time: str, whole_lists: bool) -> Column:

@@ -187,6 +187,6 @@ def _identifier(location: str, in_catalog: bool) -> str:
     return table_name(location) if in_catalog else f"delta.{quoted(location)}"
 
 
-def escaped(path: str) -> str:
+def glob_escaped(path: str) -> str:
     """Spark takes every path that it reads for a glob."""
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)

@@ -28,7 +28,7 @@ def mlp(inputs: int, widths: Sequence[int], *, dropout: float = 0.0) -> nn.Seque
     return nn.Sequential(*layers, nn.Linear(inputs, widths[-1]))
 
 
-class Joined(nn.Module):
+class ConcatenatedFeatures(nn.Module):
     """Some features' embeddings and numbers, side by side."""
 
     numeric: Tensor
@@ -51,7 +51,7 @@ class Biases(nn.Module):
     def __init__(self, network: Network, features: Collection[str]) -> None:
         super().__init__()
         # FBGEMM has no table narrower than 4, so a row's number is the sum of four.
-        self.tables = [network.add_table(name, width=4, spread=0) for name in network.id_features if name in features]
+        self.tables = [network.add_table(name, width=4, init_std=0) for name in network.id_features if name in features]
 
     def forward(self, embeddings: Embeddings) -> Tensor | float:
         """-> [B]."""

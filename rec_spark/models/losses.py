@@ -90,16 +90,16 @@ def summed_loss(
 
 
 def sampled_softmax(
-    queries: Tensor, candidates: Tensor, *, items: Tensor, chances: Tensor, weights: Tensor | None = None
+    queries: Tensor, candidates: Tensor, *, items: Tensor, sampling_probabilities: Tensor, weights: Tensor | None = None
 ) -> Tensor:
     """Each query's cross-entropy among C candidates, of which the one in its own row is right: -> [B].
 
-    `queries` are [B, D] and `candidates` [C, D]. `items` [C] are the candidates' ids, and `chances` [C] how likely
+    `queries` are [B, D] and `candidates` [C, D]. `items` [C] are the candidates' ids, and `sampling_probabilities` [C] how likely
     each was to be drawn. A popular item is drawn as a negative more often, which the logQ correction undoes.
-    With `weights` [C], a candidate counts as that many negatives, and `chances` are the items' shares of the weight.
+    With `weights` [C], a candidate counts as that many negatives, and `sampling_probabilities` are the items' shares of the weight.
     """
     with torch.autocast(queries.device.type, enabled=False):
-        logits = torch.addmm(-chances.log(), queries, candidates.T)  # [B, C]
+        logits = torch.addmm(-sampling_probabilities.log(), queries, candidates.T)  # [B, C]
         if weights is not None:
             logits = (logits + weights.log()).diagonal_scatter(logits.diagonal())
         duplicates = items[: len(queries), None] == items

@@ -26,13 +26,13 @@ class Table:
     """Of the feature, among the fitted features with ids."""
     rows: int
     width: int
-    spread: float
+    init_std: float
     """The standard deviation of its first weights."""
     shares: str | None = None
     """The table whose weights this one reads, having none of its own."""
 
 
-def stored(tables: Mapping[str, Table]) -> dict[str, Table]:
+def tables_with_weights(tables: Mapping[str, Table]) -> dict[str, Table]:
     """The tables that have weights of their own."""
     return {name: table for name, table in tables.items() if not table.shares}
 
@@ -59,7 +59,7 @@ class Network(nn.Module):
         """The columns of `numeric`, in order."""
         return [feature.name for feature in self.features.numeric]
 
-    def add_table(self, feature: str, *, width: int | None = None, spread: float = 0.02) -> str:
+    def add_table(self, feature: str, *, width: int | None = None, init_std: float = 0.02) -> str:
         """Ask for a table over a feature, and get its name.
 
         With no `width`, that is the feature's own table, of its `dim`, which a history shares with its items.
@@ -68,13 +68,15 @@ class Network(nn.Module):
         fitted = self.features.ids[position]
         if width is None and feature in self._own_tables:
             return self._own_tables[feature]
-        shared = self.tables[self.add_table(fitted.shares, spread=spread)] if fitted.shares and not width else None
+        shared = self.tables[self.add_table(fitted.shares, init_std=init_std)] if fitted.shares and not width else None
         name = f"table{len(self.tables)}"
         if width is None:
             width, self._own_tables[feature] = shared.width if shared else fitted.dim or self.options.dim, name
         if width % 4:
             raise ValueError(f"FBGEMM needs a width that is a multiple of 4, but the table of {feature} has {width}")
-        self.tables[name] = Table(name, feature, position, fitted.rows, width, spread, shared.name if shared else None)
+        self.tables[name] = Table(
+            name, feature, position, fitted.rows, width, init_std, shared.name if shared else None
+        )
         return name
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from rec_spark.config.model import TwoTowerOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Biases, Joined, mlp
+from rec_spark.models.layers import Biases, ConcatenatedFeatures, mlp
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -28,7 +28,7 @@ class Summed(nn.Module):
 class Tower(nn.Module):
     def __init__(self, network: Network, features: tuple[str, ...], *, biased: bool) -> None:
         super().__init__()
-        options, self.inputs = network.options, Joined(network, features)
+        options, self.inputs = network.options, ConcatenatedFeatures(network, features)
         if options.layers:
             self.layers: nn.Module = mlp(self.inputs.width, options.layers, dropout=options.dropout)
         elif any(network.tables[table].width != options.dim for table in self.inputs.tables):

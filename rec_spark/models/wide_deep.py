@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rec_spark.config.model import WideDeepOptions
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Biases, Joined, mlp
+from rec_spark.models.layers import Biases, ConcatenatedFeatures, mlp
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -22,7 +22,7 @@ class WideDeep(Network):
         wide_crosses = {feature.name for feature in features.ids if feature.kind == "cross" and feature.name in wide}
         deep = options.deep or [name for name in everything if name not in wide_crosses] or everything
 
-        self.inputs = Joined(self, deep)
+        self.inputs = ConcatenatedFeatures(self, deep)
         self.deep = mlp(self.inputs.width, [*options.layers, 1], dropout=options.dropout)
         self.biases = Biases(self, wide)
         self.slopes = nn.Parameter(torch.zeros(len(features.numeric)))

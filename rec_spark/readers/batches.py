@@ -11,7 +11,7 @@ import pyarrow as pa
 from rec_spark.features.keys import offsets_of
 from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import Block, Reader, vanished
-from rec_spark.readers.plan import Deal, Slice
+from rec_spark.readers.plan import RankAssignment, Slice
 
 Item = TypeVar("Item")
 
@@ -29,7 +29,7 @@ class Batch:
 
 
 def read_batches(
-    deal: Deal,
+    assignment: RankAssignment,
     *,
     rank: int,
     types: Mapping[str, str],
@@ -42,13 +42,13 @@ def read_batches(
     At most three row groups are in memory: the one in use, the next, and the end of the last.
     """
     blocks = in_background(
-        _read(piece, list(types), reader, shuffle, batch_size=deal.batch_size)
-        for piece in deal.unread(rank, first_step)
+        _read(piece, list(types), reader, shuffle, batch_size=assignment.batch_size)
+        for piece in assignment.unread(rank, first_step)
     )
     block: Block = {}
     used = available = 0
-    for step in range(first_step, deal.steps):
-        wanted, pieces = deal.size(rank, step), []
+    for step in range(first_step, assignment.steps):
+        wanted, pieces = assignment.size(rank, step), []
         while wanted:
             if used == available:
                 block = next(blocks)

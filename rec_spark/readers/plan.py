@@ -30,7 +30,7 @@ class Position(NamedTuple):
     """How far training has read: whole epochs, then (ranks, steps) for each number of ranks used within this one."""
 
     epoch: int = 0
-    legs: tuple[tuple[int, int], ...] = ()
+    resume_history: tuple[tuple[int, int], ...] = ()
 
 
 def cut(slices: Sequence[Slice], start: int, stop: int) -> list[Slice]:
@@ -45,7 +45,7 @@ def cut(slices: Sequence[Slice], start: int, stop: int) -> list[Slice]:
 
 
 @dataclass(frozen=True)
-class Deal:
+class RankAssignment:
     """Rows shared evenly among ranks, and each rank's among the same number of steps."""
 
     slices: Sequence[Slice]
@@ -75,7 +75,7 @@ class Deal:
         return first + (last - first) * step // max(self.steps, 1)
 
 
-class WholeBatchDeal(Deal):
+class WholeBatchAssignment(RankAssignment):
     """The batches that one rank would read, shared whole among the ranks. A rank that runs out gets an empty batch."""
 
     def _offset(self, rank: int, step: int) -> int:
@@ -84,32 +84,32 @@ class WholeBatchDeal(Deal):
         return self.rows * min(first + step, last) // max(batches, 1)
 
 
-def deal_whole_batches(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> Deal:
-    return WholeBatchDeal([Slice(group, 0, group.rows) for group in groups], ranks, batch_size)
+def assign_whole_batches(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> RankAssignment:
+    return WholeBatchAssignment([Slice(group, 0, group.rows) for group in groups], ranks, batch_size)
 
 
-def deal_in_order(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> Deal:
-    return Deal([Slice(group, 0, group.rows) for group in groups], ranks, batch_size)
+def assign_in_order(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> RankAssignment:
+    return RankAssignment([Slice(group, 0, group.rows) for group in groups], ranks, batch_size)
 
 
 @dataclass(frozen=True)
-class Stretch:
+class EpochRemainder:
     """The steps of one deal from `first_step` on. They finish an epoch."""
 
-    deal: Deal
+    assignment: RankAssignment
     first_step: int
-    dealt_at: Position
+    assigned_at: Position
 
     def position_after(self, step: int) -> Position:
-        epoch, legs = self.dealt_at
-        if step + 1 == self.deal.steps:
+        epoch, resume_history = self.assigned_at
+        if step + 1 == self.assignment.steps:
             return Position(epoch + 1)
-        return Position(epoch, (*legs, (self.deal.ranks, step + 1)))
+        return Position(epoch, (*resume_history, (self.assignment.ranks, step + 1)))
 
 
-def stretches(
+def remaining_epochs(
     groups: Sequence[RowGroup], start: Position, *, ranks: int, batch_size: int, seed: int
-) -> Iterator[Stretch]:
+) -> Iterator[EpochRemainder]:
     """Every epoch from `start` on.
 
     With as many ranks as before, the steps are those of an undisturbed run. With another number, the rows that the
@@ -118,10 +118,10 @@ def stretches(
     for epoch in count(start.epoch):
         order = np.random.default_rng([seed, epoch]).permutation(len(groups))
         slices = [Slice(groups[index], 0, groups[index].rows) for index in order]
-        legs, first_step = (start.legs if epoch == start.epoch else ()), 0
-        if legs and legs[-1][0] == ranks:
-            legs, first_step = legs[:-1], legs[-1][1]
-        for earlier_ranks, steps in legs:
-            earlier = Deal(slices, earlier_ranks, batch_size)
+        resume_history, first_step = (start.resume_history if epoch == start.epoch else ()), 0
+        if resume_history and resume_history[-1][0] == ranks:
+            resume_history, first_step = resume_history[:-1], resume_history[-1][1]
+        for earlier_ranks, steps in resume_history:
+            earlier = RankAssignment(slices, earlier_ranks, batch_size)
             slices = [piece for rank in range(earlier_ranks) for piece in earlier.unread(rank, steps)]
-        yield Stretch(Deal(slices, ranks, batch_size), first_step, Position(epoch, legs))
+        yield EpochRemainder(RankAssignment(slices, ranks, batch_size), first_step, Position(epoch, resume_history))

@@ -11,11 +11,11 @@ from pyspark.sql import functions as F
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import by_position
+from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.columns import column
 from rec_spark.lake.encoded_table import CATALOGUE
-from rec_spark.lake.joins import Side
-from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.lake.joins import SideTable
+from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.recommenders.history import latest
 from rec_spark.serving import items as stored
 from rec_spark.serving.items import Catalogue
@@ -35,8 +35,8 @@ def catalogue_of(rows: DataFrame, columns: Sequence[str], *, time: str | None, s
 
 def with_item_shares(rows: DataFrame, catalogue: DataFrame, columns: Sequence[str], *, rarest: float) -> DataFrame:
     """`rows` with their items' shares, and then the catalogue's own rows, as a part of their own."""
-    shared = Side("the catalogue", catalogue, columns[:1]).joined_to(rows, [SHARE]).fillna(rarest, [SHARE])
-    own = catalogue.withColumns({PART: F.lit(CATALOGUE), ROW_HASH: F.xxhash64(column(columns[0]))})
+    shared = SideTable("the catalogue", catalogue, columns[:1]).joined_to(rows, [SHARE]).fillna(rarest, [SHARE])
+    own = catalogue.withColumns({SPLIT: F.lit(CATALOGUE), ROW_HASH: F.xxhash64(column(columns[0]))})
     return shared.unionByName(own, allowMissingColumns=True)
 
 
@@ -56,7 +56,7 @@ def write_items(
         )
         return pa.table({"part": parts[:1]})
 
-    rows = by_position(items, [*names, F.coalesce(SHARE, F.lit(0.0)), part])
+    rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), part])
     parts = sorted(row[0] for row in rows.groupBy(rows.columns[-1]).applyInArrow(write, "part long").collect())
     id_type = items.schema[names[0]].dataType.simpleString()
     Catalogue(column=names[0], id_type=id_type, parts=tuple(parts), size=size).write(

@@ -14,25 +14,25 @@ from rec_spark.config.features import Numeric
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import IdFeature, numbers
 from rec_spark.features.hashing import hash_keys, salt_of
-from rec_spark.features.moments import Measures, measure
-from rec_spark.lake.arrow import by_position, large_batches
-from rec_spark.lake.tables import escaped
+from rec_spark.features.moments import ColumnStatistics, measure
+from rec_spark.lake.arrow import large_batches, with_positional_names
+from rec_spark.lake.tables import glob_escaped
 
 # A task's measures of the numeric columns travel among the counts, as a key in JSON under this feature's number.
 _MEASURES = -1
 
 
 @dataclass(frozen=True)
-class Census:
+class IdCounts:
     entries: DataFrame
     """`feature`, `key`, `hash` and `count` of each id that is frequent enough."""
     sizes: dict[int, int]
     """The entries of each feature, by its position."""
     nulls: dict[int, int]
-    measures: list[Measures]
+    measures: list[ColumnStatistics]
 
 
-def take_census(
+def count_ids(
     rows: DataFrame,
     ids: Sequence[IdFeature],
     numeric: Sequence[Numeric],
@@ -40,12 +40,12 @@ def take_census(
     min_counts: Sequence[int],
     scratch: str,
     known: DataFrame | None = None,
-) -> Census:
+) -> IdCounts:
     """Ids that are `known` are left out. The counts are kept in `scratch`, since serverless Spark has no cache."""
     names = list(
         dict.fromkeys([name for feature in ids for name in feature.columns] + [entry.name for entry in numeric])
     )
-    counted = by_position(rows, names).mapInArrow(
+    counted = with_positional_names(rows, names).mapInArrow(
         partial(_count, names, ids, numeric), "feature int, key string, hash long, count long"
     )
     counts = counted.groupBy("feature", "key", "hash").agg(F.sum("count").alias("count"))
@@ -54,17 +54,18 @@ def take_census(
     counts = counts.where(~is_entry | (F.col("count") >= least))
     counts = counts if known is None else counts.join(known, ["feature", "key", "hash"], "left_anti")
     counts.write.mode("overwrite").parquet(scratch)
-    counts = rows.sparkSession.read.schema(counts.schema).parquet(escaped(scratch))
+    counts = rows.sparkSession.read.schema(counts.schema).parquet(glob_escaped(scratch))
 
     by_feature = counts.where(F.col("feature") != _MEASURES).groupBy("feature")
     found = by_feature.agg(F.count_if(is_entry), F.sum(F.when(~is_entry, F.col("count")).otherwise(0))).collect()
-    measures = [Measures()] * len(numeric)
+    measures = [ColumnStatistics()] * len(numeric)
     for task in counts.where(F.col("feature") == _MEASURES).select("key", "count").toLocalIterator():
         for _ in range(task["count"]):
             measures = [
-                total.merged(Measures.of(own)) for total, own in zip(measures, json.loads(task["key"]), strict=True)
+                total.merged(ColumnStatistics.of(own))
+                for total, own in zip(measures, json.loads(task["key"]), strict=True)
             ]
-    return Census(
+    return IdCounts(
         counts.where(is_entry), {row[0]: row[1] for row in found}, {row[0]: row[2] for row in found}, measures
     )
 
@@ -72,7 +73,7 @@ def take_census(
 def _count(
     names: list[str], ids: Sequence[IdFeature], numeric: Sequence[Numeric], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
-    measures = [Measures()] * len(numeric)
+    measures = [ColumnStatistics()] * len(numeric)
     for batch in large_batches(batches):
         columns = columns_of(batch, names)
         for position, feature in enumerate(ids):

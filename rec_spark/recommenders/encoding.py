@@ -13,8 +13,8 @@ from rec_spark.features import layout
 from rec_spark.features.encoder import columns_of, shared_encoder
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.lake.arrow import TOTALS, by_position, large_batches, summed, totals_batch
-from rec_spark.lake.encoded_table import PLACING, SPLIT, placing
+from rec_spark.lake.arrow import TOTALS, large_batches, summed, totals_batch, with_positional_names
+from rec_spark.lake.encoded_table import PARTITION, SORT_SCHEMA, sort_columns
 from rec_spark.readers.packing import pack, unpack
 
 _SQL_TYPES = {"int32": "int", "float32": "float"}
@@ -29,7 +29,7 @@ def encode(
     list_key: Column | None,
     seed: int,
 ) -> DataFrame:
-    """`rows` as the encoded columns, their `targets` and their `placing`."""
+    """`rows` as the encoded columns, their `targets` and their `sort_columns`."""
     bags = layout.bag_columns(features)
     types = layout.column_types(features, weighted=layout.WEIGHT in targets)
     own = [
@@ -37,10 +37,10 @@ def encode(
         for name, kind in types.items()
         if name not in targets
     ]
-    passed = {name: value.cast("float") for name, value in targets.items()} | placing(seed, list_key)
-    schema = ", ".join([*own, *(f"{name} float" for name in targets), PLACING])
+    passed = {name: value.cast("float") for name, value in targets.items()} | sort_columns(seed, list_key)
+    schema = ", ".join([*own, *(f"{name} float" for name in targets), SORT_SCHEMA])
     apply = partial(_encode, folder, [name for name in types if name not in targets], list(passed))
-    return by_position(rows, [*features.columns, *passed.values()]).mapInArrow(apply, schema)
+    return with_positional_names(rows, [*features.columns, *passed.values()]).mapInArrow(apply, schema)
 
 
 def split_totals(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, np.ndarray]:
@@ -48,22 +48,22 @@ def split_totals(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, 
     parts = {"train": 0, "validation": 1, "test": 2}
     width = 2 + 2 * len(unknown_in)
 
-    def add_up(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def sum_totals(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = np.zeros((len(parts), width))
         for batch in batches:
-            for part in batch[SPLIT].unique().to_pylist():
-                own = batch.filter(pc.equal(batch[SPLIT], part))
+            for split_name in batch[PARTITION].unique().to_pylist():
+                own = batch.filter(pc.equal(batch[PARTITION], split_name))
                 labels = unpack(own[layout.LABEL], "float32")
-                totals[parts[part], :2] += len(labels), labels.sum(dtype=np.float64)
+                totals[parts[split_name], :2] += len(labels), labels.sum(dtype=np.float64)
                 for place, name in enumerate(batch.schema.names[2:], 1):
                     ids = unpack(own[name], "int32")
-                    totals[parts[part], 2 * place : 2 * place + 2] += len(ids), np.sum(ids == UNKNOWN_INDEX)
+                    totals[parts[split_name], 2 * place : 2 * place + 2] += len(ids), np.sum(ids == UNKNOWN_INDEX)
         yield totals_batch(totals.ravel())
 
     # Only the validation split's ids are read.
-    validation = encoded.where(F.col(SPLIT) == "validation").select(SPLIT, layout.LABEL, *unknown_in)
-    others = encoded.where(F.col(SPLIT).isin("train", "test")).select(SPLIT, layout.LABEL)
-    both = validation.mapInArrow(add_up, TOTALS).unionByName(others.mapInArrow(add_up, TOTALS))
+    validation = encoded.where(F.col(PARTITION) == "validation").select(PARTITION, layout.LABEL, *unknown_in)
+    others = encoded.where(F.col(PARTITION).isin("train", "test")).select(PARTITION, layout.LABEL)
+    both = validation.mapInArrow(sum_totals, TOTALS).unionByName(others.mapInArrow(sum_totals, TOTALS))
     return dict(zip(parts, summed(both, len(parts) * width).reshape(-1, width), strict=True))
 
 

@@ -10,24 +10,24 @@ from pyspark.sql.types import DoubleType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import Need, names_of
+from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.inference_inputs import given_rows
-from rec_spark.datasets.ingested import Stored
+from rec_spark.datasets.inference_inputs import inference_input
+from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
-from rec_spark.datasets.splitting import Rows, split_rows
+from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.datasets.weights import effective_rows, row_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.family import Family, Interface
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.inference import Loader, with_predictions
-from rec_spark.lake.joins import Side
+from rec_spark.lake.inference import WorkerModel, with_predictions
+from rec_spark.lake.joins import SideTable
 from rec_spark.recommenders.catalogue import write_items
-from rec_spark.recommenders.history import profiles, with_history
+from rec_spark.recommenders.history import user_profiles, with_history
 from rec_spark.recommenders.labels import label_column
 from rec_spark.recommenders.preparation import prepare
-from rec_spark.recommenders.recommend import Retrieval, features_of, needs_of, side_columns
+from rec_spark.recommenders.recommend import Retrieval, features_of, required_for, side_columns
 from rec_spark.recommenders.row_metrics import measure_rows
 from rec_spark.recommenders.sharding_report import plan
 from rec_spark.recommenders.top_k import RECOMMENDER
@@ -37,8 +37,15 @@ from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import show_table
-from rec_spark.workspace.manifests import Evaluation, Ingested, Preparation, Prepared, SplitFacts, Trained
-from rec_spark.workspace.model_copies import Served
+from rec_spark.workspace.manifests import (
+    EvaluationResults,
+    IngestManifest,
+    PreparedData,
+    PrepareManifest,
+    SplitParameters,
+    TrainManifest,
+)
+from rec_spark.workspace.model_copies import RegisteredModel
 
 
 class Recommenders(Family[RecommenderConfig]):
@@ -52,12 +59,14 @@ class Recommenders(Family[RecommenderConfig]):
             "retrieval_learner:Retriever" if self.config.is_implicit else "scoring_learner:Recommender"
         )
 
-    def prepare(self, ingested: Ingested, split: SplitFacts, *, folder: str, parent: Bundle | None) -> Preparation:
+    def prepare(
+        self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
         rows, earlier = split_rows(self.context, self.config, ingested, split), parent.features if parent else None
         return prepare(self.context, self.config, rows, count=ingested.most_rows, folder=folder, earlier=earlier)
 
-    def check_parent(self, parent: Bundle, ingested: Ingested) -> None:
-        features = self.config.features_among(Stored(self.context, ingested).columns())
+    def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
+        features = self.config.features_among(IngestedTables(self.context, ingested).columns())
         earlier = Weights.read(storage.join(parent.weights, MANIFEST)).model
         if found := differences(earlier, features_of(parent), self.config.model, features):
             raise RecSparkError(
@@ -65,24 +74,33 @@ class Recommenders(Family[RecommenderConfig]):
                 "To start cold, run once with --set train.init_from=null."
             )
 
-    def write_items(self, prepared: Prepared, bundle: Bundle, folder: str) -> bool:
+    def write_items(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
         if prepared.catalogue is None:
             return False
         items, model = (
             self.context.resolved(prepared.catalogue).read(self.context.spark),
-            Loader(RECOMMENDER, bundle, Runtime()),
+            WorkerModel(RECOMMENDER, bundle, Runtime()),
         )
         write_items(
             items, side_columns(bundle, "candidate"), lambda columns: model().candidate_vectors(columns), folder
         )
         return True
 
-    def measure(self, ingested: Ingested, prepared: Prepared, part: str, bundles: Mapping[str, Bundle]) -> Evaluation:
+    def measure(
+        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
+    ) -> EvaluationResults:
         config = self.config
-        return self._measure(ingested, prepared, part, bundles, config.features.history, with_als=config.evaluate.als)
+        return self._measure(
+            ingested, prepared, split_name, bundles, config.features.history, with_als=config.evaluate.als
+        )
 
     def compare(
-        self, ingested: Ingested, prepared: Prepared, part: str, challenger: Bundle, champion: Served
+        self,
+        ingested: IngestManifest,
+        prepared: PrepareManifest,
+        split_name: str,
+        challenger: Bundle,
+        champion: RegisteredModel,
     ) -> dict[str, dict[str, float]] | None:
         context, config = self.context, self.config
         models = {
@@ -91,56 +109,64 @@ class Recommenders(Family[RecommenderConfig]):
         }
         with context.scratch() as folder:
             prepared = split_without_overlap(context, config, ingested, prepared, champion, folder=folder)
-            if not prepared.rows[part]:
+            if not prepared.rows[split_name]:
                 return None
             return {
-                name: self._measure(ingested, prepared, part, {name: bundle}, history, with_als=False).methods[name]
+                name: self._measure(ingested, prepared, split_name, {name: bundle}, history, with_als=False).methods[
+                    name
+                ]
                 for name, (bundle, history) in models.items()
             }
 
     def _measure(
         self,
-        ingested: Ingested,
-        prepared: Prepared,
-        part: str,
+        ingested: IngestManifest,
+        prepared: PrepareManifest,
+        split_name: str,
         bundles: Mapping[str, Bundle],
         history: History | None,
         *,
         with_als: bool,
-    ) -> Evaluation:
+    ) -> EvaluationResults:
         """The bundles read the same columns, which for a champion may be ones that this config no longer names."""
         context, config, first = self.context, self.config, next(iter(bundles.values()))
-        needs = self.input_needs(first)
-        also = [need for need in needs if not history or need.name != History.NAME]
+        required_columns = self.required_inputs(first)
+        also = [required for required in required_columns if not history or required.name != History.NAME]
         if history:
             if not config.time_column:
                 raise RecSparkError("its history needs data.time")
-            also.append(Need(history.by, "id", "features.history.by"))
+            also.append(RequiredColumn(history.by, "id", "features.history.by"))
         rows = split_rows(context, config, ingested, prepared.split, also=also)
         require(rows.frame, also, source="the data")
         if config.is_implicit:
             if not first.items:
                 raise RecSparkError("it cannot rank a catalogue")
-            static = Stored(context, ingested).side_columns(side_columns(first, "query")[:1])
-            return measure_top(context, config, rows, part, bundles, history=history, static=static, with_als=with_als)
+            static = IngestedTables(context, ingested).side_columns(side_columns(first, "query")[:1])
+            return measure_top(
+                context, config, rows, split_name, bundles, history=history, static=static, with_als=with_als
+            )
         weight = row_weight(config.label)
         return measure_rows(
-            self._held_out(rows, part, history),
-            names_of(needs),
+            self._held_out(rows, split_name, history),
+            names_of(required_columns),
             bundles,
             label=label_column(config, prepared.label.threshold),
             weight=weight,
             facts=prepared.label,
             list_key=rows.list_key,
-            count=effective_rows(rows.part(part), weight) if config.label.weight else prepared.rows[part],
+            count=effective_rows(rows.in_split(split_name), weight)
+            if config.label.weight
+            else prepared.rows[split_name],
         )
 
-    def show_examples(self, ingested: Ingested, prepared: Prepared, part: str, bundle: Bundle) -> None:
+    def show_examples(
+        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
+    ) -> None:
         if self.config.is_implicit:
             return
         rows = split_rows(self.context, self.config, ingested, prepared.split)
         names = features_of(bundle).columns
-        few = self._held_out(rows, part, self.config.features.history).limit(5)
+        few = self._held_out(rows, split_name, self.config.features.history).limit(5)
         few = few.withColumn("_rec_spark_label", label_column(self.config, prepared.label.threshold))
         scored = _with_scores(
             few,
@@ -153,7 +179,7 @@ class Recommenders(Family[RecommenderConfig]):
         examples = [(*(str(value)[:24] for value in row[:-2]), f"{row[-2]:g}", row[-1]) for row in scored.collect()]
         show_table((*names[:4], "expected", "predicted"), examples)
 
-    def interface(self, trained: Trained) -> Interface:
+    def interface(self, trained: TrainManifest) -> Interface:
         bundle = self.context.bundle(trained)
         features = features_of(bundle)
         columns = features.columns
@@ -170,19 +196,19 @@ class Recommenders(Family[RecommenderConfig]):
         optional |= {SEEN, *side_columns(bundle, "candidate")}
         return Interface([*columns, SEEN], {None: "double"}, example, optional, {"top": 0})
 
-    def input_needs(self, bundle: Bundle) -> list[Need]:
+    def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
         features = features_of(bundle)
-        return needs_of(features, features.columns)
+        return required_for(features, features.columns)
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
         history = self.config.features.history if features_of(bundle).history else None
         known = (lambda: self._histories(history)) if history else None
-        given = given_rows(self.context, source, self.input_needs(bundle), known=known)
+        given = inference_input(self.context, source, self.required_inputs(bundle), known=known)
         inputs = given.values
-        if history and History.NAME not in given.own_columns:
+        if history and History.NAME not in given.source_columns:
             item = as_text(given.frame, history.column)
             inputs = inputs | {History.NAME: F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))}
-        return _with_scores(given.frame, inputs, bundle, runtime, given.own_columns, name, skip=given.unreadable)
+        return _with_scores(given.frame, inputs, bundle, runtime, given.source_columns, name, skip=given.unreadable)
 
     def retrieval(self, bundle: Bundle, runtime: Runtime) -> Retrieval:
         return Retrieval(self.context, self.config, bundle, runtime)
@@ -190,14 +216,14 @@ class Recommenders(Family[RecommenderConfig]):
     def plan(self, **hardware: Any) -> str:
         return plan(self.context, self.config, **hardware)
 
-    def _held_out(self, rows: Rows, part: str, history: History | None) -> DataFrame:
+    def _held_out(self, rows: SplitRows, split_name: str, history: History | None) -> DataFrame:
         frame = with_history(rows.frame, history, time=str(self.config.time_column)) if history else rows.frame
-        return replace(rows, frame=frame).part(part)
+        return replace(rows, frame=frame).in_split(split_name)
 
-    def _histories(self, history: History) -> Side:
-        rows = Stored(self.context, self.context.ingested_for_inference()).every_row()
-        users = profiles(rows, [history.by], item=history.column, time=self.config.time_column, history=history)
-        return Side("the ingested rows", users.drop(SEEN), [history.by])
+    def _histories(self, history: History) -> SideTable:
+        rows = IngestedTables(self.context, self.context.ingested_for_inference()).every_row()
+        users = user_profiles(rows, [history.by], item=history.column, time=self.config.time_column, history=history)
+        return SideTable("the ingested rows", users.drop(SEEN), [history.by])
 
 
 def _with_scores(
@@ -210,5 +236,5 @@ def _with_scores(
     *,
     skip: Column | None = None,
 ) -> DataFrame:
-    model, added = Loader(RECOMMENDER, bundle, runtime), [StructField(name, DoubleType())]
+    model, added = WorkerModel(RECOMMENDER, bundle, runtime), [StructField(name, DoubleType())]
     return with_predictions(frame, inputs, lambda columns: [model().scores(columns)], keep=keep, added=added, skip=skip)

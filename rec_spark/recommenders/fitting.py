@@ -15,7 +15,7 @@ from rec_spark.features.hashing import HASH_BITS
 from rec_spark.features.moments import Moments, bounds, fit_numeric
 from rec_spark.features.vocabulary import FIRST_INDEX, SCHEMA, part_name, write_part
 from rec_spark.lake.columns import column
-from rec_spark.recommenders.counting import take_census
+from rec_spark.recommenders.counting import count_ids
 
 # One task holds one part of the vocabulary while it writes it.
 KEYS_PER_PART = 1_000_000
@@ -42,7 +42,7 @@ def fit_features(
     least = [entry.min_count or min_count for entry in entries]
     before = FittedFeatures.read(storage.join(earlier, FILE_NAME)) if earlier else None
     known = _stored_entries(rows.sparkSession, str(earlier), before.parts) if before and before.parts else None
-    census = take_census(rows, declared, numeric, min_counts=least, scratch=scratch, known=known)
+    census = count_ids(rows, declared, numeric, min_counts=least, scratch=scratch, known=known)
     *measures, label_measures = census.measures
     count = int(label_measures.plain.rows)
     if not count:

@@ -11,9 +11,9 @@ from pyspark.sql.types import ArrayType, StringType, StructType
 
 from rec_spark.config.features import History
 from rec_spark.features.keys import id_text
-from rec_spark.lake.arrow import by_position, sorted_by_key, whole_lists
+from rec_spark.lake.arrow import sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.splits import PART, ROW_HASH
+from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.serving.runtime import SEEN
 
 _ROWS_AT_ONCE = 20_000
@@ -25,8 +25,10 @@ def with_history(frame: DataFrame, history: History, *, time: str) -> DataFrame:
     user, item, count = as_text(frame, history.by), column(history.column), len(frame.columns)
     # Rows with no user have no history, and must not all go to one task.
     key = F.when(user.isNull(), F.col(ROW_HASH)).otherwise(F.xxhash64(user))
-    counts = (F.col(PART) == "train") & user.isNotNull() & item.isNotNull()
-    rows = by_position(frame, [*frame.columns, item, counts, F.unix_micros(column(time)), F.col(ROW_HASH), key])
+    counts = (F.col(SPLIT) == "train") & user.isNotNull() & item.isNotNull()
+    rows = with_positional_names(
+        frame, [*frame.columns, item, counts, F.unix_micros(column(time)), F.col(ROW_HASH), key]
+    )
     schema = StructType(rows.schema.fields[:count]).add(History.NAME, ArrayType(StringType()))
     names = schema.names
 
@@ -71,7 +73,7 @@ def latest(columns: Sequence[str], *, time: str | None, among: Column | None = N
     return [F.max_by(column(name), order).alias(name) for name in columns]
 
 
-def profiles(
+def user_profiles(
     rows: DataFrame,
     columns: Sequence[str],
     *,

@@ -7,11 +7,11 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.splitting import Rows
+from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.moments import Moments
 from rec_spark.lake.columns import column
-from rec_spark.lake.splits import PART
+from rec_spark.lake.splits import SPLIT
 from rec_spark.recommenders.catalogue import SHARE
 from rec_spark.terminal import warn
 
@@ -62,14 +62,14 @@ def weighted_label_mean(config: RecommenderConfig, training: DataFrame, label: C
     return mean
 
 
-def mean_list_length(config: RecommenderConfig, rows: Rows, label: Column, weight: Column) -> float | None:
+def mean_list_length(config: RecommenderConfig, rows: SplitRows, label: Column, weight: Column) -> float | None:
     """Return the mean length of the training lists, and refuse lists that are too long or have no order to learn."""
     if not config.label.group:
         return None
-    lists = rows.frame.groupBy(column(config.label.group).alias("list"), PART).agg(
+    lists = rows.frame.groupBy(column(config.label.group).alias("list"), SPLIT).agg(
         F.count("*").alias("length"), ((F.min(label) < F.max(label)) & (F.sum(weight) > 0)).alias("has_order")
     )
-    in_training = F.col(PART) == "train"
+    in_training = F.col(SPLIT) == "train"
     mean, longest, name, ordered = lists.agg(
         F.avg(F.when(in_training, F.col("length"))),
         F.max("length"),

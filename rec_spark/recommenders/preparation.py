@@ -3,10 +3,10 @@
 import numpy as np
 from pyspark.sql import functions as F
 
-from rec_spark.config.data import PARTS
+from rec_spark.config.data import SPLITS
 from rec_spark.config.model import TwoTowerOptions
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.splitting import Rows
+from rec_spark.datasets.splitting import SplitRows
 from rec_spark.datasets.weights import normalized_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
@@ -25,18 +25,18 @@ from rec_spark.recommenders.labels import (
     weighted_label_mean,
 )
 from rec_spark.terminal import say
-from rec_spark.training.job import LabelFacts
+from rec_spark.training.job import LabelStatistics
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import FeatureReport, Preparation
+from rec_spark.workspace.manifests import FeatureReport, PreparedData
 
 _ONE = "_rec_spark_one"
 
 
 def prepare(
-    context: Context, config: RecommenderConfig, rows: Rows, *, count: int, folder: str, earlier: str | None
-) -> Preparation:
+    context: Context, config: RecommenderConfig, rows: SplitRows, *, count: int, folder: str, earlier: str | None
+) -> PreparedData:
     """`count` is about how many rows there are. The features in `earlier` are only added to."""
-    declared, training = config.features_among(rows.columns), rows.part("train")
+    declared, training = config.features_among(rows.columns), rows.in_split("train")
     weight = normalized_weight(config.label, training)
     with context.scratch() as scratch:
         features, labels = fit_features(
@@ -81,7 +81,7 @@ def prepare(
     sums = split_totals(table.read(context.spark), unknown_in=ids)
 
     graded = threshold is None and bool(config.label.group)
-    facts = LabelFacts(
+    facts = LabelStatistics(
         threshold=threshold,
         mean=sums["train"][1] / sums["train"][0] if label_mean is None else label_mean,
         top=max(labels.most, 1.0) if graded else 1.0,
@@ -90,10 +90,10 @@ def prepare(
         list_length=list_length,
     )
     _show(config, facts, features)
-    return Preparation(
+    return PreparedData(
         table=table,
         label=facts,
-        rows={part: int(sums[part][0]) for part in PARTS},
+        rows={split_name: int(sums[split_name][0]) for split_name in SPLITS},
         split=rows.facts,
         catalogue=catalogue,
         report=_report(features, sums["validation"][2:].reshape(-1, 2)),
@@ -122,15 +122,15 @@ def _report(features: FittedFeatures, unknown: np.ndarray) -> tuple[FeatureRepor
     return (*ids, *numeric)
 
 
-def _show(config: RecommenderConfig, label: LabelFacts, features: FittedFeatures) -> None:
+def _show(config: RecommenderConfig, label: LabelStatistics, features: FittedFeatures) -> None:
     # The networks say which tables they need, at the price of importing torch.
-    from rec_spark.models.network import build_network, stored
+    from rec_spark.models.network import build_network, tables_with_weights
 
     if label.threshold is not None:
         say(
             f"The label is 1 where {config.label.column} is at least {label.threshold:.10g}, "
             f"as in {label.mean:.1%} of training."
         )
-    needed = stored(build_network(config.model.model_dump(), features).tables).values()
+    needed = tables_with_weights(build_network(config.model.model_dump(), features).tables).values()
     size = sum(config.train.table_bytes(table.rows, table.width) for table in needed)
     say(f"The tables and their optimizer will need {size / 1e6:,.1f} MB, shared among the ranks.")

@@ -11,32 +11,35 @@ from pyspark.sql.types import ArrayType, FloatType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import Need, names_of
+from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.inference_inputs import given_rows, open_input, production_rows
+from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.lake.columns import column
-from rec_spark.lake.inference import Loader, with_predictions
-from rec_spark.lake.joins import Side
+from rec_spark.lake.inference import WorkerModel, with_predictions
+from rec_spark.lake.joins import SideTable
 from rec_spark.recommenders.catalogue import SHARE, write_items
-from rec_spark.recommenders.history import profiles
-from rec_spark.recommenders.top_k import RECOMMENDER, faiss_index, read_catalogue, searched
-from rec_spark.serving.items import Part
+from rec_spark.recommenders.history import user_profiles
+from rec_spark.recommenders.top_k import RECOMMENDER, faiss_index, read_catalogue, top_k_frame
+from rec_spark.serving.items import ItemShard
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
 from rec_spark.sources.parsing import require
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Prepared, new_id
+from rec_spark.workspace.manifests import PrepareManifest, new_id
 
 
 def features_of(bundle: Bundle) -> FittedFeatures:
     return FittedFeatures.read(storage.join(bundle.features, FILE_NAME))
 
 
-def needs_of(features: FittedFeatures, columns: list[str]) -> list[Need]:
+def required_for(features: FittedFeatures, columns: list[str]) -> list[RequiredColumn]:
     numbers, lists = [feature.name for feature in features.numeric], features.list_columns
-    return [Need(own, "number" if own in numbers else "ids" if own in lists else "id", "The model") for own in columns]
+    return [
+        RequiredColumn(own, "number" if own in numbers else "ids" if own in lists else "id", "The model")
+        for own in columns
+    ]
 
 
 def side_columns(bundle: Bundle, side: str) -> list[str]:
@@ -72,7 +75,7 @@ class Retrieval:
         if index not in ("exact", "faiss"):
             raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
         bundle = self.bundle if candidates is None else self._among(candidates)
-        model, approximate = Loader(RECOMMENDER, bundle, self.runtime), None
+        model, approximate = WorkerModel(RECOMMENDER, bundle, self.runtime), None
         users = self._users(queries, with_seen=not keep_seen)
         if index == "faiss":
             approximate, recall = faiss_index(users, model, top=top)
@@ -80,7 +83,7 @@ class Retrieval:
             run = self.context.tracking.start_run({"top": top, "probes": approximate.probes}, name="recommend")
             with self.context.tracking.running(run):
                 self.context.tracking.log_values(run, {"index/recall": recall})
-        return searched(
+        return top_k_frame(
             users,
             lambda columns: model().best_items(columns, top, approximate=approximate),
             read_catalogue(str(bundle.items)),
@@ -89,7 +92,7 @@ class Retrieval:
         )
 
     def query_vectors(self, queries: "str | DataFrame | None") -> DataFrame:
-        users, model = self._users(queries, with_seen=False), Loader(RECOMMENDER, self.bundle, self.runtime)
+        users, model = self._users(queries, with_seen=False), WorkerModel(RECOMMENDER, self.bundle, self.runtime)
         return with_predictions(
             users,
             {name: column(name) for name in users.columns},
@@ -104,7 +107,7 @@ class Retrieval:
 
         def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for place in (place for batch in batches for place in batch["id"].to_pylist()):
-                part = Part(storage.local_copy(folder), catalogue.parts[place])
+                part = ItemShard(storage.local_copy(folder), catalogue.parts[place])
                 yield pa.record_batch([part.ids, _lists(part.vectors)], ["item", "vector"])
 
         parts = self.context.spark.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
@@ -114,35 +117,50 @@ class Retrieval:
     def _known_users(self) -> DataFrame:
         """From all the ingested rows, held-out ones included."""
         history = self.config.features.history if features_of(self.bundle).history else None
-        needs = needs_of(features_of(self.bundle), [name for name in self.query if not history or name != history.NAME])
-        rows = production_rows(self.context, needs)
-        require(rows, needs, source="data.source")
-        return profiles(rows, self.query, item=self.candidate[0], time=self.config.time_column, history=history)
+        required_columns = required_for(
+            features_of(self.bundle), [name for name in self.query if not history or name != history.NAME]
+        )
+        rows = production_rows(self.context, required_columns)
+        require(rows, required_columns, source="data.source")
+        return user_profiles(rows, self.query, item=self.candidate[0], time=self.config.time_column, history=history)
 
     def _users(self, queries: "str | DataFrame | None", *, with_seen: bool) -> DataFrame:
-        needs = needs_of(features_of(self.bundle), self.query) + [Need(SEEN, "ids", "recommend")] * with_seen
+        required_columns = (
+            required_for(features_of(self.bundle), self.query) + [RequiredColumn(SEEN, "ids", "recommend")] * with_seen
+        )
         if queries is None:
-            return self._known_users.select(*map(column, names_of(needs)))
-        return self._given(queries, needs, lambda: Side("the ingested rows", self._known_users, self.query[:1]))
+            return self._known_users.select(*map(column, names_of(required_columns)))
+        return self._given(
+            queries, required_columns, lambda: SideTable("the ingested rows", self._known_users, self.query[:1])
+        )
 
     def _among(self, candidates: "str | DataFrame") -> Bundle:
         """The model, with these items for its catalogue."""
-        prepared = self.context.last(Prepared) or self.context.result_of(Prepared)
+        prepared = self.context.last(PrepareManifest) or self.context.result_of(PrepareManifest)
         catalogue = prepared.production_catalogue or prepared.catalogue
         if catalogue is None:
             raise RecSparkError(
                 "--candidates needs the catalogue that `rec-spark prepare` makes for a two-tower model."
             )
-        known = Side("the catalogue", self.context.resolved(catalogue).read(self.context.spark), self.candidate[:1])
-        items = self._given(candidates, needs_of(features_of(self.bundle), self.candidate), lambda: known)
+        known = SideTable(
+            "the catalogue", self.context.resolved(catalogue).read(self.context.spark), self.candidate[:1]
+        )
+        items = self._given(candidates, required_for(features_of(self.bundle), self.candidate), lambda: known)
         items = known.joined_to(items.where(column(self.candidate[0]).isNotNull()), [SHARE])
-        folder, model = self.context.path("scratch", new_id(), "items"), Loader(RECOMMENDER, self.bundle, self.runtime)
+        folder, model = (
+            self.context.path("scratch", new_id(), "items"),
+            WorkerModel(RECOMMENDER, self.bundle, self.runtime),
+        )
         write_items(items, self.candidate, lambda columns: model().candidate_vectors(columns), folder)
         return self.bundle.model_copy(update={"items": folder})
 
-    def _given(self, rows: "str | DataFrame", needs: list[Need], known: Callable[[], Side]) -> DataFrame:
+    def _given(
+        self, rows: "str | DataFrame", required_columns: list[RequiredColumn], known: Callable[[], SideTable]
+    ) -> DataFrame:
         """One row for each id of a source, with the features that it lacks filled in."""
-        given = given_rows(self.context, open_input(self.context, rows, needs), needs, known=known).typed()
+        given = inference_input(
+            self.context, open_input(self.context, rows, required_columns), required_columns, known=known
+        ).typed()
         return given.dropDuplicates(given.columns[:1])
 
 

@@ -10,13 +10,13 @@ from pyspark.sql import functions as F
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.columns import column
-from rec_spark.lake.inference import Loader, add_up
-from rec_spark.lake.splits import ROW_HASH, uniform
+from rec_spark.lake.inference import WorkerModel, sum_totals
+from rec_spark.lake.splits import ROW_HASH, uniform_draw
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.serving.runtime import Runtime
-from rec_spark.training.job import LabelFacts
-from rec_spark.workspace.manifests import Chart, Evaluation
+from rec_spark.training.job import LabelStatistics
+from rec_spark.workspace.manifests import Chart, EvaluationResults
 
 _LABEL, _WEIGHT, _BASELINE = "_rec_spark_label", "_rec_spark_weight", "_rec_spark_baseline"
 
@@ -28,17 +28,17 @@ def measure_rows(
     *,
     label: Column,
     weight: Column,
-    facts: LabelFacts,
+    facts: LabelStatistics,
     list_key: Column | None,
     count: float,
-) -> Evaluation:
+) -> EvaluationResults:
     """The baseline gives every row the training split's rate, or puts each list in a random order.
 
     `count` is the effective number of rows.
     """
-    metrics, models = facts.metrics(), [Loader(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
+    metrics, models = facts.metrics(), [WorkerModel(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
     baseline = (
-        uniform(F.col(ROW_HASH), "order") if facts.list_length else F.lit(math.log(facts.mean / (1 - facts.mean)))
+        uniform_draw(F.col(ROW_HASH), "order") if facts.list_length else F.lit(math.log(facts.mean / (1 - facts.mean)))
     )
 
     def add(totals: np.ndarray, columns: Columns, lengths: np.ndarray | None) -> None:
@@ -51,7 +51,7 @@ def measure_rows(
         _WEIGHT: weight,
         _BASELINE: baseline,
     }
-    totals = add_up(frame, inputs, add, shape=(len(models) + 1, metrics.size), list_key=list_key)
+    totals = sum_totals(frame, inputs, add, shape=(len(models) + 1, metrics.size), list_key=list_key)
     methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
 
     # Under no signal, an AUC has about this standard error.
@@ -59,7 +59,7 @@ def measure_rows(
     error = 1 / math.sqrt(12 * max(count, 1) * rate * (1 - rate))
     by_luck = first.get("auroc", first.get("grouped_auc", 0.5)) < 0.5 + 3 * error
     charts = _charts(*metrics.curves(totals[0])) if isinstance(metrics, BinaryMetrics) and first else ()
-    return Evaluation(methods=methods, charts=charts, could_be_luck=by_luck)
+    return EvaluationResults(methods=methods, charts=charts, could_be_luck=by_luck)
 
 
 def _charts(roc: np.ndarray, calibration: np.ndarray) -> tuple[Chart, ...]:

@@ -8,7 +8,7 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature, NumericFeature
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Prepared
+from rec_spark.workspace.manifests import PrepareManifest
 
 
 def plan(
@@ -19,13 +19,13 @@ def plan(
     # The one place outside a rank that imports TorchRec.
     from rec_spark.models.network import build_network
     from rec_spark.training.hosts import Hardware
-    from rec_spark.training.recommenders.sharding import RESERVED, lay_out
+    from rec_spark.training.recommenders.sharding import RESERVED, plan_tables
 
     per_host = min(gpus, gpus_per_host)
     if min(gpus, gpus_per_host) < 1 or min(gpu_memory, host_memory) <= 0 or gpus % per_host:
         raise RecSparkError(f"{gpus} GPUs of {gpu_memory:g} GB do not fill hosts with {gpus_per_host} GPUs each.")
-    prepared = context.last(Prepared)
-    if prepared and prepared.settings == Prepared.settings_of(config):
+    prepared = context.last(PrepareManifest)
+    if prepared and prepared.settings == PrepareManifest.settings_of(config):
         features, sized_by = FittedFeatures.read(context.path(prepared.features, FILE_NAME)), "prepared data"
     else:
         features, sized_by = _at_their_limits(config), "features' limits"
@@ -34,7 +34,7 @@ def plan(
     if not tables:
         return "The model has no embedding tables, so there is nothing to shard."
     verdict = f"Sized by the {sized_by}, the tables fit on {gpus} GPU(s) of {gpu_memory:g} GB"
-    return f"{lay_out(tables, config.train, hardware).describe()}{verdict}, with {RESERVED:.0%} of each kept free."
+    return f"{plan_tables(tables, config.train, hardware).describe()}{verdict}, with {RESERVED:.0%} of each kept free."
 
 
 def _is_not_noise(record: logging.LogRecord) -> bool:

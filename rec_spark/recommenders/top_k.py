@@ -16,12 +16,12 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import by_position, spread_out
-from rec_spark.lake.inference import Loader
-from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, Found, Part
+from rec_spark.lake.arrow import repartition_evenly, with_positional_names
+from rec_spark.lake.inference import WorkerModel
+from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, ItemShard, SearchResults
 
 if TYPE_CHECKING:
-    from rec_spark.serving.recommender import Recommender
+    from rec_spark.serving.recommender import RecommenderPredictor
 
 RECOMMENDER = "rec_spark.serving.recommender:Recommender"
 # A worker holds this many results at once, and the vectors of their queries.
@@ -35,8 +35,8 @@ def read_catalogue(folder: str) -> Catalogue:
     return Catalogue.read(storage.join(folder, FILE_NAME))
 
 
-def searched(
-    queries: DataFrame, find: Callable[[Columns], Found], catalogue: Catalogue, *, top: int, keep: Sequence[str]
+def top_k_frame(
+    queries: DataFrame, find: Callable[[Columns], SearchResults], catalogue: Catalogue, *, top: int, keep: Sequence[str]
 ) -> DataFrame:
     """A row for each item that `find` gives a query: the query's columns `keep`, the item's id, `rank` and `score`."""
     names, step = queries.columns, max(_RESULTS_AT_ONCE // top, 1)
@@ -53,18 +53,18 @@ def searched(
                     [*kept, found.ids, found.ranks.astype(np.int32), found.scores.astype(float)], results
                 )
 
-    spread = spread_out(by_position(queries, names))
+    spread = repartition_evenly(with_positional_names(queries, names))
     schema = ", ".join(f"{name} {kind}" for name, kind in zip(results, types, strict=True))
     return spread.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
 
 
-def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approximate, float]:
+def faiss_index(queries: DataFrame, model: WorkerModel, *, top: int) -> tuple[FaissIndex, float]:
     """An index of the model's items, with as few probes as keep the recall, and that recall. It is built once."""
     if find_spec("faiss") is None:
         raise RecSparkError("--index faiss needs FAISS. Install rec_spark's `faiss` extra.")
     items, names = str(model.bundle.items), queries.columns
     catalogue = read_catalogue(items)
-    rows = by_position(queries, [*names, F.lit(0)])
+    rows = with_positional_names(queries, [*names, F.lit(0)])
     sample = rows.orderBy(F.xxhash64("c0")).limit(_SAMPLE).groupBy(rows.columns[-1])
 
     def columns_in(table: pa.Table) -> Columns:
@@ -80,11 +80,11 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
 
         for batch in batches:
             for place in batch["id"].to_pylist():
-                write_index(Part(storage.local_copy(items), catalogue.parts[place]), folder, weights)
+                write_index(ItemShard(storage.local_copy(items), catalogue.parts[place]), folder, weights)
             yield batch
 
     def tune(folder: str, table: pa.Table) -> pa.Table:
-        probes, recall = _fewest_probes(model(), columns_in(table), top, Approximate(folder, 4))
+        probes, recall = _fewest_probes(model(), columns_in(table), top, FaissIndex(folder, 4))
         return pa.table({"probes": [probes], "recall": [recall]})
 
     folder = _published_index(items)
@@ -92,7 +92,7 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
         weights = sample.applyInArrow(weigh, "weights array<double>").collect()
         if not weights:
             # With no queries there is no need of an index.
-            return Approximate(items, 4), 1.0
+            return FaissIndex(items, 4), 1.0
         parts = queries.sparkSession.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
         # An index depends on the queries, so two commands must not mix their files in one folder.
         draft = f"{items}-faiss-{uuid.uuid4().hex[:12]}"
@@ -104,7 +104,7 @@ def faiss_index(queries: DataFrame, model: Loader, *, top: int) -> tuple[Approxi
         folder = _publish_index(items, draft)
     tuned = sample.applyInArrow(lambda table: tune(folder, table), "probes long, recall double").collect()
     probes, recall = tuned[0] if tuned else (4, 1.0)
-    return Approximate(folder, probes), recall
+    return FaissIndex(folder, probes), recall
 
 
 def _published_index(items: str) -> str | None:
@@ -125,8 +125,8 @@ def _publish_index(items: str, draft: str) -> str:
     return draft
 
 
-def _fewest_probes(model: "Recommender", columns: Columns, top: int, index: Approximate) -> tuple[int, float]:
-    def pairs(found: Found) -> set[tuple[int, object]]:
+def _fewest_probes(model: "RecommenderPredictor", columns: Columns, top: int, index: FaissIndex) -> tuple[int, float]:
+    def pairs(found: SearchResults) -> set[tuple[int, object]]:
         return set(zip(found.queries.tolist(), found.ids.to_pylist(), strict=True))
 
     exact = pairs(model.best_items(columns, top))

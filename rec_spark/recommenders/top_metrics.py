@@ -11,26 +11,26 @@ from pyspark.sql import functions as F
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.splitting import Rows
+from rec_spark.datasets.splitting import SplitRows
 from rec_spark.datasets.weights import effective_rows, normalized_weight, row_weight
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import HASH_BITS
 from rec_spark.lake.arrow import task_count
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.inference import Loader
-from rec_spark.lake.joins import Side
+from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.joins import SideTable
 from rec_spark.lake.session import checkpoints_in
-from rec_spark.lake.splits import PART
-from rec_spark.lake.tables import escaped
+from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.tables import glob_escaped
 from rec_spark.recommenders.catalogue import SHARE, write_items
 from rec_spark.recommenders.fitting import with_rank_by_count
-from rec_spark.recommenders.history import profiles
+from rec_spark.recommenders.history import user_profiles
 from rec_spark.recommenders.recommend import side_columns
-from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue, searched
-from rec_spark.serving.items import Found
+from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue, top_k_frame
+from rec_spark.serving.items import SearchResults
 from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Evaluation
+from rec_spark.workspace.manifests import EvaluationResults
 
 WANTED, USER_WEIGHT, _FACTORS = "_rec_spark_wanted", "_rec_spark_user_weight", "_rec_spark_factors"
 
@@ -38,22 +38,26 @@ WANTED, USER_WEIGHT, _FACTORS = "_rec_spark_wanted", "_rec_spark_user_weight", "
 def measure_top(
     context: Context,
     config: RecommenderConfig,
-    rows: Rows,
-    part: str,
+    rows: SplitRows,
+    split_name: str,
     bundles: Mapping[str, Bundle],
     *,
     history: History | None,
     static: Sequence[str],
     with_als: bool,
-) -> Evaluation:
+) -> EvaluationResults:
     """Over the whole catalogue, less what each user had in the earlier parts. `static` columns depend on the user."""
     first, top = next(iter(bundles.values())), config.evaluate.top
     query, (item, *_) = side_columns(first, "query"), side_columns(first, "candidate")
-    frame, is_held_out, weight = rows.part("train", "validation", part), F.col(PART) == part, row_weight(config.label)
+    frame, is_held_out, weight = (
+        rows.in_split("train", "validation", split_name),
+        F.col(SPLIT) == split_name,
+        row_weight(config.label),
+    )
     counts = is_held_out & (weight > 0)
     wanted = F.collect_set(F.when(counts, as_text(frame, item))).alias(WANTED)
     user_weight = F.avg(F.when(counts, weight)).alias(USER_WEIGHT)
-    users = profiles(
+    users = user_profiles(
         frame,
         query,
         item=item,
@@ -69,22 +73,24 @@ def measure_top(
         users = _stored(users, f"{scratch}/users")
         total_weight, methods = users.agg(F.sum(USER_WEIGHT)).collect()[0][0], {}
         if not total_weight:
-            return Evaluation(methods={name: {} for name in [*bundles, "baseline"]})
+            return EvaluationResults(methods={name: {} for name in [*bundles, "baseline"]})
 
-        def measure(name: str, queries: DataFrame, items: str, find: Callable[[Columns], Found]) -> None:
+        def measure(name: str, queries: DataFrame, items: str, find: Callable[[Columns], SearchResults]) -> None:
             catalogue, keep = read_catalogue(items), [query[0], WANTED, USER_WEIGHT]
-            found = _stored(searched(queries, find, catalogue, top=top, keep=keep), f"{scratch}/{name}")
+            found = _stored(top_k_frame(queries, find, catalogue, top=top, keep=keep), f"{scratch}/{name}")
             methods[name] = top_metrics(found, query[0], item, top=top, users=total_weight, items=catalogue.size)
 
         for name, bundle in bundles.items():
-            measure(name, users, str(bundle.items), partial(_by_model, Loader(RECOMMENDER, bundle, Runtime()), top))
+            measure(
+                name, users, str(bundle.items), partial(_by_model, WorkerModel(RECOMMENDER, bundle, Runtime()), top)
+            )
         measure("baseline", users, str(first.items), partial(_by_factors, str(first.items), top))
         if with_als:
-            items, training = f"{scratch}/als-items", rows.part("train")
+            items, training = f"{scratch}/als-items", rows.in_split("train")
             weight = normalized_weight(config.label, training)
             with checkpoints_in(context.spark, f"{scratch}/checkpoints"):
                 factors = _fit_als(training, query[0], item, weight, width=config.model.dim, folder=items)
-            with_factors = Side("ALS", factors, query[:1]).joined_to(users, [_FACTORS])
+            with_factors = SideTable("ALS", factors, query[:1]).joined_to(users, [_FACTORS])
             measure("als", with_factors, items, partial(_by_factors, items, top))
         user_count = effective_rows(users, F.col(USER_WEIGHT))
 
@@ -92,7 +98,7 @@ def measure_top(
     chance = min(top / read_catalogue(str(first.items)).size, 1.0)
     luck = chance + 3 * math.sqrt(chance * (1 - chance) / user_count)
     recall = next(iter(methods.values()))[f"recall_at_{top}"]
-    return Evaluation(methods=methods, could_be_luck=chance < 1 and recall < luck)
+    return EvaluationResults(methods=methods, could_be_luck=chance < 1 and recall < luck)
 
 
 def top_metrics(found: DataFrame, user: str, item: str, *, top: int, users: float, items: int) -> dict[str, float]:
@@ -116,14 +122,14 @@ def top_metrics(found: DataFrame, user: str, item: str, *, top: int, users: floa
 
 def _stored(frame: DataFrame, path: str) -> DataFrame:
     frame.write.parquet(path)
-    return frame.sparkSession.read.schema(frame.schema).parquet(escaped(path))
+    return frame.sparkSession.read.schema(frame.schema).parquet(glob_escaped(path))
 
 
-def _by_model(model: Loader, top: int, columns: Columns) -> Found:
+def _by_model(model: WorkerModel, top: int, columns: Columns) -> SearchResults:
     return model().best_items(columns, top)
 
 
-def _by_factors(items: str, top: int, columns: Columns) -> Found:
+def _by_factors(items: str, top: int, columns: Columns) -> SearchResults:
     """A user with no factors gets the popular items."""
     import torch
 

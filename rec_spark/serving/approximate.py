@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from rec_spark import storage
-from rec_spark.serving.items import Approximate, Part, part_name
+from rec_spark.serving.items import FaissIndex, ItemShard, part_name
 
 # FAISS is asked for this many more items than are wanted, to leave room for seen ones.
 _SPARE = 50
@@ -23,7 +23,7 @@ def weights_in(queries: np.ndarray) -> np.ndarray:
     return np.sqrt(squares + np.median(squares) + 1e-12)
 
 
-def write_index(part: Part, folder: str, weights: np.ndarray) -> None:
+def write_index(part: ItemShard, folder: str, weights: np.ndarray) -> None:
     """Items are clustered by what moves their scores: by their weighted distance from the centre of them all."""
     import faiss
 
@@ -52,7 +52,7 @@ def _index(folder: str, number: int) -> tuple[Any, np.ndarray]:
 
 
 def probe(
-    settings: Approximate, part: Part, queries: np.ndarray, top: int, banned: tuple[np.ndarray, np.ndarray]
+    settings: FaissIndex, part: ItemShard, queries: np.ndarray, top: int, banned: tuple[np.ndarray, np.ndarray]
 ) -> tuple[Tensor, Tensor]:
     """Scores and places, [B, K], without the `banned` pairs of a query and an item. What is not found scores -inf."""
     index, (centre, weights) = _index(settings.folder, part.number)

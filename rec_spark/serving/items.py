@@ -43,7 +43,7 @@ def write_part(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vect
         writer.write_batch(part)
 
 
-class Part:
+class ItemShard:
     def __init__(self, folder: Path, number: int) -> None:
         items = pa.ipc.open_file(pa.memory_map(str(folder / part_name(number)))).get_batch(0)
         self.number, self.size = number, items.num_rows
@@ -60,7 +60,7 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Approximate:
+class FaissIndex:
     """FAISS's inverted lists, one index for each part."""
 
     folder: str
@@ -68,7 +68,7 @@ class Approximate:
 
 
 @dataclass(frozen=True)
-class Found:
+class SearchResults:
     """The results, flat, with each query's best first."""
 
     queries: np.ndarray

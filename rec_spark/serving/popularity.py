@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rec_spark.serving.items import Part
+from rec_spark.serving.items import ItemShard
 
 # Where the model sees no merit in popularity, the scores must still fall with the rank.
 _LEAST_SLOPE = 0.01
@@ -17,7 +17,7 @@ class PopularityScale:
     Shapes use R for results and D for a vector's width.
     """
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[ItemShard]) -> None:
         rarest = min(float(part.shares.min(where=part.shares > 0, initial=1)) for part in parts)
         # An item with no training rows counts as half as popular as the rarest that has some.
         self._least_share = rarest / 2

@@ -14,7 +14,7 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.models.two_tower import TwoTower
-from rec_spark.serving.items import Approximate, Found
+from rec_spark.serving.items import FaissIndex, SearchResults
 from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
@@ -24,7 +24,7 @@ from rec_spark.serving.search import Searcher
 MAX_RESULTS = 10_000_000
 
 
-class Recommender(Scorer):
+class RecommenderPredictor(Scorer):
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         super().__init__(bundle, runtime)
         features = self.encoder.features
@@ -55,7 +55,7 @@ class Recommender(Scorer):
     def candidate_vectors(self, columns: Columns) -> np.ndarray:
         return self.apply(self._towers.candidate_vectors, columns)
 
-    def best_items(self, columns: Columns, top: int, *, approximate: Approximate | None = None) -> Found:
+    def best_items(self, columns: Columns, top: int, *, approximate: FaissIndex | None = None) -> SearchResults:
         """Each query's best items, less those in its `SEEN` column. An unknown user gets the most popular."""
         searcher = self._require_searcher()
         cold = self._is_cold(columns)
@@ -105,3 +105,7 @@ class Recommender(Scorer):
             if number.name in side:
                 cold &= columns[number.name].is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         return cold
+
+
+# Registered models name the class by this path, so it can never be removed.
+Recommender = RecommenderPredictor

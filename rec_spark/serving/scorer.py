@@ -14,7 +14,7 @@ from rec_spark.bundle.tensors import read_tensors
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import Columns
-from rec_spark.models.network import Embeddings, build_network, stored
+from rec_spark.models.network import Embeddings, build_network, tables_with_weights
 from rec_spark.serving.devices import torch_device
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
@@ -36,7 +36,7 @@ class Scorer:
             name: TieredTable(
                 StoredTable(folder, table, weights.tables[name], weights.kind), self.device, cache_share=share
             )
-            for name, table in stored(self.network.tables).items()
+            for name, table in tables_with_weights(self.network.tables).items()
         }
 
     def scores(self, columns: Columns) -> np.ndarray:

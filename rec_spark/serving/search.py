@@ -13,7 +13,7 @@ from torch import Tensor
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.serving.approximate import probe
-from rec_spark.serving.items import FILE_NAME, Approximate, Catalogue, Found, Part, id_hashes
+from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, ItemShard, SearchResults, id_hashes
 
 # The scores that are held at once: few enough for a CPU's cache, or enough to fill a GPU.
 _SCORES_AT_ONCE = {"cpu": 2**22, "cuda": 2**28}
@@ -24,7 +24,7 @@ class Searcher:
     def __init__(self, folder: str, device: torch.device) -> None:
         local = storage.local_copy(folder)
         self.catalogue = Catalogue.read(str(local / FILE_NAME))
-        self.parts, self._device = [Part(local, number) for number in self.catalogue.parts], device
+        self.parts, self._device = [ItemShard(local, number) for number in self.catalogue.parts], device
         self._on_device: dict[tuple[int, bool], Tensor] = {}
 
     def search(
@@ -34,8 +34,8 @@ class Searcher:
         *,
         seen: pa.Array | None = None,
         by_popularity: np.ndarray | None = None,
-        approximate: Approximate | None = None,
-    ) -> Found:
+        approximate: FaissIndex | None = None,
+    ) -> SearchResults:
         """`seen` is a list of ids to leave out for each query. Those `by_popularity` score by the items' shares."""
         rows = len(queries)
         popular = np.zeros(rows, bool) if by_popularity is None else by_popularity
@@ -70,9 +70,11 @@ class Searcher:
                 places = places.gather(1, best)
 
         which, ranks = np.nonzero(np.isfinite(scores.numpy()))
-        return Found(which, ranks + 1, self._ids(places.numpy()[which, ranks], starts), scores.numpy()[which, ranks])
+        return SearchResults(
+            which, ranks + 1, self._ids(places.numpy()[which, ranks], starts), scores.numpy()[which, ranks]
+        )
 
-    def _items(self, part: Part, is_popular: bool) -> Tensor:
+    def _items(self, part: ItemShard, is_popular: bool) -> Tensor:
         if (part.number, is_popular) not in self._on_device:
             # The pages are only ever read.
             with warnings.catch_warnings(action="ignore", category=UserWarning):

@@ -13,14 +13,14 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
-from rec_spark.config.data import Reading
+from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, fold, refuse_repeated_names, rows_where
+from rec_spark.lake.columns import column, normalized_name, refuse_repeated_names, rows_where
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, load, partition_columns
 from rec_spark.sources.identity import with_file_position
 from rec_spark.sources.parsing import FAULT, UNCLOSED_QUOTE
-from rec_spark.sources.sniffing import Layout, not_in_encoding, open_text, sniff
+from rec_spark.sources.sniffing import FileLayout, not_in_encoding, open_text, sniff
 
 # A file in which a quoted field may hold a line break cannot be read in parallel. Below this size that costs nothing.
 _SMALL_FILE = 32 * 2**20
@@ -31,7 +31,7 @@ def read_delimited(
     spark: SparkSession,
     folder: str,
     files: list[File],
-    data: Reading,
+    data: ReadOptions,
     *,
     wanted: Collection[str],
     numbers: Collection[str],
@@ -48,11 +48,11 @@ def read_delimited(
     if len(marks) > 1:
         raise RecSparkError(f"Some files of {folder} have decimal commas and some have points. Ingest them apart.")
 
-    groups: dict[tuple[Layout, tuple[str, ...]], list[str]] = {}
+    groups: dict[tuple[FileLayout, tuple[str, ...]], list[str]] = {}
     first, first_layout = next(iter(layouts.items()))
     for file, layout in layouts.items():
         refuse_repeated_names(layout.names, file.path)
-        if differing := set(map(fold, layout.names)) ^ set(map(fold, first_layout.names)):
+        if differing := set(map(normalized_name, layout.names)) ^ set(map(normalized_name, first_layout.names)):
             raise RecSparkError(f"{first.path} and {file.path} differ in the column {min(differing)!r}.")
         multiline = bool(data.quote) and (layout.has_line_breaks or file.size < _SMALL_FILE)
         key = replace(layout, lines_above=0, decimal=None, has_line_breaks=multiline)
@@ -67,7 +67,7 @@ def read_delimited(
     return reduce(lambda left, right: left.unionByName(right), frames), marks.pop() if marks else None
 
 
-def _readable(file: File, layout: Layout, data: Reading, cache: Cache) -> str:
+def _readable(file: File, layout: FileLayout, data: ReadOptions, cache: Cache) -> str:
     """The file itself, or a copy in UTF-8 and with no title, where Spark needs one."""
     if data.encoding == "utf-8" and not layout.lines_above and file.name[0] not in "._" and ":" not in file.name:
         return file.path
@@ -90,9 +90,9 @@ def _read(
     spark: SparkSession,
     folder: str,
     paths: list[str],
-    layout: Layout,
+    layout: FileLayout,
     partitions: tuple[str, ...],
-    data: Reading,
+    data: ReadOptions,
     *,
     with_position: bool,
 ) -> DataFrame:

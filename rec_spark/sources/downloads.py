@@ -120,5 +120,5 @@ def _choose_member(archive: zipfile.ZipFile, member: str | None, path: str) -> s
     found = names if len(names) == 1 and not member else [name for name in names if posixpath.basename(name) in wanted]
     if len(found) == 1:
         return found[0]
-    need = f"data.member names {member!r}" if member else "data.member must name one file"
-    raise RecSparkError(f"{need}, but {path} holds {listing(names)}.{suggestion(member or '', names)}")
+    required = f"data.member names {member!r}" if member else "data.member must name one file"
+    raise RecSparkError(f"{required}, but {path} holds {listing(names)}.{suggestion(member or '', names)}")

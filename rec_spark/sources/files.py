@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, DataFrameReader
 from rec_spark import storage
 from rec_spark.config.data import Format
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.lake.tables import escaped
+from rec_spark.lake.tables import glob_escaped
 from rec_spark.sources.downloads import RATINGS_FILES
 
 _FORMATS: dict[str, Format] = {
@@ -91,7 +91,7 @@ def load(reader: DataFrameReader, folder: str, paths: list[str]) -> DataFrame:
     """Read exactly these files, with the columns of any `key=value` folders under `folder`."""
     if partition_columns(folder, paths[0]):
         reader = reader.option("basePath", folder)
-    return reader.load([escaped(path) for path in paths])
+    return reader.load([glob_escaped(path) for path in paths])
 
 
 def _file(path: str, info: dict[str, Any]) -> File:

@@ -7,9 +7,9 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from rec_spark.lake.columns import as_text, column, fold, opaque
+from rec_spark.lake.columns import as_text, column, normalized_name, optimizer_barrier
 from rec_spark.records import Record
-from rec_spark.sources.parsing import Spelling, as_number
+from rec_spark.sources.parsing import ValueFormat, as_number
 from rec_spark.sources.times import parse_time
 
 KEY_HASH = "_rec_spark_key"
@@ -40,18 +40,20 @@ class RowKey(Record):
 
 def present_in(frame: DataFrame, columns: Sequence[KeyColumn]) -> list[KeyColumn]:
     """Return the key columns that a frame has, with their names as the frame spells them."""
-    spellings = {fold(name): name for name in frame.columns}
+    spellings = {normalized_name(name): name for name in frame.columns}
     return [
-        key_column.model_copy(update={"name": spellings[fold(key_column.name)]})
+        key_column.model_copy(update={"name": spellings[normalized_name(key_column.name)]})
         for key_column in columns
-        if fold(key_column.name) in spellings
+        if normalized_name(key_column.name) in spellings
     ]
 
 
-def values_hash(frame: DataFrame, columns: Sequence[KeyColumn], spelling: Spelling) -> Column:
+def values_hash(frame: DataFrame, columns: Sequence[KeyColumn], value_format: ValueFormat) -> Column:
     """Hash the frame's values in these columns, whatever their order and types."""
-    ordered = sorted(present_in(frame, columns), key=lambda key_column: fold(key_column.name))
-    return opaque(F.xxhash64(F.lit(0), *(_canonical(frame, key_column, spelling) for key_column in ordered)))
+    ordered = sorted(present_in(frame, columns), key=lambda key_column: normalized_name(key_column.name))
+    return optimizer_barrier(
+        F.xxhash64(F.lit(0), *(_canonical(frame, key_column, value_format) for key_column in ordered))
+    )
 
 
 def canonical_id(frame: DataFrame, name: str) -> Column:
@@ -62,17 +64,19 @@ def canonical_id(frame: DataFrame, name: str) -> Column:
     return F.when(text.endswith(".0"), F.regexp_replace(text, r"^(-?\d+)\.0$", "$1")).otherwise(text)
 
 
-def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], spelling: Spelling) -> RowKey:
+def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], value_format: ValueFormat) -> RowKey:
     """Choose the first candidate that tells as many of the first rows apart as the last candidate does."""
-    hashes = frame.select(*(values_hash(frame, columns, spelling) for columns in candidates))
+    hashes = frame.select(*(values_hash(frame, columns, value_format) for columns in candidates))
     sample = hashes.toDF(*(f"hash{index}" for index in range(len(candidates)))).limit(_ROWS_TO_CHOOSE_KEY).toArrow()
     distinct = [len(hash_column.unique()) for hash_column in sample.columns]
     return RowKey(columns=tuple(candidates[distinct.index(distinct[-1])]))
 
 
-def with_identity(frame: DataFrame, key: RowKey, spelling: Spelling, *, earlier: DataFrame | None = None) -> DataFrame:
+def with_identity(
+    frame: DataFrame, key: RowKey, value_format: ValueFormat, *, earlier: DataFrame | None = None
+) -> DataFrame:
     """Add `KEY_HASH` and `OCCURRENCE`, and drop `POSITION`. Numbering continues after the rows of `earlier`."""
-    keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, spelling))
+    keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, value_format))
     if key.is_explicit:
         return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
     # A task reads a block's rows in their order.
@@ -113,16 +117,16 @@ def content_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
         else column(field.name).cast("string")
         for field in fields
     ]
-    return opaque(F.xxhash64(*values))
+    return optimizer_barrier(F.xxhash64(*values))
 
 
-def _canonical(frame: DataFrame, key_column: KeyColumn, spelling: Spelling) -> Column:
+def _canonical(frame: DataFrame, key_column: KeyColumn, value_format: ValueFormat) -> Column:
     """Return a value that is never null, since `xxhash64` skips a null and would confuse two columns."""
     name = key_column.name
     if key_column.kind == "number":
         # Single precision makes a float column equal to the text or the double that it was converted from.
-        return F.coalesce(as_number(frame, name, spelling).cast("float"), F.lit(float("nan")).cast("float"))
+        return F.coalesce(as_number(frame, name, value_format).cast("float"), F.lit(float("nan")).cast("float"))
     if key_column.kind == "time":
-        time, _ = parse_time(column(name), frame.schema[name].dataType, spelling.time_format)
+        time, _ = parse_time(column(name), frame.schema[name].dataType, value_format.time_format)
         return F.coalesce(F.unix_micros(time), F.lit(-1))
     return F.coalesce(canonical_id(frame, name), F.lit(""))

@@ -7,9 +7,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from rec_spark.config.columns import NUMBER_KINDS, Kind, Need
+from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.lake.columns import column, fold, is_internal, refuse_repeated_names
+from rec_spark.lake.columns import column, is_internal, normalized_name, refuse_repeated_names
 from rec_spark.sources.times import parse_time
 
 FAULT = "_rec_spark_fault"
@@ -27,63 +27,67 @@ _PARTS = {"train": "train", "training": "train", "test": "test", "testing": "tes
 
 
 @dataclass(frozen=True)
-class Spelling:
+class ValueFormat:
     """How a source writes its numbers and times."""
 
     decimal: str | None = None
     time_format: str | None = None
 
 
-def as_number(frame: DataFrame, name: str, spelling: Spelling) -> Column:
+def as_number(frame: DataFrame, name: str, value_format: ValueFormat) -> Column:
     """Return a column as doubles, which are null where a value is not a number."""
     if isinstance(frame.schema[name].dataType, T.StringType):
-        return _number(column(name), "label", spelling.decimal)
+        return _number(column(name), "label", value_format.decimal)
     return column(name).try_cast("double")
 
 
-def respelled(frame: DataFrame, wanted: Collection[str], *, source: str) -> DataFrame:
+def with_names_spelled_as(frame: DataFrame, wanted: Collection[str], *, source: str) -> DataFrame:
     """The frame, with `wanted`'s spelling for each column whose name differs from it only in case or spaces."""
     refuse_repeated_names(frame.columns, source)
-    spelling = {fold(name): name for name in wanted}
-    return frame.toDF(*(spelling.get(fold(name), name) for name in frame.columns))
+    value_format = {normalized_name(name): name for name in wanted}
+    return frame.toDF(*(value_format.get(normalized_name(name), name) for name in frame.columns))
 
 
-def require(frame: DataFrame, needs: Sequence[Need], *, source: str) -> None:
+def require(frame: DataFrame, required_columns: Sequence[RequiredColumn], *, source: str) -> None:
     types = {field.name: field.dataType for field in frame.schema if not is_internal(field.name)}
-    for need in needs:
-        if need.name not in types:
-            hint = suggestion(need.name, types) or " If it has no header, name its columns in data.columns."
-            raise RecSparkError(f"{need.key} names {need.name!r}, but {source} has {listing(types)}.{hint}")
-        if not isinstance(types[need.name], _allowed_types(need.kind)):
+    for required in required_columns:
+        if required.name not in types:
+            hint = suggestion(required.name, types) or " If it has no header, name its columns in data.columns."
+            raise RecSparkError(f"{required.key} names {required.name!r}, but {source} has {listing(types)}.{hint}")
+        if not isinstance(types[required.name], _allowed_types(required.kind)):
             raise RecSparkError(
-                f"{need.key} names {need.name!r}, which in {source} is {types[need.name].simpleString()}."
+                f"{required.key} names {required.name!r}, which in {source} is {types[required.name].simpleString()}."
             )
 
 
-def parsed(frame: DataFrame, needs: Sequence[Need], spelling: Spelling) -> tuple[dict[str, Column], Column]:
+def parsed(
+    frame: DataFrame, required_columns: Sequence[RequiredColumn], value_format: ValueFormat
+) -> tuple[dict[str, Column], Column]:
     """The typed value of each needed column that takes a type, and the first reason why a row cannot be used."""
     types = {field.name: field.dataType for field in frame.schema}
     values: dict[str, Column] = {}
     faults = [column(FAULT) if FAULT in types else F.lit(None).cast("string")]
-    for need in needs:
-        raw, is_text = column(need.name), isinstance(types[need.name], T.StringType)
-        if need.kind in ("id", "ids", "text"):
+    for required in required_columns:
+        raw, is_text = column(required.name), isinstance(types[required.name], T.StringType)
+        if required.kind in ("id", "ids", "text"):
             continue
-        if need.kind in NUMBER_KINDS:
-            value = values[need.name] = _number(raw, need.kind, spelling.decimal) if is_text else raw.cast("double")
-            checks = _number_checks(raw, value, need.kind, is_text=is_text)
-        elif need.kind == "time":
-            values[need.name], checks = parse_time(raw, types[need.name], spelling.time_format)
-        elif need.kind == "part":
+        if required.kind in NUMBER_KINDS:
+            value = values[required.name] = (
+                _number(raw, required.kind, value_format.decimal) if is_text else raw.cast("double")
+            )
+            checks = _number_checks(raw, value, required.kind, is_text=is_text)
+        elif required.kind == "time":
+            values[required.name], checks = parse_time(raw, types[required.name], value_format.time_format)
+        elif required.kind == "part":
             spellings = F.create_map(*(F.lit(word) for pair in _PARTS.items() for word in pair))
-            values[need.name] = F.try_element_at(spellings, F.lower(F.trim(raw.cast("string"))))
-            checks = [(values[need.name].isNull(), "is not train, validation or test")]
+            values[required.name] = F.try_element_at(spellings, F.lower(F.trim(raw.cast("string"))))
+            checks = [(values[required.name].isNull(), "is not train, validation or test")]
         else:
             checks = []
-        if need.kind != "number":
-            faults.append(F.when(raw.isNull(), F.lit(f"{need.name} is empty")))
+        if required.kind != "number":
+            faults.append(F.when(raw.isNull(), F.lit(f"{required.name} is empty")))
         for failed, why in checks:
-            faults.append(F.when(failed, F.concat(F.lit(f"{need.name} '"), raw.cast("string"), F.lit(f"' {why}"))))
+            faults.append(F.when(failed, F.concat(F.lit(f"{required.name} '"), raw.cast("string"), F.lit(f"' {why}"))))
     return values, F.coalesce(*faults)
 
 

@@ -7,7 +7,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from rec_spark import storage
-from rec_spark.config.data import Format, Reading
+from rec_spark.config.data import Format, ReadOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.columns import column
@@ -16,7 +16,7 @@ from rec_spark.sources import downloads
 from rec_spark.sources.delimited import read_delimited
 from rec_spark.sources.files import File, format_of, list_files, load, looks_like_table
 from rec_spark.sources.identity import with_file_position
-from rec_spark.sources.parsing import FAULT, Spelling, respelled
+from rec_spark.sources.parsing import FAULT, ValueFormat, with_names_spelled_as
 from rec_spark.sources.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
 
 
@@ -26,7 +26,7 @@ class Source:
     """As a message may show it."""
     frame: DataFrame
     """Rows that could not be parsed have the reason in a `FAULT` column."""
-    spelling: Spelling
+    value_format: ValueFormat
     identity: object = None
     """Changes when the rows do. A DataFrame or a view has none."""
     snapshot: Snapshot | None = None
@@ -40,7 +40,7 @@ class SourceReader:
     """Opens sources in the way that a `data` section says."""
 
     spark: SparkSession
-    data: Reading
+    data: ReadOptions
     cache: str
     wanted: Collection[str] = ()
     """The columns to look for, whatever their letter case."""
@@ -89,8 +89,8 @@ class SourceReader:
         decimal: str | None = None,
         snapshot: Snapshot | None = None,
     ) -> Source:
-        spelling = Spelling(decimal or self.data.decimal, self.data.time_format)
-        return Source(name, respelled(frame, self.wanted, source=name), spelling, identity, snapshot)
+        value_format = ValueFormat(decimal or self.data.decimal, self.data.time_format)
+        return Source(name, with_names_spelled_as(frame, self.wanted, source=name), value_format, identity, snapshot)
 
     def _table(self, name: str) -> Source:
         if not self.spark.catalog.tableExists(tables.table_name(name)):

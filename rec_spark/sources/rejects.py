@@ -12,7 +12,7 @@ from rec_spark.sources.parsing import UNCLOSED_QUOTE
 
 
 @dataclass(frozen=True)
-class Audit:
+class RejectCounts:
     source: str
     rows: int
     rejected: int
@@ -32,7 +32,7 @@ class Audit:
             )
 
 
-def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = False) -> Audit:
+def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = False) -> RejectCounts:
     hashes = [F.lit(None), F.lit(None)]
     if with_digest:
         hashes = [_row_hash(frame), F.xxhash64(*(column(name).cast("string") for name in frame.columns))]
@@ -46,7 +46,9 @@ def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = F
         F.sum("format_1"),
     ).collect()[0]
     reason = UNCLOSED_QUOTE if unclosed else example and example[:300]
-    return Audit(source, rows, rejected, reason, digest and str(digest), format_1_digest and str(format_1_digest))
+    return RejectCounts(
+        source, rows, rejected, reason, digest and str(digest), format_1_digest and str(format_1_digest)
+    )
 
 
 def _row_hash(frame: DataFrame) -> Column:

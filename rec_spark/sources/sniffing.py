@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 from io import TextIOWrapper
 
 from rec_spark import storage
-from rec_spark.config.data import Reading
+from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.lake.columns import fold
+from rec_spark.lake.columns import normalized_name
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_CHARACTERS, _MOST_TITLE_LINES = 2**18, 100
@@ -23,7 +23,7 @@ _KNOWN_COLUMNS: dict[str, list[tuple[str, ...]]] = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     separator: str
     names: tuple[str, ...]
     has_header: bool
@@ -36,16 +36,16 @@ class Layout:
     """Or else its lines end in a carriage return alone."""
 
 
-def open_text(path: str, data: Reading) -> TextIOWrapper:
+def open_text(path: str, data: ReadOptions) -> TextIOWrapper:
     encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
     return storage.open_text(path, encoding=encoding)
 
 
-def not_in_encoding(path: str, data: Reading) -> RecSparkError:
+def not_in_encoding(path: str, data: ReadOptions) -> RecSparkError:
     return RecSparkError(f"{path} is not text in {data.encoding}. Set data.encoding, such as to cp1252 or utf-16.")
 
 
-def sniff(path: str, data: Reading, *, wanted: Collection[str], numbers: Collection[str]) -> Layout | None:
+def sniff(path: str, data: ReadOptions, *, wanted: Collection[str], numbers: Collection[str]) -> FileLayout | None:
     """The file's layout, or nothing if it is empty. The header is the line that has the most `wanted` names."""
     try:
         with open_text(path, data) as file:
@@ -63,11 +63,12 @@ def sniff(path: str, data: Reading, *, wanted: Collection[str], numbers: Collect
     if not readings:
         return None
 
-    folded = set(map(fold, wanted))
+    folded = set(map(normalized_name, wanted))
     number, separator, fields = max(
-        readings, key=lambda reading: (len(folded & set(map(fold, reading[2]))), len(reading[2]), -reading[0])
+        readings,
+        key=lambda reading: (len(folded & set(map(normalized_name, reading[2]))), len(reading[2]), -reading[0]),
     )
-    found_header = data.header is not False and bool(folded & set(map(fold, fields)))
+    found_header = data.header is not False and bool(folded & set(map(normalized_name, fields)))
     given = [data.columns] if data.columns else _KNOWN_COLUMNS.get(data.format or "", [])
     if given and (not found_header or (data.header and data.columns)):
         fitting = [(*reading[:2], names) for reading in readings for names in given if len(names) == len(reading[2])]
@@ -85,12 +86,14 @@ def sniff(path: str, data: Reading, *, wanted: Collection[str], numbers: Collect
         found_header = True
 
     rows = _split(lines[number + found_header :], separator, data.quote)
-    globs = [fold(name).replace("[", "[[]") for name in numbers]
-    places = [place for place, name in enumerate(names) if any(fnmatchcase(fold(name), glob) for glob in globs)]
+    globs = [normalized_name(name).replace("[", "[[]") for name in numbers]
+    places = [
+        place for place, name in enumerate(names) if any(fnmatchcase(normalized_name(name), glob) for glob in globs)
+    ]
     values = [row[place] for row in rows if len(row) == len(names) for place in places]
     has_line_breaks = any("\n" in field for row in rows for field in row)
     decimal = data.decimal or _decimal_mark(values, path)
-    return Layout(separator, names, found_header, number, decimal, has_line_breaks, ends != "\r")
+    return FileLayout(separator, names, found_header, number, decimal, has_line_breaks, ends != "\r")
 
 
 def _split(lines: list[str], separator: str, quote: str) -> list[list[str]]:

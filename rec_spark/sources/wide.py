@@ -11,7 +11,7 @@ from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.reader import Source
 
 
-def lengthened(source: Source, series: Series) -> Source:
+def wide_to_long(source: Source, series: Series) -> Source:
     """A wide source as long rows. Times count from 1, or where they are dates they are the columns' names."""
     names = [name for name in source.frame.columns if name != FAULT]
     if len(names) < 2 or series.future or series.past or series.static:

@@ -10,7 +10,7 @@ from rec_spark.records import Document
 from rec_spark.stages.placement import Placement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested, Prepared, fingerprint, new_id
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, fingerprint, new_id
 
 ATTEMPTS = "attempts"
 
@@ -24,7 +24,7 @@ class Attempt(Document):
     """A fingerprint of the keys that a resumed run may change."""
 
 
-def own_code(variant: Variant) -> dict[str, str]:
+def user_code(variant: Variant) -> dict[str, str]:
     """Return the source files of a network that the user wrote."""
     return {name: path.read_text(encoding="utf-8") for name, path in source_files(variant.model["type"]).items()}
 
@@ -36,11 +36,17 @@ def stored_attempts(context: Context) -> dict[str, Attempt]:
 
 
 def attempt_for(
-    context: Context, prepared: Prepared, variant: Variant, placement: Placement, *, force: bool, parent_run: str | None
+    context: Context,
+    prepared: PrepareManifest,
+    variant: Variant,
+    placement: Placement,
+    *,
+    force: bool,
+    parent_run: str | None,
 ) -> Attempt:
     """Return the run to continue, or a new one. One that has finished stands only if it ran as this one would."""
     settings = variant.train
-    name = fingerprint(prepared.id, own_code(variant), variant.model, _learning_settings(settings))
+    name = fingerprint(prepared.id, user_code(variant), variant.model, _learning_settings(settings))
     path = context.path(ATTEMPTS, f"{name}.json")
     placed = fingerprint(settings.model_dump(include=settings.PLACEMENT))
     context.require_lock()
@@ -66,16 +72,20 @@ def _learning_settings(settings: Train) -> dict[str, object]:
     return settings.model_dump(exclude=settings.PLACEMENT | {"export"})
 
 
-def _format_1_attempt(context: Context, prepared: Prepared, variant: Variant) -> Attempt | None:
+def _format_1_attempt(context: Context, prepared: PrepareManifest, variant: Variant) -> Attempt | None:
     """Take over an attempt whose name came from the tracking store too, and so is lost when the workspace moves."""
-    if context.result_of(Ingested).row_key:
+    if context.result_of(IngestManifest).row_key:
         return None
-    wanted = (posixpath.basename(prepared.features), variant.model, _learning_settings(variant.train.bounded()))
+    wanted = (
+        posixpath.basename(prepared.features),
+        variant.model,
+        _learning_settings(variant.train.with_default_epochs()),
+    )
     for path, attempt in stored_attempts(context).items():
         job = Job.read_if_present(context.path(attempt.run, JOB))
         if job is None or (posixpath.basename(job.features), job.model, _learning_settings(job.train)) != wanted:
             continue
-        copies = {context.path(attempt.run, CODE, name): text for name, text in own_code(variant).items()}
+        copies = {context.path(attempt.run, CODE, name): text for name, text in user_code(variant).items()}
         if all(storage.exists(copy) and storage.read_bytes(copy).decode() == text for copy, text in copies.items()):
             storage.remove(path)
             return attempt
@@ -83,15 +93,15 @@ def _format_1_attempt(context: Context, prepared: Prepared, variant: Variant) ->
 
 
 def _start_mlflow_run(
-    context: Context, prepared: Prepared, variant: Variant, placement: Placement, parent_run: str | None
+    context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement, parent_run: str | None
 ) -> str:
     parameters = context.config.shareable(exclude={"mlflow", "tune", "models"}) | {"model": variant.model}
-    sources = context.result_of(Ingested).sources
+    sources = context.result_of(IngestManifest).sources
     parameters["data"] |= {
         "delta_version": prepared.table.version,
         "delta_table": context.path(prepared.table.location),
         **{f"{role}_delta_version": source.table.version for role, source in sources.items()},
-        **{f"{part}_rows": count for part, count in prepared.rows.items()},
+        **{f"{split_name}_rows": count for split_name, count in prepared.rows.items()},
         "label_threshold": prepared.label.threshold,
     }
     placed = {"processes": placement.processes, "on_driver": placement.on_driver}

@@ -7,12 +7,12 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.stages.attempts import stored_attempts
-from rec_spark.stages.prepare import SPLITS
+from rec_spark.stages.prepare import SPLITS_FOLDER
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested, Prepared, Trained
-from rec_spark.workspace.model_copies import aliased
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest
+from rec_spark.workspace.model_copies import model_with_alias
 
 # Inference takes no lock, so what it has used this recently may still be in use.
 _IN_USE = timedelta(days=1)
@@ -21,8 +21,12 @@ _IN_USE = timedelta(days=1)
 def clean(context: Context, *, keep: int) -> None:
     if keep < 1:
         raise RecSparkError(f"--keep must be at least 1, and is {keep}.")
-    ingested, prepared, trained = context.last(Ingested), context.last(Prepared), context.last(Trained)
-    served = [own for alias in context.tracking.aliases() if (own := aliased(context, alias))]
+    ingested, prepared, trained = (
+        context.last(IngestManifest),
+        context.last(PrepareManifest),
+        context.last(TrainManifest),
+    )
+    served = [own for alias in context.tracking.aliases() if (own := model_with_alias(context, alias))]
     tracking = context.tracking
     tracked = {tracking.client.get_model_version(tracking.model_name, own.version).run_id for own in served}
 
@@ -44,7 +48,7 @@ def clean(context: Context, *, keep: int) -> None:
     features = {f"features/{job.features.rpartition('/')[2]}" for job in jobs}
     freed += _remove_others(context, "features", features | {own.features for own in (prepared, trained) if own})
     splits = [model.lineage.split for model in served] + ([prepared.split] if prepared else [])
-    freed += _remove_others(context, SPLITS, {folder for split in splits for folder in split.moved_to_training})
+    freed += _remove_others(context, SPLITS_FOLDER, {folder for split in splits for folder in split.moved_to_training})
     copies = {own.folder for own in served} | ({prepared.parent.folder} if prepared and prepared.parent else set())
     freed += _remove_others(context, "served", copies | _recent(context, "served"))
     freed += _remove_others(context, "scratch", _recent(context, "scratch"))

@@ -2,20 +2,22 @@
 
 from rec_spark.datasets.overlap import UnknownTrainingRows
 from rec_spark.errors import RecSparkError
-from rec_spark.stages.evaluate import lead
+from rec_spark.stages.evaluate import improvement
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Evaluated, Ingested, Prepared, Trained
-from rec_spark.workspace.model_copies import Served, aliased, is_backfill
+from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest, TrainManifest
+from rec_spark.workspace.model_copies import RegisteredModel, is_backfill, model_with_alias
 
 
-def judge(context: Context, trained: Trained, evaluated: Evaluated, version: str) -> tuple[bool, str]:
+def decide_promotion(
+    context: Context, trained: TrainManifest, evaluated: EvaluateManifest, version: str
+) -> tuple[bool, str]:
     """The verdict on the challenger, and its reason."""
     config, gate, metric = context.config, context.config.mlflow.gate, context.config.headline
     if context.tracking.aliases().get(context.tracking.alias) == version:
         return True, "it has the alias already"
-    champion = aliased(context, context.tracking.alias) if gate or config.data.as_of else None
-    if champion and is_backfill(context, context.result_of(Ingested), champion):
+    champion = model_with_alias(context, context.tracking.alias) if gate or config.data.as_of else None
+    if champion and is_backfill(context, context.result_of(IngestManifest), champion):
         return False, f"this is a backfill: version {champion.version} has seen rows later than {config.data.as_of}"
     if not evaluated.methods.get("model"):
         return False, "it has no metrics, since no held-out row counts. Use `rec-spark promote` to serve it unmeasured"
@@ -25,7 +27,7 @@ def judge(context: Context, trained: Trained, evaluated: Evaluated, version: str
         return False, f"the {evaluated.split} rows do not define {metric}"
 
     if champion is None:
-        if lead(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
+        if improvement(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
             return False, f"it is not clearly better than the trivial baseline on the {evaluated.split} rows"
         return True, "it beats the baseline, and there is no champion"
     is_better, reason = _beats_champion(context, trained, str(evaluated.split), champion, min_delta=gate.min_delta)
@@ -36,27 +38,31 @@ def judge(context: Context, trained: Trained, evaluated: Evaluated, version: str
 
 
 def _beats_champion(
-    context: Context, trained: Trained, part: str, champion: Served, *, min_delta: float
+    context: Context, trained: TrainManifest, split_name: str, champion: RegisteredModel, *, min_delta: float
 ) -> tuple[bool, str]:
-    ingested, prepared, metric = context.result_of(Ingested), context.result_of(Prepared), context.config.headline
+    ingested, prepared, metric = (
+        context.result_of(IngestManifest),
+        context.result_of(PrepareManifest),
+        context.config.headline,
+    )
     try:
-        methods = context.family.compare(ingested, prepared, part, context.bundle(trained), champion)
+        methods = context.family.compare(ingested, prepared, split_name, context.bundle(trained), champion)
     except UnknownTrainingRows as error:
         return False, f"the two cannot be compared, since {error}"
     except RecSparkError as error:
         return False, f"version {champion.version} cannot be measured on the new rows: {error}"
     if methods is None or not all(metric in metrics for metrics in methods.values()):
         return False, (
-            f"there are no {part} rows that neither it nor version {champion.version} trained on, or too few for "
+            f"there are no {split_name} rows that neither it nor version {champion.version} trained on, or too few for "
             f"{metric}, so the two cannot be compared. Use `rec-spark promote` to choose"
         )
     logged = {f"evaluation/champion_{name}": value for name, value in methods["champion"].items()}
     context.tracking.log_values(trained.best.mlflow_run, logged)
     figures = (
-        f"on the {part} rows that neither trained on, its {metric} is {methods['model'][metric]:.4f}, and that of "
+        f"on the {split_name} rows that neither trained on, its {metric} is {methods['model'][metric]:.4f}, and that of "
         f"version {champion.version} is {methods['champion'][metric]:.4f}, with a min_delta of {min_delta:g}"
     )
-    return lead(methods, metric, over="champion") >= min_delta, figures
+    return improvement(methods, metric, over="champion") >= min_delta, figures
 
 
 def promote(context: Context, version: int | str) -> None:

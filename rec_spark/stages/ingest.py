@@ -6,11 +6,11 @@ from functools import reduce
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.config.data import PARTS
+from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import Stored, sampled
-from rec_spark.datasets.new_files import Arrivals
-from rec_spark.datasets.opening import Opened, as_sides, open_sources
+from rec_spark.datasets.ingested import IngestedTables, sampled
+from rec_spark.datasets.new_files import NewFiles
+from rec_spark.datasets.opening import OpenedSource, as_side_tables, open_sources
 from rec_spark.datasets.row_keys import settle_row_key
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
@@ -18,26 +18,26 @@ from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
-from rec_spark.sources.parsing import Spelling
+from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.rejects import rejected_rows
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Ingested, IngestedSource, fingerprint, new_id
+from rec_spark.workspace.manifests import IngestedSource, IngestManifest, fingerprint, new_id
 
 _REJECTS = "tables/rejects"
 # The years 1982 to 2064, as a spreadsheet numbers their days.
 _SPREADSHEET_DAYS = range(30_000, 60_000)
 
 
-def ingest(context: Context, *, force: bool = False) -> Ingested:
-    config, last = context.config, context.last(Ingested)
-    arrivals = Arrivals(context, None if force else last)
+def ingest(context: Context, *, force: bool = False) -> IngestManifest:
+    config, last = context.config, context.last(IngestManifest)
+    arrivals = NewFiles(context, None if force else last)
     opened = open_sources(context, choose=arrivals.choose, refresh=force)
     inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in opened.values()])
     if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
         inputs = last.inputs
-    if unchanged := context.unchanged(Ingested, inputs, force=force):
+    if unchanged := context.unchanged(IngestManifest, inputs, force=force):
         return unchanged
     kept = last if arrivals.known else None
     main = opened["train"]
@@ -53,20 +53,20 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
         own.audit.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
         if own.audit.rows == own.audit.rejected and not (kept and role == "train"):
             raise _no_rows(context, own)
-    sides = as_sides([own for role, own in opened.items() if role not in PARTS], config.data.joins)
-    for side in sides:
-        side.require_unique_keys()
+    side_tables = as_side_tables([own for role, own in opened.items() if role not in SPLITS], config.data.joins)
+    for side_table in side_tables:
+        side_table.require_unique_keys()
 
     settled = last.row_key if last else None
-    key = settle_row_key(config, main.frame, main.needs, main.source.spelling, settled=settled)
+    key = settle_row_key(config, main.frame, main.required_columns, main.source.value_format, settled=settled)
     earlier = {"train": kept.sources["train"]} if kept else {}
     sources = earlier | {role: _store(context, role, own, earlier.get(role), key) for role, own in fresh.items()}
-    ingested = Ingested(
-        settings=Ingested.settings_of(config),
+    ingested = IngestManifest(
+        settings=IngestManifest.settings_of(config),
         inputs=inputs,
         sources=sources,
         rejects=rejects,
-        reading=Ingested.reading_of(config),
+        reading=IngestManifest.reading_of(config),
         files=arrivals.known + arrivals.new,
         rows=sources["train"].rows,
         row_key=key,
@@ -76,26 +76,32 @@ def ingest(context: Context, *, force: bool = False) -> Ingested:
     if last and _is_backfill(context, ingested.period, last.production or last):
         say("This is a backfill, so `recommend` and `forecast` go on reading the later rows.")
         ingested = ingested.model_copy(update={"production": last.production or last})
-    if sides:
-        rows = Stored(context, ingested).rows()
-        unmatched = {side.name: side.unmatched(rows) for side in sides if set(side.key) <= set(rows.columns)}
+    if side_tables:
+        rows = IngestedTables(context, ingested).rows()
+        unmatched = {
+            side_table.name: side_table.unmatched(rows)
+            for side_table in side_tables
+            if set(side_table.key) <= set(rows.columns)
+        }
         for name, count in unmatched.items():
             say(f"{count:,} rows have no match in {name}." + " They are kept, with nulls." * bool(count))
         ingested = ingested.model_copy(update={"unmatched": unmatched})
     return context.record(ingested)
 
 
-def with_row_key(context: Context, ingested: Ingested) -> Ingested:
+def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
     """Give rows that were ingested in format 1 a key, without reading their sources again."""
-    config, stored = context.config, Stored(context, ingested)
+    config, stored = context.config, IngestedTables(context, ingested)
     if ingested.row_key or not isinstance(config, LabelledConfig):
         return ingested
-    spelling = Spelling(config.data.decimal, config.data.time_format)
-    key = settle_row_key(config, stored.table("train"), config.needs(stored.columns()), spelling, settled=None)
+    value_format = ValueFormat(config.data.decimal, config.data.time_format)
+    key = settle_row_key(
+        config, stored.table("train"), config.required_columns(stored.columns()), value_format, settled=None
+    )
     return context.record(ingested.model_copy(update={"id": new_id(), "row_key": key}))
 
 
-def _format_1_identity(opened: Opened) -> object:
+def _format_1_identity(opened: OpenedSource) -> object:
     if opened.source.identity:
         return opened.source.identity
     audit = asdict(opened.audit)
@@ -103,14 +109,14 @@ def _format_1_identity(opened: Opened) -> object:
     return audit, opened.rows.dtypes
 
 
-def _is_backfill(context: Context, period: Period, production: Ingested) -> bool:
+def _is_backfill(context: Context, period: Period, production: IngestManifest) -> bool:
     """Whether the period ends before the newest of the rows that inference reads."""
     time, data = context.config.time_column, context.config.data
     if data.as_of is None or time is None:
         return False
     if production.newest is not None:
         return production.newest >= period.end
-    table = Stored(context, production).table("train")
+    table = IngestedTables(context, production).table("train")
     later = Period(start=period.end, end=tomorrow())
     return time in table.columns and not Timeline(table, time, data).within(later).dropna(subset=quoted(time)).isEmpty()
 
@@ -119,13 +125,13 @@ def _read(context: Context, table: tables.Snapshot) -> DataFrame:
     return context.resolved(table).read(context.spark)
 
 
-def _no_rows(context: Context, opened: Opened) -> RecSparkError:
+def _no_rows(context: Context, opened: OpenedSource) -> RecSparkError:
     keys = [f"data.{key}" for key in ("where", "window", "as_of") if getattr(context.config.data, key)]
     return RecSparkError(f"{opened.source.name} has no readable rows{' within ' * bool(keys)}{' and '.join(keys)}.")
 
 
 def _write_rejects(
-    context: Context, fresh: list[Opened], kept: Ingested | None, *, main: str
+    context: Context, fresh: list[OpenedSource], kept: IngestManifest | None, *, main: str
 ) -> tables.Snapshot | None:
     frames = [rejected_rows(own.rows, own.fault, source=own.source.name) for own in fresh if own.audit.rejected]
     if kept and kept.rejects:
@@ -138,25 +144,25 @@ def _write_rejects(
 
 
 def _store(
-    context: Context, role: str, opened: Opened, earlier: IngestedSource | None, key: RowKey | None
+    context: Context, role: str, opened: OpenedSource, earlier: IngestedSource | None, key: RowKey | None
 ) -> IngestedSource:
     found, table, data = opened.audit, opened.source.snapshot, context.config.data
-    key, has_unique_keys = key if role in PARTS else None, False
+    key, has_unique_keys = key if role in SPLITS else None, False
     # Which rows a limit takes may differ from one reading to the next, so they are copied.
     if table is None or data.limit:
         earlier_rows = _read(context, earlier.table) if earlier else None
         rows = opened.identified(key, earlier=earlier_rows) if key else opened.readable
-        rows = sampled(rows, context.config, opened.needs, key) if role in PARTS else rows
+        rows = sampled(rows, context.config, opened.required_columns, key) if role in SPLITS else rows
         path = context.table_to_write("raw" if role == "train" else f"raw_{role}")
         # Delta keeps statistics for only the first columns, and a window needs the time's to pass over files.
         rows = rows.select(*map(column, sorted(rows.columns, key=lambda name: name != context.config.time_column)))
         table = tables.append(rows, path) if earlier else tables.overwrite(rows, path)
     elif key and not key.is_explicit:
         frame = opened.frame if key.has_time else opened.source.frame
-        keys = frame.select(values_hash(frame, key.columns, opened.source.spelling).alias(KEY_HASH))
+        keys = frame.select(values_hash(frame, key.columns, opened.source.value_format).alias(KEY_HASH))
         has_unique_keys = keys.groupBy(KEY_HASH).count().where(F.col("count") > 1).isEmpty()
     count = found.rows - found.rejected
-    share = f" A share of {data.sample:g} is used." if data.sample and role in PARTS else ""
+    share = f" A share of {data.sample:g} is used." if data.sample and role in SPLITS else ""
     say(
         f"Read {count:,} {'new ' * bool(earlier)}rows of {found.source}. "
         f"The table is {table.location}, at version {table.version}.{share}"
@@ -172,12 +178,12 @@ def _store(
     )
 
 
-def _within_period(context: Context, ingested: Ingested, main: Opened, time: str) -> Ingested:
+def _within_period(context: Context, ingested: IngestManifest, main: OpenedSource, time: str) -> IngestManifest:
     period = (
         main.period or Timeline(_read(context, ingested.sources["train"].table), time, context.config.data).period()
     )
     ingested = ingested.model_copy(update={"period": period})
-    rows = Stored(context, ingested).rows()
+    rows = IngestedTables(context, ingested).rows()
     micros = F.unix_micros(column(time))
     latest = F.coalesce(F.max(F.when(micros < tomorrow(), micros)), F.max(micros))
     count, oldest, newest = rows.agg(F.count("*"), F.min(micros), latest).collect()[0]

@@ -25,7 +25,7 @@ class Placement:
         return f"{self.processes} rank{'s' * (self.processes > 1)} on {where}, on {device}"
 
 
-def place(spark: SparkSession, train: Train) -> Placement:
+def place_ranks(spark: SparkSession, train: Train) -> Placement:
     on_driver = is_local(spark) if train.on_driver is None else train.on_driver
     placement = _on_driver(spark, train) if on_driver else _on_executors(spark, train)
     chosen = train.sharding.values() if isinstance(train.sharding, dict) else [train.sharding]

@@ -6,21 +6,28 @@ from rec_spark.datasets.overlap import UnknownTrainingRows, write_overlap
 from rec_spark.stages.ingest import with_row_key
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import FeatureReport, Ingested, Parent, Prepared, SplitFacts, new_id
-from rec_spark.workspace.model_copies import Served, find_model, is_backfill
+from rec_spark.workspace.manifests import (
+    FeatureReport,
+    IngestManifest,
+    Parent,
+    PrepareManifest,
+    SplitParameters,
+    new_id,
+)
+from rec_spark.workspace.model_copies import RegisteredModel, find_model, is_backfill
 
-SPLITS = "splits"
+SPLITS_FOLDER = "splits"
 
 
-def prepare(context: Context, *, force: bool = False) -> Prepared:
-    config, ingested, last = context.config, context.result_of(Ingested), context.last(Prepared)
+def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
+    config, ingested, last = context.config, context.result_of(IngestManifest), context.last(PrepareManifest)
     start = _starting_point(context, ingested)
     parent = Parent(version=start.version, folder=start.folder) if start else None
     # A model that these very rows have trained is no reason to prepare them again.
     same_start = last is not None and (
         last.parent == parent or (start is not None and start.lineage.prepared == last.id)
     )
-    if unchanged := context.unchanged(Prepared, ingested.id, force=force or not same_start):
+    if unchanged := context.unchanged(PrepareManifest, ingested.id, force=force or not same_start):
         return unchanged
     ingested = with_row_key(context, ingested)
     if start:
@@ -28,13 +35,13 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
         context.family.check_parent(start.bundle(context), ingested)
 
     folder = f"features/{new_id()}"
-    split = _without_rows_of(context, ingested, start) if start else SplitFacts()
+    split = _without_rows_of(context, ingested, start) if start else SplitParameters()
     made = context.family.prepare(
         ingested, split, folder=context.path(folder), parent=start.bundle(context) if start else None
     )
     tables = {"table": context.relative(made.table), "catalogue": made.catalogue and context.relative(made.catalogue)}
-    prepared = Prepared(
-        settings=Prepared.settings_of(config),
+    prepared = PrepareManifest(
+        settings=PrepareManifest.settings_of(config),
         inputs=ingested.id,
         features=folder,
         parent=parent,
@@ -42,7 +49,7 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
         drift=_drift(last.report if last else (), made.report),
         **dict(made.model_copy(update=tables)),
     )
-    say(", ".join(f"{count:,} {part} rows" for part, count in prepared.rows.items()) + ".")
+    say(", ".join(f"{count:,} {split_name} rows" for split_name, count in prepared.rows.items()) + ".")
     if prepared.report:
         show_table(*feature_table(prepared))
     if not prepared.rows["validation"]:
@@ -50,7 +57,7 @@ def prepare(context: Context, *, force: bool = False) -> Prepared:
     return context.record(prepared)
 
 
-def feature_table(prepared: Prepared) -> tuple[list[str], list[list[object]]]:
+def feature_table(prepared: PrepareManifest) -> tuple[list[str], list[list[object]]]:
     headings = ["feature", "kind", "cardinality", "null share", "unknown on validation"]
     rows: list[list[object]] = [[value for _, value in own] for own in prepared.report]
     if prepared.drift:
@@ -60,7 +67,7 @@ def feature_table(prepared: Prepared) -> tuple[list[str], list[list[object]]]:
     return headings, rows
 
 
-def _starting_point(context: Context, ingested: Ingested) -> Served | None:
+def _starting_point(context: Context, ingested: IngestManifest) -> RegisteredModel | None:
     name = context.config.train.init_from
     if name is None:
         return None
@@ -73,21 +80,21 @@ def _starting_point(context: Context, ingested: Ingested) -> Served | None:
     return start
 
 
-def _without_rows_of(context: Context, ingested: Ingested, parent: Served) -> SplitFacts:
+def _without_rows_of(context: Context, ingested: IngestManifest, parent: RegisteredModel) -> SplitParameters:
     """Return a split that holds out no row on which the model to continue from has trained."""
-    config, folder = context.config, f"{SPLITS}/{new_id()}"
+    config, folder = context.config, f"{SPLITS_FOLDER}/{new_id()}"
     if not isinstance(config, LabelledConfig):
-        return SplitFacts()
+        return SplitParameters()
     try:
-        counts = write_overlap(context, config, ingested, SplitFacts(), parent, folder=context.path(folder))
+        counts = write_overlap(context, config, ingested, SplitParameters(), parent, folder=context.path(folder))
     except UnknownTrainingRows as error:
         warn(f"The metrics may flatter the model, since {error}")
         counts = {}
     if not counts:
         storage.remove(context.path(folder))
-        return SplitFacts()
+        return SplitParameters()
     say(f"Version {parent.version} trained on {sum(counts.values()):,} of the held-out rows, so they stay in training.")
-    return SplitFacts(moved_to_training=(folder,))
+    return SplitParameters(moved_to_training=(folder,))
 
 
 def _drift(before: tuple[FeatureReport, ...], now: tuple[FeatureReport, ...]) -> dict[str, dict[str, float]]:

@@ -20,35 +20,35 @@ from rec_spark.family import Interface
 from rec_spark.serving.pyfunc import PREDICTORS
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.evaluate import evaluate
-from rec_spark.stages.gate import judge, promote
+from rec_spark.stages.gate import decide_promotion, promote
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Evaluated, Registered, Trained
+from rec_spark.workspace.manifests import EvaluateManifest, RegisterManifest, TrainManifest
 from rec_spark.workspace.model_copies import METADATA
 
 _PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
 _TRAINED_TAG = "rec_spark_trained"
 
 
-def register(context: Context, *, force: bool = False) -> Registered:
-    trained, tracking = context.result_of(Trained), context.tracking
+def register(context: Context, *, force: bool = False) -> RegisterManifest:
+    trained, tracking = context.result_of(TrainManifest), context.tracking
     tracking.make_default()
     # A run that was killed after it made its version must not make a second.
     known = None if force else _version_of(context, trained)
-    if known and (last := context.unchanged(Registered, trained.id, force=force)):
+    if known and (last := context.unchanged(RegisterManifest, trained.id, force=force)):
         return _with_current_alias(context, last)
     evaluated = _evaluation_of(context, trained)
     context.require_lock()
     number = known or _log_model(context, trained)
-    promoted, reason = judge(context, trained, evaluated, number)
+    promoted, reason = decide_promotion(context, trained, evaluated, number)
     tracking.client.set_model_version_tag(tracking.model_name, number, "verdict", reason)
     if promoted:
         promote(context, number)
     if context.config.mlflow.gate or not promoted:
         say(f"Version {number} is {'' if promoted else 'registered but not '}promoted: {reason}.")
     return context.record(
-        Registered(
-            settings=Registered.settings_of(context.config),
+        RegisterManifest(
+            settings=RegisterManifest.settings_of(context.config),
             inputs=trained.id,
             name=tracking.model_name,
             version=int(number),
@@ -59,13 +59,13 @@ def register(context: Context, *, force: bool = False) -> Registered:
     )
 
 
-def _evaluation_of(context: Context, trained: Trained) -> Evaluated:
-    last = context.last(Evaluated)
-    is_current = last and (last.inputs, last.settings) == (trained.id, Evaluated.settings_of(context.config))
+def _evaluation_of(context: Context, trained: TrainManifest) -> EvaluateManifest:
+    last = context.last(EvaluateManifest)
+    is_current = last and (last.inputs, last.settings) == (trained.id, EvaluateManifest.settings_of(context.config))
     return last if last and is_current else evaluate(context)
 
 
-def _with_current_alias(context: Context, registered: Registered) -> Registered:
+def _with_current_alias(context: Context, registered: RegisterManifest) -> RegisterManifest:
     """Return the last result as the registry now has it, since `promote` may have moved the alias."""
     alias = context.tracking.alias
     holder = context.tracking.aliases().get(alias)
@@ -85,7 +85,7 @@ def _signature(interface: Interface) -> ModelSignature:
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params) if params else None)
 
 
-def _version_of(context: Context, trained: Trained) -> str | None:
+def _version_of(context: Context, trained: TrainManifest) -> str | None:
     client, name = context.tracking.client, context.tracking.model_name
     quoted = name.replace("'", "\\'")
     for found in client.search_model_versions(f"name = '{quoted}'"):
@@ -95,7 +95,7 @@ def _version_of(context: Context, trained: Trained) -> str | None:
     return None
 
 
-def _log_model(context: Context, trained: Trained) -> str:
+def _log_model(context: Context, trained: TrainManifest) -> str:
     tracking, family, package = context.tracking, context.family, Path(rec_spark.__file__).parent
     run_id, lineage = trained.best.mlflow_run, trained.lineage
     interface = family.interface(trained)

@@ -11,7 +11,7 @@ from rec_spark.errors import redacted
 from rec_spark.stages.prepare import feature_table
 from rec_spark.terminal import html_table
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Chart, Evaluated, Evaluation, Prepared, Trained
+from rec_spark.workspace.manifests import Chart, EvaluateManifest, EvaluationResults, PrepareManifest, TrainManifest
 
 REPORT = "report.html"
 _STYLE = """
@@ -26,14 +26,16 @@ pre { overflow-x: auto; font-size: 13px }
 """
 
 
-def metric_table(evaluation: Evaluation, part: str) -> tuple[list[str], list[list[object]]]:
+def metric_table(evaluation: EvaluationResults, split_name: str) -> tuple[list[str], list[list[object]]]:
     methods = evaluation.methods
-    return [part, *methods], [[name, *(own.get(name) for own in methods.values())] for name in methods["model"]]
+    return [split_name, *methods], [[name, *(own.get(name) for own in methods.values())] for name in methods["model"]]
 
 
-def log_report(context: Context, prepared: Prepared, trained: Trained, evaluated: Evaluated) -> None:
+def log_report(
+    context: Context, prepared: PrepareManifest, trained: TrainManifest, evaluated: EvaluateManifest
+) -> None:
     config, outcome = context.config, trained.best.outcome
-    rows = ", ".join(f"{count:,} {part}" for part, count in prepared.rows.items())
+    rows = ", ".join(f"{count:,} {split_name}" for split_name, count in prepared.rows.items())
     start = f" It started from version {prepared.parent.version}." if prepared.parent else ""
     model = config.variants()[next(iter(trained.fits))].model["type"]
     summary = f"{model}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {rows}.{start}"
@@ -56,7 +58,7 @@ def log_report(context: Context, prepared: Prepared, trained: Trained, evaluated
         file.write(page.encode())
 
 
-def _learning_curves(context: Context, trained: Trained) -> list[Chart]:
+def _learning_curves(context: Context, trained: TrainManifest) -> list[Chart]:
     charts, client = [], context.tracking.client
     for metric in ("train/loss", *(f"validation/{name}" for name in context.config.validation_metrics[:2])):
         lines = {}
@@ -69,7 +71,7 @@ def _learning_curves(context: Context, trained: Trained) -> list[Chart]:
     return charts
 
 
-def _logged_text(context: Context, trained: Trained, name: str) -> str | None:
+def _logged_text(context: Context, trained: TrainManifest, name: str) -> str | None:
     client, run = context.tracking.client, trained.best.mlflow_run
     if name not in [own.path for own in client.list_artifacts(run)]:
         return None

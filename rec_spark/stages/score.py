@@ -7,10 +7,10 @@ from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.columns import Need
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import VERSION, open_input, with_version
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, fold
+from rec_spark.lake.columns import column, normalized_name
 from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
@@ -22,7 +22,7 @@ RANK = "rank"
 class Scoring(Protocol):
     """A family whose models score rows."""
 
-    def input_needs(self, bundle: Bundle) -> list[Need]:
+    def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
         """The columns that a model reads."""
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
@@ -45,16 +45,16 @@ def score(
         if not group:
             raise RecSparkError("--top keeps the best rows of each group, so it needs --group.")
     bundle, version = model
-    source = open_input(context, rows, family.input_needs(bundle), optional=(group,) if group else ())
+    source = open_input(context, rows, family.required_inputs(bundle), optional=(group,) if group else ())
     # Several models' scores can stand in one table, each beside its version.
     added = (name, VERSION if name == "score" else f"{name}_{VERSION}", *[RANK] * bool(group))
     if group:
-        require(source.frame, [Need(group, "id", "--group")], source=source.name)
-        renamed = [f"retrieval_{own}" if fold(own) in added else own for own in source.frame.columns]
+        require(source.frame, [RequiredColumn(group, "id", "--group")], source=source.name)
+        renamed = [f"retrieval_{own}" if normalized_name(own) in added else own for own in source.frame.columns]
         source = replace(source, frame=source.frame.toDF(*renamed))
-    if taken := [own for own in source.frame.columns if fold(own) in map(fold, added)]:
+    if taken := [own for own in source.frame.columns if normalized_name(own) in map(normalized_name, added)]:
         raise RecSparkError(
-            f"{source.name} has a column named {fold(taken[0])!r} already. Name the new one with --column."
+            f"{source.name} has a column named {normalized_name(taken[0])!r} already. Name the new one with --column."
         )
 
     scored = family.score(source, bundle, runtime, name=name)

@@ -7,38 +7,46 @@ from rec_spark.bundle.code import CODE, pack_code, source_files
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.root import LabelledConfig, Variant
 from rec_spark.lake import tables
-from rec_spark.lake.encoded_table import CATALOGUE, SPLIT
+from rec_spark.lake.encoded_table import CATALOGUE, PARTITION
 from rec_spark.metrics import sign_of
 from rec_spark.readers.parquet import choose_reader, row_groups
 from rec_spark.readers.plan import RowGroup
-from rec_spark.stages.attempts import Attempt, attempt_for, own_code
+from rec_spark.stages.attempts import Attempt, attempt_for, user_code
 from rec_spark.stages.launch import launch
-from rec_spark.stages.placement import Placement, place
+from rec_spark.stages.placement import Placement, place_ranks
 from rec_spark.terminal import say, warn
 from rec_spark.training.events import Events, Measurement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome, complete_checkpoints
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Fit, Ingested, Lineage, Prepared, Trained, fingerprint, new_id
+from rec_spark.workspace.manifests import (
+    FinishedRun,
+    IngestManifest,
+    Lineage,
+    PrepareManifest,
+    TrainManifest,
+    fingerprint,
+    new_id,
+)
 
 # Told of each measurement, it says whether the run should stop.
 Watcher = Callable[[Measurement], bool]
 
 
-def train(context: Context, *, force: bool = False) -> Trained:
-    config, prepared = context.config, context.result_of(Prepared)
-    inputs = fingerprint(prepared.id, [own_code(variant) for variant in config.variants().values()])
-    last = context.last(Trained)
+def train(context: Context, *, force: bool = False) -> TrainManifest:
+    config, prepared = context.config, context.result_of(PrepareManifest)
+    inputs = fingerprint(prepared.id, [user_code(variant) for variant in config.variants().values()])
+    last = context.last(TrainManifest)
     is_tracked = last is not None and context.tracking.has_run(last.best.mlflow_run)
-    if unchanged := context.unchanged(Trained, inputs, force=force or not is_tracked):
+    if unchanged := context.unchanged(TrainManifest, inputs, force=force or not is_tracked):
         return unchanged
-    ingested = context.result_of(Ingested)
+    ingested = context.result_of(IngestManifest)
     if isinstance(config, LabelledConfig) and ingested.row_key is None:
         warn("These rows were split in format 1, which kept identical rows together. `prepare --force` splits anew.")
     fits = fit_all(context, force=force)
     best = next(iter(fits.values()))
     read = {role: source.table for role, source in ingested.sources.items()} | {"encoded": prepared.table}
-    trained = Trained(
-        settings=Trained.settings_of(config),
+    trained = TrainManifest(
+        settings=TrainManifest.settings_of(config),
         inputs=inputs,
         fits=fits,
         features=prepared.features,
@@ -62,34 +70,38 @@ def train(context: Context, *, force: bool = False) -> Trained:
 
 def fit_all(
     context: Context, *, force: bool = False, parent_run: str | None = None, watcher: Watcher | None = None
-) -> dict[str, Fit]:
+) -> dict[str, FinishedRun]:
     """Each of the config's models, trained, with the best on validation first."""
-    prepared = context.result_of(Prepared)
+    prepared = context.result_of(PrepareManifest)
     if prepared.parent:
         folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
-        context.family.check_parent(Bundle.of(folders), context.result_of(Ingested))
+        context.family.check_parent(Bundle.of(folders), context.result_of(IngestManifest))
     fits, monitor = {}, context.config.monitor
     for name, variant in context.config.variants().items():
         choose_reader(variant.train.reader)
-        placement = place(context.spark, variant.train)
+        placement = place_ranks(context.spark, variant.train)
         attempt = attempt_for(context, prepared, variant, placement, force=force, parent_run=parent_run)
         outcome = Outcome.read_if_present(context.path(attempt.run, OUTCOME))
         if outcome is None or not outcome.weights.endswith(variant.train.export):
             outcome = _run(context, attempt, job_for(context, prepared, variant, placement), placement, watcher)
-        fits[name] = Fit(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
+        fits[name] = FinishedRun(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
     return dict(sorted(fits.items(), key=lambda own: -sign_of(monitor) * own[1].outcome.metrics.get(monitor, 0)))
 
 
-def job_for(context: Context, prepared: Prepared, variant: Variant, placement: Placement) -> Job:
-    def groups(part: str) -> tuple[RowGroup, ...]:
-        return tuple(row_groups(tables.partition_files(context.spark, context.resolved(prepared.table), SPLIT, part)))
+def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
+    def groups(split_name: str) -> tuple[RowGroup, ...]:
+        return tuple(
+            row_groups(tables.partition_files(context.spark, context.resolved(prepared.table), PARTITION, split_name))
+        )
 
     return Job(
         learner=context.family.learner,
         features=context.path(prepared.features),
         label=prepared.label,
         model=variant.model,
-        train=variant.train.bounded().model_copy(update={"accelerator": "gpu" if placement.on_gpu else "cpu"}),
+        train=variant.train.with_default_epochs().model_copy(
+            update={"accelerator": "gpu" if placement.on_gpu else "cpu"}
+        ),
         monitor=context.config.monitor,
         training_rows=groups("train"),
         validation_rows=groups("validation"),

@@ -19,7 +19,7 @@ from rec_spark.stages.train import fit_all
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.events import Measurement
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Prepared, Trained, fingerprint
+from rec_spark.workspace.manifests import PrepareManifest, TrainManifest, fingerprint
 
 BEST = "best.yaml"
 
@@ -41,10 +41,12 @@ class Study(Document):
 
 def tune(context: Context, *, force: bool = False) -> Config:
     """Run the trials that are left, and return the best one's config."""
-    config, prepared = context.config, context.result_of(Prepared)
+    config, prepared = context.config, context.result_of(PrepareManifest)
     if not prepared.rows["validation"]:
         raise RecSparkError("Trials are compared on the validation split, which has no rows.")
-    path = context.path("studies", f"{fingerprint(prepared.id, Trained.settings_of(config), config.tune.space)}.json")
+    path = context.path(
+        "studies", f"{fingerprint(prepared.id, TrainManifest.settings_of(config), config.tune.space)}.json"
+    )
     study = None if force else Study.read_if_present(path)
     if study is None or not context.tracking.has_run(study.mlflow_run):
         mlflow_run = context.tracking.start_run({"tune": config.shareable()["tune"]}, name="tune")
@@ -93,7 +95,7 @@ def check_space(config: Config) -> None:
         raise RecSparkError("tune.space is empty. Give it such as `train.learning_rate: [0.0003, 0.001, 0.003]`.")
     for key, given in config.tune.space.items():
         for draw in (given.low, given.high) if isinstance(given, Range) else range(len(given)):
-            if Prepared.settings_of(_with_settings(config, {key: draw})) != Prepared.settings_of(config):
+            if PrepareManifest.settings_of(_with_settings(config, {key: draw})) != PrepareManifest.settings_of(config):
                 raise RecSparkError(f"tune.space has {key}, which changes the prepared data that the trials share.")
 
 

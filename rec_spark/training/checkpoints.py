@@ -74,7 +74,7 @@ class Checkpoints:
         self._learner.save_own(folder, export=export)
         dist.barrier()
         if dist.get_rank() == 0:
-            self._learner.seal(folder, step=step, export=export)
+            self._learner.write_manifest(folder, step=step, export=export)
         dist.barrier()
 
 

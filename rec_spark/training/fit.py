@@ -15,7 +15,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.training.events import EventWriter
 from rec_spark.training.hosts import keep_freed_memory
 from rec_spark.training.job import JOB, Job, complete_checkpoints
-from rec_spark.training.loop import Loop
+from rec_spark.training.loop import TrainingModule
 
 
 class TorchRecStrategy(DDPStrategy):
@@ -63,7 +63,7 @@ def fit(run: str) -> None:
         enable_model_summary=False,
     )
     with closing(EventWriter(run, rank=int(os.environ["RANK"]))) as events:
-        loop = Loop(job, run, learner, events)
+        loop = TrainingModule(job, run, learner, events)
         trainer.fit(loop)
         loop.export()
 

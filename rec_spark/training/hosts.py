@@ -27,7 +27,7 @@ class Hardware:
     """The number by which each rank knows its own GPU. On executors that is 0 for all."""
 
 
-def survey(device: torch.device) -> Hardware:
+def detect_hardware(device: torch.device) -> Hardware:
     """Ask every rank. On executors each is launched as a node of its own, so only the hosts' names tell who shares."""
     gpu_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
     own = [zlib.crc32(socket.gethostname().encode()), _host_memory(), gpu_memory, device.index or 0]

@@ -16,7 +16,7 @@ JOB, OUTCOME, FAILURES, CHECKPOINTS = "job.json", "outcome.json", "failures", "c
 STOP = "stop"
 
 
-class LabelFacts(Record):
+class LabelStatistics(Record):
     """What `prepare` learned of the label on the training split."""
 
     threshold: float | None = None
@@ -39,7 +39,7 @@ class Job(Document):
     """The import path of the family's `Learner`."""
     features: str
     code: str | None = None
-    label: LabelFacts
+    label: LabelStatistics
     model: dict[str, Any]
     train: Train
     monitor: str

@@ -15,7 +15,7 @@ from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.config.train import ExportType
 from rec_spark.metrics import Metrics
 from rec_spark.readers.batches import Batch
-from rec_spark.readers.plan import Deal, deal_in_order
+from rec_spark.readers.plan import RankAssignment, assign_in_order
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
@@ -66,9 +66,9 @@ class Learner(nn.Module, ABC):
             find_unused_parameters=self.has_unused_parameters,
         )
 
-    def deal_validation(self, ranks: int) -> Deal:
+    def assign_validation(self, ranks: int) -> RankAssignment:
         """Which rank validates on which rows in which step."""
-        return deal_in_order(self.job.validation_rows, ranks=ranks, batch_size=self.batch_size)
+        return assign_in_order(self.job.validation_rows, ranks=ranks, batch_size=self.batch_size)
 
     @abstractmethod
     def collate(self, batch: Batch, *, seed: Seed | None) -> Any:
@@ -93,7 +93,7 @@ class Learner(nn.Module, ABC):
     def manifest(self, *, step: int, export: ExportType | None) -> Weights:
         return Weights(model=self.job.model, step=step)
 
-    def seal(self, folder: str, *, step: int, export: ExportType | None) -> None:
+    def write_manifest(self, folder: str, *, step: int, export: ExportType | None) -> None:
         """On rank 0, once all ranks have saved: write the rest, and the manifest last."""
         write_tensors(storage.join(folder, DENSE), self.network.state_dict())
         self.manifest(step=step, export=export).write(storage.join(folder, MANIFEST))

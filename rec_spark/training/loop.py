@@ -24,7 +24,7 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.training.checkpoints import Checkpoints
 from rec_spark.training.events import EventWriter
-from rec_spark.training.hosts import device_statistics, gather, survey
+from rec_spark.training.hosts import detect_hardware, device_statistics, gather
 from rec_spark.training.job import OUTCOME, STOP, Job, Outcome
 from rec_spark.training.learner import Learner
 from rec_spark.training.schedule import Schedule, Step
@@ -53,7 +53,7 @@ class _Batches:
         return self.count
 
 
-class Loop(LightningModule):
+class TrainingModule(LightningModule):
     def __init__(self, job: Job, run: str, learner: Learner, events: EventWriter) -> None:
         super().__init__()
         self.job, self.run, self.learner, self.events = job, run, learner, events
@@ -68,7 +68,7 @@ class Loop(LightningModule):
 
     def configure_model(self) -> None:
         train, self._root = self.job.train, self.trainer.strategy.root_device
-        for name, text in self.learner.build(self._root, survey(self._root)).items():
+        for name, text in self.learner.build(self._root, detect_hardware(self._root)).items():
             self.events.report(name, text)
         # PyTorch has no fused Adagrad on CUDA.
         fused = {} if train.optimizer == "adagrad" else {"fused": True}

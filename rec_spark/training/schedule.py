@@ -7,7 +7,7 @@ from typing import Any
 
 from rec_spark.readers.batches import in_background, read_batches
 from rec_spark.readers.parquet import choose_reader
-from rec_spark.readers.plan import Position, Stretch, deal_in_order, stretches
+from rec_spark.readers.plan import EpochRemainder, Position, assign_in_order, remaining_epochs
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
 
@@ -29,12 +29,12 @@ class Schedule:
     def __init__(self, job: Job, learner: Learner, *, rank: int, ranks: int, step: int, position: Position) -> None:
         self._job, self._learner, self._rank, self._ranks = job, learner, rank, ranks
         self._reader = choose_reader(job.train.reader)
-        self._validation = learner.deal_validation(ranks)
+        self._validation = learner.assign_validation(ranks)
         self.validation_steps = self._validation.steps
 
         train = job.train
-        epochs = train.bounded().epochs or math.inf
-        whole_epoch = deal_in_order(job.training_rows, ranks=ranks, batch_size=learner.batch_size).steps
+        epochs = train.with_default_epochs().epochs or math.inf
+        whole_epoch = assign_in_order(job.training_rows, ranks=ranks, batch_size=learner.batch_size).steps
         by_epochs = step + self._left_in_epoch(position) + (epochs - position.epoch - 1) * whole_epoch
         self.last_step = int(min(by_epochs, train.max_steps or math.inf))
         self.steps = in_background(self._read_steps(step, position), ahead=_BATCHES_AHEAD)
@@ -57,28 +57,30 @@ class Schedule:
         batches = read_batches(self._validation, rank=self._rank, types=learner.column_types, reader=self._reader)
         return in_background((learner.collate(batch, seed=None) for batch in batches), ahead=_BATCHES_AHEAD)
 
-    def _stretches(self, position: Position) -> Iterator[Stretch]:
+    def _remaining_epochs(self, position: Position) -> Iterator[EpochRemainder]:
         job, batch_size = self._job, self._learner.batch_size
-        return stretches(job.training_rows, position, ranks=self._ranks, batch_size=batch_size, seed=job.train.seed)
+        return remaining_epochs(
+            job.training_rows, position, ranks=self._ranks, batch_size=batch_size, seed=job.train.seed
+        )
 
     def _left_in_epoch(self, position: Position) -> int:
-        stretch = next(self._stretches(position))
-        return stretch.deal.steps - stretch.first_step
+        remainder = next(self._remaining_epochs(position))
+        return remainder.assignment.steps - remainder.first_step
 
     def _read_steps(self, step: int, position: Position) -> Iterator[Step]:
         seed = self._job.train.seed
-        for stretch in self._stretches(position):
+        for remainder in self._remaining_epochs(position):
             batches = read_batches(
-                stretch.deal,
+                remainder.assignment,
                 rank=self._rank,
                 types=self._learner.column_types,
                 reader=self._reader,
-                first_step=stretch.first_step,
-                shuffle=(seed, stretch.dealt_at.epoch),
+                first_step=remainder.first_step,
+                shuffle=(seed, remainder.assigned_at.epoch),
             )
-            for number, batch in enumerate(batches, stretch.first_step):
+            for number, batch in enumerate(batches, remainder.first_step):
                 inputs = self._learner.collate(batch, seed=Seed(seed, step, self._rank))
-                yield Step(inputs, stretch.deal.global_size(number), stretch.position_after(number))
+                yield Step(inputs, remainder.assignment.global_size(number), remainder.position_after(number))
                 step += 1
                 if step == self.last_step:
                     return

@@ -16,7 +16,7 @@ from rec_spark.family import Family
 from rec_spark.lake.session import get_session
 from rec_spark.lake.tables import Snapshot
 from rec_spark.terminal import say
-from rec_spark.workspace.manifests import Ingested, Manifest, Trained, new_id
+from rec_spark.workspace.manifests import IngestManifest, Manifest, TrainManifest, new_id
 
 if TYPE_CHECKING:
     from rec_spark.workspace.tracking import Tracking
@@ -78,11 +78,15 @@ class Context:
     def resolved(self, table: Snapshot) -> Snapshot:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
 
-    def bundle(self, trained: Trained) -> Bundle:
-        weights, *rivals = (self.path(fit.weights) for fit in trained.fits.values())
+    def bundle(self, trained: TrainManifest) -> Bundle:
+        weights, *other_models = (self.path(fit.weights) for fit in trained.fits.values())
         code, items = (folder and self.path(folder) for folder in (trained.code, trained.items))
         return Bundle(
-            features=self.path(trained.features), weights=weights, code=code, items=items, rivals=tuple(rivals)
+            features=self.path(trained.features),
+            weights=weights,
+            code=code,
+            items=items,
+            other_models=tuple(other_models),
         )
 
     def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
@@ -101,9 +105,9 @@ class Context:
             )
         return manifest
 
-    def ingested_for_inference(self) -> Ingested:
+    def ingested_for_inference(self) -> IngestManifest:
         """The last ingest that was not a backfill."""
-        ingested = self.last(Ingested) or self.result_of(Ingested)
+        ingested = self.last(IngestManifest) or self.result_of(IngestManifest)
         return ingested.production or ingested
 
     def table_to_write(self, name: str) -> str:

@@ -13,7 +13,7 @@ from rec_spark.lake.tables import Snapshot
 from rec_spark.records import Document, Record, added
 from rec_spark.sources.identity import RowKey
 from rec_spark.sources.periods import Period
-from rec_spark.training.job import LabelFacts, Outcome
+from rec_spark.training.job import LabelStatistics, Outcome
 
 
 def fingerprint(*values: object) -> str:
@@ -64,7 +64,7 @@ class IngestedSource(Record):
         return not self.table.in_catalog and self.table.location.startswith("tables/")
 
 
-class Ingested(Manifest):
+class IngestManifest(Manifest):
     STAGE = "ingest"
 
     sources: dict[str, IngestedSource]
@@ -83,7 +83,7 @@ class Ingested(Manifest):
     """For each side table, the rows whose key it lacks."""
     row_key: RowKey | None = added(None, in_format=2)
     """A forecaster has none. Nor has format 1, in which all of a row's values identified it."""
-    production: "Ingested | None" = added(None, in_format=2)
+    production: "IngestManifest | None" = added(None, in_format=2)
     """Where this is a backfill, the ingest of later rows that inference goes on reading."""
 
     @property
@@ -93,7 +93,9 @@ class Ingested(Manifest):
 
     @classmethod
     def reading_of(cls, config: Config) -> str:
-        return fingerprint(config.data.model_dump(exclude=config.data.PERIOD), config.needs(), config.number_patterns)
+        return fingerprint(
+            config.data.model_dump(exclude=config.data.PERIOD), config.required_columns(), config.number_patterns
+        )
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
@@ -120,7 +122,7 @@ class Parent(Record):
     """Its copy in the workspace."""
 
 
-class SplitFacts(Record):
+class SplitParameters(Record):
     """What is needed, besides the config and the rows, to repeat a split."""
 
     cutoffs: tuple[int, int] | None = None
@@ -128,13 +130,13 @@ class SplitFacts(Record):
     """Parquet folders with the rows that the config would hold out, but that an earlier model has trained on."""
 
 
-class Preparation(Record):
+class PreparedData(Record):
     """What a family makes of the ingested rows."""
 
     table: Snapshot
     rows: dict[str, int]
-    label: LabelFacts = LabelFacts()
-    split: SplitFacts = SplitFacts()
+    label: LabelStatistics = LabelStatistics()
+    split: SplitParameters = SplitParameters()
     class_shares: tuple[float, ...] = ()
     """Of a classifier's training rows."""
     catalogue: Snapshot | None = None
@@ -142,9 +144,9 @@ class Preparation(Record):
     report: tuple[FeatureReport, ...] = ()
 
 
-class Prepared(Manifest, Preparation):
+class PrepareManifest(Manifest, PreparedData):
     STAGE = "prepare"
-    EARLIER = Ingested
+    EARLIER = IngestManifest
     FORMAT = 2
 
     features: str
@@ -161,13 +163,13 @@ class Prepared(Manifest, Preparation):
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
-        return fingerprint(Ingested.settings_of(config), config.preparation())
+        return fingerprint(IngestManifest.settings_of(config), config.preparation())
 
     def outputs(self) -> list[str]:
         return [self.table.location, self.features]
 
 
-class Fit(Record):
+class FinishedRun(Record):
     """One finished training run."""
 
     run: str
@@ -192,16 +194,16 @@ class Lineage(Record):
     """The time of the latest row that it may have seen, in microseconds since 1970."""
     period: Period | None = None
     row_key: RowKey | None = None
-    split: SplitFacts = SplitFacts()
+    split: SplitParameters = SplitParameters()
     """With the period, the key and the model's config, it tells which rows of the pinned tables were trained on."""
 
 
-class Trained(Manifest):
+class TrainManifest(Manifest):
     STAGE = "train"
-    EARLIER = Prepared
+    EARLIER = PrepareManifest
     FORMAT = 2
 
-    fits: dict[str, Fit]
+    fits: dict[str, FinishedRun]
     """By the model's name, best first."""
     features: str
     code: str | None
@@ -219,10 +221,10 @@ class Trained(Manifest):
     @classmethod
     def settings_of(cls, config: Config) -> str:
         tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
-        return fingerprint(Prepared.settings_of(config), config.variants(), tracked_in)
+        return fingerprint(PrepareManifest.settings_of(config), config.variants(), tracked_in)
 
     @property
-    def best(self) -> Fit:
+    def best(self) -> FinishedRun:
         return next(iter(self.fits.values()))
 
     def outputs(self) -> list[str]:
@@ -235,7 +237,7 @@ class Chart(Record):
     lines: dict[str, tuple[list[float], list[float]]]
 
 
-class Evaluation(Record):
+class EvaluationResults(Record):
     """Some models on the same held-out rows."""
 
     methods: dict[str, dict[str, float]]
@@ -245,9 +247,9 @@ class Evaluation(Record):
     """Whether the first model's order of the rows is as near to chance as that of a model of noise could be."""
 
 
-class Evaluated(Manifest, Evaluation):
+class EvaluateManifest(Manifest, EvaluationResults):
     STAGE = "evaluate"
-    EARLIER = Trained
+    EARLIER = TrainManifest
 
     split: str | None
     """`test`, or `validation` where there are no test rows."""
@@ -266,9 +268,9 @@ class Evaluated(Manifest, Evaluation):
         }
 
 
-class Registered(Manifest):
+class RegisterManifest(Manifest):
     STAGE = "register"
-    EARLIER = Trained
+    EARLIER = TrainManifest
 
     name: str
     version: int

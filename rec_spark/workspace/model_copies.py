@@ -11,7 +11,7 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.terminal import warn
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Evaluated, Ingested, Lineage, Registered, Trained
+from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, Lineage, RegisterManifest, TrainManifest
 
 METADATA = "rec_spark"
 # Written last, and again at each use, so it tells both that a copy is whole and when it was needed.
@@ -19,7 +19,7 @@ USED = "used"
 
 
 @dataclass(frozen=True)
-class Served:
+class RegisteredModel:
     version: str
     """Its number in the registry, or else what names it."""
     folder: str
@@ -55,36 +55,36 @@ def model_for_inference(context: Context, uri: str | None, checkpoint: str | int
     return served.bundle(context), served.version
 
 
-def _unmeasured(context: Context) -> Served | None:
+def _unmeasured(context: Context) -> RegisteredModel | None:
     """Return the last version of a pipeline with no gate that holds no rows out, and so never gets an alias."""
-    registered, evaluated = context.last(Registered), context.last(Evaluated)
+    registered, evaluated = context.last(RegisterManifest), context.last(EvaluateManifest)
     if context.config.mlflow.gate or registered is None or evaluated is None or evaluated.split is not None:
         return None
     warn(f"No version has the alias, so version {registered.version} is used, which has never been measured.")
-    return served_at(context, registered.model_uri)
+    return model_at(context, registered.model_uri)
 
 
-def find_model(context: Context, name: str) -> Served | None:
+def find_model(context: Context, name: str) -> RegisteredModel | None:
     """Find a model by an MLflow URI, a version's number or an alias. The result is None for an alias not in use."""
     if ":" in name or "/" in name:
-        return served_at(context, name)
+        return model_at(context, name)
     if name.isdigit():
-        return served_at(context, f"models:/{context.tracking.model_name}/{name}")
-    return aliased(context, name.removeprefix("@"))
+        return model_at(context, f"models:/{context.tracking.model_name}/{name}")
+    return model_with_alias(context, name.removeprefix("@"))
 
 
-def aliased(context: Context, alias: str) -> Served | None:
+def model_with_alias(context: Context, alias: str) -> RegisteredModel | None:
     version = context.tracking.aliases().get(alias)
-    return served_at(context, f"models:/{context.tracking.model_name}/{version}") if version else None
+    return model_at(context, f"models:/{context.tracking.model_name}/{version}") if version else None
 
 
-def is_backfill(context: Context, ingested: Ingested, model: Served) -> bool:
+def is_backfill(context: Context, ingested: IngestManifest, model: RegisteredModel) -> bool:
     """Whether the run is as of a day before the latest rows that a model has seen, or may have."""
     newest = model.lineage.newest
     return context.config.data.as_of is not None and (newest is None or newest >= ingested.period.end)
 
 
-def served_at(context: Context, uri: str) -> Served:
+def model_at(context: Context, uri: str) -> RegisteredModel:
     import mlflow
 
     from rec_spark.serving.pyfunc import PREDICTORS
@@ -113,12 +113,12 @@ def served_at(context: Context, uri: str) -> Served:
     version = number[1] if number else storage.without_secrets(uri)
     family = facts.get("family") or {path: key for key, path in PREDICTORS.items()}[facts["predictor"]]
     lineage = Lineage.model_validate(facts["lineage"])
-    return Served(version, folder, tuple(flavor["artifacts"]), family, lineage, facts["config"], model.run_id)
+    return RegisteredModel(version, folder, tuple(flavor["artifacts"]), family, lineage, facts["config"], model.run_id)
 
 
 def _checkpoint(context: Context, checkpoint: str | int) -> tuple[Bundle, str]:
     """A kept checkpoint of the last finished run: `best`, `last`, or its step."""
-    trained = context.last(Trained)
+    trained = context.last(TrainManifest)
     if trained is None:
         raise RecSparkError(f"{context.folder} has no finished run. Run `rec-spark train` first.")
     run, outcome = context.path(trained.best.run), trained.best.outcome

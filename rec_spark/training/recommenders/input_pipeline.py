@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 
 
 @dataclass
-class Inputs:
+class TensorBatch:
     """One batch, on its way from the reader to the model."""
 
     tensors: dict[str, Tensor]
@@ -51,7 +51,7 @@ def drop_ids(batch: Batch, features: FittedFeatures, *, share: float, seed: Sequ
     return Batch(batch.columns | dropped, batch.lengths)
 
 
-def to_tensors(batch: Batch, features: FittedFeatures, tables: Sequence[Table], *, pin: bool) -> Inputs:
+def to_tensors(batch: Batch, features: FittedFeatures, tables: Sequence[Table], *, pin: bool) -> TensorBatch:
     columns = batch.columns
     rows = len(columns[layout.LABEL])
     ids = [columns[layout.ids_column(table.position)] for table in tables]
@@ -74,10 +74,10 @@ def to_tensors(batch: Batch, features: FittedFeatures, tables: Sequence[Table], 
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if pin:
         tensors = {name: tensor.pin_memory() for name, tensor in tensors.items()}
-    return Inputs(tensors, [len(values) for values in ids], rows, pairs)
+    return TensorBatch(tensors, [len(values) for values in ids], rows, pairs)
 
 
-class Feed:
+class InputPipeline:
     """A pipeline three batches deep. While one trains, the next has its ids in flight between ranks, the one after
     has their counts in flight, and a third is being copied. On a CPU it is the same, less the streams.
     """
@@ -88,12 +88,12 @@ class Feed:
         self._copying = torch.cuda.Stream(device) if on_gpu else None
         self._exchanging = torch.cuda.Stream(device, priority=-1) if on_gpu else None
 
-    def __call__(self, batches: Iterable[Inputs]) -> Iterator[Inputs]:
+    def __call__(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         for stage in (self._copy, self._send_counts, self._send_ids):
             batches = _one_ahead(map(stage, batches))
         return iter(batches)
 
-    def look_up(self, inputs: Inputs) -> dict[str, Tensor]:
+    def look_up(self, inputs: TensorBatch) -> dict[str, Tensor]:
         """Each table's summed rows, [B, D], for this rank's batch and in its order."""
         current = torch.cuda.current_stream(self._device) if self._copying else None
         if current:
@@ -111,14 +111,14 @@ class Feed:
         # The order of the tables in the answer follows the plan, so they are taken by name.
         return self._bags.compute_and_output_dist(inputs.context, ids).wait().to_dict()
 
-    def _copy(self, inputs: Inputs) -> Inputs:
+    def _copy(self, inputs: TensorBatch) -> TensorBatch:
         if self._copying:
             with _on(self._copying):
                 moved = {name: tensor.to(self._device, non_blocking=True) for name, tensor in inputs.tensors.items()}
             inputs.tensors, inputs.copied = moved, self._copying.record_event()
         return inputs
 
-    def _send_counts(self, inputs: Inputs) -> Inputs:
+    def _send_counts(self, inputs: TensorBatch) -> TensorBatch:
         if not self._tables:
             return inputs
         ids, lengths = inputs.tensors["ids"], inputs.tensors["lengths"]
@@ -134,7 +134,7 @@ class Feed:
             inputs.exchange = self._bags.input_dist(inputs.context, jagged)
         return inputs
 
-    def _send_ids(self, inputs: Inputs) -> Inputs:
+    def _send_ids(self, inputs: TensorBatch) -> TensorBatch:
         if self._tables:
             with _on(self._exchanging):
                 inputs.exchange = inputs.exchange.wait()

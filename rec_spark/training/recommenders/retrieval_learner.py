@@ -14,12 +14,12 @@ from rec_spark.models.network import Embeddings
 from rec_spark.models.two_tower import TwoTower
 from rec_spark.readers.batches import Batch, read_batches
 from rec_spark.readers.parquet import choose_reader
-from rec_spark.readers.plan import Deal, deal_in_order, deal_whole_batches
+from rec_spark.readers.plan import RankAssignment, assign_in_order, assign_whole_batches
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Seed
-from rec_spark.training.recommenders.input_pipeline import Inputs
-from rec_spark.training.recommenders.scoring_learner import Recommender
+from rec_spark.training.recommenders.input_pipeline import TensorBatch
+from rec_spark.training.recommenders.scoring_learner import ScoringLearner
 
 # An in-batch loss grows with the log of the batch's size, so runs can be compared only at one size.
 VALIDATION_BATCH_SIZE = 1024
@@ -38,7 +38,7 @@ class _BothSides(nn.Module):
         return self.network.query_vectors(embeddings, numeric), self.network.candidate_vectors(embeddings, numeric)
 
 
-class Retriever(Recommender):
+class RetrievalLearner(ScoringLearner):
     """A row of weight w counts as w rows: in the loss, as a negative for the others, and in the L2 term.
 
     So where rows have weights, `layout.ITEM_SHARE` must be the item's share of the training rows' weight.
@@ -50,16 +50,16 @@ class Retriever(Recommender):
         super().__init__(job)
         self.metrics = MeanLoss("softmax_loss")
         self._items = layout.ids_column(self.network.id_features.index(self.network.options.candidate[0]))
-        self._catalogue = deal_in_order(job.catalogue_rows, ranks=1, batch_size=self.network.options.negatives or 1)
+        self._catalogue = assign_in_order(job.catalogue_rows, ranks=1, batch_size=self.network.options.negatives or 1)
         self._drawn: Iterator[Batch] | None = None
 
     def replicated(self, module: nn.Module, device: torch.device, hardware: Hardware) -> nn.Module:
         return super().replicated(_BothSides(self.network), device, hardware)
 
-    def deal_validation(self, ranks: int) -> Deal:
-        return deal_whole_batches(self.job.validation_rows, ranks=ranks, batch_size=VALIDATION_BATCH_SIZE)
+    def assign_validation(self, ranks: int) -> RankAssignment:
+        return assign_whole_batches(self.job.validation_rows, ranks=ranks, batch_size=VALIDATION_BATCH_SIZE)
 
-    def collate(self, batch: Batch, *, seed: Seed | None) -> Inputs:
+    def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
         """Even negatives are rows after the batch's own, of which only the candidate's side is used."""
         columns, positives = batch.columns, len(batch.columns[self._items])
         if seed is not None and self.network.options.negatives:
@@ -72,26 +72,30 @@ class Retriever(Recommender):
             batch_weight = float(weights.sum())
             columns = columns | {layout.WEIGHT: np.concatenate([weights, np.ones(drawn, np.float32)])}
         expected = batch_weight * columns[layout.ITEM_SHARE] + drawn / max(self._catalogue.rows, 1)
-        chances = np.maximum(expected / (batch_weight + drawn or 1), _LEAST_SHARE)
+        sampling_probabilities = np.maximum(expected / (batch_weight + drawn or 1), _LEAST_SHARE)
         inputs = super().collate(Batch(columns, {}), seed=seed)
-        inputs.tensors["chances"] = torch.from_numpy(chances.astype(np.float32))
+        inputs.tensors["chances"] = torch.from_numpy(sampling_probabilities.astype(np.float32))
         inputs.tensors["items"] = torch.tensor(columns[self._items])
         inputs.positives = positives
         return inputs
 
-    def summed_loss(self, inputs: Inputs) -> Tensor:
+    def summed_loss(self, inputs: TensorBatch) -> Tensor:
         losses = self._losses(inputs)
         return (losses * _positive_weights(inputs)).sum()
 
-    def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
+    def measure(self, inputs: TensorBatch, totals: np.ndarray) -> None:
         totals += self.summed_loss(inputs).item(), _positive_weights(inputs).sum().item()
 
-    def _losses(self, inputs: Inputs) -> Tensor:
+    def _losses(self, inputs: TensorBatch) -> Tensor:
         sides = self.synchronized if self.training else _BothSides(self.network)
         queries, candidates = sides(self.embed(inputs), inputs.tensors["numeric"])
         queries, tensors, options = queries[: inputs.positives], inputs.tensors, self.network.options
         losses = sampled_softmax(
-            queries, candidates, items=tensors["items"], chances=tensors["chances"], weights=tensors.get("weights")
+            queries,
+            candidates,
+            items=tensors["items"],
+            sampling_probabilities=tensors["chances"],
+            weights=tensors.get("weights"),
         )
         if not self.training:
             return losses
@@ -117,7 +121,7 @@ class Retriever(Recommender):
             )
 
 
-def _positive_weights(inputs: Inputs) -> Tensor:
+def _positive_weights(inputs: TensorBatch) -> Tensor:
     """The weights of the batch's own rows, which are 1 where there is no `label.weight`."""
     if "weights" in inputs.tensors:
         return inputs.tensors["weights"][: inputs.positives]

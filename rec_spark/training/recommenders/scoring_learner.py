@@ -15,20 +15,20 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.models.losses import Lists, summed_loss
-from rec_spark.models.network import Embeddings, Network, build_network, stored
+from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
 from rec_spark.readers.batches import Batch
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
-from rec_spark.training.recommenders.input_pipeline import Feed, Inputs, drop_ids, to_tensors
-from rec_spark.training.recommenders.sharding import lay_out
+from rec_spark.training.recommenders.input_pipeline import InputPipeline, TensorBatch, drop_ids, to_tensors
+from rec_spark.training.recommenders.sharding import plan_tables
 from rec_spark.training.recommenders.tables import ShardedTables
 
 _TARGETS = {"labels", "lists", "weights"}
 
 
-class Recommender(Learner):
+class ScoringLearner(Learner):
     network: Network
 
     def __init__(self, job: Job) -> None:
@@ -50,7 +50,7 @@ class Recommender(Learner):
         super().build(device, hardware)
         reports = {"model_summary.txt": _summary(self.network)}
         if self.network.tables:
-            self.tables = ShardedTables(lay_out(self.network.tables, self.job.train, hardware), device)
+            self.tables = ShardedTables(plan_tables(self.network.tables, self.job.train, hardware), device)
             self.tables.initialize(self.job.train.seed)
             reports["sharding_plan.txt"] = self.tables.layout.describe()
         if self.job.warm_start:
@@ -58,10 +58,10 @@ class Recommender(Learner):
             super().load(self.job.warm_start)
             if self.tables:
                 self.tables.continue_from(self.job.warm_start)
-        self._feed = Feed(self.tables and self.tables.bags, list(self.network.tables), device)
+        self._feed = InputPipeline(self.tables and self.tables.bags, list(self.network.tables), device)
         return reports
 
-    def collate(self, batch: Batch, *, seed: Seed | None) -> Inputs:
+    def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
         if seed is not None and self.job.train.id_dropout:
             batch = drop_ids(batch, self.features, share=self.job.train.id_dropout, seed=seed)
         if self.device.type == "cuda":
@@ -69,21 +69,21 @@ class Recommender(Learner):
             torch.cuda.set_device(self.device)
         return to_tensors(batch, self.features, self._order, pin=self.device.type == "cuda")
 
-    def feed(self, batches: Iterable[Inputs]) -> Iterator[Inputs]:
+    def feed(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         return self._feed(batches)
 
-    def embed(self, inputs: Inputs) -> Embeddings:
+    def embed(self, inputs: TensorBatch) -> Embeddings:
         embeddings = self._feed.look_up(inputs)
         for number, name in self._multi_hot:
             embeddings[name] = embeddings[name] / inputs.tensors["lengths"][number, :, None]
         return embeddings
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: TensorBatch) -> Tensor:
         """-> logits [B]."""
         network = self.synchronized if self.training else self.network
         return network(self.embed(inputs), inputs.tensors["numeric"]).float()
 
-    def summed_loss(self, inputs: Inputs) -> Tensor:
+    def summed_loss(self, inputs: TensorBatch) -> Tensor:
         scores, tensors, label, options = self(inputs), inputs.tensors, self.job.label, self.network.options
         weights, lists = tensors.get("weights"), None
         if label.list_length:
@@ -93,7 +93,7 @@ class Recommender(Learner):
                 weights = sizes if weights is None else weights * sizes
         return summed_loss(options.loss, scores, tensors["labels"], weights=weights, lists=lists, top_label=label.top)
 
-    def measure(self, inputs: Inputs, totals: np.ndarray) -> None:
+    def measure(self, inputs: TensorBatch, totals: np.ndarray) -> None:
         scores = self(inputs)
         arrays = {name: inputs.tensors[name].cpu().numpy() for name in inputs.tensors.keys() & _TARGETS}
         self.job.label.metrics().add(
@@ -129,7 +129,7 @@ def _require_same_shapes(network: Network, folder: str) -> None:
     current = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
     for name, tiles in Weights.read(storage.join(folder, MANIFEST)).tables.items():
         earlier[name] = (max(tile.row + tile.rows for tile in tiles), max(tile.column + tile.width for tile in tiles))
-    for name, table in stored(network.tables).items():
+    for name, table in tables_with_weights(network.tables).items():
         # A table may have gained rows for new ids.
         current[name] = (min(table.rows, earlier[name][0]) if name in earlier else table.rows, table.width)
     if changed := [name for name in earlier | current if earlier.get(name) != current.get(name)]:
@@ -145,7 +145,7 @@ def _summary(network: Network) -> str:
         for name, parameter in network.named_parameters()
         if parameter.numel() and not name.endswith(".bias")
     ]
-    tables = stored(network.tables).values()
+    tables = tables_with_weights(network.tables).values()
     rows.append(("all dense layers", "", sum(parameter.numel() for parameter in network.parameters())))
     rows.append((f"{len(tables)} tables", "", sum(table.rows * table.width for table in tables)))
     return table_text((type(network).__name__, "shape", "parameters"), rows)

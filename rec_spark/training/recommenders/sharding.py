@@ -17,7 +17,7 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from rec_spark.bundle.manifest import Tile
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
-from rec_spark.models.network import Table, stored
+from rec_spark.models.network import Table, tables_with_weights
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 
@@ -27,7 +27,7 @@ _OPTIMIZERS = {"rowwise_adagrad": RowWiseAdagrad, "adagrad": torch.optim.Adagrad
 
 
 @dataclass(frozen=True)
-class Layout:
+class TablePlan:
     """Tables on the meta device, and the plan that shards them."""
 
     tables: dict[str, Table]
@@ -67,10 +67,10 @@ def tile_of(shard: "torch.distributed._shard.metadata.ShardMetadata") -> Tile:
     return Tile(row=row, column=column, rows=rows, width=width)
 
 
-def lay_out(tables: dict[str, Table], train: Train, hardware: Hardware) -> Layout:
+def plan_tables(tables: dict[str, Table], train: Train, hardware: Hardware) -> TablePlan:
     """Plan the tables. Every rank does so, and since the planner is deterministic they agree."""
     readers = {name: [own.name for own in tables.values() if name in (own.name, own.shares)] for name in tables}
-    tables = stored(tables)
+    tables = tables_with_weights(tables)
     configs = [
         # Each shard is initialized where it lives, by `ShardedTables`.
         EmbeddingBagConfig(
@@ -97,7 +97,7 @@ def lay_out(tables: dict[str, Table], train: Train, hardware: Hardware) -> Layou
         )
     if hardware.gpu_memory and hardware.gpu_numbers:
         _use_own_gpu_numbers(plan, hardware)
-    return Layout(tables, module, plan, train, hardware)
+    return TablePlan(tables, module, plan, train, hardware)
 
 
 def _plan(

@@ -14,11 +14,11 @@ from rec_spark.bundle.manifest import MANIFEST, Tile, Weights
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.config.train import ExportType
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.training.recommenders.sharding import Layout, tile_of
+from rec_spark.training.recommenders.sharding import TablePlan, tile_of
 
 
 class ShardedTables:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
+    def __init__(self, layout: TablePlan, device: torch.device) -> None:
         self.layout = layout
         sharded = DistributedModelParallel(
             layout.module,
@@ -36,11 +36,11 @@ class ShardedTables:
         return {name: tuple(tile for _, tile in self.layout.tiles(name)) for name in self.layout.tables}
 
     def initialize(self, seed: int) -> None:
-        for name, tile, weights, _ in self.own_shards():
+        for name, tile, weights, _ in self.local_shards():
             generator = torch.Generator(weights.device)
             generator.manual_seed(zlib.crc32(f"{seed} {name} {tile.row} {tile.column}".encode()))
-            reach = self.layout.tables[name].spread * 3**0.5
-            weights.uniform_(-reach, reach, generator=generator)
+            bound = self.layout.tables[name].init_std * 3**0.5
+            weights.uniform_(-bound, bound, generator=generator)
 
     def set_learning_rate(self, rate: float) -> None:
         if rate != self._rate:
@@ -51,14 +51,14 @@ class ShardedTables:
             self.bags.fused_optimizer.step()
 
     def save(self, folder: str, *, export: ExportType | None) -> None:
-        for name, tile, weights, accumulator in self.own_shards():
+        for name, tile, weights, accumulator in self.local_shards():
             write_tile(folder, name, tile, weights, kind=export or "float32")
             if accumulator is not None:
                 state = accumulator.mean(dim=1, keepdim=True) if export else accumulator
                 write_tile(folder, name, tile, state, content="accumulator")
 
     def load(self, folder: str, stored: Weights) -> None:
-        for name, tile, weights, accumulator in self.own_shards():
+        for name, tile, weights, accumulator in self.local_shards():
             read_into(weights, tile, folder, name, stored.tables[name])
             if stored.has_accumulators and accumulator is not None:
                 read_into(accumulator, tile, folder, name, stored.tables[name], content="accumulator")
@@ -67,7 +67,7 @@ class ShardedTables:
         """Take an exported model's rows. A new id starts as the unknown id, which is how that model scored it."""
         stored = Weights.read(storage.join(folder, MANIFEST))
         self.load(folder, stored)
-        for name, tile, weights, accumulator in self.own_shards():
+        for name, tile, weights, accumulator in self.local_shards():
             known = max(own.row + own.rows for own in stored.tables[name])
             unknown = torch.empty_like(weights[:1])
             read_into(
@@ -78,7 +78,7 @@ class ShardedTables:
                 # Kept whole, night after night, Adagrad's sums would bring learning to a stop.
                 accumulator /= 2
 
-    def own_shards(self) -> Iterator[tuple[str, Tile, Tensor, Tensor | None]]:
+    def local_shards(self) -> Iterator[tuple[str, Tile, Tensor, Tensor | None]]:
         """Each local shard's table, place, weights and Adagrad accumulator. The tensors are the live ones."""
         weights, optimizer = self.bags.state_dict(), self.bags.fused_optimizer.state_dict()["state"]
         for name in self.layout.tables:
