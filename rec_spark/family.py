@@ -1,15 +1,24 @@
-"""What the stages need of a family of models. Recommenders, forecasters and text classifiers each have one."""
+"""What the stages and the commands need from a family of models: recommenders, forecasters or text classifiers.
+
+Every family implements `Family`. The protocols below are the commands that only some families have.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, ClassVar, Generic, TypeVar
+from pkgutil import resolve_name
+from typing import ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+
+from pyspark.sql import DataFrame
 
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.errors import RecSparkError
+from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
+from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     EvaluationResults,
     IngestManifest,
@@ -18,70 +27,69 @@ from rec_spark.workspace.manifests import (
     SplitParameters,
     TrainManifest,
 )
+from rec_spark.workspace.model_copies import RegisteredModel
 
-if TYPE_CHECKING:
-    from rec_spark.workspace.context import Context
-    from rec_spark.workspace.model_copies import RegisteredModel
+FamilyConfig = TypeVar("FamilyConfig", bound=Config)
 
-AnyConfig = TypeVar("AnyConfig", bound=Config)
+# The classes are named by path, so that a pipeline imports only its own family.
+_FAMILY_CLASSES = {
+    "recommender": "rec_spark.recommenders.family:Recommenders",
+    "forecaster": "rec_spark.forecasting.family:Forecasters",
+    "text_classifier": "rec_spark.text.family:TextClassifiers",
+}
 
 
 @dataclass(frozen=True)
 class Interface:
+    """The signature of a registered model."""
+
     inputs: Sequence[str]
     outputs: Mapping[str | None, str | None]
-    """Each column's type in MLflow's words, or none for any."""
+    """The MLflow type of each output column, or None for any type."""
     example: Mapping[str, list[object]]
-    """A request of made-up values, since the registry is to hold no real row."""
+    """A request of made-up values, since the registry must hold no real row."""
     optional: Collection[str] = ()
     params: Mapping[str, int] = field(default_factory=dict)
 
 
-class Family(ABC, Generic[AnyConfig]):
-    KEY: ClassVar[str]
-    """The name under which a registered model records its family."""
-    KIND: ClassVar[str]
-    """As a message names one of its models."""
+class Family(ABC, Generic[FamilyConfig]):
     PREDICTOR: ClassVar[str]
     """The import path of the class that the registered model calls."""
     PACKAGES: ClassVar[tuple[str, ...]] = ()
-    """What the registered model needs, besides what every one does."""
+    """The packages that this family's models need, besides those that every model needs."""
     EXTRA: ClassVar[str]
-    """The extra that installs those."""
+    """The extra of rec_spark that installs `PACKAGES`."""
 
-    def __init__(self, context: "Context", config: AnyConfig) -> None:
-        self.context, self.config = context, config
+    def __init__(self, context: Context, config: FamilyConfig) -> None:
+        self.context = context
+        self.config = config
         if missing := [name for name in self.PACKAGES if find_spec(name) is None]:
-            raise RecSparkError(f"{self.KIND} needs {missing[0]}. Install rec_spark's `{self.EXTRA}` extra.")
+            raise RecSparkError(f"{config.FAMILY_NAME} needs {missing[0]}. Install rec_spark's `{self.EXTRA}` extra.")
 
     @property
     @abstractmethod
     def learner(self) -> str:
         """The import path of the `Learner` that a rank trains."""
 
-    def reshaped(self, source: Source) -> Source:
-        """A source, with a row for each thing that the config's columns describe."""
-        return source
-
     @abstractmethod
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
-        """Write the encoded table, and into `folder` all that turns raw rows into encoded ones."""
+        """Write the encoded table, and store in `folder` the fitted state that encodes raw rows."""
 
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         """Refuse a warm start from a model that this config does not describe."""
-        raise RecSparkError(f"{self.KIND} cannot continue from another.")
+        raise RecSparkError(f"{self.config.FAMILY_NAME} cannot continue from another model.")
 
     def write_items(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
-        """Store the catalogue's vectors, and say whether the model has one."""
+        """Store the vectors of the model's catalogue, and return False if the model has no catalogue."""
         return False
 
     @abstractmethod
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
     ) -> EvaluationResults:
-        """Each bundle, and the baseline, on the raw rows of a held-out part, through the code that will serve them."""
+        """Measure each bundle and the baseline on a held-out split's raw rows, with the code that serves them."""
 
     @abstractmethod
     def compare(
@@ -90,15 +98,79 @@ class Family(ABC, Generic[AnyConfig]):
         prepared: PrepareManifest,
         split_name: str,
         challenger: Bundle,
-        champion: "RegisteredModel",
+        champion: RegisteredModel,
     ) -> dict[str, dict[str, float]] | None:
-        """The metrics of `model` and `champion` on the held-out rows that neither trained on, if there are any."""
+        """Measure `model` and `champion` on the held-out rows that neither trained on, or return None if none are."""
 
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
-        """Print a few rows of expected against predicted."""
+        """Print the expected and the predicted values of a few rows."""
 
     @abstractmethod
     def interface(self, trained: TrainManifest) -> Interface:
-        """What the registered model takes and gives."""
+        """Describe what the registered model takes and returns."""
+
+
+def family_of(context: Context) -> Family[Config]:
+    return resolve_name(_FAMILY_CLASSES[context.config.FAMILY])(context, context.config)
+
+
+@runtime_checkable
+class CanScore(Protocol):
+    """A family with the command `score`."""
+
+    @abstractmethod
+    def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
+        """Return the columns that a model reads."""
+
+    @abstractmethod
+    def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
+        """Return the source's rows unchanged, with their scores in the column `name`. An unreadable row's is null."""
+
+
+@runtime_checkable
+class CanRetrieve(Protocol):
+    """A family with the commands `recommend` and `vectors`. Where no rows are given, all known ones are used."""
+
+    @abstractmethod
+    def recommend(
+        self,
+        bundle: Bundle,
+        runtime: Runtime,
+        *,
+        top: int,
+        queries: "str | DataFrame | None",
+        candidates: "str | DataFrame | None",
+        keep_seen: bool,
+        index: str,
+    ) -> DataFrame:
+        """Return each query's best items, with `rank` and `score`."""
+
+    @abstractmethod
+    def query_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
+        """Return each query's id and `vector`."""
+
+    @abstractmethod
+    def candidate_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
+        """Return each item's id and `vector`."""
+
+
+@runtime_checkable
+class CanForecast(Protocol):
+    """A family with the command `forecast`."""
+
+    @abstractmethod
+    def forecast(
+        self, bundle: Bundle, runtime: Runtime, *, history: "str | DataFrame | None", future: "str | DataFrame | None"
+    ) -> DataFrame:
+        """Return the next horizon of each series."""
+
+
+@runtime_checkable
+class CanPlanSharding(Protocol):
+    """A family with the command `plan`."""
+
+    @abstractmethod
+    def plan(self, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float) -> str:
+        """Describe where each embedding table would go. Memory is in GB, for one GPU and for one host."""

@@ -14,6 +14,7 @@ from rec_spark.config import Config
 from rec_spark.config.load import load_config, parse_config
 from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
+from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanScore, family_of
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
 from rec_spark.result import Result
@@ -26,7 +27,7 @@ from rec_spark.stages.ingest import ingest
 from rec_spark.stages.outputs import refuse_harmful_output
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.score import score
-from rec_spark.stages.train import train
+from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.locking import exclusive
@@ -75,6 +76,7 @@ class Pipeline:
         with self._locked():
             # A mistake in the `mlflow` section should not wait for the data to be prepared.
             _ = self._context.tracking
+            check_callbacks(self.config)
             for stage in (self.ingest, self.prepare, self.train, self.evaluate):
                 stage(force=force)
             return self.register(force=force)
@@ -167,7 +169,9 @@ class Pipeline:
         With `group`, each row also gets its `rank` within that column's value, and `top` keeps only the first.
         """
         runtime, context = Runtime(device, batch_size, cache_share), self._context
-        family = self._family_that("score")
+        family = family_of(self._context)
+        if not isinstance(family, CanScore):
+            raise self._cannot("score")
         destination = self._destination(output, partition, {"--input": rows})
         with _stage("score"):
             served = model_for_inference(context, model, checkpoint)
@@ -189,12 +193,20 @@ class Pipeline:
         device: str = Runtime.device,
     ) -> Any:
         """The `top` items of every user, or of `queries`, among all items or `candidates`. `index` may be `faiss`."""
-        family = self._family_that("recommend", "retrieval")
+        family = family_of(self._context)
+        if not isinstance(family, CanRetrieve):
+            raise self._cannot("recommend")
         destination = self._destination(output, partition, {"--queries": queries, "--candidates": candidates})
         with _stage("recommend"):
             bundle, version = model_for_inference(self._context, model)
-            found = family.retrieval(bundle, Runtime(device)).recommend(
-                top, queries=self._rows(queries), candidates=self._rows(candidates), keep_seen=keep_seen, index=index
+            found = family.recommend(
+                bundle,
+                Runtime(device),
+                top=top,
+                queries=self._rows(queries),
+                candidates=self._rows(candidates),
+                keep_seen=keep_seen,
+                index=index,
             )
             return self._deliver(with_version(found, version), destination, queries)
 
@@ -210,11 +222,14 @@ class Pipeline:
         """The id and `vector` of every `query` or `candidate`, or of `rows`. Their dot product is the model's logit."""
         if side not in ("query", "candidate"):
             raise RecSparkError(f"The side is query or candidate, and not {side!r}.")
-        family = self._family_that("give vectors", "retrieval")
+        family = family_of(self._context)
+        if not isinstance(family, CanRetrieve):
+            raise self._cannot("give vectors")
         destination = self._destination(output, None, {"--input": rows})
         with _stage("vectors"):
             bundle, version = model_for_inference(self._context, model)
-            found = getattr(family.retrieval(bundle, Runtime(device)), f"{side}_vectors")(self._rows(rows))
+            compute_vectors = family.query_vectors if side == "query" else family.candidate_vectors
+            found = compute_vectors(bundle, Runtime(device), self._rows(rows))
             return self._deliver(with_version(found, version), destination, rows)
 
     def forecast(
@@ -228,7 +243,9 @@ class Pipeline:
         device: str = Runtime.device,
     ) -> Any:
         """The next horizon of each ingested series, or of each in `history`. `future` has their future covariates."""
-        family = self._family_that("forecast")
+        family = family_of(self._context)
+        if not isinstance(family, CanForecast):
+            raise self._cannot("forecast")
         destination = self._destination(output, partition, {"--input": history, "--future": future})
         with _stage("forecast"):
             bundle, version = model_for_inference(self._context, model)
@@ -237,15 +254,14 @@ class Pipeline:
 
     def plan(self, *, gpus: int, gpu_memory: float = 80, gpus_per_host: int = 8, host_memory: float = 1000) -> str:
         """Where each table would go on these GPUs, whose memory is in GB. It raises if the tables do not fit."""
-        family = self._family_that("be sharded", "plan")
+        family = family_of(self._context)
+        if not isinstance(family, CanPlanSharding):
+            raise self._cannot("be sharded")
         with _short_errors("planning"):
             return family.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory)
 
-    def _family_that(self, does: str, method: str | None = None) -> Any:
-        family = self._context.family
-        if not hasattr(family, method or does):
-            raise RecSparkError(f"{family.KIND}, as this config's model is, cannot {does}.")
-        return family
+    def _cannot(self, action: str) -> RecSparkError:
+        return RecSparkError(f"{self.config.FAMILY_NAME}, as this config's model is, cannot {action}.")
 
     def _destination(
         self, output: Path | None, partition: str | None, inputs: Mapping[str, Rows]

@@ -11,6 +11,8 @@ from rec_spark.models.network import build_network, tables_with_weights
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import Position, assign_in_order, remaining_epochs
+from rec_spark.tasks.next_item import ITEM_SHARE
+from rec_spark.tasks.task import LABEL, WEIGHT
 
 
 class PlainModel(nn.Module):
@@ -29,7 +31,7 @@ class PlainModel(nn.Module):
         return self.network(*self.inputs(encoded))
 
     def inputs(self, encoded):
-        rows = len(encoded[layout.LABEL])
+        rows = len(encoded[LABEL])
         embeddings = {}
         for name, table in self.network.tables.items():
             lengths = encoded.get(layout.lengths_column(table.position), np.ones(rows, int))
@@ -63,9 +65,7 @@ def training_steps(job, features, *, ranks):
 
 
 def cross_entropy_sum(plain, rows):
-    return nn.functional.binary_cross_entropy_with_logits(
-        plain(rows), torch.tensor(rows[layout.LABEL]), reduction="sum"
-    )
+    return nn.functional.binary_cross_entropy_with_logits(plain(rows), torch.tensor(rows[LABEL]), reduction="sum")
 
 
 def softmax_sum(plain, rows, *, l2):
@@ -73,7 +73,7 @@ def softmax_sum(plain, rows, *, l2):
     inputs = plain.inputs(rows)
     queries, _ = plain.network.query(*inputs)
     candidates, biases = plain.network.candidate(*inputs)
-    items, shares, weights = (torch.tensor(rows[name]) for name in ("ids1", layout.ITEM_SHARE, layout.WEIGHT))
+    items, shares, weights = (torch.tensor(rows[name]) for name in ("ids1", ITEM_SHARE, WEIGHT))
     odds = (queries @ candidates.T + biases + plain.network.bias).exp() / shares
     negatives = (odds * weights * (items[:, None] != items)).sum(dim=1)
     losses = -(odds.diagonal() / (odds.diagonal() + negatives)).log()
@@ -87,7 +87,7 @@ def softmax_validation_loss(plain, job):
     """The weighted mean loss over the batches that one rank makes at the default batch size."""
     assignment = assign_in_order(job.validation_rows, ranks=1, batch_size=1024)
     batches = [batch.columns for batch in read_batches(assignment, rank=0, **reading(job, plain.network.features))]
-    return sum(softmax_sum(plain, rows, l2=0).item() for rows in batches) / joined(batches)[layout.WEIGHT].sum()
+    return sum(softmax_sum(plain, rows, l2=0).item() for rows in batches) / joined(batches)[WEIGHT].sum()
 
 
 @torch.no_grad()

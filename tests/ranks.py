@@ -21,8 +21,10 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature, NumericFeature
 from rec_spark.readers.packing import pack
 from rec_spark.readers.parquet import row_groups
+from rec_spark.tasks.next_item import ITEM_SHARE
+from rec_spark.tasks.task import LABEL, WEIGHT, LabelStatistics
 from rec_spark.training.events import take_events
-from rec_spark.training.job import JOB, OUTCOME, Job, LabelStatistics, Outcome
+from rec_spark.training.job import JOB, OUTCOME, Job, Outcome
 
 # The features are hashed, so that a served model needs no vocabulary. `tiny` has a table of four rows.
 FEATURES = FittedFeatures(
@@ -67,19 +69,19 @@ def random_rows(features, rows, *, seed=0):
         encoded[layout.number_column(place)] = generator.normal(size=rows).astype(np.float32)
         logits += encoded[layout.number_column(place)]
     middle = np.median(logits) if rows else 0
-    return encoded | {layout.LABEL: (logits + 0.3 * generator.normal(size=rows) > middle).astype(np.float32)}
+    return encoded | {LABEL: (logits + 0.3 * generator.normal(size=rows) > middle).astype(np.float32)}
 
 
 def weighted_rows(features, rows, *, seed=0):
     """Random rows with weights of 0, 1 and 2."""
     weights = np.random.default_rng([seed, 1]).integers(3, size=rows).astype(np.float32)
-    return random_rows(features, rows, seed=seed) | {layout.WEIGHT: weights}
+    return random_rows(features, rows, seed=seed) | {WEIGHT: weights}
 
 
 def implicit_rows(features, rows, *, seed=0):
     """Weighted rows for a softmax, with a made-up share for each item, which is the second feature."""
     encoded = weighted_rows(features, rows, seed=seed)
-    return encoded | {layout.ITEM_SHARE: (0.3 / encoded[layout.ids_column(1)]).astype(np.float32)}
+    return encoded | {ITEM_SHARE: (0.3 / encoded[layout.ids_column(1)]).astype(np.float32)}
 
 
 def write_rows(path, encoded, features, *, lists=None, row_group_size=None):

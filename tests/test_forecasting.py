@@ -13,8 +13,8 @@ import torch
 from utilsforecast import losses
 
 from rec_spark import Pipeline, RecSparkError
-from rec_spark.config.forecast import Series
 from rec_spark.config.load import parse_config
+from rec_spark.config.series import Series
 from rec_spark.datasets.opening import open_sources
 from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.predictor import forecast

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rec_spark.models.losses import RANKING_LOSSES, Lists, summed_loss
+from rec_spark.tasks.losses import RANKING_LOSSES, Lists, summed_loss
 from tests.plain import list_loss
 
 ROWS = st.tuples(st.floats(-30, 30, width=32), st.integers(0, 3))

@@ -16,13 +16,13 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
 from rec_spark.config.features import History
 from rec_spark.lake.splits import ROW_HASH, SPLIT
-from rec_spark.models.losses import sampled_softmax
 from rec_spark.recommenders.history import user_profiles, with_history
 from rec_spark.recommenders.top_k import _fewest_probes
 from rec_spark.recommenders.top_metrics import USER_WEIGHT, WANTED, top_metrics
 from rec_spark.serving.approximate import weights_in, write_index
 from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, write_part
 from rec_spark.serving.search import Searcher
+from rec_spark.tasks.losses import sampled_softmax
 from tests.configs import ratings_config
 from tests.ranks import launch_here
 

@@ -9,11 +9,12 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.readers.batches import Batch
 from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup, assign_in_order, assign_whole_batches
+from rec_spark.tasks.next_item import ITEM_SHARE
+from rec_spark.tasks.task import WEIGHT
 from rec_spark.training.hosts import detect_hardware
 from rec_spark.training.learner import Seed
 from rec_spark.training.recommenders.retrieval_learner import RetrievalLearner
@@ -39,12 +40,12 @@ def loss_of(tmp_path):
 
     def compute(rows, *, training=True, negatives=0):
         model = RETRIEVER | {"query": ["user"], "candidate": ["item"], "l2": 50, "negatives": negatives}
-        weighted = layout.WEIGHT in rows
+        weighted = WEIGHT in rows
         job = make_job(
             tmp_path, features=IDS_ONLY, model=model, make_rows=implicit_rows, weighted=weighted, id_dropout=0
         )
         # As in an encoded table, the catalogue's rows have a weight of 0.
-        catalogue = implicit_rows(IDS_ONLY, 20, seed=5) | {layout.WEIGHT: np.zeros(20, np.float32)}
+        catalogue = implicit_rows(IDS_ONLY, 20, seed=5) | {WEIGHT: np.zeros(20, np.float32)}
         groups = row_groups([write_rows(tmp_path / "catalogue.parquet", catalogue, IDS_ONLY)])
         learner = RetrievalLearner(job.model_copy(update={"catalogue_rows": tuple(groups)}))
         learner.build(torch.device("cpu"), detect_hardware(torch.device("cpu")))
@@ -58,10 +59,10 @@ def loss_of(tmp_path):
 @pytest.mark.parametrize(("training", "negatives"), [(True, 0), (True, 5), (False, 0)])
 def test_a_row_of_weight_w_has_the_loss_of_w_rows(loss_of, training, negatives):
     rows = implicit_rows(IDS_ONLY, 30)
-    repeats = rows[layout.WEIGHT].astype(int)
+    repeats = rows[WEIGHT].astype(int)
     # An item that only such rows have gets no share.
-    rows[layout.ITEM_SHARE][repeats == 0] = 0
-    repeated = {name: values.repeat(repeats) for name, values in rows.items() if name != layout.WEIGHT}
+    rows[ITEM_SHARE][repeats == 0] = 0
+    repeated = {name: values.repeat(repeats) for name, values in rows.items() if name != WEIGHT}
 
     weighted_loss = loss_of(rows, training=training, negatives=negatives)
 
@@ -72,7 +73,7 @@ def test_a_row_of_weight_w_has_the_loss_of_w_rows(loss_of, training, negatives):
 def test_a_batch_with_no_weight_has_no_loss(loss_of):
     zeros = np.zeros(8, np.float32)
 
-    assert loss_of(implicit_rows(IDS_ONLY, 8) | {layout.WEIGHT: zeros, layout.ITEM_SHARE: zeros}) == 0
+    assert loss_of(implicit_rows(IDS_ONLY, 8) | {WEIGHT: zeros, ITEM_SHARE: zeros}) == 0
 
 
 @pytest.mark.parametrize("batch_size", [64, 4096])

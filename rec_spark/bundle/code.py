@@ -1,8 +1,11 @@
-"""A user's own model class, which travels with its weights to ranks, executors and servers."""
+"""A user's own network and callbacks, whose source travels to ranks, executors and servers."""
 
 import importlib
+import inspect
 import shutil
+import site
 import sys
+from collections.abc import Iterable, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -10,18 +13,24 @@ from typing import Any
 from rec_spark import storage
 from rec_spark.bundle.isolation import importer_of
 from rec_spark.config.model import network_class
+from rec_spark.config.train import CallbackOptions
 from rec_spark.errors import RecSparkError
 
 CODE = "code"
+CALLBACK_CODE = "callback_code"
 
 
 def source_files(model_type: str) -> dict[str, Path]:
     """The Python files of the module or top-level package that holds the class, by their relative paths."""
     if "." not in model_type and ":" not in model_type:
         return {}
+    return _module_files(model_type, network_class(model_type))
+
+
+def _module_files(import_path: str, imported_class: type) -> dict[str, Path]:
     files = {}
     # The type may name a module that only imports the class from another.
-    for name in {model_type.replace(":", "."), network_class(model_type).__module__}:
+    for name in {import_path.replace(":", "."), imported_class.__module__}:
         top = sys.modules[name.partition(".")[0]]
         if not hasattr(top, "__path__"):
             files[f"{top.__name__}.py"] = Path(str(top.__file__))
@@ -31,8 +40,39 @@ def source_files(model_type: str) -> dict[str, Path]:
     return dict(sorted(files.items()))
 
 
-def pack_code(model_type: str, folder: str) -> None:
-    for name, path in source_files(model_type).items():
+def callback_files(callbacks: Iterable[CallbackOptions]) -> dict[str, Path]:
+    """Return the Python files of the user's own callbacks. An installed library is expected on every host."""
+    libraries = [Path(folder).resolve() for folder in (*site.getsitepackages(), site.getusersitepackages())]
+    files: dict[str, Path] = {}
+    for callback in callbacks:
+        defining_file = Path(inspect.getfile(callback_class(callback))).resolve()
+        if not any(map(defining_file.is_relative_to, libraries)):
+            files |= _module_files(callback.class_path, callback_class(callback))
+    return files
+
+
+def callback_class(callback: CallbackOptions, folder: str | None = None) -> Any:
+    """Import a callback's class, from the code that was packed into `folder` if it is there, and check it."""
+    from lightning.pytorch import Callback
+
+    path = callback.class_path
+    try:
+        callback_type = _resolve(importer_of(storage.local_copy(folder)).isolated_name(path) if folder else path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise RecSparkError(f"train.callbacks cannot import {path!r}: {error}. Is it on PYTHONPATH?") from error
+    if not isinstance(callback_type, type) or not issubclass(callback_type, Callback):
+        raise RecSparkError(f"train.callbacks names {path!r}, which is not a subclass of lightning.pytorch.Callback.")
+    if callback_type.__module__ == "__main__":
+        raise RecSparkError(f"The callback {path!r} must be in a module of its own, so that ranks can import it.")
+    try:
+        inspect.signature(callback_type).bind(**callback.init_args)
+    except TypeError as error:
+        raise RecSparkError(f"train.callbacks gives {path} the wrong init_args: {error}.") from None
+    return callback_type
+
+
+def pack_code(files: Mapping[str, Path], folder: str) -> None:
+    for name, path in files.items():
         with path.open("rb") as source, storage.open_file(storage.join(folder, name), "wb") as target:
             shutil.copyfileobj(source, target)
 

@@ -4,82 +4,18 @@ import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    BeforeValidator,
     Field,
-    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    field_validator,
     model_validator,
 )
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import Section
+from rec_spark.config.series import Series
 from rec_spark.config.train import DenseTrain
-
-FORECAST_METRICS = ("mase", "smape", "mae", "rmse")
-UNITS = ("s", "min", "h", "D", "B", "W", "M", "Q", "Y")
-_SPELLINGS = {"H": "h", "d": "D", "w": "W", "MS": "M", "ME": "M", "QS": "Q", "QE": "Q", "YS": "Y", "YE": "Y"}
-Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
-
-
-class Series(Section):
-    """What is forecast."""
-
-    id: str = "unique_id"
-    """The column that names a row's series."""
-    time: str = "ds"
-    """The column with a row's time: a whole number, a date or a timestamp."""
-    target: str = "y"
-    """The column to forecast. It is empty in the rows after a series' end, which hold its future covariates."""
-    layout: Literal["long", "wide"] = "long"
-    """A `wide` file has a row for each series: its id, then its values in order, as M4 publishes them."""
-    frequency: PositiveInt | str
-    """The step between times: a number where they are numbers, or else such as `15min`, `h`, `D`, `B` (weekdays), `W`,
-    `M`, `Q` or `Y`."""
-    horizon: Annotated[int, Field(gt=0, le=10_000)]
-    """How many steps to forecast."""
-    season: PositiveInt = 1
-    """The steps in a season, for MASE and the seasonal naive forecast."""
-    validation: NonNegativeInt | None = None
-    """The last steps of each series that are held out for validation. By default one horizon."""
-    test: NonNegativeInt = 0
-    """The steps after those that are held out for the test."""
-    future: Columns = ()
-    """Numeric covariates that are known ahead, such as a price or a holiday."""
-    past: Columns = ()
-    """Numeric covariates that are known only up to the last target."""
-    static: Columns = ()
-    """Numeric covariates with one value for a series."""
-
-    @field_validator("frequency")
-    @classmethod
-    def _one_spelling(cls, frequency: int | str) -> int | str:
-        if isinstance(frequency, int) or frequency.isdigit():
-            return max(int(frequency), 1)
-        match = re.fullmatch(r"([1-9]\d*)? ?([A-Za-z]+)", frequency)
-        if not match or (unit := _SPELLINGS.get(match[2], match[2])) not in UNITS:
-            raise ValueError(f"{frequency!r} is not a frequency. Write a number, or one of {', '.join(UNITS)}")
-        return f"{match[1] or 1}{unit}"
-
-    @model_validator(mode="after")
-    def _one_role_each(self) -> Self:
-        if len(set(self.columns)) < len(self.columns):
-            raise ValueError("a column can have only one role")
-        return self
-
-    @property
-    def columns(self) -> list[str]:
-        return [self.id, self.time, self.target, *self.future, *self.past, *self.static]
-
-    @property
-    def has_dates(self) -> bool:
-        return isinstance(self.frequency, str)
-
-    @property
-    def held_out(self) -> dict[str, int]:
-        return {"validation": self.horizon if self.validation is None else self.validation, "test": self.test}
+from rec_spark.metrics.definitions import FORECAST_METRICS, Metric
 
 
 class ForecasterOptions(Section):
@@ -104,6 +40,13 @@ class ForecasterOptions(Section):
     train: dict[str, Any] = {}
     """Keys of `train` that differ for this model."""
 
+    def sized_for(self, series: Series) -> Self:
+        """Return these options with the default `input_size` and `width` filled in."""
+        horizons, width = {"nhits": (7, 512), "lstm": (2, 128)}[self.type]
+        input_size = max(horizons * series.horizon, 2 * series.season)
+        sizes = {"input_size": self.input_size or input_size, "width": self.width or width}
+        return self.model_construct(set(self.model_fields_set), **(dict(self) | sizes))
+
 
 class ForecastTrain(DenseTrain):
     """Here a row of a batch is a whole series."""
@@ -119,13 +62,20 @@ class ForecastTrain(DenseTrain):
 class ForecastConfig(Config):
     """A pipeline that trains one forecaster, or compares several."""
 
-    FAMILY = "rec_spark.forecasting.family:Forecasters"
+    FAMILY = "forecaster"
+    FAMILY_NAME = "A forecaster"
 
     series: Series
     model: ForecasterOptions | None = None
     models: dict[str, ForecasterOptions] = {}
     """In place of `model`, several by name. The output has a column for each."""
     train: ForecastTrain = ForecastTrain()
+
+    @model_validator(mode="after")
+    def _resolve_sizes(self) -> Self:
+        self._resolve("model", self.model and self.model.sized_for(self.series))
+        self._resolve("models", {name: model.sized_for(self.series) for name, model in self.models.items()})
+        return self
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -145,7 +95,7 @@ class ForecastConfig(Config):
         return self
 
     @property
-    def validation_metrics(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[Metric, ...]:
         return FORECAST_METRICS
 
     @property
@@ -157,8 +107,12 @@ class ForecastConfig(Config):
         return self.series.time if self.series.has_dates else None
 
     @property
+    def wide_series(self) -> Series | None:
+        return self.series if self.series.layout == "wide" else None
+
+    @property
     def number_patterns(self) -> list[str]:
-        return ["*"] if self.series.layout == "wide" else super().number_patterns
+        return ["*"] if self.wide_series else super().number_patterns
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         series = self.series
@@ -177,13 +131,8 @@ class ForecastConfig(Config):
         return self.series
 
     def variants(self) -> dict[str, Variant]:
-        variants, series = {}, self.series
-        for name, own in ({self.model.type: self.model} if self.model else self.models).items():
-            horizons, width = (7, 512) if own.type == "nhits" else (2, 128)
-            sizes = {
-                "input_size": own.input_size or max(horizons * series.horizon, 2 * series.season),
-                "width": own.width or width,
-            }
-            train = ForecastTrain.model_validate(self.train.model_dump(exclude_unset=True) | own.train)
-            variants[name] = Variant(own.model_dump(mode="json", exclude={"train"}) | sizes | {"name": name}, train)
+        variants = {}
+        for name, model in ({self.model.type: self.model} if self.model else self.models).items():
+            train = ForecastTrain.model_validate(self.train.model_dump(exclude_unset=True) | model.train)
+            variants[name] = Variant(model.model_dump(mode="json", exclude={"train"}) | {"name": name}, train)
         return variants

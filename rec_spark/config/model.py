@@ -1,18 +1,24 @@
 """The `model` section. Each type of model has its own keys."""
 
 import pkgutil
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rec_spark.config.features import Width
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.tasks import LossName, task_for
 
-Loss = Literal["bce", "listnet", "listmle", "pairwise", "softmax"]
 Layers = tuple[PositiveInt, ...]
-_RETRIEVAL_DEFAULTS = {"dim": 64, "layers": (), "l2": 0.06}
 Names = Annotated[tuple[str, ...], Field(min_length=1)]
+
+
+class Sides(NamedTuple):
+    """The features of a retriever's two sides. The first feature of each side is its id."""
+
+    query: tuple[str, ...]
+    candidate: tuple[str, ...]
 
 
 class ModelOptions(Section):
@@ -28,8 +34,8 @@ class ModelOptions(Section):
     """The widths of the MLP's layers."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The share of the MLP's activations that is dropped in training."""
-    loss: Loss = "bce"
-    """Binary cross-entropy, a ranking loss over the lists of `label.group`, or a two-tower model's `softmax`."""
+    loss: LossName = "bce"
+    """Binary cross-entropy, a ranking loss over the lists of `label.group`, or a retriever's `softmax`."""
     list_weight: Literal["rows", "equal"] = "rows"
     """In the mean of the lists' losses, a list counts by its number of rows, or all count alike."""
 
@@ -45,9 +51,13 @@ class ModelOptions(Section):
         """Those of the config's features that the model reads."""
         return names
 
+    def retrieval_sides(self) -> Sides | None:
+        """Return the features of the query and of the candidate, or None if the model cannot search a catalogue."""
+        return None
 
-class TwoTowerOptions(ModelOptions):
-    """`two_tower`: an MLP for the query, an MLP for the candidate, and their dot product."""
+
+class RetrieverOptions(ModelOptions):
+    """The keys that every retriever has. A retriever of your own adds keys in a subclass."""
 
     # An item must be in the vocabulary to be told from any other.
     MIN_COUNT: ClassVar[int] = 1
@@ -56,32 +66,47 @@ class TwoTowerOptions(ModelOptions):
     """The features of the query's side, such as the user's. The first is its id."""
     candidate: Names
     """The features of the candidate's side, such as the item's. The first is its id."""
-    dim: Width = 32
-    """The width of an embedding table, a multiple of 4."""
-    layers: Layers = (64, 32)
-    """The widths of each tower's layers, of which the last is linear. With none, as by default under `softmax`, a
-    tower adds up its features' embeddings."""
-    temperature: PositiveFloat = 1.0
-    """The dot product is divided by this."""
-    l2: Annotated[float, Field(ge=0)] = 0.0
-    """Under `softmax`, this times the squared length of a row's two vectors is added to its loss, with less
-    weight on a popular item's. By default 0.06."""
     negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
-    """Under `softmax`, items drawn evenly from the catalogue for each batch, besides the batch's own."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _retrieval_defaults(cls, given: Any) -> Any:
-        return _RETRIEVAL_DEFAULTS | given if isinstance(given, dict) and given.get("loss") == "softmax" else given
+    """Under `softmax`, how many items are sampled uniformly from the catalogue for each batch, besides the in-batch
+    negatives."""
 
     def train_defaults(self) -> dict[str, Any]:
-        return {"embedding_learning_rate": 0.15, "decay": "linear", "patience": 5} if self.loss == "softmax" else {}
+        if task_for(self.loss).has_label:
+            return {}
+        return {"embedding_learning_rate": 0.15, "decay": "linear", "patience": 5}
 
     def named_features(self) -> dict[str, tuple[str, ...]]:
         return {"query": self.query, "candidate": self.candidate}
 
     def used_features(self, names: list[str]) -> list[str]:
         return [*self.query, *self.candidate]
+
+    def retrieval_sides(self) -> Sides:
+        return Sides(self.query, self.candidate)
+
+
+class TwoTowerOptions(RetrieverOptions):
+    """`two_tower`: an MLP for the query, an MLP for the candidate, and their dot product."""
+
+    IMPLICIT_FEEDBACK_DEFAULTS: ClassVar[dict[str, Any]] = {"dim": 64, "layers": (), "l2": 0.06}
+
+    dim: Width = 32
+    """The width of an embedding table, a multiple of 4."""
+    layers: Layers = (64, 32)
+    """The widths of each tower's layers, of which the last is linear. A tower with no layers adds up its features'
+    embeddings."""
+    temperature: PositiveFloat = 1.0
+    """The dot product is divided by this."""
+    l2: Annotated[float, Field(ge=0)] = 0.0
+    """Under `softmax`, the weight of an L2 penalty on each row's two vectors. A popular item's vector is penalized
+    less in each row, since it occurs in more."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_for_task(cls, settings: Any) -> Any:
+        if not isinstance(settings, dict) or settings.get("loss") not in get_args(LossName):
+            return settings
+        return settings if task_for(settings["loss"]).has_label else cls.IMPLICIT_FEEDBACK_DEFAULTS | settings
 
 
 class WideDeepOptions(ModelOptions):

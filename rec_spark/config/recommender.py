@@ -6,13 +6,14 @@ from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, model_validat
 
 from rec_spark.config.columns import Kind, RequiredColumn, is_glob
 from rec_spark.config.features import Features
-from rec_spark.config.model import ModelOptions, TwoTowerOptions, parse_options
+from rec_spark.config.model import ModelOptions, parse_options
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.metrics.definitions import Metric
+from rec_spark.tasks import IMPLICIT_FEEDBACK_LOSS, task_for
+from rec_spark.tasks.task import Task
 
-ROW_METRICS = ("log_loss", "auroc")
-LIST_METRICS = ("ndcg_at_10", "ndcg_at_1", "ndcg_at_5", "ndcg_at_20", "mrr", "map", "grouped_auc")
 _KINDS: dict[str, Kind] = {"categorical": "id", "crosses": "id", "multi_hot": "ids", "numeric": "number"}
 
 
@@ -28,7 +29,8 @@ class Evaluate(Section):
 class RecommenderConfig(LabelledConfig):
     """A pipeline that trains a recommender."""
 
-    FAMILY = "rec_spark.recommenders.family:Recommenders"
+    FAMILY = "recommender"
+    FAMILY_NAME = "A recommender"
 
     features: Features
     model: Annotated[SerializeAsAny[ModelOptions], BeforeValidator(parse_options)]
@@ -39,21 +41,29 @@ class RecommenderConfig(LabelledConfig):
     def _implicit_feedback(cls, given: Any) -> Any:
         label, model = given.get("label", {}), given.get("model")
         if isinstance(label, dict) and not label.get("column") and isinstance(model, dict):
-            return given | {"model": {"loss": "softmax"} | model}
+            return given | {"model": {"loss": IMPLICIT_FEEDBACK_LOSS} | model}
         return given
 
     @model_validator(mode="after")
+    def _resolve_train_defaults(self) -> Self:
+        self._resolve("train", self.train.with_defaults(self.model.train_defaults()))
+        return self
+
+    @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        label, loss = self.label, self.model.loss
-        if not label.column and not (loss == "softmax" and isinstance(self.model, TwoTowerOptions)):
-            raise ValueError("label.column is missing. Only a two_tower model with `loss: softmax` does without one")
-        if loss == "softmax" and (label.column or label.group or label.binarize is not None):
+        label, task = self.label, self.task
+        if not label.column and (task.has_label or self.model.retrieval_sides() is None):
             raise ValueError(
-                "under `loss: softmax` every row is a positive, so `label` takes only `weight`. "
+                "label.column is missing. Only a two_tower model, or another retriever, with `loss: softmax` does "
+                "without one"
+            )
+        if not task.has_label and (label.column or label.group or label.binarize is not None):
+            raise ValueError(
+                f"under `loss: {self.model.loss}` every row is a positive, so `label` takes only `weight`. "
                 "Choose the rows with data.where, such as `rating >= 4`"
             )
-        if loss not in ("bce", "softmax") and not label.group:
-            raise ValueError(f"model.loss is {loss}, which ranks lists. Set label.group to form them")
+        if task.has_lists and not label.group:
+            raise ValueError(f"model.loss is {self.model.loss}, which ranks lists. Set label.group to form them")
         sources = [name for entry in self.features.entries for name in entry.sources]
         if label.column in sources:
             raise ValueError(f"{label.column!r} is the label, so it cannot be a feature too")
@@ -64,19 +74,16 @@ class RecommenderConfig(LabelledConfig):
         return self
 
     @property
-    def is_implicit(self) -> bool:
-        return self.model.loss == "softmax"
+    def task(self) -> Task:
+        return task_for(self.model.loss, has_lists=bool(self.label.group))
 
     @property
-    def validation_metrics(self) -> tuple[str, ...]:
-        return ("softmax_loss",) if self.is_implicit else LIST_METRICS if self.label.group else ROW_METRICS
+    def validation_metrics(self) -> tuple[Metric, ...]:
+        return self.task.validation_metrics
 
     @property
-    def evaluation_metrics(self) -> tuple[str, ...]:
-        top = self.evaluate.top
-        return (
-            (f"ndcg_at_{top}", f"recall_at_{top}", "mrr", "coverage") if self.is_implicit else self.validation_metrics
-        )
+    def evaluation_metrics(self) -> tuple[Metric, ...]:
+        return self.task.evaluation_metrics(self.evaluate.top)
 
     @property
     def time_column(self) -> str | None:
@@ -84,12 +91,11 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def max_list_length(self) -> int:
-        # The pairwise loss holds the square of a list's length.
-        return self.label.max_list_length or (2_000 if self.model.loss == "pairwise" else 10_000)
+        return self.label.max_list_length or self.task.max_list_length
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         features, label = self.features if columns is None else self.features_among(columns), self.label
-        label_kind: Kind = "label" if label.binarize is not None else "amount" if label.group else "binary"
+        label_kind: Kind = "label" if label.binarize is not None else self.task.label_kind
         required_columns = self.required_target_columns(label_kind, main=main)
         for key, kind in _KINDS.items():
             required_columns += [
@@ -103,15 +109,11 @@ class RecommenderConfig(LabelledConfig):
         return required_columns
 
     def preparation(self) -> object:
-        sides = (self.model.query, self.model.candidate) if isinstance(self.model, TwoTowerOptions) else None
-        model = (self.model.MIN_COUNT, self.max_list_length, sides)
+        model = (self.model.MIN_COUNT, self.max_list_length, self.model.retrieval_sides())
         return self.label, self.split, self.features, model, self.train.init_from
 
     def variants(self) -> dict[str, Variant]:
-        defaults = {
-            key: own for key, own in self.model.train_defaults().items() if key not in self.train.model_fields_set
-        }
-        return {ONLY_MODEL: Variant(self.model.model_dump(mode="json"), self.train.model_copy(update=defaults))}
+        return {ONLY_MODEL: Variant(self.model.model_dump(mode="json"), self.train)}
 
     @property
     def splits_within_lists(self) -> bool:
@@ -122,8 +124,9 @@ class RecommenderConfig(LabelledConfig):
 
     def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
         ids = [entry.name for entry in self.features_among(columns).categorical]
-        if isinstance(self.model, TwoTowerOptions) and self.model.query[0] in ids and not is_format_1:
-            ids = [self.model.query[0]]
+        sides = self.model.retrieval_sides()
+        if sides and sides.query[0] in ids and not is_format_1:
+            ids = [sides.query[0]]
         return self.split.by or next(iter(ids), None)
 
     def as_stored(self, settings: dict[str, Any]) -> Self:
@@ -156,7 +159,7 @@ class RecommenderConfig(LabelledConfig):
                 f"features names {listing(unused)}, which the model would not read. "
                 f"Add to model.{' or model.'.join(self.model.named_features())}, or remove."
             )
-        if self.is_implicit and not self.retrieves(features):
+        if not self.task.has_label and not self.retrieves(features):
             raise RecSparkError(
                 "Under `loss: softmax`, the first feature of model.query and of model.candidate is its id, and must "
                 "be categorical. No column can be on both sides, and the history belongs to the query."
@@ -165,9 +168,10 @@ class RecommenderConfig(LabelledConfig):
 
     def retrieves(self, features: Features) -> bool:
         """Whether the model can rank a whole catalogue for a query."""
-        if not isinstance(self.model, TwoTowerOptions):
+        sides = self.model.retrieval_sides()
+        if sides is None:
             return False
-        query, candidate = self.model.query, self.model.candidate
+        query, candidate = sides
         sources = {entry.name: set(entry.sources) for entry in features.entries}
         read = [set().union(*(sources.get(name, ()) for name in side)) for side in (query, candidate)]
         has_ids = {query[0], candidate[0]} <= {entry.name for entry in features.categorical}

@@ -1,20 +1,23 @@
 """What every config has, whatever family of models it trains."""
 
+import re
 from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import field_validator, model_validator
 
-from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, names_of
 from rec_spark.config.data import Data, Label, Split
 from rec_spark.config.section import Section
+from rec_spark.config.series import Series
 from rec_spark.config.tracking import Mlflow
 from rec_spark.config.train import Train
 from rec_spark.config.tune import Tune
-from rec_spark.errors import listing
+from rec_spark.errors import listing, settings_without_secrets
+from rec_spark.metrics.definitions import Metric, metric_named
 
 ONLY_MODEL = "model"
+_CREDENTIAL_NAME = re.compile("token|secret|password|credential|key", re.IGNORECASE)
 
 
 class Variant(NamedTuple):
@@ -28,7 +31,9 @@ class Config(Section):
     """One pipeline, from its source to its registered model."""
 
     FAMILY: ClassVar[str]
-    """The import path of the class that does this family's share of the stages."""
+    """The key of the family of models. A registered model records it, so it can never change."""
+    FAMILY_NAME: ClassVar[str]
+    """The name used in error messages, such as "A recommender"."""
 
     name: str
     """Names the pipeline's folder, its experiment and its registered model."""
@@ -48,17 +53,20 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _known_metrics(self) -> Self:
-        for key, name, known in (
-            ("train.monitor", self.monitor, self.validation_metrics),
-            ("mlflow.gate.metric", self.headline, self.evaluation_metrics),
+        for key, name, metrics in (
+            ("train.monitor", self.train.monitor, self.validation_metrics),
+            ("mlflow.gate.metric", self.mlflow.gate.metric if self.mlflow.gate else None, self.evaluation_metrics),
         ):
-            if name not in known:
-                raise ValueError(f"{key} is {name!r}, but the metrics are {listing(known)}")
+            try:
+                _chosen_metric(name, metrics)
+            except KeyError as error:
+                known = listing(metric.name for metric in metrics)
+                raise ValueError(f"{key} is {error}, but the metrics are {known}") from None
         return self
 
     @property
     @abstractmethod
-    def validation_metrics(self) -> tuple[str, ...]:
+    def validation_metrics(self) -> tuple[Metric, ...]:
         """What training measures. The first picks the best checkpoint by default."""
 
     @abstractmethod
@@ -74,18 +82,18 @@ class Config(Section):
         """The models to train, by name."""
 
     @property
-    def evaluation_metrics(self) -> tuple[str, ...]:
+    def evaluation_metrics(self) -> tuple[Metric, ...]:
         return self.validation_metrics
 
     @property
-    def monitor(self) -> str:
-        return (self.train.monitor or self.validation_metrics[0]).replace("@", "_at_")
+    def monitor(self) -> Metric:
+        """The validation metric that picks the best checkpoint."""
+        return _chosen_metric(self.train.monitor, self.validation_metrics)
 
     @property
-    def headline(self) -> str:
+    def gate_metric(self) -> Metric:
         """The metric by which a model is compared with the baseline, and with the champion."""
-        chosen = self.mlflow.gate and self.mlflow.gate.metric
-        return (chosen or self.evaluation_metrics[0]).replace("@", "_at_")
+        return _chosen_metric(self.mlflow.gate.metric if self.mlflow.gate else None, self.evaluation_metrics)
 
     @property
     def group(self) -> str | None:
@@ -95,6 +103,11 @@ class Config(Section):
     @property
     def time_column(self) -> str | None:
         return self.data.time or ("timestamp" if self.data.window or self.data.as_of else None)
+
+    @property
+    def wide_series(self) -> Series | None:
+        """The `series` section, if the main source has one row for each time series."""
+        return None
 
     @property
     def number_patterns(self) -> list[str]:
@@ -108,7 +121,7 @@ class Config(Section):
 
     def shareable(self, **options: Any) -> dict[str, Any]:
         """The settings as JSON, with no password or token in any URL."""
-        return _without_secrets(self.model_dump(mode="json", **options))
+        return without_credentials(self.model_dump(mode="json", **options))
 
 
 class LabelledConfig(Config):
@@ -151,9 +164,17 @@ class LabelledConfig(Config):
         return [RequiredColumn(name, kind, key) for name, kind, key in named if name]
 
 
-def _without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_secrets(own) for key, own in value.items()}
-    if isinstance(value, list):
-        return [_without_secrets(own) for own in value]
-    return storage.without_secrets(value) if isinstance(value, str) else value
+def without_credentials(settings: Any) -> Any:
+    """Return dumped settings with no secret in any URL, and with each credential that a callback is given masked."""
+    if isinstance(settings, list | tuple):
+        return type(settings)(map(without_credentials, settings))
+    if not isinstance(settings, dict):
+        return settings_without_secrets(settings)
+    cleaned = {key: without_credentials(value) for key, value in settings.items()}
+    if isinstance(arguments := cleaned.get("init_args"), dict):
+        cleaned["init_args"] = arguments | dict.fromkeys(filter(_CREDENTIAL_NAME.search, arguments), "***")
+    return cleaned
+
+
+def _chosen_metric(name: str | None, metrics: tuple[Metric, ...]) -> Metric:
+    return metric_named(name.replace("@", "_at_"), metrics) if name else metrics[0]

@@ -1,6 +1,7 @@
 """The base of every section of a config."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -31,3 +32,12 @@ class Section(BaseModel):
     def explain_unknown(cls, key: str) -> str:
         hint = suggestion(key, cls.model_fields) or f" The keys are {listing(cls.model_fields, most=40)}."
         return f"there is no key {key!r}.{hint}"
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Return a copy with these values for the keys that the user did not set. They still count as unset."""
+        unset = {key: value for key, value in defaults.items() if key not in self.model_fields_set}
+        return self.model_construct(set(self.model_fields_set), **(dict(self) | unset))
+
+    def _resolve(self, key: str, value: object) -> None:
+        """Replace a key's value from within a validator, although the section is frozen."""
+        self.__dict__[key] = value

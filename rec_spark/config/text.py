@@ -8,8 +8,7 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section, as_list
 from rec_spark.config.train import DenseTrain
-
-TEXT_METRICS = ("mcc", "accuracy", "f1", "log_loss")
+from rec_spark.metrics.definitions import CLASS_METRICS, Metric
 
 
 class TextFeatures(Section):
@@ -47,7 +46,8 @@ class TextTrain(DenseTrain):
 class TextConfig(LabelledConfig):
     """A pipeline that fine-tunes a text classifier."""
 
-    FAMILY = "rec_spark.text.family:TextClassifiers"
+    FAMILY = "text_classifier"
+    FAMILY_NAME = "A text classifier"
 
     features: TextFeatures
     model: TextOptions
@@ -62,8 +62,8 @@ class TextConfig(LabelledConfig):
         return self
 
     @property
-    def validation_metrics(self) -> tuple[str, ...]:
-        return TEXT_METRICS
+    def validation_metrics(self) -> tuple[Metric, ...]:
+        return CLASS_METRICS
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         return self.required_target_columns("key", main=main) + [

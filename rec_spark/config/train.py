@@ -2,14 +2,42 @@
 
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
-from rec_spark.config.section import Section
+from rec_spark.config.section import Section, as_list
+from rec_spark.records import added
 
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "host_memory"]
 ExportType = Literal["float32", "float16", "int8"]
 
 _FUSED = "FBGEMM's fused optimizer updates the tables during the backward pass"
+
+
+class CallbackOptions(Section):
+    """A Lightning callback, written as for Lightning's own command line. An import path alone is also accepted."""
+
+    class_path: str
+    """The import path of a subclass of `lightning.pytorch.Callback`."""
+    init_args: dict[str, JsonValue] = {}
+    """The keyword arguments of its constructor."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_path(cls, settings: Any) -> Any:
+        return {"class_path": settings} if isinstance(settings, str) else settings
+
+    @classmethod
+    def explain_unknown(cls, key: str) -> str:
+        return f"there is no key {key!r}. Write a callback as {{class_path: module.Class, init_args: {{name: value}}}}"
 
 
 class Train(Section):
@@ -33,7 +61,7 @@ class Train(Section):
     embedding_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = "rowwise_adagrad"
     """The fused optimizer of the tables. Row-wise Adagrad keeps one number a row, and Adagrad a second table."""
     embedding_learning_rate: PositiveFloat = 0.1
-    """The learning rate of the tables."""
+    """The learning rate of the embedding tables. Each built-in model has [its own default](#each-models-defaults)."""
     embedding_epsilon: PositiveFloat = 0.1
     """Added to Adagrad's divisor, in units of one row's gradient. A larger one lets rare ids move less."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
@@ -61,6 +89,8 @@ class Train(Section):
     init_from: str | None = None
     """Continue from a registered model: an alias such as `champion`, or an MLflow URI. Until there is one with the
     alias, training starts cold."""
+    callbacks: Annotated[tuple[CallbackOptions, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    """Lightning callbacks to run on every rank, besides the built-in ones."""
     processes: PositiveInt | None = None
     """The number of ranks. By default one for each GPU, or one."""
     on_driver: bool | None = None

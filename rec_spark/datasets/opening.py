@@ -19,6 +19,7 @@ from rec_spark.sources.parsing import parsed, require, with_names_spelled_as
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.reader import Source, SourceReader
 from rec_spark.sources.rejects import RejectCounts, audit
+from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.context import Context
 
 
@@ -74,7 +75,9 @@ def open_sources(
         context.spark, data, context.cache, wanted_names(config), config.number_patterns, refresh=refresh
     )
     row_reader = replace(reader, with_position=isinstance(config, LabelledConfig))
-    first = context.family.reshaped(replace(row_reader, choose=choose).open(main))
+    first = replace(row_reader, choose=choose).open(main)
+    if config.wide_series:
+        first = wide_to_long(first, config.wide_series)
     tables = [replace(reader, data=join).open(join.source) for join in data.joins]
     columns = list(
         dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns if name != POSITION)

@@ -74,7 +74,9 @@ class NumericFeature(Record):
     """What stands in for a missing value, already clipped and logged."""
     mean: float = 0.0
     deviation: float = 1.0
-    bound: float = Field(default=LARGEST_NUMBER, validation_alias=AliasChoices("bound", "reach"), serialization_alias="reach")
+    bound: float = Field(
+        default=LARGEST_NUMBER, validation_alias=AliasChoices("bound", "reach"), serialization_alias="reach"
+    )
     """The bound on the result, far beyond any training value, which keeps a freak value from overflowing a layer."""
     null_share: float = 0.0
 

@@ -7,10 +7,6 @@ from rec_spark.features.fitted import FittedFeatures
 # Flat arrays by column name. A multi-hot feature has all its rows' ids in one, and their counts in another.
 Encoded = dict[str, np.ndarray]
 
-LABEL, WEIGHT = "label", "weight"
-# With implicit feedback every label would be 1, so that column holds the item's share of the training rows.
-ITEM_SHARE = LABEL
-
 
 def ids_column(position: int) -> str:
     return f"ids{position}"
@@ -24,10 +20,9 @@ def number_column(position: int) -> str:
     return f"number{position}"
 
 
-def column_types(features: FittedFeatures, *, weighted: bool) -> dict[str, str]:
-    """The NumPy type of each column of the encoded table."""
-    types = dict.fromkeys([LABEL, WEIGHT] if weighted else [LABEL], "float32")
-    types |= {ids_column(position): "int32" for position in range(len(features.ids))}
+def column_types(features: FittedFeatures) -> dict[str, str]:
+    """The NumPy type of each encoded column of the features."""
+    types = {ids_column(position): "int32" for position in range(len(features.ids))}
     types |= dict.fromkeys(bag_columns(features).values(), "int32")
     return types | {number_column(position): "float32" for position in range(len(features.numeric))}
 

@@ -13,12 +13,13 @@ from pyspark.sql import functions as F
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
 from rec_spark.config.columns import RequiredColumn
-from rec_spark.config.forecast import ForecastConfig, Series
+from rec_spark.config.forecast import ForecastConfig
+from rec_spark.config.series import Series
 from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import rows_as_ingested_for
 from rec_spark.errors import RecSparkError
-from rec_spark.family import Family, Interface
+from rec_spark.family import CanForecast, Family, Interface
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import hash_keys
 from rec_spark.forecasting.frames import STEPS_LEFT, map_series, series_inputs, series_key, with_steps_left
@@ -31,7 +32,6 @@ from rec_spark.lake.inference import WorkerModel, sum_totals
 from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
-from rec_spark.sources.reader import Source
 from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.manifests import (
     Chart,
@@ -49,15 +49,11 @@ MAX_STEPS = 10_000_000
 _PLOTTED = 6
 
 
-class Forecasters(Family[ForecastConfig]):
-    KEY = "forecaster"
-    KIND, EXTRA = "A forecaster", "forecast"
+class Forecasters(Family[ForecastConfig], CanForecast):
+    EXTRA = "forecast"
     PREDICTOR = "rec_spark.forecasting.predictor:ForecastPredictor"
     PACKAGES = ("neuralforecast",)
     learner = "rec_spark.forecasting.learner:ForecastLearner"
-
-    def reshaped(self, source: Source) -> Source:
-        return wide_to_long(source, self.config.series) if self.config.series.layout == "wide" else source
 
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
@@ -184,7 +180,9 @@ class Forecasters(Family[ForecastConfig]):
     def _given(self, rows: "str | DataFrame", required_columns: list[RequiredColumn]) -> DataFrame:
         source = open_input(self.context, rows, required_columns)
         is_long = all(required.name in source.frame.columns for required in required_columns[:2])
-        return inference_input(self.context, source if is_long else self.reshaped(source), required_columns).typed()
+        if self.config.wide_series and not is_long:
+            source = wide_to_long(source, self.config.wide_series)
+        return inference_input(self.context, source, required_columns).typed()
 
     def _fit(self, rows: DataFrame) -> tuple[SeriesSpec, tuple[FeatureReport, ...]]:
         series = self.config.series

@@ -6,7 +6,7 @@ import pyarrow as pa
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
-from rec_spark.config.forecast import Series
+from rec_spark.config.series import Series
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import sorted_by_key, whole_lists, with_positional_names

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from rec_spark.config.forecast import Series
+from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, numbers
 from rec_spark.features.keys import id_text

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rec_spark.config.forecast import FORECAST_METRICS
+from rec_spark.metrics.definitions import FORECAST_METRICS
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,7 @@ class ForecastMetrics:
 
     held_out: int
     season: int
+    definitions = FORECAST_METRICS
     size = 2 * len(FORECAST_METRICS)
 
     def add(self, totals: np.ndarray, panel: Panel, forecasts: np.ndarray) -> None:
@@ -65,12 +66,12 @@ class ForecastMetrics:
             "mae": errors,
             "rmse": errors**2,
         }
-        totals += np.array([(terms[name].sum(), terms[name].size) for name in FORECAST_METRICS]).ravel()
+        totals += np.array([(terms[metric.name].sum(), terms[metric.name].size) for metric in FORECAST_METRICS]).ravel()
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
         means = {
-            name: total / count
-            for name, (total, count) in zip(FORECAST_METRICS, totals.reshape(-1, 2), strict=True)
+            metric.name: total / count
+            for metric, (total, count) in zip(FORECAST_METRICS, totals.reshape(-1, 2), strict=True)
             if count
         }
         return {name: float(mean**0.5 if name == "rmse" else mean) for name, mean in means.items()}

@@ -4,8 +4,14 @@ from typing import Protocol
 
 import numpy as np
 
+from rec_spark.metrics.definitions import Metric
+
 
 class Metrics(Protocol):
+    @property
+    def definitions(self) -> tuple[Metric, ...]:
+        """The metrics that the totals can give."""
+
     @property
     def size(self) -> int:
         """The length of the totals."""
@@ -37,8 +43,3 @@ def row_weights(weights: np.ndarray | None, rows: int) -> np.ndarray:
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
     """The quotient, or 0 where the denominator is 0."""
     return numerator / np.where(denominator > 0, denominator, np.inf)
-
-
-def sign_of(name: str) -> int:
-    """1 for a metric that should be high, and -1 for one that should be low."""
-    return -1 if name.endswith("loss") or name in ("mase", "smape", "mae", "rmse") else 1

@@ -3,6 +3,7 @@
 import numpy as np
 
 from rec_spark.metrics import ratio, row_weights
+from rec_spark.metrics.definitions import BINARY_METRICS
 
 # Logits are counted in bins 0.0001 wide. Only the order within a bin is lost, and counts as a tie.
 _BINS, _REACH = 2**18, 13.0
@@ -11,6 +12,7 @@ _BINS, _REACH = 2**18, 13.0
 class BinaryMetrics:
     """The totals are the summed loss, then a weighted histogram of logits for the negatives and for the positives."""
 
+    definitions = BINARY_METRICS
     size = 1 + 2 * _BINS
 
     def add(

@@ -4,13 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from rec_spark.metrics.definitions import Metric
+
 
 @dataclass(frozen=True)
 class MeanLoss:
     """The totals are the weighted sum of the losses, and the rows' weight."""
 
-    name: str
+    metric: Metric
     size = 2
 
+    @property
+    def definitions(self) -> tuple[Metric, ...]:
+        return (self.metric,)
+
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
-        return {self.name: float(totals[0] / totals[1])} if totals[1] else {}
+        return {self.metric.name: float(totals[0] / totals[1])} if totals[1] else {}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rec_spark.config.recommender import LIST_METRICS
 from rec_spark.metrics import row_weights
+from rec_spark.metrics.definitions import LIST_METRICS, NDCG_CUTOFFS
 
 
 @dataclass(frozen=True)
@@ -17,6 +17,7 @@ class RankingMetrics:
     """
 
     relevant: float
+    definitions = LIST_METRICS
     size = 2 * len(LIST_METRICS)
 
     def add(
@@ -38,7 +39,7 @@ class RankingMetrics:
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
         pairs = zip(LIST_METRICS, totals.reshape(-1, 2), strict=True)
-        return {name: float(total / weight) for name, (total, weight) in pairs if weight}
+        return {metric.name: float(total / weight) for metric, (total, weight) in pairs if weight}
 
     def _by_list(
         self, scores: np.ndarray, labels: np.ndarray, lengths: np.ndarray
@@ -68,9 +69,10 @@ class RankingMetrics:
         hits_so_far = (np.cumsum(relevant) - (np.cumsum(hits) - hits)[owner])[last_of_tie]
         # Mann-Whitney: the ranks of the relevant rows, counted from the bottom, give the pairs that they win.
         rank_sum = total(relevant * (lengths[owner] - worst_place + (tie_size + 1) / 2))
-        others = {
+        fractions = {
+            **{f"ndcg_at_{cutoff}": ndcg(cutoff) for cutoff in NDCG_CUTOFFS},
             "mrr": (np.maximum.reduceat(relevant / worst_place, starts), np.minimum(hits, 1)),
             "map": (total(relevant * hits_so_far / worst_place), hits),
             "grouped_auc": (rank_sum - hits * (hits + 1) / 2, hits * (lengths - hits)),
         }
-        return [others.get(name) or ndcg(int(name.rpartition("_")[2])) for name in LIST_METRICS]
+        return [fractions[metric.name] for metric in LIST_METRICS]

@@ -1,4 +1,4 @@
-"""Parts that several networks share."""
+"""Layers that several networks share."""
 
 from collections.abc import Collection, Sequence
 
@@ -20,7 +20,7 @@ class Dropout(nn.Dropout):
 
 
 def mlp(inputs: int, widths: Sequence[int], *, dropout: float = 0.0) -> nn.Sequential:
-    """Linear layers with a ReLU between them. The last is left linear, so that its output can be negative."""
+    """Build linear layers with a ReLU between them. The last stays linear, so that its output can be negative."""
     layers: list[nn.Module] = []
     for width in widths[:-1]:
         layers += [nn.Linear(inputs, width), nn.ReLU(inplace=True), Dropout(dropout)]
@@ -29,19 +29,19 @@ def mlp(inputs: int, widths: Sequence[int], *, dropout: float = 0.0) -> nn.Seque
 
 
 class ConcatenatedFeatures(nn.Module):
-    """Some features' embeddings and numbers, side by side."""
+    """Concatenates the embeddings and the numbers of some features."""
 
     numeric: Tensor
 
     def __init__(self, network: Network, features: Collection[str]) -> None:
         super().__init__()
         self.tables = [network.add_table(name) for name in network.id_features if name in features]
-        places = [place for place, name in enumerate(network.numeric_features) if name in features]
-        self.register_buffer("numeric", torch.tensor(places, dtype=torch.long), persistent=False)
-        self.width = sum(network.tables[table].width for table in self.tables) + len(places)
+        positions = [position for position, name in enumerate(network.numeric_features) if name in features]
+        self.register_buffer("numeric", torch.tensor(positions, dtype=torch.long), persistent=False)
+        self.width = sum(network.tables[table].width for table in self.tables) + len(positions)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """-> [B, width]."""
+        """[B, D] for each table, and [B, N] -> [B, width]."""
         return torch.cat([*(embeddings[table] for table in self.tables), numeric.index_select(1, self.numeric)], dim=1)
 
 
@@ -54,12 +54,12 @@ class Biases(nn.Module):
         self.tables = [network.add_table(name, width=4, init_std=0) for name in network.id_features if name in features]
 
     def forward(self, embeddings: Embeddings) -> Tensor | float:
-        """-> [B]."""
+        """[B, 4] for each table -> [B]."""
         return torch.cat([embeddings[table] for table in self.tables], dim=1).sum(dim=1) if self.tables else 0.0
 
 
 class Bottom(nn.Module):
-    """DLRM's first step: every feature's embedding, after one more that an MLP makes of the numeric features."""
+    """DLRM's first step: an MLP's vector for the numeric features, followed by every other feature's embedding."""
 
     def __init__(self, network: Network, hidden: Sequence[int]) -> None:
         super().__init__()
@@ -71,6 +71,6 @@ class Bottom(nn.Module):
             self.widths.insert(0, network.options.dim)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> list[Tensor]:
-        """-> [B, D] for each of `widths`."""
+        """Return one vector [B, D] for each of `widths`."""
         vectors = [embeddings[table] for table in self.tables]
         return vectors if self.dense is None else [self.dense(numeric), *vectors]

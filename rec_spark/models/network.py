@@ -1,4 +1,4 @@
-"""What every model is. It knows nothing of ranks, devices or storage.
+"""The base class of every recommender. A network knows nothing of ranks, devices or storage.
 
 Shapes use B for the rows of a batch, N for the numeric features, F for the features with a table, and D for a width.
 """
@@ -23,17 +23,17 @@ class Table:
     name: str
     feature: str
     position: int
-    """Of the feature, among the fitted features with ids."""
+    """The index of the feature in `FittedFeatures.ids`."""
     rows: int
     width: int
     init_std: float
     """The standard deviation of its first weights."""
     shares: str | None = None
-    """The table whose weights this one reads, having none of its own."""
+    """The name of the table whose weights this one reads, if it has none of its own."""
 
 
 def tables_with_weights(tables: Mapping[str, Table]) -> dict[str, Table]:
-    """The tables that have weights of their own."""
+    """Return the tables that do not share another's weights."""
     return {name: table for name, table in tables.items() if not table.shares}
 
 
@@ -47,7 +47,7 @@ class Network(nn.Module):
         self.options = options
         self.features = features
         self.tables: dict[str, Table] = {}
-        self._own_tables: dict[str, str] = {}
+        self._main_tables: dict[str, str] = {}
 
     @property
     def id_features(self) -> list[str]:
@@ -59,19 +59,29 @@ class Network(nn.Module):
         """The columns of `numeric`, in order."""
         return [feature.name for feature in self.features.numeric]
 
-    def add_table(self, feature: str, *, width: int | None = None, init_std: float = 0.02) -> str:
-        """Ask for a table over a feature, and get its name.
+    def add_table(
+        self, feature: str, *, width: int | None = None, init_std: float = 0.02, spread: float | None = None
+    ) -> str:
+        """Ask for an embedding table over a feature, and return the name under which `forward` gets its rows.
 
-        With no `width`, that is the feature's own table, of its `dim`, which a history shares with its items.
+        With no `width`, this is the feature's main table, of width `dim`, which a history shares with its items.
+        `init_std` is the standard deviation of the first weights, and `spread` is another name for it.
         """
+        if spread is not None:
+            init_std = spread
         position = self.id_features.index(feature)
         fitted = self.features.ids[position]
-        if width is None and feature in self._own_tables:
-            return self._own_tables[feature]
-        shared = self.tables[self.add_table(fitted.shares, init_std=init_std)] if fitted.shares and not width else None
+        shared = None
+        if width is None:
+            if feature in self._main_tables:
+                return self._main_tables[feature]
+            if fitted.shares:
+                shared = self.tables[self.add_table(fitted.shares, init_std=init_std)]
+        # Stored weights are found by this name, so a released network may only add tables after its existing ones.
         name = f"table{len(self.tables)}"
         if width is None:
-            width, self._own_tables[feature] = shared.width if shared else fitted.dim or self.options.dim, name
+            width = shared.width if shared else fitted.dim or self.options.dim
+            self._main_tables[feature] = name
         if width % 4:
             raise ValueError(f"FBGEMM needs a width that is a multiple of 4, but the table of {feature} has {width}")
         self.tables[name] = Table(
@@ -87,6 +97,6 @@ class Network(nn.Module):
 def build_network(
     options: Mapping[str, Any], features: FittedFeatures, *, network_type: type[Network] | None = None
 ) -> Network:
-    """The network that a `model` section describes, with fresh weights. Its class is by default the one it names."""
+    """Build the network that a `model` section describes, with fresh weights."""
     network_type = network_type or network_class(options["type"])
     return network_type(network_type.Options.model_validate(dict(options)), features)

@@ -8,9 +8,11 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.models.layers import Biases, ConcatenatedFeatures, mlp
 from rec_spark.models.network import Embeddings, Network
+from rec_spark.models.retriever import Retriever
+from rec_spark.tasks import task_for
 
 
-class Summed(nn.Module):
+class SummedFeatures(nn.Module):
     """A tower with no layers: the sum of its embeddings, and of a linear map of its numbers."""
 
     def __init__(self, tables: int, numbers: int, width: int) -> None:
@@ -18,35 +20,36 @@ class Summed(nn.Module):
         self.shape = (tables, width)
         self.numbers = nn.Linear(numbers, width, bias=False) if numbers else None
 
-    def forward(self, joined: Tensor) -> Tensor:
+    def forward(self, concatenated: Tensor) -> Tensor:
         """[B, F * D + N] -> [B, D]."""
-        cut = self.shape[0] * self.shape[1]
-        total = joined[:, :cut].unflatten(1, self.shape).sum(dim=1)
-        return total if self.numbers is None else total + self.numbers(joined[:, cut:])
+        embedding_width = self.shape[0] * self.shape[1]
+        total = concatenated[:, :embedding_width].unflatten(1, self.shape).sum(dim=1)
+        return total if self.numbers is None else total + self.numbers(concatenated[:, embedding_width:])
 
 
 class Tower(nn.Module):
     def __init__(self, network: Network, features: tuple[str, ...], *, biased: bool) -> None:
         super().__init__()
-        options, self.inputs = network.options, ConcatenatedFeatures(network, features)
+        options = network.options
+        self.inputs = ConcatenatedFeatures(network, features)
         if options.layers:
             self.layers: nn.Module = mlp(self.inputs.width, options.layers, dropout=options.dropout)
         elif any(network.tables[table].width != options.dim for table in self.inputs.tables):
             raise RecSparkError(
-                "A tower with no layers adds its embeddings. Set model.layers, or remove each own `dim`."
+                "A tower with no layers adds its embeddings. Set model.layers, or remove each feature's own `dim`."
             )
         else:
-            summed = Summed(len(self.inputs.tables), len(self.inputs.numeric), options.dim)
+            summed = SummedFeatures(len(self.inputs.tables), len(self.inputs.numeric), options.dim)
             self.layers = nn.Sequential(summed, nn.Dropout(options.dropout))
         self.biases = Biases(network, features if biased else ())
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> tuple[Tensor, Tensor]:
-        """-> this side's vector [B, D], and its share of the logit whatever the other side is, [B]."""
+        """Return this side's vector [B, D], and its bias [B], which is added to the logit whatever the other side."""
         vector = self.layers(self.inputs(embeddings, numeric)).float()
         return vector, vector.new_zeros(len(vector)) + self.biases(embeddings)
 
 
-class TwoTower(Network):
+class TwoTower(Retriever):
     """The dot product of the query's vector and the candidate's, plus a bias for each id."""
 
     Options = TwoTowerOptions
@@ -54,8 +57,8 @@ class TwoTower(Network):
 
     def __init__(self, options: TwoTowerOptions, features: FittedFeatures) -> None:
         super().__init__(options, features)
-        # What is the same for all of a query's candidates cancels in a softmax.
-        self.query = Tower(self, options.query, biased=options.loss != "softmax")
+        # A bias that is the same for all of a query's candidates would cancel in a softmax.
+        self.query = Tower(self, options.query, biased=not task_for(options.loss).logits_are_log_probabilities)
         self.candidate = Tower(self, options.candidate, biased=True)
         self.bias = nn.Parameter(torch.zeros(1))
 
@@ -66,11 +69,18 @@ class TwoTower(Network):
         return (query * candidate).sum(dim=1) / self.options.temperature + query_bias + candidate_bias + self.bias
 
     def query_vectors(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """-> [B, D + 2], whose dot product with a candidate's vector is the logit, biases included."""
+        """Return vectors [B, D + 2] whose last two columns bring the biases into the dot product."""
         vector, bias = self.query(embeddings, numeric)
         return torch.column_stack([vector / self.options.temperature, torch.ones_like(bias), bias + self.bias])
 
     def candidate_vectors(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """-> [B, D + 2]."""
+        """Return vectors [B, D + 2] that match those of `query_vectors`."""
         vector, bias = self.candidate(embeddings, numeric)
         return torch.column_stack([vector, bias, torch.ones_like(bias)])
+
+    def penalty(self, queries: Tensor, candidates: Tensor, item_rarity: Tensor) -> Tensor:
+        """Return the L2 penalty [B] of the towers' outputs, which leaves out the biases and the temperature."""
+        query_norms = queries[:, :-2].square().sum(dim=1) * self.options.temperature**2
+        # A popular item is in many rows, and at full weight in each it would be shrunk too much.
+        candidate_norms = candidates[:, :-2].square().sum(dim=1) * item_rarity
+        return self.options.l2 * (query_norms + candidate_norms)

@@ -16,6 +16,7 @@ from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.lake.arrow import TOTALS, large_batches, summed, totals_batch, with_positional_names
 from rec_spark.lake.encoded_table import PARTITION, SORT_SCHEMA, sort_columns
 from rec_spark.readers.packing import pack, unpack
+from rec_spark.tasks.task import LABEL
 
 _SQL_TYPES = {"int32": "int", "float32": "float"}
 
@@ -31,15 +32,11 @@ def encode(
 ) -> DataFrame:
     """`rows` as the encoded columns, their `targets` and their `sort_columns`."""
     bags = layout.bag_columns(features)
-    types = layout.column_types(features, weighted=layout.WEIGHT in targets)
-    own = [
-        f"{name} {'binary' if name in bags else _SQL_TYPES[kind]}"
-        for name, kind in types.items()
-        if name not in targets
-    ]
+    types = layout.column_types(features)
+    own = [f"{name} {'binary' if name in bags else _SQL_TYPES[kind]}" for name, kind in types.items()]
     passed = {name: value.cast("float") for name, value in targets.items()} | sort_columns(seed, list_key)
     schema = ", ".join([*own, *(f"{name} float" for name in targets), SORT_SCHEMA])
-    apply = partial(_encode, folder, [name for name in types if name not in targets], list(passed))
+    apply = partial(_encode, folder, list(types), list(passed))
     return with_positional_names(rows, [*features.columns, *passed.values()]).mapInArrow(apply, schema)
 
 
@@ -53,7 +50,7 @@ def split_totals(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, 
         for batch in batches:
             for split_name in batch[PARTITION].unique().to_pylist():
                 own = batch.filter(pc.equal(batch[PARTITION], split_name))
-                labels = unpack(own[layout.LABEL], "float32")
+                labels = unpack(own[LABEL], "float32")
                 totals[parts[split_name], :2] += len(labels), labels.sum(dtype=np.float64)
                 for place, name in enumerate(batch.schema.names[2:], 1):
                     ids = unpack(own[name], "int32")
@@ -61,8 +58,8 @@ def split_totals(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, 
         yield totals_batch(totals.ravel())
 
     # Only the validation split's ids are read.
-    validation = encoded.where(F.col(PARTITION) == "validation").select(PARTITION, layout.LABEL, *unknown_in)
-    others = encoded.where(F.col(PARTITION).isin("train", "test")).select(PARTITION, layout.LABEL)
+    validation = encoded.where(F.col(PARTITION) == "validation").select(PARTITION, LABEL, *unknown_in)
+    others = encoded.where(F.col(PARTITION).isin("train", "test")).select(PARTITION, LABEL)
     both = validation.mapInArrow(sum_totals, TOTALS).unionByName(others.mapInArrow(sum_totals, TOTALS))
     return dict(zip(parts, summed(both, len(parts) * width).reshape(-1, width), strict=True))
 

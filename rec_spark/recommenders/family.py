@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -19,7 +18,7 @@ from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.datasets.weights import effective_rows, row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.family import Family, Interface
+from rec_spark.family import CanPlanSharding, CanRetrieve, CanScore, Family, Interface
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
@@ -29,13 +28,14 @@ from rec_spark.recommenders.labels import label_column
 from rec_spark.recommenders.preparation import prepare
 from rec_spark.recommenders.recommend import Retrieval, features_of, required_for, side_columns
 from rec_spark.recommenders.row_metrics import measure_rows
-from rec_spark.recommenders.sharding_report import plan
+from rec_spark.recommenders.sharding_report import sharding_report
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.recommenders.top_metrics import measure_top
 from rec_spark.recommenders.warm_start import differences
 from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
+from rec_spark.tasks.task import ScoringTask
 from rec_spark.terminal import show_table
 from rec_spark.workspace.manifests import (
     EvaluationResults,
@@ -48,16 +48,14 @@ from rec_spark.workspace.manifests import (
 from rec_spark.workspace.model_copies import RegisteredModel
 
 
-class Recommenders(Family[RecommenderConfig]):
-    KEY = "recommender"
-    KIND = "A recommender"
+class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanSharding):
     PREDICTOR = RECOMMENDER
 
     @property
     def learner(self) -> str:
-        return "rec_spark.training.recommenders." + (
-            "retrieval_learner:Retriever" if self.config.is_implicit else "scoring_learner:Recommender"
-        )
+        if isinstance(self.config.task, ScoringTask):
+            return "rec_spark.training.recommenders.scoring_learner:ScoringLearner"
+        return "rec_spark.training.recommenders.retrieval_learner:RetrievalLearner"
 
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
@@ -138,7 +136,8 @@ class Recommenders(Family[RecommenderConfig]):
             also.append(RequiredColumn(history.by, "id", "features.history.by"))
         rows = split_rows(context, config, ingested, prepared.split, also=also)
         require(rows.frame, also, source="the data")
-        if config.is_implicit:
+        task = config.task
+        if not isinstance(task, ScoringTask):
             if not first.items:
                 raise RecSparkError("it cannot rank a catalogue")
             static = IngestedTables(context, ingested).side_columns(side_columns(first, "query")[:1])
@@ -152,7 +151,8 @@ class Recommenders(Family[RecommenderConfig]):
             bundles,
             label=label_column(config, prepared.label.threshold),
             weight=weight,
-            facts=prepared.label,
+            task=task,
+            statistics=prepared.label,
             list_key=rows.list_key,
             count=effective_rows(rows.in_split(split_name), weight)
             if config.label.weight
@@ -162,7 +162,7 @@ class Recommenders(Family[RecommenderConfig]):
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
-        if self.config.is_implicit:
+        if not self.config.task.has_label:
             return
         rows = split_rows(self.context, self.config, ingested, prepared.split)
         names = features_of(bundle).columns
@@ -210,11 +210,35 @@ class Recommenders(Family[RecommenderConfig]):
             inputs = inputs | {History.NAME: F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))}
         return _with_scores(given.frame, inputs, bundle, runtime, given.source_columns, name, skip=given.unreadable)
 
-    def retrieval(self, bundle: Bundle, runtime: Runtime) -> Retrieval:
-        return Retrieval(self.context, self.config, bundle, runtime)
+    def recommend(
+        self,
+        bundle: Bundle,
+        runtime: Runtime,
+        *,
+        top: int,
+        queries: "str | DataFrame | None",
+        candidates: "str | DataFrame | None",
+        keep_seen: bool,
+        index: str,
+    ) -> DataFrame:
+        retrieval = Retrieval(self.context, self.config, bundle, runtime)
+        return retrieval.recommend(top, queries=queries, candidates=candidates, keep_seen=keep_seen, index=index)
 
-    def plan(self, **hardware: Any) -> str:
-        return plan(self.context, self.config, **hardware)
+    def query_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
+        return Retrieval(self.context, self.config, bundle, runtime).query_vectors(rows)
+
+    def candidate_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
+        return Retrieval(self.context, self.config, bundle, runtime).candidate_vectors(rows)
+
+    def plan(self, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float) -> str:
+        return sharding_report(
+            self.context,
+            self.config,
+            gpus=gpus,
+            gpu_memory=gpu_memory,
+            gpus_per_host=gpus_per_host,
+            host_memory=host_memory,
+        )
 
     def _held_out(self, rows: SplitRows, split_name: str, history: History | None) -> DataFrame:
         frame = with_history(rows.frame, history, time=str(self.config.time_column)) if history else rows.frame

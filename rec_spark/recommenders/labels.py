@@ -81,7 +81,7 @@ def mean_list_length(config: RecommenderConfig, rows: SplitRows, label: Column, 
             f"The list with {config.label.group} {name} has {longest:,} rows, and label.max_list_length is "
             f"{config.max_list_length:,}. Raise that, or group by a finer column."
         )
-    if not ordered and config.model.loss != "bce":
+    if not ordered and config.task.learns_only_order:
         cause = "has one row" if mean == 1 else "has equal labels, or no weight"
         raise RecSparkError(
             f"Every training list of {config.label.group} {cause}, so the {config.model.loss} loss has no order to "

@@ -4,7 +4,6 @@ import numpy as np
 from pyspark.sql import functions as F
 
 from rec_spark.config.data import SPLITS
-from rec_spark.config.model import TwoTowerOptions
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.datasets.weights import normalized_weight
@@ -24,8 +23,8 @@ from rec_spark.recommenders.labels import (
     threshold_of,
     weighted_label_mean,
 )
+from rec_spark.tasks.task import LABEL, WEIGHT, LabelStatistics
 from rec_spark.terminal import say
-from rec_spark.training.job import LabelStatistics
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import FeatureReport, PreparedData
 
@@ -48,29 +47,30 @@ def prepare(
             scratch=scratch,
             earlier=earlier,
         )
-    threshold = None if config.is_implicit else threshold_of(config, training, labels)
+    threshold = threshold_of(config, training, labels) if config.task.has_label else None
     label = label_column(config, threshold)
     list_length = mean_list_length(config, rows, label, weight)
     label_mean = None
-    if config.label.weight and not config.is_implicit:
+    if config.label.weight and config.task.has_label:
         label_mean = weighted_label_mean(config, training, label, weight)
 
     frame, catalogue = rows.frame, None
     if declared.history:
         frame = with_history(frame, declared.history, time=str(config.time_column))
-    if isinstance(config.model, TwoTowerOptions) and config.retrieves(declared):
-        columns = features.columns_of(config.model.candidate)
+    sides = config.model.retrieval_sides()
+    if sides and config.retrieves(declared):
+        columns = features.columns_of(sides.candidate)
         items = catalogue_of(training, columns, time=config.time_column, share=weight / labels.rows)
         catalogue = tables.overwrite(items, context.table_to_write("catalogue"))
-        if config.is_implicit:
+        if not config.task.has_label:
             items = catalogue.read(context.spark)
             if items.where(F.col(SHARE) > 0).limit(2).count() < 2:
                 raise RecSparkError(f"The training rows have only one {columns[0]}, so there is no choice to learn.")
             frame = with_item_shares(frame, items, columns, rarest=1 / labels.rows)
 
-    targets = {layout.LABEL: label}
+    targets = {LABEL: label}
     if config.label.weight:
-        targets[layout.WEIGHT] = weight
+        targets[WEIGHT] = weight
     encoded = encode(frame, features, folder=folder, targets=targets, list_key=rows.list_key, seed=config.split.seed)
     # A history is the one bag whose size is known.
     bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
@@ -80,7 +80,7 @@ def prepare(
     ids = [layout.ids_column(position) for position in range(len(features.ids))]
     sums = split_totals(table.read(context.spark), unknown_in=ids)
 
-    graded = threshold is None and bool(config.label.group)
+    graded = threshold is None and config.task.has_lists
     facts = LabelStatistics(
         threshold=threshold,
         mean=sums["train"][1] / sums["train"][0] if label_mean is None else label_mean,

@@ -1,6 +1,5 @@
 """How well models score held-out rows, or order held-out lists."""
 
-import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -15,10 +14,10 @@ from rec_spark.lake.splits import ROW_HASH, uniform_draw
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.serving.runtime import Runtime
-from rec_spark.training.job import LabelStatistics
+from rec_spark.tasks.task import LabelStatistics, ScoringTask
 from rec_spark.workspace.manifests import Chart, EvaluationResults
 
-_LABEL, _WEIGHT, _BASELINE = "_rec_spark_label", "_rec_spark_weight", "_rec_spark_baseline"
+_LABEL, _WEIGHT, _DRAW = "_rec_spark_label", "_rec_spark_weight", "_rec_spark_draw"
 
 
 def measure_rows(
@@ -28,36 +27,31 @@ def measure_rows(
     *,
     label: Column,
     weight: Column,
-    facts: LabelStatistics,
+    task: ScoringTask,
+    statistics: LabelStatistics,
     list_key: Column | None,
     count: float,
 ) -> EvaluationResults:
-    """The baseline gives every row the training split's rate, or puts each list in a random order.
-
-    `count` is the effective number of rows.
-    """
-    metrics, models = facts.metrics(), [WorkerModel(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
-    baseline = (
-        uniform_draw(F.col(ROW_HASH), "order") if facts.list_length else F.lit(math.log(facts.mean / (1 - facts.mean)))
-    )
+    """Measure each bundle and the task's baseline. `count` is the effective number of rows."""
+    metrics = task.metric_accumulator(statistics)
+    models = [WorkerModel(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
 
     def add(totals: np.ndarray, columns: Columns, lengths: np.ndarray | None) -> None:
-        scores = [*(model().logits(columns) for model in models), columns[_BASELINE].to_numpy()]
-        for own_totals, own_scores in zip(totals, scores, strict=True):
-            metrics.add(own_totals, own_scores, columns[_LABEL].to_numpy(), lengths, columns[_WEIGHT].to_numpy())
+        logits = [model().logits(columns) for model in models]
+        logits.append(task.baseline_logits(statistics, columns[_DRAW].to_numpy()))
+        for method_totals, method_logits in zip(totals, logits, strict=True):
+            metrics.add(method_totals, method_logits, columns[_LABEL].to_numpy(), lengths, columns[_WEIGHT].to_numpy())
 
     inputs = {name: column(name) for name in names} | {
         _LABEL: label.cast("float"),
         _WEIGHT: weight,
-        _BASELINE: baseline,
+        _DRAW: uniform_draw(F.col(ROW_HASH), "order"),
     }
     totals = sum_totals(frame, inputs, add, shape=(len(models) + 1, metrics.size), list_key=list_key)
     methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
 
-    # Under no signal, an AUC has about this standard error.
-    first, rate = next(iter(methods.values())), 0.5 if facts.list_length else facts.mean
-    error = 1 / math.sqrt(12 * max(count, 1) * rate * (1 - rate))
-    by_luck = first.get("auroc", first.get("grouped_auc", 0.5)) < 0.5 + 3 * error
+    first = next(iter(methods.values()))
+    by_luck = task.could_be_luck(first, statistics, rows=count)
     charts = _charts(*metrics.curves(totals[0])) if isinstance(metrics, BinaryMetrics) and first else ()
     return EvaluationResults(methods=methods, charts=charts, could_be_luck=by_luck)
 

@@ -11,7 +11,7 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import PrepareManifest
 
 
-def plan(
+def sharding_report(
     context: Context, config: RecommenderConfig, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float
 ) -> str:
     """The plan as text. Memory is in GB, for one GPU and for one host."""

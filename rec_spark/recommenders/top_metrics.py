@@ -1,6 +1,5 @@
 """How well each user's top K holds their held-out items, beside popularity and Spark's ALS."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -29,6 +28,7 @@ from rec_spark.recommenders.recommend import side_columns
 from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue, top_k_frame
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.tasks.next_item import NextItem
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluationResults
 
@@ -94,11 +94,9 @@ def measure_top(
             measure("als", with_factors, items, partial(_by_factors, items, top))
         user_count = effective_rows(users, F.col(USER_WEIGHT))
 
-    # A random list's recall is the share of the catalogue that it holds, and has at most a binomial's variance.
-    chance = min(top / read_catalogue(str(first.items)).size, 1.0)
-    luck = chance + 3 * math.sqrt(chance * (1 - chance) / user_count)
-    recall = next(iter(methods.values()))[f"recall_at_{top}"]
-    return EvaluationResults(methods=methods, could_be_luck=chance < 1 and recall < luck)
+    item_count = read_catalogue(str(first.items)).size
+    by_luck = NextItem().could_be_luck(next(iter(methods.values())), top=top, items=item_count, users=user_count)
+    return EvaluationResults(methods=methods, could_be_luck=by_luck)
 
 
 def top_metrics(found: DataFrame, user: str, item: str, *, top: int, users: float, items: int) -> dict[str, float]:

@@ -34,10 +34,12 @@ class PopularityScale:
         if variance > 1e-9:
             self._slope_vector = (mean_product - self._mean_log * self._mean_vector) / variance
 
-    def logits(self, queries: np.ndarray, owners: np.ndarray, shares: np.ndarray, *, is_softmax: bool) -> np.ndarray:
+    def logits(
+        self, queries: np.ndarray, owners: np.ndarray, shares: np.ndarray, *, are_log_probabilities: bool
+    ) -> np.ndarray:
         """Each result's logit, from the queries [B, D], and each result's query [R] and item's share [R]."""
         # A softmax's logits are log probabilities up to a constant, so there only the constant is fitted.
-        slopes = 1.0 if is_softmax else np.maximum(queries @ self._slope_vector, _LEAST_SLOPE)[owners]
+        slopes = 1.0 if are_log_probabilities else np.maximum(queries @ self._slope_vector, _LEAST_SLOPE)[owners]
         return (queries @ self._mean_vector)[owners] + slopes * (self._log_shares(shares) - self._mean_log)
 
     def _log_shares(self, shares: np.ndarray) -> np.ndarray:

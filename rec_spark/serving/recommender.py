@@ -13,15 +13,17 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
-from rec_spark.models.two_tower import TwoTower
+from rec_spark.models.retriever import Retriever
 from rec_spark.serving.items import FaissIndex, SearchResults
 from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
 from rec_spark.serving.scorer import Scorer
 from rec_spark.serving.search import Searcher
+from rec_spark.tasks import task_for
 
 MAX_RESULTS = 10_000_000
+_NOT_A_RETRIEVER = "Only a retriever, such as a two-tower model, can rank a catalogue."
 
 
 class RecommenderPredictor(Scorer):
@@ -36,7 +38,7 @@ class RecommenderPredictor(Scorer):
         if not (top := params.get("top")):
             return self.scores(self._read(request, self._columns)).tolist()
         check_top(top)
-        needed = self.encoder.features.columns_of(self._towers.options.query)
+        needed = self.encoder.features.columns_of(self._query_features)
         columns = self._read(request, needed + [SEEN] * (SEEN in request.columns))
         rows = len(columns[needed[0]])
         if rows * top > MAX_RESULTS:
@@ -50,10 +52,10 @@ class RecommenderPredictor(Scorer):
         return pa.ListArray.from_arrays(offsets, found.ids).to_pylist()
 
     def query_vectors(self, columns: Columns) -> np.ndarray:
-        return self.apply(self._towers.query_vectors, columns)
+        return self.apply(self._retriever.query_vectors, columns)
 
     def candidate_vectors(self, columns: Columns) -> np.ndarray:
-        return self.apply(self._towers.candidate_vectors, columns)
+        return self.apply(self._retriever.candidate_vectors, columns)
 
     def best_items(self, columns: Columns, top: int, *, approximate: FaissIndex | None = None) -> SearchResults:
         """Each query's best items, less those in its `SEEN` column. An unknown user gets the most popular."""
@@ -67,13 +69,15 @@ class RecommenderPredictor(Scorer):
                 queries,
                 results.queries[by_popularity],
                 results.scores[by_popularity],
-                is_softmax=self.network.options.loss == "softmax",
+                are_log_probabilities=task_for(self.network.options.loss).logits_are_log_probabilities,
             )
         return replace(results, scores=self.from_logits(logits))
 
     def _require_searcher(self) -> Searcher:
         if self.searcher is None:
-            raise RecSparkError("Only a two-tower model whose sides each start with an id can rank a catalogue.")
+            raise RecSparkError(
+                "Only a retriever, such as a two-tower model, whose sides each start with an id can rank a catalogue."
+            )
         return self.searcher
 
     @cached_property
@@ -81,10 +85,17 @@ class RecommenderPredictor(Scorer):
         return PopularityScale(self._require_searcher().parts)
 
     @property
-    def _towers(self) -> TwoTower:
-        if not isinstance(self.network, TwoTower):
-            raise RecSparkError("Only a two-tower model can rank a catalogue.")
+    def _retriever(self) -> Retriever:
+        if not isinstance(self.network, Retriever):
+            raise RecSparkError(_NOT_A_RETRIEVER)
         return self.network
+
+    @property
+    def _query_features(self) -> tuple[str, ...]:
+        sides = self.network.options.retrieval_sides()
+        if sides is None:
+            raise RecSparkError(_NOT_A_RETRIEVER)
+        return sides.query
 
     def _read(self, request: pd.DataFrame, names: list[str]) -> Columns:
         given = [name for name in names if name not in self._optional or name in request.columns]
@@ -92,7 +103,7 @@ class RecommenderPredictor(Scorer):
 
     def _is_cold(self, columns: Columns) -> np.ndarray:
         """Whether the model knows nothing of a query: none of its ids, and none of its numbers."""
-        features, side = self.encoder.features, self._towers.options.query
+        features, side = self.encoder.features, self._query_features
         encoded = self.encoder.encode(self.completed(columns))
         cold = np.ones(len(next(iter(columns.values()))), bool)
         for position, feature in enumerate(features.ids):

@@ -18,6 +18,7 @@ from rec_spark.models.network import Embeddings, build_network, tables_with_weig
 from rec_spark.serving.devices import torch_device
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
+from rec_spark.tasks import task_for
 
 
 class Scorer:
@@ -44,8 +45,7 @@ class Scorer:
         return self.from_logits(self.logits(columns)) if len(next(iter(columns.values()))) else np.empty(0)
 
     def from_logits(self, logits: np.ndarray) -> np.ndarray:
-        logits = logits.astype(np.float64)
-        return np.exp(-np.logaddexp(0, -logits)) if self.network.options.loss == "bce" else logits
+        return task_for(self.network.options.loss).link(logits.astype(np.float64))
 
     def logits(self, columns: Columns) -> np.ndarray:
         return self.apply(self.network, columns)

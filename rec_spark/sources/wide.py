@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pyspark.sql import functions as F
 
-from rec_spark.config.forecast import Series
+from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
 from rec_spark.sources.parsing import FAULT

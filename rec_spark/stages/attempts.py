@@ -3,8 +3,8 @@
 import posixpath
 
 from rec_spark import storage
-from rec_spark.bundle.code import CODE, source_files
-from rec_spark.config.root import Variant
+from rec_spark.bundle.code import CODE, callback_files, source_files
+from rec_spark.config.root import Variant, without_credentials
 from rec_spark.config.train import Train
 from rec_spark.records import Document
 from rec_spark.stages.placement import Placement
@@ -25,8 +25,9 @@ class Attempt(Document):
 
 
 def user_code(variant: Variant) -> dict[str, str]:
-    """Return the source files of a network that the user wrote."""
-    return {name: path.read_text(encoding="utf-8") for name, path in source_files(variant.model["type"]).items()}
+    """Return the source files of the network and the callbacks that the user wrote."""
+    files = source_files(variant.model["type"]) | callback_files(variant.train.callbacks)
+    return {name: path.read_text(encoding="utf-8") for name, path in files.items()}
 
 
 def stored_attempts(context: Context) -> dict[str, Attempt]:
@@ -105,7 +106,7 @@ def _start_mlflow_run(
         "label_threshold": prepared.label.threshold,
     }
     placed = {"processes": placement.processes, "on_driver": placement.on_driver}
-    parameters["train"] = variant.train.model_dump() | placed
+    parameters["train"] = without_credentials(variant.train.model_dump()) | placed
     run = context.tracking.start_run(parameters, name=variant.model.get("name"), parent=parent_run)
     drift = {f"drift/{name}/{key}": value for name, shares in prepared.drift.items() for key, value in shares.items()}
     context.tracking.log_values(run, drift)

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from rec_spark.metrics import sign_of
+from rec_spark.family import family_of
+from rec_spark.metrics.definitions import Metric
 from rec_spark.stages.report import log_report, metric_table
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.job import checkpoint_folder
@@ -33,15 +34,15 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
             best = checkpoint_folder(context.path(trained.best.run), trained.best.outcome.best_step)
             bundles["float32"] = bundles["model"].model_copy(update={"weights": best})
         with context.scratch() as items:
-            if "float32" in bundles and context.family.write_items(prepared, bundles["float32"], items):
+            if "float32" in bundles and family_of(context).write_items(prepared, bundles["float32"], items):
                 bundles["float32"] = bundles["float32"].model_copy(update={"items": items})
-            evaluation = context.family.measure(ingested, prepared, split_name, bundles)
+            evaluation = family_of(context).measure(ingested, prepared, split_name, bundles)
         show_table(*metric_table(evaluation, split_name))
-        context.family.show_examples(ingested, prepared, split_name, bundles["model"])
+        family_of(context).show_examples(ingested, prepared, split_name, bundles["model"])
         for method in ("baseline", "als"):
-            if method in evaluation.methods and improvement(evaluation.methods, config.headline, over=method) <= 0:
+            if method in evaluation.methods and improvement(evaluation.methods, config.gate_metric, over=method) <= 0:
                 warn(
-                    f"The model does not beat {'the baseline' if method == 'baseline' else 'ALS'} on {config.headline}."
+                    f"The model does not beat {'the baseline' if method == 'baseline' else 'ALS'} on {config.gate_metric.name}."
                 )
 
     evaluated = EvaluateManifest(
@@ -55,7 +56,7 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
     return context.record(evaluated)
 
 
-def improvement(methods: Mapping[str, Mapping[str, float]], metric: str, *, over: str) -> float:
+def improvement(methods: Mapping[str, Mapping[str, float]], metric: Metric, *, over: str) -> float:
     """By how much the model is better than another method. Where the rows do not define the metric, it is not."""
-    model, other = methods["model"].get(metric), methods[over].get(metric)
-    return float("-inf") if model is None or other is None else sign_of(metric) * (model - other)
+    model, other = methods["model"].get(metric.name), methods[over].get(metric.name)
+    return float("-inf") if model is None or other is None else metric.merit(model - other)

@@ -2,6 +2,7 @@
 
 from rec_spark.datasets.overlap import UnknownTrainingRows
 from rec_spark.errors import RecSparkError
+from rec_spark.family import family_of
 from rec_spark.stages.evaluate import improvement
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
@@ -13,7 +14,7 @@ def decide_promotion(
     context: Context, trained: TrainManifest, evaluated: EvaluateManifest, version: str
 ) -> tuple[bool, str]:
     """The verdict on the challenger, and its reason."""
-    config, gate, metric = context.config, context.config.mlflow.gate, context.config.headline
+    config, gate, metric = context.config, context.config.mlflow.gate, context.config.gate_metric
     if context.tracking.aliases().get(context.tracking.alias) == version:
         return True, "it has the alias already"
     champion = model_with_alias(context, context.tracking.alias) if gate or config.data.as_of else None
@@ -23,8 +24,8 @@ def decide_promotion(
         return False, "it has no metrics, since no held-out row counts. Use `rec-spark promote` to serve it unmeasured"
     if gate is None:
         return True, "there is no gate"
-    if metric not in evaluated.methods["model"]:
-        return False, f"the {evaluated.split} rows do not define {metric}"
+    if metric.name not in evaluated.methods["model"]:
+        return False, f"the {evaluated.split} rows do not define {metric.name}"
 
     if champion is None:
         if improvement(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
@@ -43,24 +44,24 @@ def _beats_champion(
     ingested, prepared, metric = (
         context.result_of(IngestManifest),
         context.result_of(PrepareManifest),
-        context.config.headline,
+        context.config.gate_metric,
     )
     try:
-        methods = context.family.compare(ingested, prepared, split_name, context.bundle(trained), champion)
+        methods = family_of(context).compare(ingested, prepared, split_name, context.bundle(trained), champion)
     except UnknownTrainingRows as error:
         return False, f"the two cannot be compared, since {error}"
     except RecSparkError as error:
         return False, f"version {champion.version} cannot be measured on the new rows: {error}"
-    if methods is None or not all(metric in metrics for metrics in methods.values()):
+    if methods is None or not all(metric.name in metrics for metrics in methods.values()):
         return False, (
             f"there are no {split_name} rows that neither it nor version {champion.version} trained on, or too few for "
-            f"{metric}, so the two cannot be compared. Use `rec-spark promote` to choose"
+            f"{metric.name}, so the two cannot be compared. Use `rec-spark promote` to choose"
         )
     logged = {f"evaluation/champion_{name}": value for name, value in methods["champion"].items()}
     context.tracking.log_values(trained.best.mlflow_run, logged)
     figures = (
-        f"on the {split_name} rows that neither trained on, its {metric} is {methods['model'][metric]:.4f}, and that of "
-        f"version {champion.version} is {methods['champion'][metric]:.4f}, with a min_delta of {min_delta:g}"
+        f"on the {split_name} rows that neither trained on, its {metric.name} is {methods['model'][metric.name]:.4f}, and that of "
+        f"version {champion.version} is {methods['champion'][metric.name]:.4f}, with a min_delta of {min_delta:g}"
     )
     return improvement(methods, metric, over="champion") >= min_delta, figures
 

@@ -3,6 +3,7 @@
 from rec_spark import storage
 from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.overlap import UnknownTrainingRows, write_overlap
+from rec_spark.family import family_of
 from rec_spark.stages.ingest import with_row_key
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.workspace.context import Context
@@ -32,11 +33,11 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
     ingested = with_row_key(context, ingested)
     if start:
         say(f"Continuing from version {start.version}.")
-        context.family.check_parent(start.bundle(context), ingested)
+        family_of(context).check_parent(start.bundle(context), ingested)
 
     folder = f"features/{new_id()}"
     split = _without_rows_of(context, ingested, start) if start else SplitParameters()
-    made = context.family.prepare(
+    made = family_of(context).prepare(
         ingested, split, folder=context.path(folder), parent=start.bundle(context) if start else None
     )
     tables = {"table": context.relative(made.table), "catalogue": made.catalogue and context.relative(made.catalogue)}

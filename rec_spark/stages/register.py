@@ -16,7 +16,7 @@ from packaging.version import Version
 
 import rec_spark
 from rec_spark import storage
-from rec_spark.family import Interface
+from rec_spark.family import Interface, family_of
 from rec_spark.serving.pyfunc import PREDICTORS
 from rec_spark.serving.runtime import Runtime
 from rec_spark.stages.evaluate import evaluate
@@ -96,13 +96,13 @@ def _version_of(context: Context, trained: TrainManifest) -> str | None:
 
 
 def _log_model(context: Context, trained: TrainManifest) -> str:
-    tracking, family, package = context.tracking, context.family, Path(rec_spark.__file__).parent
+    tracking, family, package = context.tracking, family_of(context), Path(rec_spark.__file__).parent
     run_id, lineage = trained.best.mlflow_run, trained.lineage
     interface = family.interface(trained)
     metadata = {
-        "family": family.KEY,
+        "family": context.config.FAMILY,
         # The first release knows a model's family only by this path.
-        "predictor": PREDICTORS[family.KEY],
+        "predictor": PREDICTORS[context.config.FAMILY],
         "config": context.config.shareable(exclude_unset=True),
         "lineage": lineage.model_dump(mode="json"),
     }
@@ -119,7 +119,7 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
             artifacts={name: str(folder) for name, folder in artifacts.items()},
             # The whole package: a process that loads the model first will import this copy from then on.
             code_paths=[str(package)],
-            model_config={"family": family.KEY, **vars(Runtime())},
+            model_config={"family": context.config.FAMILY, **vars(Runtime())},
             signature=_signature(interface),
             input_example=dict(interface.example),
             pip_requirements=[f"{name}=={Version(version(name)).public}" for name in _PACKAGES + family.PACKAGES],

@@ -60,7 +60,7 @@ def log_report(
 
 def _learning_curves(context: Context, trained: TrainManifest) -> list[Chart]:
     charts, client = [], context.tracking.client
-    for metric in ("train/loss", *(f"validation/{name}" for name in context.config.validation_metrics[:2])):
+    for metric in ("train/loss", *(f"validation/{shown.name}" for shown in context.config.validation_metrics[:2])):
         lines = {}
         for name, fit in trained.fits.items():
             # A resumed run logs some steps twice.

@@ -1,7 +1,6 @@
 """`score`: every row of a source, with what the model says of it."""
 
 from dataclasses import replace
-from typing import Protocol
 
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
@@ -10,28 +9,18 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import VERSION, open_input, with_version
 from rec_spark.errors import RecSparkError
+from rec_spark.family import CanScore
 from rec_spark.lake.columns import column, normalized_name
 from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.sources.parsing import require
-from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
 
 RANK = "rank"
 
 
-class Scoring(Protocol):
-    """A family whose models score rows."""
-
-    def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
-        """The columns that a model reads."""
-
-    def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
-        """The source's columns as they came, and `name`. The few unreadable rows are kept, with a null score."""
-
-
 def score(
     context: Context,
-    family: Scoring,
+    family: CanScore,
     rows: "str | DataFrame",
     model: tuple[Bundle, str],
     runtime: Runtime,

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from rec_spark import storage
-from rec_spark.bundle.code import CODE, pack_code, source_files
+from rec_spark.bundle.code import CALLBACK_CODE, CODE, callback_class, callback_files, pack_code, source_files
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.root import LabelledConfig, Variant
+from rec_spark.config.root import Config, LabelledConfig, Variant
+from rec_spark.family import family_of
 from rec_spark.lake import tables
 from rec_spark.lake.encoded_table import CATALOGUE, PARTITION
-from rec_spark.metrics import sign_of
 from rec_spark.readers.parquet import choose_reader, row_groups
 from rec_spark.readers.plan import RowGroup
 from rec_spark.stages.attempts import Attempt, attempt_for, user_code
@@ -63,9 +63,16 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
         ),
     )
     items = storage.join(best.run, f"items-{new_id()}")
-    if context.family.write_items(prepared, context.bundle(trained), context.path(items)):
+    if family_of(context).write_items(prepared, context.bundle(trained), context.path(items)):
         trained = trained.model_copy(update={"items": items})
     return context.record(trained)
+
+
+def check_callbacks(config: Config) -> None:
+    """Refuse a callback that cannot be imported or does not take its arguments, before any rank is launched."""
+    for variant in config.variants().values():
+        for callback in variant.train.callbacks:
+            callback_class(callback)
 
 
 def fit_all(
@@ -75,7 +82,7 @@ def fit_all(
     prepared = context.result_of(PrepareManifest)
     if prepared.parent:
         folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
-        context.family.check_parent(Bundle.of(folders), context.result_of(IngestManifest))
+        family_of(context).check_parent(Bundle.of(folders), context.result_of(IngestManifest))
     fits, monitor = {}, context.config.monitor
     for name, variant in context.config.variants().items():
         choose_reader(variant.train.reader)
@@ -85,7 +92,7 @@ def fit_all(
         if outcome is None or not outcome.weights.endswith(variant.train.export):
             outcome = _run(context, attempt, job_for(context, prepared, variant, placement), placement, watcher)
         fits[name] = FinishedRun(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
-    return dict(sorted(fits.items(), key=lambda own: -sign_of(monitor) * own[1].outcome.metrics.get(monitor, 0)))
+    return dict(sorted(fits.items(), key=lambda own: -monitor.merit(own[1].outcome.metrics.get(monitor.name, 0))))
 
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
@@ -95,14 +102,14 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
         )
 
     return Job(
-        learner=context.family.learner,
+        learner=family_of(context).learner,
         features=context.path(prepared.features),
         label=prepared.label,
         model=variant.model,
         train=variant.train.with_default_epochs().model_copy(
             update={"accelerator": "gpu" if placement.on_gpu else "cpu"}
         ),
-        monitor=context.config.monitor,
+        monitor=context.config.monitor.name,
         training_rows=groups("train"),
         validation_rows=groups("validation"),
         catalogue_rows=groups(CATALOGUE) if prepared.catalogue else (),
@@ -112,9 +119,12 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
 
 def _run(context: Context, attempt: Attempt, job: Job, placement: Placement, watcher: Watcher | None) -> Outcome:
     run, tracking = context.path(attempt.run), context.tracking
-    if source_files(job.model["type"]):
+    if network_files := source_files(job.model["type"]):
         job = job.model_copy(update={"code": storage.join(run, CODE)})
-        pack_code(job.model["type"], storage.join(run, CODE))
+        pack_code(network_files, storage.join(run, CODE))
+    if files := callback_files(job.train.callbacks):
+        job = job.model_copy(update={"callback_code": storage.join(run, CALLBACK_CODE)})
+        pack_code(files, storage.join(run, CALLBACK_CODE))
     context.require_lock()
     job.write(storage.join(run, JOB))
 

@@ -13,7 +13,6 @@ from rec_spark.config import Config
 from rec_spark.config.load import parse_config
 from rec_spark.config.tune import Range
 from rec_spark.errors import RecSparkError
-from rec_spark.metrics import sign_of
 from rec_spark.records import Document, Record
 from rec_spark.stages.train import fit_all
 from rec_spark.terminal import say, show_table, warn
@@ -73,12 +72,12 @@ def tune(context: Context, *, force: bool = False) -> Config:
             (n, own.state.lower(), own.value, *map(str, _settings(config, own.draws).values()))
             for n, own in enumerate(done, 1)
         ]
-        show_table(("trial", "state", config.monitor, *config.tune.space), rows)
+        show_table(("trial", "state", config.monitor.name, *config.tune.space), rows)
         complete = [trial for trial in done if trial.state == "COMPLETE"]
         if not complete:
             raise RecSparkError("Every trial failed. Mend the cause above, then run again with --force.")
-        best = max(complete, key=lambda trial: sign_of(config.monitor) * (trial.value or 0))
-        context.tracking.log_values(study.mlflow_run, {f"best/{config.monitor}": best.value or 0})
+        best = max(complete, key=lambda trial: config.monitor.merit(trial.value or 0))
+        context.tracking.log_values(study.mlflow_run, {f"best/{config.monitor.name}": best.value or 0})
 
     chosen = _with_settings(config, best.draws)
     text = yaml.safe_dump(chosen.shareable(exclude_unset=True, exclude={"tune"}), sort_keys=False, allow_unicode=True)
@@ -105,7 +104,7 @@ def _try(context: Context, trial: optuna.Trial, parent_run: str, *, force: bool)
     prunes = config.tune.prune and len(config.variants()) == 1
 
     def watch(measurement: Measurement) -> bool:
-        value = measurement.values.get(f"validation/{config.monitor}")
+        value = measurement.values.get(f"validation/{config.monitor.name}")
         if prunes and value is not None and measurement.step not in curve:
             curve[measurement.step] = value
             trial.report(value, measurement.step)
@@ -120,13 +119,13 @@ def _try(context: Context, trial: optuna.Trial, parent_run: str, *, force: bool)
         return Trial(draws=trial.params, state="FAIL")
     state: Literal["PRUNED", "COMPLETE"] = "PRUNED" if any(stopped) else "COMPLETE"
     context.tracking.client.set_tag(fit.mlflow_run, "trial_state", state.lower())
-    return Trial(draws=trial.params, state=state, value=fit.outcome.metrics[config.monitor], curve=curve)
+    return Trial(draws=trial.params, state=state, value=fit.outcome.metrics[config.monitor.name], curve=curve)
 
 
 def _search(config: Config, done: list[Trial]) -> optuna.Study:
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     search = optuna.create_study(
-        direction="maximize" if sign_of(config.monitor) > 0 else "minimize",
+        direction="maximize" if config.monitor.higher_is_better else "minimize",
         sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=config.train.seed + len(done)),
         pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
     )

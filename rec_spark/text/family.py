@@ -20,10 +20,9 @@ from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.datasets.weights import effective_rows, normalized_weight, row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.family import Family, Interface
+from rec_spark.family import CanScore, Family, Interface
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.features.layout import LABEL, WEIGHT
 from rec_spark.lake import encoded_table
 from rec_spark.lake.arrow import repartition_evenly, with_positional_names
 from rec_spark.lake.columns import as_text, column
@@ -33,6 +32,7 @@ from rec_spark.readers.packing import pack
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
+from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.terminal import show_table, warn
 from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics
 from rec_spark.text.pretrained import write_spec
@@ -54,9 +54,8 @@ _LEAST_PROBABILITY = 1e-12
 _CLASS, _WEIGHT = "_rec_spark_class", "_rec_spark_weight"
 
 
-class TextClassifiers(Family[TextConfig]):
-    KEY = "text_classifier"
-    KIND, EXTRA = "A text classifier", "text"
+class TextClassifiers(Family[TextConfig], CanScore):
+    EXTRA = "text"
     PREDICTOR = "rec_spark.text.predictor:TextPredictor"
     PACKAGES = ("transformers", "tokenizers")
     learner = "rec_spark.text.learner:TextLearner"

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from rec_spark import storage
-from rec_spark.features.layout import LABEL, WEIGHT
 from rec_spark.readers.batches import Batch
+from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.text.metrics import ClassMetrics
 from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, padded
 from rec_spark.training.job import Job

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rec_spark.metrics import ratio, row_weights
+from rec_spark.metrics.definitions import CLASS_METRICS
 
 # The label of a row whose class the model lacks.
 UNKNOWN_CLASS = -1
@@ -19,6 +20,7 @@ class ClassMetrics:
     """
 
     classes: int
+    definitions = CLASS_METRICS
 
     @property
     def size(self) -> int:

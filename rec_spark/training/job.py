@@ -5,31 +5,13 @@ from typing import Any
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST
 from rec_spark.config.train import Train
-from rec_spark.metrics import ScoreMetrics
-from rec_spark.metrics.binary import BinaryMetrics
-from rec_spark.metrics.ranking import RankingMetrics
 from rec_spark.readers.plan import RowGroup
-from rec_spark.records import Document, Record
+from rec_spark.records import Document, added
+from rec_spark.tasks.task import LabelStatistics
 
 JOB, OUTCOME, FAILURES, CHECKPOINTS = "job.json", "outcome.json", "failures", "checkpoints"
 # A file of this name in a run's folder ends the run at its next validation.
 STOP = "stop"
-
-
-class LabelStatistics(Record):
-    """What `prepare` learned of the label on the training split."""
-
-    threshold: float | None = None
-    """Where the label was binarized."""
-    mean: float = 0.5
-    top: float = 1.0
-    relevant: float = 1.0
-    weighted: bool = False
-    list_length: float | None = None
-    """The mean, where rows form lists."""
-
-    def metrics(self) -> ScoreMetrics:
-        return RankingMetrics(self.relevant) if self.list_length else BinaryMetrics()
 
 
 class Job(Document):
@@ -39,6 +21,9 @@ class Job(Document):
     """The import path of the family's `Learner`."""
     features: str
     code: str | None = None
+    """The folder with the source of a user's network."""
+    callback_code: str | None = added(None, in_format=2)
+    """The folder with the source of a user's callbacks."""
     label: LabelStatistics
     model: dict[str, Any]
     train: Train

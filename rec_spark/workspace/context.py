@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, TypeVar
 
 from pyspark.sql import SparkSession
@@ -12,7 +11,6 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
-from rec_spark.family import Family
 from rec_spark.lake.session import get_session
 from rec_spark.lake.tables import Snapshot
 from rec_spark.terminal import say
@@ -49,10 +47,6 @@ class Context:
 
         return Tracking(self.config, self.workspace, verbose=self.verbose)
 
-    @cached_property
-    def family(self) -> Family[Config]:
-        return resolve_name(self.config.FAMILY)(self, self.config)
-
     def with_config(self, config: Config) -> "Context":
         """For the same data and stores, but another model."""
         other = Context(config, source=self.source, verbose=self.verbose)
@@ -79,14 +73,14 @@ class Context:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
 
     def bundle(self, trained: TrainManifest) -> Bundle:
-        weights, *other_models = (self.path(fit.weights) for fit in trained.fits.values())
+        weights, *others = (self.path(fit.weights) for fit in trained.fits.values())
         code, items = (folder and self.path(folder) for folder in (trained.code, trained.items))
         return Bundle(
             features=self.path(trained.features),
             weights=weights,
             code=code,
             items=items,
-            other_models=tuple(other_models),
+            other_models=tuple(others),
         )
 
     def last(self, stage: type[AnyManifest]) -> AnyManifest | None:

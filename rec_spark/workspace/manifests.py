@@ -13,7 +13,8 @@ from rec_spark.lake.tables import Snapshot
 from rec_spark.records import Document, Record, added
 from rec_spark.sources.identity import RowKey
 from rec_spark.sources.periods import Period
-from rec_spark.training.job import LabelStatistics, Outcome
+from rec_spark.tasks.task import LabelStatistics
+from rec_spark.training.job import Outcome
 
 
 def fingerprint(*values: object) -> str:

@@ -32,9 +32,9 @@ class RegisteredModel:
     mlflow_run: str | None
 
     def bundle(self, context: Context) -> Bundle:
-        if self.family != context.family.KEY:
+        if self.family != context.config.FAMILY:
             raise RecSparkError(
-                f"Version {self.version} is not {context.family.KIND.lower()}, as this config's model is."
+                f"Version {self.version} is not {context.config.FAMILY_NAME.lower()}, as this config's model is."
             )
         return Bundle.of({name: context.path(self.folder, name) for name in self.artifacts})
 

@@ -15,6 +15,7 @@ from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import NULL_INDEX, UNKNOWN_INDEX
 from rec_spark.models.network import Table
 from rec_spark.readers.batches import Batch
+from rec_spark.tasks.task import LABEL, WEIGHT
 
 Item = TypeVar("Item")
 
@@ -53,7 +54,7 @@ def drop_ids(batch: Batch, features: FittedFeatures, *, share: float, seed: Sequ
 
 def to_tensors(batch: Batch, features: FittedFeatures, tables: Sequence[Table], *, pin: bool) -> TensorBatch:
     columns = batch.columns
-    rows = len(columns[layout.LABEL])
+    rows = len(columns[LABEL])
     ids = [columns[layout.ids_column(table.position)] for table in tables]
     lengths = np.ones((len(tables), rows), np.int32)
     for number, table in enumerate(tables):
@@ -63,13 +64,13 @@ def to_tensors(batch: Batch, features: FittedFeatures, tables: Sequence[Table], 
         "ids": np.concatenate(ids) if ids else np.empty(0, np.int32),
         "lengths": lengths,
         "numeric": layout.numeric_matrix(columns, features, rows),
-        "labels": columns[layout.LABEL].copy(),
+        "labels": columns[LABEL].copy(),
     }
-    if layout.WEIGHT in columns:
-        arrays["weights"] = columns[layout.WEIGHT].copy()
+    if WEIGHT in columns:
+        arrays["weights"] = columns[WEIGHT].copy()
     pairs = 0
-    if layout.LABEL in batch.lengths:
-        arrays["lists"] = batch.lengths[layout.LABEL].astype(np.int64)
+    if LABEL in batch.lengths:
+        arrays["lists"] = batch.lengths[LABEL].astype(np.int64)
         pairs = int(np.square(arrays["lists"]).sum())
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     if pin:

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from rec_spark.features import layout
 from rec_spark.metrics.loss import MeanLoss
-from rec_spark.models.losses import sampled_softmax
 from rec_spark.models.network import Embeddings
 from rec_spark.models.two_tower import TwoTower
 from rec_spark.readers.batches import Batch, read_batches
 from rec_spark.readers.parquet import choose_reader
 from rec_spark.readers.plan import RankAssignment, assign_in_order, assign_whole_batches
+from rec_spark.tasks.losses import sampled_softmax
+from rec_spark.tasks.next_item import ITEM_SHARE
+from rec_spark.tasks.task import WEIGHT
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Seed
@@ -41,7 +43,7 @@ class _BothSides(nn.Module):
 class RetrievalLearner(ScoringLearner):
     """A row of weight w counts as w rows: in the loss, as a negative for the others, and in the L2 term.
 
-    So where rows have weights, `layout.ITEM_SHARE` must be the item's share of the training rows' weight.
+    So where rows have weights, `ITEM_SHARE` must be the item's share of the training rows' weight.
     """
 
     network: TwoTower
@@ -67,11 +69,11 @@ class RetrievalLearner(ScoringLearner):
             columns = {name: np.concatenate([columns[name], more]) for name, more in next(self._drawn).columns.items()}
         drawn = len(columns[self._items]) - positives
         batch_weight = float(positives)
-        if layout.WEIGHT in columns:
-            weights = batch.columns[layout.WEIGHT]
+        if WEIGHT in columns:
+            weights = batch.columns[WEIGHT]
             batch_weight = float(weights.sum())
-            columns = columns | {layout.WEIGHT: np.concatenate([weights, np.ones(drawn, np.float32)])}
-        expected = batch_weight * columns[layout.ITEM_SHARE] + drawn / max(self._catalogue.rows, 1)
+            columns = columns | {WEIGHT: np.concatenate([weights, np.ones(drawn, np.float32)])}
+        expected = batch_weight * columns[ITEM_SHARE] + drawn / max(self._catalogue.rows, 1)
         sampling_probabilities = np.maximum(expected / (batch_weight + drawn or 1), _LEAST_SHARE)
         inputs = super().collate(Batch(columns, {}), seed=seed)
         inputs.tensors["chances"] = torch.from_numpy(sampling_probabilities.astype(np.float32))

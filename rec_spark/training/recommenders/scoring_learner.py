@@ -14,9 +14,9 @@ from rec_spark.config.train import ExportType
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
-from rec_spark.models.losses import Lists, summed_loss
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
 from rec_spark.readers.batches import Batch
+from rec_spark.tasks.losses import Lists, summed_loss
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job

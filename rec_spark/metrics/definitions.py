@@ -1,0 +1,43 @@
+"""Each metric's name, and whether higher or lower is better. The first metric of each group is its default."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    higher_is_better: bool
+
+    def merit(self, value: float) -> float:
+        """Return the value with a sign that makes the better of two values the greater."""
+        return value if self.higher_is_better else -value
+
+
+def maximized(name: str) -> Metric:
+    return Metric(name, higher_is_better=True)
+
+
+def minimized(name: str) -> Metric:
+    return Metric(name, higher_is_better=False)
+
+
+def metric_named(name: str, metrics: Iterable[Metric]) -> Metric:
+    return {metric.name: metric for metric in metrics}[name]
+
+
+BINARY_METRICS = (minimized("log_loss"), maximized("auroc"))
+NDCG_CUTOFFS = (10, 1, 5, 20)
+LIST_METRICS = (
+    *(maximized(f"ndcg_at_{cutoff}") for cutoff in NDCG_CUTOFFS),
+    maximized("mrr"),
+    maximized("map"),
+    maximized("grouped_auc"),
+)
+SOFTMAX_LOSS = minimized("softmax_loss")
+FORECAST_METRICS = (minimized("mase"), minimized("smape"), minimized("mae"), minimized("rmse"))
+CLASS_METRICS = (maximized("mcc"), maximized("accuracy"), maximized("f1"), minimized("log_loss"))
+
+
+def top_k_metrics(top: int) -> tuple[Metric, ...]:
+    return maximized(f"ndcg_at_{top}"), maximized(f"recall_at_{top}"), maximized("mrr"), maximized("coverage")

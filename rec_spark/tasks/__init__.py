@@ -1,0 +1,28 @@
+"""What a recommender learns: each task's encoded columns, loss, link, metrics and baseline.
+
+This is the only place that reads the name of a loss. Everything else asks the task.
+"""
+
+from typing import Literal
+
+from rec_spark.tasks.binary import Binary
+from rec_spark.tasks.graded_list import LISTMLE, LISTNET, PAIRWISE, POINTWISE, GradedList
+from rec_spark.tasks.next_item import NextItem
+from rec_spark.tasks.task import Task
+
+LossName = Literal["bce", "listnet", "listmle", "pairwise", "softmax"]
+IMPLICIT_FEEDBACK_LOSS: LossName = "softmax"
+
+_TASKS: dict[LossName, Task] = {
+    "bce": Binary(),
+    "listnet": GradedList(LISTNET),
+    "listmle": GradedList(LISTMLE),
+    "pairwise": GradedList(PAIRWISE),
+    IMPLICIT_FEEDBACK_LOSS: NextItem(),
+}
+_TASKS_OVER_LISTS: dict[LossName, Task] = _TASKS | {"bce": GradedList(POINTWISE)}
+
+
+def task_for(loss: LossName, *, has_lists: bool = False) -> Task:
+    """Return the task that `model.loss` stands for. `has_lists` says whether `label.group` is set."""
+    return _TASKS_OVER_LISTS[loss] if has_lists else _TASKS[loss]

@@ -1,0 +1,95 @@
+"""The losses of rows and of lists, computed on a batch's flat scores.
+
+Shapes use B for rows and L for lists. Nothing here pads, loops over lists or reads a value back from the device.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
+
+
+@dataclass(frozen=True)
+class Lists:
+    """Says which list each row is in. The rows of a list are adjacent."""
+
+    lengths: Tensor  # [L]
+    list_of_row: Tensor  # [B]
+    pairs: int
+    """The sum of the squared lengths, which the host knows, so that the device need not be asked."""
+
+    @classmethod
+    def of(cls, lengths: Tensor, *, rows: int, pairs: int) -> "Lists":
+        return cls(lengths, torch.repeat_interleave(lengths, output_size=rows), pairs)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """[B] -> [L]."""
+        return values.new_zeros(len(self.lengths)).index_add(0, self.list_of_row, values)
+
+    def max(self, values: Tensor) -> Tensor:
+        """[B] -> [L]."""
+        return values.new_full((len(self.lengths),), -torch.inf).scatter_reduce(0, self.list_of_row, values, "amax")
+
+    def log_softmax(self, values: Tensor) -> Tensor:
+        """[B] -> [B], within each list."""
+        shifted = values - self.max(values.detach())[self.list_of_row]
+        return shifted - self.sum(shifted.exp()).log()[self.list_of_row]
+
+
+def listnet(scores: Tensor, labels: Tensor, lists: Lists) -> Tensor:
+    """Return the cross-entropy between the softmaxes of the scores and the labels: [B], [B] -> [L]."""
+    return -lists.sum(lists.log_softmax(labels).exp() * lists.log_softmax(scores))
+
+
+def listmle(scores: Tensor, labels: Tensor, lists: Lists) -> Tensor:
+    """Return the negative log-likelihood of the labels' order, divided by the list's length: [B], [B] -> [L].
+
+    Of rows with equal labels, the one stored later counts as the better; rows are stored in a random order.
+    """
+    by_label = torch.argsort(labels, stable=True)
+    worst_first = scores[by_label[torch.argsort(lists.list_of_row[by_label], stable=True)]].double()
+    # One running log-sum-exp serves all the lists, since each is shifted so far up that earlier lists add nothing.
+    lifted = worst_first + lists.list_of_row * (2 * worst_first.detach().abs().amax() + 50)
+    return lists.sum((torch.logcumsumexp(lifted, dim=0) - lifted).to(scores.dtype)) / lists.lengths
+
+
+def pairwise(scores: Tensor, labels: Tensor, lists: Lists) -> Tensor:
+    """Return RankNet's logistic loss, as a mean over the list's pairs with unequal labels: [B], [B] -> [L]."""
+    partners = lists.lengths[lists.list_of_row]  # [B]
+    list_start = (lists.lengths.cumsum(0) - lists.lengths)[lists.list_of_row]
+    first = torch.repeat_interleave(partners, output_size=lists.pairs)
+    second = torch.arange(lists.pairs, device=scores.device) + (list_start - partners.cumsum(0) + partners)[first]
+    preferred = (labels[first] > labels[second]).to(scores.dtype)
+    by_pair = Lists(lists.lengths, lists.list_of_row[first], lists.pairs)
+    margins = scores.index_select(0, second) - scores.index_select(0, first)
+    return by_pair.sum(preferred * softplus(margins)) / by_pair.sum(preferred).clamp(min=1)
+
+
+def binary_cross_entropy(scores: Tensor, labels: Tensor, weights: Tensor | None) -> Tensor:
+    """Return each row's weighted log loss: [B], [B], [B] -> [B]."""
+    return binary_cross_entropy_with_logits(scores, labels, weights, reduction="none")
+
+
+def pointwise(scores: Tensor, labels: Tensor, lists: Lists, weights: Tensor | None) -> Tensor:
+    """Return the mean log loss of each list's rows, whose labels lie between 0 and 1: [B], [B] -> [L]."""
+    return lists.sum(binary_cross_entropy(scores, labels, weights)) / lists.lengths
+
+
+def sampled_softmax(
+    queries: Tensor, candidates: Tensor, *, items: Tensor, sampling_probabilities: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    """Return each query's cross-entropy among C candidates, where the candidate in its own row is the right one.
+
+    `queries` are [B, D], `candidates` are [C, D], and the result is [B]. `items` [C] are the candidates' ids. A popular
+    item is an in-batch negative more often, so the logQ correction subtracts the log of its sampling probability.
+    With `weights` [C], a candidate counts as that many negatives.
+    """
+    with torch.autocast(queries.device.type, enabled=False):
+        logits = torch.addmm(-sampling_probabilities.log(), queries, candidates.T)  # [B, C]
+        if weights is not None:
+            logits = (logits + weights.log()).diagonal_scatter(logits.diagonal())
+        duplicates = items[: len(queries), None] == items
+        duplicates.diagonal().fill_(False)
+        right = torch.arange(len(queries), device=queries.device)
+        return cross_entropy(logits.masked_fill_(duplicates, -torch.inf), right, reduction="none")

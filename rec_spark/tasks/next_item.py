@@ -1,0 +1,53 @@
+"""Retrieval from implicit feedback: telling each row's item from the rest of the catalogue."""
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from rec_spark.metrics.definitions import SOFTMAX_LOSS, Metric, top_k_metrics
+from rec_spark.metrics.loss import MeanLoss
+from rec_spark.tasks.task import LABEL, Task
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Every label would be 1, so that column of the encoded table holds the item's share of the training rows.
+ITEM_SHARE = LABEL
+
+
+class NextItem(Task):
+    """The loss is a softmax over in-batch negatives, and the baseline recommends the most popular items."""
+
+    has_label = False
+    logits_are_log_probabilities = True
+    validation_metrics = (SOFTMAX_LOSS,)
+
+    def evaluation_metrics(self, top: int) -> tuple[Metric, ...]:
+        return top_k_metrics(top)
+
+    def metric_accumulator(self) -> MeanLoss:
+        return MeanLoss(SOFTMAX_LOSS)
+
+    def row_losses(
+        self,
+        queries: "Tensor",
+        candidates: "Tensor",
+        *,
+        items: "Tensor",
+        sampling_probabilities: "Tensor",
+        weights: "Tensor | None",
+    ) -> "Tensor":
+        """Return each query's loss among the batch's candidates: [B, D], [C, D] -> [B]."""
+        from rec_spark.tasks.losses import sampled_softmax
+
+        return sampled_softmax(
+            queries, candidates, items=items, sampling_probabilities=sampling_probabilities, weights=weights
+        )
+
+    def could_be_luck(self, metrics: Mapping[str, float], *, top: int, items: int, users: float) -> bool:
+        """Return True if the recall is less than three standard errors above that of random lists."""
+        # A random list's recall is the share of the catalogue that it holds, and has at most a binomial's variance.
+        chance = top / items
+        if chance >= 1:
+            return False
+        return metrics[f"recall_at_{top}"] < chance + 3 * math.sqrt(chance * (1 - chance) / users)

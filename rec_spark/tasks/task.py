@@ -1,0 +1,108 @@
+"""What every task has, and what a task that scores rows has besides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Literal
+
+import numpy as np
+
+from rec_spark.metrics import ScoreMetrics
+from rec_spark.metrics.definitions import Metric
+from rec_spark.records import Record
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from rec_spark.tasks.losses import Lists
+
+# These name columns of the encoded table.
+LABEL, WEIGHT = "label", "weight"
+
+
+class LabelStatistics(Record):
+    """What `prepare` learned about the label from the training split."""
+
+    threshold: float | None = None
+    """The value at which the label was binarized, if it was."""
+    mean: float = 0.5
+    top: float = 1.0
+    """The highest grade."""
+    relevant: float = 1.0
+    """The lowest grade that counts as relevant."""
+    weighted: bool = False
+    list_length: float | None = None
+    """The mean number of rows in a list, if rows form lists."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """What a batch's scores are compared with. B is the number of rows."""
+
+    labels: "Tensor"  # [B]
+    weights: "Tensor | None" = None  # [B]
+    lists: "Lists | None" = None
+
+
+class Task(ABC):
+    """Configs and Spark's workers use tasks without torch, so a task imports its loss only when it is called."""
+
+    has_label: ClassVar[bool] = True
+    """False for implicit feedback, where every row is a positive."""
+    has_lists: ClassVar[bool] = False
+    label_kind: ClassVar[Literal["binary", "amount"]] = "binary"
+    """What the label column must hold if it is not binarized: 0 or 1, or any number that is not negative."""
+    logits_are_log_probabilities: ClassVar[bool] = False
+    """Whether a query's logits are the log probabilities of the items, up to a constant."""
+    validation_metrics: ClassVar[tuple[Metric, ...]]
+
+    @property
+    def max_list_length(self) -> int:
+        """The default of `label.max_list_length`."""
+        return 10_000
+
+    @property
+    def learns_only_order(self) -> bool:
+        """Whether the loss learns nothing from a list whose labels are all equal."""
+        return False
+
+    def evaluation_metrics(self, top: int) -> tuple[Metric, ...]:
+        """Return the metrics that `evaluate` reports, where `top` is the length of a recommended list."""
+        return self.validation_metrics
+
+    def target_columns(self, *, weighted: bool) -> dict[str, str]:
+        """Return the NumPy type of each column that the task adds to the encoded table."""
+        return dict.fromkeys([LABEL, WEIGHT] if weighted else [LABEL], "float32")
+
+    def link(self, logits: np.ndarray) -> np.ndarray:
+        """Turn the network's logits into the scores that users see."""
+        return logits
+
+
+class ScoringTask(Task):
+    """A task in which the network gives each row one logit, which is compared with the row's label."""
+
+    @abstractmethod
+    def summed_loss(self, logits: "Tensor", targets: Targets, label: LabelStatistics) -> "Tensor":
+        """Return the loss, summed over the batch's rows, or over its lists if it has any."""
+
+    @abstractmethod
+    def metric_accumulator(self, label: LabelStatistics) -> ScoreMetrics:
+        """Return the object that adds up `validation_metrics`."""
+
+    @abstractmethod
+    def baseline_logits(self, label: LabelStatistics, draws: np.ndarray) -> np.ndarray:
+        """Return the trivial baseline's logits, given one uniform random number for each row."""
+
+    @abstractmethod
+    def could_be_luck(self, metrics: Mapping[str, float], label: LabelStatistics, *, rows: float) -> bool:
+        """Return True if the metrics of this many rows are less than three standard errors better than chance."""
+
+
+def sigmoid(logits: np.ndarray) -> np.ndarray:
+    return np.exp(-np.logaddexp(0, -logits))
+
+
+def is_auc_near_chance(auc: float, *, positive_rate: float, rows: float) -> bool:
+    standard_error = 1 / (12 * max(rows, 1) * positive_rate * (1 - positive_rate)) ** 0.5
+    return auc < 0.5 + 3 * standard_error
