@@ -1,1 +1,1 @@
-"""The stages of a pipeline. Each writes new outputs, then one manifest that names them and what it read."""
+"""The stages of a pipeline. Each writes new outputs, then a manifest that records its inputs and outputs."""

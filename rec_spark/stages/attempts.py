@@ -1,4 +1,4 @@
-"""Which training run belongs to which settings, so that an interrupted run is found again and a finished one reused."""
+"""Maps settings to training runs, so that an interrupted run is resumed and a finished one is reused."""
 
 import posixpath
 
@@ -16,7 +16,10 @@ ATTEMPTS = "attempts"
 
 
 class Attempt(Document):
-    """A run that was started, and may not have finished. Its file is named for all that decides what it learns."""
+    """A run that was started, and may not have finished.
+
+    Its file name is a fingerprint of everything that affects what the run learns.
+    """
 
     run: str
     mlflow_run: str
@@ -32,8 +35,8 @@ def user_code(variant: Variant) -> dict[str, str]:
 
 def stored_attempts(context: Context) -> dict[str, Attempt]:
     """Return every attempt by its path."""
-    names = [name for name in storage.children(context.path(ATTEMPTS)) if name.endswith(".json")]
-    return {context.path(ATTEMPTS, name): Attempt.read(context.path(ATTEMPTS, name)) for name in names}
+    paths = [context.path(ATTEMPTS, name) for name in storage.children(context.path(ATTEMPTS))]
+    return {path: Attempt.read(path) for path in paths if path.endswith(".json")}
 
 
 def attempt_for(
@@ -45,18 +48,21 @@ def attempt_for(
     force: bool,
     parent_run: str | None,
 ) -> Attempt:
-    """Return the run to continue, or a new one. One that has finished stands only if it ran as this one would."""
+    """Return the attempt to resume or reuse, or else start a new one."""
     settings = variant.train
     name = fingerprint(prepared.id, user_code(variant), variant.model, _learning_settings(settings))
     path = context.path(ATTEMPTS, f"{name}.json")
-    placed = fingerprint(settings.model_dump(include=settings.PLACEMENT))
+    placement_fingerprint = fingerprint(settings.model_dump(include=settings.PLACEMENT))
     context.require_lock()
-    attempt = None if force else Attempt.read_if_present(path) or _format_1_attempt(context, prepared, variant)
-    files = storage.children(context.path(attempt.run)) if attempt else []
-    if attempt and STOP not in files and (attempt.placement == placed or OUTCOME not in files):
-        run, mlflow_run = attempt.run, attempt.mlflow_run
+    previous = None
+    if not force:
+        previous = Attempt.read_if_present(path) or _format_1_attempt(context, prepared, variant)
+    if previous and _is_reusable(context, previous, placement_fingerprint):
+        run = previous.run
+        mlflow_run = previous.mlflow_run
     else:
-        run, mlflow_run = f"runs/{new_id()}", None
+        run = f"runs/{new_id()}"
+        mlflow_run = None
     if mlflow_run is None or not context.tracking.has_run(mlflow_run):
         mlflow_run = _start_mlflow_run(context, prepared, variant, placement, parent_run)
         # A run that finished under another tracking store is recorded in this one, and not trained again.
@@ -64,9 +70,18 @@ def attempt_for(
             with context.tracking.running(mlflow_run):
                 metrics = {f"validation/{metric}": value for metric, value in outcome.metrics.items()}
                 context.tracking.log_values(mlflow_run, metrics, step=outcome.best_step)
-    attempt = Attempt(run=run, mlflow_run=mlflow_run, placement=placed)
+    attempt = Attempt(run=run, mlflow_run=mlflow_run, placement=placement_fingerprint)
     attempt.write(path)
     return attempt
+
+
+def _is_reusable(context: Context, attempt: Attempt, placement_fingerprint: str) -> bool:
+    files = storage.children(context.path(attempt.run))
+    # A tuning trial that was pruned did not train to the end.
+    if STOP in files:
+        return False
+    # An interrupted run can resume with any placement. A finished run is reused only if it had the same placement.
+    return OUTCOME not in files or attempt.placement == placement_fingerprint
 
 
 def _learning_settings(settings: Train) -> dict[str, object]:
@@ -74,7 +89,10 @@ def _learning_settings(settings: Train) -> dict[str, object]:
 
 
 def _format_1_attempt(context: Context, prepared: PrepareManifest, variant: Variant) -> Attempt | None:
-    """Take over an attempt whose name came from the tracking store too, and so is lost when the workspace moves."""
+    """Find a matching attempt in format 1, and remove its file so that the caller can store it under its new name.
+
+    In format 1 the name also depended on the tracking store, so it cannot be recomputed once the workspace has moved.
+    """
     if context.result_of(IngestManifest).row_key:
         return None
     wanted = (
@@ -105,8 +123,8 @@ def _start_mlflow_run(
         **{f"{split_name}_rows": count for split_name, count in prepared.rows.items()},
         "label_threshold": prepared.label.threshold,
     }
-    placed = {"processes": placement.processes, "on_driver": placement.on_driver}
-    parameters["train"] = without_credentials(variant.train.model_dump()) | placed
+    actual_placement = {"processes": placement.processes, "on_driver": placement.on_driver}
+    parameters["train"] = without_credentials(variant.train.model_dump()) | actual_placement
     run = context.tracking.start_run(parameters, name=variant.model.get("name"), parent=parent_run)
     drift = {f"drift/{name}/{key}": value for name, shares in prepared.drift.items() for key, value in shares.items()}
     context.tracking.log_values(run, drift)

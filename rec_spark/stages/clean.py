@@ -1,79 +1,115 @@
-"""`clean`: free what earlier runs have left, but nothing that an alias, the last run or a running job needs."""
+"""`clean`: delete what earlier runs have left, except what an alias, the last run or a running job needs."""
 
+import posixpath
 from collections.abc import Collection
 from datetime import UTC, datetime, timedelta
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
-from rec_spark.stages.attempts import stored_attempts
+from rec_spark.stages.attempts import Attempt, stored_attempts
 from rec_spark.stages.prepare import SPLITS_FOLDER
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest
-from rec_spark.workspace.model_copies import model_with_alias
+from rec_spark.workspace.model_copies import RegisteredModel, model_with_alias
 
 # Inference takes no lock, so what it has used this recently may still be in use.
-_IN_USE = timedelta(days=1)
+_GRACE_PERIOD = timedelta(days=1)
 
 
 def clean(context: Context, *, keep: int) -> None:
     if keep < 1:
         raise RecSparkError(f"--keep must be at least 1, and is {keep}.")
-    ingested, prepared, trained = (
-        context.last(IngestManifest),
-        context.last(PrepareManifest),
-        context.last(TrainManifest),
-    )
-    served = [own for alias in context.tracking.aliases() if (own := model_with_alias(context, alias))]
-    tracking = context.tracking
-    tracked = {tracking.client.get_model_version(tracking.model_name, own.version).run_id for own in served}
+    ingested = context.last(IngestManifest)
+    prepared = context.last(PrepareManifest)
+    trained = context.last(TrainManifest)
+    aliased_models = [model for alias in context.tracking.aliases() if (model := model_with_alias(context, alias))]
 
     attempts = stored_attempts(context)
-    runs = [f"runs/{name}" for name in storage.children(context.path("runs"))]
-    started = {run: storage.modified(context.path(run, JOB)) for run in runs if storage.exists(context.path(run, JOB))}
-    newest = sorted(started, key=lambda run: started[run])
-    finished = [run for run in newest if storage.exists(context.path(run, OUTCOME))]
-    # The very latest is kept even if it has not finished, so that it can resume.
-    needed = {*finished[-keep:], *newest[-1:], *(own.run for own in attempts.values() if own.mlflow_run in tracked)}
-    needed |= {fit.run for fit in trained.fits.values()} if trained else set()
+    started_runs = _started_runs(context)
+    needed_runs = _latest_runs(context, started_runs, keep) | _runs_of_models(context, aliased_models, attempts)
+    if trained:
+        needed_runs |= {fit.run for fit in trained.fits.values()}
     for path, attempt in attempts.items():
-        if attempt.run not in needed:
+        if attempt.run not in needed_runs:
             context.require_lock()
             storage.remove(path)
-    freed = _remove_others(context, "runs", needed)
+    removed_count = _remove_all_except(context, "runs", needed_runs)
 
-    jobs = [Job.read(context.path(run, JOB)) for run in needed if run in started]
-    features = {f"features/{job.features.rpartition('/')[2]}" for job in jobs}
-    freed += _remove_others(context, "features", features | {own.features for own in (prepared, trained) if own})
-    splits = [model.lineage.split for model in served] + ([prepared.split] if prepared else [])
-    freed += _remove_others(context, SPLITS_FOLDER, {folder for split in splits for folder in split.moved_to_training})
-    copies = {own.folder for own in served} | ({prepared.parent.folder} if prepared and prepared.parent else set())
-    freed += _remove_others(context, "served", copies | _recent(context, "served"))
-    freed += _remove_others(context, "scratch", _recent(context, "scratch"))
+    jobs = [Job.read(context.path(run, JOB)) for run in needed_runs if run in started_runs]
+    needed_features = {f"features/{posixpath.basename(job.features)}" for job in jobs}
+    needed_features |= {manifest.features for manifest in (prepared, trained) if manifest}
+    removed_count += _remove_all_except(context, "features", needed_features)
 
-    pinned = [table for own in served for table in own.lineage.delta_versions.values()]
-    for in_use in filter(None, [ingested, ingested and ingested.production]):
-        pinned += filter(None, [in_use.rejects, *(source.table for source in in_use.sources.values())])
+    needed_splits = {folder for model in aliased_models for folder in model.lineage.split.moved_to_training}
     if prepared:
-        pinned += filter(None, [prepared.table, prepared.catalogue, prepared.production_catalogue])
+        needed_splits.update(prepared.split.moved_to_training)
+    removed_count += _remove_all_except(context, SPLITS_FOLDER, needed_splits)
+
+    needed_copies = {model.folder for model in aliased_models} | _recently_used(context, "served")
+    if prepared and prepared.parent:
+        needed_copies.add(prepared.parent.folder)
+    removed_count += _remove_all_except(context, "served", needed_copies)
+    removed_count += _remove_all_except(context, "scratch", _recently_used(context, "scratch"))
+
+    _vacuum_tables(context, _needed_snapshots(aliased_models, ingested, prepared), keep)
+    say(f"Removed {removed_count} old folder(s), and the files of old table versions.")
+
+
+def _started_runs(context: Context) -> list[str]:
+    """Return the runs that have a job file, oldest first."""
+    runs = [f"runs/{name}" for name in storage.children(context.path("runs"))]
+    started_runs = [run for run in runs if storage.exists(context.path(run, JOB))]
+    return sorted(started_runs, key=lambda run: storage.modified(context.path(run, JOB)))
+
+
+def _latest_runs(context: Context, started_runs: list[str], keep: int) -> set[str]:
+    finished_runs = [run for run in started_runs if storage.exists(context.path(run, OUTCOME))]
+    # The very latest run is kept even if it has not finished, so that it can resume.
+    return {*finished_runs[-keep:], *started_runs[-1:]}
+
+
+def _runs_of_models(context: Context, models: list[RegisteredModel], attempts: dict[str, Attempt]) -> set[str]:
+    tracking = context.tracking
+    mlflow_runs = {tracking.client.get_model_version(tracking.model_name, model.version).run_id for model in models}
+    return {attempt.run for attempt in attempts.values() if attempt.mlflow_run in mlflow_runs}
+
+
+def _needed_snapshots(
+    models: list[RegisteredModel], ingested: IngestManifest | None, prepared: PrepareManifest | None
+) -> list[tables.Snapshot]:
+    snapshots: list[tables.Snapshot | None] = []
+    for model in models:
+        snapshots += model.lineage.delta_versions.values()
+    if ingested:
+        for manifest in (ingested, ingested.production):
+            if manifest:
+                snapshots += [manifest.rejects, *(source.table for source in manifest.sources.values())]
+    if prepared:
+        snapshots += [prepared.table, prepared.catalogue, prepared.production_catalogue]
+    return [snapshot for snapshot in snapshots if snapshot]
+
+
+def _vacuum_tables(context: Context, needed: list[tables.Snapshot], keep: int) -> None:
     for name in storage.children(context.path("tables")):
         if tables.is_delta(context.path("tables", name)):
-            versions = [table.version for table in pinned if table.location == f"tables/{name}"]
+            versions = [snapshot.version for snapshot in needed if snapshot.location == f"tables/{name}"]
             tables.vacuum(context.spark, context.table_to_write(name), keep=keep, needed=versions)
-    say(f"Removed {freed} old folder(s), and the files of old table versions.")
 
 
-def _recent(context: Context, folder: str) -> set[str]:
-    since = datetime.now(UTC) - _IN_USE
+def _recently_used(context: Context, folder: str) -> set[str]:
+    since = datetime.now(UTC) - _GRACE_PERIOD
     paths = [f"{folder}/{name}" for name in storage.children(context.path(folder))]
     return {path for path in paths if storage.modified(context.path(path)) > since}
 
 
-def _remove_others(context: Context, folder: str, needed: Collection[str]) -> int:
-    others = [path for name in storage.children(context.path(folder)) if (path := f"{folder}/{name}") not in needed]
-    for path in others:
+def _remove_all_except(context: Context, folder: str, needed: Collection[str]) -> int:
+    """Remove the entries of a folder that are not needed, and return how many were removed."""
+    paths = [f"{folder}/{name}" for name in storage.children(context.path(folder))]
+    unneeded = [path for path in paths if path not in needed]
+    for path in unneeded:
         context.require_lock()
         storage.remove(context.path(path))
-    return len(others)
+    return len(unneeded)

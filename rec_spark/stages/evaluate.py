@@ -1,4 +1,4 @@
-"""`evaluate`: the exported model on raw held-out rows, beside a trivial baseline."""
+"""`evaluate`: measure the exported model and a trivial baseline on raw held-out rows."""
 
 from collections.abc import Mapping
 
@@ -16,34 +16,30 @@ from rec_spark.workspace.manifests import (
     TrainManifest,
 )
 
+# The methods that the model is expected to beat, with their names in a warning.
+_BASELINES = {"baseline": "the baseline", "als": "ALS"}
+
 
 def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
-    config, trained = context.config, context.result_of(TrainManifest)
+    config = context.config
+    trained = context.result_of(TrainManifest)
     if last := context.unchanged(EvaluateManifest, trained.id, force=force):
         return last
-    ingested, prepared = context.result_of(IngestManifest), context.result_of(PrepareManifest)
-    split_name = next((split_name for split_name in ("test", "validation") if prepared.rows[split_name]), None)
-    evaluation = EvaluationResults(methods={})
+    ingested = context.result_of(IngestManifest)
+    prepared = context.result_of(PrepareManifest)
+    split_name = next((name for name in ("test", "validation") if prepared.rows[name]), None)
     if split_name is None:
         warn("There are no test or validation rows, so the model is not measured.")
+        evaluation = EvaluationResults(methods={})
     else:
         if split_name != "test":
             say("There are no test rows. These figures are on the validation rows, which also chose the checkpoint.")
-        bundles = {"model": context.bundle(trained)}
-        if config.train.export != "float32":
-            best = checkpoint_folder(context.path(trained.best.run), trained.best.outcome.best_step)
-            bundles["float32"] = bundles["model"].model_copy(update={"weights": best})
-        with context.scratch() as items:
-            if "float32" in bundles and family_of(context).write_items(prepared, bundles["float32"], items):
-                bundles["float32"] = bundles["float32"].model_copy(update={"items": items})
-            evaluation = family_of(context).measure(ingested, prepared, split_name, bundles)
+        evaluation = _measure(context, ingested, prepared, trained, split_name)
         show_table(*metric_table(evaluation, split_name))
-        family_of(context).show_examples(ingested, prepared, split_name, bundles["model"])
-        for method in ("baseline", "als"):
+        family_of(context).show_examples(ingested, prepared, split_name, context.bundle(trained))
+        for method, description in _BASELINES.items():
             if method in evaluation.methods and improvement(evaluation.methods, config.gate_metric, over=method) <= 0:
-                warn(
-                    f"The model does not beat {'the baseline' if method == 'baseline' else 'ALS'} on {config.gate_metric.name}."
-                )
+                warn(f"The model does not beat {description} on {config.gate_metric.name}.")
 
     evaluated = EvaluateManifest(
         settings=EvaluateManifest.settings_of(config), inputs=trained.id, split=split_name, **dict(evaluation)
@@ -56,7 +52,27 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
     return context.record(evaluated)
 
 
+def _measure(
+    context: Context, ingested: IngestManifest, prepared: PrepareManifest, trained: TrainManifest, split_name: str
+) -> EvaluationResults:
+    family = family_of(context)
+    exported = context.bundle(trained)
+    bundles = {"model": exported}
+    with context.scratch() as items_folder:
+        # The float32 checkpoint is measured too, to show what an export in lower precision costs.
+        if context.config.train.export != "float32":
+            best_checkpoint = checkpoint_folder(context.path(trained.best.run), trained.best.outcome.best_step)
+            full_precision = exported.model_copy(update={"weights": best_checkpoint})
+            if family.write_items(prepared, full_precision, items_folder):
+                full_precision = full_precision.model_copy(update={"items": items_folder})
+            bundles["float32"] = full_precision
+        return family.measure(ingested, prepared, split_name, bundles)
+
+
 def improvement(methods: Mapping[str, Mapping[str, float]], metric: Metric, *, over: str) -> float:
-    """By how much the model is better than another method. Where the rows do not define the metric, it is not."""
-    model, other = methods["model"].get(metric.name), methods[over].get(metric.name)
-    return float("-inf") if model is None or other is None else metric.merit(model - other)
+    """Return how much better the model is than another method, or minus infinity if the metric is undefined."""
+    model_value = methods["model"].get(metric.name)
+    other_value = methods[over].get(metric.name)
+    if model_value is None or other_value is None:
+        return float("-inf")
+    return metric.merit(model_value - other_value)

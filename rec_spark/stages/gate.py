@@ -1,4 +1,4 @@
-"""Whether a new version gets the alias, and moving it by hand."""
+"""The promotion gate, which decides whether a new version gets the alias."""
 
 from rec_spark.datasets.overlap import UnknownTrainingRows
 from rec_spark.errors import RecSparkError
@@ -13,11 +13,15 @@ from rec_spark.workspace.model_copies import RegisteredModel, is_backfill, model
 def decide_promotion(
     context: Context, trained: TrainManifest, evaluated: EvaluateManifest, version: str
 ) -> tuple[bool, str]:
-    """The verdict on the challenger, and its reason."""
-    config, gate, metric = context.config, context.config.mlflow.gate, context.config.gate_metric
+    """Return whether the new version should get the alias, and the reason."""
+    config = context.config
+    gate = config.mlflow.gate
+    metric = config.gate_metric
     if context.tracking.aliases().get(context.tracking.alias) == version:
         return True, "it has the alias already"
-    champion = model_with_alias(context, context.tracking.alias) if gate or config.data.as_of else None
+    champion = None
+    if gate or config.data.as_of:
+        champion = model_with_alias(context, context.tracking.alias)
     if champion and is_backfill(context, context.result_of(IngestManifest), champion):
         return False, f"this is a backfill: version {champion.version} has seen rows later than {config.data.as_of}"
     if not evaluated.methods.get("model"):
@@ -41,11 +45,9 @@ def decide_promotion(
 def _beats_champion(
     context: Context, trained: TrainManifest, split_name: str, champion: RegisteredModel, *, min_delta: float
 ) -> tuple[bool, str]:
-    ingested, prepared, metric = (
-        context.result_of(IngestManifest),
-        context.result_of(PrepareManifest),
-        context.config.gate_metric,
-    )
+    ingested = context.result_of(IngestManifest)
+    prepared = context.result_of(PrepareManifest)
+    metric = context.config.gate_metric
     try:
         methods = family_of(context).compare(ingested, prepared, split_name, context.bundle(trained), champion)
     except UnknownTrainingRows as error:
@@ -59,11 +61,13 @@ def _beats_champion(
         )
     logged = {f"evaluation/champion_{name}": value for name, value in methods["champion"].items()}
     context.tracking.log_values(trained.best.mlflow_run, logged)
-    figures = (
-        f"on the {split_name} rows that neither trained on, its {metric.name} is {methods['model'][metric.name]:.4f}, and that of "
-        f"version {champion.version} is {methods['champion'][metric.name]:.4f}, with a min_delta of {min_delta:g}"
+    model_value = methods["model"][metric.name]
+    champion_value = methods["champion"][metric.name]
+    reason = (
+        f"on the {split_name} rows that neither trained on, its {metric.name} is {model_value:.4f}, and that of "
+        f"version {champion.version} is {champion_value:.4f}, with a min_delta of {min_delta:g}"
     )
-    return improvement(methods, metric, over="champion") >= min_delta, figures
+    return improvement(methods, metric, over="champion") >= min_delta, reason
 
 
 def promote(context: Context, version: int | str) -> None:

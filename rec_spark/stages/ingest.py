@@ -1,5 +1,6 @@
-"""`ingest`: each source becomes a typed Delta table, or is pinned if it is one."""
+"""`ingest`: copy each source into a typed Delta table, or pin its version if it is a Delta table already."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import reduce
 
@@ -16,6 +17,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
+from rec_spark.lake.joins import SideTable
 from rec_spark.lake.tables import quoted
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
 from rec_spark.sources.parsing import ValueFormat
@@ -28,17 +30,21 @@ from rec_spark.workspace.manifests import IngestedSource, IngestManifest, finger
 _REJECTS = "tables/rejects"
 # The years 1982 to 2064, as a spreadsheet numbers their days.
 _SPREADSHEET_DAYS = range(30_000, 60_000)
+_MICROS_PER_SECOND = 10**6
 
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
-    config, last = context.config, context.last(IngestManifest)
+    config = context.config
+    last = context.last(IngestManifest)
     arrivals = NewFiles(context, None if force else last)
     opened = open_sources(context, choose=arrivals.choose, refresh=force)
-    inputs = fingerprint([own.source.identity or (own.audit, own.rows.dtypes) for own in opened.values()])
+    inputs = fingerprint([_identity(source) for source in opened.values()])
+    # A manifest in format 1 holds an older fingerprint, which does not mean that the sources have changed.
     if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
         inputs = last.inputs
     if unchanged := context.unchanged(IngestManifest, inputs, force=force):
         return unchanged
+    # `kept` is the last ingest if its table is kept, with only the new files appended.
     kept = last if arrivals.known else None
     main = opened["train"]
     if kept:
@@ -46,21 +52,24 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
         if set(stored_types) != set(main.readable.dtypes):
             return ingest(context, force=True)
 
-    # Every source is judged before any is written, so that a bad one leaves the good tables as they were.
-    fresh = {role: own for role, own in opened.items() if role != "train" or arrivals.new or not kept}
-    rejects = _write_rejects(context, list(fresh.values()), kept, main=opened["train"].source.name)
-    for role, own in fresh.items():
-        own.audit.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
-        if own.audit.rows == own.audit.rejected and not (kept and role == "train"):
-            raise _no_rows(context, own)
-    side_tables = as_side_tables([own for role, own in opened.items() if role not in SPLITS], config.data.joins)
+    to_store = dict(opened)
+    if kept and not arrivals.new:
+        del to_store["train"]
+    # Every source is checked before any is written, so that a bad one leaves the good tables as they were.
+    rejects = _write_rejects(context, list(to_store.values()), kept, main_name=main.source.name)
+    for role, source in to_store.items():
+        source.audit.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
+        if source.audit.rows == source.audit.rejected and not (kept and role == "train"):
+            raise _no_rows_error(context, source)
+    side_tables = as_side_tables([source for role, source in opened.items() if role not in SPLITS], config.data.joins)
     for side_table in side_tables:
         side_table.require_unique_keys()
 
     settled = last.row_key if last else None
     key = settle_row_key(config, main.frame, main.required_columns, main.source.value_format, settled=settled)
     earlier = {"train": kept.sources["train"]} if kept else {}
-    sources = earlier | {role: _store(context, role, own, earlier.get(role), key) for role, own in fresh.items()}
+    stored = {role: _store(context, role, source, earlier.get(role), key) for role, source in to_store.items()}
+    sources = earlier | stored
     ingested = IngestManifest(
         settings=IngestManifest.settings_of(config),
         inputs=inputs,
@@ -72,26 +81,20 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
         row_key=key,
     )
     if config.time_column:
-        ingested = _within_period(context, ingested, opened["train"], config.time_column)
+        ingested = _within_period(context, ingested, main, config.time_column)
     if last and _is_backfill(context, ingested.period, last.production or last):
         say("This is a backfill, so `recommend` and `forecast` go on reading the later rows.")
         ingested = ingested.model_copy(update={"production": last.production or last})
     if side_tables:
-        rows = IngestedTables(context, ingested).rows()
-        unmatched = {
-            side_table.name: side_table.unmatched(rows)
-            for side_table in side_tables
-            if set(side_table.key) <= set(rows.columns)
-        }
-        for name, count in unmatched.items():
-            say(f"{count:,} rows have no match in {name}." + " They are kept, with nulls." * bool(count))
+        unmatched = _count_unmatched(IngestedTables(context, ingested).rows(), side_tables)
         ingested = ingested.model_copy(update={"unmatched": unmatched})
     return context.record(ingested)
 
 
 def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
     """Give rows that were ingested in format 1 a key, without reading their sources again."""
-    config, stored = context.config, IngestedTables(context, ingested)
+    config = context.config
+    stored = IngestedTables(context, ingested)
     if ingested.row_key or not isinstance(config, LabelledConfig):
         return ingested
     value_format = ValueFormat(config.data.decimal, config.data.time_format)
@@ -99,6 +102,11 @@ def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
         config, stored.table("train"), config.required_columns(stored.columns()), value_format, settled=None
     )
     return context.record(ingested.model_copy(update={"id": new_id(), "row_key": key}))
+
+
+def _identity(opened: OpenedSource) -> object:
+    """Return a value that changes whenever the source does. A source with no identity of its own is hashed."""
+    return opened.source.identity or (opened.audit, opened.rows.dtypes)
 
 
 def _format_1_identity(opened: OpenedSource) -> object:
@@ -110,90 +118,124 @@ def _format_1_identity(opened: OpenedSource) -> object:
 
 
 def _is_backfill(context: Context, period: Period, production: IngestManifest) -> bool:
-    """Whether the period ends before the newest of the rows that inference reads."""
-    time, data = context.config.time_column, context.config.data
+    """Return True if the period ends before the newest of the rows that inference reads."""
+    time = context.config.time_column
+    data = context.config.data
     if data.as_of is None or time is None:
         return False
     if production.newest is not None:
         return production.newest >= period.end
     table = IngestedTables(context, production).table("train")
-    later = Period(start=period.end, end=tomorrow())
-    return time in table.columns and not Timeline(table, time, data).within(later).dropna(subset=quoted(time)).isEmpty()
+    if time not in table.columns:
+        return False
+    later_rows = Timeline(table, time, data).within(Period(start=period.end, end=tomorrow()))
+    return not later_rows.dropna(subset=quoted(time)).isEmpty()
+
+
+def _count_unmatched(rows: DataFrame, side_tables: Sequence[SideTable]) -> dict[str, int]:
+    """Count and report the rows with no match in each side table whose key is among their columns."""
+    unmatched = {
+        side_table.name: side_table.unmatched(rows)
+        for side_table in side_tables
+        if set(side_table.key) <= set(rows.columns)
+    }
+    for name, count in unmatched.items():
+        note = " They are kept, with nulls." if count else ""
+        say(f"{count:,} rows have no match in {name}.{note}")
+    return unmatched
 
 
 def _read(context: Context, table: tables.Snapshot) -> DataFrame:
     return context.resolved(table).read(context.spark)
 
 
-def _no_rows(context: Context, opened: OpenedSource) -> RecSparkError:
+def _no_rows_error(context: Context, opened: OpenedSource) -> RecSparkError:
     keys = [f"data.{key}" for key in ("where", "window", "as_of") if getattr(context.config.data, key)]
-    return RecSparkError(f"{opened.source.name} has no readable rows{' within ' * bool(keys)}{' and '.join(keys)}.")
+    scope = f" within {' and '.join(keys)}" if keys else ""
+    return RecSparkError(f"{opened.source.name} has no readable rows{scope}.")
 
 
 def _write_rejects(
-    context: Context, fresh: list[OpenedSource], kept: IngestManifest | None, *, main: str
+    context: Context, sources: list[OpenedSource], kept: IngestManifest | None, *, main_name: str
 ) -> tables.Snapshot | None:
-    frames = [rejected_rows(own.rows, own.fault, source=own.source.name) for own in fresh if own.audit.rejected]
+    frames = [
+        rejected_rows(opened.rows, opened.fault, source=opened.source.name)
+        for opened in sources
+        if opened.audit.rejected
+    ]
     if kept and kept.rejects:
-        frames.append(_read(context, kept.rejects).where(F.col("source") == main))
+        frames.append(_read(context, kept.rejects).where(F.col("source") == main_name))
     if not frames and not tables.is_delta(context.path(_REJECTS)):
         return None
-    none = context.spark.createDataFrame([], "source string, reason string, row string")
-    rejects = reduce(lambda left, right: left.unionByName(right), frames, none)
+    empty = context.spark.createDataFrame([], "source string, reason string, row string")
+    rejects = reduce(lambda left, right: left.unionByName(right), frames, empty)
     return context.relative(tables.overwrite(rejects, context.table_to_write("rejects")))
 
 
 def _store(
     context: Context, role: str, opened: OpenedSource, earlier: IngestedSource | None, key: RowKey | None
 ) -> IngestedSource:
-    found, table, data = opened.audit, opened.source.snapshot, context.config.data
-    key, has_unique_keys = key if role in SPLITS else None, False
-    # Which rows a limit takes may differ from one reading to the next, so they are copied.
+    """Write a source's rows to its table, after those of `earlier` if there are any, or pin a Delta source."""
+    audit = opened.audit
+    table = opened.source.snapshot
+    data = context.config.data
+    if role not in SPLITS:
+        key = None
+    has_unique_keys = False
+    # A limit may select different rows on each read, so with a limit even a Delta source is copied.
     if table is None or data.limit:
         earlier_rows = _read(context, earlier.table) if earlier else None
         rows = opened.identified(key, earlier=earlier_rows) if key else opened.readable
-        rows = sampled(rows, context.config, opened.required_columns, key) if role in SPLITS else rows
+        if role in SPLITS:
+            rows = sampled(rows, context.config, opened.required_columns, key)
         path = context.table_to_write("raw" if role == "train" else f"raw_{role}")
-        # Delta keeps statistics for only the first columns, and a window needs the time's to pass over files.
-        rows = rows.select(*map(column, sorted(rows.columns, key=lambda name: name != context.config.time_column)))
+        # Delta keeps statistics for only the first columns, and `data.window` needs those of the time to skip files.
+        time_first = sorted(rows.columns, key=lambda name: name != context.config.time_column)
+        rows = rows.select(*map(column, time_first))
         table = tables.append(rows, path) if earlier else tables.overwrite(rows, path)
     elif key and not key.is_explicit:
         frame = opened.frame if key.has_time else opened.source.frame
         keys = frame.select(values_hash(frame, key.columns, opened.source.value_format).alias(KEY_HASH))
         has_unique_keys = keys.groupBy(KEY_HASH).count().where(F.col("count") > 1).isEmpty()
-    count = found.rows - found.rejected
-    share = f" A share of {data.sample:g} is used." if data.sample and role in SPLITS else ""
+
+    row_count = audit.rows - audit.rejected
+    noun = "new rows" if earlier else "rows"
+    sample_note = f" A share of {data.sample:g} is used." if data.sample and role in SPLITS else ""
     say(
-        f"Read {count:,} {'new ' * bool(earlier)}rows of {found.source}. "
-        f"The table is {table.location}, at version {table.version}.{share}"
+        f"Read {row_count:,} {noun} of {audit.source}. "
+        f"The table is {table.location}, at version {table.version}.{sample_note}"
     )
-    if found.rejected:
-        warn(f"{found.rejected:,} more cannot be read, and are in {context.path(_REJECTS)}. In one, {found.example}.")
-    before = (earlier.rows, earlier.rejected) if earlier else (0, 0)
+    if audit.rejected:
+        warn(f"{audit.rejected:,} more cannot be read, and are in {context.path(_REJECTS)}. In one, {audit.example}.")
     return IngestedSource(
         table=context.relative(table),
-        rows=before[0] + count,
-        rejected=before[1] + found.rejected,
+        rows=row_count + (earlier.rows if earlier else 0),
+        rejected=audit.rejected + (earlier.rejected if earlier else 0),
         has_unique_keys=has_unique_keys,
     )
 
 
 def _within_period(context: Context, ingested: IngestManifest, main: OpenedSource, time: str) -> IngestManifest:
-    period = (
-        main.period or Timeline(_read(context, ingested.sources["train"].table), time, context.config.data).period()
-    )
+    """Return the manifest with its period, the number of rows within that period, and the time of the newest."""
+    period = main.period
+    if period is None:
+        table = _read(context, ingested.sources["train"].table)
+        period = Timeline(table, time, context.config.data).period()
     ingested = ingested.model_copy(update={"period": period})
     rows = IngestedTables(context, ingested).rows()
     micros = F.unix_micros(column(time))
+    # Times in the future are ignored, unless there are no others.
     latest = F.coalesce(F.max(F.when(micros < tomorrow(), micros)), F.max(micros))
-    count, oldest, newest = rows.agg(F.count("*"), F.min(micros), latest).collect()[0]
-    if not count:
-        raise _no_rows(context, main)
+    row_count, oldest, newest = rows.agg(F.count("*"), F.min(micros), latest).collect()[0]
+    if not row_count:
+        raise _no_rows_error(context, main)
     if period != Period():
-        if oldest // 10**6 in _SPREADSHEET_DAYS and newest // 10**6 in _SPREADSHEET_DAYS:
+        oldest_seconds = oldest // _MICROS_PER_SECOND
+        newest_seconds = newest // _MICROS_PER_SECOND
+        if oldest_seconds in _SPREADSHEET_DAYS and newest_seconds in _SPREADSHEET_DAYS:
             raise RecSparkError(
-                f"{time} has numbers such as {newest // 10**6}, which may be a spreadsheet's days and not seconds "
+                f"{time} has numbers such as {newest_seconds}, which may be a spreadsheet's days and not seconds "
                 "since 1970. data.window and data.as_of need to know, so save the column as dates."
             )
-        say(f"{count:,} rows lie within the period.")
-    return ingested.model_copy(update={"rows": count, "newest": newest})
+        say(f"{row_count:,} rows lie within the period.")
+    return ingested.model_copy(update={"rows": row_count, "newest": newest})

@@ -22,7 +22,7 @@ from rec_spark.training.job import FAILURES, OUTCOME, Failure, Outcome
 
 
 class _Tail(io.StringIO):
-    """Keeps the last lines of the ranks' output, with no secrets, and passes all of it on to `echo`."""
+    """Keeps the last lines of the ranks' output, with secrets removed, and passes all of it on to `echo`."""
 
     def __init__(self, echo: TextIO | None) -> None:
         super().__init__()
@@ -30,10 +30,10 @@ class _Tail(io.StringIO):
         self.lines: deque[str] = deque(maxlen=500)
 
     def write(self, text: str) -> int:
-        shown = redacted(text)
-        self.lines.extend(shown.splitlines())
+        redacted_text = redacted(text)
+        self.lines.extend(redacted_text.splitlines())
         if self._echo:
-            self._echo.write(shown)
+            self._echo.write(redacted_text)
         return len(text)
 
 
@@ -51,28 +51,29 @@ def launch(run: str, placement: Placement, *, record: Callable[[Events], None], 
     ended = threading.Event()
     error = None
     with ThreadPoolExecutor(1) as pool, redirect_stdout(tail):
-        following = pool.submit(_follow, run, record, ended)
+        follower = pool.submit(_follow, run, record, ended)
         try:
             distributor.run(rank.main, run)
         except Exception as raised:
             error = raised
         finally:
             ended.set()
-    following.result()
-    # The launcher's wrapper exits with 0 whatever its ranks did, so only the outcome tells.
+    follower.result()
+    # TorchDistributor's wrapper exits with 0 even if a rank failed, so only the outcome file shows success.
     if outcome := Outcome.read_if_present(storage.join(run, OUTCOME)):
         return outcome
-    raise _explain(run, [*tail.lines, *redacted(str(error or "")).splitlines()]) from error
+    raise _failure_error(run, [*tail.lines, *redacted(str(error or "")).splitlines()]) from error
 
 
 def _follow(run: str, record: Callable[[Events], None], ended: threading.Event) -> None:
+    """Poll the run's events until it ends, recording them and updating a progress bar."""
     speed = TextColumn("{task.fields[speed]:,.0f} rows/s")
     columns = (TextColumn("step"), MofNCompleteColumn(), BarColumn(), speed, TimeRemainingColumn())
     with Progress(*columns, console=console, redirect_stdout=False, redirect_stderr=False) as bar:
         task = bar.add_task("training", total=None, speed=0)
-        is_last = False
-        while not is_last:
-            is_last = ended.wait(0.5)
+        is_last_poll = False
+        while not is_last_poll:
+            is_last_poll = ended.wait(0.5)
             for events in take_events(run):
                 record(events)
                 _show(events)
@@ -84,13 +85,17 @@ def _show(events: Events) -> None:
     if summary := events.texts.get("model_summary.txt"):
         say(summary.removesuffix("\n"))
     for measurement in events.measurements:
-        values = measurement.values.items()
-        if shown := [f"{name.split('/')[1]} {value:.4f}" for name, value in values if name.startswith("validation/")]:
-            say(f"step {measurement.step:,}, validation: {', '.join(shown[:4])}")
+        metrics = [
+            f"{name.split('/')[1]} {value:.4f}"
+            for name, value in measurement.values.items()
+            if name.startswith("validation/")
+        ]
+        if metrics:
+            say(f"step {measurement.step:,}, validation: {', '.join(metrics[:4])}")
 
 
-def _explain(run: str, output: list[str]) -> RecSparkError:
-    """The error of the rank that failed first. The others only fail because it has gone."""
+def _failure_error(run: str, output: list[str]) -> RecSparkError:
+    """Save the ranks' output, and return the error of the rank that failed first, which makes the others fail."""
     log = storage.join(run, FAILURES, "output.log")
     with storage.replacing(log) as file:
         file.write("\n".join(output).encode())
@@ -102,7 +107,8 @@ def _explain(run: str, output: list[str]) -> RecSparkError:
         )
     if not failures:
         return RecSparkError("The ranks ended without a result. Their last lines:\n" + "\n".join(output[-25:]))
-    name, first = min(failures.items(), key=lambda item: item[1].time)
+    first_name = min(failures, key=lambda name: failures[name].time)
+    first = failures[first_name]
     return RecSparkError(
-        f"Rank {first.rank} failed: {first.message}\nIts traceback is in {storage.join(run, FAILURES, name)}."
+        f"Rank {first.rank} failed: {first.message}\nIts traceback is in {storage.join(run, FAILURES, first_name)}."
     )

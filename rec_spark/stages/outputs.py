@@ -1,4 +1,4 @@
-"""Refusing an output that would change a source, an input, the config or the workspace's own files."""
+"""Refuses an output that would change a source, an input, the config or the workspace's own files."""
 
 from collections.abc import Iterator, Mapping
 from os import PathLike
@@ -34,19 +34,19 @@ _PIPELINE_ENTRIES = (
     "report.html",
     "best.yaml",
 )
-# A folder that has one of these is a pipeline's.
+# A folder that has any of these entries belongs to a pipeline.
 _PIPELINE_MARKERS = ("ingest.json", "lock", "leases", "served")
 
 
 def refuse_harmful_output(
     context: Context, destination: Destination, inputs: Mapping[str, object], *, config_file: str | None
 ) -> None:
-    """`inputs` are the command's own, each under the name of its option."""
+    """Raise if writing the output would change protected data. `inputs` are the command's inputs, by option name."""
     if destination.in_catalog:
         output = footprint_of_table(context.spark, destination.name)
     else:
         output = footprint_of_file(storage.absolute(destination.name))
-    for description, footprint in _protected(context, inputs, config_file):
+    for description, footprint in _protected_footprints(context, inputs, config_file):
         if footprint.is_changed_by(output, new_files=destination.example_files):
             raise RecSparkError(
                 f"Writing to {storage.without_secrets(destination.name)} would change {description}. "
@@ -54,14 +54,15 @@ def refuse_harmful_output(
             )
 
 
-def _protected(
+def _protected_footprints(
     context: Context, inputs: Mapping[str, object], config_file: str | None
 ) -> Iterator[tuple[str, Footprint]]:
+    """Yield everything that an output must not change, each with its description for the error message."""
     if config_file:
         yield "the config file", footprint_of_file(config_file)
     for name in _WORKSPACE_ENTRIES:
         yield f"the workspace's own {name}", footprint_of_file(storage.join(context.workspace, name))
-    for pipeline in _pipelines(context):
+    for pipeline in _pipeline_names(context):
         for name in _PIPELINE_ENTRIES:
             path = storage.join(context.workspace, pipeline, name)
             yield f"the workspace's own {pipeline}/{name}", footprint_of_file(path)
@@ -78,7 +79,8 @@ def _protected(
     for key, rows, declared_format in sources:
         if isinstance(rows, DataFrame):
             yield f"{key}, a DataFrame that reads it", footprint_of_frame(rows)
-        elif isinstance(rows, str | PathLike) and not is_download(name := str(rows)):
+        elif isinstance(rows, str | PathLike) and not is_download(str(rows)):
+            name = str(rows)
             description = f"{key}, which is {storage.without_secrets(name)}"
             path = storage.absolute(name)
             if (looks_like_table(name) or declared_format == "table") and not storage.exists(path):
@@ -87,8 +89,8 @@ def _protected(
                 yield description, footprint_of_files(path)
 
 
-def _pipelines(context: Context) -> set[str]:
-    """The names of the workspace's pipelines. It may hold folders of the user's too."""
+def _pipeline_names(context: Context) -> set[str]:
+    """Return the names of the workspace's pipelines. The workspace may also hold the user's other folders."""
     others = {
         name
         for name in storage.children(context.workspace)

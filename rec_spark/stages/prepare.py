@@ -1,4 +1,4 @@
-"""`prepare`: the ingested rows become the encoded table, in the way of the model's family."""
+"""`prepare`: turn the ingested rows into the encoded table, as the model's family defines it."""
 
 from rec_spark import storage
 from rec_spark.config.root import LabelledConfig
@@ -18,37 +18,48 @@ from rec_spark.workspace.manifests import (
 from rec_spark.workspace.model_copies import RegisteredModel, find_model, is_backfill
 
 SPLITS_FOLDER = "splits"
+_DRIFT_SHARES = ("null_share", "unknown_share")
 
 
 def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
-    config, ingested, last = context.config, context.result_of(IngestManifest), context.last(PrepareManifest)
-    start = _starting_point(context, ingested)
-    parent = Parent(version=start.version, folder=start.folder) if start else None
-    # A model that these very rows have trained is no reason to prepare them again.
-    same_start = last is not None and (
-        last.parent == parent or (start is not None and start.lineage.prepared == last.id)
-    )
-    if unchanged := context.unchanged(PrepareManifest, ingested.id, force=force or not same_start):
+    ingested = context.result_of(IngestManifest)
+    last = context.last(PrepareManifest)
+    parent_model = _warm_start_model(context, ingested)
+    parent = Parent(version=parent_model.version, folder=parent_model.folder) if parent_model else None
+    is_same_parent = last is not None and last.parent == parent
+    # A new parent that was trained on this very prepared data is no reason to prepare it again.
+    is_parent_from_last = last is not None and parent_model is not None and parent_model.lineage.prepared == last.id
+    must_run = force or not (is_same_parent or is_parent_from_last)
+    if unchanged := context.unchanged(PrepareManifest, ingested.id, force=must_run):
         return unchanged
+
     ingested = with_row_key(context, ingested)
-    if start:
-        say(f"Continuing from version {start.version}.")
-        family_of(context).check_parent(start.bundle(context), ingested)
+    family = family_of(context)
+    parent_bundle = None
+    split = SplitParameters()
+    if parent_model:
+        say(f"Continuing from version {parent_model.version}.")
+        parent_bundle = parent_model.bundle(context)
+        family.check_parent(parent_bundle, ingested)
+        split = _split_for_warm_start(context, ingested, parent_model)
 
     folder = f"features/{new_id()}"
-    split = _without_rows_of(context, ingested, start) if start else SplitParameters()
-    made = family_of(context).prepare(
-        ingested, split, folder=context.path(folder), parent=start.bundle(context) if start else None
-    )
-    tables = {"table": context.relative(made.table), "catalogue": made.catalogue and context.relative(made.catalogue)}
+    data = family.prepare(ingested, split, folder=context.path(folder), parent=parent_bundle)
+    relative_tables = {
+        "table": context.relative(data.table),
+        "catalogue": context.relative(data.catalogue) if data.catalogue else None,
+    }
+    production_catalogue = None
+    if last and ingested.production:
+        production_catalogue = last.production_catalogue or last.catalogue
     prepared = PrepareManifest(
-        settings=PrepareManifest.settings_of(config),
+        settings=PrepareManifest.settings_of(context.config),
         inputs=ingested.id,
         features=folder,
         parent=parent,
-        production_catalogue=(last.production_catalogue or last.catalogue) if last and ingested.production else None,
-        drift=_drift(last.report if last else (), made.report),
-        **dict(made.model_copy(update=tables)),
+        production_catalogue=production_catalogue,
+        drift=_drift(last.report if last else (), data.report),
+        **dict(data.model_copy(update=relative_tables)),
     )
     say(", ".join(f"{count:,} {split_name} rows" for split_name, count in prepared.rows.items()) + ".")
     if prepared.report:
@@ -60,32 +71,38 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
 
 def feature_table(prepared: PrepareManifest) -> tuple[list[str], list[list[object]]]:
     headings = ["feature", "kind", "cardinality", "null share", "unknown on validation"]
-    rows: list[list[object]] = [[value for _, value in own] for own in prepared.report]
     if prepared.drift:
         headings += ["null drift", "unknown drift"]
-        for row in rows:
-            row += [prepared.drift.get(str(row[0]), {}).get(key) for key in ("null_share", "unknown_share")]
+    rows = []
+    for feature in prepared.report:
+        row: list[object] = [feature.name, feature.kind, feature.cardinality, feature.null_share, feature.unknown_share]
+        if prepared.drift:
+            row += [prepared.drift.get(feature.name, {}).get(share) for share in _DRIFT_SHARES]
+        rows.append(row)
     return headings, rows
 
 
-def _starting_point(context: Context, ingested: IngestManifest) -> RegisteredModel | None:
+def _warm_start_model(context: Context, ingested: IngestManifest) -> RegisteredModel | None:
+    """Return the model that `train.init_from` names, or None for a cold start."""
     name = context.config.train.init_from
     if name is None:
         return None
-    start = find_model(context, name)
-    if start is None:
+    model = find_model(context, name)
+    if model is None:
         say(f"No version has the alias {name} yet, so training starts cold.")
-    elif is_backfill(context, ingested, start):
-        say(f"Version {start.version} has seen rows later than {context.config.data.as_of}, so training starts cold.")
         return None
-    return start
+    if is_backfill(context, ingested, model):
+        say(f"Version {model.version} has seen rows later than {context.config.data.as_of}, so training starts cold.")
+        return None
+    return model
 
 
-def _without_rows_of(context: Context, ingested: IngestManifest, parent: RegisteredModel) -> SplitParameters:
-    """Return a split that holds out no row on which the model to continue from has trained."""
-    config, folder = context.config, f"{SPLITS_FOLDER}/{new_id()}"
+def _split_for_warm_start(context: Context, ingested: IngestManifest, parent: RegisteredModel) -> SplitParameters:
+    """Return a split that holds out none of the rows that the parent model was trained on."""
+    config = context.config
     if not isinstance(config, LabelledConfig):
         return SplitParameters()
+    folder = f"{SPLITS_FOLDER}/{new_id()}"
     try:
         counts = write_overlap(context, config, ingested, SplitParameters(), parent, folder=context.path(folder))
     except UnknownTrainingRows as error:
@@ -99,11 +116,20 @@ def _without_rows_of(context: Context, ingested: IngestManifest, parent: Registe
 
 
 def _drift(before: tuple[FeatureReport, ...], now: tuple[FeatureReport, ...]) -> dict[str, dict[str, float]]:
-    earlier = {(own.name, own.kind.partition(",")[0]): own for own in before}
+    """Return the change in the null and unknown shares of each feature that is in both reports."""
+    earlier_features = {_name_and_kind(feature): feature for feature in before}
     drift: dict[str, dict[str, float]] = {}
-    for own in now:
-        for key in ("null_share", "unknown_share"):
-            old, new = getattr(earlier.get((own.name, own.kind.partition(",")[0])), key, None), getattr(own, key)
+    for feature in now:
+        earlier = earlier_features.get(_name_and_kind(feature))
+        if earlier is None:
+            continue
+        for share in _DRIFT_SHARES:
+            old, new = getattr(earlier, share), getattr(feature, share)
             if old is not None and new is not None:
-                drift.setdefault(own.name, {})[key] = new - old
+                drift.setdefault(feature.name, {})[share] = new - old
     return drift
+
+
+def _name_and_kind(feature: FeatureReport) -> tuple[str, str]:
+    # The details that follow a comma in the kind may differ between runs.
+    return feature.name, feature.kind.partition(",")[0]

@@ -1,4 +1,4 @@
-"""`register`: the exported model as a pyfunc in the registry, and under the alias if it passes the gate."""
+"""`register`: add the exported model to the registry as a pyfunc, and give it the alias if it passes the gate."""
 
 import io
 import json
@@ -6,7 +6,7 @@ import shutil
 import tempfile
 import warnings
 from contextlib import redirect_stderr
-from importlib.metadata import version
+from importlib.metadata import version as installed_version
 from pathlib import Path
 
 import mlflow
@@ -31,27 +31,30 @@ _TRAINED_TAG = "rec_spark_trained"
 
 
 def register(context: Context, *, force: bool = False) -> RegisterManifest:
-    trained, tracking = context.result_of(TrainManifest), context.tracking
+    trained = context.result_of(TrainManifest)
+    tracking = context.tracking
     tracking.make_default()
-    # A run that was killed after it made its version must not make a second.
-    known = None if force else _version_of(context, trained)
-    if known and (last := context.unchanged(RegisterManifest, trained.id, force=force)):
+    # A run that was killed after it registered its version must not register a second one.
+    existing_version = None if force else _find_version(context, trained)
+    if existing_version and (last := context.unchanged(RegisterManifest, trained.id, force=force)):
         return _with_current_alias(context, last)
     evaluated = _evaluation_of(context, trained)
     context.require_lock()
-    number = known or _log_model(context, trained)
-    promoted, reason = decide_promotion(context, trained, evaluated, number)
-    tracking.client.set_model_version_tag(tracking.model_name, number, "verdict", reason)
+    version = existing_version or _log_model(context, trained)
+    promoted, reason = decide_promotion(context, trained, evaluated, version)
+    tracking.client.set_model_version_tag(tracking.model_name, version, "verdict", reason)
     if promoted:
-        promote(context, number)
-    if context.config.mlflow.gate or not promoted:
-        say(f"Version {number} is {'' if promoted else 'registered but not '}promoted: {reason}.")
+        promote(context, version)
+        if context.config.mlflow.gate:
+            say(f"Version {version} is promoted: {reason}.")
+    else:
+        say(f"Version {version} is registered but not promoted: {reason}.")
     return context.record(
         RegisterManifest(
             settings=RegisterManifest.settings_of(context.config),
             inputs=trained.id,
             name=tracking.model_name,
-            version=int(number),
+            version=int(version),
             mlflow_run=trained.best.mlflow_run,
             promoted=promoted,
             reason=reason,
@@ -61,44 +64,55 @@ def register(context: Context, *, force: bool = False) -> RegisterManifest:
 
 def _evaluation_of(context: Context, trained: TrainManifest) -> EvaluateManifest:
     last = context.last(EvaluateManifest)
-    is_current = last and (last.inputs, last.settings) == (trained.id, EvaluateManifest.settings_of(context.config))
-    return last if last and is_current else evaluate(context)
+    if last and last.inputs == trained.id and last.settings == EvaluateManifest.settings_of(context.config):
+        return last
+    return evaluate(context)
 
 
 def _with_current_alias(context: Context, registered: RegisterManifest) -> RegisterManifest:
-    """Return the last result as the registry now has it, since `promote` may have moved the alias."""
+    """Update the last result from the registry, since `promote` may have moved the alias."""
     alias = context.tracking.alias
     holder = context.tracking.aliases().get(alias)
     has_alias = holder == str(registered.version)
     if has_alias == registered.promoted:
         return registered
-    reason = f"the alias {alias} has since been " + (f"moved to version {holder}" if holder else "removed")
-    say(f"Version {registered.version} is {'' if has_alias else 'not '}promoted: {reason}.")
+    change = f"moved to version {holder}" if holder else "removed"
+    reason = f"the alias {alias} has since been {change}"
+    verdict = "promoted" if has_alias else "not promoted"
+    say(f"Version {registered.version} is {verdict}: {reason}.")
     return registered.model_copy(update={"promoted": has_alias, "reason": reason})
 
 
 def _signature(interface: Interface) -> ModelSignature:
-    """Inputs are of any type, so that MLflow refuses neither a null nor an id that is text in one request only."""
+    # Inputs have any type, so that MLflow accepts nulls, and ids that are text in one request and numbers in another.
     inputs = [ColSpec(AnyType(), name, required=name not in interface.optional) for name in interface.inputs]
     outputs = [ColSpec(kind or AnyType(), name) for name, kind in interface.outputs.items()]
     params = [ParamSpec(name, "long", default) for name, default in interface.params.items()]
     return ModelSignature(Schema(inputs), Schema(outputs), ParamSchema(params) if params else None)
 
 
-def _version_of(context: Context, trained: TrainManifest) -> str | None:
-    client, name = context.tracking.client, context.tracking.model_name
+def _find_version(context: Context, trained: TrainManifest) -> str | None:
+    """Return the version that was registered from this training result, if there is one."""
+    client = context.tracking.client
+    name = context.tracking.model_name
     quoted = name.replace("'", "\\'")
-    for found in client.search_model_versions(f"name = '{quoted}'"):
-        is_own = found.run_id == trained.best.mlflow_run
-        if is_own and client.get_model_version(name, found.version).tags.get(_TRAINED_TAG) == trained.id:
-            return str(found.version)
+    for candidate in client.search_model_versions(f"name = '{quoted}'"):
+        if candidate.run_id != trained.best.mlflow_run:
+            continue
+        if client.get_model_version(name, candidate.version).tags.get(_TRAINED_TAG) == trained.id:
+            return str(candidate.version)
     return None
 
 
 def _log_model(context: Context, trained: TrainManifest) -> str:
-    tracking, family, package = context.tracking, family_of(context), Path(rec_spark.__file__).parent
-    run_id, lineage = trained.best.mlflow_run, trained.lineage
+    """Log the model to its MLflow run, register it, and return the new version number."""
+    tracking = context.tracking
+    family = family_of(context)
+    package = Path(rec_spark.__file__).parent
+    run_id = trained.best.mlflow_run
+    lineage = trained.lineage
     interface = family.interface(trained)
+    requirements = [f"{name}=={Version(installed_version(name)).public}" for name in _PACKAGES + family.PACKAGES]
     metadata = {
         "family": context.config.FAMILY,
         # The first release knows a model's family only by this path.
@@ -109,20 +123,21 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
     experiment = tracking.client.get_run(run_id).info.experiment_id
     run = mlflow.start_run(run_id, experiment_id=experiment, nested=mlflow.active_run() is not None)
     with run, warnings.catch_warnings(record=not context.verbose), tempfile.TemporaryDirectory() as copies:
-        artifacts = {name: storage.local_copy(own) for name, own in context.bundle(trained).folders().items()}
-        # MLflow keeps each artifact under its folder's own name, and all runs' weights have the same.
-        for name in [name for name in artifacts if name.startswith("rival")]:
-            artifacts[name] = shutil.copytree(artifacts[name], Path(copies, name))
+        artifacts = {name: storage.local_copy(folder) for name, folder in context.bundle(trained).folders().items()}
+        # MLflow stores each artifact under its folder's name, and the weights folders of all runs have the same name.
+        for name in artifacts:
+            if name.startswith("rival"):
+                artifacts[name] = shutil.copytree(artifacts[name], Path(copies, name))
         logged = mlflow.pyfunc.log_model(
             name="model",
             python_model=str(package / "serving" / "pyfunc.py"),
             artifacts={name: str(folder) for name, folder in artifacts.items()},
-            # The whole package: a process that loads the model first will import this copy from then on.
+            # Include the whole package, since a process that loads the model first imports this copy from then on.
             code_paths=[str(package)],
             model_config={"family": context.config.FAMILY, **vars(Runtime())},
             signature=_signature(interface),
             input_example=dict(interface.example),
-            pip_requirements=[f"{name}=={Version(version(name)).public}" for name in _PACKAGES + family.PACKAGES],
+            pip_requirements=requirements,
             metadata={METADATA: metadata},
         )
     tags = {
@@ -130,6 +145,6 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
         "delta_versions": json.dumps({role: table.version for role, table in lineage.delta_versions.items()}),
         "started_from": lineage.started_from or "none",
     }
-    # MLflow announces the version itself, on standard error.
+    # Hide MLflow's own announcement of the new version.
     with redirect_stderr(io.StringIO()):
         return str(mlflow.register_model(logged.model_uri, tracking.model_name, tags=tags).version)

@@ -1,4 +1,4 @@
-"""A run's report: one HTML file that needs nothing else, logged to MLflow."""
+"""A run's report: one self-contained HTML file, which is also logged to MLflow."""
 
 import base64
 import io
@@ -28,22 +28,30 @@ pre { overflow-x: auto; font-size: 13px }
 
 def metric_table(evaluation: EvaluationResults, split_name: str) -> tuple[list[str], list[list[object]]]:
     methods = evaluation.methods
-    return [split_name, *methods], [[name, *(own.get(name) for own in methods.values())] for name in methods["model"]]
+    headings = [split_name, *methods]
+    rows: list[list[object]] = [
+        [name, *(metrics.get(name) for metrics in methods.values())] for name in methods["model"]
+    ]
+    return headings, rows
 
 
 def log_report(
     context: Context, prepared: PrepareManifest, trained: TrainManifest, evaluated: EvaluateManifest
 ) -> None:
-    config, outcome = context.config, trained.best.outcome
-    rows = ", ".join(f"{count:,} {split_name}" for split_name, count in prepared.rows.items())
-    start = f" It started from version {prepared.parent.version}." if prepared.parent else ""
-    model = config.variants()[next(iter(trained.fits))].model["type"]
-    summary = f"{model}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {rows}.{start}"
+    config = context.config
+    outcome = trained.best.outcome
+    row_counts = ", ".join(f"{count:,} {split_name}" for split_name, count in prepared.rows.items())
+    warm_start = f" It started from version {prepared.parent.version}." if prepared.parent else ""
+    best_name = next(iter(trained.fits))
+    model_type = config.variants()[best_name].model["type"]
+    summary = (
+        f"{model_type}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {row_counts}.{warm_start}"
+    )
     sections = {
-        "Metrics": evaluated.split and html_table(*metric_table(evaluated, evaluated.split)),
+        "Metrics": html_table(*metric_table(evaluated, evaluated.split)) if evaluated.split else None,
         "Learning curves": "".join(map(_image, _learning_curves(context, trained))),
         f"On the {evaluated.split} rows": "".join(map(_image, evaluated.charts)),
-        "Features": prepared.report and html_table(*feature_table(prepared)),
+        "Features": html_table(*feature_table(prepared)) if prepared.report else None,
         "Model": _logged_text(context, trained, "model_summary.txt"),
         "Sharding plan": _logged_text(context, trained, "sharding_plan.txt"),
     }
@@ -59,21 +67,26 @@ def log_report(
 
 
 def _learning_curves(context: Context, trained: TrainManifest) -> list[Chart]:
-    charts, client = [], context.tracking.client
-    for metric in ("train/loss", *(f"validation/{shown.name}" for shown in context.config.validation_metrics[:2])):
+    client = context.tracking.client
+    validation_keys = [f"validation/{metric.name}" for metric in context.config.validation_metrics[:2]]
+    charts = []
+    for key in ("train/loss", *validation_keys):
         lines = {}
         for name, fit in trained.fits.items():
             # A resumed run logs some steps twice.
-            points = {own.step: own.value for own in client.get_metric_history(fit.mlflow_run, metric)}
+            points = {point.step: point.value for point in client.get_metric_history(fit.mlflow_run, key)}
             if points:
-                lines[name] = ([float(step) for step in sorted(points)], [points[step] for step in sorted(points)])
-        charts += [Chart(title=metric.replace("/", " "), axes=("step", ""), lines=lines)] * bool(lines)
+                steps = sorted(points)
+                lines[name] = ([float(step) for step in steps], [points[step] for step in steps])
+        if lines:
+            charts.append(Chart(title=key.replace("/", " "), axes=("step", ""), lines=lines))
     return charts
 
 
 def _logged_text(context: Context, trained: TrainManifest, name: str) -> str | None:
-    client, run = context.tracking.client, trained.best.mlflow_run
-    if name not in [own.path for own in client.list_artifacts(run)]:
+    client = context.tracking.client
+    run = trained.best.mlflow_run
+    if name not in [artifact.path for artifact in client.list_artifacts(run)]:
         return None
     with tempfile.TemporaryDirectory() as folder:
         text = Path(client.download_artifacts(run, name, folder)).read_text(encoding="utf-8")
@@ -85,18 +98,20 @@ def _image(chart: Chart) -> str:
 
     figure = Figure((4.4, 3.2), layout="constrained")
     axes = figure.subplots()
-    for name, (across, up) in chart.lines.items():
-        is_guide, marker = name in ("baseline", "ideal"), "." * (len(up) < 30)
-        axes.plot(
-            across, up, "--" if is_guide else f"{marker}-", label=name, lw=1.3, color="grey" if is_guide else None
-        )
+    for name, (x_values, y_values) in chart.lines.items():
+        if name in ("baseline", "ideal"):
+            axes.plot(x_values, y_values, "--", label=name, lw=1.3, color="grey")
+        else:
+            style = ".-" if len(y_values) < 30 else "-"
+            axes.plot(x_values, y_values, style, label=name, lw=1.3)
     axes.set_title(chart.title, parse_math=False, fontsize=11)
-    axes.set_xlabel(chart.axes[0], parse_math=False)
-    axes.set_ylabel(chart.axes[1], parse_math=False)
+    x_label, y_label = chart.axes
+    axes.set_xlabel(x_label, parse_math=False)
+    axes.set_ylabel(y_label, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     if len(chart.lines) > 1:
         axes.legend(frameon=False, fontsize=8)
-    figure.savefig(svg := io.BytesIO(), format="svg")
-    return (
-        f'<img alt="{escape(chart.title)}" src="data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}">'
-    )
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg")
+    encoded = base64.b64encode(svg.getvalue()).decode()
+    return f'<img alt="{escape(chart.title)}" src="data:image/svg+xml;base64,{encoded}">'

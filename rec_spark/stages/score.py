@@ -1,4 +1,4 @@
-"""`score`: every row of a source, with what the model says of it."""
+"""`score`: add the model's score to every row of a source."""
 
 from dataclasses import replace
 
@@ -35,21 +35,30 @@ def score(
             raise RecSparkError("--top keeps the best rows of each group, so it needs --group.")
     bundle, version = model
     source = open_input(context, rows, family.required_inputs(bundle), optional=(group,) if group else ())
-    # Several models' scores can stand in one table, each beside its version.
-    added = (name, VERSION if name == "score" else f"{name}_{VERSION}", *[RANK] * bool(group))
+    # One table can hold the scores of several models, so each score column has its own version column.
+    version_column = VERSION if name == "score" else f"{name}_{VERSION}"
+    new_columns = [name, version_column]
     if group:
+        new_columns.append(RANK)
         require(source.frame, [RequiredColumn(group, "id", "--group")], source=source.name)
-        renamed = [f"retrieval_{own}" if normalized_name(own) in added else own for own in source.frame.columns]
+        # The input may be the output of `recommend`, whose score, rank and version are kept under a prefix.
+        renamed = [
+            f"retrieval_{column_name}" if normalized_name(column_name) in new_columns else column_name
+            for column_name in source.frame.columns
+        ]
         source = replace(source, frame=source.frame.toDF(*renamed))
-    if taken := [own for own in source.frame.columns if normalized_name(own) in map(normalized_name, added)]:
-        raise RecSparkError(
-            f"{source.name} has a column named {normalized_name(taken[0])!r} already. Name the new one with --column."
-        )
+    new_names = set(map(normalized_name, new_columns))
+    for existing_name in map(normalized_name, source.frame.columns):
+        if existing_name in new_names:
+            raise RecSparkError(
+                f"{source.name} has a column named {existing_name!r} already. Name the new one with --column."
+            )
 
     scored = family.score(source, bundle, runtime, name=name)
     if group:
-        tie_break = F.xxhash64(*(column(own).cast("string") for own in scored.columns))
-        order = Window.partitionBy(column(group)).orderBy(column(name).desc_nulls_last(), tie_break)
-        scored = scored.withColumn(RANK, F.row_number().over(order))
-        scored = scored.where(F.col(RANK) <= top) if top else scored
-    return with_version(scored, version, name=added[1])
+        tie_break = F.xxhash64(*(column(column_name).cast("string") for column_name in scored.columns))
+        best_first = Window.partitionBy(column(group)).orderBy(column(name).desc_nulls_last(), tie_break)
+        scored = scored.withColumn(RANK, F.row_number().over(best_first))
+        if top:
+            scored = scored.where(F.col(RANK) <= top)
+    return with_version(scored, version, name=version_column)

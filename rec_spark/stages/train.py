@@ -28,12 +28,13 @@ from rec_spark.workspace.manifests import (
     new_id,
 )
 
-# Told of each measurement, it says whether the run should stop.
+# A watcher is called with each measurement, and returns True if the run should stop.
 Watcher = Callable[[Measurement], bool]
 
 
 def train(context: Context, *, force: bool = False) -> TrainManifest:
-    config, prepared = context.config, context.result_of(PrepareManifest)
+    config = context.config
+    prepared = context.result_of(PrepareManifest)
     inputs = fingerprint(prepared.id, [user_code(variant) for variant in config.variants().values()])
     last = context.last(TrainManifest)
     is_tracked = last is not None and context.tracking.has_run(last.best.mlflow_run)
@@ -41,10 +42,13 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
         return unchanged
     ingested = context.result_of(IngestManifest)
     if isinstance(config, LabelledConfig) and ingested.row_key is None:
-        warn("These rows were split in format 1, which kept identical rows together. `prepare --force` splits anew.")
+        warn(
+            "These rows were split in format 1, which kept identical rows together. "
+            "Run `prepare --force` to split them again."
+        )
     fits = fit_all(context, force=force)
     best = next(iter(fits.values()))
-    read = {role: source.table for role, source in ingested.sources.items()} | {"encoded": prepared.table}
+    snapshots = {role: source.table for role, source in ingested.sources.items()} | {"encoded": prepared.table}
     trained = TrainManifest(
         settings=TrainManifest.settings_of(config),
         inputs=inputs,
@@ -54,7 +58,7 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
         items=None,
         lineage=Lineage(
             prepared=prepared.id,
-            delta_versions=read,
+            delta_versions=snapshots,
             started_from=prepared.parent.version if prepared.parent else None,
             newest=ingested.newest,
             period=ingested.period,
@@ -62,9 +66,9 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
             split=prepared.split,
         ),
     )
-    items = storage.join(best.run, f"items-{new_id()}")
-    if family_of(context).write_items(prepared, context.bundle(trained), context.path(items)):
-        trained = trained.model_copy(update={"items": items})
+    items_folder = storage.join(best.run, f"items-{new_id()}")
+    if family_of(context).write_items(prepared, context.bundle(trained), context.path(items_folder)):
+        trained = trained.model_copy(update={"items": items_folder})
     return context.record(trained)
 
 
@@ -78,53 +82,55 @@ def check_callbacks(config: Config) -> None:
 def fit_all(
     context: Context, *, force: bool = False, parent_run: str | None = None, watcher: Watcher | None = None
 ) -> dict[str, FinishedRun]:
-    """Each of the config's models, trained, with the best on validation first."""
+    """Train each of the config's models, and return their runs with the best on validation first."""
     prepared = context.result_of(PrepareManifest)
     if prepared.parent:
         folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
         family_of(context).check_parent(Bundle.of(folders), context.result_of(IngestManifest))
-    fits, monitor = {}, context.config.monitor
+    fits = {}
     for name, variant in context.config.variants().items():
         choose_reader(variant.train.reader)
         placement = place_ranks(context.spark, variant.train)
         attempt = attempt_for(context, prepared, variant, placement, force=force, parent_run=parent_run)
         outcome = Outcome.read_if_present(context.path(attempt.run, OUTCOME))
         if outcome is None or not outcome.weights.endswith(variant.train.export):
-            outcome = _run(context, attempt, job_for(context, prepared, variant, placement), placement, watcher)
+            job = job_for(context, prepared, variant, placement)
+            outcome = _run_job(context, attempt, job, placement, watcher)
         fits[name] = FinishedRun(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
-    return dict(sorted(fits.items(), key=lambda own: -monitor.merit(own[1].outcome.metrics.get(monitor.name, 0))))
+    monitor = context.config.monitor
+    merits = {name: monitor.merit(fit.outcome.metrics.get(monitor.name, 0)) for name, fit in fits.items()}
+    return {name: fits[name] for name in sorted(fits, key=lambda name: -merits[name])}
 
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
-    def groups(split_name: str) -> tuple[RowGroup, ...]:
-        return tuple(
-            row_groups(tables.partition_files(context.spark, context.resolved(prepared.table), PARTITION, split_name))
-        )
+    def row_groups_of(partition: str) -> tuple[RowGroup, ...]:
+        files = tables.partition_files(context.spark, context.resolved(prepared.table), PARTITION, partition)
+        return tuple(row_groups(files))
 
+    accelerator = "gpu" if placement.on_gpu else "cpu"
     return Job(
         learner=family_of(context).learner,
         features=context.path(prepared.features),
         label=prepared.label,
         model=variant.model,
-        train=variant.train.with_default_epochs().model_copy(
-            update={"accelerator": "gpu" if placement.on_gpu else "cpu"}
-        ),
+        train=variant.train.with_default_epochs().model_copy(update={"accelerator": accelerator}),
         monitor=context.config.monitor.name,
-        training_rows=groups("train"),
-        validation_rows=groups("validation"),
-        catalogue_rows=groups(CATALOGUE) if prepared.catalogue else (),
+        training_rows=row_groups_of("train"),
+        validation_rows=row_groups_of("validation"),
+        catalogue_rows=row_groups_of(CATALOGUE) if prepared.catalogue else (),
         warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,
     )
 
 
-def _run(context: Context, attempt: Attempt, job: Job, placement: Placement, watcher: Watcher | None) -> Outcome:
-    run, tracking = context.path(attempt.run), context.tracking
-    if network_files := source_files(job.model["type"]):
+def _run_job(context: Context, attempt: Attempt, job: Job, placement: Placement, watcher: Watcher | None) -> Outcome:
+    run = context.path(attempt.run)
+    tracking = context.tracking
+    if network_sources := source_files(job.model["type"]):
         job = job.model_copy(update={"code": storage.join(run, CODE)})
-        pack_code(network_files, storage.join(run, CODE))
-    if files := callback_files(job.train.callbacks):
+        pack_code(network_sources, storage.join(run, CODE))
+    if callback_sources := callback_files(job.train.callbacks):
         job = job.model_copy(update={"callback_code": storage.join(run, CALLBACK_CODE)})
-        pack_code(files, storage.join(run, CALLBACK_CODE))
+        pack_code(callback_sources, storage.join(run, CALLBACK_CODE))
     context.require_lock()
     job.write(storage.join(run, JOB))
 
@@ -133,11 +139,16 @@ def _run(context: Context, attempt: Attempt, job: Job, placement: Placement, wat
         tracking.log_measurements(attempt.mlflow_run, events.measurements)
         for name, text in events.texts.items():
             tracking.client.log_text(attempt.mlflow_run, text, name)
-        if watcher and sum(map(watcher, events.measurements)):
-            storage.open_file(storage.join(run, STOP), "wb").close()
+        if watcher:
+            # The watcher must see every measurement, including those after it first asks to stop.
+            stop_requests = [watcher(measurement) for measurement in events.measurements]
+            if any(stop_requests):
+                storage.open_file(storage.join(run, STOP), "wb").close()
 
-    resumed = complete_checkpoints(run)
-    say(f"Starting {placement}" + (f", from the checkpoint of step {resumed[-1]:,}." if resumed else "."))
+    if checkpoint_steps := complete_checkpoints(run):
+        say(f"Starting {placement}, from the checkpoint of step {checkpoint_steps[-1]:,}.")
+    else:
+        say(f"Starting {placement}.")
     with tracking.running(attempt.mlflow_run):
         outcome = launch(run, placement, record=record, verbose=context.verbose)
     say(f"Exported step {outcome.best_step:,} of {outcome.steps:,} to {storage.join(run, outcome.weights)}.")

@@ -1,4 +1,4 @@
-"""`tune`: an Optuna study whose trials are training runs on the one prepared table."""
+"""`tune`: an Optuna study whose trials are training runs that share one prepared table."""
 
 import itertools
 import math
@@ -25,14 +25,15 @@ BEST = "best.yaml"
 
 class Trial(Record):
     draws: dict[str, int | float]
-    """For each key, its number, or the place of its choice."""
+    """For each key of `tune.space`, the number drawn from its range, or the index drawn from its list of choices."""
     state: Literal["RUNNING", "COMPLETE", "PRUNED", "FAIL"] = "RUNNING"
     value: float | None = None
     curve: dict[int, float] = {}
+    """The monitored metric at each validation step, which the pruner compares between trials."""
 
 
 class Study(Document):
-    """In a file and not in Optuna's database, which a volume or an object store could not hold."""
+    """The trials so far. They are kept in a file, since a volume or an object store cannot hold Optuna's database."""
 
     mlflow_run: str
     trials: tuple[Trial, ...] = ()
@@ -40,98 +41,124 @@ class Study(Document):
 
 def tune(context: Context, *, force: bool = False) -> Config:
     """Run the trials that are left, and return the best one's config."""
-    config, prepared = context.config, context.result_of(PrepareManifest)
+    config = context.config
+    prepared = context.result_of(PrepareManifest)
     if not prepared.rows["validation"]:
         raise RecSparkError("Trials are compared on the validation split, which has no rows.")
-    path = context.path(
-        "studies", f"{fingerprint(prepared.id, TrainManifest.settings_of(config), config.tune.space)}.json"
-    )
+    name = fingerprint(prepared.id, TrainManifest.settings_of(config), config.tune.space)
+    path = context.path("studies", f"{name}.json")
     study = None if force else Study.read_if_present(path)
     if study is None or not context.tracking.has_run(study.mlflow_run):
         mlflow_run = context.tracking.start_run({"tune": config.shareable()["tune"]}, name="tune")
         study = Study(mlflow_run=mlflow_run, trials=study.trials if study else ())
 
-    grid = _grid(config)
-    trials = len(grid) or config.tune.trials
-
     with context.tracking.running(study.mlflow_run):
-        while len(done := [trial for trial in study.trials if trial.state != "RUNNING"]) < trials:
-            search = _search(config, done)
-            # A trial that was killed is taken up again, from its last checkpoint.
-            for draws in [own.draws for own in study.trials[len(done) :]] or grid[len(done) :][:1]:
-                search.enqueue_trial(draws)
-            asked = search.ask(_distributions(config))
-            context.require_lock()
-            study.model_copy(update={"trials": (*done, Trial(draws=asked.params))}).write(path)
-            say(f"Trial {len(done) + 1} of {trials}: {_settings(config, asked.params)}", style="bold")
-            study = study.model_copy(update={"trials": (*done, _try(context, asked, study.mlflow_run, force=force))})
-            context.require_lock()
-            study.write(path)
-
-        rows = [
-            (n, own.state.lower(), own.value, *map(str, _settings(config, own.draws).values()))
-            for n, own in enumerate(done, 1)
-        ]
-        show_table(("trial", "state", config.monitor.name, *config.tune.space), rows)
-        complete = [trial for trial in done if trial.state == "COMPLETE"]
+        trials = _run_remaining_trials(context, study, path, force=force)
+        _show_trials(config, trials)
+        complete = [trial for trial in trials if trial.state == "COMPLETE"]
         if not complete:
-            raise RecSparkError("Every trial failed. Mend the cause above, then run again with --force.")
+            raise RecSparkError("Every trial failed. Fix the cause above, then run again with --force.")
         best = max(complete, key=lambda trial: config.monitor.merit(trial.value or 0))
         context.tracking.log_values(study.mlflow_run, {f"best/{config.monitor.name}": best.value or 0})
 
-    chosen = _with_settings(config, best.draws)
-    text = yaml.safe_dump(chosen.shareable(exclude_unset=True, exclude={"tune"}), sort_keys=False, allow_unicode=True)
+    best_config = _config_for(config, best.draws)
+    best_settings = best_config.shareable(exclude_unset=True, exclude={"tune"})
+    text = yaml.safe_dump(best_settings, sort_keys=False, allow_unicode=True)
     with storage.replacing(context.path(BEST)) as file:
         file.write(text.encode())
     context.tracking.client.log_text(study.mlflow_run, text, BEST)
     say(f"The best settings are in {context.path(BEST)}.")
-    return chosen
+    return best_config
 
 
 def check_space(config: Config) -> None:
     """Refuse a key or a value that no trial could use, before the data is prepared."""
     if not config.tune.space:
-        raise RecSparkError("tune.space is empty. Give it such as `train.learning_rate: [0.0003, 0.001, 0.003]`.")
-    for key, given in config.tune.space.items():
-        for draw in (given.low, given.high) if isinstance(given, Range) else range(len(given)):
-            if PrepareManifest.settings_of(_with_settings(config, {key: draw})) != PrepareManifest.settings_of(config):
+        raise RecSparkError(
+            "tune.space is empty. Add a key to search, for example `train.learning_rate: [0.0003, 0.001, 0.003]`."
+        )
+    for key, domain in config.tune.space.items():
+        draws = (domain.low, domain.high) if isinstance(domain, Range) else range(len(domain))
+        for draw in draws:
+            if PrepareManifest.settings_of(_config_for(config, {key: draw})) != PrepareManifest.settings_of(config):
                 raise RecSparkError(f"tune.space has {key}, which changes the prepared data that the trials share.")
 
 
-def _try(context: Context, trial: optuna.Trial, parent_run: str, *, force: bool) -> Trial:
-    config, curve, stopped = context.config, {}, []
-    # Several models' curves would be mistaken for one.
-    prunes = config.tune.prune and len(config.variants()) == 1
+def _run_remaining_trials(context: Context, study: Study, path: str, *, force: bool) -> list[Trial]:
+    """Finish the study, saving it to `path` before and after each trial, and return all of its trials."""
 
-    def watch(measurement: Measurement) -> bool:
+    def save(trials: list[Trial]) -> None:
+        context.require_lock()
+        study.model_copy(update={"trials": tuple(trials)}).write(path)
+
+    config = context.config
+    grid = _grid(config)
+    trial_count = len(grid) or config.tune.trials
+    finished = [trial for trial in study.trials if trial.state != "RUNNING"]
+    interrupted = [trial for trial in study.trials if trial.state == "RUNNING"]
+    while len(finished) < trial_count:
+        optuna_study = _optuna_study(config, finished)
+        if interrupted:
+            # With the same draws, a trial that was killed resumes from its last checkpoint.
+            optuna_study.enqueue_trial(interrupted.pop().draws)
+        elif grid:
+            optuna_study.enqueue_trial(grid[len(finished)])
+        optuna_trial = optuna_study.ask(_distributions(config))
+        save([*finished, Trial(draws=optuna_trial.params)])
+        say(f"Trial {len(finished) + 1} of {trial_count}: {_settings_for(config, optuna_trial.params)}", style="bold")
+        finished.append(_run_trial(context, optuna_trial, study.mlflow_run, force=force))
+        save(finished)
+    return finished
+
+
+def _run_trial(context: Context, trial: optuna.Trial, parent_run: str, *, force: bool) -> Trial:
+    config = context.config
+    # With several models in a trial, the pruner would mistake their curves for one.
+    can_prune = config.tune.prune and len(config.variants()) == 1
+    curve: dict[int, float] = {}
+    is_pruned = False
+
+    def should_stop(measurement: Measurement) -> bool:
+        nonlocal is_pruned
         value = measurement.values.get(f"validation/{config.monitor.name}")
-        if prunes and value is not None and measurement.step not in curve:
+        if can_prune and value is not None and measurement.step not in curve:
             curve[measurement.step] = value
             trial.report(value, measurement.step)
-            stopped.append(trial.should_prune())
-        return any(stopped)
+            if trial.should_prune():
+                is_pruned = True
+        return is_pruned
 
     try:
-        own = context.with_config(_with_settings(config, trial.params))
-        fit = next(iter(fit_all(own, force=force, parent_run=parent_run, watcher=watch).values()))
+        trial_context = context.with_config(_config_for(config, trial.params))
+        fits = fit_all(trial_context, force=force, parent_run=parent_run, watcher=should_stop)
     except RecSparkError as error:
         warn(f"The trial failed: {error}")
         return Trial(draws=trial.params, state="FAIL")
-    state: Literal["PRUNED", "COMPLETE"] = "PRUNED" if any(stopped) else "COMPLETE"
-    context.tracking.client.set_tag(fit.mlflow_run, "trial_state", state.lower())
-    return Trial(draws=trial.params, state=state, value=fit.outcome.metrics[config.monitor.name], curve=curve)
+    best_fit = next(iter(fits.values()))
+    state: Literal["PRUNED", "COMPLETE"] = "PRUNED" if is_pruned else "COMPLETE"
+    context.tracking.client.set_tag(best_fit.mlflow_run, "trial_state", state.lower())
+    return Trial(draws=trial.params, state=state, value=best_fit.outcome.metrics[config.monitor.name], curve=curve)
 
 
-def _search(config: Config, done: list[Trial]) -> optuna.Study:
+def _show_trials(config: Config, trials: list[Trial]) -> None:
+    rows = []
+    for number, trial in enumerate(trials, 1):
+        settings = _settings_for(config, trial.draws)
+        rows.append((number, trial.state.lower(), trial.value, *map(str, settings.values())))
+    show_table(("trial", "state", config.monitor.name, *config.tune.space), rows)
+
+
+def _optuna_study(config: Config, finished: list[Trial]) -> optuna.Study:
+    """Rebuild an in-memory Optuna study from the finished trials."""
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    search = optuna.create_study(
+    study = optuna.create_study(
         direction="maximize" if config.monitor.higher_is_better else "minimize",
-        sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=config.train.seed + len(done)),
+        sampler=optuna.samplers.TPESampler(n_startup_trials=5, seed=config.train.seed + len(finished)),
         pruner=optuna.pruners.MedianPruner(n_startup_trials=2),
     )
     distributions = _distributions(config)
-    for trial in done:
-        search.add_trial(
+    for trial in finished:
+        study.add_trial(
             optuna.trial.create_trial(
                 state=optuna.trial.TrialState[trial.state],
                 value=trial.value,
@@ -140,33 +167,41 @@ def _search(config: Config, done: list[Trial]) -> optuna.Study:
                 intermediate_values=trial.curve,
             )
         )
-    return search
+    return study
 
 
 def _grid(config: Config) -> list[dict[str, int | float]]:
-    """Every combination, where the space has no more than the study has trials."""
-    space = config.tune.space
-    places = [range(config.tune.trials + 1 if isinstance(own, Range) else len(own)) for own in space.values()]
-    if math.prod(map(len, places)) > config.tune.trials:
+    """Return every combination of choices, or an empty list if there are more combinations than `tune.trials`."""
+    choice_indices = {}
+    for key, domain in config.tune.space.items():
+        if isinstance(domain, Range):
+            return []
+        choice_indices[key] = range(len(domain))
+    if math.prod(map(len, choice_indices.values())) > config.tune.trials:
         return []
-    return [dict(zip(space, draws, strict=True)) for draws in itertools.product(*places)]
+    return [dict(zip(choice_indices, draws, strict=True)) for draws in itertools.product(*choice_indices.values())]
 
 
 def _distributions(config: Config) -> dict[str, BaseDistribution]:
-    def of(given: Range | tuple[Any, ...]) -> BaseDistribution:
-        if not isinstance(given, Range):
-            return CategoricalDistribution(range(len(given)))
-        if isinstance(given.low, int) and isinstance(given.high, int):
-            return IntDistribution(given.low, given.high, log=given.log)
-        return FloatDistribution(given.low, given.high, log=given.log)
-
-    return {key: of(given) for key, given in config.tune.space.items()}
+    return {key: _distribution(domain) for key, domain in config.tune.space.items()}
 
 
-def _settings(config: Config, draws: dict[str, Any]) -> dict[str, Any]:
-    space = config.tune.space
-    return {key: draw if isinstance(given := space[key], Range) else given[draw] for key, draw in draws.items()}
+def _distribution(domain: Range | tuple[Any, ...]) -> BaseDistribution:
+    if not isinstance(domain, Range):
+        return CategoricalDistribution(range(len(domain)))
+    if isinstance(domain.low, int) and isinstance(domain.high, int):
+        return IntDistribution(domain.low, domain.high, log=domain.log)
+    return FloatDistribution(domain.low, domain.high, log=domain.log)
 
 
-def _with_settings(config: Config, draws: dict[str, Any]) -> Config:
-    return parse_config(config.model_dump(mode="json", exclude_unset=True), _settings(config, draws))
+def _settings_for(config: Config, draws: dict[str, Any]) -> dict[str, Any]:
+    """Convert draws to config values, replacing the index of a choice with the choice itself."""
+    settings = {}
+    for key, draw in draws.items():
+        domain = config.tune.space[key]
+        settings[key] = draw if isinstance(domain, Range) else domain[draw]
+    return settings
+
+
+def _config_for(config: Config, draws: dict[str, Any]) -> Config:
+    return parse_config(config.model_dump(mode="json", exclude_unset=True), _settings_for(config, draws))
