@@ -1,4 +1,4 @@
-"""What every stage is given: the config, the pipeline's folder, Spark and MLflow."""
+"""The context that every stage receives: the config, the pipeline's folder, Spark and MLflow."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,14 +24,16 @@ AnyManifest = TypeVar("AnyManifest", bound=Manifest)
 
 class Context:
     def __init__(self, config: Config, *, source: object = None, verbose: bool = False) -> None:
-        self.config, self.source, self.verbose = config, source, verbose
+        self.config = config
+        self.source = source
+        self.verbose = verbose
         self.workspace = storage.absolute(config.workspace)
         self.folder = storage.join(self.workspace, config.name)
         self.cache = storage.join(self.workspace, "_downloads")
         self.other_paths: list[str] = []
-        """What a command reads or writes besides the config's own sources."""
+        """The paths that a command reads or writes, besides the sources in the config."""
         self.require_lock: Callable[[], None] = lambda: None
-        """Raises if this run's lease has been taken over. It is called before each write."""
+        """A function that raises if this run's lease has been taken over. It is called before each write."""
 
     @cached_property
     def spark(self) -> SparkSession:
@@ -42,20 +44,22 @@ class Context:
 
     @cached_property
     def tracking(self) -> "Tracking":
-        # Importing MLflow takes seconds, and the first stages do without it.
+        # Importing MLflow takes seconds, and the first stages do not need it.
         from rec_spark.workspace.tracking import Tracking
 
         return Tracking(self.config, self.workspace, verbose=self.verbose)
 
     def with_config(self, config: Config) -> "Context":
-        """For the same data and stores, but another model."""
+        """Return a context for another model's config, with the same data, Spark session, MLflow stores and lock."""
         other = Context(config, source=self.source, verbose=self.verbose)
-        other.spark, other.tracking, other.require_lock = self.spark, self.tracking, self.require_lock
+        other.spark = self.spark
+        other.tracking = self.tracking
+        other.require_lock = self.require_lock
         return other
 
     @contextmanager
     def scratch(self) -> Iterator[str]:
-        """A folder that Spark can write to, until the block ends."""
+        """Yield a temporary folder that Spark can write to, and remove it when the block ends."""
         folder = self.path("scratch", new_id())
         try:
             yield folder
@@ -63,7 +67,7 @@ class Context:
             storage.remove(folder)
 
     def path(self, *names: str) -> str:
-        """A path within the pipeline's folder. One that is absolute stays as it is."""
+        """Resolve a path against the pipeline's folder. An absolute path or a URL stays as it is."""
         return storage.join(*names) if storage.is_url(names[0]) else storage.join(self.folder, *names)
 
     def relative(self, table: Snapshot) -> Snapshot:
@@ -73,23 +77,22 @@ class Context:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
 
     def bundle(self, trained: TrainManifest) -> Bundle:
-        weights, *others = (self.path(fit.weights) for fit in trained.fits.values())
-        code, items = (folder and self.path(folder) for folder in (trained.code, trained.items))
+        best_weights, *other_weights = (self.path(fit.weights) for fit in trained.fits.values())
         return Bundle(
             features=self.path(trained.features),
-            weights=weights,
-            code=code,
-            items=items,
-            other_models=tuple(others),
+            weights=best_weights,
+            code=self.path(trained.code) if trained.code else None,
+            items=self.path(trained.items) if trained.items else None,
+            other_models=tuple(other_weights),
         )
 
     def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
 
     def result_of(self, stage: type[AnyManifest]) -> AnyManifest:
-        """What an earlier stage made. It, and every stage before it, must suit the config and the data as they are."""
+        """Return an earlier stage's manifest, or raise if it or any stage before it is missing or out of date."""
         manifest = self.last(stage)
-        if manifest is None or not self._is_whole(manifest):
+        if manifest is None or not self._outputs_exist(manifest):
             raise RecSparkError(f"{self.folder} has no result of {stage.STAGE}. Run `rec-spark {stage.STAGE}` first.")
         is_stale = stage.EARLIER is not None and self.result_of(stage.EARLIER).id != manifest.earlier_id
         if is_stale or manifest.settings != stage.settings_of(self.config):
@@ -100,25 +103,23 @@ class Context:
         return manifest
 
     def ingested_for_inference(self) -> IngestManifest:
-        """The last ingest that was not a backfill."""
+        """Return the last ingest that was not a backfill."""
         ingested = self.last(IngestManifest) or self.result_of(IngestManifest)
         return ingested.production or ingested
 
     def table_to_write(self, name: str) -> str:
-        """The path of one of the pipeline's tables, given only while this run still has the lock."""
+        """Return the path of one of the pipeline's Delta tables, after checking that this run still has the lock."""
         self.require_lock()
         return self.path("tables", name)
 
     def unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
-        """The stage's last result, if running it again would give the same."""
+        """Return the stage's last manifest if the stage can be skipped, or None if it must run."""
         manifest = self.last(stage)
-        if (
-            force
-            or manifest is None
-            or (manifest.settings, manifest.inputs) != (stage.settings_of(self.config), inputs)
-        ):
+        if force or manifest is None:
             return None
-        if not self._is_whole(manifest):
+        if manifest.settings != stage.settings_of(self.config) or manifest.inputs != inputs:
+            return None
+        if not self._outputs_exist(manifest):
             return None
         say("Nothing has changed, so the last result stands.")
         return manifest
@@ -128,5 +129,5 @@ class Context:
         manifest.write(self.path(f"{manifest.STAGE}.json"))
         return manifest
 
-    def _is_whole(self, manifest: Manifest) -> bool:
+    def _outputs_exist(self, manifest: Manifest) -> bool:
         return all(storage.exists(self.path(output)) for output in manifest.outputs())

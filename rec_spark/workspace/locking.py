@@ -1,4 +1,4 @@
-"""One run at a time in a pipeline's folder."""
+"""The lock that allows only one run at a time in a pipeline's folder."""
 
 import threading
 import time
@@ -13,11 +13,11 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.terminal import say
 
-# A lease that is not renewed for three beats belongs to a run that has died.
+# A lease that is not renewed for three heartbeats belongs to a run that has died.
 SECONDS_PER_BEAT = 10.0
 
 
-def _busy(folder: str) -> RecSparkError:
+def _busy_error(folder: str) -> RecSparkError:
     return RecSparkError(f"Another run is at work in {folder}. Wait for it, or give this one another `name`.")
 
 
@@ -25,7 +25,8 @@ def _busy(folder: str) -> RecSparkError:
 def exclusive(folder: str) -> Iterator[Callable[[], None]]:
     """Lock a folder, and yield a function that raises if the lock has been lost.
 
-    On a disk this is the system's own lock, which cannot be lost, and which a killed process gives up at once.
+    On a disk this is an operating system lock, which cannot be lost, and which is released at once if the process is
+    killed. On a volume or an object store it is a lease.
     """
     if not storage.is_on_disk(folder):
         with leased(folder) as require_lease:
@@ -35,27 +36,31 @@ def exclusive(folder: str) -> Iterator[Callable[[], None]]:
     try:
         lock = FileLock(Path(folder, "lock")).acquire(blocking=False)
     except Timeout:
-        raise _busy(folder) from None
+        raise _busy_error(folder) from None
     with lock:
         yield lambda: None
 
 
 @contextmanager
 def leased(folder: str) -> Iterator[Callable[[], None]]:
-    """Each run renews a file of its own, and goes on only if no other's is being renewed.
+    """Lock a folder with a lease, and yield a function that raises if the lease has been lost.
 
-    Of two that start at once, each writes before it looks, so at least one sees the other.
+    Each run renews its own lease file, and proceeds only if no other lease is being renewed. A run writes its file
+    before it looks for others, so of two runs that start at once, at least one sees the other.
     """
-    leases, name = storage.join(folder, "leases"), uuid.uuid4().hex
-    ended, lost = threading.Event(), threading.Event()
+    leases_folder = storage.join(folder, "leases")
+    lease_name = uuid.uuid4().hex
+    lease_file = storage.join(leases_folder, lease_name)
+    ended = threading.Event()
+    lost = threading.Event()
 
     def renew() -> None:
-        with storage.open_file(storage.join(leases, name), "wb") as file:
+        with storage.open_file(lease_file, "wb") as file:
             file.write(uuid.uuid4().hex.encode())
 
     def require_lease() -> None:
-        """A run that takes over removes the stalled holder's file, which must then never be written again."""
-        if lost.is_set() or not storage.exists(storage.join(leases, name)):
+        # A run that takes over removes the stalled holder's file, which must then never be written again.
+        if lost.is_set() or not storage.exists(lease_file):
             lost.set()
             raise RecSparkError(
                 f"This run stalled, and another has taken over its lease of {folder}. It has written nothing since."
@@ -67,26 +72,27 @@ def leased(folder: str) -> Iterator[Callable[[], None]]:
                 require_lease()
                 renew()
 
-    def others() -> dict[str, bytes]:
-        found = {}
-        for other in set(storage.children(leases)) - {name}:
+    def read_other_leases() -> dict[str, bytes]:
+        contents = {}
+        for name in set(storage.children(leases_folder)) - {lease_name}:
             with suppress(FileNotFoundError):
-                found[other] = storage.read_bytes(storage.join(leases, other))
-        return found
+                contents[name] = storage.read_bytes(storage.join(leases_folder, name))
+        return contents
 
     renew()
-    renewing = threading.Thread(target=keep_renewing, daemon=True)
-    renewing.start()
+    heartbeat = threading.Thread(target=keep_renewing, daemon=True)
+    heartbeat.start()
     try:
-        if before := others():
+        if leases_before := read_other_leases():
             say("Another run holds a lease. Waiting to see whether it is alive.")
             time.sleep(3 * SECONDS_PER_BEAT)
-            if others().items() - before.items():
-                raise _busy(folder)
-            for dead in before:
-                storage.remove(storage.join(leases, dead))
+            new_or_renewed = read_other_leases().items() - leases_before.items()
+            if new_or_renewed:
+                raise _busy_error(folder)
+            for expired in leases_before:
+                storage.remove(storage.join(leases_folder, expired))
         yield require_lease
     finally:
         ended.set()
-        renewing.join()
-        storage.remove(storage.join(leases, name))
+        heartbeat.join()
+        storage.remove(lease_file)

@@ -1,4 +1,4 @@
-"""What each stage records of its last success."""
+"""The manifests, in which each stage records its last successful run."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ def new_id() -> str:
 
 
 class Manifest(Document):
-    """Its paths start at the pipeline's folder, so that a workspace can move."""
+    """A stage's result. Its paths are relative to the pipeline's folder, so that a workspace can move."""
 
     STAGE: ClassVar[str]
     EARLIER: ClassVar["type[Manifest] | None"] = None
@@ -34,9 +34,9 @@ class Manifest(Document):
 
     id: str = Field(default_factory=new_id)
     settings: str
-    """A fingerprint of the keys of the config that the stage depends on."""
+    """A fingerprint of the config keys that the stage depends on."""
     inputs: str
-    """A fingerprint of the sources, or the id of the stage before."""
+    """A fingerprint of the sources, or the id of the earlier stage's manifest."""
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
@@ -48,7 +48,7 @@ class Manifest(Document):
         return self.inputs
 
     def outputs(self) -> list[str]:
-        """The paths that must still exist for the stage to be skipped."""
+        """Return the paths that must still exist for the stage to be skipped."""
         return []
 
 
@@ -69,27 +69,27 @@ class IngestManifest(Manifest):
     STAGE = "ingest"
 
     sources: dict[str, IngestedSource]
-    """By `train`, which is the main source, `validation` and `test`, then `join0` and so on."""
+    """The sources by role: `train` for the main source, `validation`, `test`, then `join0`, `join1` and so on."""
     rejects: Snapshot | None = None
     reading: str
     """A fingerprint of how the main source was read."""
     files: tuple[str, ...] = ()
-    """A fingerprint of each file whose rows its table holds."""
+    """A fingerprint of each file whose rows are in the main source's table."""
     period: Period = Period()
     rows: int
-    """Of the main source, within the period."""
+    """The number of the main source's rows within the period."""
     newest: int | None = None
     """The time of the latest of those rows, in microseconds since 1970."""
     unmatched: dict[str, int] = {}
-    """For each side table, the rows whose key it lacks."""
+    """For each side table, the number of rows that have no match in it."""
     row_key: RowKey | None = added(None, in_format=2)
-    """A forecaster has none. Nor has format 1, in which all of a row's values identified it."""
+    """What identifies a row. None for a forecaster, and in format 1, where all of a row's values identified it."""
     production: "IngestManifest | None" = added(None, in_format=2)
-    """Where this is a backfill, the ingest of later rows that inference goes on reading."""
+    """If this ingest is a backfill, the ingest of later rows that inference continues to read."""
 
     @property
     def most_rows(self) -> int:
-        """In all the splits together."""
+        """An upper bound on the number of rows in all the splits together."""
         return self.rows + sum(self.sources[role].rows for role in ("validation", "test") if role in self.sources)
 
     @classmethod
@@ -112,15 +112,15 @@ class FeatureReport(Record):
     cardinality: int | None = None
     null_share: float
     unknown_share: float | None = None
-    """On the validation split."""
+    """The share of unknown values in the validation split."""
 
 
 class Parent(Record):
-    """The registered model that a run continues from."""
+    """The registered model that a run warm-starts from."""
 
     version: str
     folder: str
-    """Its copy in the workspace."""
+    """The path of the model's copy, relative to the pipeline's folder."""
 
 
 class SplitParameters(Record):
@@ -132,16 +132,16 @@ class SplitParameters(Record):
 
 
 class PreparedData(Record):
-    """What a family makes of the ingested rows."""
+    """The encoded table that a family prepares from the ingested rows, and its statistics."""
 
     table: Snapshot
     rows: dict[str, int]
     label: LabelStatistics = LabelStatistics()
     split: SplitParameters = SplitParameters()
     class_shares: tuple[float, ...] = ()
-    """Of a classifier's training rows."""
+    """The share of each class among a classifier's training rows."""
     catalogue: Snapshot | None = None
-    """A two-tower model's items, with their features."""
+    """A retriever's items, with their features."""
     report: tuple[FeatureReport, ...] = ()
 
 
@@ -153,9 +153,9 @@ class PrepareManifest(Manifest, PreparedData):
     features: str
     parent: Parent | None = None
     drift: dict[str, dict[str, float]] = {}
-    """For each feature, how its null and unknown shares have changed since the run before."""
+    """For each feature, how its null and unknown shares have changed since the previous run."""
     production_catalogue: Snapshot | None = None
-    """Where this is a backfill, the catalogue that inference goes on reading."""
+    """If this run is a backfill, the catalogue that inference continues to read."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
@@ -171,8 +171,6 @@ class PrepareManifest(Manifest, PreparedData):
 
 
 class FinishedRun(Record):
-    """One finished training run."""
-
     run: str
     mlflow_run: str
     outcome: Outcome
@@ -183,20 +181,20 @@ class FinishedRun(Record):
 
 
 class Lineage(Record):
-    """Where a model came from. A registered version carries it."""
+    """Where a model came from. It is stored in each registered version's metadata."""
 
-    # A later release may add to it, and its models must still be usable.
+    # A later release may add fields, and this release must still be able to use its models.
     model_config = ConfigDict(extra="ignore")
 
     prepared: str
     delta_versions: dict[str, Snapshot]
     started_from: str | None
     newest: int | None
-    """The time of the latest row that it may have seen, in microseconds since 1970."""
+    """The time of the latest row that the model may have seen, in microseconds since 1970."""
     period: Period | None = None
     row_key: RowKey | None = None
     split: SplitParameters = SplitParameters()
-    """With the period, the key and the model's config, it tells which rows of the pinned tables were trained on."""
+    """With the period, the row key and the config, this determines which rows of the pinned tables were trained on."""
 
 
 class TrainManifest(Manifest):
@@ -205,7 +203,7 @@ class TrainManifest(Manifest):
     FORMAT = 2
 
     fits: dict[str, FinishedRun]
-    """By the model's name, best first."""
+    """Each model's run by the model's name, with the best first."""
     features: str
     code: str | None
     items: str | None
@@ -239,13 +237,13 @@ class Chart(Record):
 
 
 class EvaluationResults(Record):
-    """Some models on the same held-out rows."""
+    """The metrics of several methods on the same held-out rows."""
 
     methods: dict[str, dict[str, float]]
-    """Each one's metrics, by its name. `baseline` is among them."""
+    """Each method's metrics, by the method's name. One of the methods is `baseline`."""
     charts: tuple[Chart, ...] = ()
     could_be_luck: bool = False
-    """Whether the first model's order of the rows is as near to chance as that of a model of noise could be."""
+    """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""
 
 
 class EvaluateManifest(Manifest, EvaluationResults):
@@ -253,7 +251,7 @@ class EvaluateManifest(Manifest, EvaluationResults):
     EARLIER = TrainManifest
 
     split: str | None
-    """`test`, or `validation` where there are no test rows."""
+    """The split that was measured: `test`, or `validation` if there are no test rows."""
 
     @classmethod
     def settings_of(cls, config: Config) -> str:
@@ -261,11 +259,11 @@ class EvaluateManifest(Manifest, EvaluationResults):
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The model's, and each other method's with its name as a prefix."""
+        """The model's metrics, and those of each other method with the method's name as a prefix."""
         return {
             name if method == "model" else f"{method}_{name}": value
-            for method, own in self.methods.items()
-            for name, value in own.items()
+            for method, method_metrics in self.methods.items()
+            for name, value in method_metrics.items()
         }
 
 

@@ -1,4 +1,4 @@
-"""The SQLite database of an embedded MLflow: making it in one step, and keeping it true when its workspace moves."""
+"""The SQLite database of an embedded MLflow: creating it atomically, and updating its paths when a workspace moves."""
 
 import os
 import re
@@ -20,10 +20,10 @@ from rec_spark.errors import RecSparkError
 
 ARTIFACTS = "_artifacts"
 
-_SECONDS_TO_WAIT = 60
-# MLflow's migrations themselves put rows in these.
+_LOCK_TIMEOUT_SECONDS = 60
+# MLflow's migrations put rows in these tables, so they have rows even in an unused database.
 _SEEDED_TABLES = ("alembic_version", "workspaces")
-# The columns in which MLflow records where a run's or a model's files are. It has no way to change them.
+# The columns in which MLflow records where a run's or a model's files are. MLflow has no API to change them.
 _LOCATION_COLUMNS = (
     ("runs", "artifact_uri"),
     ("logged_models", "artifact_location"),
@@ -34,7 +34,7 @@ _LOCATION = re.compile(rf"(?P<workspace>.+)/{ARTIFACTS}/(?P<owner>(models/)?[^/]
 
 
 def database_path(uri: str) -> Path | None:
-    """The file that a SQLite URI names. It is None for any other store."""
+    """Return the file that a SQLite URI names, or None for any other store."""
     if not uri.startswith("sqlite:///"):
         return None
     url = make_url(uri)
@@ -44,11 +44,13 @@ def database_path(uri: str) -> Path | None:
 
 
 def database_uri(path: str) -> str:
-    return f"sqlite:///{quote(path, safe='/ ') if '?' in path or '%' in path else path}"
+    if "?" in path or "%" in path:
+        path = quote(path, safe="/ ")
+    return f"sqlite:///{path}"
 
 
 def artifact_uri(path: str) -> str:
-    """A path as MLflow must be given it, since it decodes any `%` in a plain one."""
+    """Convert a path to a URI, since MLflow would decode any `%` in a plain path."""
     return path if storage.is_url(path) else Path(path).as_uri()
 
 
@@ -65,7 +67,7 @@ class Database:
         self._artifacts = storage.join(workspace, ARTIFACTS)
 
     def prepare(self) -> None:
-        """Make the database, or check the one that is there and bring its locations up to date."""
+        """Create the database, or check the existing one and bring its artifact locations up to date."""
         self.path.parent.mkdir(parents=True, exist_ok=True)
         with self._connection() as connection:
             (verdict,) = connection.execute("PRAGMA quick_check(1)").fetchone()
@@ -73,18 +75,18 @@ class Database:
                 raise self._damaged(verdict.splitlines()[-1])
             if _is_unused(connection):
                 with FileLock(f"{self.path}.lock"):
-                    # Another command may have made it meanwhile.
+                    # Another command may have created it in the meantime.
                     if _is_unused(connection):
                         self._create(connection)
             self._relocate(connection)
 
     def claim_experiment(self, name: str) -> None:
-        """Have the experiment's new runs and models keep their files in this workspace, unless a user chose a place."""
+        """Store the experiment's new artifacts in this workspace, unless a user chose its artifact location."""
         with self._connection() as connection:
             self._claim(connection, name)
 
     def _create(self, connection: sqlite3.Connection) -> None:
-        """MLflow's migrations cannot resume, so they run on a draft, which one transaction then copies."""
+        """Run MLflow's migrations on a draft, since they cannot resume, then copy the draft in one transaction."""
         with tempfile.TemporaryDirectory() as folder:
             draft = os.path.join(folder, "mlflow.db")
             try:
@@ -100,17 +102,17 @@ class Database:
         for table, column in _LOCATION_COLUMNS:
             if column not in _columns(connection, table):
                 continue
-            for row, location in connection.execute(f"SELECT rowid, {column} FROM {table}").fetchall():
-                parts = _LOCATION.fullmatch(location or "")
-                if parts and self._has_moved_here(artifact_path(parts["workspace"]), parts["owner"]):
-                    moved = f"{artifact_uri(self._artifacts)}/{parts['owner']}{parts['rest']}"
-                    connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (moved, row))
+            for row_id, location in connection.execute(f"SELECT rowid, {column} FROM {table}").fetchall():
+                match = _LOCATION.fullmatch(location or "")
+                if match and self._has_moved_here(artifact_path(match["workspace"]), match["owner"]):
+                    new_location = f"{artifact_uri(self._artifacts)}/{match['owner']}{match['rest']}"
+                    connection.execute(f"UPDATE {table} SET {column} = ? WHERE rowid = ?", (new_location, row_id))
         if self._is_in_workspace and _columns(connection, "experiments"):
             for (name,) in connection.execute("SELECT name FROM experiments").fetchall():
                 self._claim(connection, name)
 
     def _has_moved_here(self, old_workspace: str, owner: str) -> bool:
-        """Whether a run's or a model's folder is this workspace's. Other workspaces may share the database."""
+        """Return True if a run's or a model's folder belongs to this workspace. Others may share the database."""
         if old_workspace == self._workspace:
             return False
         old_folder = storage.join(old_workspace, ARTIFACTS, owner)
@@ -120,7 +122,7 @@ class Database:
         return owner in self._owners and not storage.exists(old_folder)
 
     def _is_copy_of_database_of(self, old_workspace: str) -> bool:
-        """Whether a folder that holds both the database and the workspace was copied."""
+        """Return True if this database was copied along with the workspace, in a folder that holds both."""
         if storage.is_url(old_workspace) or storage.is_url(self._workspace):
             return False
         original = os.path.normpath(os.path.join(old_workspace, os.path.relpath(self.path, self._workspace)))
@@ -139,15 +141,15 @@ class Database:
     def _claim(self, connection: sqlite3.Connection, name: str) -> None:
         location = artifact_uri(self._artifacts)
         query = "SELECT rowid, artifact_location FROM experiments WHERE name = ?"
-        for row, old_location in connection.execute(query, (name,)).fetchall():
+        for row_id, old_location in connection.execute(query, (name,)).fetchall():
             if old_location != location and (old_location or "").endswith(f"/{ARTIFACTS}"):
-                connection.execute("UPDATE experiments SET artifact_location = ? WHERE rowid = ?", (location, row))
+                connection.execute("UPDATE experiments SET artifact_location = ? WHERE rowid = ?", (location, row_id))
 
     @contextmanager
     def _connection(self) -> Iterator[sqlite3.Connection]:
-        """What the block changes is committed in one transaction."""
+        """Yield a connection whose changes are committed in one transaction."""
         try:
-            with closing(sqlite3.connect(self.path, timeout=_SECONDS_TO_WAIT)) as connection, connection:
+            with closing(sqlite3.connect(self.path, timeout=_LOCK_TIMEOUT_SECONDS)) as connection, connection:
                 yield connection
         except sqlite3.OperationalError as error:
             raise RecSparkError(f"MLflow's database {self.path} cannot be used: {error}.") from error
@@ -162,8 +164,9 @@ class Database:
 
 
 def _is_unused(connection: sqlite3.Connection) -> bool:
-    """Whether the database is new, or MLflow was interrupted while it made the tables, of which that is the first."""
+    """Return True if the database is new, or if MLflow was interrupted while it created the tables."""
     tables = [name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()]
+    # MLflow creates `experiments` first, so tables without it belong to something else.
     if tables and "experiments" not in tables:
         return False
     quoted = [name.replace('"', '""') for name in tables if name not in _SEEDED_TABLES]

@@ -1,4 +1,4 @@
-"""Finding a model to infer with or to continue from, in a place where every executor can read it."""
+"""Finds a model for inference or a warm start, and copies it into the workspace, where every executor can read it."""
 
 import re
 import tempfile
@@ -14,21 +14,21 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, Lineage, RegisterManifest, TrainManifest
 
 METADATA = "rec_spark"
-# Written last, and again at each use, so it tells both that a copy is whole and when it was needed.
+# This marker file is written last, and again at each use, so it shows that a copy is complete and when it was used.
 USED = "used"
 
 
 @dataclass(frozen=True)
 class RegisteredModel:
     version: str
-    """Its number in the registry, or else what names it."""
+    """The version number in the registry, or the URI of a model that was not named by its version."""
     folder: str
-    """Within the pipeline's."""
+    """The path of the copy, relative to the pipeline's folder."""
     artifacts: tuple[str, ...]
     family: str
     lineage: Lineage
     settings: dict[str, Any]
-    """The config that it was trained with."""
+    """The config that the model was trained with."""
     mlflow_run: str | None
 
     def bundle(self, context: Context) -> Bundle:
@@ -40,24 +40,25 @@ class RegisteredModel:
 
 
 def model_for_inference(context: Context, uri: str | None, checkpoint: str | int | None = None) -> tuple[Bundle, str]:
-    """A model's files and its version: by default, those of the one that has the pipeline's alias."""
+    """Return a model's files and its version. The default is the model that has the pipeline's alias."""
     if uri and checkpoint is not None:
         raise RecSparkError("Give a model or a checkpoint, and not both.")
     if checkpoint is not None:
         return _checkpoint(context, checkpoint)
     tracking = context.tracking
     name = tracking.alias if uri is None else str(uri)
-    served = find_model(context, name)
-    if served is None and uri is None:
-        served = _unmeasured(context)
-    if served is None:
+    model = find_model(context, name)
+    if model is None and uri is None:
+        model = _unmeasured_model(context)
+    if model is None:
         raise RecSparkError(f"There is no model at models:/{tracking.model_name}@{name}. Has `rec-spark register` run?")
-    return served.bundle(context), served.version
+    return model.bundle(context), model.version
 
 
-def _unmeasured(context: Context) -> RegisteredModel | None:
-    """Return the last version of a pipeline with no gate that holds no rows out, and so never gets an alias."""
-    registered, evaluated = context.last(RegisterManifest), context.last(EvaluateManifest)
+def _unmeasured_model(context: Context) -> RegisteredModel | None:
+    """Return the last version if the pipeline has no gate and no held-out rows. Such a version never gets the alias."""
+    registered = context.last(RegisterManifest)
+    evaluated = context.last(EvaluateManifest)
     if context.config.mlflow.gate or registered is None or evaluated is None or evaluated.split is not None:
         return None
     warn(f"No version has the alias, so version {registered.version} is used, which has never been measured.")
@@ -65,7 +66,7 @@ def _unmeasured(context: Context) -> RegisteredModel | None:
 
 
 def find_model(context: Context, name: str) -> RegisteredModel | None:
-    """Find a model by an MLflow URI, a version's number or an alias. The result is None for an alias not in use."""
+    """Find a model by an MLflow URI, a version number or an alias. Return None for an alias that is not in use."""
     if ":" in name or "/" in name:
         return model_at(context, name)
     if name.isdigit():
@@ -79,7 +80,7 @@ def model_with_alias(context: Context, alias: str) -> RegisteredModel | None:
 
 
 def is_backfill(context: Context, ingested: IngestManifest, model: RegisteredModel) -> bool:
-    """Whether the run is as of a day before the latest rows that a model has seen, or may have."""
+    """Return True if `data.as_of` is earlier than the latest rows that a model has seen, or may have seen."""
     newest = model.lineage.newest
     return context.config.data.as_of is not None and (newest is None or newest >= ingested.period.end)
 
@@ -91,41 +92,55 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
 
     context.tracking.make_default()
     try:
-        # The alias may move while the files are copied.
+        # Resolve an alias to a version first, since the alias may move while the files are copied.
         if by_alias := re.fullmatch(r"models:/(.+)@(.+)", uri):
-            found = context.tracking.client.get_model_version_by_alias(*by_alias.groups())
-            uri = f"models:/{by_alias[1]}/{found.version}"
+            model_version = context.tracking.client.get_model_version_by_alias(*by_alias.groups())
+            uri = f"models:/{by_alias[1]}/{model_version.version}"
         model = mlflow.models.Model.load(uri)
     except (mlflow.MlflowException, OSError) as error:
         raise RecSparkError(f"There is no model at {uri}: {error}") from error
     if METADATA not in (model.metadata or {}):
         raise RecSparkError(f"{uri} is not a model that rec_spark registered.")
 
-    flavor, folder = model.flavors["python_function"], f"served/{model.model_uuid}"
+    artifacts = model.flavors["python_function"]["artifacts"]
+    folder = f"served/{model.model_uuid}"
     if not storage.exists(context.path(folder, USED)):
         with tempfile.TemporaryDirectory() as download:
             local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
-            folders = {name: storage.join(local, artifact["path"]) for name, artifact in flavor["artifacts"].items()}
+            folders = {name: storage.join(local, artifact["path"]) for name, artifact in artifacts.items()}
             storage.publish_copy(folders, context.path(folder), marker=USED)
     with storage.replacing(context.path(folder, USED)) as marker:
         marker.write(uri.encode())
-    number, facts = re.fullmatch(r"models:/.+/(\d+)", uri), model.metadata[METADATA]
-    version = number[1] if number else storage.without_secrets(uri)
-    family = facts.get("family") or {path: key for key, path in PREDICTORS.items()}[facts["predictor"]]
-    lineage = Lineage.model_validate(facts["lineage"])
-    return RegisteredModel(version, folder, tuple(flavor["artifacts"]), family, lineage, facts["config"], model.run_id)
+
+    by_version = re.fullmatch(r"models:/.+/(\d+)", uri)
+    metadata = model.metadata[METADATA]
+    family = metadata.get("family")
+    if not family:
+        # A model from the first release records only the import path of its predictor.
+        family = {path: name for name, path in PREDICTORS.items()}[metadata["predictor"]]
+    return RegisteredModel(
+        version=by_version[1] if by_version else storage.without_secrets(uri),
+        folder=folder,
+        artifacts=tuple(artifacts),
+        family=family,
+        lineage=Lineage.model_validate(metadata["lineage"]),
+        settings=metadata["config"],
+        mlflow_run=model.run_id,
+    )
 
 
 def _checkpoint(context: Context, checkpoint: str | int) -> tuple[Bundle, str]:
-    """A kept checkpoint of the last finished run: `best`, `last`, or its step."""
+    """Return a kept checkpoint of the last finished run. `checkpoint` is `best`, `last` or a step number."""
     trained = context.last(TrainManifest)
     if trained is None:
         raise RecSparkError(f"{context.folder} has no finished run. Run `rec-spark train` first.")
-    run, outcome = context.path(trained.best.run), trained.best.outcome
-    kept = {str(step): step for step in complete_checkpoints(run)}
-    step = (kept | {"best": outcome.best_step, "last": outcome.steps}).get(str(checkpoint))
-    if step is None or str(step) not in kept:
+    run_folder = context.path(trained.best.run)
+    outcome = trained.best.outcome
+    kept_steps = {str(step): step for step in complete_checkpoints(run_folder)}
+    step = (kept_steps | {"best": outcome.best_step, "last": outcome.steps}).get(str(checkpoint))
+    if step is None or str(step) not in kept_steps:
         raise RecSparkError(
-            f"There is no checkpoint {checkpoint}. Choose best, last, or one of the steps {listing(kept)}."
+            f"There is no checkpoint {checkpoint}. Choose best, last, or one of the steps {listing(kept_steps)}."
         )
-    return context.bundle(trained).model_copy(update={"weights": checkpoint_folder(run, step)}), f"step {step}"
+    bundle = context.bundle(trained).model_copy(update={"weights": checkpoint_folder(run_folder, step)})
+    return bundle, f"step {step}"

@@ -1,4 +1,4 @@
-"""Where MLflow keeps this pipeline's runs and models."""
+"""The MLflow tracking store and model registry that hold a pipeline's runs and models."""
 
 import logging
 import os
@@ -20,9 +20,11 @@ from rec_spark.errors import RecSparkError, password_in, redacted, remember_pass
 from rec_spark.training.events import Measurement
 from rec_spark.workspace.mlflow_database import ARTIFACTS, Database, artifact_uri, database_path, database_uri
 
-# The databases of workspaces, which we ourselves have made MLflow's default. They are not the user's choice.
+# The URIs of workspace databases. If MLflow's default is one of these, `make_default` set it, and not the user.
 _embedded_uris: set[str] = set()
 _DATABASE_SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
+_NOT_FOUND_CODES = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
+_MAX_PARAM_LENGTH = 6000
 
 
 class Tracking:
@@ -35,18 +37,19 @@ class Tracking:
         settings = config.mlflow
         self.uri = settings.tracking_uri or _ambient_uri() or _embedded_uri(workspace)
         on_databricks = self.uri.startswith("databricks")
-        self.registry_uri = settings.registry_uri or (
-            self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
-        )
+        default_registry_uri = self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
+        self.registry_uri = settings.registry_uri or default_registry_uri
         for uri in (self.uri, self.registry_uri):
             _check_password(uri)
-        self.model_name, self.alias = settings.model_name or config.name, settings.alias
+        self.model_name = settings.model_name or config.name
+        self.alias = settings.alias
         if self.registry_uri.startswith("databricks-uc") and self.model_name.count(".") != 2:
             raise RecSparkError(
                 f"Unity Catalog needs mlflow.model_name as catalog.schema.model, and it is {self.model_name!r}."
             )
-        self._experiment = settings.experiment or (f"/Shared/{config.name}" if on_databricks else config.name)
-        # MLflow would put the files of a SQLite store under the current directory.
+        default_experiment = f"/Shared/{config.name}" if on_databricks else config.name
+        self._experiment = settings.experiment or default_experiment
+        # By default MLflow would put the artifacts of a SQLite store under the current directory.
         self._artifacts = storage.join(workspace, ARTIFACTS) if self.uri.startswith("sqlite") else None
         self._store_uris = [
             _with_absolute_path(uri) if uri in (settings.tracking_uri, settings.registry_uri) else uri
@@ -79,12 +82,12 @@ class Tracking:
             database.claim_experiment(self._experiment)
 
     def _forget_locations(self) -> None:
-        """MLflow remembers where a run's files are by its id alone, which a workspace and its copy share."""
+        """Clear MLflow's cache of artifact locations. Its key is the run id, which a workspace and its copy share."""
         if self._databases:
             _artifact_repos_cache.clear()
 
     def _connect(self, uri: str) -> None:
-        """Open a database now, since MLflow passes on its driver's errors as they are."""
+        """Open a database now to explain any failure, since MLflow passes on its driver's errors unchanged."""
         name = storage.without_secrets(uri)
         try:
             if uri in self._databases:
@@ -97,20 +100,21 @@ class Tracking:
             raise RecSparkError(f"MLflow cannot open the database {name}: {cause}") from error
 
     def aliases(self) -> dict[str, str]:
-        """The version that each of the model's aliases names."""
+        """Return the version that each of the model's aliases names."""
         try:
-            return {alias: str(own) for alias, own in self.client.get_registered_model(self.model_name).aliases.items()}
+            model = self.client.get_registered_model(self.model_name)
+            return {alias: str(version) for alias, version in model.aliases.items()}
         except mlflow.MlflowException as error:
-            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            if error.error_code in _NOT_FOUND_CODES:
                 return {}
             raise
 
     def has_run(self, run: str) -> bool:
-        """Whether this pipeline's experiment has the run. It may be in another store, or have been deleted."""
+        """Return True if this pipeline's experiment has the run. It may be in another store, or have been deleted."""
         try:
             info = self.client.get_run(run).info
         except mlflow.MlflowException as error:
-            if error.error_code in ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND"):
+            if error.error_code in _NOT_FOUND_CODES:
                 return False
             raise
         experiment = self.client.get_experiment_by_name(self._experiment)
@@ -120,33 +124,35 @@ class Tracking:
         self.claim_experiment()
         tags = {"mlflow.parentRunId": parent} if parent else {}
         run = self.client.create_run(self._experiment_id(), tags=tags, run_name=name).info.run_id
-        self.client.log_batch(run, params=[Param(key, value[:6000]) for key, value in _flattened(parameters)])
+        params = [Param(key, value[:_MAX_PARAM_LENGTH]) for key, value in _flattened(parameters)]
+        self.client.log_batch(run, params=params)
         return run
 
     def _experiment_id(self) -> str:
         if experiment := self.client.get_experiment_by_name(self._experiment):
             return experiment.experiment_id
+        artifact_location = artifact_uri(self._artifacts) if self._artifacts else None
         try:
-            return self.client.create_experiment(self._experiment, self._artifacts and artifact_uri(self._artifacts))
+            return self.client.create_experiment(self._experiment, artifact_location)
         except mlflow.MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-            # Another command has made it meanwhile.
+            # Another command has created it in the meantime.
             return self.client.get_experiment_by_name(self._experiment).experiment_id
 
     def log_measurements(self, run: str, measurements: tuple[Measurement, ...]) -> None:
         metrics = [
-            Metric(name, value, int(own.time * 1000), own.step)
-            for own in measurements
-            for name, value in own.values.items()
+            Metric(name, value, int(measurement.time * 1000), measurement.step)
+            for measurement in measurements
+            for name, value in measurement.values.items()
         ]
         if metrics:
             self.client.log_batch(run, metrics=metrics)
 
     def log_values(self, run: str, values: Mapping[str, float], *, step: int = 0) -> None:
-        # MLflow refuses a name with most punctuation, and these may hold a column's.
-        named = {re.sub(r"[^\w/ -]", "_", name): value for name, value in values.items()}
-        self.log_measurements(run, (Measurement(step=step, time=time.time(), values=named),))
+        # MLflow refuses most punctuation in a metric's name, and these names may include a column's name.
+        sanitized = {re.sub(r"[^\w/ -]", "_", name): value for name, value in values.items()}
+        self.log_measurements(run, (Measurement(step=step, time=time.time(), values=sanitized),))
 
     @contextmanager
     def running(self, run: str) -> Iterator[None]:
@@ -169,7 +175,7 @@ def _redact_record(record: logging.LogRecord) -> bool:
 
 def _check_password(uri: str) -> None:
     remember_passwords(uri)
-    # An HTTP client would take the user's name for the host, and send it the rest of the password.
+    # An HTTP client would take the user name for the host, and send it the rest of the password.
     if uri.startswith("http") and re.search("[/?#]", password_in(uri) or ""):
         raise RecSparkError(
             f"The password for {storage.without_secrets(uri)} holds '/', '?' or '#'. Percent-encode it, "
@@ -178,6 +184,7 @@ def _check_password(uri: str) -> None:
 
 
 def _ambient_uri() -> str | None:
+    """Return the tracking URI that the user or the Databricks runtime has set outside the config, if any."""
     if mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri() not in _embedded_uris:
         return mlflow.get_tracking_uri()
     return "databricks" if "DATABRICKS_RUNTIME_VERSION" in os.environ else None
@@ -195,7 +202,10 @@ def _embedded_uri(workspace: str) -> str:
 
 
 def _with_absolute_path(uri: str) -> str:
-    """MLflow keeps one connection for each URI, so a relative path would stay tied to the first current directory."""
+    """Make the path in a SQLite URI absolute.
+
+    MLflow keeps one connection for each URI, so a relative path would stay tied to the first working directory.
+    """
     path = database_path(uri)
     if path is None or uri.startswith("sqlite:////"):
         return uri
