@@ -1,14 +1,25 @@
 """The package's metadata. `requirements/` locks the two sets of versions that CI tests."""
 
+import re
 from pathlib import Path
 
 from setuptools import find_packages, setup
 
+HERE = Path(__file__).parent
+
+
+def read_version() -> str:
+    """Read the version from the package's source, since the package may not be importable while it is built."""
+    source = (HERE / "rec_spark" / "__init__.py").read_text(encoding="utf-8")
+    (version,) = re.findall(r'^__version__ = "(.+)"$', source, re.MULTILINE)
+    return version
+
+
 setup(
     name="rec-spark",
-    version="0.1.0",
+    version=read_version(),
     description="Train and ship deep recommenders on a lakehouse",
-    long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
     python_requires=">=3.11",

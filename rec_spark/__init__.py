@@ -8,11 +8,14 @@ if TYPE_CHECKING:
     from rec_spark.pipeline import Pipeline
     from rec_spark.result import Result
 
+# setup.py reads this line as text, so it must stay a string literal.
+__version__ = "0.1.0"
+
 __all__ = ["Pipeline", "RecSparkError", "Result"]
 
 
 def __getattr__(name: str) -> Any:
-    # A served model imports this package too, on machines that have no Spark.
+    # The import is lazy because a served model imports this package too, on machines that have no Spark.
     if name in __all__:
         from rec_spark import pipeline
 

@@ -1,4 +1,7 @@
-"""The `rec-spark` command. Heavy libraries are imported only once the config has been checked."""
+"""The `rec-spark` command.
+
+Imports are lazy, so that `--help` and `--version` answer at once, and a config is checked before Spark is imported.
+"""
 
 import logging
 import os
@@ -11,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rec_spark.config.load import load_config, parse_overrides
+from rec_spark import __version__
 from rec_spark.errors import RecSparkError
 from rec_spark.serving.runtime import Runtime
 from rec_spark.terminal import say
@@ -27,33 +30,64 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Conf = Annotated[str, typer.Argument(metavar="CONF", help="The pipeline's YAML file.")]
-Set = Annotated[list[str] | None, typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a key; repeatable.")]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show the libraries' logs, and errors in full.")]
-Force = Annotated[bool, typer.Option("--force", help="Start afresh, even if nothing has changed.")]
-AsOf = Annotated[str | None, typer.Option(metavar="DATE", help="Use no row later than this day, such as 2025-01-31.")]
-Output = Annotated[str, typer.Option(metavar="DEST", help="A Delta path or table, or a file that ends in .csv.")]
+Conf = Annotated[str, typer.Argument(metavar="CONF", help="Read the pipeline's config from this YAML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a config key. This option can be repeated."),
+]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the libraries' logs and full tracebacks.")]
+Force = Annotated[bool, typer.Option("--force", help="Run from the start, even if nothing has changed.")]
+AsOf = Annotated[
+    str | None, typer.Option(metavar="DATE", help="Ignore rows later than this date, for example 2025-01-31.")
+]
+Output = Annotated[
+    str, typer.Option(metavar="DEST", help="Write the results to this Delta path, catalog table or .csv file.")
+]
 Model = Annotated[
-    str | None, typer.Option(metavar="NAME", help="An alias, a version or an MLflow URI. By default the champion.")
+    str | None,
+    typer.Option(
+        metavar="NAME", help="Use the model with this alias, version number or MLflow URI. The default is the champion."
+    ),
 ]
 Partition = Annotated[str | None, typer.Option(metavar="COLUMN=VALUE", help="Replace only this partition of DEST.")]
-Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Device = Annotated[str, typer.Option(help="Run the model on this device: auto, cpu, cuda or cuda:N.")]
 
 _INTERRUPTED = 128 + signal.SIGINT
+# The list of commands shows the first sentence of each help text, and cuts it short after about 60 characters.
 _STAGES = {
-    "run": "Ingest, prepare, train, evaluate and register, skipping what has not changed.",
+    "run": "Ingest, prepare, train, evaluate and register. A stage is skipped if nothing has changed since it ran.",
     "ingest": "Read the sources into Delta tables.",
     "prepare": "Split the rows, fit the features, and write the encoded table.",
-    "train": "Train, or resume an interrupted run, and export the best checkpoint.",
-    "evaluate": "Measure the exported model on the test split, and log the report.",
-    "register": "Register the exported model in MLflow, and move the alias if it passes the gate.",
-    "tune": "Search tune.space, then evaluate and register the best trial.",
+    "train": "Train the model and export its best checkpoint. An interrupted run is resumed.",
+    "evaluate": "Measure the exported model on the test split. The report is logged to MLflow.",
+    "register": "Register the exported model in MLflow. It gets the alias if it passes the gate.",
+    "tune": "Search for the best hyperparameters in tune.space. The best trial is then evaluated and registered.",
 }
 
 
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
+        typer.echo(f"rec-spark {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _global_options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _pipeline(conf: str, overrides: list[str] | None, verbose: bool, as_of: str | None = None) -> "Pipeline":
+    from rec_spark.config.load import load_config, parse_overrides
+
+    settings = parse_overrides(overrides or [])
     # A scheduler passes an empty value for a parameter that is not set.
-    config = load_config(conf, parse_overrides(overrides or []) | ({"data.as_of": as_of} if as_of else {}))
+    if as_of:
+        settings = settings | {"data.as_of": as_of}
+    config = load_config(conf, settings)
     from rec_spark.pipeline import Pipeline
 
     return Pipeline(config, verbose=verbose, config_file=conf)
@@ -61,9 +95,10 @@ def _pipeline(conf: str, overrides: list[str] | None, verbose: bool, as_of: str 
 
 def _stage_command(stage: str) -> Callable[..., None]:
     def command(
-        conf: Conf, as_of: AsOf = None, overrides: Set = None, force: Force = False, verbose: Verbose = False
+        conf: Conf, as_of: AsOf = None, overrides: Overrides = None, force: Force = False, verbose: Verbose = False
     ) -> None:
-        getattr(_pipeline(conf, overrides, verbose, as_of), stage)(force=force)
+        run_stage = getattr(_pipeline(conf, overrides, verbose, as_of), stage)
+        run_stage(force=force)
 
     return command
 
@@ -75,18 +110,27 @@ for _name, _help in _STAGES.items():
 @app.command()
 def score(
     conf: Conf,
-    rows: Annotated[str, typer.Option("--input", metavar="SRC", help="A file, folder, glob, Delta path or table.")],
+    rows: Annotated[
+        str,
+        typer.Option("--input", metavar="SRC", help="Score the rows of this file, folder, glob, Delta path or table."),
+    ],
     output: Output,
     model: Model = None,
-    checkpoint: Annotated[str | None, typer.Option(help="In place of a model: best, last, or a kept step.")] = None,
-    column: Annotated[str, typer.Option(help="The name of the new column.")] = "score",
-    group: Annotated[str | None, typer.Option(metavar="COLUMN", help="Also rank the rows within each value.")] = None,
-    top: Annotated[int | None, typer.Option(metavar="K", help="Keep only each group's best rows.")] = None,
+    checkpoint: Annotated[
+        str | None, typer.Option(help="Use this checkpoint instead of a registered model: best, last or a kept step.")
+    ] = None,
+    column: Annotated[str, typer.Option(help="Give the score column this name.")] = "score",
+    group: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Also rank the rows within each value of this column.")
+    ] = None,
+    top: Annotated[int | None, typer.Option(metavar="K", help="Keep only the K best rows of each group.")] = None,
     partition: Partition = None,
     device: Device = Runtime.device,
-    batch_size: Annotated[int, typer.Option(help="Rows in one forward pass.")] = Runtime.batch_size,
-    cache_share: Annotated[float, typer.Option(help="The share of each table kept on a GPU.")] = Runtime.cache_share,
-    overrides: Set = None,
+    batch_size: Annotated[int, typer.Option(help="Score this many rows in each forward pass.")] = Runtime.batch_size,
+    cache_share: Annotated[
+        float, typer.Option(help="On a GPU, keep this fraction of each embedding table in device memory.")
+    ] = Runtime.cache_share,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Add the model's score to every row of a source, on Spark."""
@@ -109,18 +153,26 @@ def score(
 def recommend(
     conf: Conf,
     output: Output,
-    top: Annotated[int, typer.Option(metavar="K", help="Items for each user.")] = 10,
-    queries: Annotated[str | None, typer.Option(metavar="SRC", help="The users. By default all.")] = None,
-    candidates: Annotated[str | None, typer.Option(metavar="SRC", help="The items. By default all.")] = None,
-    keep_seen: Annotated[bool, typer.Option("--keep-seen", help="Allow items that a user has had.")] = False,
-    index: Annotated[str, typer.Option(help="exact, or faiss for a large catalogue.")] = "exact",
+    top: Annotated[int, typer.Option(metavar="K", help="Recommend this many items to each user.")] = 10,
+    queries: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Recommend to the users in this source. The default is all users.")
+    ] = None,
+    candidates: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Choose from the items in this source. The default is all items.")
+    ] = None,
+    keep_seen: Annotated[
+        bool, typer.Option("--keep-seen", help="Allow items that the user has already interacted with.")
+    ] = False,
+    index: Annotated[
+        str, typer.Option(help="Search with this index: exact, or faiss for a large catalogue.")
+    ] = "exact",
     model: Model = None,
     partition: Partition = None,
     device: Device = Runtime.device,
-    overrides: Set = None,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write each user's best items, from a two-tower model."""
+    """Write each user's top items, using a retriever."""
     _pipeline(conf, overrides, verbose).recommend(
         output,
         top=top,
@@ -137,15 +189,18 @@ def recommend(
 @app.command()
 def vectors(
     conf: Conf,
-    side: Annotated[str, typer.Option(help="query or candidate.")],
+    side: Annotated[str, typer.Option(help="Write the vectors of this side: query (users) or candidate (items).")],
     output: Output,
-    rows: Annotated[str | None, typer.Option("--input", metavar="SRC", help="By default all users or items.")] = None,
+    rows: Annotated[
+        str | None,
+        typer.Option("--input", metavar="SRC", help="Use the rows of this source. The default is all users or items."),
+    ] = None,
     model: Model = None,
     device: Device = Runtime.device,
-    overrides: Set = None,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write a two-tower model's user or item vectors, for a vector search service."""
+    """Write a retriever's user or item vectors. They can be loaded into a vector search service."""
     _pipeline(conf, overrides, verbose).vectors(side, output, rows=rows, model=model, device=device)
 
 
@@ -153,15 +208,22 @@ def vectors(
 def forecast(
     conf: Conf,
     output: Output,
-    history: Annotated[str | None, typer.Option("--input", metavar="SRC", help="By default the ingested rows.")] = None,
-    future: Annotated[str | None, typer.Option(metavar="SRC", help="The future covariates.")] = None,
+    history: Annotated[
+        str | None,
+        typer.Option(
+            "--input", metavar="SRC", help="Read the history from this source. The default is the ingested rows."
+        ),
+    ] = None,
+    future: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Read the future covariates from this source.")
+    ] = None,
     model: Model = None,
     partition: Partition = None,
     device: Device = Runtime.device,
-    overrides: Set = None,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write the next horizon of each series."""
+    """Forecast the next horizon of each series."""
     _pipeline(conf, overrides, verbose).forecast(
         history, output, future=future, model=model, partition=partition, device=device
     )
@@ -170,8 +232,8 @@ def forecast(
 @app.command()
 def promote(
     conf: Conf,
-    version: Annotated[int, typer.Option(metavar="N", help="The registered version.")],
-    overrides: Set = None,
+    version: Annotated[int, typer.Option(metavar="N", help="Move the alias to this registered version.")],
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Move the alias to a version by hand. This is also the way to roll back."""
@@ -181,49 +243,54 @@ def promote(
 @app.command()
 def clean(
     conf: Conf,
-    keep: Annotated[int, typer.Option(metavar="N", help="How many runs and table versions to keep.")] = 3,
-    overrides: Set = None,
+    keep: Annotated[int, typer.Option(metavar="N", help="Keep this many runs and table versions.")] = 3,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Free old checkpoints and table versions, but never what an alias needs."""
+    """Delete old checkpoints and table versions. Anything that a model with an alias needs is kept."""
     _pipeline(conf, overrides, verbose).clean(keep=keep)
 
 
 @app.command()
 def plan(
     conf: Conf,
-    gpus: Annotated[int, typer.Option(help="How many GPUs there are in all.")] = 8,
-    gpu_memory: Annotated[float, typer.Option(help="GB on each GPU.")] = 80,
-    gpus_per_host: Annotated[int, typer.Option(help="GPUs in each host.")] = 8,
-    host_memory: Annotated[float, typer.Option(help="GB on each host.")] = 1000,
-    overrides: Set = None,
+    gpus: Annotated[int, typer.Option(help="Plan for this many GPUs in total.")] = 8,
+    gpu_memory: Annotated[float, typer.Option(help="Assume that each GPU has this many GB of memory.")] = 80,
+    gpus_per_host: Annotated[int, typer.Option(help="Assume that each host has this many GPUs.")] = 8,
+    host_memory: Annotated[float, typer.Option(help="Assume that each host has this many GB of memory.")] = 1000,
+    overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Print where each table would go on some GPUs, and whether they fit. It needs no GPU."""
+    """Show how the embedding tables would be sharded across GPUs. It also checks that they fit, and needs no GPU."""
     pipeline = _pipeline(conf, overrides, verbose)
     typer.echo(pipeline.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory))
 
 
 @app.command()
 def init(
-    source: Annotated[str, typer.Argument(metavar="FILE", help="A file, folder, glob, URL, Delta path or table.")],
-    output: Annotated[str | None, typer.Option(metavar="CONF", help="By default named after the file.")] = None,
-    overrides: Set = None,
+    source: Annotated[
+        str, typer.Argument(metavar="FILE", help="Inspect this file, folder, glob, URL, Delta path or table.")
+    ],
+    output: Annotated[
+        str | None, typer.Option(metavar="CONF", help="Write the config here. By default it is named after FILE.")
+    ] = None,
+    overrides: Overrides = None,
 ) -> None:
-    """Look at some data, and write a first config for it. --set takes keys that say how to read it."""
+    """Inspect a data source and write a first config for it. Use --set for the keys that say how to read the source."""
+    from rec_spark.config.load import parse_overrides
     from rec_spark.starter import write_config
 
     path = write_config(source, output, parse_overrides(overrides or []))
     typer.echo(path.read_text(encoding="utf-8"), nl=False)
-    say(f"That is now {path}.")
+    say(f"This config was written to {path}.")
 
 
 @app.command()
 def demo(
-    workspace: Annotated[str, typer.Option(help="The folder for its data, tables and models.")] = "work",
+    workspace: Annotated[str, typer.Option(help="Keep the demo's data, tables and models in this folder.")] = "work",
     verbose: Verbose = False,
 ) -> None:
-    """Run the main job on generated ratings, with two ranks."""
+    """Run the whole pipeline on generated ratings, with two ranks."""
     from rec_spark.demo import run_demo
 
     run_demo(workspace, verbose=verbose)
@@ -231,7 +298,7 @@ def demo(
 
 @app.command()
 def doctor() -> None:
-    """Check Java, Delta, TorchRec and GPUs, and say how to mend each fault."""
+    """Check Java, Delta, TorchRec and GPUs. Each fault is shown with a command that fixes it."""
     from rec_spark.doctor import examine
 
     examine()
@@ -239,7 +306,7 @@ def doctor() -> None:
 
 @contextmanager
 def _quiet_interrupts() -> Iterator[None]:
-    """After Ctrl-C, the block ends in a KeyboardInterrupt, whatever the libraries make of theirs, and logs nothing."""
+    """After Ctrl-C, silence logging and raise KeyboardInterrupt, even if a library swallows or replaces it."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -254,7 +321,7 @@ def _quiet_interrupts() -> Iterator[None]:
 
     def on_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
         if unraisable.exc_type is KeyboardInterrupt:
-            # Python ignores what a finalizer raises, and Py4J runs one for each Java object, so it is sent again.
+            # Python ignores an exception in a finalizer, and Py4J runs one for each Java object, so resend the signal.
             timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
             timer.daemon = True
             timer.start()
@@ -283,8 +350,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted. Run the command again to continue.", style="yellow")
         return _INTERRUPTED
-    except SystemExit as ending:
-        return int(ending.code or 0)
+    except SystemExit as system_exit:
+        return int(system_exit.code or 0)
     except RecSparkError as error:
         if "--verbose" in arguments:
             raise
@@ -294,5 +361,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def task() -> None:
-    """The entry point of a Databricks wheel task, which must return or raise, and never exit."""
+    """Run a command as a Databricks wheel task, which must return or raise, and never exit."""
     typer.main.get_command(app).main(sys.argv[1:], prog_name="rec-spark", standalone_mode=False)

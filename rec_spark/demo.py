@@ -1,4 +1,4 @@
-"""`rec-spark demo`: the main job, on generated ratings."""
+"""`rec-spark demo`: the whole pipeline, run on generated ratings."""
 
 import shlex
 import sys
@@ -11,31 +11,34 @@ from rec_spark.pipeline import Pipeline
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.terminal import say
 
-_ROWS, _USERS, _ITEMS = 100_000, 1_000, 500
+_ROWS = 100_000
+_USERS = 1_000
+_ITEMS = 500
 
 
 def run_demo(workspace: str, *, verbose: bool = False) -> None:
     folder = Path(workspace).absolute() / "demo"
     folder.mkdir(parents=True, exist_ok=True)
-    ratings, conf = folder / "generated_ratings.csv", folder / "demo.yaml"
-    if not ratings.exists():
-        draft = ratings.with_suffix(".draft")
+    ratings_file = folder / "generated_ratings.csv"
+    if not ratings_file.exists():
+        draft = ratings_file.with_suffix(".draft")
         generate_ratings(_ROWS, users=_USERS, items=_ITEMS).to_csv(draft, index=False)
-        draft.rename(ratings)
+        draft.rename(ratings_file)
     settings = {
         "name": "demo",
         "workspace": str(folder.parent),
-        "data": {"source": str(ratings)},
+        "data": {"source": str(ratings_file)},
         "label": {"column": "rating", "binarize": "mean"},
         "features": {"categorical": ["userId", "movieId"]},
         "model": {"type": "two_tower", "query": ["userId"], "candidate": ["movieId"]},
         # Two ranks need two GPUs or none, and the demo must run on a machine with one.
         "train": {"processes": 2, "accelerator": "cpu", "epochs": 10},
     }
-    conf.write_text(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), encoding="utf-8")
-    say(f"These {_ROWS:,} ratings are generated, and not real, with a planted signal.\nThe config is {conf}.\n")
+    config_file = folder / "demo.yaml"
+    config_file.write_text(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), encoding="utf-8")
+    say(f"These {_ROWS:,} ratings are generated, and not real, with a planted signal.\nThe config is {config_file}.\n")
 
-    result = Pipeline.from_yaml(conf, verbose=verbose).run()
+    result = Pipeline.from_yaml(config_file, verbose=verbose).run()
 
     request = {"userId": [1, 1, 2], "movieId": [31, 7, 31]}
     scores = mlflow.pyfunc.load_model(result.model_uri).predict(request)

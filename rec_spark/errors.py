@@ -11,9 +11,9 @@ _MASK = "***"
 _SCHEME = r"[A-Za-z][\w+]{0,30}://"
 _WHOLE_URL = re.compile(rf"(?P<scheme>{_SCHEME})(?P<address>.*)", re.DOTALL)
 _URL_IN_TEXT = re.compile(rf"""(?P<url>{_SCHEME}\S*?)(?=[.,:;'")\]}}>]*(?:\s|$))""")
-# A password may hold any character, so the login reaches to the last `@`.
+# A password may hold any character, so the login extends to the last `@`.
 _LOGIN = re.compile(r"[^/?#:]*:(?P<password>.*)@", re.DOTALL)
-# These start like a login, but are surely a host and its port.
+# These addresses start like `user:password`, but are certainly `host:port`.
 _HOST_AND_PORT = re.compile(r"(localhost|[\w-]+(\.[\w-]+){2,}|\[[\da-fA-F:]+\]):\d+[/?]")
 _PARAMETERS = re.compile(r"[?;][\w.%-]+=.*", re.DOTALL)
 # HTTP clients also report a request by its path alone.
@@ -24,7 +24,7 @@ _malformed_passwords: set[str] = set()
 
 
 class RecSparkError(ValueError):
-    """A fault in the configuration, the data or the environment. Its message says how to mend it.
+    """A fault in the configuration, the data or the environment. Its message says how to fix it.
 
     Passwords and tokens are removed from the message, and from the errors that led to it, which a traceback shows.
     """
@@ -37,7 +37,7 @@ class RecSparkError(ValueError):
 
 
 def without_secrets(text: str) -> str:
-    """A URL less its login and its parameters, or any other text with that done to each URL in it.
+    """Remove the login and the query parameters from a URL, or from each URL in any other text.
 
     A user name that stands alone is kept, as in `abfss://container@account`, except over HTTP, where it is a token.
     """
@@ -52,12 +52,12 @@ def without_secrets(text: str) -> str:
         address = address[login.end() :]
     if "http" in scheme.lower():
         address = re.sub(r"^[^/]*@", "", re.split("[?#]", address)[0])
-    # In other URLs a `?` with no key after it is a glob.
+    # Outside HTTP, a `?` with no key after it is a glob character.
     return scheme + without_secrets(_PARAMETERS.sub("", address))
 
 
 def settings_without_secrets(value: Any) -> Any:
-    """The value, with `without_secrets` applied to all the text in it at any depth."""
+    """Apply `without_secrets` to every string in a nested value."""
     if isinstance(value, Mapping):
         return {key: settings_without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -68,7 +68,7 @@ def settings_without_secrets(value: Any) -> Any:
 
 
 def redacted(message: str) -> str:
-    """A message or a log as it may be shown, though it may quote what another library said."""
+    """Remove secrets from a message or a log line, which may quote another library's error."""
     message = _URL_IN_TEXT.sub(lambda match: without_secrets(match["url"]), message)
     for password in sorted(_malformed_passwords, key=len, reverse=True):
         message = re.sub(rf"(?<![A-Za-z0-9]){re.escape(password)}(?![A-Za-z0-9])", _MASK, message)
@@ -82,15 +82,17 @@ def password_in(url: str) -> str | None:
 
 
 def remember_passwords(value: Any) -> None:
-    """Have `redacted` mask the passwords of these settings' URLs that are not percent-encoded.
+    """Make `redacted` mask every URL password in these settings that has a delimiter that is not percent-encoded.
 
-    Libraries cut such a URL in the wrong place, and then report a piece of the password as a host or a port.
+    Libraries split such a URL at the wrong character, and then report a piece of the password as a host or a port.
     """
-    if isinstance(value, Mapping | list | tuple):
-        for item in value.values() if isinstance(value, Mapping) else value:
+    if isinstance(value, Mapping):
+        remember_passwords(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             remember_passwords(item)
     elif isinstance(value, str) and (password := password_in(value)) and _URL_DELIMITERS.search(password):
-        # To mask a very short piece would spoil other words and numbers.
+        # Masking a very short piece would also mask unrelated words and numbers.
         pieces = [piece for piece in _URL_DELIMITERS.split(password) if len(piece) > 3]
         _malformed_passwords.update([password, quote(password), *pieces])
 
@@ -111,14 +113,14 @@ def _redact_error(error: object, visited: set[int]) -> None:
 
 
 def suggestion(name: str, valid: Iterable[str]) -> str:
-    """` Did you mean 'x'?` for the valid name nearest to `name`, or nothing where none is near."""
-    by_folded = {option.casefold(): option for option in valid}
-    nearest = get_close_matches(name.casefold(), by_folded, n=1, cutoff=0.5)
-    return f" Did you mean {by_folded[nearest[0]]!r}?" if nearest else ""
+    """Return " Did you mean 'x'?" for the valid name closest to `name`, or an empty string if none is close."""
+    by_casefolded = {option.casefold(): option for option in valid}
+    nearest = get_close_matches(name.casefold(), by_casefolded, n=1, cutoff=0.5)
+    return f" Did you mean {by_casefolded[nearest[0]]!r}?" if nearest else ""
 
 
 def listing(names: Iterable[str], *, most: int = 20) -> str:
-    """The names, comma-separated and cut short, for a message."""
+    """Join names with commas for a message, showing no more than `most` of them."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest

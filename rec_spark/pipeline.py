@@ -36,15 +36,15 @@ from rec_spark.workspace.model_copies import model_for_inference
 
 Path = str | PathLike[str]
 Rows = Any
-"""A path, a table's name, or a Spark, pandas or polars frame."""
+"""A path, a table name, or a Spark, pandas or polars frame."""
 
 
 class Pipeline:
-    """One config's stages. They use the active SparkSession, or start a local one.
+    """Runs the stages of one config, on the active SparkSession or on a new local one.
 
     `score`, `recommend`, `vectors` and `forecast` use the version with the pipeline's alias, or the MLflow URI `model`.
-    They return a lazy Spark frame, or a pandas or polars frame if they were given one. With `output` they also write
-    it there, and with `partition`, which is `column=value`, they replace only that partition.
+    They return a lazy Spark frame, or a pandas or polars frame if the input was one. With `output` they also write the
+    result there. With `partition`, in the form `column=value`, they replace only that partition of the output.
     """
 
     def __init__(
@@ -55,9 +55,9 @@ class Pipeline:
         verbose: bool = False,
         config_file: Path | None = None,
     ) -> None:
-        """`source` takes the place of `data.source`. `verbose` shows the libraries' own logs.
+        """`source` replaces `data.source`. `verbose` shows the libraries' own logs.
 
-        `config_file` is where the config was read from, which no output may then overwrite.
+        `config_file` is the file that the config was read from. An output that would overwrite it is refused.
         """
         self._config_file = None if config_file is None else storage.absolute(str(config_file))
         self.config = config if isinstance(config, Config) else parse_config(config)
@@ -68,13 +68,13 @@ class Pipeline:
     def from_yaml(
         cls, path: Path, *, overrides: Mapping[str, Any] | None = None, source: Rows = None, verbose: bool = False
     ) -> "Pipeline":
-        """`overrides` maps keys such as `train.epochs` to values."""
+        """Load a config file. `overrides` maps keys such as `train.epochs` to values."""
         return cls(load_config(path, overrides), source=source, verbose=verbose, config_file=path)
 
     def run(self, *, force: bool = False) -> Result:
-        """Every stage, from the source to the registry. Without `force`, one whose inputs are unchanged is skipped."""
+        """Run every stage from ingest to register. Without `force`, a stage whose inputs are unchanged is skipped."""
         with self._locked():
-            # A mistake in the `mlflow` section should not wait for the data to be prepared.
+            # Connect to MLflow now, so that a mistake in its settings is reported before the data is prepared.
             _ = self._context.tracking
             check_callbacks(self.config)
             for stage in (self.ingest, self.prepare, self.train, self.evaluate):
@@ -107,8 +107,11 @@ class Pipeline:
 
         context = self._context
         with self._locked(), _stage("register"):
-            registered, evaluated = register(context, force=force), context.last(EvaluateManifest)
-            evaluated = evaluated if evaluated and evaluated.inputs == registered.inputs else None
+            registered = register(context, force=force)
+            evaluated = context.last(EvaluateManifest)
+            if evaluated and evaluated.inputs != registered.inputs:
+                # The last evaluation was of a different model.
+                evaluated = None
             result = Result(
                 model_uri=registered.model_uri,
                 tracking_uri=storage.without_secrets(context.tracking.uri),
@@ -134,18 +137,20 @@ class Pipeline:
             self.prepare()
             with _stage("tune"):
                 best = Pipeline(tune(self._context, force=force))
-            best._context, best._is_locked = self._context.with_config(best.config), True
+            # The best trial's pipeline shares this one's Spark session, MLflow stores and lock.
+            best._context = self._context.with_config(best.config)
+            best._is_locked = True
             best.train()
             best.evaluate()
             return best.register()
 
     def promote(self, version: int) -> None:
-        """Move the alias to a version, with no gate. This is also the way to roll back."""
+        """Move the alias to a version, bypassing the gate. This is also the way to roll back."""
         with _stage("promote"):
             promote(self._context, version)
 
     def clean(self, *, keep: int = 3) -> None:
-        """Free all but the last `keep` runs and table versions, and whatever an alias needs."""
+        """Delete old runs and table versions, except the last `keep` and those that a model with an alias needs."""
         with self._locked(), _stage("clean"):
             clean(self._context, keep=keep)
 
@@ -164,19 +169,21 @@ class Pipeline:
         batch_size: int = Runtime.batch_size,
         cache_share: float = Runtime.cache_share,
     ) -> Any:
-        """`rows` with each one's score. `checkpoint` is `best`, `last` or a kept step, in place of a registered model.
+        """Return `rows` with a score for each row.
 
-        With `group`, each row also gets its `rank` within that column's value, and `top` keeps only the first.
+        `checkpoint` selects `best`, `last` or a kept step instead of a registered model. With `group`, each row also
+        gets its `rank` among the rows with the same value in that column, and `top` keeps only that many of each group.
         """
-        runtime, context = Runtime(device, batch_size, cache_share), self._context
-        family = family_of(self._context)
+        context = self._context
+        runtime = Runtime(device, batch_size, cache_share)
+        family = family_of(context)
         if not isinstance(family, CanScore):
-            raise self._cannot("score")
+            raise self._unsupported("score")
         destination = self._destination(output, partition, {"--input": rows})
         with _stage("score"):
-            served = model_for_inference(context, model, checkpoint)
+            bundle_and_version = model_for_inference(context, model, checkpoint)
             numbered = to_spark(context.spark, rows, numbered=True)
-            scored = score(context, family, numbered, served, runtime, name=column, group=group, top=top)
+            scored = score(context, family, numbered, bundle_and_version, runtime, name=column, group=group, top=top)
             return self._deliver(scored, destination, rows)
 
     def recommend(
@@ -192,23 +199,26 @@ class Pipeline:
         partition: str | None = None,
         device: str = Runtime.device,
     ) -> Any:
-        """The `top` items of every user, or of `queries`, among all items or `candidates`. `index` may be `faiss`."""
+        """Return the `top` items for each user.
+
+        `queries` and `candidates` default to all users and all items. `index` is `exact` or `faiss`.
+        """
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
-            raise self._cannot("recommend")
+            raise self._unsupported("recommend")
         destination = self._destination(output, partition, {"--queries": queries, "--candidates": candidates})
         with _stage("recommend"):
             bundle, version = model_for_inference(self._context, model)
-            found = family.recommend(
+            recommendations = family.recommend(
                 bundle,
                 Runtime(device),
                 top=top,
-                queries=self._rows(queries),
-                candidates=self._rows(candidates),
+                queries=self._to_spark(queries),
+                candidates=self._to_spark(candidates),
                 keep_seen=keep_seen,
                 index=index,
             )
-            return self._deliver(with_version(found, version), destination, queries)
+            return self._deliver(with_version(recommendations, version), destination, queries)
 
     def vectors(
         self,
@@ -219,18 +229,21 @@ class Pipeline:
         model: str | None = None,
         device: str = Runtime.device,
     ) -> Any:
-        """The id and `vector` of every `query` or `candidate`, or of `rows`. Their dot product is the model's logit."""
+        """Return the id and `vector` of each of `rows`, or by default of every user or item.
+
+        `side` is `query` or `candidate`. The dot product of a query vector and a candidate vector is the model's logit.
+        """
         if side not in ("query", "candidate"):
             raise RecSparkError(f"The side is query or candidate, and not {side!r}.")
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
-            raise self._cannot("give vectors")
+            raise self._unsupported("give vectors")
         destination = self._destination(output, None, {"--input": rows})
         with _stage("vectors"):
             bundle, version = model_for_inference(self._context, model)
             compute_vectors = family.query_vectors if side == "query" else family.candidate_vectors
-            found = compute_vectors(bundle, Runtime(device), self._rows(rows))
-            return self._deliver(with_version(found, version), destination, rows)
+            vectors = compute_vectors(bundle, Runtime(device), self._to_spark(rows))
+            return self._deliver(with_version(vectors, version), destination, rows)
 
     def forecast(
         self,
@@ -242,25 +255,30 @@ class Pipeline:
         partition: str | None = None,
         device: str = Runtime.device,
     ) -> Any:
-        """The next horizon of each ingested series, or of each in `history`. `future` has their future covariates."""
+        """Forecast the next horizon of each series in `history`, or by default of each ingested series.
+
+        `future` holds the series' future covariates.
+        """
         family = family_of(self._context)
         if not isinstance(family, CanForecast):
-            raise self._cannot("forecast")
+            raise self._unsupported("forecast")
         destination = self._destination(output, partition, {"--input": history, "--future": future})
         with _stage("forecast"):
             bundle, version = model_for_inference(self._context, model)
-            made = family.forecast(bundle, Runtime(device), history=self._rows(history), future=self._rows(future))
-            return self._deliver(with_version(made, version), destination, history)
+            forecasts = family.forecast(
+                bundle, Runtime(device), history=self._to_spark(history), future=self._to_spark(future)
+            )
+            return self._deliver(with_version(forecasts, version), destination, history)
 
     def plan(self, *, gpus: int, gpu_memory: float = 80, gpus_per_host: int = 8, host_memory: float = 1000) -> str:
-        """Where each table would go on these GPUs, whose memory is in GB. It raises if the tables do not fit."""
+        """Describe how the embedding tables would be sharded, or raise if they do not fit. Memory is in GB."""
         family = family_of(self._context)
         if not isinstance(family, CanPlanSharding):
-            raise self._cannot("be sharded")
+            raise self._unsupported("be sharded")
         with _short_errors("planning"):
             return family.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory)
 
-    def _cannot(self, action: str) -> RecSparkError:
+    def _unsupported(self, action: str) -> RecSparkError:
         return RecSparkError(f"{self.config.FAMILY_NAME}, as this config's model is, cannot {action}.")
 
     def _destination(
@@ -274,17 +292,19 @@ class Pipeline:
             refuse_harmful_output(self._context, destination, inputs, config_file=self._config_file)
         return destination
 
-    def _rows(self, rows: Rows) -> Any:
+    def _to_spark(self, rows: Rows) -> Any:
         return None if rows is None else to_spark(self._context.spark, rows)
 
-    def _deliver(self, frame: DataFrame, destination: Destination | None, given: Rows) -> Any:
+    def _deliver(self, frame: DataFrame, destination: Destination | None, input_rows: Rows) -> Any:
+        """Write the frame if there is a destination, and return it as the same kind of frame as `input_rows`."""
         if destination:
             destination.write(frame.drop(INPUT_POSITION), scratch=self._context.path("scratch"))
             say(f"The results are in {destination.name}.")
-        return to_input_library(given, frame)
+        return to_input_library(input_rows, frame)
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
+        """Hold the lock on the pipeline's folder. It is reentrant, since `run` and `tune` call the other stages."""
         with ExitStack() as stack:
             if not self._is_locked:
                 with _short_errors("taking the lock"):
@@ -307,13 +327,14 @@ def _stage(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def _short_errors(doing: str) -> Iterator[None]:
+def _short_errors(activity: str) -> Iterator[None]:
+    """Turn errors from Spark, the file system and MLflow into a `RecSparkError` that names the activity."""
     try:
-        with short_spark_errors(doing):
+        with short_spark_errors(activity):
             yield
     except OSError as error:
-        raise RecSparkError(f"A file could not be used while {doing}: {error}") from error
+        raise RecSparkError(f"A file could not be used while {activity}: {error}") from error
     except Exception as error:
         if "mlflow" in sys.modules and isinstance(error, sys.modules["mlflow"].MlflowException):
-            raise RecSparkError(f"MLflow failed while {doing}: {error}") from error
+            raise RecSparkError(f"MLflow failed while {activity}: {error}") from error
         raise

@@ -39,7 +39,7 @@ def format_needed_by(value: object) -> int:
 
 
 class Record(BaseModel):
-    """An immutable value that can be part of a document. An unknown field is an error, and is never ignored."""
+    """An immutable value that can be nested in a document. An unknown field is an error, and is never ignored."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="constants", use_attribute_docstrings=True)
 
@@ -70,7 +70,9 @@ class Document(Record):
                     f"{path} is in format {stored_format}, and this release of rec_spark reads formats up to "
                     f"{NEWEST_FORMAT}. Upgrade rec_spark."
                 )
-            return cls.model_validate(cls.upgrade(fields, stored_format) if stored_format < cls.FORMAT else fields)
+            if stored_format < cls.FORMAT:
+                fields = cls.upgrade(fields, stored_format)
+            return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError) as error:
             cause = " ".join(str(error).splitlines()[:3])
             raise RecSparkError(f"{path} is damaged, or was not written by rec_spark: {cause}") from error

@@ -1,4 +1,4 @@
-"""What a run produced."""
+"""The summary of a pipeline run."""
 
 from html import escape
 
@@ -7,27 +7,27 @@ from rec_spark.terminal import html_table
 
 
 class Result(Document):
-    """It is also the file `summary.json`."""
+    """The registered model and its metrics. The same fields are stored in `summary.json`."""
 
     model_uri: str
-    """The new version, for `mlflow.pyfunc.load_model`."""
+    """The URI of the new version, for `mlflow.pyfunc.load_model`."""
     tracking_uri: str
     run_id: str
     metrics: dict[str, float]
-    """The model's, and with the prefix `baseline_` the trivial baseline's."""
+    """The model's metrics, and the trivial baseline's with the prefix `baseline_`."""
     metrics_split: str | None
-    """`test`, or `validation` where there are no test rows."""
+    """The split that was measured: `test`, or `validation` if there are no test rows."""
     promoted: bool
     """Whether the new version got the alias."""
     reason: str
     drift: dict[str, dict[str, float]]
-    """For each feature, how its null and unknown shares have changed since the run before."""
+    """For each feature, how its null and unknown shares have changed since the previous run."""
     unmatched: dict[str, int]
-    """For each side table, the rows whose key it lacks."""
+    """For each side table, the number of rows that have no match in it."""
 
     def _repr_html_(self) -> str:
-        own = [name.removeprefix("baseline_") for name in self.metrics if name.startswith("baseline_")]
-        rows = [(name, self.metrics.get(name), self.metrics[f"baseline_{name}"]) for name in own]
+        names = [name.removeprefix("baseline_") for name in self.metrics if name.startswith("baseline_")]
+        rows = [(name, self.metrics.get(name), self.metrics[f"baseline_{name}"]) for name in names]
         verdict = f"{'promoted' if self.promoted else 'not promoted'}: {self.reason}"
         table = html_table((self.metrics_split or "", "model", "baseline"), rows)
         return f"<p><b>{escape(self.model_uri)}</b>, {escape(verdict)}.</p>{table}"

@@ -43,7 +43,7 @@ def is_on_disk(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """Spark starts a relative path at the JVM's directory, so it is never given one."""
+    """Make a path absolute, since Spark would resolve a relative one against the JVM's working directory."""
     path = path.removeprefix("file://")
     return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
 
@@ -53,7 +53,7 @@ def join(folder: str, *names: str) -> str:
 
 
 def locate(path: str) -> tuple[Any, str]:
-    """The path's fsspec file system, and its name there."""
+    """Return the path's fsspec file system, and its name in that file system."""
     if not is_url(path):
         return fsspec.filesystem("file", auto_mkdir=True), path
     try:
@@ -69,7 +69,7 @@ def exists(path: str) -> bool:
 
 
 def children(folder: str) -> list[str]:
-    """The sorted names in a folder; none if it is missing."""
+    """Return the sorted names in a folder, or an empty list if the folder is missing."""
     filesystem, name = locate(folder)
     try:
         return sorted(posixpath.basename(child.rstrip("/")) for child in filesystem.ls(name, detail=False))
@@ -78,7 +78,7 @@ def children(folder: str) -> list[str]:
 
 
 def modified(path: str) -> datetime:
-    """When a file, or any file in a folder, was last written."""
+    """Return the time of the last write to a file, or to any file in a folder."""
     filesystem, name = locate(path)
     return max(map(filesystem.modified, filesystem.find(name)), default=datetime.now(UTC))
 
@@ -89,7 +89,7 @@ def open_file(path: str, mode: str = "rb", **options: Any) -> IO[Any]:
 
 
 def open_text(path: str, *, encoding: str = "utf-8-sig") -> io.TextIOWrapper:
-    """A text file, unpacked if its name says that it is compressed."""
+    """Open a text file, decompressing it if its extension is that of a compressed file."""
     return io.TextIOWrapper(open_file(path, compression="infer"), encoding=encoding)
 
 
@@ -106,7 +106,7 @@ def remove(path: str) -> None:
 
 @contextmanager
 def replacing(path: str) -> Iterator[IO[bytes]]:
-    """Write a file that takes the place of `path` only once it is whole."""
+    """Write to a temporary file, which replaces `path` only once it is complete."""
     filesystem, name = locate(path)
     draft = _draft_beside(name)
     try:
@@ -127,7 +127,7 @@ def copy_folder(source: str, target: str) -> None:
     """Copy a folder's files, several at a time. Within one object store they do not pass through this host."""
     source_system, source_name = locate(source)
     target_system, target_name = locate(target)
-    # With lists of files, fsspec reads no name as a glob.
+    # fsspec does not expand globs when it is given lists of files.
     sources = [name for name in source_system.find(source_name) if not name.endswith(_DRAFT)]
     targets = [join(target_name, posixpath.relpath(name, source_name)) for name in sources]
 
@@ -148,7 +148,7 @@ def copy_folder(source: str, target: str) -> None:
 
 
 def publish_copy(sources: Mapping[str, str], target: str, *, marker: str) -> None:
-    """Copy each source folder to its name in `target`, which is whole once it has the file `marker`.
+    """Copy each source folder to its name in `target`, which is complete once it has the file `marker`.
 
     Several processes may do so at once with the same sources, while others read what the first has published.
     """
@@ -159,7 +159,7 @@ def publish_copy(sources: Mapping[str, str], target: str, *, marker: str) -> Non
         open_file(join(folder, marker), "wb").close()
 
     if not is_on_disk(target):
-        # An object store cannot rename a folder, but it replaces each file in one step.
+        # An object store cannot rename a folder, but it replaces each file atomically.
         fill(target)
         return
     draft = _draft_beside(target)
@@ -170,14 +170,15 @@ def publish_copy(sources: Mapping[str, str], target: str, *, marker: str) -> Non
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         if not exists(join(target, marker)):
-            # An earlier release copied in place, and may have been interrupted. On a disk, files are replaced whole.
+            # An older release copied straight into the target, and may have been interrupted.
+            # Filling it in is safe, since each file on a disk is replaced atomically.
             fill(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def host_cache() -> Path:
-    """The folder that this user's processes on one host share."""
+    """Return the cache folder that this user's processes on one host share."""
     cache = Path(os.environ.get("REC_SPARK_CACHE") or Path(tempfile.gettempdir(), f"rec_spark-{os.getuid()}"))
     cache.mkdir(mode=0o700, parents=True, exist_ok=True)
     if cache.stat().st_uid != os.getuid():
@@ -186,9 +187,9 @@ def host_cache() -> Path:
 
 
 def local_copy(folder: str) -> Path:
-    """A folder that never changes, on this host's disk. The host's processes share one copy.
+    """Return a copy of an immutable folder on this host's disk. The host's processes share one copy.
 
-    The copy stays for as long as this process lives. Others make room for it, least recently used first.
+    The copy stays for as long as this process lives. Other copies are evicted to make room, least recently used first.
     """
     if is_on_disk(folder):
         return Path(folder)
@@ -211,7 +212,7 @@ def local_copy(folder: str) -> Path:
 
 
 def _cache_limit() -> float:
-    """The cache's bound in bytes."""
+    """Return the cache's size limit in bytes."""
     setting = os.environ.get("REC_SPARK_CACHE_GB") or _DEFAULT_CACHE_GB
     try:
         gigabytes = float(setting)
@@ -223,7 +224,7 @@ def _cache_limit() -> float:
 
 
 def _shrink_cache(limit: float) -> None:
-    """Remove the copies that no live process has used, and drafts that were abandoned, until `limit` bytes are left."""
+    """Remove abandoned drafts, and copies that no live process has used until at most `limit` bytes are left."""
     entries = []
     for path in host_cache().iterdir():
         # The folder may be one that the user keeps other files in, and another process may be shrinking it too.
@@ -238,7 +239,7 @@ def _shrink_cache(limit: float) -> None:
 
 
 def _evict(path: Path) -> bool:
-    """Remove a copy or a draft, unless it is being made or is in use. The result says whether it is gone."""
+    """Remove a copy or a draft, unless it is being written or is in use. Return True if it is gone."""
     try:
         with FileLock(path.with_suffix(".lock")).acquire(blocking=False):
             descriptor = os.open(path, os.O_RDONLY)
@@ -246,7 +247,7 @@ def _evict(path: Path) -> bool:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             finally:
                 os.close(descriptor)
-            # If this is interrupted, what is left must not pass for a whole copy.
+            # If this is interrupted, what is left must not look like a complete copy.
             shutil.rmtree(path.rename(path.with_suffix(_DRAFT)))
     except FileNotFoundError:
         return True

@@ -1,4 +1,4 @@
-"""What the product shows while it works. It goes to standard error, with no secrets, and is never read as markup."""
+"""Progress messages and tables. They go to standard error with secrets removed, and are never parsed as markup."""
 
 import io
 from collections.abc import Iterable, Sequence
@@ -37,10 +37,10 @@ def table_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str
 
 
 def html_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def line(tag: str, values: Sequence[object]) -> str:
+    def html_row(tag: str, values: Sequence[object]) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell(value))}</{tag}>" for value in values) + "</tr>"
 
-    return "<table>" + line("th", headings) + "".join(line("td", row) for row in rows) + "</table>"
+    return "<table>" + html_row("th", headings) + "".join(html_row("td", row) for row in rows) + "</table>"
 
 
 def cell(value: object) -> str:
