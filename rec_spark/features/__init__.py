@@ -1,1 +1,1 @@
-"""What a feature is, its fitted state, and the one encoder from raw Arrow columns to arrays."""
+"""The features' fitted state, and the encoder that turns raw Arrow columns into arrays."""

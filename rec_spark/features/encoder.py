@@ -1,4 +1,4 @@
-"""The one encoder. Spark runs it to write the training table, and the served model runs it on each request."""
+"""The only feature encoder. Spark runs it to write the training table, and the served model runs it on each request."""
 
 from functools import lru_cache
 
@@ -17,67 +17,79 @@ class Encoder:
     """Applies the fitted features in a folder to raw columns."""
 
     def __init__(self, folder: str) -> None:
-        local = storage.local_copy(folder)
-        self.features = FittedFeatures.read(str(local / FILE_NAME))
-        self._vocabulary = Vocabulary(local, part_bits=self.features.part_bits, parts=self.features.parts)
-        self._keyed = [(place, feature) for place, feature in enumerate(self.features.ids) if feature.kind != "buckets"]
-        self._salts = np.array([salt_of(feature.shares or feature.name) for _, feature in self._keyed], np.uint64)
-        self._buckets = np.array([feature.hashed * (feature.rows - FIRST_INDEX) for _, feature in self._keyed])
-        # Each numeric setting as a column vector, to transform all the features at once.
-        self._settings = {
+        local_folder = storage.local_copy(folder)
+        self.features = FittedFeatures.read(str(local_folder / FILE_NAME))
+        self._vocabulary = Vocabulary(local_folder, part_bits=self.features.part_bits, parts=self.features.parts)
+        # These features, by their positions, have text keys. The other id features are bucketized numbers.
+        self._keyed_features = {
+            position: feature for position, feature in enumerate(self.features.ids) if feature.kind != "buckets"
+        }
+        keyed = self._keyed_features.values()
+        self._salts = np.array([salt_of(feature.shares or feature.name) for feature in keyed], np.uint64)
+        self._hash_bucket_counts = np.array([feature.rows - FIRST_INDEX if feature.hashed else 0 for feature in keyed])
+        # Each numeric setting is held as a column vector, so that all the features are transformed at once.
+        self._numeric_settings = {
             key: np.array([[getattr(feature, key)] for feature in self.features.numeric])
             for key in ("low", "high", "log", "fill", "mean", "deviation", "bound")
         }
 
     def encode(self, columns: Columns) -> Encoded:
-        encoded = self._encode_ids(columns) if self._keyed else {}
-        return encoded | self._encode_numbers(columns) if self.features.numeric else encoded
+        encoded: Encoded = {}
+        if self._keyed_features:
+            encoded |= self._encode_ids(columns)
+        if self.features.numeric:
+            encoded |= self._encode_numbers(columns)
+        return encoded
 
     def _encode_ids(self, columns: Columns) -> Encoded:
         encoded: Encoded = {}
-        distinct, codes = [], []
-        for place, feature in self._keyed:
+        distinct_keys, codes = [], []
+        for position, feature in self._keyed_features.items():
             keys, lengths = feature.keys(columns)
             if lengths is not None:
-                encoded[layout.lengths_column(place)] = lengths
+                encoded[layout.lengths_column(position)] = lengths
             # Ids are long-tailed, so looking up only the distinct ones saves most of the work.
             coded = keys.dictionary_encode()
-            distinct.append(coded.dictionary)
+            distinct_keys.append(coded.dictionary)
             codes.append((coded.indices.fill_null(-1) if keys.null_count else coded.indices).to_numpy())
 
-        sizes = [len(keys) for keys in distinct]
-        indices = self._indices(pa.concat_arrays(distinct), np.repeat(np.arange(len(sizes)), sizes))
+        sizes = [len(keys) for keys in distinct_keys]
+        indices = self._look_up(pa.concat_arrays(distinct_keys), np.repeat(np.arange(len(sizes)), sizes))
         start = 0
-        for (place, _), code, size in zip(self._keyed, codes, sizes, strict=True):
-            # The code of null, -1, picks the last element.
-            encoded[layout.ids_column(place)] = np.append(indices[start : start + size], np.int32(NULL_INDEX))[code]
+        for position, feature_codes, size in zip(self._keyed_features, codes, sizes, strict=True):
+            # The code of null is -1, which picks the appended element.
+            index_of_code = np.append(indices[start : start + size], np.int32(NULL_INDEX))
+            encoded[layout.ids_column(position)] = index_of_code[feature_codes]
             start += size
         return encoded
 
-    def _indices(self, keys: pa.StringArray, owners: np.ndarray) -> np.ndarray:
-        hashes, buckets = hash_keys(keys, self._salts[owners]), self._buckets[owners]
-        if not buckets.any():
+    def _look_up(self, keys: pa.StringArray, feature_of_key: np.ndarray) -> np.ndarray:
+        """Return each key's row in its embedding table: its hash bucket, or else its index in the vocabulary."""
+        hashes = hash_keys(keys, self._salts[feature_of_key])
+        bucket_counts = self._hash_bucket_counts[feature_of_key]
+        if not bucket_counts.any():
             return self._vocabulary.look_up(keys, hashes)
-        indices = (FIRST_INDEX + hashes % np.maximum(buckets, 1)).astype(np.int32)
-        counted = np.flatnonzero(buckets == 0)
-        indices[counted] = self._vocabulary.look_up(keys.take(counted), hashes[counted])
+        indices = (FIRST_INDEX + hashes % np.maximum(bucket_counts, 1)).astype(np.int32)
+        unhashed = np.flatnonzero(bucket_counts == 0)
+        indices[unhashed] = self._vocabulary.look_up(keys.take(unhashed), hashes[unhashed])
         return indices
 
     def _encode_numbers(self, columns: Columns) -> Encoded:
         names = [feature.name for feature in self.features.numeric]
-        settings = self._settings
+        settings = self._numeric_settings
         clipped = np.clip(np.stack([numbers(columns[name], name) for name in names]), settings["low"], settings["high"])
         missing = ~np.isfinite(clipped)
         clipped = np.clip(clipped, -LARGEST_NUMBER, LARGEST_NUMBER)
-        values = np.where(missing, settings["fill"], np.where(settings["log"], signed_log(clipped), clipped))
+        values = np.where(settings["log"], signed_log(clipped), clipped)
+        values = np.where(missing, settings["fill"], values)
         values = np.clip((values - settings["mean"]) / settings["deviation"], -settings["bound"], settings["bound"])
 
-        encoded = {layout.number_column(place): row for place, row in enumerate(values.astype(np.float32))}
-        for place, feature in enumerate(self.features.ids):
+        encoded = {layout.number_column(position): row for position, row in enumerate(values.astype(np.float32))}
+        for position, feature in enumerate(self.features.ids):
             if feature.kind == "buckets":
                 row = names.index(feature.name)
                 buckets = FIRST_INDEX + np.searchsorted(feature.boundaries, clipped[row], side="right")
-                encoded[layout.ids_column(place)] = np.where(missing[row], NULL_INDEX, buckets).astype(np.int32)
+                encoded[layout.ids_column(position)] = np.where(missing[row], NULL_INDEX, buckets).astype(np.int32)
         return encoded
 
 
@@ -87,10 +99,10 @@ def signed_log(values: np.ndarray) -> np.ndarray:
 
 @lru_cache(maxsize=2)
 def shared_encoder(folder: str) -> Encoder:
-    """The encoder of a folder, opened once in a Spark worker for all its tasks."""
+    """Return a folder's encoder, which a Spark worker opens once for all its tasks."""
     return Encoder(folder)
 
 
 def columns_of(batch: pa.RecordBatch, names: list[str]) -> Columns:
-    """The first columns of a batch under their real names, which Spark is never asked to carry through Arrow."""
+    """Return a batch's first columns under their real names. Spark passes only generated names through Arrow."""
     return dict(zip(names, batch.columns, strict=False))

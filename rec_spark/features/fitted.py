@@ -1,4 +1,4 @@
-"""Each feature as fitted on the training split. With the vocabulary, this is all that the encoder knows."""
+"""The features as fitted on the training split. This and the vocabulary are all the state that the encoder has."""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal
@@ -14,33 +14,40 @@ from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.records import Document, Record
 
 Columns = Mapping[str, pa.Array]
+IdKind = Literal["categorical", "cross", "multi_hot", "buckets"]
+
 FILE_NAME = "features.json"
-# Larger magnitudes are brought down to this, so that their moments stay finite.
+# Larger magnitudes are clipped to this, so that their moments stay finite.
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
 
 
 class IdFeature(Record):
-    """A feature whose values index the rows of a table."""
+    """A feature whose values index the rows of an embedding table."""
 
     name: str
-    kind: Literal["categorical", "cross", "multi_hot", "buckets"]
+    kind: IdKind
     columns: tuple[str, ...]
     rows: int
-    """The rows of its table, the null and unknown rows included."""
+    """The number of rows in its table, including the null row and the unknown row."""
     dim: int | None = None
     hashed: bool = False
     separator: str = "|"
     shares: str | None = None
-    """The feature whose vocabulary and table this one uses, as a history uses its items'."""
+    """The feature whose vocabulary and table this one uses, as a history uses those of the item id."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
 
     @classmethod
     def declared_by(cls, entry: Categorical) -> "IdFeature":
-        """The feature before any fit, with the most rows that its options allow, where they set a limit."""
+        """Return the feature before it is fitted. If its options limit the table's size, `rows` is that limit."""
+        kind: IdKind = "categorical"
+        if isinstance(entry, Cross):
+            kind = "cross"
+        elif isinstance(entry, MultiHot):
+            kind = "multi_hot"
         return cls(
             name=entry.name,
-            kind="cross" if isinstance(entry, Cross) else "multi_hot" if isinstance(entry, MultiHot) else "categorical",
+            kind=kind,
             columns=entry.sources,
             rows=FIRST_INDEX + (entry.hash_buckets or entry.max_size or 0),
             dim=entry.dim,
@@ -49,20 +56,28 @@ class IdFeature(Record):
         )
 
     def as_history(self) -> "IdFeature":
-        """The feature that is a list of this one's ids."""
-        own = {"name": History.NAME, "columns": (History.NAME,), "kind": "multi_hot", "null_share": 0.0}
-        return self.model_copy(update=own | {"shares": self.name})
+        """Return the history feature, which is a list of this feature's ids and shares its embedding table."""
+        changes = {
+            "name": History.NAME,
+            "columns": (History.NAME,),
+            "kind": "multi_hot",
+            "null_share": 0.0,
+            "shares": self.name,
+        }
+        return self.model_copy(update=changes)
 
     def keys(self, columns: Columns) -> tuple[pa.StringArray, np.ndarray | None]:
-        """The feature's ids as text, and for a multi-hot feature how many each row has."""
+        """Return the feature's ids as text and, for a multi-hot feature, how many each row has."""
         if self.kind == "multi_hot":
             return keys.bags(columns[self.name], self.name, self.separator)
-        parts = [keys.id_text(columns[column], column) for column in self.columns]
-        return (keys.crossed(parts) if self.kind == "cross" else parts[0]), None
+        texts = [keys.id_text(columns[column], column) for column in self.columns]
+        if self.kind == "cross":
+            return keys.crossed(texts), None
+        return texts[0], None
 
 
 class NumericFeature(Record):
-    """A feature that the dense layers read as it is."""
+    """A feature that the dense layers read directly, with no embedding."""
 
     model_config = ConfigDict(serialize_by_alias=True)
 
@@ -71,13 +86,13 @@ class NumericFeature(Record):
     high: float = np.inf
     log: bool = False
     fill: float = 0.0
-    """What stands in for a missing value, already clipped and logged."""
+    """The replacement for a missing value. It is already clipped and log-transformed."""
     mean: float = 0.0
     deviation: float = 1.0
     bound: float = Field(
         default=LARGEST_NUMBER, validation_alias=AliasChoices("bound", "reach"), serialization_alias="reach"
     )
-    """The bound on the result, far beyond any training value, which keeps a freak value from overflowing a layer."""
+    """The limit on the result's magnitude. It is far beyond any training value, and stops outliers from overflowing."""
     null_share: float = 0.0
 
 
@@ -87,7 +102,9 @@ class FittedFeatures(Document):
     ids: tuple[IdFeature, ...]
     numeric: tuple[NumericFeature, ...]
     part_bits: int = 0
+    """How many of a hash's leading bits choose its shard of the vocabulary."""
     parts: tuple[int, ...] = ()
+    """The numbers of the vocabulary's shards that hold any entry."""
 
     @property
     def columns(self) -> list[str]:
@@ -96,9 +113,9 @@ class FittedFeatures(Document):
         return list(dict.fromkeys(names + [feature.name for feature in self.numeric]))
 
     def columns_of(self, features: Iterable[str]) -> list[str]:
-        """The raw columns that some of the features read."""
-        read = {feature.name: feature.columns for feature in self.ids}
-        return list(dict.fromkeys(column for name in features for column in read.get(name, (name,))))
+        """Return the raw columns that the named features read."""
+        sources = {feature.name: feature.columns for feature in self.ids}
+        return list(dict.fromkeys(column for name in features for column in sources.get(name, (name,))))
 
     @property
     def history(self) -> IdFeature | None:
@@ -110,7 +127,7 @@ class FittedFeatures(Document):
 
 
 def numbers(values: pa.Array, column: str) -> np.ndarray:
-    """A column as float64, with NaN for null."""
+    """Convert a column to float64, with NaN for null."""
     try:
         if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
             values = keys.id_text(values, column)

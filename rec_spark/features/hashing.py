@@ -1,4 +1,4 @@
-"""A hash of Arrow strings that runs at NumPy's speed. Stored vocabularies depend on it, so it can never change."""
+"""A vectorized hash of Arrow strings. Stored vocabularies depend on it, so it can never change."""
 
 import hashlib
 from functools import cache
@@ -9,8 +9,9 @@ import pyarrow as pa
 from rec_spark.features.keys import offsets_of
 
 HASH_BITS = 63
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_LOW_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+# The mask at index n keeps the n low bytes of a word.
+_LOW_BYTE_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 @cache
@@ -19,7 +20,7 @@ def salt_of(feature: str) -> np.uint64:
 
 
 def hash_keys(keys: pa.StringArray, salts: np.ndarray | np.uint64) -> np.ndarray:
-    """A non-negative int64 for each key, from its bytes and its feature's salt. No key may be null."""
+    """Hash each key's bytes and its feature's salt to a non-negative int64. No key may be null."""
     if len(keys) == 0:
         return np.empty(0, np.int64)
     offsets = offsets_of(keys).astype(np.int64)
@@ -27,20 +28,22 @@ def hash_keys(keys: pa.StringArray, salts: np.ndarray | np.uint64) -> np.ndarray
     size = int(offsets[-1] - offsets[0])
     padded = np.zeros(size + 8, np.uint8)
     padded[:size] = np.frombuffer(keys.buffers()[2], np.uint8, size, int(offsets[0]))
+    # With a stride of one byte, this view reads the 8-byte word that starts at any byte.
     word_at_byte: np.ndarray = np.ndarray((size + 1,), "<u8", padded.data, strides=(1,))
 
-    # Every key is cut into 8-byte words, which are mixed with their places and added up.
+    # Every key is cut into 8-byte words, which are mixed with their positions in the key and summed.
     word_counts = np.maximum((lengths + 7) // 8, 1)
     first_words = np.cumsum(word_counts) - word_counts
-    places = np.arange(word_counts.sum()) - np.repeat(first_words, word_counts)
-    words = word_at_byte[np.repeat(offsets[:-1] - offsets[0], word_counts) + 8 * places]
-    words &= _LOW_BYTES[np.minimum(np.repeat(lengths, word_counts) - 8 * places, 8)]
-    sums = np.add.reduceat(mix(words ^ mix((places + 1).astype(np.uint64) * _GOLDEN)), first_words)
-    return (mix(sums + lengths.astype(np.uint64) * _GOLDEN + salts) >> np.uint64(64 - HASH_BITS)).astype(np.int64)
+    word_positions = np.arange(word_counts.sum()) - np.repeat(first_words, word_counts)
+    words = word_at_byte[np.repeat(offsets[:-1] - offsets[0], word_counts) + 8 * word_positions]
+    words &= _LOW_BYTE_MASKS[np.minimum(np.repeat(lengths, word_counts) - 8 * word_positions, 8)]
+    sums = np.add.reduceat(mix(words ^ mix((word_positions + 1).astype(np.uint64) * _GOLDEN_RATIO)), first_words)
+    hashes = mix(sums + lengths.astype(np.uint64) * _GOLDEN_RATIO + salts)
+    return (hashes >> np.uint64(64 - HASH_BITS)).astype(np.int64)
 
 
 def mix(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer, which scrambles 64-bit integers one to one."""
+    """Apply SplitMix64's finalizer, which is a bijection that scrambles 64-bit integers."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

@@ -1,4 +1,4 @@
-"""A numeric column's statistics, in a form that adds up across tasks, and the feature that they fit."""
+"""A numeric column's statistics, which can be merged across Spark tasks, and the feature that is fitted from them."""
 
 import math
 from typing import Any, NamedTuple
@@ -9,11 +9,12 @@ from rec_spark.config.features import Numeric
 from rec_spark.features.encoder import signed_log
 from rec_spark.features.fitted import LARGEST_NUMBER, NumericFeature
 
-_SKEWED = 2.0
+# With `log: auto`, a column is log-transformed if the magnitude of its skewness is above this.
+_MAX_SKEWNESS = 2.0
 
 
 class Moments(NamedTuple):
-    """The sums are of powers of the distance from the mean, so large values with a small spread lose nothing."""
+    """`squares` and `cubes` are summed around the mean, so large values with a small variance lose no precision."""
 
     rows: float = 0.0
     mean: float = 0.0
@@ -26,20 +27,28 @@ class Moments(NamedTuple):
     def of(cls, values: np.ndarray) -> "Moments":
         if not len(values):
             return cls()
-        distances = values - (mean := values.mean())
+        mean = values.mean()
+        distances = values - mean
         squares = distances * distances
         return cls(
-            *map(float, (len(values), mean, squares.sum(), (squares * distances).sum(), values.min(), values.max()))
+            rows=float(len(values)),
+            mean=float(mean),
+            squares=float(squares.sum()),
+            cubes=float((squares * distances).sum()),
+            least=float(values.min()),
+            most=float(values.max()),
         )
 
     def merged(self, other: "Moments") -> "Moments":
-        if not (self.rows and other.rows):
-            return self if self.rows else other
+        if not self.rows:
+            return other
+        if not other.rows:
+            return self
         rows = self.rows + other.rows
         mean = (self.rows * self.mean + other.rows * other.mean) / rows
-        shifted = [(part, part.mean - mean) for part in (self, other)]
-        squares = sum(part.squares + part.rows * shift**2 for part, shift in shifted)
-        cubes = sum(part.cubes + 3 * shift * part.squares + part.rows * shift**3 for part, shift in shifted)
+        shifted = [(side, side.mean - mean) for side in (self, other)]
+        squares = sum(side.squares + side.rows * shift**2 for side, shift in shifted)
+        cubes = sum(side.cubes + 3 * shift * side.squares + side.rows * shift**3 for side, shift in shifted)
         return Moments(rows, mean, squares, cubes, min(self.least, other.least), max(self.most, other.most))
 
     @property
@@ -48,11 +57,12 @@ class Moments(NamedTuple):
 
     @property
     def skewness(self) -> float:
-        return self.cubes / self.rows / cubed if (cubed := self.deviation**3) else 0.0
+        cubed_deviation = self.deviation**3
+        return self.cubes / self.rows / cubed_deviation if cubed_deviation else 0.0
 
 
 class ColumnStatistics(NamedTuple):
-    """A column's moments with and without the log, since which is used depends on the whole column."""
+    """A column's moments with and without the log transform, since the choice depends on the whole column."""
 
     plain: Moments = Moments()
     logged: Moments = Moments()
@@ -60,8 +70,9 @@ class ColumnStatistics(NamedTuple):
 
     @classmethod
     def of(cls, fields: Any) -> "ColumnStatistics":
-        """From the lists that JSON makes of one."""
-        return cls(Moments(*fields[0]), Moments(*fields[1]), fields[2])
+        """Rebuild the statistics from the nested lists that they become in JSON."""
+        plain, logged, missing = fields
+        return cls(Moments(*plain), Moments(*logged), missing)
 
     def merged(self, other: "ColumnStatistics") -> "ColumnStatistics":
         return ColumnStatistics(
@@ -70,30 +81,36 @@ class ColumnStatistics(NamedTuple):
 
 
 def bounds(entry: Numeric) -> tuple[float, float]:
+    """Return the range that a column is clipped to, with an infinity where the config sets no limit."""
     low, high = entry.clip
-    return -math.inf if low is None else low, math.inf if high is None else high
+    return (-math.inf if low is None else low), (math.inf if high is None else high)
 
 
 def measure(values: np.ndarray, entry: Numeric) -> ColumnStatistics:
     clipped = np.clip(values, *bounds(entry))
     present = np.isfinite(clipped)
-    filled = (
-        clipped[present] if entry.fill == "mean" else np.where(present, clipped, np.clip(entry.fill, *bounds(entry)))
-    )
+    if entry.fill == "mean":
+        filled = clipped[present]
+    else:
+        filled = np.where(present, clipped, np.clip(entry.fill, *bounds(entry)))
     filled = np.clip(filled, -LARGEST_NUMBER, LARGEST_NUMBER)
     logged = Moments.of(signed_log(filled)) if entry.log else Moments()
     return ColumnStatistics(Moments.of(filled), logged, int(np.count_nonzero(~present)))
 
 
-def fit_numeric(entry: Numeric, measures: ColumnStatistics, *, rows: int) -> NumericFeature:
-    log = abs(measures.plain.skewness) > _SKEWED if entry.log == "auto" else entry.log
-    moments = measures.logged if log else measures.plain
+def fit_numeric(entry: Numeric, statistics: ColumnStatistics, *, rows: int) -> NumericFeature:
+    log = abs(statistics.plain.skewness) > _MAX_SKEWNESS if entry.log == "auto" else entry.log
+    moments = statistics.logged if log else statistics.plain
     low, high = bounds(entry)
     fill = moments.mean
     if entry.fill != "mean":
         fill = min(max(entry.fill, low), high)
-        fill = float(signed_log(np.array(fill))) if log else fill
-    mean, deviation = (moments.mean, moments.deviation or 1.0) if entry.normalize else (0.0, 1.0)
+        if log:
+            fill = float(signed_log(np.array(fill)))
+    mean = moments.mean if entry.normalize else 0.0
+    deviation = 1.0
+    if entry.normalize and moments.deviation:
+        deviation = moments.deviation
     farthest = max(abs(moments.least - mean), abs(moments.most - mean)) / deviation if moments.rows else 0.0
     return NumericFeature(
         name=entry.name,
@@ -103,7 +120,7 @@ def fit_numeric(entry: Numeric, measures: ColumnStatistics, *, rows: int) -> Num
         fill=fill,
         mean=mean,
         deviation=deviation,
-        # A column that never varied taught the model nothing, so it stays at its one value.
+        # A constant column taught the model nothing. Once normalized its bound is 0, so it stays at its one value.
         bound=min(10 * farthest, LARGEST_NUMBER),
-        null_share=measures.missing / rows,
+        null_share=statistics.missing / rows,
     )

@@ -1,7 +1,7 @@
 """Every feature's known ids, in memory-mapped files that a host's processes share.
 
-Entries are sorted by the hash of the feature and the key, and cut into parts by the hash's first bits. So Spark
-writes the parts in parallel, and one search looks up all the features of a request.
+Entries are sorted by the hash of the feature and the key, and sharded by the hash's leading bits. So Spark
+writes the shards in parallel, and one binary search looks up all the features of a request.
 """
 
 from pathlib import Path
@@ -27,7 +27,7 @@ def write_part(folder: str, number: int, entries: pa.Table) -> None:
         writer.write_table(entries)
 
 
-class _Part:
+class _Shard:
     def __init__(self, path: Path) -> None:
         entries = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
         self.hashes: np.ndarray = entries["hash"].to_numpy()
@@ -36,31 +36,35 @@ class _Part:
 
     def look_up(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
         indices = np.full(len(hashes), UNKNOWN_INDEX, np.int32)
-        sought, places = np.arange(len(hashes)), np.searchsorted(self.hashes, hashes)
-        # Keys that share a hash stand side by side. Nearly always, one round is enough.
-        while len(sought):
-            same_hash = (places < len(self.hashes)) & (self.hashes.take(places, mode="clip") == hashes[sought])
-            sought, places = sought[same_hash], places[same_hash]
-            found = pc.equal(self.keys.take(places), keys.take(sought)).to_numpy(zero_copy_only=False)
-            indices[sought[found]] = self.indices[places[found]]
-            sought, places = sought[~found], places[~found] + 1
+        pending = np.arange(len(hashes))
+        positions = np.searchsorted(self.hashes, hashes)
+        # Keys whose hashes collide are adjacent, so each round tries the next entry. One round is nearly always enough.
+        while len(pending):
+            same_hash = (positions < len(self.hashes)) & (self.hashes.take(positions, mode="clip") == hashes[pending])
+            pending, positions = pending[same_hash], positions[same_hash]
+            same_key = pc.equal(self.keys.take(positions), keys.take(pending)).to_numpy(zero_copy_only=False)
+            indices[pending[same_key]] = self.indices[positions[same_key]]
+            pending, positions = pending[~same_key], positions[~same_key] + 1
         return indices
 
 
 class Vocabulary:
-    """The parts in a local folder: those of the 2**`part_bits` that hold any entry."""
+    """The shards in a local folder. Of the 2**`part_bits` possible shards, `parts` lists those that hold any entry."""
 
     def __init__(self, folder: Path, *, part_bits: int, parts: tuple[int, ...]) -> None:
         self._shift = HASH_BITS - part_bits
-        self._parts = {number: _Part(folder / part_name(number)) for number in parts}
+        self._shards = {number: _Shard(folder / part_name(number)) for number in parts}
 
     def look_up(self, keys: pa.StringArray, hashes: np.ndarray) -> np.ndarray:
-        """The index of each key, or `UNKNOWN_INDEX`."""
+        """Return the index of each key, or `UNKNOWN_INDEX`."""
         indices = np.full(len(hashes), UNKNOWN_INDEX, np.int32)
-        # Searching in order also keeps to pages that the last search touched.
+        if not len(hashes):
+            return indices
+        # Sorting groups the keys by shard, and also keeps each search near the pages that the last one touched.
         order = np.argsort(hashes)
-        numbers = hashes[order] >> self._shift
-        for chosen in np.split(order, np.flatnonzero(np.diff(numbers)) + 1):
-            if len(chosen) and (part := self._parts.get(int(hashes[chosen[0]]) >> self._shift)):
-                indices[chosen] = part.look_up(keys.take(chosen).cast(pa.large_string()), hashes[chosen])
+        shard_numbers = hashes[order] >> self._shift
+        for in_shard in np.split(order, np.flatnonzero(np.diff(shard_numbers)) + 1):
+            shard = self._shards.get(int(hashes[in_shard[0]]) >> self._shift)
+            if shard is not None:
+                indices[in_shard] = shard.look_up(keys.take(in_shard).cast(pa.large_string()), hashes[in_shard])
         return indices
