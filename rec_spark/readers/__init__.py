@@ -1,1 +1,1 @@
-"""The epoch plan, and Parquet files to batches through Petastorm or Arrow."""
+"""Plan which rank reads which rows, and read Parquet files into batches through Petastorm or Arrow."""

@@ -1,4 +1,4 @@
-"""Two ways to read one row group. Both give the same columns."""
+"""Read one Parquet row group, with Arrow or with Petastorm. Both give the same columns."""
 
 import os
 import tempfile
@@ -14,27 +14,27 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.readers.plan import RowGroup
 
-# Columns by name. One that holds several numbers in a row is Arrow binary, since Petastorm refuses ragged lists.
+# A block is columns by name. One with several numbers in a row is Arrow binary, since Petastorm refuses ragged lists.
 Block = dict[str, np.ndarray | pa.BinaryArray]
 Reader = Callable[[RowGroup, Sequence[str]], Block]
 
 
 def row_groups(files: Sequence[str]) -> list[RowGroup]:
-    """The files' row groups that hold any rows, from their footers."""
+    """List the files' row groups that are not empty, from their footers."""
 
     def groups_of(path: str) -> list[RowGroup]:
         try:
             with storage.open_file(path) as file:
                 footer = pq.read_metadata(file)
         except FileNotFoundError:
-            raise vanished(path) from None
+            raise missing_file_error(path) from None
         return [RowGroup(path, number, footer.row_group(number).num_rows) for number in range(footer.num_row_groups)]
 
     with ThreadPoolExecutor(16) as pool:
         return [group for groups in pool.map(groups_of, files) for group in groups if group.rows]
 
 
-def vanished(path: str) -> RecSparkError:
+def missing_file_error(path: str) -> RecSparkError:
     return RecSparkError(
         f"{path} belongs to the table version that training reads, but is gone. Was the table vacuumed? "
         "Run `rec-spark prepare --force`, then train again."
@@ -42,7 +42,8 @@ def vanished(path: str) -> RecSparkError:
 
 
 def read_with_arrow(group: RowGroup, columns: Sequence[str]) -> Block:
-    with storage.open_file(group.file) if storage.is_url(group.file) else pa.OSFile(group.file) as file:
+    open_file = storage.open_file if storage.is_url(group.file) else pa.OSFile
+    with open_file(group.file) as file:
         table = pq.ParquetFile(file, pre_buffer=True).read_row_group(group.number, columns=list(columns))
     arrays = dict(zip(table.column_names, table.combine_chunks().to_batches()[0].columns, strict=True))
     return {name: array if pa.types.is_binary(array.type) else array.to_numpy() for name, array in arrays.items()}
@@ -53,21 +54,21 @@ def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
 
     # Petastorm fails on object store URLs and on some characters in a path, so it is given a plain local name.
     with tempfile.TemporaryDirectory() as folder:
-        local = os.path.join(folder, "rows.parquet")
+        local_path = os.path.join(folder, "rows.parquet")
         if storage.is_url(group.file):
             filesystem, name = storage.locate(group.file)
-            filesystem.get_file(name, local)
+            filesystem.get_file(name, local_path)
         else:
-            os.symlink(group.file, local)
+            os.symlink(group.file, local_path)
         # With as many shards as row groups, and no shuffling, shard k is row group k.
-        shards = pq.read_metadata(local).num_row_groups
+        shard_count = pq.read_metadata(local_path).num_row_groups
         with make_batch_reader(
-            [f"file://{local}"],
+            [f"file://{local_path}"],
             schema_fields=list(columns),
             reader_pool_type="dummy",
             shuffle_row_groups=False,
             cur_shard=group.number,
-            shard_count=shards,
+            shard_count=shard_count,
         ) as reader:
             arrays = next(reader)._asdict()
     return {

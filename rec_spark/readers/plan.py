@@ -1,4 +1,4 @@
-"""Which rank reads which rows in which step, as arithmetic that every rank does alike.
+"""Decide which rank reads which rows in which step. Every rank computes the same plan, with no communication.
 
 A "row" here is a row of the encoded table, which with `label.group` is a whole list.
 """
@@ -19,7 +19,7 @@ class RowGroup(NamedTuple):
 
 
 class Slice(NamedTuple):
-    """Rows `start` to `stop` of a row group, in the order that the epoch gives its rows."""
+    """Rows `start` to `stop` of a row group, counted after the epoch has shuffled the group's rows."""
 
     group: RowGroup
     start: int
@@ -27,26 +27,35 @@ class Slice(NamedTuple):
 
 
 class Position(NamedTuple):
-    """How far training has read: whole epochs, then (ranks, steps) for each number of ranks used within this one."""
+    """How far training has read."""
 
     epoch: int = 0
+    """The number of finished epochs."""
     resume_history: tuple[tuple[int, int], ...] = ()
+    """The progress in the current epoch: a pair (ranks, steps done) for each number of ranks that has run it."""
 
 
 def cut(slices: Sequence[Slice], start: int, stop: int) -> list[Slice]:
-    """Rows `start` to `stop` of the slices laid end to end."""
-    chosen, passed = [], 0
-    for group, first, last in slices:
-        low, high = max(start - passed, 0), min(stop - passed, last - first)
+    """Return rows `start` to `stop` of the concatenation of the slices."""
+    selected = []
+    rows_before = 0
+    for group, slice_start, slice_stop in slices:
+        size = slice_stop - slice_start
+        low = max(start - rows_before, 0)
+        high = min(stop - rows_before, size)
         if low < high:
-            chosen.append(Slice(group, first + low, first + high))
-        passed += last - first
-    return chosen
+            selected.append(Slice(group, slice_start + low, slice_start + high))
+        rows_before += size
+    return selected
+
+
+def _divide_rounding_up(dividend: int, divisor: int) -> int:
+    return (dividend + divisor - 1) // divisor
 
 
 @dataclass(frozen=True)
 class RankAssignment:
-    """Rows shared evenly among ranks, and each rank's among the same number of steps."""
+    """Divides rows evenly among ranks, and each rank's rows evenly among the same number of steps."""
 
     slices: Sequence[Slice]
     ranks: int
@@ -58,7 +67,7 @@ class RankAssignment:
 
     @cached_property
     def steps(self) -> int:
-        return -(-self.rows // (self.ranks * self.batch_size))
+        return _divide_rounding_up(self.rows, self.ranks * self.batch_size)
 
     def size(self, rank: int, step: int) -> int:
         return self._offset(rank, step + 1) - self._offset(rank, step)
@@ -67,21 +76,24 @@ class RankAssignment:
         return sum(self.size(rank, step) for rank in range(self.ranks))
 
     def unread(self, rank: int, step: int) -> list[Slice]:
-        """What a rank has yet to read as it starts `step`."""
+        """Return the rows that a rank has yet to read as it starts `step`."""
         return cut(self.slices, self._offset(rank, step), self._offset(rank, self.steps))
 
     def _offset(self, rank: int, step: int) -> int:
-        first, last = (self.rows * edge // self.ranks for edge in (rank, rank + 1))
-        return first + (last - first) * step // max(self.steps, 1)
+        """Return the index, among all the rows, of the first row that a rank reads in `step`."""
+        rank_start = self.rows * rank // self.ranks
+        rank_stop = self.rows * (rank + 1) // self.ranks
+        return rank_start + (rank_stop - rank_start) * step // max(self.steps, 1)
 
 
 class WholeBatchAssignment(RankAssignment):
-    """The batches that one rank would read, shared whole among the ranks. A rank that runs out gets an empty batch."""
+    """Gives each rank some of the batches that a single rank would read. A rank that runs out gets an empty batch."""
 
     def _offset(self, rank: int, step: int) -> int:
-        batches = -(-self.rows // self.batch_size)
-        first, last = (batches * edge // self.ranks for edge in (rank, rank + 1))
-        return self.rows * min(first + step, last) // max(batches, 1)
+        batch_count = _divide_rounding_up(self.rows, self.batch_size)
+        start_batch = batch_count * rank // self.ranks
+        stop_batch = batch_count * (rank + 1) // self.ranks
+        return self.rows * min(start_batch + step, stop_batch) // max(batch_count, 1)
 
 
 def assign_whole_batches(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) -> RankAssignment:
@@ -94,11 +106,12 @@ def assign_in_order(groups: Sequence[RowGroup], *, ranks: int, batch_size: int) 
 
 @dataclass(frozen=True)
 class EpochRemainder:
-    """The steps of one deal from `first_step` on. They finish an epoch."""
+    """The steps that finish an epoch: those of `assignment` from `first_step` on."""
 
     assignment: RankAssignment
     first_step: int
     assigned_at: Position
+    """The position at which the assignment's step 0 starts."""
 
     def position_after(self, step: int) -> Position:
         epoch, resume_history = self.assigned_at
@@ -110,18 +123,23 @@ class EpochRemainder:
 def remaining_epochs(
     groups: Sequence[RowGroup], start: Position, *, ranks: int, batch_size: int, seed: int
 ) -> Iterator[EpochRemainder]:
-    """Every epoch from `start` on.
+    """Yield what is left of the epoch at `start`, and then every later epoch.
 
-    With as many ranks as before, the steps are those of an undisturbed run. With another number, the rows that the
-    epoch has left are dealt afresh, so each is still read once.
+    With as many ranks as before, the steps are those of an uninterrupted run. With another number, the epoch's unread
+    rows are assigned again, so each is still read once.
     """
     for epoch in count(start.epoch):
         order = np.random.default_rng([seed, epoch]).permutation(len(groups))
         slices = [Slice(groups[index], 0, groups[index].rows) for index in order]
-        resume_history, first_step = (start.resume_history if epoch == start.epoch else ()), 0
-        if resume_history and resume_history[-1][0] == ranks:
-            resume_history, first_step = resume_history[:-1], resume_history[-1][1]
+        resume_history = start.resume_history if epoch == start.epoch else ()
+        first_step = 0
+        if resume_history:
+            latest_ranks, latest_steps = resume_history[-1]
+            if latest_ranks == ranks:
+                # The latest assignment still holds, so it continues from where it stopped.
+                resume_history = resume_history[:-1]
+                first_step = latest_steps
         for earlier_ranks, steps in resume_history:
             earlier = RankAssignment(slices, earlier_ranks, batch_size)
-            slices = [piece for rank in range(earlier_ranks) for piece in earlier.unread(rank, steps)]
+            slices = [row_slice for rank in range(earlier_ranks) for row_slice in earlier.unread(rank, steps)]
         yield EpochRemainder(RankAssignment(slices, ranks, batch_size), first_step, Position(epoch, resume_history))
