@@ -1,1 +1,1 @@
-"""A trained model as data: written by `training`, read by `serving`, with no pickle."""
+"""The files of a trained model, which `training` writes and `serving` reads. Nothing is pickled."""

@@ -1,4 +1,4 @@
-"""A user's own network and callbacks, whose source travels to ranks, executors and servers."""
+"""Pack and import the source of a user's own network and callbacks, which ranks, executors and servers need."""
 
 import importlib
 import inspect
@@ -21,7 +21,7 @@ CALLBACK_CODE = "callback_code"
 
 
 def source_files(model_type: str) -> dict[str, Path]:
-    """The Python files of the module or top-level package that holds the class, by their relative paths."""
+    """Return the Python files of the module or top-level package that holds a model's class, by relative path."""
     if "." not in model_type and ":" not in model_type:
         return {}
     return _module_files(model_type, network_class(model_type))
@@ -29,13 +29,13 @@ def source_files(model_type: str) -> dict[str, Path]:
 
 def _module_files(import_path: str, imported_class: type) -> dict[str, Path]:
     files = {}
-    # The type may name a module that only imports the class from another.
+    # The import path may name a module that only imports the class from another.
     for name in {import_path.replace(":", "."), imported_class.__module__}:
-        top = sys.modules[name.partition(".")[0]]
-        if not hasattr(top, "__path__"):
-            files[f"{top.__name__}.py"] = Path(str(top.__file__))
-        elif top.__name__ != "rec_spark":
-            for root in map(Path, top.__path__):
+        top_level = sys.modules[name.partition(".")[0]]
+        if not hasattr(top_level, "__path__"):
+            files[f"{top_level.__name__}.py"] = Path(str(top_level.__file__))
+        elif top_level.__name__ != "rec_spark":
+            for root in map(Path, top_level.__path__):
                 files |= {str(path.relative_to(root.parent)): path for path in root.rglob("*.py")}
     return dict(sorted(files.items()))
 
@@ -57,7 +57,8 @@ def callback_class(callback: CallbackOptions, folder: str | None = None) -> Any:
 
     path = callback.class_path
     try:
-        callback_type = _resolve(importer_of(storage.local_copy(folder)).isolated_name(path) if folder else path)
+        import_path = importer_of(storage.local_copy(folder)).isolated_name(path) if folder else path
+        callback_type = _resolve(import_path)
     except (ImportError, AttributeError, ValueError) as error:
         raise RecSparkError(f"train.callbacks cannot import {path!r}: {error}. Is it on PYTHONPATH?") from error
     if not isinstance(callback_type, type) or not issubclass(callback_type, Callback):
@@ -78,9 +79,9 @@ def pack_code(files: Mapping[str, Path], folder: str) -> None:
 
 
 def stored_class(model_type: str, folder: str | None) -> Any:
-    """The class of a stored model, from the code that was packed into `folder` if it has any.
+    """Import the class of a stored model, from the code that was packed into `folder` if it has any.
 
-    Packed code neither reads nor hides the module of the same name that the user may have edited since.
+    Packed code neither imports nor shadows the module of the same name, which the user may have edited since.
     """
     if folder is None:
         return network_class(model_type)
@@ -100,14 +101,16 @@ def stored_class(model_type: str, folder: str | None) -> Any:
 
 
 def _resolve(path: str) -> Any:
-    """Like `pkgutil.resolve_name`, which would hide a module's missing dependency behind an AttributeError."""
+    """Import the object at a path. `pkgutil.resolve_name` would hide a missing dependency behind an AttributeError."""
     module_name, _, attributes = path.partition(":")
     names = attributes.split(".") if attributes else []
     while True:
         try:
             return reduce(getattr, names, importlib.import_module(module_name))
         except ModuleNotFoundError as error:
-            if not f"{module_name}.".startswith(f"{error.name}.") or "." not in module_name:
+            is_missing_dependency = not f"{module_name}.".startswith(f"{error.name}.")
+            if is_missing_dependency or "." not in module_name:
                 raise
+        # There is no such module, so the last name in the path may be an attribute.
         module_name, _, last_name = module_name.rpartition(".")
         names.insert(0, last_name)

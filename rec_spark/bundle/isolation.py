@@ -1,4 +1,4 @@
-"""Imports a folder of Python files under a package name of their own, so that several versions share one process."""
+"""Import a folder of Python files under a unique package name, so that several versions can share one process."""
 
 import builtins
 import hashlib
@@ -39,7 +39,7 @@ class IsolatedImporter(MetaPathFinder, SourceLoader):  # type: ignore[misc]
         )
 
     def isolated_name(self, name: str) -> str:
-        """The name under which a module, or a `module:attribute` path, is imported from this folder if it is there."""
+        """Prefix a module's name, or a `module:attribute` path, with `root` if the module is in this folder."""
         top_level_name = name.replace(":", ".").partition(".")[0]
         return f"{self.root}.{name}" if top_level_name in self._top_level_names else name
 
@@ -82,11 +82,13 @@ class IsolatedImporter(MetaPathFinder, SourceLoader):  # type: ignore[misc]
         return self._importlib if module is importlib else module
 
     def _import_module(self, name: str, package: str | None = None) -> ModuleType:
-        return importlib.import_module(self.isolated_name(name), package and self.isolated_name(package))
+        if package:
+            package = self.isolated_name(package)
+        return importlib.import_module(self.isolated_name(name), package)
 
 
 def importer_of(folder: Path) -> IsolatedImporter:
-    """The installed importer of a folder's code. Folders with the same source share one, and so share their modules."""
+    """Install and return the importer of a folder's code. Folders with the same source share it, and its modules."""
     importer = IsolatedImporter(folder)
     installed = _importers.setdefault(importer.root, importer)
     if installed not in sys.meta_path:

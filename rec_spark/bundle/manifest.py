@@ -1,4 +1,4 @@
-"""A folder of weights. It counts only once its manifest, which is written last, is there."""
+"""The folders of a trained model. A folder of weights is complete only when it has its manifest, written last."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 from rec_spark.config.train import ExportType
 from rec_spark.records import Document, Record
 
-MANIFEST, DENSE = "manifest.json", "dense.safetensors"
+MANIFEST = "manifest.json"
+DENSE = "dense.safetensors"
 
 
 class Bundle(Record):
@@ -15,26 +16,27 @@ class Bundle(Record):
     features: str
     weights: str
     code: str | None = None
-    """Where the model's class is a user's own."""
+    """The source code, if the model's class is a user's own."""
     items: str | None = None
-    """A two-tower model's catalogue, as vectors."""
+    """A retriever's catalogue of item vectors."""
     other_models: tuple[str, ...] = ()
     """The weights of the models that were trained beside this one, and did less well."""
 
     def folders(self) -> dict[str, str]:
-        """By the names that they have among a registered model's artifacts."""
+        """Return the folders by their names among a registered model's artifacts."""
         other_models = {f"rival{number}": folder for number, folder in enumerate(self.other_models)}
         return self.model_dump(exclude={"other_models"}, exclude_none=True) | other_models
 
     @classmethod
     def of(cls, folders: Mapping[str, str]) -> "Bundle":
+        """Build a bundle from a registered model's artifacts. This is the inverse of `folders`."""
         other_models = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
         named = {name: folder for name, folder in folders.items() if name in cls.model_fields}
         return cls.model_validate({**named, "other_models": other_models})
 
 
 class Tile(Record):
-    """Where a rectangle lies in its table."""
+    """A rectangle of an embedding table that is stored in one file: its first row and column, and its size."""
 
     row: int
     column: int
@@ -46,7 +48,7 @@ class Tile(Record):
 
 
 class Weights(Document):
-    """What a folder of weights holds. An exported model and a checkpoint are both such folders."""
+    """The manifest of a folder of weights. An exported model and a checkpoint are both such folders."""
 
     model: dict[str, Any]
     """The `model` section, with every default filled in."""
@@ -54,4 +56,4 @@ class Weights(Document):
     kind: ExportType = "float32"
     tables: dict[str, tuple[Tile, ...]] = {}
     has_accumulators: bool = False
-    """Whether Adagrad's state lies beside the tiles. An export keeps one number a row of it, for a warm start."""
+    """Whether Adagrad's accumulators are stored beside the tiles. An export keeps one per row, for a warm start."""

@@ -1,4 +1,4 @@
-"""Dense weights and optimizer state, as safetensors."""
+"""Write and read dense weights and optimizer state as safetensors."""
 
 import safetensors.torch
 from torch import Tensor
@@ -7,7 +7,7 @@ from rec_spark import storage
 
 
 def write_tensors(path: str, tensors: dict[str, Tensor]) -> None:
-    # Copies, since safetensors refuses tensors that share memory.
+    # The tensors are cloned, since safetensors refuses those that share memory.
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     with storage.open_file(path, "wb") as file:
         file.write(safetensors.torch.save(copies))
