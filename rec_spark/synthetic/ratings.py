@@ -1,19 +1,21 @@
-"""Ratings in MovieLens's columns."""
+"""Generate ratings with the columns of MovieLens."""
 
 import numpy as np
 import pandas as pd
 
-_TASTES = 3
+_LATENT_FACTORS = 3
 
 
 def generate_ratings(rows: int, *, users: int, items: int, seed: int = 0) -> pd.DataFrame:
-    """A rating is the user's leniency, the item's quality, how well their tastes match, and noise."""
+    """Generate ratings that add up a user's bias, an item's bias, the dot product of their factors, and noise."""
     generator = np.random.default_rng(seed)
     popularity = 1 / (np.arange(items) + 20)
-    user, item = generator.integers(users, size=rows), generator.choice(items, rows, p=popularity / popularity.sum())
-    of_user, of_item = (generator.normal(size=(count, 1 + _TASTES)) for count in (users, items))
-    match = (of_user[user, 1:] * of_item[item, 1:]).sum(axis=1) / np.sqrt(_TASTES)
-    liking = 0.4 * (of_user[user, 0] + of_item[item, 0]) + 0.8 * match + 0.3 * generator.normal(size=rows)
+    user = generator.integers(users, size=rows)
+    item = generator.choice(items, rows, p=popularity / popularity.sum())
+    user_biases, user_factors = _draw_biases_and_factors(generator, users)
+    item_biases, item_factors = _draw_biases_and_factors(generator, items)
+    affinity = (user_factors[user] * item_factors[item]).sum(axis=1) / np.sqrt(_LATENT_FACTORS)
+    liking = 0.4 * (user_biases[user] + item_biases[item]) + 0.8 * affinity + 0.3 * generator.normal(size=rows)
     return pd.DataFrame(
         {
             "userId": user + 1,
@@ -22,3 +24,8 @@ def generate_ratings(rows: int, *, users: int, items: int, seed: int = 0) -> pd.
             "timestamp": 1_700_000_000 + np.sort(generator.integers(90 * 86_400, size=rows)),
         }
     )
+
+
+def _draw_biases_and_factors(generator: np.random.Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    draws = generator.normal(size=(count, 1 + _LATENT_FACTORS))
+    return draws[:, 0], draws[:, 1:]

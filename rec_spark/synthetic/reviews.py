@@ -1,4 +1,4 @@
-"""Short reviews."""
+"""Generate short reviews for text classification."""
 
 import numpy as np
 import pandas as pd
@@ -13,15 +13,12 @@ WORDS = (*_FILLERS, *(word for words in _VERDICTS.values() for word in words))
 
 
 def generate_reviews(rows: int, *, seed: int = 0) -> pd.DataFrame:
-    """One word of each `sentence` tells its `label`."""
+    """Generate reviews in which one word of each `sentence` determines its `label`."""
     generator = np.random.default_rng(seed)
     labels = generator.choice(list(_VERDICTS), rows)
-    sentences = [
-        " ".join(
-            generator.permutation(
-                [generator.choice(_VERDICTS[label]), *generator.choice(_FILLERS, generator.integers(2, 9))]
-            )
-        )
-        for label in labels
-    ]
+    sentences = []
+    for label in labels:
+        verdict = generator.choice(_VERDICTS[label])
+        fillers = generator.choice(_FILLERS, generator.integers(2, 9))
+        sentences.append(" ".join(generator.permutation([verdict, *fillers])))
     return pd.DataFrame({"sentence": sentences, "label": labels})
