@@ -1,4 +1,4 @@
-"""The device that a served model runs on."""
+"""Choose the device that a served model runs on."""
 
 import torch
 

@@ -1,7 +1,8 @@
-"""A catalogue as vectors, in memory-mapped parts that a host's processes share."""
+"""A catalogue's item vectors, stored in memory-mapped shards that a host's processes share."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,14 +18,15 @@ ITEMS_PER_PART = 250_000
 
 class Catalogue(Document):
     column: str
-    """The name of the items' id."""
+    """The name of the item id column."""
     id_type: str
-    """Its type, in Spark's words."""
+    """The Spark SQL type of the item ids."""
     parts: tuple[int, ...]
+    """The numbers of the shards."""
     size: int
 
 
-def part_name(number: int, suffix: str = "arrow") -> str:
+def shard_file_name(number: int, suffix: str = "arrow") -> str:
     return f"items-{number:05}.{suffix}"
 
 
@@ -33,45 +35,62 @@ def id_hashes(ids: pa.Array) -> np.ndarray:
 
 
 def write_part(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vectors: np.ndarray) -> None:
-    """`shares` are of the training rows. The items are sorted by their ids' hashes, which is how they are found."""
+    """Write one shard, sorted by the hash of the id for binary search. `shares` are shares of the training rows."""
     hashes = id_hashes(ids)
-    flat = pa.array(np.ascontiguousarray(vectors, np.float32).ravel())
-    columns = [ids, hashes, shares.astype(np.float32), pa.FixedSizeListArray.from_arrays(flat, vectors.shape[1])]
-    part = pa.record_batch(columns, ["id", "hash", "share", "vector"]).take(np.argsort(hashes))
-    path = storage.join(folder, part_name(number))
-    with storage.replacing(path) as file, pa.ipc.new_file(file, part.schema) as writer:
-        writer.write_batch(part)
+    flat_vectors = pa.array(np.ascontiguousarray(vectors, np.float32).ravel())
+    vector_column = pa.FixedSizeListArray.from_arrays(flat_vectors, vectors.shape[1])
+    columns = [ids, hashes, shares.astype(np.float32), vector_column]
+    shard = pa.record_batch(columns, ["id", "hash", "share", "vector"]).take(np.argsort(hashes))
+    path = storage.join(folder, shard_file_name(number))
+    with storage.replacing(path) as file, pa.ipc.new_file(file, shard.schema) as writer:
+        writer.write_batch(shard)
 
 
 class ItemShard:
     def __init__(self, folder: Path, number: int) -> None:
-        items = pa.ipc.open_file(pa.memory_map(str(folder / part_name(number)))).get_batch(0)
-        self.number, self.size = number, items.num_rows
+        items = pa.ipc.open_file(pa.memory_map(str(folder / shard_file_name(number)))).get_batch(0)
+        self.number = number
+        self.size = items.num_rows
         self.ids: pa.Array = items["id"]
         self.shares: np.ndarray = items["share"].to_numpy()
         self.vectors: np.ndarray = items["vector"].values.to_numpy().reshape(self.size, -1)
         self._hashes: np.ndarray = items["hash"].to_numpy()
 
     def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Which of the hashes are of this part's items, and those items' places."""
-        places = np.searchsorted(self._hashes, hashes)
-        found = np.flatnonzero(self._hashes.take(places, mode="clip") == hashes)
-        return found, places[found]
+        """Return the indices of the hashes whose items are in this shard, and those items' positions in it."""
+        positions = np.searchsorted(self._hashes, hashes)
+        matches = np.flatnonzero(self._hashes.take(positions, mode="clip") == hashes)
+        return matches, positions[matches]
+
+
+class ExcludedPairs(NamedTuple):
+    """The pairs of a query's index and an item's position in a shard that a search leaves out, sorted by query."""
+
+    queries: np.ndarray
+    items: np.ndarray
+
+    def among(self, is_selected: np.ndarray) -> "ExcludedPairs":
+        """Keep the pairs of the selected queries, and renumber those queries from 0."""
+        is_kept = is_selected[self.queries]
+        new_indices = np.cumsum(is_selected) - 1
+        return ExcludedPairs(new_indices[self.queries[is_kept]], self.items[is_kept])
 
 
 @dataclass(frozen=True)
 class FaissIndex:
-    """FAISS's inverted lists, one index for each part."""
+    """A folder with a FAISS inverted file index for each shard."""
 
     folder: str
     probes: int
+    """How many inverted lists a query searches: FAISS's `nprobe`."""
 
 
 @dataclass(frozen=True)
 class SearchResults:
-    """The results, flat, with each query's best first."""
+    """Flat arrays with an element for each result, sorted by query and then by rank."""
 
     queries: np.ndarray
+    """The index of each result's query."""
     ranks: np.ndarray
     ids: pa.Array
     scores: np.ndarray

@@ -1,4 +1,4 @@
-"""Scores for an unknown user's items, which follow the items' popularity and lie on the scale of the model's logits."""
+"""Score a cold-start user's items by their popularity, on the scale of the model's logits."""
 
 from collections.abc import Sequence
 
@@ -6,41 +6,48 @@ import numpy as np
 
 from rec_spark.serving.items import ItemShard
 
-# Where the model sees no merit in popularity, the scores must still fall with the rank.
-_LEAST_SLOPE = 0.01
+# Scores must fall with the rank even if the model's logits do not rise with popularity.
+_MIN_SLOPE = 0.01
 
 
 class PopularityScale:
     """The least-squares line from an item's log share to the logit that the model gives it for a query.
 
-    Items count by their shares. A logit is a dot product, so one pass over the catalogue serves every query.
+    Items are weighted by their shares. A logit is a dot product, so one pass over the catalogue serves every query.
     Shapes use R for results and D for a vector's width.
     """
 
-    def __init__(self, parts: Sequence[ItemShard]) -> None:
-        rarest = min(float(part.shares.min(where=part.shares > 0, initial=1)) for part in parts)
+    def __init__(self, shards: Sequence[ItemShard]) -> None:
+        rarest = min(float(shard.shares.min(where=shard.shares > 0, initial=1)) for shard in shards)
         # An item with no training rows counts as half as popular as the rarest that has some.
-        self._least_share = rarest / 2
-        moments, vector_sums = np.zeros(3), np.zeros((2, parts[0].vectors.shape[1]))
-        for part in parts:
-            logs = self._log_shares(part.shares)
-            terms = np.exp(logs) * np.stack([np.ones_like(logs), logs, logs**2])
-            moments += terms.sum(axis=1)
-            vector_sums += np.einsum("km,md->kd", terms[:2], part.vectors)
-        _, self._mean_log, mean_square = moments / moments[0]
-        self._mean_vector, mean_product = vector_sums / moments[0]
-        variance = mean_square - self._mean_log**2
+        self._min_share = rarest / 2
+        # These are weighted sums: of the log share to the powers 0 to 2, and of the vector times its powers 0 and 1.
+        power_sums = np.zeros(3)
+        vector_sums = np.zeros((2, shards[0].vectors.shape[1]))
+        for shard in shards:
+            logs = self._log_shares(shard.shares)
+            weighted_powers = np.exp(logs) * np.stack([np.ones_like(logs), logs, logs**2])
+            power_sums += weighted_powers.sum(axis=1)
+            vector_sums += np.einsum("km,md->kd", weighted_powers[:2], shard.vectors)
+        total_weight, log_sum, square_sum = power_sums
+        self._mean_log = log_sum / total_weight
+        self._mean_vector, mean_product = vector_sums / total_weight
+        variance = square_sum / total_weight - self._mean_log**2
         self._slope_vector = np.zeros_like(self._mean_vector)
         if variance > 1e-9:
             self._slope_vector = (mean_product - self._mean_log * self._mean_vector) / variance
 
     def logits(
-        self, queries: np.ndarray, owners: np.ndarray, shares: np.ndarray, *, are_log_probabilities: bool
+        self, queries: np.ndarray, query_indices: np.ndarray, shares: np.ndarray, *, are_log_probabilities: bool
     ) -> np.ndarray:
-        """Each result's logit, from the queries [B, D], and each result's query [R] and item's share [R]."""
-        # A softmax's logits are log probabilities up to a constant, so there only the constant is fitted.
-        slopes = 1.0 if are_log_probabilities else np.maximum(queries @ self._slope_vector, _LEAST_SLOPE)[owners]
-        return (queries @ self._mean_vector)[owners] + slopes * (self._log_shares(shares) - self._mean_log)
+        """Return each result's logit [R], from the queries [B, D] and the results' query indices and shares, [R]."""
+        mean_logits = (queries @ self._mean_vector)[query_indices]
+        centred_logs = self._log_shares(shares) - self._mean_log
+        if are_log_probabilities:
+            # A softmax's logits are log probabilities up to a constant, so the slope is 1.
+            return mean_logits + centred_logs
+        slopes = np.maximum(queries @ self._slope_vector, _MIN_SLOPE)[query_indices]
+        return mean_logits + slopes * centred_logs
 
     def _log_shares(self, shares: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(shares.astype(np.float64), self._least_share))
+        return np.log(np.maximum(shares.astype(np.float64), self._min_share))

@@ -1,4 +1,4 @@
-"""The MLflow model. This file is also its source, which MLflow runs to load it, so that nothing is pickled.
+"""The MLflow pyfunc model. MLflow stores this file and runs it to load the model, so nothing is pickled.
 
 A stored copy may run against any release of the package, so it imports only what docs/formats.md lists as pinned.
 """
@@ -23,13 +23,13 @@ PREDICTORS = {
 
 
 class BadRequestError(MlflowException, RecSparkError):
-    """MLflow's server passes on the message only of its own errors."""
+    """An error in a request. MLflow's server shows the client a message only if it is from an `MlflowException`."""
 
 
 class RecSparkModel(mlflow.pyfunc.PythonModel):
-    """It hands each request to its family's predictor: a class that takes a bundle and a runtime, and has `answer`."""
+    """Passes each request to the family's predictor: a class that takes a bundle and a runtime, and has `answer`."""
 
-    # MLflow would read a schema from the hints, and warn that it cannot. The signature is given to it instead.
+    # MLflow would try to infer a schema from the type hints, and warn that it cannot. It is given a signature instead.
     _skip_type_hint_validation = True
 
     def load_context(self, context: Any) -> None:

@@ -1,4 +1,4 @@
-"""A served recommender: a score for each row, or with two towers each query's best items."""
+"""The served recommender. It scores each row, and a retriever can also return each query's best items."""
 
 from dataclasses import replace
 from functools import cached_property
@@ -18,7 +18,7 @@ from rec_spark.serving.items import FaissIndex, SearchResults
 from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
-from rec_spark.serving.scorer import Scorer
+from rec_spark.serving.scorer import Scorer, count_rows
 from rec_spark.serving.search import Searcher
 from rec_spark.tasks import task_for
 
@@ -31,25 +31,28 @@ class RecommenderPredictor(Scorer):
         super().__init__(bundle, runtime)
         features = self.encoder.features
         self.searcher = Searcher(bundle.items, self.device) if bundle.items else None
-        self._optional = [features.history.name] if features.history else []
-        self._lists = [*features.list_columns, SEEN]
+        self._optional_columns = [features.history.name] if features.history else []
+        self._list_columns = [*features.list_columns, SEEN]
 
     def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> list[float] | list[list[Any]]:
-        if not (top := params.get("top")):
+        top = params.get("top")
+        if not top:
             return self.scores(self._read(request, self._columns)).tolist()
         check_top(top)
-        needed = self.encoder.features.columns_of(self._query_features)
-        columns = self._read(request, needed + [SEEN] * (SEEN in request.columns))
-        rows = len(columns[needed[0]])
-        if rows * top > MAX_RESULTS:
+        names = self.encoder.features.columns_of(self._query_features)
+        if SEEN in request.columns:
+            names.append(SEEN)
+        columns = self._read(request, names)
+        query_count = len(columns[names[0]])
+        if query_count * top > MAX_RESULTS:
             raise RecSparkError(
-                f"That asks for {rows * top:,} items, and the limit is {MAX_RESULTS:,}. Use `recommend`."
+                f"The request asks for {query_count * top:,} items, and the limit is {MAX_RESULTS:,}. Use `recommend`."
             )
-        if not rows:
+        if not query_count:
             return []
-        found = self.best_items(columns, top)
-        offsets = np.searchsorted(found.queries, np.arange(rows + 1)).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets, found.ids).to_pylist()
+        results = self.best_items(columns, top)
+        offsets = np.searchsorted(results.queries, np.arange(query_count + 1)).astype(np.int32)
+        return pa.ListArray.from_arrays(offsets, results.ids).to_pylist()
 
     def query_vectors(self, columns: Columns) -> np.ndarray:
         return self.apply(self._retriever.query_vectors, columns)
@@ -58,13 +61,14 @@ class RecommenderPredictor(Scorer):
         return self.apply(self._retriever.candidate_vectors, columns)
 
     def best_items(self, columns: Columns, top: int, *, approximate: FaissIndex | None = None) -> SearchResults:
-        """Each query's best items, less those in its `SEEN` column. An unknown user gets the most popular."""
+        """Return each query's best items, except those in its `SEEN` column. An unknown user gets the most popular."""
         searcher = self._require_searcher()
-        cold = self._is_cold(columns)
-        queries, seen = self.query_vectors(columns), columns.get(SEEN)
-        results = searcher.search(queries, top, seen=seen, by_popularity=cold, approximate=approximate)
+        is_cold = self._is_cold(columns)
+        queries = self.query_vectors(columns)
+        results = searcher.search(queries, top, seen=columns.get(SEEN), by_popularity=is_cold, approximate=approximate)
         logits = results.scores.astype(np.float64)
-        if (by_popularity := cold[results.queries]).any():
+        by_popularity = is_cold[results.queries]
+        if by_popularity.any():
             logits[by_popularity] = self._popularity_scale.logits(
                 queries,
                 results.queries[by_popularity],
@@ -98,24 +102,27 @@ class RecommenderPredictor(Scorer):
         return sides.query
 
     def _read(self, request: pd.DataFrame, names: list[str]) -> Columns:
-        given = [name for name in names if name not in self._optional or name in request.columns]
-        return request_columns(request, given, lists=self._lists)
+        names_to_read = [name for name in names if name not in self._optional_columns or name in request.columns]
+        return request_columns(request, names_to_read, lists=self._list_columns)
 
     def _is_cold(self, columns: Columns) -> np.ndarray:
-        """Whether the model knows nothing of a query: none of its ids, and none of its numbers."""
-        features, side = self.encoder.features, self._query_features
-        encoded = self.encoder.encode(self.completed(columns))
-        cold = np.ones(len(next(iter(columns.values()))), bool)
-        for position, feature in enumerate(features.ids):
-            if feature.name in side:
-                ids, lengths = encoded[layout.ids_column(position)], encoded.get(layout.lengths_column(position))
-                cold &= (
-                    ids if lengths is None else np.maximum.reduceat(ids, np.cumsum(lengths) - lengths)
-                ) < FIRST_INDEX
-        for number in features.numeric:
-            if number.name in side:
-                cold &= columns[number.name].is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
-        return cold
+        """Return whether each query is a cold start: all its ids are unknown or null, and all its numbers are null."""
+        features = self.encoder.features
+        query_features = self._query_features
+        encoded = self.encoder.encode(self.with_all_columns(columns))
+        is_cold = np.ones(count_rows(columns), bool)
+        for position, id_feature in enumerate(features.ids):
+            if id_feature.name in query_features:
+                indices = encoded[layout.ids_column(position)]
+                lengths = encoded.get(layout.lengths_column(position))
+                if lengths is not None:
+                    # A list has a known id if its largest index is that of a known id.
+                    indices = np.maximum.reduceat(indices, np.cumsum(lengths) - lengths)
+                is_cold &= indices < FIRST_INDEX
+        for numeric_feature in features.numeric:
+            if numeric_feature.name in query_features:
+                is_cold &= columns[numeric_feature.name].is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
+        return is_cold
 
 
 # Registered models name the class by this path, so it can never be removed.

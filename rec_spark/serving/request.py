@@ -1,6 +1,6 @@
-"""From what MLflow hands a model to Arrow columns."""
+"""Convert the pandas frame that MLflow passes to a model into Arrow columns."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ _SEQUENCES = (list, tuple, np.ndarray, pd.Series)
 
 
 def request_columns(request: pd.DataFrame, names: Sequence[str], *, lists: Collection[str] = ()) -> dict[str, pa.Array]:
-    """The named columns of a request. Those in `lists` may have several values in a row."""
+    """Return the named columns of a request. Those in `lists` may have several values in a row."""
     if missing := [name for name in names if name not in request.columns]:
         raise RecSparkError(f"The request has no {listing(missing)}. The model needs {listing(names)}.")
     if not request.columns.is_unique:
@@ -27,20 +27,32 @@ def request_columns(request: pd.DataFrame, names: Sequence[str], *, lists: Colle
         cells = {name: column[0] for name, column in values.items()}
         if _holds_columns(cells, lists):
             values = {name: cell if isinstance(cell, _SEQUENCES) else [cell] for name, cell in cells.items()}
-    rows = len(values[names[0]])
+    row_count = len(values[names[0]])
     for name, column in values.items():
-        if len(column) != rows:
-            raise RecSparkError(f"{name} has {len(column)} value(s), but {names[0]} has {rows}. Give one for each row.")
-    if rows > MAX_ROWS:
-        raise RecSparkError(f"The request has {rows:,} rows, and the limit is {MAX_ROWS:,}. Use `rec-spark score`.")
+        if len(column) != row_count:
+            raise RecSparkError(
+                f"{name} has {len(column)} value(s), but {names[0]} has {row_count}. Give one for each row."
+            )
+    if row_count > MAX_ROWS:
+        raise RecSparkError(
+            f"The request has {row_count:,} rows, and the limit is {MAX_ROWS:,}. Use `rec-spark score`."
+        )
     return {name: _to_arrow(column, name) for name, column in values.items()}
 
 
 def _holds_columns(cells: dict[str, Any], lists: Collection[str]) -> bool:
-    """MLflow turns a dict of lists into one row of lists. A list where one value belongs gives that away."""
-    if single := [cell for name, cell in cells.items() if name not in lists]:
-        return any(isinstance(cell, _SEQUENCES) for cell in single)
-    return any(isinstance(cell, _SEQUENCES) and any(isinstance(x, _SEQUENCES) for x in cell) for cell in cells.values())
+    """Return whether a single row's cells are really whole columns.
+
+    MLflow turns a dict of lists into one row of lists. That shows as a list where a single value belongs.
+    """
+    scalar_cells = [cell for name, cell in cells.items() if name not in lists]
+    if scalar_cells:
+        return _has_sequence(scalar_cells)
+    return any(isinstance(cell, _SEQUENCES) and _has_sequence(cell) for cell in cells.values())
+
+
+def _has_sequence(values: Iterable[Any]) -> bool:
+    return any(isinstance(value, _SEQUENCES) for value in values)
 
 
 def _to_arrow(values: Any, name: str) -> pa.Array:
@@ -49,22 +61,22 @@ def _to_arrow(values: Any, name: str) -> pa.Array:
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        # Mixed types, or an integer beyond 64 bits. As text, each value still means the same id or number.
-        if any(isinstance(value, _SEQUENCES) for value in values):
-            return pa.array([_texts(row, name) for row in values], pa.list_(pa.string()))
-        return pa.array([_text(value, name) for value in values], pa.string())
+        # The types are mixed, or an integer exceeds 64 bits. As text, each value still means the same id or number.
+        if _has_sequence(values):
+            return pa.array([_list_as_text(row, name) for row in values], pa.list_(pa.string()))
+        return pa.array([_value_as_text(value, name) for value in values], pa.string())
     return array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
 
 
-def _texts(row: Any, name: str) -> list[str | None] | None:
+def _list_as_text(row: Any, name: str) -> list[str | None] | None:
     if isinstance(row, _SEQUENCES):
-        return [_text(value, name) for value in row]
+        return [_value_as_text(value, name) for value in row]
     if pd.isna(row):
         return None
     raise RecSparkError(f"{name} mixes lists with single values such as {row!r}.")
 
 
-def _text(value: Any, name: str) -> str | None:
+def _value_as_text(value: Any, name: str) -> str | None:
     if type(value) in (str, int):
         return str(value)
     try:

@@ -1,10 +1,11 @@
-"""How inference is asked to run. The driver checks it without importing torch."""
+"""The options of inference. The driver validates them without importing torch."""
 
 import re
 from dataclasses import dataclass
 
 from rec_spark.errors import RecSparkError
 
+# The column of item ids that are left out of a query's results.
 SEEN = "seen"
 MAX_TOP = 10_000
 
@@ -19,7 +20,7 @@ class Runtime:
     device: str = "auto"
     batch_size: int = 4096
     cache_share: float = 0.1
-    """On a GPU, the share of each table's rows that is kept there."""
+    """The share of each embedding table's rows that is cached in GPU memory, if the device is a GPU."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
@@ -27,4 +28,4 @@ class Runtime:
         if self.batch_size < 1:
             raise RecSparkError(f"The batch size must be at least 1, and is {self.batch_size}.")
         if not 0 <= self.cache_share <= 1:
-            raise RecSparkError(f"The cache's share must be from 0 to 1, and is {self.cache_share}.")
+            raise RecSparkError(f"The cache share must be from 0 to 1, and is {self.cache_share}.")

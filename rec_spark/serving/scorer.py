@@ -1,4 +1,4 @@
-"""Raw columns to scores."""
+"""Score raw columns: encode them, look up their embeddings, and run the network."""
 
 from collections.abc import Callable
 
@@ -21,28 +21,33 @@ from rec_spark.serving.store import StoredTable, TieredTable
 from rec_spark.tasks import task_for
 
 
+def count_rows(columns: Columns) -> int:
+    return len(next(iter(columns.values())))
+
+
 class Scorer:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self.encoder = Encoder(bundle.features)
         self._columns = self.encoder.features.columns
-        self.device, self.batch_size = torch_device(runtime.device), runtime.batch_size
+        self.device = torch_device(runtime.device)
+        self.batch_size = runtime.batch_size
         folder = storage.local_copy(bundle.weights)
         weights = Weights.read(str(folder / MANIFEST))
         network_type = stored_class(weights.model["type"], bundle.code)
         self.network = build_network(weights.model, self.encoder.features, network_type=network_type)
         self.network.load_state_dict(read_tensors(str(folder / DENSE)))
         self.network.to(self.device).eval()
-        share = runtime.cache_share if self.device.type == "cuda" else 0.0
-        self.tables = {
-            name: TieredTable(
-                StoredTable(folder, table, weights.tables[name], weights.kind), self.device, cache_share=share
-            )
-            for name, table in tables_with_weights(self.network.tables).items()
-        }
+        cache_share = runtime.cache_share if self.device.type == "cuda" else 0.0
+        self.tables: dict[str, TieredTable] = {}
+        for name, table in tables_with_weights(self.network.tables).items():
+            stored_table = StoredTable(folder, table, weights.tables[name], weights.kind)
+            self.tables[name] = TieredTable(stored_table, self.device, cache_share=cache_share)
 
     def scores(self, columns: Columns) -> np.ndarray:
-        """Probabilities, or under a ranking loss the network's own scores, which only order a list."""
-        return self.from_logits(self.logits(columns)) if len(next(iter(columns.values()))) else np.empty(0)
+        """Return probabilities or, under a ranking loss, the network's raw scores, which only order a list."""
+        if not count_rows(columns):
+            return np.empty(0)
+        return self.from_logits(self.logits(columns))
 
     def from_logits(self, logits: np.ndarray) -> np.ndarray:
         return task_for(self.network.options.loss).link(logits.astype(np.float64))
@@ -51,26 +56,31 @@ class Scorer:
         return self.apply(self.network, columns)
 
     @torch.inference_mode()
-    def apply(self, part: Callable[[Embeddings, Tensor], Tensor], columns: Columns) -> np.ndarray:
-        """The network, or a part of it, on raw columns, a batch at a time."""
-        rows, columns, results = len(next(iter(columns.values()))), self.completed(columns), []
-        for start in range(0, rows, self.batch_size):
-            size = min(self.batch_size, rows - start)
-            batch = columns if size == rows else {name: values.slice(start, size) for name, values in columns.items()}
-            results.append(part(*self.inputs(self.encoder.encode(batch), size)).cpu().numpy())
+    def apply(self, forward: Callable[[Embeddings, Tensor], Tensor], columns: Columns) -> np.ndarray:
+        """Run `forward`, which is the network or one of its towers, on raw columns, a batch at a time."""
+        row_count = count_rows(columns)
+        columns = self.with_all_columns(columns)
+        results = []
+        for start in range(0, row_count, self.batch_size):
+            size = min(self.batch_size, row_count - start)
+            batch = columns
+            if size < row_count:
+                batch = {name: values.slice(start, size) for name, values in columns.items()}
+            embeddings, numeric = self.inputs(self.encoder.encode(batch), size)
+            results.append(forward(embeddings, numeric).cpu().numpy())
         return np.concatenate(results)
 
-    def completed(self, columns: Columns) -> Columns:
-        """The model's columns, with nulls for those that are not given, such as the other tower's."""
-        rows = len(next(iter(columns.values())))
-        return {name: columns[name] if name in columns else pa.nulls(rows) for name in self._columns}
+    def with_all_columns(self, columns: Columns) -> Columns:
+        """Return the model's columns, with nulls for those that are absent, such as the other tower's."""
+        row_count = count_rows(columns)
+        return {name: columns[name] if name in columns else pa.nulls(row_count) for name in self._columns}
 
-    def inputs(self, encoded: layout.Encoded, rows: int) -> tuple[Embeddings, Tensor]:
-        """The network's arguments for encoded rows."""
-        embeddings = {
-            name: self.tables[table.shares or name].look_up(
-                encoded[layout.ids_column(table.position)], encoded.get(layout.lengths_column(table.position))
-            )
-            for name, table in self.network.tables.items()
-        }
-        return embeddings, torch.from_numpy(layout.numeric_matrix(encoded, self.encoder.features, rows)).to(self.device)
+    def inputs(self, encoded: layout.Encoded, row_count: int) -> tuple[Embeddings, Tensor]:
+        """Return the network's arguments for encoded rows: the embeddings and the numeric features."""
+        embeddings = {}
+        for name, table in self.network.tables.items():
+            ids = encoded[layout.ids_column(table.position)]
+            lengths = encoded.get(layout.lengths_column(table.position))
+            embeddings[name] = self.tables[table.shares or name].look_up(ids, lengths)
+        numeric = layout.numeric_matrix(encoded, self.encoder.features, row_count)
+        return embeddings, torch.from_numpy(numeric).to(self.device)
