@@ -1,1 +1,1 @@
-"""Forecasters from neuralforecast, behind the extra `forecast`."""
+"""Forecasters from neuralforecast. They need the `forecast` extra."""

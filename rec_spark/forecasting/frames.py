@@ -1,4 +1,4 @@
-"""Series on Spark: from wide rows to long ones, and whole series for our Arrow code."""
+"""Spark transforms on series, including a map whose Arrow batches hold only whole series."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -16,7 +16,10 @@ STEPS_LEFT = "_rec_spark_steps_left"
 
 
 def series_inputs(series: Series) -> dict[str, Column]:
-    """Times go as the session's clock shows them, so that a day is a day across a change of the clocks."""
+    """Return the columns that a worker reads.
+
+    Times are passed as wall-clock times in the session's time zone, so daylight saving does not change a day's length.
+    """
     time = column(series.time).cast("timestamp_ntz" if series.has_dates else "long")
     return {name: time if name == series.time else column(name) for name in series.columns}
 
@@ -26,7 +29,7 @@ def series_key(frame: DataFrame, series: Series) -> Column:
 
 
 def with_steps_left(frame: DataFrame, series: Series) -> DataFrame:
-    """Add `STEPS_LEFT`: 1 in a series' last row with a target, 2 in the one before, and 0 in the rows after it."""
+    """Add `STEPS_LEFT`, which is 1 in a series' last row with a target, 2 in the row before, and 0 in later rows."""
     newest_first = Window.partitionBy(as_text(frame, series.id)).orderBy(column(series.time).desc())
     target = F.when(~F.isnan(column(series.target)), column(series.target))
     return frame.withColumn(STEPS_LEFT, F.count(target).over(newest_first.rowsBetween(Window.unboundedPreceding, 0)))
@@ -35,13 +38,15 @@ def with_steps_left(frame: DataFrame, series: Series) -> DataFrame:
 def map_series(
     frame: DataFrame, series: Series, apply: Callable[[Columns], list[pa.Array]], types: list[str]
 ) -> DataFrame:
-    """`apply` gets the rows of some whole series at a time, and gives columns of these `types`."""
-    inputs, results = series_inputs(series), [f"r{place}" for place in range(len(types))]
-    names = list(inputs)
+    """Call `apply` on batches of whole series. It returns columns of the Spark `types`, which get generated names."""
+    inputs = series_inputs(series)
+    input_names = list(inputs)
+    result_names = [f"r{position}" for position in range(len(types))]
+    schema = ", ".join(f"{name} {spark_type}" for name, spark_type in zip(result_names, types, strict=True))
 
-    def over_task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def map_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch, _ in whole_lists(batches):
-            yield pa.record_batch(apply(columns_of(batch, names)), results)
+            yield pa.record_batch(apply(columns_of(batch, input_names)), result_names)
 
     rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), series_key(frame, series)]))
-    return rows.mapInArrow(over_task, ", ".join(f"{name} {kind}" for name, kind in zip(results, types, strict=True)))
+    return rows.mapInArrow(map_partition, schema)

@@ -1,4 +1,4 @@
-"""Long rows as whole series, checked. Spark and the served model run the same code."""
+"""Group long rows into whole series, and validate them. Spark and the served model run the same code."""
 
 import re
 from collections.abc import Iterator
@@ -8,20 +8,25 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from rec_spark import storage
+from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
 from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, numbers
 from rec_spark.features.keys import id_text
 from rec_spark.records import Document
 
-FILE_NAME, VALUES = "series.json", "steps"
-# Months, quarters and years may be dated by their first days or by their last.
-_MONTHS = {"M": 1, "Q": 3, "Y": 12}
-_LENGTHS = {"s": "seconds", "min": "minutes", "h": "hours", "D": "days", "W": "weeks"}
+FILE_NAME = "series.json"
+# The column of the encoded table that holds a series' packed values.
+VALUES = "steps"
+# A value of this magnitude or more, after scaling, counts as missing.
+_MAX_MAGNITUDE = 1e18
+_MONTHS_PER_UNIT = {"M": 1, "Q": 3, "Y": 12}
+_TIMEDELTA_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "D": "days", "W": "weeks"}
 
 
 class SeriesSpec(Document):
-    """All that turns rows into a network's inputs. It holds no series."""
+    """The fitted state that turns rows into a network's inputs. It holds no series."""
 
     series: Series
     scaling: dict[str, tuple[float, float]]
@@ -31,7 +36,7 @@ class SeriesSpec(Document):
 
     @property
     def channels(self) -> list[str]:
-        """The columns of a series' values."""
+        """The names of the columns of `OneSeries.values`. The target is first."""
         return [self.series.target, *self.series.future, *self.series.past, *self.series.static]
 
 
@@ -39,100 +44,145 @@ class SeriesSpec(Document):
 class OneSeries:
     name: str
     row: int
-    """The place of one of its rows among those given."""
+    """The index of one of the series' rows in the input, from which its id can be taken in its original type."""
     values: np.ndarray
-    """[T, channels], up to the last target. With `ahead`, a horizon of future covariates follows."""
+    """The steps up to the last target, [T, channels]. With `ahead`, a horizon of future covariates follows them."""
     next_times: np.ndarray
+    """With `ahead`, the times of the steps to forecast."""
+
+
+def spec_of(bundle: Bundle) -> SeriesSpec:
+    return SeriesSpec.read(storage.join(bundle.features, FILE_NAME))
+
+
+def model_names(bundle: Bundle) -> list[str]:
+    """Return the names of a bundle's networks. The one that did best on validation is first."""
+    folders = (bundle.weights, *bundle.other_models)
+    return [Weights.read(storage.join(folder, MANIFEST)).model["name"] for folder in folders]
+
+
+def forecast_columns(names: list[str]) -> list[str]:
+    """Return the output columns: `forecast`, from the best network, and one for each network if there are several."""
+    return ["forecast", *names] if len(names) > 1 else ["forecast"]
+
+
+def min_length_to_train(series: Series) -> int:
+    """Return the fewest values that a series needs: its held-out steps, and more than one season before them."""
+    return sum(series.held_out.values()) + series.season + 1
 
 
 def split_series(spec: SeriesSpec, columns: Columns, *, least: int, ahead: bool) -> Iterator[OneSeries]:
-    """Each series of some rows in any order. It needs `least` values, and with `ahead` its future covariates."""
-    series, names = spec.series, id_text(columns[spec.series.id], spec.series.id)
+    """Yield each series in the rows, which may be in any order.
+
+    A series must have at least `least` values. With `ahead`, it must also have a horizon of future covariates.
+    """
+    series = spec.series
+    names = id_text(columns[series.id], series.id)
     if names.null_count:
         raise RecSparkError(f"{series.id} is empty in {names.null_count} row(s).")
-    codes, times = names.dictionary_encode().indices.to_numpy(), _times(series, columns[series.time])
+    name_codes = names.dictionary_encode().indices.to_numpy()
+    times = _parse_times(series, columns[series.time])
     means, deviations = np.array([spec.scaling.get(name, (0, 1)) for name in spec.channels]).T
     values = (np.stack([numbers(columns[name], name) for name in spec.channels], axis=1) - means) / deviations
-    values[~(np.abs(values) < 1e18)] = np.nan
-    order = np.lexsort((times, codes))
-    for rows in np.split(order, np.flatnonzero(np.diff(codes[order])) + 1) if len(order) else ():
+    values[~(np.abs(values) < _MAX_MAGNITUDE)] = np.nan
+
+    order = np.lexsort((times, name_codes))
+    if not len(order):
+        return
+    steps_ahead = series.horizon if ahead else 0
+    for rows in np.split(order, np.flatnonzero(np.diff(name_codes[order])) + 1):
         name = names[rows[0]].as_py()
         try:
-            own, next_times = _checked(spec, times[rows], values[rows], least, series.horizon * ahead)
+            steps, next_times = _validated_steps(spec, times[rows], values[rows], least, steps_ahead)
         except RecSparkError as error:
             raise RecSparkError(f"The series {name} {error}.") from None
-        yield OneSeries(name, int(rows[0]), own, next_times)
+        yield OneSeries(name, int(rows[0]), steps, next_times)
 
 
-def _checked(
-    spec: SeriesSpec, times: np.ndarray, values: np.ndarray, least: int, ahead: int
+def _validated_steps(
+    spec: SeriesSpec, times: np.ndarray, values: np.ndarray, min_length: int, steps_ahead: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Return one series' values from its first target on, and the times of the steps after its last target.
+
+    The rows must be sorted by time. The message of an error continues a sentence that starts with the series' name.
+    """
     series = spec.series
-
-    def spelt(time: np.generic) -> str:
-        return str(pd.Timestamp(time)).removesuffix(" 00:00:00") if series.has_dates else str(time)
-
-    if len(repeated := np.flatnonzero(times[1:] == times[:-1])):
-        raise RecSparkError(f"has more than one row at {spelt(times[repeated[0]])}")
-    known = np.flatnonzero(~np.isnan(values[:, 0]))
-    if len(known) < least:
+    repeated = np.flatnonzero(times[1:] == times[:-1])
+    if len(repeated):
+        raise RecSparkError(f"has more than one row at {_format_time(series, times[repeated[0]])}")
+    target_rows = np.flatnonzero(~np.isnan(values[:, 0]))
+    if len(target_rows) < min_length:
         raise RecSparkError(
-            f"is too short: it has {len(known)} value(s), and needs {least}. Leave it out, such as with data.where"
-        )
-    length = known[-1] + 1 - known[0]
-    size = length + ahead * bool(series.future)
-    times, values = times[known[0] :][:size], values[known[0] :][:size]
-    expected = steps_from(series, times[:2], length + ahead)
-    if len(wrong := np.flatnonzero(times != expected[: len(times)])):
-        raise RecSparkError(
-            f"has a gap: at the frequency {series.frequency}, it needs a row at {spelt(expected[wrong[0]])}"
+            f"is too short: it has {len(target_rows)} value(s), and needs {min_length}. "
+            "Leave it out, for example with data.where"
         )
 
-    whole = np.full((length + ahead, values.shape[1]), np.nan, np.float32)
-    whole[: len(values)] = values
-    for place, name in enumerate(spec.channels):
-        own = whole[:, place]
+    start = target_rows[0]
+    history_length = target_rows[-1] + 1 - start
+    stop = start + history_length
+    if series.future:
+        stop += steps_ahead
+    times, values = times[start:stop], values[start:stop]
+    expected_times = steps_from(series, times[:2], history_length + steps_ahead)
+    mismatches = np.flatnonzero(times != expected_times[: len(times)])
+    if len(mismatches):
+        missing_time = _format_time(series, expected_times[mismatches[0]])
+        raise RecSparkError(f"has a gap: at the frequency {series.frequency}, it needs a row at {missing_time}")
+
+    steps = np.full((history_length + steps_ahead, values.shape[1]), np.nan, np.float32)
+    steps[: len(values)] = values
+    for index, name in enumerate(spec.channels):
+        channel = steps[:, index]
         if name in series.static:
-            if len(distinct := np.unique(own[~np.isnan(own)])) != 1:
+            distinct = np.unique(channel[~np.isnan(channel)])
+            if len(distinct) != 1:
                 raise RecSparkError(f"has {len(distinct)} values of the static covariate {name}, and needs one")
-            own[:] = distinct[0]
-        elif len(missing := np.flatnonzero(np.isnan(own if name in series.future else own[:length]))):
-            what = f"its future covariate {name}" if missing[0] >= length else name
-            raise RecSparkError(f"lacks {what} at {spelt(expected[missing[0]])}")
-    return np.nan_to_num(whole), expected[length:]
+            channel[:] = distinct[0]
+            continue
+        required_values = channel if name in series.future else channel[:history_length]
+        missing = np.flatnonzero(np.isnan(required_values))
+        if len(missing):
+            description = f"its future covariate {name}" if missing[0] >= history_length else name
+            raise RecSparkError(f"lacks {description} at {_format_time(series, expected_times[missing[0]])}")
+    return np.nan_to_num(steps), expected_times[history_length:]
 
 
-def _times(series: Series, given: pa.Array) -> np.ndarray:
-    if series.has_dates:
-        try:
-            if pa.types.is_integer(given.type) or pa.types.is_floating(given.type):
-                raise ValueError("they are numbers")
-            times = pd.DatetimeIndex(pd.to_datetime(given.to_pandas(), format="ISO8601")).tz_localize(None)
-        except (ValueError, TypeError) as error:
-            raise RecSparkError(
-                f"{series.time} must hold dates or times in ISO 8601: {str(error).splitlines()[0]}"
-            ) from None
-        steps, is_bad = times.as_unit("us").to_numpy(), times.isna()
-    else:
-        floats = numbers(given, series.time)
-        steps, is_bad = np.nan_to_num(floats).astype(np.int64), floats != np.floor(floats)
-    if is_bad.any():
-        raise RecSparkError(f"{series.time} must hold a {'time' if series.has_dates else 'whole number'} in every row.")
-    return steps
+def _format_time(series: Series, time: np.generic) -> str:
+    return str(pd.Timestamp(time)).removesuffix(" 00:00:00") if series.has_dates else str(time)
+
+
+def _parse_times(series: Series, values: pa.Array) -> np.ndarray:
+    if not series.has_dates:
+        floats = numbers(values, series.time)
+        if (floats != np.floor(floats)).any():
+            raise RecSparkError(f"{series.time} must hold a whole number in every row.")
+        return np.nan_to_num(floats).astype(np.int64)
+    try:
+        if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+            raise ValueError("they are numbers")
+        times = pd.DatetimeIndex(pd.to_datetime(values.to_pandas(), format="ISO8601")).tz_localize(None)
+    except (ValueError, TypeError) as error:
+        cause = str(error).splitlines()[0]
+        raise RecSparkError(f"{series.time} must hold dates or times in ISO 8601: {cause}") from None
+    if times.isna().any():
+        raise RecSparkError(f"{series.time} must hold a time in every row.")
+    return times.as_unit("us").to_numpy()
 
 
 def steps_from(series: Series, first_times: np.ndarray, count: int) -> np.ndarray:
+    """Return `count` times at the series' frequency, starting at the first of `first_times`."""
     first = first_times[0]
     if isinstance(series.frequency, int):
         return first + np.arange(count) * series.frequency
-    multiple, unit = re.findall(r"\d+|\D+", series.frequency)
-    if unit in _LENGTHS:
-        return first + np.arange(count) * pd.Timedelta(**{_LENGTHS[unit]: int(multiple)}).as_unit("us").to_numpy()
-    start = pd.Timestamp(first)
+    digits, unit = re.findall(r"\d+|\D+", series.frequency)
+    multiple = int(digits)
+    if unit in _TIMEDELTA_UNITS:
+        return first + np.arange(count) * pd.Timedelta(**{_TIMEDELTA_UNITS[unit]: multiple}).as_unit("us").to_numpy()
     if unit == "B":
-        step = pd.offsets.BusinessDay(int(multiple))
+        step = pd.offsets.BusinessDay(multiple)
     elif pd.DatetimeIndex(first_times).is_month_end.all():
-        step = pd.offsets.MonthEnd(int(multiple) * _MONTHS[unit])
+        # Months, quarters and years may be dated by their first days or by their last.
+        step = pd.offsets.MonthEnd(multiple * _MONTHS_PER_UNIT[unit])
     else:
-        step = pd.DateOffset(months=int(multiple) * _MONTHS[unit])
-    return pd.date_range(start, periods=count, freq=step, unit="us").to_numpy()
+        step = pd.DateOffset(months=multiple * _MONTHS_PER_UNIT[unit])
+    return pd.date_range(pd.Timestamp(first), periods=count, freq=step, unit="us").to_numpy()
