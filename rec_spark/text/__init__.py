@@ -1,1 +1,1 @@
-"""Text classifiers from Hugging Face, behind the extra `text`."""
+"""Text classifiers from Hugging Face. They need the `text` extra."""

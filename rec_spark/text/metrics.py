@@ -1,4 +1,4 @@
-"""Accuracy, F1, Matthews correlation and log loss."""
+"""The classification metrics: accuracy, F1, the Matthews correlation coefficient (MCC) and log loss."""
 
 from dataclasses import dataclass
 
@@ -13,10 +13,10 @@ UNKNOWN_CLASS = -1
 
 @dataclass(frozen=True)
 class ClassMetrics:
-    """The totals are the summed loss, then for each class the weight of its rows, predictions and right predictions.
+    """The totals are the summed loss, and then each class's weight of rows, of predictions and of correct predictions.
 
-    A row of `UNKNOWN_CLASS` is always predicted wrongly, and is left out of the log loss. It is among the predictions
-    and not among any class's rows, so the difference between the two is the weight of such rows.
+    A row of `UNKNOWN_CLASS` is always predicted wrongly, and is left out of the log loss. It counts as a prediction
+    but not as a row of any class, so the difference between the two sums is the weight of such rows.
     """
 
     classes: int
@@ -29,37 +29,52 @@ class ClassMetrics:
     def add(
         self, totals: np.ndarray, log_probabilities: np.ndarray, labels: np.ndarray, weights: np.ndarray | None = None
     ) -> None:
-        """Add rows, as [B, classes], [B] and [B]. Only the weights' ratios matter."""
+        """Add log probabilities [B, classes], labels [B] and weights [B]. Only the weights' ratios matter."""
         weights = row_weights(weights, len(labels))
         predicted = log_probabilities.argmax(axis=1)
         known = np.flatnonzero((labels != UNKNOWN_CLASS) & (weights > 0))
-        right = labels == predicted
-        totals[0] -= np.sum(weights[known] * log_probabilities[known, labels[known]])
-        counted = ((labels[known], weights[known]), (predicted, weights), (labels[right], weights[right]))
-        totals[1:] += np.concatenate([np.bincount(ids, amounts, self.classes) for ids, amounts in counted])
+        correct = labels == predicted
+        summed_loss = -np.sum(weights[known] * log_probabilities[known, labels[known]])
+        actual_weights = np.bincount(labels[known], weights[known], self.classes)
+        predicted_weights = np.bincount(predicted, weights, self.classes)
+        correct_weights = np.bincount(labels[correct], weights[correct], self.classes)
+        totals += np.concatenate([[summed_loss], actual_weights, predicted_weights, correct_weights])
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
-        """Of two classes F1 is the second's. Of more it is the mean over those that occur, with the unknown as one."""
-        counts = totals[1:].reshape(3, -1)
-        known_weight, total_weight, _ = counts.sum(axis=1)
+        """Compute the metrics from the totals.
+
+        With two classes, F1 is that of the second. With more, it is the macro average over the classes that occur,
+        where all unknown labels count as one class.
+        """
+        summed_loss, class_weights = _unpack(totals)
+        known_weight, total_weight, _ = class_weights.sum(axis=1)
         if not total_weight:
             return {}
-        actual, predicted, right = counts / total_weight
+        actual, predicted, correct = class_weights / total_weight
         # The two sums add the same weights in different orders, so they may differ by rounding alone.
         unknown_share = round(1 - known_weight / total_weight, 10)
-        actual, predicted, right = np.append(actual, unknown_share), np.append(predicted, 0), np.append(right, 0)
+        actual = np.append(actual, unknown_share)
+        predicted = np.append(predicted, 0)
+        correct = np.append(correct, 0)
+
+        covariance = correct.sum() - actual @ predicted
         deviation = np.sqrt((predicted.sum() ** 2 - predicted @ predicted) * (actual.sum() ** 2 - actual @ actual))
-        f1 = ratio(2 * right, actual + predicted)
+        f1 = ratio(2 * correct, actual + predicted)
         metrics = {
-            "mcc": float((right.sum() - actual @ predicted) / deviation) if deviation > 0 else 0.0,
-            "accuracy": float(right.sum()),
+            "mcc": float(covariance / deviation) if deviation > 0 else 0.0,
+            "accuracy": float(correct.sum()),
             "f1": float(f1[1] if self.classes == 2 else f1[actual + predicted > 0].mean()),
         }
         if known_weight:
-            metrics["log_loss"] = float(totals[0] / known_weight)
+            metrics["log_loss"] = float(summed_loss / known_weight)
         return metrics
 
     def by_class(self, totals: np.ndarray) -> dict[str, np.ndarray]:
-        """Each class's `precision` and `recall`, which are 0 where it has no predictions or no rows."""
-        actual, predicted, right = totals[1:].reshape(3, -1)
-        return {"precision": ratio(right, predicted), "recall": ratio(right, actual)}
+        """Return each class's `precision` and `recall`, which are 0 where it has no predictions or no rows."""
+        _, (actual, predicted, correct) = _unpack(totals)
+        return {"precision": ratio(correct, predicted), "recall": ratio(correct, actual)}
+
+
+def _unpack(totals: np.ndarray) -> tuple[float, np.ndarray]:
+    """Return the summed loss, and the actual, predicted and correct weights as [3, classes]."""
+    return totals[0], totals[1:].reshape(3, -1)

@@ -1,4 +1,4 @@
-"""A served text classifier. All that it needs is in its bundle, so it never uses the network."""
+"""The served text classifier. Its bundle holds all that it needs, so it never downloads anything."""
 
 from typing import Any
 
@@ -16,21 +16,20 @@ from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import Runtime
 from rec_spark.text.tokens import Tokenizer, padded
 
-_TOKENS_AT_ONCE = {"cpu": 2048, "cuda": 32_768}
+_TOKENS_PER_BATCH = {"cpu": 2048, "cuda": 32_768}
 
 
 class TextPredictor:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
-        self.tokenizer, self.device, self.batch_size = (
-            Tokenizer(bundle.features),
-            torch_device(runtime.device),
-            runtime.batch_size,
-        )
+        self.tokenizer = Tokenizer(bundle.features)
+        self.device = torch_device(runtime.device)
+        self.batch_size = runtime.batch_size
         self.classes = self.tokenizer.spec.classes
         folder = storage.local_copy(bundle.weights)
+        # Reading the manifest refuses weights that are incomplete, or in a newer format.
         Weights.read(str(folder / MANIFEST))
-        settings = transformers.AutoConfig.from_pretrained(storage.local_copy(bundle.features))
-        self.network = transformers.AutoModelForSequenceClassification.from_config(settings, dtype=torch.float32)
+        model_config = transformers.AutoConfig.from_pretrained(storage.local_copy(bundle.features))
+        self.network = transformers.AutoModelForSequenceClassification.from_config(model_config, dtype=torch.float32)
         self.network.load_state_dict(read_tensors(str(folder / DENSE)))
         self.network.to(self.device).eval()
 
@@ -39,23 +38,24 @@ class TextPredictor:
         return pd.DataFrame({"prediction": predictions, "score": scores})
 
     def classify(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's likeliest class, and its probability."""
-        logs = self.log_probabilities(columns)
-        return np.array(self.classes)[logs.argmax(axis=1)], np.exp(logs.max(axis=1).astype(np.float64))
+        """Return each row's most likely class, and its probability."""
+        log_probabilities = self.log_probabilities(columns)
+        predictions = np.array(self.classes)[log_probabilities.argmax(axis=1)]
+        return predictions, np.exp(log_probabilities.max(axis=1).astype(np.float64))
 
     @torch.inference_mode()
     def log_probabilities(self, columns: Columns) -> np.ndarray:
-        """[B, classes]. Rows of like length are run together, so that little is padding."""
+        """Return [B, classes]. Rows of similar length are batched together, so that there is little padding."""
         tokens, segments, lengths = self.tokenizer.encode(columns)
-        starts, waiting = np.cumsum(lengths) - lengths, np.argsort(-lengths, kind="stable")
-        logs = np.empty((len(lengths), len(self.classes)), np.float32)
-        while len(waiting):
-            size = min(max(_TOKENS_AT_ONCE[self.device.type] // lengths[waiting[0]], 1), self.batch_size)
-            rows, waiting = waiting[:size], waiting[size:]
-            places = np.concatenate([np.arange(starts[row], starts[row] + lengths[row]) for row in rows])
-            arrays = padded(self.tokenizer.spec, tokens[places], segments[places], lengths[rows])
-            logits = self.network(
-                **{name: torch.from_numpy(own).to(self.device) for name, own in arrays.items()}
-            ).logits
-            logs[rows] = logits.log_softmax(1).cpu().numpy()
-        return logs
+        starts = np.cumsum(lengths) - lengths
+        pending_rows = np.argsort(-lengths, kind="stable")
+        results = np.empty((len(lengths), len(self.classes)), np.float32)
+        while len(pending_rows):
+            longest = lengths[pending_rows[0]]
+            batch_size = min(max(_TOKENS_PER_BATCH[self.device.type] // longest, 1), self.batch_size)
+            rows, pending_rows = pending_rows[:batch_size], pending_rows[batch_size:]
+            positions = np.concatenate([np.arange(starts[row], starts[row] + lengths[row]) for row in rows])
+            arrays = padded(self.tokenizer.spec, tokens[positions], segments[positions], lengths[rows])
+            arguments = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
+            results[rows] = self.network(**arguments).logits.log_softmax(1).cpu().numpy()
+        return results

@@ -1,4 +1,4 @@
-"""A pretrained model's files, copied into the workspace, since executors may have no way to the Hub."""
+"""Copy a pretrained model's files into the workspace, since executors may have no access to the Hugging Face Hub."""
 
 import hashlib
 import shutil
@@ -8,66 +8,76 @@ from pathlib import Path
 from rec_spark import storage
 from rec_spark.config.text import TextOptions
 from rec_spark.errors import RecSparkError
-from rec_spark.text.tokens import FILE_NAME, TextSpec
+from rec_spark.text.tokens import FILE_NAME, Classes, TextSpec
 
-_WEIGHTS = ("model*.safetensors", "model.safetensors.index.json")
+_WEIGHT_PATTERNS = ("model*.safetensors", "model.safetensors.index.json")
 
 
-def write_spec(
-    options: TextOptions,
-    columns: tuple[str, ...],
-    classes: tuple[int, ...] | tuple[str, ...],
-    *,
-    folder: str,
-    cache: str,
-) -> None:
-    """Store the tokenizer and the network's settings in `folder`, and the weights in `cache`."""
-    import huggingface_hub
+def write_spec(options: TextOptions, columns: tuple[str, ...], classes: Classes, *, folder: str, cache: str) -> None:
+    """Store the spec, the tokenizer and the network's config in `folder`, and the pretrained weights in `cache`."""
     import transformers
 
     transformers.logging.set_verbosity_error()
-    name, source = options.pretrained, Path(options.pretrained).expanduser()
+    id2label = dict(enumerate(map(str, classes)))
+    label2id = {label: index for index, label in id2label.items()}
     try:
-        if not source.is_dir():
-            patterns = [*_WEIGHTS, "*.json", "*.txt", "*.model"]
-            source = Path(
-                huggingface_hub.snapshot_download(
-                    name, revision=options.revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
-            )
+        source = _local_folder(options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        labels = dict(enumerate(map(str, classes)))
-        settings = transformers.AutoConfig.from_pretrained(
-            source, trust_remote_code=False, id2label=labels, label2id={own: number for number, own in labels.items()}
+        model_config = transformers.AutoConfig.from_pretrained(
+            source, trust_remote_code=False, id2label=id2label, label2id=label2id
         )
     except Exception as error:
         # The Hub's client and transformers raise errors of many unrelated types.
         cause = str(error).strip().splitlines()[0]
         raise RecSparkError(
-            f"model.pretrained is {name}, which is no folder or Hub model that loads: {cause}"
+            f"model.pretrained is {options.pretrained}, which is no folder or Hub model that loads: {cause}"
         ) from error
-    weights = sorted(path for pattern in _WEIGHTS for path in source.glob(pattern))
-    if not weights:
-        raise RecSparkError(f"{name} has no model.safetensors. Weights that are pickled are never loaded.")
+    weight_files = sorted(path for pattern in _WEIGHT_PATTERNS for path in source.glob(pattern))
+    if not weight_files:
+        raise RecSparkError(
+            f"{options.pretrained} has no model.safetensors. Weights that are pickled are never loaded."
+        )
+    weights_folder = _copy_to_cache(weight_files, cache)
 
-    identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime) for path in weights]
-    copy = storage.join(cache, hashlib.sha256(repr(identity).encode()).hexdigest()[:16])
-    for path in (path for path in weights if not storage.exists(storage.join(copy, path.name))):
-        with path.open("rb") as file, storage.replacing(storage.join(copy, path.name)) as target:
-            shutil.copyfileobj(file, target)
-
-    # A decoder has no token for padding, and finds each row's end by the one that it is given.
-    settings.pad_token_id = next(own for own in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if own is not None)
-    with tempfile.TemporaryDirectory() as local:
-        tokenizer.backend_tokenizer.save(f"{local}/tokenizer.json")
-        settings.save_pretrained(local)
-        storage.copy_folder(local, folder)
-    limits = (options.max_length, tokenizer.model_max_length, getattr(settings, "max_position_embeddings", None))
+    # A decoder has no padding token, but finds the end of each row by the one that its config names.
+    pad_candidates = (tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    model_config.pad_token_id = next(token for token in pad_candidates if token is not None)
+    with tempfile.TemporaryDirectory() as local_folder:
+        tokenizer.backend_tokenizer.save(f"{local_folder}/tokenizer.json")
+        model_config.save_pretrained(local_folder)
+        storage.copy_folder(local_folder, folder)
+    limits = (options.max_length, tokenizer.model_max_length, getattr(model_config, "max_position_embeddings", None))
     TextSpec(
         columns=columns,
         classes=classes,
-        max_length=min(filter(None, limits)),
-        pad=settings.pad_token_id,
+        max_length=min(limit for limit in limits if limit),
+        pad=model_config.pad_token_id,
         has_segments="token_type_ids" in tokenizer.model_input_names,
-        pretrained=copy,
+        pretrained=weights_folder,
     ).write(storage.join(folder, FILE_NAME))
+
+
+def _local_folder(options: TextOptions) -> Path:
+    """Return the folder that `model.pretrained` names, or else download the Hub model of that name."""
+    import huggingface_hub
+
+    folder = Path(options.pretrained).expanduser()
+    if folder.is_dir():
+        return folder
+    patterns = [*_WEIGHT_PATTERNS, "*.json", "*.txt", "*.model"]
+    snapshot = huggingface_hub.snapshot_download(
+        options.pretrained, revision=options.revision, allow_patterns=patterns, ignore_patterns="*/*"
+    )
+    return Path(snapshot)
+
+
+def _copy_to_cache(files: list[Path], cache: str) -> str:
+    """Copy the files once into a folder that is named for their paths, sizes and times, and return that folder."""
+    identity = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime) for path in files]
+    folder = storage.join(cache, hashlib.sha256(repr(identity).encode()).hexdigest()[:16])
+    for path in files:
+        destination = storage.join(folder, path.name)
+        if not storage.exists(destination):
+            with path.open("rb") as source, storage.replacing(destination) as target:
+                shutil.copyfileobj(source, target)
+    return folder
