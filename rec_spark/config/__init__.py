@@ -1,4 +1,4 @@
-"""The YAML file that describes a pipeline. Nothing here imports a heavy library, so mistakes are answered at once."""
+"""The YAML file that describes a pipeline. This package imports no heavy library, so a config is checked at once."""
 
 from rec_spark.config.root import Config
 

@@ -1,16 +1,17 @@
-"""The columns that a config asks of its sources."""
+"""The columns that a config requires of its sources."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-# An `id`, `ids`, `text` or `number` may be missing in a row. A row that lacks any other kind cannot be used.
+# An `id`, `ids`, `text` or `number` may be null in a row. A row with a null of any other kind cannot be used.
+# A `part` is the name of a split.
 Kind = Literal["id", "ids", "text", "number", "label", "binary", "amount", "step", "time", "part", "key"]
 NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step")
 
 
 @dataclass(frozen=True)
 class RequiredColumn:
-    """A column that a key of the config names."""
+    """A column that the config names, with the kind of value it must hold and the config key that names it."""
 
     name: str
     kind: Kind
@@ -22,6 +23,6 @@ def is_glob(name: str) -> bool:
 
 
 def names_of(required_columns: list[RequiredColumn], *, kinds: tuple[Kind, ...] | None = None) -> list[str]:
-    return list(
-        dict.fromkeys(required.name for required in required_columns if kinds is None or required.kind in kinds)
-    )
+    """Return the distinct names in order. With `kinds`, only the columns of those kinds are included."""
+    names = [column.name for column in required_columns if kinds is None or column.kind in kinds]
+    return list(dict.fromkeys(names))

@@ -1,4 +1,4 @@
-"""The `data`, `label` and `split` sections: which rows there are, and what is learned from them."""
+"""The `data`, `label` and `split` sections: which rows are read, what is predicted, and which rows are held out."""
 
 import codecs
 import math
@@ -15,46 +15,47 @@ Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielen
 Share = Annotated[float, Field(ge=0, le=1)]
 
 SPLITS = ("train", "validation", "test")
-_SECONDS = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
+_SECONDS_PER_UNIT = {"s": 1, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
 def seconds(duration: int | str) -> int:
-    """The length of a duration such as `12h` or `60d`."""
+    """Return the number of seconds in a duration such as `12h` or `60d`."""
     if duration == 0:
         return 0
     match = re.fullmatch(r"(\d+) ?([smhdw])", str(duration))
     if not match:
         raise ValueError(f"{duration!r} is not a duration. Write a number and one of s, m, h, d, w, such as 7d")
-    return int(match[1]) * _SECONDS[match[2]]
+    return int(match[1]) * _SECONDS_PER_UNIT[match[2]]
 
 
 class ReadOptions(Section):
-    """How a source is read."""
+    """The options for reading a source."""
 
     format: Format | None = None
-    """Needed only where the source's name does not tell."""
+    """The format of the source. Set it only if it cannot be inferred from the source's name."""
     member: str | None = None
-    """The file to read from a zip archive that holds several."""
+    """The file to read from a zip archive that holds several files."""
     version: NonNegativeInt | None = None
-    """The version of a Delta source. By default the latest."""
+    """The version of a Delta source to read. By default the latest version is read."""
     separator: Annotated[str, Field(min_length=1)] | None = None
-    """What parts the fields of a text file. By default the one of `,`, tab, `;`, `|` and `::` that the header uses."""
+    """The field delimiter of a text file. By default it is detected from the header, among `,`, tab, `;`, `|` and
+    `::`."""
     header: bool | None = None
-    """Whether a text file has a header. By default it has, unless `columns` is given."""
+    """Whether a text file starts with a header row. By default it does, unless `columns` is set."""
     columns: tuple[str, ...] | None = None
     """The names of a text file's columns, in order."""
     encoding: str = "utf-8"
-    """The encoding of a text file."""
+    """The character encoding of a text file."""
     quote: Annotated[str, Field(max_length=1)] = '"'
-    """What encloses a field of a text file. Empty for no quoting."""
+    """The quote character of a text file. An empty string turns quoting off."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark of a text file. By default the one that its first rows use."""
+    """The decimal mark of a text file, `.` or `,`. By default it is detected from the first rows."""
     time_format: str | None = None
-    """A Spark datetime pattern, such as `d/M/yyyy`, for times that could be read in two ways."""
+    """A Spark datetime pattern, such as `d/M/yyyy`. Set it if the format of the times is ambiguous."""
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, encoding: str) -> str:
+    def _normalize_encoding(cls, encoding: str) -> str:
         try:
             return codecs.lookup(encoding).name.removesuffix("-sig")
         except LookupError:
@@ -62,112 +63,124 @@ class ReadOptions(Section):
 
     @field_validator("separator")
     @classmethod
-    def _typed_tab(cls, separator: str | None) -> str | None:
+    def _accept_spelled_out_tab(cls, separator: str | None) -> str | None:
         return "\t" if separator in ("\\t", "tab") else separator
 
     @model_validator(mode="after")
-    def _columns_have_names(self) -> Self:
+    def _check_columns_are_named(self) -> Self:
         if self.header is False and not self.columns and self.format not in ("criteo", "movielens"):
             raise ValueError("a file with no header needs `columns`, to name its fields")
         return self
 
 
 class Join(ReadOptions):
-    """A side table, such as the users' or the items', whose columns can be features."""
+    """A side table, such as a table of users or items, whose columns can be used as features."""
 
     source: str
-    """A file, folder, glob, URL, Delta path or table, with one row for each key."""
+    """A file, folder, glob, URL, Delta path or table. It must have only one row for each key."""
     key: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
-    """The column, or the columns, that it shares with `data.source`."""
+    """The join key: the column, or list of columns, that the side table shares with `data.source`."""
 
 
 class Data(ReadOptions):
-    """Where the rows come from, and which of them are used."""
+    """This section says where the rows come from, and which of them are used."""
 
-    # These choose among rows that are ingested already.
+    # These keys select among the rows that have already been ingested.
     PERIOD: ClassVar[set[str]] = {"window", "as_of"}
 
     source: str | None = None
-    """A file, folder, glob, URL, Delta path or `catalog.schema.table`. Optional where a DataFrame is passed."""
+    """A file, folder, glob, URL, Delta path or `catalog.schema.table`. It is optional if you pass a DataFrame."""
     validation: str | None = None
-    """A source of validation rows, read like `source`. The split then takes none from `source`."""
+    """A separate source of validation rows, read with the same options as `source`. If it is set, no validation rows
+    are taken from `source`."""
     test: str | None = None
-    """A source of test rows, likewise."""
+    """A separate source of test rows, read with the same options as `source`. If it is set, no test rows are taken from
+    `source`."""
     joins: tuple[Join, ...] = ()
-    """Side tables, joined in training and again in `score` and `recommend`."""
+    """A list of side tables, which are joined for training and again by `score` and `recommend`. Each takes its own
+    reading options, from `format` to `time_format`."""
     time: str | None = None
-    """The column with each row's time. Where one is needed, it is `timestamp` by default."""
+    """The column that holds each row's time. If another setting needs a time, the default is `timestamp`."""
     window: str | None = None
-    """Use only the rows of this last stretch, such as `60d`. It ends with `as_of`, or else at the newest row."""
+    """Use only the rows in a trailing time window of this length, such as `60d`. The window ends with the day `as_of`
+    if that is set, and otherwise at the newest row."""
     as_of: date | None = None
-    """Use no row later than this day. `--as-of` sets it."""
+    """Ignore the rows that are later than this day. The flag `--as-of` sets this key."""
     where: str | None = None
-    """A Spark SQL condition on the source's own columns, which rows must meet."""
+    """A Spark SQL condition that filters the rows. It can use only the source's own columns."""
     sample: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The share of rows, of lists or of series to keep, chosen by a hash."""
+    """The fraction of the rows to keep, chosen by a hash. Lists and time series are kept or dropped whole."""
     limit: PositiveInt | None = None
-    """The most rows to read from each source."""
+    """The maximum number of rows to read from each source."""
     max_rejected: Share = 0.01
-    """The share of rows that may be unreadable. More fails the stage."""
+    """The maximum fraction of the rows that may be unreadable. The stage fails if more are rejected."""
 
     @field_validator("window")
     @classmethod
-    def _some_time(cls, window: str | None) -> str | None:
+    def _check_window(cls, window: str | None) -> str | None:
         if window is not None and not seconds(window):
-            raise ValueError("a window must be longer than nothing")
+            raise ValueError("a window must be longer than zero")
         return window
 
     @field_validator("as_of", mode="before")
     @classmethod
-    def _a_day(cls, day: Any) -> Any:
+    def _parse_day(cls, day: Any) -> Any:
+        if day is None or isinstance(day, date):
+            return day
         try:
-            return day if day is None or isinstance(day, date) else date.fromisoformat(str(day))
+            return date.fromisoformat(str(day))
         except ValueError:
             raise ValueError(f"{day!r} is not a day. Write it as 2025-01-31") from None
 
 
 class Label(Section):
-    """What the model learns to predict."""
+    """This section says what the model learns to predict."""
 
     column: str | None = None
-    """The column with the rating, click, grade or class. Implicit feedback has none."""
+    """The column that holds the rating, click, grade or class. Leave it out for implicit feedback."""
     binarize: Literal["mean"] | float | None = None
-    """Makes the label 1 at or above this number, and 0 below it. `mean` is the training split's exact mean."""
+    """A threshold that turns the label into 1 at or above it, and 0 below it. `mean` uses the exact mean of the
+    training split."""
     weight: str | None = None
-    """A column by which each row counts in the loss, the metrics and the baselines. Only the ratios matter. A list
-    counts by the mean weight of its rows."""
+    """The column of sample weights, which apply to the loss, the metrics and the baselines. Only their ratios matter.
+    The weight of a list is the mean weight of its rows."""
     group: str | None = None
-    """Rows with the same value in this column form one list."""
+    """The column that groups rows into lists for ranking. Rows with the same value form one list."""
     relevant: float | None = None
-    """For MRR, MAP and grouped AUC, the least label that is relevant. By default any above 0, or, where no
-    training label is 0, the training mean."""
+    """The lowest label that counts as relevant in MRR, MAP and grouped AUC. By default any label above 0 is relevant.
+    If no training label is 0, the default is the mean training label."""
     max_list_length: PositiveInt | None = None
-    """A longer list is refused. By default 10,000, or 2,000 under the pairwise loss."""
+    """The maximum number of rows in a list. A longer list is an error. The default is 10,000, or 2,000 with the
+    `pairwise` loss."""
 
 
 class Split(Section):
-    """How rows are shared between training, validation and test."""
+    """This section says how the rows are divided into the training, validation and test splits."""
 
     method: Literal["random", "time", "last_n", "column"] = "random"
-    """By a hash of the row, by time, by each user's last rows, or as a column says."""
+    """How rows are assigned to splits. `random` uses a hash of the row, `time` holds out the newest rows, `last_n`
+    holds out each user's last rows, and `column` reads the split from a column."""
     fractions: tuple[Share, Share, Share] = (0.8, 0.1, 0.1)
-    """For `random` and `time`, the shares of training, validation and test."""
+    """The fractions for training, validation and test, with the methods `random` and `time`."""
     key: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
-    """The columns that identify a row, for a random split and for `data.sample`. Rows with the same key stay
-    together. By default the first ingest chooses columns, and deals rows that agree in them independently."""
+    """The columns that identify a row, for a random split and for `data.sample`. Rows with the same key stay together.
+    By default the first ingest chooses the columns, and rows that have equal values in them are assigned
+    independently."""
     seed: int = 0
-    """Seeds the hash of a random split, and the order of the encoded rows."""
+    """The seed for the hash of a random split, and for the order of the encoded rows."""
     validation: NonNegativeInt | str | None = None
-    """For `time`, a duration such as `1d`, in place of `fractions`. For `last_n`, rows per user; 1 by default."""
+    """The size of the validation split. With `time`, it is a duration such as `1d`, and replaces `fractions`. With
+    `last_n`, it is the number of rows per user, and the default is 1."""
     test: NonNegativeInt | str | None = None
-    """Likewise for the test split, which comes last."""
+    """The size of the test split, written like `validation`. The test rows come after the validation rows."""
     by: str | None = None
-    """For `last_n`, the user's column. By default the first of `model.query`, or the first categorical feature."""
+    """The column that identifies the user, with the method `last_n`. The default is the first feature of `model.query`,
+    or else the first categorical feature."""
     column: str | None = None
-    """For `column`, the column that holds `train`, `validation` or `test`."""
+    """The column that holds `train`, `validation` or `test` for each row, with the method `column`."""
 
     @model_validator(mode="after")
-    def _keys_suit_method(self) -> Self:
+    def _check_keys_suit_method(self) -> Self:
         if not math.isclose(sum(self.fractions), 1, abs_tol=1e-6) or self.fractions[0] == 0:
             raise ValueError(f"fractions must add up to 1 and leave rows to train on, but are {list(self.fractions)}")
         if (self.method == "column") != (self.column is not None):

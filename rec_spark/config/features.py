@@ -15,24 +15,26 @@ TableSize = Annotated[int, Field(gt=0, le=2**31 - 3)]
 
 
 class Entry(Section):
-    """An entry of a list of features: a column's name, or a mapping with options."""
+    """An entry in a list of features is either a column's name or a mapping with these keys."""
 
     column: str | None = None
-    """The column, or a glob such as `C*`."""
+    """The name of the column, or a glob such as `C*`."""
     columns: tuple[str, ...] = ()
-    """Several columns or globs that share these options."""
+    """Several columns or globs that share the entry's options. In a cross, these are the columns to combine."""
     dim: Width | None = None
-    """The width of the feature's table, a multiple of 4. By default `model.dim`."""
+    """The width of the feature's embedding table, which must be a multiple of 4. The default is `model.dim`."""
 
     @model_validator(mode="before")
     @classmethod
-    def _from_names(cls, given: Any) -> Any:
-        if isinstance(given, list | tuple):
-            return {"columns": given}
-        return {"column": given} if isinstance(given, str | int) else given
+    def _from_names(cls, settings: Any) -> Any:
+        if isinstance(settings, list | tuple):
+            return {"columns": settings}
+        if isinstance(settings, str | int):
+            return {"column": settings}
+        return settings
 
     @model_validator(mode="after")
-    def _names_columns(self) -> Self:
+    def _check_columns_are_named(self) -> Self:
         if bool(self.column) == bool(self.columns):
             raise ValueError("give either `column` or `columns`")
         return self
@@ -47,17 +49,18 @@ class Entry(Section):
 
 
 class Categorical(Entry):
-    """A column of ids."""
+    """A column of ids, each of which gets an embedding."""
 
     min_count: PositiveInt | None = None
-    """A value seen less often in training is unknown. By default 2, or 1 for a two-tower model."""
+    """The minimum number of times that a value must occur in the training split to enter the vocabulary. Rarer values
+    are treated as unknown."""
     max_size: TableSize | None = None
-    """Only this many of the most frequent values are kept."""
+    """The maximum size of the vocabulary. The most frequent values are kept."""
     hash_buckets: TableSize | None = None
-    """Hash the values into this many rows, and keep no vocabulary."""
+    """Hash the values into this many rows of the embedding table, instead of keeping a vocabulary."""
 
     @model_validator(mode="after")
-    def _hashed_or_counted(self) -> Self:
+    def _check_hashed_or_counted(self) -> Self:
         if self.hash_buckets and (self.min_count or self.max_size):
             raise ValueError("`hash_buckets` keeps no vocabulary, so `min_count` and `max_size` do not apply")
         return self
@@ -67,110 +70,120 @@ class MultiHot(Categorical):
     """A column with several ids in each row, whose embeddings are averaged."""
 
     separator: Annotated[str, Field(min_length=1)] = "|"
-    """What parts the ids, where the column is text and not an array."""
+    """The delimiter between the ids, if the column holds text rather than an array."""
 
 
 class Cross(Categorical):
-    """The combination of several columns' values, as one id. Its name is theirs, joined by `_x_`."""
+    """A feature cross combines several columns' values into one id. Its name is their names, joined by `_x_`."""
 
     @model_validator(mode="after")
-    def _has_parts(self) -> Self:
+    def _check_several_columns(self) -> Self:
         if len(self.columns) < 2:
             raise ValueError("a cross needs two columns or more, as in `crosses: [[C1, C2]]`")
         return self
 
 
 class Numeric(Entry):
-    """A column of numbers. It is filled, clipped, logged and normalized, in that order."""
+    """A column of numbers. Its values are filled, clipped, log-transformed and normalized, in that order."""
 
     fill: Literal["mean"] | float = "mean"
-    """What stands in for null, NaN and an infinity that `clip` does not bound."""
+    """The value that replaces null, NaN and any infinity that `clip` does not bound. It is a number, or `mean` for the
+    training mean."""
     clip: tuple[float | None, float | None] = (None, None)
-    """The least and the greatest value. A single number is the least."""
+    """The lower and upper bounds of the values. A single number sets only the lower bound."""
     log: bool | Literal["auto"] = "auto"
-    """Take sign(x) log(1 + |x|). `auto` does so where the training values have a skewness above 2."""
+    """Whether to apply the transform sign(x) log(1 + |x|). `auto` applies it if the absolute skewness of the training
+    values is above 2."""
     normalize: bool = True
-    """Subtract the training mean, and divide by the standard deviation."""
+    """Whether to subtract the training mean and divide by the training standard deviation."""
     buckets: Annotated[int, Field(ge=2, le=10_000)] | tuple[float, ...] | None = None
-    """Also embed the value's bucket: this many quantiles, or these boundaries."""
+    """Also bucketize the value and embed its bucket. Give the number of quantile buckets, or a list of boundaries."""
 
     @model_validator(mode="before")
     @classmethod
-    def _clip_from_below(cls, given: Any) -> Any:
-        if isinstance(given, dict) and isinstance(given.get("clip"), int | float):
-            return given | {"clip": (given["clip"], None)}
-        return given
+    def _clip_from_below(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and isinstance(settings.get("clip"), int | float):
+            return settings | {"clip": (settings["clip"], None)}
+        return settings
 
     @model_validator(mode="after")
-    def _ordered_bounds(self) -> Self:
+    def _check_bounds_are_ordered(self) -> Self:
         low, high = self.clip
         if low is not None and high is not None and low > high:
-            raise ValueError(f"clip is [least, greatest], but {low} is above {high}")
+            raise ValueError(f"clip is [lower bound, upper bound], but {low} is above {high}")
         return self
 
 
 class History(Section):
-    """The user's earlier items, averaged, from the items' own table. The feature's name is `history`."""
+    """The feature `history` is the mean embedding of the user's earlier items. It shares the items' table."""
 
     NAME: ClassVar[str] = "history"
 
     column: str
-    """The items' column, which must be a categorical feature."""
+    """The column that identifies the item. It must be a categorical feature."""
     by: str
-    """The users' column."""
+    """The column that identifies the user."""
     length: Annotated[int, Field(gt=0, le=1000)] = 50
-    """How many of the latest items count."""
+    """The maximum number of items in a history. The most recent items are kept."""
 
 
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
 
 class Features(Section):
-    """The model's inputs."""
+    """This section lists the model's inputs."""
 
     categorical: tuple[Categorical, ...] = ()
-    """Columns of ids."""
+    """The columns that hold one id in each row."""
     numeric: tuple[Numeric, ...] = ()
-    """Columns of numbers."""
+    """The columns that hold a number."""
     multi_hot: tuple[MultiHot, ...] = ()
-    """Columns with a list of ids."""
+    """The columns that hold a list of ids in each row."""
     crosses: tuple[Cross, ...] = ()
-    """Combinations of columns."""
+    """The feature crosses. Each is a list of columns whose values are combined into one id."""
     history: History | None = None
-    """Each row's earlier items."""
+    """Adds the user's earlier items to each row, as a feature named `history`."""
 
     @model_validator(mode="after")
-    def _not_empty(self) -> Self:
+    def _check_not_empty(self) -> Self:
         if not self.entries:
             raise ValueError("name at least one feature")
         return self
 
     @property
     def names(self) -> list[str]:
-        return [entry.name for entry in self.entries] + [History.NAME] * bool(self.history)
+        names = [entry.name for entry in self.entries]
+        if self.history:
+            names.append(History.NAME)
+        return names
 
     @property
     def entries(self) -> tuple[Entry, ...]:
-        return self.categorical + self.crosses + self.multi_hot + self.numeric
+        return self.id_entries + self.numeric
+
+    @property
+    def id_entries(self) -> tuple[Categorical, ...]:
+        """The entries whose values are ids, in the order of their embedding tables."""
+        return self.categorical + self.crosses + self.multi_hot
 
     def expanded(self, columns: list[str]) -> "Features":
-        """These features with one column to an entry. Globs match `columns`, less those that an entry names."""
+        """Return these features with one column per entry. A glob matches the `columns` that no entry names."""
         named = {name for entry in self.categorical + self.multi_hot + self.numeric for name in entry.sources}
 
-        def matches(key: str, pattern: str) -> list[str]:
+        def matching_columns(key: str, pattern: str) -> list[str]:
             if not is_glob(pattern) or pattern in columns:
                 return [pattern]
-            found = [name for name in columns if name not in named and fnmatchcase(name.lower(), pattern.lower())]
-            if not found:
+            matched = [name for name in columns if name not in named and fnmatchcase(name.lower(), pattern.lower())]
+            if not matched:
                 raise RecSparkError(f"features.{key} names {pattern!r}, which matches none of {listing(columns)}.")
-            return found
+            return matched
 
         def expand(key: str, entries: tuple[AnyEntry, ...]) -> tuple[AnyEntry, ...]:
             return tuple(
                 entry.model_copy(update={"column": column, "columns": ()})
                 for entry in entries
                 for pattern in entry.sources
-                for column in matches(key, pattern)
+                for column in matching_columns(key, pattern)
             )
 
         keys = ("categorical", "numeric", "multi_hot")

@@ -3,12 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
@@ -19,26 +14,29 @@ from rec_spark.metrics.definitions import FORECAST_METRICS, Metric
 
 
 class ForecasterOptions(Section):
-    """One of neuralforecast's networks."""
+    """A forecaster is one of neuralforecast's networks."""
 
     type: Literal["nhits", "lstm"]
-    """`nhits` or `lstm`."""
+    """The network, `nhits` or `lstm`."""
     input_size: PositiveInt | None = None
-    """The past steps that the model sees. By default 7 horizons for NHITS and 2 for LSTM, and at least two seasons."""
+    """The number of past time steps that the model sees. The default is 7 horizons for `nhits` and 2 for `lstm`, and at
+    least two seasons."""
     width: PositiveInt | None = None
-    """The width of the hidden layers. By default 512 for NHITS and 128 for LSTM."""
+    """The width of the hidden layers."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of activations that is dropped in training."""
+    """The dropout rate in training."""
     windows: PositiveInt = 256
-    """The windows that one process draws from its batch of series in each step."""
+    """The number of windows that each process samples from its batch of series in a training step."""
     log: bool = True
-    """Work on a scale that is logarithmic for large values, so that errors count in proportion."""
+    """Whether to put the target on a scale that is logarithmic for large values, so that relative errors count rather
+    than absolute ones."""
     loss: Literal["mase", "mae", "mse"] = "mase"
-    """On values that are scaled within each window. `mase` weighs a window the more, the more regular its past."""
+    """The training loss, computed on values that are scaled within each window. `mase` gives more weight to a window
+    whose past is more regular."""
     options: dict[str, Any] = {}
-    """More arguments of neuralforecast's class, such as `n_pool_kernel_size`."""
+    """Further keyword arguments for neuralforecast's class, such as `n_pool_kernel_size`."""
     train: dict[str, Any] = {}
-    """Keys of `train` that differ for this model."""
+    """Keys of the `train` section to override for this model."""
 
     def sized_for(self, series: Series) -> Self:
         """Return these options with the default `input_size` and `width` filled in."""
@@ -49,7 +47,7 @@ class ForecasterOptions(Section):
 
 
 class ForecastTrain(DenseTrain):
-    """Here a row of a batch is a whole series."""
+    """A forecaster's `train` section, in which `batch_size` counts whole series."""
 
     max_steps: PositiveInt | None = 3000
     batch_size: PositiveInt = 64
@@ -68,22 +66,23 @@ class ForecastConfig(Config):
     series: Series
     model: ForecasterOptions | None = None
     models: dict[str, ForecasterOptions] = {}
-    """In place of `model`, several by name. The output has a column for each."""
+    """Several named models to compare, instead of `model`. The output has a column for each."""
     train: ForecastTrain = ForecastTrain()
 
     @model_validator(mode="after")
     def _resolve_sizes(self) -> Self:
-        self._resolve("model", self.model and self.model.sized_for(self.series))
+        if self.model:
+            self._resolve("model", self.model.sized_for(self.series))
         self._resolve("models", {name: model.sized_for(self.series) for name, model in self.models.items()})
         return self
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
+    def _check_sections_agree(self) -> Self:
         if bool(self.model) == bool(self.models):
             raise ValueError("give either `model` or `models`")
-        taken = {name.lower() for name in (*self.series.columns[:2], "forecast", "model_version", "model", "baseline")}
+        reserved = {self.series.id.lower(), self.series.time.lower(), "forecast", "model_version", "model", "baseline"}
         for name in self.models:
-            if name.lower() in taken or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
+            if name.lower() in reserved or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
                 raise ValueError(f"models has the name {name!r}, which cannot name a column of the output")
         if self.data.validation or self.data.test or self.data.time:
             raise ValueError("a forecaster takes these from series.validation, series.test and series.time")
@@ -91,6 +90,7 @@ class ForecastConfig(Config):
             raise ValueError("data.window and --as-of need times that are dates")
         if len(self.models) > 1 and not self.series.held_out["validation"]:
             raise ValueError("choosing among `models` needs series.validation")
+        # Building the variants checks each model's own `train` keys.
         self.variants()
         return self
 
@@ -116,23 +116,22 @@ class ForecastConfig(Config):
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         series = self.series
-        return [
+        required_columns = [
             RequiredColumn(series.id, "key", "series.id"),
             RequiredColumn(series.time, "time" if series.has_dates else "step", "series.time"),
             RequiredColumn(series.target, "number", "series.target"),
-            *(
-                RequiredColumn(name, "number", f"series.{key}")
-                for key in ("future", "past", "static")
-                for name in getattr(series, key)
-            ),
         ]
+        for key in ("future", "past", "static"):
+            required_columns += [RequiredColumn(name, "number", f"series.{key}") for name in getattr(series, key)]
+        return required_columns
 
     def preparation(self) -> object:
         return self.series
 
     def variants(self) -> dict[str, Variant]:
+        models = {self.model.type: self.model} if self.model else self.models
         variants = {}
-        for name, model in ({self.model.type: self.model} if self.model else self.models).items():
+        for name, model in models.items():
             train = ForecastTrain.model_validate(self.train.model_dump(exclude_unset=True) | model.train)
             variants[name] = Variant(model.model_dump(mode="json", exclude={"train"}) | {"name": name}, train)
         return variants

@@ -1,4 +1,4 @@
-"""From a YAML file and its overrides to a checked config."""
+"""Loading a YAML file, applying overrides to it, and validating the result."""
 
 import copy
 from collections.abc import Iterable, Mapping
@@ -25,51 +25,61 @@ def load_config(path: str | PathLike[str], overrides: Mapping[str, Any] | None =
     except RecSparkError:
         raise
     except Exception as error:
-        # Each store's client has errors of its own, and those of HTTP repeat the URL in ways that cannot be redacted.
+        # Each store's client raises its own error types. HTTP errors repeat the URL in forms that cannot be redacted,
+        # so their text is not shown.
         cause = (error.strerror or "no such file") if isinstance(error, OSError) else type(error).__name__
         raise RecSparkError(f"Cannot read the config {name}: {cause}.") from None
     return parse_config(_parse_yaml(content, name), overrides)
 
 
 def parse_config(settings: Any, overrides: Mapping[str, Any] | None = None) -> Config:
-    """Check `settings`, after setting each `key.path` of `overrides`."""
+    """Validate `settings` as a config, after applying `overrides`, whose keys are paths such as `train.epochs`."""
     if not isinstance(settings, Mapping):
         raise RecSparkError("A config is a mapping with the keys name, data, label, features and model.")
     remember_passwords([settings, overrides])
     # A section whose every line is commented out reads as null.
     settings = {key: copy.deepcopy(value) for key, value in settings.items() if value is not None}
     for key, value in (overrides or {}).items():
-        *parents, last = key.split(".")
-        section = settings
-        for parent in parents:
-            section = section.setdefault(parent, {})
-            if not isinstance(section, dict):
-                raise RecSparkError(f"Cannot set {key}: {parent} is not a section. Set the whole of {parent}.")
-        section[last] = value
+        _apply_override(settings, key, value)
     try:
-        return _family_of(settings).model_validate(settings)
+        return _config_class(settings).model_validate(settings)
     except ValidationError as error:
         raise RecSparkError(describe(error)) from None
 
 
-def _family_of(settings: dict[str, Any]) -> type[Config]:
-    model, features = (own if isinstance(own := settings.get(key), dict) else {} for key in ("model", "features"))
-    if "series" in settings or model.get("type") in FORECASTERS:
+def _apply_override(settings: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    section = settings
+    for parent in parents:
+        section = section.setdefault(parent, {})
+        if not isinstance(section, dict):
+            raise RecSparkError(f"Cannot set {key}: {parent} is not a section. Set the whole of {parent}.")
+    section[last] = value
+
+
+def _config_class(settings: dict[str, Any]) -> type[Config]:
+    """Infer the family of models from settings that have not been validated yet."""
+    model = settings.get("model")
+    model_type = model.get("type") if isinstance(model, dict) else None
+    if "series" in settings or model_type in FORECASTERS:
         return ForecastConfig
-    return TextConfig if model.get("type") in TEXT_MODELS or "text" in features else RecommenderConfig
+    features = settings.get("features")
+    if model_type in TEXT_MODELS or (isinstance(features, dict) and "text" in features):
+        return TextConfig
+    return RecommenderConfig
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`key.path=value` pairs from the command line. A value is YAML, and text where it is not valid YAML."""
+    """Parse the command line's `key.path=value` pairs. A value that is not valid YAML is kept as text."""
     overrides = {}
     for assignment in assignments:
         key, equals, value = assignment.partition("=")
-        # The only `=` may be that of a URL's query.
+        # If the key is a URL, the `=` belongs to its query string and nothing is being assigned.
         if not equals or storage.is_url(key):
             shown = storage.without_secrets(assignment)
             raise RecSparkError(f"--set takes key.path=value, such as train.epochs=3, but got {shown!r}.")
         try:
-            # YAML reads a lone `|` as the start of a block, and `::` as a mapping, but here they are separators.
+            # YAML reads a lone `|` as the start of a block, and `::` as a mapping, but here they are delimiters.
             overrides[key.strip()] = value if key.endswith(("separator", "where")) else yaml.safe_load(value)
         except (yaml.YAMLError, ValueError):
             overrides[key.strip()] = value
@@ -89,13 +99,27 @@ def _parse_yaml(content: bytes, path: str) -> Any:
 
 
 def describe(error: ValidationError) -> str:
-    """One line for each faulty key. A key that may be of several types fails once for each, under the type's name."""
-    faults: dict[str, list[str]] = {}
+    """Return a message with one line for each invalid key."""
+    messages_by_key: dict[str, list[str]] = {}
     for fault in error.errors():
-        steps = [str(step) for step in fault["loc"]]
-        key = ".".join(step for step in steps if "[" not in step and step not in ("str", "float", "bool", "int"))
-        key = key.removesuffix(".constrained-int").removesuffix(".constrained-float")
-        message = fault["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
-        faults.setdefault(key, []).append("this key is required" if fault["type"] == "missing" else message)
-    lines = [f"{key}{': ' if key else ''}{', or: '.join(messages)}" for key, messages in faults.items()]
-    return "\n".join(line if line.endswith((".", "?")) else f"{line}." for line in lines)
+        if fault["type"] == "missing":
+            message = "this key is required"
+        else:
+            message = fault["msg"].removeprefix("Value error, ").replace("a valid tuple", "a list")
+        messages_by_key.setdefault(_key_at(fault["loc"]), []).append(message)
+
+    lines = []
+    for key, messages in messages_by_key.items():
+        line = ", or: ".join(messages)
+        if key:
+            line = f"{key}: {line}"
+        lines.append(line if line.endswith((".", "?")) else f"{line}.")
+    return "\n".join(lines)
+
+
+def _key_at(location: tuple[int | str, ...]) -> str:
+    """Return the dotted config key at the location of a pydantic error."""
+    # A key with a union type fails once for each member of the union, and the location includes that member's name.
+    steps = [str(step) for step in location]
+    key = ".".join(step for step in steps if "[" not in step and step not in ("str", "float", "bool", "int"))
+    return key.removesuffix(".constrained-int").removesuffix(".constrained-float")

@@ -22,33 +22,37 @@ class Sides(NamedTuple):
 
 
 class ModelOptions(Section):
-    """The keys that every model has. A model of your own adds keys in a subclass."""
+    """Every recommender has these keys. A model of your own can add keys in a subclass of `ModelOptions`."""
 
+    # The default of a feature's `min_count`.
     MIN_COUNT: ClassVar[int] = 2
 
     type: str
-    """`two_tower`, `wide_deep`, `dlrm`, `dcn`, or the import path of your own class."""
+    """The network: `two_tower`, `wide_deep`, `dlrm`, `dcn`, or the import path of your own class."""
     dim: Width = 16
-    """The width of an embedding table, a multiple of 4."""
+    """The width of the embedding tables, which must be a multiple of 4."""
     layers: Layers = (256, 128)
     """The widths of the MLP's layers."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    """The share of the MLP's activations that is dropped in training."""
+    """The dropout rate of the MLP in training."""
     loss: LossName = "bce"
-    """Binary cross-entropy, a ranking loss over the lists of `label.group`, or a retriever's `softmax`."""
+    """The training loss. `bce` is binary cross-entropy. `listnet`, `listmle` and `pairwise` rank the lists of
+    `label.group`. `softmax` trains a retriever on implicit feedback, and is the default if `label.column` is not
+    set."""
     list_weight: Literal["rows", "equal"] = "rows"
-    """In the mean of the lists' losses, a list counts by its number of rows, or all count alike."""
+    """How lists are weighted in the mean loss. `rows` weights each list by its number of rows, and `equal` gives all
+    lists the same weight."""
 
     def train_defaults(self) -> dict[str, Any]:
-        """The keys of `train` whose defaults are different for this model."""
+        """Return this model's defaults for the keys of `train`, where they differ from the general ones."""
         return {}
 
     def named_features(self) -> dict[str, tuple[str, ...]]:
-        """The features that these options name, by key, so that a misspelt one is refused before any work."""
+        """Return the features that each option names, so that a misspelt one is refused before any work starts."""
         return {}
 
     def used_features(self, names: list[str]) -> list[str]:
-        """Those of the config's features that the model reads."""
+        """Return the features that the model reads, settings the `names` of all the config's features."""
         return names
 
     def retrieval_sides(self) -> Sides | None:
@@ -57,18 +61,18 @@ class ModelOptions(Section):
 
 
 class RetrieverOptions(ModelOptions):
-    """The keys that every retriever has. A retriever of your own adds keys in a subclass."""
+    """A retriever, such as `two_tower`, gives a query vector and a candidate vector, and also has these keys."""
 
-    # An item must be in the vocabulary to be told from any other.
+    # Items outside the vocabulary share the unknown embedding, so a retriever could not tell them apart.
     MIN_COUNT: ClassVar[int] = 1
 
     query: Names
-    """The features of the query's side, such as the user's. The first is its id."""
+    """The features of the query, which is usually the user. The first feature is the query's id."""
     candidate: Names
-    """The features of the candidate's side, such as the item's. The first is its id."""
+    """The features of the candidate, which is usually the item. The first feature is the candidate's id."""
     negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
-    """Under `softmax`, how many items are sampled uniformly from the catalogue for each batch, besides the in-batch
-    negatives."""
+    """The number of negatives that are sampled uniformly from the catalogue for each batch, in addition to the in-batch
+    negatives. It applies only to the `softmax` loss."""
 
     def train_defaults(self) -> dict[str, Any]:
         if task_for(self.loss).has_label:
@@ -86,36 +90,38 @@ class RetrieverOptions(ModelOptions):
 
 
 class TwoTowerOptions(RetrieverOptions):
-    """`two_tower`: an MLP for the query, an MLP for the candidate, and their dot product."""
+    """A two-tower model scores a row by the dot product of a query MLP's output and a candidate MLP's."""
 
     IMPLICIT_FEEDBACK_DEFAULTS: ClassVar[dict[str, Any]] = {"dim": 64, "layers": (), "l2": 0.06}
 
     dim: Width = 32
-    """The width of an embedding table, a multiple of 4."""
+    """The width of the embedding tables, which must be a multiple of 4."""
     layers: Layers = (64, 32)
-    """The widths of each tower's layers, of which the last is linear. A tower with no layers adds up its features'
-    embeddings."""
+    """The widths of each tower's layers. The last layer is linear. A tower with no layers sums the embeddings of its
+    features."""
     temperature: PositiveFloat = 1.0
-    """The dot product is divided by this."""
+    """The temperature, by which the dot product is divided."""
     l2: Annotated[float, Field(ge=0)] = 0.0
-    """Under `softmax`, the weight of an L2 penalty on each row's two vectors. A popular item's vector is penalized
-    less in each row, since it occurs in more."""
+    """The weight of an L2 penalty on each row's query and candidate vectors. It applies only to the `softmax` loss. A
+    popular item's vector is penalized less in each row, since it occurs in more rows."""
 
     @model_validator(mode="before")
     @classmethod
     def _defaults_for_task(cls, settings: Any) -> Any:
         if not isinstance(settings, dict) or settings.get("loss") not in get_args(LossName):
             return settings
-        return settings if task_for(settings["loss"]).has_label else cls.IMPLICIT_FEEDBACK_DEFAULTS | settings
+        if task_for(settings["loss"]).has_label:
+            return settings
+        return cls.IMPLICIT_FEEDBACK_DEFAULTS | settings
 
 
 class WideDeepOptions(ModelOptions):
-    """`wide_deep`: a linear model plus an MLP."""
+    """Wide & Deep adds the outputs of a linear model and an MLP."""
 
     wide: tuple[str, ...] | None = None
-    """The features of the linear part. By default all."""
+    """The features of the linear model. By default it uses all the features."""
     deep: Names | None = None
-    """The features of the MLP. By default all but the crosses."""
+    """The features of the MLP. By default it uses all the features except the crosses."""
 
     def train_defaults(self) -> dict[str, Any]:
         return {"embedding_learning_rate": 0.05}
@@ -128,59 +134,64 @@ class WideDeepOptions(ModelOptions):
 
 
 class DlrmOptions(ModelOptions):
-    """`dlrm`: the dot product of every pair of embeddings, then an MLP."""
+    """DLRM takes the dot product of every pair of embeddings, and then applies an MLP."""
 
     bottom_layers: Layers = (64,)
-    """The hidden layers of the MLP that takes the numeric features to the width `dim`."""
+    """The widths of the hidden layers of the bottom MLP, which projects the numeric features to the width `dim`."""
     biases: bool = True
-    """Add a learned number for each id to the score. The published networks have none, and learn an id's own effect
-    more slowly."""
+    """Whether to add a learned bias for each id to the score. The published networks have no such biases, and learn the
+    effect of a single id more slowly."""
 
     def train_defaults(self) -> dict[str, Any]:
         return {"embedding_learning_rate": 0.02}
 
 
 class DcnOptions(DlrmOptions):
-    """`dcn`: low-rank cross layers (DCN-v2), then an MLP."""
+    """DCN-v2 applies low-rank cross layers, and then an MLP."""
 
     cross_layers: PositiveInt = 2
     """The number of cross layers."""
     cross_rank: PositiveInt = 32
-    """The rank of each cross layer's matrix."""
+    """The rank of each cross layer's weight matrix."""
 
 
-# Each type's options and network. The options stand here so that a config is checked without importing torch.
+# Each type's options and network. The options are defined here so that a config is checked without importing torch.
 BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "two_tower": (TwoTowerOptions, "rec_spark.models.two_tower:TwoTower"),
     "wide_deep": (WideDeepOptions, "rec_spark.models.wide_deep:WideDeep"),
     "dlrm": (DlrmOptions, "rec_spark.models.dlrm:Dlrm"),
     "dcn": (DcnOptions, "rec_spark.models.dcn:Dcn"),
 }
-FORECASTERS, TEXT_MODELS = ("nhits", "lstm"), ("text_classifier",)
+FORECASTERS = ("nhits", "lstm")
+TEXT_MODELS = ("text_classifier",)
 
 
 def network_class(model_type: str) -> Any:
-    """The class that `model.type` names."""
+    """Import and return the class that `model.type` names."""
     if model_type in BUILT_IN:
-        return pkgutil.resolve_name(BUILT_IN[model_type][1])
+        _, import_path = BUILT_IN[model_type]
+        return pkgutil.resolve_name(import_path)
     if "." not in model_type and ":" not in model_type:
         known = [*BUILT_IN, *FORECASTERS, *TEXT_MODELS]
         hint = suggestion(model_type, known) or f" Choose {listing(known)}, or the import path of a class."
         raise RecSparkError(f"there is no type {model_type!r}.{hint}")
     try:
-        found = pkgutil.resolve_name(model_type)
+        network = pkgutil.resolve_name(model_type)
     except (ImportError, AttributeError, ValueError) as error:
         raise RecSparkError(f"cannot import the type {model_type!r}: {error}. Is it on PYTHONPATH?") from error
-    if not isinstance(found, type) or not hasattr(found, "Options"):
+    if not isinstance(network, type) or not hasattr(network, "Options"):
         raise RecSparkError(f"the type {model_type!r} is not a subclass of rec_spark.models.Network")
-    if found.__module__ == "__main__":
+    if network.__module__ == "__main__":
         raise RecSparkError(f"the type {model_type!r} must be in a module of its own, so that ranks can import it")
-    return found
+    return network
 
 
-def parse_options(given: Any) -> Any:
-    """The `model` section, checked against its own type's keys."""
-    if not isinstance(given, dict) or not isinstance(model_type := given.get("type"), str):
-        return given
-    options = BUILT_IN[model_type][0] if model_type in BUILT_IN else network_class(model_type).Options
-    return options.model_validate(given)
+def parse_options(settings: Any) -> Any:
+    """Validate the `model` section with the options class of its type."""
+    if not isinstance(settings, dict) or not isinstance(model_type := settings.get("type"), str):
+        return settings
+    if model_type in BUILT_IN:
+        options_class, _ = BUILT_IN[model_type]
+    else:
+        options_class = network_class(model_type).Options
+    return options_class.model_validate(settings)

@@ -7,23 +7,24 @@ from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, model_validat
 from rec_spark.config.columns import Kind, RequiredColumn, is_glob
 from rec_spark.config.features import Features
 from rec_spark.config.model import ModelOptions, parse_options
-from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
+from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.metrics.definitions import Metric
 from rec_spark.tasks import IMPLICIT_FEEDBACK_LOSS, task_for
 from rec_spark.tasks.task import Task
 
-_KINDS: dict[str, Kind] = {"categorical": "id", "crosses": "id", "multi_hot": "ids", "numeric": "number"}
+_FEATURE_KINDS: dict[str, Kind] = {"categorical": "id", "crosses": "id", "multi_hot": "ids", "numeric": "number"}
 
 
 class Evaluate(Section):
-    """How a model trained with `softmax` is measured."""
+    """This section says how a retriever that is trained with `softmax` is evaluated."""
 
     top: PositiveInt = 10
-    """The k of Recall@k and NDCG@k."""
+    """The cutoff k of Recall@k and NDCG@k."""
     als: bool = False
-    """Also train and measure Spark's implicit ALS, on the same split and at the same width."""
+    """Whether to also train and evaluate Spark's implicit ALS as a baseline, on the same split and with the rank
+    `model.dim`."""
 
 
 class RecommenderConfig(LabelledConfig):
@@ -38,11 +39,12 @@ class RecommenderConfig(LabelledConfig):
 
     @model_validator(mode="before")
     @classmethod
-    def _implicit_feedback(cls, given: Any) -> Any:
-        label, model = given.get("label", {}), given.get("model")
+    def _default_loss_without_label(cls, settings: Any) -> Any:
+        label = settings.get("label", {})
+        model = settings.get("model")
         if isinstance(label, dict) and not label.get("column") and isinstance(model, dict):
-            return given | {"model": {"loss": IMPLICIT_FEEDBACK_LOSS} | model}
-        return given
+            return settings | {"model": {"loss": IMPLICIT_FEEDBACK_LOSS} | model}
+        return settings
 
     @model_validator(mode="after")
     def _resolve_train_defaults(self) -> Self:
@@ -50,8 +52,9 @@ class RecommenderConfig(LabelledConfig):
         return self
 
     @model_validator(mode="after")
-    def _sections_agree(self) -> Self:
-        label, task = self.label, self.task
+    def _check_sections_agree(self) -> Self:
+        label = self.label
+        task = self.task
         if not label.column and (task.has_label or self.model.retrieval_sides() is None):
             raise ValueError(
                 "label.column is missing. Only a two_tower model, or another retriever, with `loss: softmax` does "
@@ -70,6 +73,7 @@ class RecommenderConfig(LabelledConfig):
         if self.time_column in sources:
             raise ValueError(f"{self.time_column!r} is the rows' time, so it cannot be a feature too. Copy the column")
         if not any(map(is_glob, sources)):
+            # With no globs to match, the features can be checked before any source is opened.
             self.features_among([])
         return self
 
@@ -87,25 +91,29 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def time_column(self) -> str | None:
-        return super().time_column or ("timestamp" if self.features.history else None)
+        if self.features.history:
+            return super().time_column or DEFAULT_TIME_COLUMN
+        return super().time_column
 
     @property
     def max_list_length(self) -> int:
         return self.label.max_list_length or self.task.max_list_length
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
-        features, label = self.features if columns is None else self.features_among(columns), self.label
-        label_kind: Kind = "label" if label.binarize is not None else self.task.label_kind
+        features = self.features if columns is None else self.features_among(columns)
+        label_kind: Kind = "label" if self.label.binarize is not None else self.task.label_kind
         required_columns = self.required_target_columns(label_kind, main=main)
-        for key, kind in _KINDS.items():
+        for key, kind in _FEATURE_KINDS.items():
             required_columns += [
                 RequiredColumn(name, kind, f"features.{key}")
                 for entry in getattr(features, key)
                 for name in entry.sources
             ]
         if features.history:
-            required_columns += [RequiredColumn(features.history.by, "id", "features.history.by")]
-            required_columns += [RequiredColumn(str(self.time_column), "time", "data.time")] * (not main)
+            required_columns.append(RequiredColumn(features.history.by, "id", "features.history.by"))
+            # The main source's time column is already among its target columns.
+            if not main:
+                required_columns.append(RequiredColumn(str(self.time_column), "time", "data.time"))
         return required_columns
 
     def preparation(self) -> object:
@@ -117,48 +125,45 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def splits_within_lists(self) -> bool:
-        # With whole lists held out, the model would be measured only on ids that it has never seen.
+        # If the group is also an id that the model learns, holding out whole lists would leave only unseen ids to
+        # evaluate the model on.
+        if not self.label.group:
+            return False
         features = self.features
         id_columns = [name for entry in features.categorical + features.crosses for name in entry.sources]
-        return self.label.group in [*id_columns, features.history and features.history.by] and bool(self.label.group)
+        if features.history:
+            id_columns.append(features.history.by)
+        return self.label.group in id_columns
 
     def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
-        ids = [entry.name for entry in self.features_among(columns).categorical]
+        categorical = [entry.name for entry in self.features_among(columns).categorical]
+        if self.split.by:
+            return self.split.by
         sides = self.model.retrieval_sides()
-        if sides and sides.query[0] in ids and not is_format_1:
-            ids = [sides.query[0]]
-        return self.split.by or next(iter(ids), None)
+        if sides and sides.query[0] in categorical and not is_format_1:
+            return sides.query[0]
+        return categorical[0] if categorical else None
 
     def as_stored(self, settings: dict[str, Any]) -> Self:
-        # A class of the user's own may have been edited or removed since, and rows do not depend on it.
-        model = {key: value for key, value in settings["model"].items() if key in ("loss", "query", "candidate")}
-        model["type"] = "two_tower" if {"query", "candidate"} <= set(model) else "dlrm"
-        if model["type"] == "dlrm":
-            model = {key: value for key, value in model.items() if key in ("type", "loss")}
+        # A user's own class may have been edited or removed since. The rows do not depend on it, so a built-in type
+        # stands in for it.
+        stored_model = settings["model"]
+        if "query" in stored_model and "candidate" in stored_model:
+            model = {"type": "two_tower", "query": stored_model["query"], "candidate": stored_model["candidate"]}
+        else:
+            model = {"type": "dlrm"}
+        if "loss" in stored_model:
+            model["loss"] = stored_model["loss"]
         return super().as_stored(settings | {"model": model})
 
     def features_among(self, columns: list[str]) -> Features:
-        """The features of a source with these columns, checked against the keys that name them."""
+        """Expand the features' globs against a source's columns, and check the keys that refer to features."""
         label = self.label
         reserved = (label.column, label.weight, label.group, self.time_column, self.split.column)
-        free = [name for name in columns if name not in reserved and not name.startswith("_rec_spark")]
-        features = self.features.expanded(free)
-        names = features.names
-        named = {f"model.{key}": chosen for key, chosen in self.model.named_features().items()}
-        if isinstance(self.train.sharding, dict):
-            named["train.sharding"] = tuple(self.train.sharding)
-        for key, chosen in named.items():
-            for name in chosen:
-                if name not in names:
-                    raise RecSparkError(
-                        f"{key} names {name!r}, but the features are {listing(names)}.{suggestion(name, names)}"
-                    )
-        used = self.model.used_features(names)
-        if unused := [name for name in names if name not in used]:
-            raise RecSparkError(
-                f"features names {listing(unused)}, which the model would not read. "
-                f"Add to model.{' or model.'.join(self.model.named_features())}, or remove."
-            )
+        available = [name for name in columns if name not in reserved and not name.startswith("_rec_spark")]
+        features = self.features.expanded(available)
+        self._check_named_features_exist(features.names)
+        self._check_features_are_used(features.names)
         if not self.task.has_label and not self.retrieves(features):
             raise RecSparkError(
                 "Under `loss: softmax`, the first feature of model.query and of model.candidate is its id, and must "
@@ -167,12 +172,37 @@ class RecommenderConfig(LabelledConfig):
         return features
 
     def retrieves(self, features: Features) -> bool:
-        """Whether the model can rank a whole catalogue for a query."""
+        """Return whether the model can rank a whole catalogue for a query."""
         sides = self.model.retrieval_sides()
         if sides is None:
             return False
-        query, candidate = sides
-        sources = {entry.name: set(entry.sources) for entry in features.entries}
-        read = [set().union(*(sources.get(name, ()) for name in side)) for side in (query, candidate)]
-        has_ids = {query[0], candidate[0]} <= {entry.name for entry in features.categorical}
-        return has_ids and not read[0] & read[1] and set(candidate) <= set(sources)
+        columns_by_feature = {entry.name: entry.sources for entry in features.entries}
+
+        def columns_of(side: tuple[str, ...]) -> set[str]:
+            return {column for name in side for column in columns_by_feature.get(name, ())}
+
+        categorical = {entry.name for entry in features.categorical}
+        sides_start_with_ids = sides.query[0] in categorical and sides.candidate[0] in categorical
+        sides_are_disjoint = columns_of(sides.query).isdisjoint(columns_of(sides.candidate))
+        # The history is the only feature that has no entry.
+        candidate_has_no_history = all(name in columns_by_feature for name in sides.candidate)
+        return sides_start_with_ids and sides_are_disjoint and candidate_has_no_history
+
+    def _check_named_features_exist(self, names: list[str]) -> None:
+        names_by_key = {f"model.{key}": named for key, named in self.model.named_features().items()}
+        if isinstance(self.train.sharding, dict):
+            names_by_key["train.sharding"] = tuple(self.train.sharding)
+        for key, named in names_by_key.items():
+            for name in named:
+                if name not in names:
+                    raise RecSparkError(
+                        f"{key} names {name!r}, but the features are {listing(names)}.{suggestion(name, names)}"
+                    )
+
+    def _check_features_are_used(self, names: list[str]) -> None:
+        used = self.model.used_features(names)
+        if unused := [name for name in names if name not in used]:
+            raise RecSparkError(
+                f"features names {listing(unused)}, which the model would not read. "
+                f"Add to model.{' or model.'.join(self.model.named_features())}, or remove."
+            )

@@ -1,4 +1,4 @@
-"""What every config has, whatever family of models it trains."""
+"""The keys and the methods that every config has, whatever family of models it trains."""
 
 import re
 from abc import abstractmethod
@@ -16,19 +16,21 @@ from rec_spark.config.tune import Tune
 from rec_spark.errors import listing, settings_without_secrets
 from rec_spark.metrics.definitions import Metric, metric_named
 
+# The name of the variant, in a config that trains only one model.
 ONLY_MODEL = "model"
+DEFAULT_TIME_COLUMN = "timestamp"
 _CREDENTIAL_NAME = re.compile("token|secret|password|credential|key", re.IGNORECASE)
 
 
 class Variant(NamedTuple):
-    """One model to train: its section with every default filled in, and how it is trained."""
+    """One model to train: its `model` section with every default filled in, and its `train` section."""
 
     model: dict[str, Any]
     train: Train
 
 
 class Config(Section):
-    """One pipeline, from its source to its registered model."""
+    """A config describes one pipeline, from its source to its registered model."""
 
     FAMILY: ClassVar[str]
     """The key of the family of models. A registered model records it, so it can never change."""
@@ -36,9 +38,10 @@ class Config(Section):
     """The name used in error messages, such as "A recommender"."""
 
     name: str
-    """Names the pipeline's folder, its experiment and its registered model."""
+    """The name of the pipeline. It also names the pipeline's folder, its MLflow experiment and its registered model."""
     workspace: str = "work"
-    """A folder, a volume or an object store URL that the driver and the executors all reach."""
+    """The location of the pipelines' folders: a folder, a volume or an object store URL that the driver and all the
+    executors can reach."""
     data: Data = Data()
     train: Train = Train()
     mlflow: Mlflow = Mlflow()
@@ -46,16 +49,16 @@ class Config(Section):
 
     @field_validator("name")
     @classmethod
-    def _one_folder(cls, name: str) -> str:
+    def _check_folder_name(cls, name: str) -> str:
         if not name[:1].isalnum() or not all(letter.isalnum() or letter in "_-." for letter in name):
             raise ValueError(f"{name!r} must start with a letter or digit, and hold only those, '_', '-' and '.'")
         return name
 
     @model_validator(mode="after")
-    def _known_metrics(self) -> Self:
+    def _check_metric_names(self) -> Self:
         for key, name, metrics in (
             ("train.monitor", self.train.monitor, self.validation_metrics),
-            ("mlflow.gate.metric", self.mlflow.gate.metric if self.mlflow.gate else None, self.evaluation_metrics),
+            ("mlflow.gate.metric", self._gate_metric_name, self.evaluation_metrics),
         ):
             try:
                 _chosen_metric(name, metrics)
@@ -67,19 +70,22 @@ class Config(Section):
     @property
     @abstractmethod
     def validation_metrics(self) -> tuple[Metric, ...]:
-        """What training measures. The first picks the best checkpoint by default."""
+        """The metrics that training computes on the validation split. The first is the default `train.monitor`."""
 
     @abstractmethod
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
-        """The columns that a source must have, with globs matched against `columns`. Only the `main` one is split."""
+        """Return the columns that a source must have, with globs matched against `columns`.
+
+        Only the `main` source is split, so only it needs the columns that the split reads.
+        """
 
     @abstractmethod
     def preparation(self) -> object:
-        """All that decides what `prepare` makes of the ingested rows."""
+        """Return every setting that affects what `prepare` makes of the ingested rows. The result is fingerprinted."""
 
     @abstractmethod
     def variants(self) -> dict[str, Variant]:
-        """The models to train, by name."""
+        """Return the models to train, by name."""
 
     @property
     def evaluation_metrics(self) -> tuple[Metric, ...]:
@@ -93,16 +99,22 @@ class Config(Section):
     @property
     def gate_metric(self) -> Metric:
         """The metric by which a model is compared with the baseline, and with the champion."""
-        return _chosen_metric(self.mlflow.gate.metric if self.mlflow.gate else None, self.evaluation_metrics)
+        return _chosen_metric(self._gate_metric_name, self.evaluation_metrics)
+
+    @property
+    def _gate_metric_name(self) -> str | None:
+        return self.mlflow.gate.metric if self.mlflow.gate else None
 
     @property
     def group(self) -> str | None:
-        """The column whose rows stay together."""
+        """The column that groups the rows into lists or time series, if there is one."""
         return None
 
     @property
     def time_column(self) -> str | None:
-        return self.data.time or ("timestamp" if self.data.window or self.data.as_of else None)
+        if self.data.time:
+            return self.data.time
+        return DEFAULT_TIME_COLUMN if self.data.window or self.data.as_of else None
 
     @property
     def wide_series(self) -> Series | None:
@@ -111,7 +123,7 @@ class Config(Section):
 
     @property
     def number_patterns(self) -> list[str]:
-        """The columns of a text file that tell its decimal mark."""
+        """The names or globs of the numeric columns, from which a text file's decimal mark is detected."""
         return names_of(self.required_columns(), kinds=NUMBER_KINDS)
 
     def as_stored(self, settings: dict[str, Any]) -> Self:
@@ -120,12 +132,12 @@ class Config(Section):
         return self.model_validate(sections | {"name": self.name, "workspace": self.workspace})
 
     def shareable(self, **options: Any) -> dict[str, Any]:
-        """The settings as JSON, with no password or token in any URL."""
+        """Return the settings in JSON types, with no password or token in any URL."""
         return without_credentials(self.model_dump(mode="json", **options))
 
 
 class LabelledConfig(Config):
-    """A config whose rows are split, and may each have a label."""
+    """A config whose rows are divided into splits, and may each have a label."""
 
     label: Label = Label()
     split: Split = Split()
@@ -136,18 +148,21 @@ class LabelledConfig(Config):
 
     @property
     def time_column(self) -> str | None:
-        return super().time_column or ("timestamp" if self.split.method in ("time", "last_n") else None)
+        if self.split.method in ("time", "last_n"):
+            return super().time_column or DEFAULT_TIME_COLUMN
+        return super().time_column
 
     @property
     def splits_within_lists(self) -> bool:
-        """Whether a list's rows are dealt to the splits one by one. Otherwise a list stays whole."""
+        """Whether a list's rows are assigned to the splits one by one. Otherwise each list stays whole."""
         return False
 
     def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
-        """Whose last rows `last_n` holds out."""
+        """Return the column that identifies the user, whose last rows the split method `last_n` holds out."""
         return self.split.by
 
     def required_target_columns(self, label_kind: Kind, *, main: bool) -> list[RequiredColumn]:
+        """Return the columns that `label` names and, for the `main` source, those that the split needs."""
         label, split = self.label, self.split
         named: list[tuple[str | None, Kind, str]] = [
             (label.column, label_kind, "label.column"),
@@ -165,14 +180,15 @@ class LabelledConfig(Config):
 
 
 def without_credentials(settings: Any) -> Any:
-    """Return dumped settings with no secret in any URL, and with each credential that a callback is given masked."""
+    """Return dumped settings with the secrets in URLs removed, and the credentials in callbacks' arguments masked."""
     if isinstance(settings, list | tuple):
         return type(settings)(map(without_credentials, settings))
     if not isinstance(settings, dict):
         return settings_without_secrets(settings)
     cleaned = {key: without_credentials(value) for key, value in settings.items()}
     if isinstance(arguments := cleaned.get("init_args"), dict):
-        cleaned["init_args"] = arguments | dict.fromkeys(filter(_CREDENTIAL_NAME.search, arguments), "***")
+        masked = {name: "***" for name in arguments if _CREDENTIAL_NAME.search(name)}
+        cleaned["init_args"] = arguments | masked
     return cleaned
 
 

@@ -8,13 +8,13 @@ from pydantic import BaseModel, ConfigDict, model_validator
 from rec_spark.errors import listing, suggestion
 
 
-def as_list(given: Any) -> Any:
-    """One name, where a list of them belongs."""
-    return [given] if isinstance(given, str) else given
+def as_list(value: Any) -> Any:
+    """Accept a single name where a list of names is expected."""
+    return [value] if isinstance(value, str) else value
 
 
 class Section(BaseModel):
-    """Frozen, documented by its attributes' docstrings, and closed to unknown keys."""
+    """A section is frozen, refuses unknown keys, and is documented by its attributes' docstrings."""
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, use_attribute_docstrings=True, coerce_numbers_to_str=True, allow_inf_nan=False
@@ -22,11 +22,12 @@ class Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        for key in given if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(cls.explain_unknown(str(key)))
-        return given
+    def _refuse_unknown_keys(cls, settings: Any) -> Any:
+        if isinstance(settings, dict):
+            for key in settings:
+                if key not in cls.model_fields:
+                    raise ValueError(cls.explain_unknown(str(key)))
+        return settings
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:

@@ -3,63 +3,59 @@
 import re
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeInt,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rec_spark.config.section import Section, as_list
 
 UNITS = ("s", "min", "h", "D", "B", "W", "M", "Q", "Y")
-_SPELLINGS = {"H": "h", "d": "D", "w": "W", "MS": "M", "ME": "M", "QS": "Q", "QE": "Q", "YS": "Y", "YE": "Y"}
+_UNIT_ALIASES = {"H": "h", "d": "D", "w": "W", "MS": "M", "ME": "M", "QS": "Q", "QE": "Q", "YS": "Y", "YE": "Y"}
 Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
 class Series(Section):
-    """What is forecast."""
+    """This section says which columns form the time series, and how far ahead they are forecast."""
 
     id: str = "unique_id"
-    """The column that names a row's series."""
+    """The column that identifies a row's series."""
     time: str = "ds"
-    """The column with a row's time: a whole number, a date or a timestamp."""
+    """The column that holds a row's time: an integer, a date or a timestamp."""
     target: str = "y"
-    """The column to forecast. It is empty in the rows after a series' end, which hold its future covariates."""
+    """The column to forecast. Leave it empty in the rows after the end of a series, which supply its future
+    covariates."""
     layout: Literal["long", "wide"] = "long"
-    """A `wide` file has a row for each series: its id, then its values in order, as M4 publishes them."""
+    """The layout of the source. A `long` source has a row for each time step. A `wide` source has a row for each
+    series, with its id and then its values in order, as in the M4 data set."""
     frequency: PositiveInt | str
-    """The step between times: a number where they are numbers, or else such as `15min`, `h`, `D`, `B` (weekdays), `W`,
-    `M`, `Q` or `Y`."""
+    """The interval between time steps. If the times are integers, it is an integer. Otherwise it is a frequency such as
+    `15min`, `h`, `D`, `B` (weekdays), `W`, `M`, `Q` or `Y`."""
     horizon: Annotated[int, Field(gt=0, le=10_000)]
-    """How many steps to forecast."""
+    """The number of time steps to forecast."""
     season: PositiveInt = 1
-    """The steps in a season, for MASE and the seasonal naive forecast."""
+    """The number of time steps in a season, for MASE and the seasonal naive baseline."""
     validation: NonNegativeInt | None = None
-    """The last steps of each series that are held out for validation. By default one horizon."""
+    """The number of time steps at the end of each series that are held out for validation. The default is one
+    horizon."""
     test: NonNegativeInt = 0
-    """The steps after those that are held out for the test."""
+    """The number of time steps that are held out for the test split. They come after the validation steps."""
     future: Columns = ()
-    """Numeric covariates that are known ahead, such as a price or a holiday."""
+    """The numeric covariates whose future values are known, such as a price or a holiday."""
     past: Columns = ()
-    """Numeric covariates that are known only up to the last target."""
+    """The numeric covariates that are known only up to the last observed target."""
     static: Columns = ()
-    """Numeric covariates with one value for a series."""
+    """The numeric covariates that are constant within a series."""
 
     @field_validator("frequency")
     @classmethod
-    def _one_spelling(cls, frequency: int | str) -> int | str:
+    def _normalize_frequency(cls, frequency: int | str) -> int | str:
         if isinstance(frequency, int) or frequency.isdigit():
             return max(int(frequency), 1)
         match = re.fullmatch(r"([1-9]\d*)? ?([A-Za-z]+)", frequency)
-        if not match or (unit := _SPELLINGS.get(match[2], match[2])) not in UNITS:
+        if not match or (unit := _UNIT_ALIASES.get(match[2], match[2])) not in UNITS:
             raise ValueError(f"{frequency!r} is not a frequency. Write a number, or one of {', '.join(UNITS)}")
         return f"{match[1] or 1}{unit}"
 
     @model_validator(mode="after")
-    def _one_role_each(self) -> Self:
+    def _check_one_role_each(self) -> Self:
         if len(set(self.columns)) < len(self.columns):
             raise ValueError("a column can have only one role")
         return self
@@ -74,4 +70,6 @@ class Series(Section):
 
     @property
     def held_out(self) -> dict[str, int]:
-        return {"validation": self.horizon if self.validation is None else self.validation, "test": self.test}
+        """The number of time steps that each split holds out."""
+        validation = self.horizon if self.validation is None else self.validation
+        return {"validation": validation, "test": self.test}

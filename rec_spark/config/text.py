@@ -12,27 +12,28 @@ from rec_spark.metrics.definitions import CLASS_METRICS, Metric
 
 
 class TextFeatures(Section):
-    """A text classifier's input."""
+    """This section names a text classifier's input."""
 
     text: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1, max_length=2)]
-    """The column of text, or two for a pair of texts."""
+    """The column that holds the text, or a list of two columns to classify pairs of texts."""
 
 
 class TextOptions(Section):
-    """`text_classifier`: a Hugging Face sequence classifier."""
+    """A text classifier fine-tunes a Hugging Face model for sequence classification."""
 
     type: Literal["text_classifier"]
-    """The only one."""
+    """The type of model, which must be `text_classifier`."""
     pretrained: str
-    """A model's name on the Hugging Face Hub, or a folder. Its weights must be safetensors."""
+    """The pretrained model: its name on the Hugging Face Hub, or a folder. Its weights must be safetensors."""
     revision: str | None = None
-    """A branch, tag or commit of that model."""
+    """The branch, tag or commit of the pretrained model."""
     max_length: Annotated[int, Field(ge=8)] = 256
-    """A text is cut after this many tokens, or at the model's own limit."""
+    """The maximum number of tokens. A text is truncated to this length, or to the model's own limit if that is
+    lower."""
 
 
 class TextTrain(DenseTrain):
-    """The usual recipe for fine-tuning."""
+    """A text classifier's `train` section, whose defaults are the usual recipe for fine-tuning."""
 
     DEFAULT_EPOCHS = 3
 
@@ -54,11 +55,11 @@ class TextConfig(LabelledConfig):
     train: TextTrain = TextTrain()
 
     @model_validator(mode="after")
-    def _has_classes(self) -> Self:
+    def _check_label(self) -> Self:
         if not self.label.column or self.label.column in self.features.text:
             raise ValueError("label.column must name the column with each text's class")
-        if extra := self.label.model_fields_set - {"column", "weight"}:
-            raise ValueError(f"label.{min(extra)} is only for recommenders")
+        if other_keys := self.label.model_fields_set - {"column", "weight"}:
+            raise ValueError(f"label.{min(other_keys)} is only for recommenders")
         return self
 
     @property
@@ -66,9 +67,8 @@ class TextConfig(LabelledConfig):
         return CLASS_METRICS
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
-        return self.required_target_columns("key", main=main) + [
-            RequiredColumn(name, "text", "features.text") for name in self.features.text
-        ]
+        text_columns = [RequiredColumn(name, "text", "features.text") for name in self.features.text]
+        return self.required_target_columns("key", main=main) + text_columns
 
     def preparation(self) -> object:
         return self.label, self.split, self.features, self.model

@@ -6,34 +6,36 @@ from rec_spark.config.section import Section
 
 
 class Gate(Section):
-    """A new version gets the alias only if it beats the version that has it, or the baseline if none has."""
+    """A new version gets the alias only if it beats the version that holds it, or the baseline if none holds it."""
 
     metric: str | None = None
-    """One of the metrics that `evaluate` gives. By default its first."""
+    """The metric to compare, which must be one that `evaluate` reports. The default is the first that it reports."""
     min_delta: float = 0.0
-    """By how much the new version must be better. Below zero, it may be that much worse."""
+    """The margin by which the new version must be better. A negative margin lets it be that much worse."""
 
 
 class Mlflow(Section):
-    """Where runs are tracked and models are registered."""
+    """This section says where runs are tracked and models are registered."""
 
     tracking_uri: str | None = None
-    """By default the one that MLflow is already set to, or else SQLite in the workspace."""
+    """The MLflow tracking URI. The default is the URI that MLflow is already configured with, or else a SQLite database
+    in the workspace."""
     registry_uri: str | None = None
-    """By default the tracking server's own registry, which on Databricks is Unity Catalog."""
+    """The URI of the model registry. The default is the tracking server's own registry, which is Unity Catalog on
+    Databricks."""
     experiment: str | None = None
-    """By default `name`, or `/Shared/<name>` on Databricks."""
+    """The name of the MLflow experiment. The default is `name`, or `/Shared/<name>` on Databricks."""
     model_name: str | None = None
-    """By default `name`. Unity Catalog needs `catalog.schema.model`."""
+    """The name of the registered model. The default is `name`. Unity Catalog needs the form `catalog.schema.model`."""
     alias: str = "champion"
     """The alias that `register` moves to the new version, and that inference uses."""
     gate: Gate | None = None
-    """By default every new version gets the alias."""
+    """The condition that a new version must meet to get the alias. By default every new version gets it."""
 
     @field_validator("alias")
     @classmethod
-    def _usable_alias(cls, alias: str) -> str:
-        reserved = alias.lower() == "latest" or (alias[:1] in "vV" and alias[1:].isdigit())
-        if reserved or not alias.replace("-", "_").isidentifier():
+    def _check_alias(cls, alias: str) -> str:
+        looks_like_version = alias[:1] in "vV" and alias[1:].isdigit()
+        if alias.lower() == "latest" or looks_like_version or not alias.replace("-", "_").isidentifier():
             raise ValueError(f"MLflow refuses the alias {alias!r}. Use a word such as champion, and not latest or v1")
         return alias

@@ -19,11 +19,12 @@ from rec_spark.records import added
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "host_memory"]
 ExportType = Literal["float32", "float16", "int8"]
 
+_FLOAT32_BYTES = 4
 _FUSED = "FBGEMM's fused optimizer updates the tables during the backward pass"
 
 
 class CallbackOptions(Section):
-    """A Lightning callback, written as for Lightning's own command line. An import path alone is also accepted."""
+    """A Lightning callback is written as for Lightning's own command line, or as an import path alone."""
 
     class_path: str
     """The import path of a subclass of `lightning.pytorch.Callback`."""
@@ -41,66 +42,75 @@ class CallbackOptions(Section):
 
 
 class Train(Section):
-    """How the model is trained."""
+    """This section says how the model is trained."""
 
-    # These say where and how the work is done, so a killed run resumes even if they have changed.
+    # These keys only say where and how the work is done, so a killed run resumes even if they have changed.
     PLACEMENT: ClassVar[set[str]] = {"processes", "on_driver", "accelerator", "reader", "sharding", "checkpoint_every"}
     DEFAULT_EPOCHS: ClassVar[int] = 20
 
     epochs: PositiveInt | None = None
-    """The most passes over the training rows. By default 20, or no limit where `max_steps` is given."""
+    """The maximum number of passes over the training rows. If `max_steps` is set, the default is no limit."""
     max_steps: PositiveInt | None = None
-    """The most steps."""
+    """The maximum number of training steps."""
     batch_size: PositiveInt = 1024
-    """Rows per step in one process; the global batch is this times `processes`. With `label.group`, a batch holds
-    as many whole lists as have this many rows on average."""
+    """The number of rows per step in one process. The global batch is this times `processes`. With `label.group`, a
+    batch holds whole lists, enough to reach this many rows on average. For a forecaster, it is a number of series."""
     optimizer: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
     """The optimizer of the dense layers."""
     learning_rate: PositiveFloat = 0.001
     """The learning rate of the dense layers."""
     embedding_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = "rowwise_adagrad"
-    """The fused optimizer of the tables. Row-wise Adagrad keeps one number a row, and Adagrad a second table."""
+    """The fused optimizer of the embedding tables. Row-wise Adagrad keeps one number of state for each row, while
+    Adagrad keeps as much state as the table itself."""
     embedding_learning_rate: PositiveFloat = 0.1
-    """The learning rate of the embedding tables. Each built-in model has [its own default](#each-models-defaults)."""
+    """The learning rate of the embedding tables."""
     embedding_epsilon: PositiveFloat = 0.1
-    """Added to Adagrad's divisor, in units of one row's gradient. A larger one lets rare ids move less."""
+    """The epsilon that is added to Adagrad's denominator, in units of one training row's gradient. A larger value makes
+    the embeddings of rare ids move less."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
-    """The share of ids that training treats as unknown, so that the unknown row is learned."""
+    """The fraction of ids that training replaces with the unknown id, so that its embedding is learned."""
     warmup_steps: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
-    """Both learning rates rise from zero over this many steps, or over this share of all the steps."""
+    """The length of the warm-up, in which both learning rates rise from zero. It is a number of steps or, if below 1, a
+    fraction of all the steps."""
     decay: Literal["none", "linear", "cosine"] = "none"
-    """How both learning rates fall to zero, from the end of the warm-up to the last step."""
+    """The schedule by which both learning rates decay to zero, from the end of the warm-up to the last step."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the dense layers. `auto` is bfloat16 where the hardware has it. Tables train in float32."""
+    """The precision of the dense layers. `auto` is bfloat16 if the hardware supports it. Embedding tables always train
+    in float32."""
     seed: NonNegativeInt = 0
-    """Seeds the weights, the order of rows and dropout."""
+    """The random seed for the initial weights, the order of the rows and dropout."""
     eval_every: PositiveInt | None = None
-    """Steps between validations. By default one at the end of each epoch."""
+    """The number of steps between validations. If it is `null`, validation runs at the end of each epoch."""
     checkpoint_every: PositiveInt = 10_000
-    """Steps between checkpoints, besides the one at each validation."""
+    """The number of steps between checkpoints. A checkpoint is also written at each validation."""
     monitor: str | None = None
-    """The validation metric that picks the best checkpoint. By default `log_loss`, or `ndcg_at_10` for lists."""
+    """The validation metric that picks the best checkpoint. A recommender with `label.group` uses `ndcg_at_10` by
+    default."""
     patience: PositiveInt | None = 3
-    """Stop after this many validations in a row with no improvement; `null` never stops early."""
+    """Stop early after this many consecutive validations with no improvement. `null` turns early stopping off."""
     keep: PositiveInt = 1
-    """How many of the best checkpoints to keep, besides the last."""
+    """The number of best checkpoints to keep, in addition to the last checkpoint."""
     export: ExportType = "float32"
-    """How the exported tables are stored. Changing only this exports again, and does not train again."""
+    """The data type of the exported embedding tables. If only this key changes, the model is exported again without
+    being trained again."""
     init_from: str | None = None
-    """Continue from a registered model: an alias such as `champion`, or an MLflow URI. Until there is one with the
-    alias, training starts cold."""
+    """The registered model to warm start from: an alias such as `champion`, or an MLflow URI. If no version has the
+    alias yet, training starts from scratch."""
     callbacks: Annotated[tuple[CallbackOptions, ...], BeforeValidator(as_list)] = added((), in_format=2)
-    """Lightning callbacks to run on every rank, besides the built-in ones."""
+    """A list of Lightning callbacks to run on every rank, in addition to the built-in ones."""
     processes: PositiveInt | None = None
-    """The number of ranks. By default one for each GPU, or one."""
+    """The number of training processes, or ranks. The default is one for each GPU, or 1 if there is no GPU."""
     on_driver: bool | None = None
-    """Run the ranks on the driver, and not on executors. By default only where Spark is local."""
+    """Whether to run the ranks on the driver instead of on executors. By default they run on the driver only if Spark
+    is local."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
-    """`auto` takes GPUs where there are any."""
+    """The kind of device to train on. `auto` uses GPUs if there are any."""
     reader: Literal["auto", "petastorm", "arrow"] = "auto"
-    """`auto` is Petastorm where it is installed. Both give the same batches."""
+    """The library that reads the training data. `auto` is Petastorm if it is installed, and otherwise Arrow. Both give
+    the same batches."""
     sharding: Sharding | dict[str, Sharding] = "auto"
-    """How all tables, or each named feature's, are placed. `row_wise` and `host_memory` need CUDA."""
+    """How the embedding tables are sharded across the ranks. Give one value for all the tables, or a mapping from
+    feature names to values. `row_wise` and `host_memory` need CUDA."""
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -112,40 +122,49 @@ class Train(Section):
 
     @field_validator("precision", mode="before")
     @classmethod
-    def _no_loss_scaling(cls, precision: Any) -> Any:
+    def _refuse_float16(cls, precision: Any) -> Any:
         if str(precision) in ("float16", "fp16", "16", "16-mixed"):
             raise ValueError(f"float16 needs loss scaling, but {_FUSED}, before it could be undone. Use bfloat16")
         return precision
 
     @field_validator("embedding_optimizer", mode="before")
     @classmethod
-    def _no_fused_adam(cls, optimizer: Any) -> Any:
+    def _refuse_fused_adam(cls, optimizer: Any) -> Any:
         if optimizer in ("adam", "adamw"):
             raise ValueError("FBGEMM has no fused Adam on the CPU. Use rowwise_adagrad, adagrad or sgd")
         return optimizer
 
     def with_default_epochs(self) -> Self:
-        """These settings, with the default number of epochs where nothing else ends the run."""
-        return self if self.epochs or self.max_steps else self.model_copy(update={"epochs": self.DEFAULT_EPOCHS})
+        """Return these settings, with the default number of epochs if neither `epochs` nor `max_steps` is set."""
+        if self.epochs or self.max_steps:
+            return self
+        return self.model_copy(update={"epochs": self.DEFAULT_EPOCHS})
 
     def sharding_of(self, feature: str) -> Sharding:
         return self.sharding.get(feature, "auto") if isinstance(self.sharding, dict) else self.sharding
 
     def table_bytes(self, rows: int, width: int) -> int:
-        """The memory of a table in training, with its optimizer's state."""
-        return 4 * rows * (width + {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0}[self.embedding_optimizer])
+        """Return the memory that an embedding table needs in training, including its optimizer's state."""
+        state_width = {"rowwise_adagrad": 1, "adagrad": width, "sgd": 0}[self.embedding_optimizer]
+        return _FLOAT32_BYTES * rows * (width + state_width)
 
 
 class DenseTrain(Train):
     """The `train` section of a model that has no embedding tables."""
 
     TABLE_KEYS: ClassVar[tuple[str, ...]] = (
-        *("embedding_optimizer", "embedding_learning_rate", "embedding_epsilon"),
-        *("id_dropout", "sharding", "export", "init_from"),
+        "embedding_optimizer",
+        "embedding_learning_rate",
+        "embedding_epsilon",
+        "id_dropout",
+        "sharding",
+        "export",
+        "init_from",
     )
 
     @model_validator(mode="after")
-    def _no_table_keys(self) -> Self:
-        if given := [key for key in self.TABLE_KEYS if key in self.model_fields_set]:
-            raise ValueError(f"`{given[0]}` is only for recommenders")
+    def _refuse_table_keys(self) -> Self:
+        for key in self.TABLE_KEYS:
+            if key in self.model_fields_set:
+                raise ValueError(f"`{key}` is only for recommenders")
         return self
