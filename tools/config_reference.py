@@ -1,83 +1,230 @@
-"""Prints docs/config.md, from the docstrings of the config's sections."""
+"""Print docs/config.md, from the docstrings of the config's sections and the defaults that configs resolve to."""
 
-from typing import Literal, get_args, get_origin
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import yaml
+from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from rec_spark.config import data, features, forecast, model, recommender, root, text, tracking, train, tune
+from rec_spark.config import data, features, forecast, model, recommender, root, series, text, tracking, train, tune
+from rec_spark.config.load import parse_config
 from rec_spark.config.section import Section
 
 _INTRODUCTION = """# Configuration
 
-`make docs` writes this page from the code. A key that is not here is refused, with the nearest one that is.
-Relative paths start at the current directory. `--set key.path=value` overrides any key, and its value is YAML.
-An empty default means that there is none, or that the meaning says what it is.
+`make docs` generates this page from the code. A key that is not listed here is refused, and the error suggests the
+nearest one that is. Relative paths start at the current directory. `--set key.path=value` overrides any key, and its
+value is parsed as YAML. An empty default means that the key has none, or that its meaning describes the default.
 """
-# Each heading, its section, and the section whose keys have been listed already.
-_SECTIONS: list[tuple[str, type[Section], type[Section] | None]] = [
-    ("The top level", root.Config, None),
-    ("`data`", data.Data, None),
-    ("An entry of `data.joins`", data.Join, data.ReadOptions),
-    ("`label`", data.Label, None),
-    ("`split`", data.Split, None),
-    ("`features`", features.Features, None),
-    ("Any entry of `features`", features.Entry, None),
-    ("An entry of `features.categorical` or `features.crosses`", features.Categorical, features.Entry),
-    ("An entry of `features.multi_hot`", features.MultiHot, features.Categorical),
-    ("An entry of `features.numeric`", features.Numeric, features.Entry),
-    ("`features.history`", features.History, None),
-    ("`model`, for a recommender", model.ModelOptions, None),
-    *((f"`model`, for `{name}`", options, model.ModelOptions) for name, (options, _) in model.BUILT_IN.items()),
-    ("`train`", train.Train, None),
-    ("`evaluate`", recommender.Evaluate, None),
-    ("`mlflow`", tracking.Mlflow, None),
-    ("`mlflow.gate`", tracking.Gate, None),
-    ("`tune`", tune.Tune, None),
-    ("A range of `tune.space`", tune.Range, None),
-    ("`series`, for a forecaster", forecast.Series, None),
-    ("`model`, or an entry of `models`, for a forecaster", forecast.ForecasterOptions, None),
-    ("`train`, where a forecaster's defaults differ", forecast.ForecastTrain, train.Train),
-    ("`features`, for a text classifier", text.TextFeatures, None),
-    ("`model`, for a text classifier", text.TextOptions, None),
-    ("`train`, where a text classifier's defaults differ", text.TextTrain, train.Train),
+
+_HORIZON = 10
+_DEFAULTS_HEADING = "Each model's defaults"
+_DEFAULTS_LINK = "[by model](#each-models-defaults)"
+_DEFAULTS_INTRODUCTION = f"""These keys have different defaults in different models.
+A dash means that the model does not take the key. `min_count` is a key of an entry of `features`.
+
+`two_tower` uses the `softmax` loss when the config has no `label.column`. The other recommenders' columns are for a
+config with a label and no `label.group`. The forecasters' columns are for a horizon of {_HORIZON} and no season.
+"""
+
+# The smallest valid config of each kind. These must set no key whose default is to be shown.
+_RECOMMENDER = {"features": {"categorical": ["user", "item"]}}
+_LABEL = {"label": {"column": "label"}}
+_TWO_TOWER = {"model": {"type": "two_tower", "query": ["user"], "candidate": ["item"]}}
+_SERIES = {"series": {"frequency": 1, "horizon": _HORIZON}}
+_MINIMAL_CONFIGS: dict[str, dict[str, Any]] = {
+    "two_tower": {**_RECOMMENDER, **_LABEL, **_TWO_TOWER},
+    "two_tower with softmax": {**_RECOMMENDER, **_TWO_TOWER},
+    "wide_deep": {**_RECOMMENDER, **_LABEL, "model": {"type": "wide_deep"}},
+    "dlrm": {**_RECOMMENDER, **_LABEL, "model": {"type": "dlrm"}},
+    "dcn": {**_RECOMMENDER, **_LABEL, "model": {"type": "dcn"}},
+    "nhits": {**_SERIES, "model": {"type": "nhits"}},
+    "lstm": {**_SERIES, "model": {"type": "lstm"}},
+    "text_classifier": {
+        **_LABEL,
+        "features": {"text": "text"},
+        "model": {"type": "text_classifier", "pretrained": "name"},
+    },
+}
+
+
+class Topic(NamedTuple):
+    """A heading of the page, and the config section whose keys are listed under it."""
+
+    heading: str
+    section: type[Section]
+    extends: type[Section] | None = None
+    """A base class whose keys are listed under another heading, and so are not repeated."""
+
+
+class ResolvedDefaults(NamedTuple):
+    """The defaults that one kind of model gets when its minimal config is parsed."""
+
+    sections: tuple[type[Section], ...]
+    """The classes of the sections that the values belong to."""
+    values: dict[str, Any]
+    """The value of each key, by its path, such as `train.epochs`."""
+
+
+_TOPICS = [
+    Topic("The top level", root.Config),
+    Topic("`data`", data.Data),
+    Topic("An entry of `data.joins`", data.Join, data.ReadOptions),
+    Topic("`label`", data.Label),
+    Topic("`split`", data.Split),
+    Topic("`features`", features.Features),
+    Topic("Any entry of `features`", features.Entry),
+    Topic("An entry of `features.categorical` or `features.crosses`", features.Categorical, features.Entry),
+    Topic("An entry of `features.multi_hot`", features.MultiHot, features.Categorical),
+    Topic("An entry of `features.numeric`", features.Numeric, features.Entry),
+    Topic("`features.history`", features.History),
+    Topic("`model`, for a recommender", model.ModelOptions),
+    Topic("`model`, for a retriever", model.RetrieverOptions, model.ModelOptions),
+    *(
+        Topic(
+            f"`model`, for `{name}`",
+            options,
+            model.RetrieverOptions if issubclass(options, model.RetrieverOptions) else model.ModelOptions,
+        )
+        for name, (options, _) in model.BUILT_IN.items()
+    ),
+    Topic("`train`", train.Train),
+    Topic("An entry of `train.callbacks`", train.CallbackOptions),
+    Topic("`evaluate`", recommender.Evaluate),
+    Topic("`mlflow`", tracking.Mlflow),
+    Topic("`mlflow.gate`", tracking.Gate),
+    Topic("`tune`", tune.Tune),
+    Topic("A range of `tune.space`", tune.Range),
+    Topic("`series`, for a forecaster", series.Series),
+    Topic("`model`, or an entry of `models`, for a forecaster", forecast.ForecasterOptions),
+    Topic("`features`, for a text classifier", text.TextFeatures),
+    Topic("`model`, for a text classifier", text.TextOptions),
 ]
 
 
 def reference() -> str:
-    parts = [_INTRODUCTION]
-    for heading, section, listed in _SECTIONS:
-        parts += [f"## {heading}\n", f"{_line(section.__doc__)}\n", _table(section, listed)]
-    return "\n".join(parts)
+    defaults = {kind: _resolve_defaults(settings) for kind, settings in _MINIMAL_CONFIGS.items()}
+    blocks = [_INTRODUCTION]
+    for topic in _TOPICS:
+        blocks += [f"## {topic.heading}\n", f"{_one_line(topic.section.__doc__)}\n", _keys_table(topic, defaults)]
+    blocks += [f"## {_DEFAULTS_HEADING}\n", _DEFAULTS_INTRODUCTION, _defaults_table(defaults)]
+    blocks.append(_custom_model_defaults(defaults))
+    return "\n".join(blocks)
 
 
-def _table(section: type[Section], listed: type[Section] | None) -> str:
-    known = listed.model_fields if listed else {}
-    skipped = [key for key, own in known.items() if own.default == section.model_fields[key].default]
-    lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for key, field in section.model_fields.items():
-        if key in skipped or isinstance(field.default, Section):
-            continue
-        shown = "" if field.is_required() or field.default in (None, (), {}) else _yaml(field.default)
-        choices = [
-            own
-            for kind in (field.annotation, *get_args(field.annotation))
-            if get_origin(kind) is Literal
-            for own in get_args(kind)
-        ]
-        meaning = _line(field.description or known.get(key, field).description) + (
-            f" Choices: {', '.join(f'`{own}`' for own in choices)}." if len(choices) > 2 else ""
-        )
-        cells = (f"`{key}`", "required" if field.is_required() else shown, meaning.strip())
-        lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+def _resolve_defaults(settings: dict[str, Any]) -> ResolvedDefaults:
+    config: Any = parse_config({"name": "example", **settings})
+    (variant,) = config.variants().values()
+    sections: list[type[Section]] = [type(config.model), type(variant.train)]
+
+    values = {}
+    for key, field in type(config.model).model_fields.items():
+        if key in variant.model and not field.is_required():
+            values[f"model.{key}"] = variant.model[key]
+    for key, value in variant.train.with_default_epochs():
+        values[f"train.{key}"] = value
+    values["train.monitor"] = config.monitor.name
+    if isinstance(variant.train, train.DenseTrain):
+        for key in variant.train.TABLE_KEYS:
+            del values[f"train.{key}"]
+    if isinstance(config, recommender.RecommenderConfig):
+        sections.append(features.Categorical)
+        values["min_count"] = config.model.MIN_COUNT
+    return ResolvedDefaults(tuple(sections), values)
+
+
+def _differs(path: str, defaults: Iterable[ResolvedDefaults]) -> bool:
+    """Return whether the models that take a key have different defaults for it."""
+    return len({_as_yaml(resolved.values[path]) for resolved in defaults if path in resolved.values}) > 1
+
+
+def _defaults_table(defaults: dict[str, ResolvedDefaults]) -> str:
+    paths = dict.fromkeys(path for resolved in defaults.values() for path in resolved.values)
+    rows = []
+    # The sort is stable, so a section's keys keep their order.
+    for path in sorted(paths, key=lambda path: path.split(".")[0]):
+        if _differs(path, defaults.values()):
+            cells = [_as_yaml(each.values[path]) if path in each.values else "-" for each in defaults.values()]
+            rows.append([f"`{path}`", *cells])
+    return _markdown_table(["Key", *defaults], rows)
+
+
+def _custom_model_defaults(defaults: dict[str, ResolvedDefaults]) -> str:
+    """List the base classes' defaults for the keys that the built-in recommenders override."""
+    recommenders = [resolved for resolved in defaults.values() if features.Categorical in resolved.sections]
+    lines = ["Unless its options class sets others, a recommender of your own has these defaults:\n"]
+    for section in (model.ModelOptions, train.Train):
+        for key, field in section.model_fields.items():
+            path = _path_of(section, key)
+            if field.default is not None and _differs(path, recommenders):
+                lines.append(f"- `{path}`: {_as_yaml(field.default)}")
+    lines.append(
+        f"- `min_count`: `{model.ModelOptions.MIN_COUNT}`, or `{model.RetrieverOptions.MIN_COUNT}` for a retriever"
+    )
     return "\n".join(lines) + "\n"
 
 
-def _yaml(value: object) -> str:
-    return f"`{yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True).strip()[1:-1]}`"
+def _keys_table(topic: Topic, defaults: dict[str, ResolvedDefaults]) -> str:
+    # A table speaks only for the models that use its section, or a subclass of it.
+    users = [
+        resolved
+        for resolved in defaults.values()
+        if any(issubclass(section, topic.section) for section in resolved.sections)
+    ]
+    inherited = topic.extends.model_fields if topic.extends else {}
+    rows = []
+    for key, field in topic.section.model_fields.items():
+        is_listed_elsewhere = key in inherited and inherited[key].default == field.default
+        if is_listed_elsewhere or isinstance(field.default, Section):
+            continue
+        default = _DEFAULTS_LINK if _differs(_path_of(topic.section, key), users) else _declared_default(field)
+        meaning = _meaning(field)
+        if topic.section is train.Train and key in train.DenseTrain.TABLE_KEYS:
+            meaning += " Only recommenders take this key."
+        rows.append([f"`{key}`", default, meaning])
+    return _markdown_table(["Key", "Default", "Meaning"], rows)
 
 
-def _line(docstring: str | None) -> str:
+def _path_of(section: type[Section], key: str) -> str:
+    """Return the key as `ResolvedDefaults.values` names it."""
+    if issubclass(section, train.Train):
+        return f"train.{key}"
+    if issubclass(section, model.ModelOptions | forecast.ForecasterOptions | text.TextOptions):
+        return f"model.{key}"
+    return key
+
+
+def _declared_default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    return "" if field.default in (None, (), {}) else _as_yaml(field.default)
+
+
+def _meaning(field: FieldInfo) -> str:
+    choices = []
+    for annotation in (field.annotation, *get_args(field.annotation)):
+        if get_origin(annotation) is Literal:
+            choices += [f"`{choice}`" for choice in get_args(annotation)]
+    meaning = _one_line(field.description)
+    # A description names the choices itself if there are only one or two.
+    return f"{meaning} Choices: {', '.join(choices)}." if len(choices) > 2 else meaning
+
+
+def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
+
+    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
+
+
+def _as_yaml(value: object) -> str:
+    # PyYAML ends a bare scalar with a document marker, so the value is dumped in a list whose brackets are removed.
+    in_list = yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True).strip()
+    return f"`{in_list[1:-1]}`"
+
+
+def _one_line(docstring: str | None) -> str:
     return " ".join((docstring or "").split())
 
 
