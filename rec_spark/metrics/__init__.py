@@ -1,4 +1,4 @@
-"""Metrics as totals of a fixed size that add up, so ranks and tasks measure a whole split without sharing rows."""
+"""Metrics are computed from fixed-size totals that add up, so ranks and tasks measure a split without sharing rows."""
 
 from typing import Protocol
 
@@ -10,14 +10,14 @@ from rec_spark.metrics.definitions import Metric
 class Metrics(Protocol):
     @property
     def definitions(self) -> tuple[Metric, ...]:
-        """The metrics that the totals can give."""
+        """The metrics that can be computed from the totals."""
 
     @property
     def size(self) -> int:
-        """The length of the totals."""
+        """The length of the array of totals."""
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
-        """The metrics that the totals' rows define."""
+        """Return the value of each metric. A metric that is undefined for the rows so far is left out."""
 
 
 class ScoreMetrics(Metrics, Protocol):
@@ -29,17 +29,17 @@ class ScoreMetrics(Metrics, Protocol):
         lengths: np.ndarray | None,
         weights: np.ndarray | None = None,
     ) -> None:
-        """Add rows to `totals`. `scores` are the network's own, and `lengths` cut the rows into whole lists.
+        """Add rows to `totals`. `scores` are the network's raw outputs, and `lengths` are those of the whole lists.
 
-        A row counts by its weight, and a list by the mean weight of its rows. Only the weights' ratios matter.
+        The weight of a list is the mean weight of its rows. Only the weights' ratios matter.
         """
 
 
 def row_weights(weights: np.ndarray | None, rows: int) -> np.ndarray:
-    """The weights in float64, or a weight of 1 for each row."""
+    """Return the weights in float64, or a weight of 1 for each row if there are none."""
     return np.ones(rows) if weights is None else np.asarray(weights, np.float64)
 
 
 def ratio(numerator: np.ndarray, denominator: np.ndarray) -> np.ndarray:
-    """The quotient, or 0 where the denominator is 0."""
+    """Return the quotient, or 0 where the denominator is 0."""
     return numerator / np.where(denominator > 0, denominator, np.inf)

@@ -9,7 +9,7 @@ from rec_spark.metrics.definitions import Metric
 
 @dataclass(frozen=True)
 class MeanLoss:
-    """The totals are the weighted sum of the losses, and the rows' weight."""
+    """The totals are the weighted sum of the losses, and the sum of the weights."""
 
     metric: Metric
     size = 2
@@ -19,4 +19,5 @@ class MeanLoss:
         return (self.metric,)
 
     def summarize(self, totals: np.ndarray) -> dict[str, float]:
-        return {self.metric.name: float(totals[0] / totals[1])} if totals[1] else {}
+        loss_sum, weight_sum = totals
+        return {self.metric.name: float(loss_sum / weight_sum)} if weight_sum else {}
