@@ -1,1 +1,1 @@
-"""The recommenders' share of the stages, and their own commands."""
+"""The recommenders' implementation of each stage, and the commands that only recommenders have."""

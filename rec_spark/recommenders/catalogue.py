@@ -1,4 +1,4 @@
-"""A two-tower model's items: as rows with their features, and as the vectors that retrieval searches."""
+"""A retriever's items: as rows with their features, and as the vectors that retrieval searches."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -17,48 +17,56 @@ from rec_spark.lake.encoded_table import CATALOGUE
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.recommenders.history import latest
-from rec_spark.serving import items as stored
-from rec_spark.serving.items import Catalogue
+from rec_spark.serving.items import FILE_NAME, ITEMS_PER_PART, Catalogue, write_part
 
+# An item's share of the total weight of the training split.
 SHARE = "_rec_spark_share"
 
 
 def catalogue_of(rows: DataFrame, columns: Sequence[str], *, time: str | None, share: Column) -> DataFrame:
-    """A row for each item, whose id is the first of `columns`: the latest of the others, and its `SHARE`.
+    """Return one row per item, with its id (the first of `columns`), the latest values of the others, and `SHARE`.
 
-    `share` is a row's share of the training split's weight.
+    `share` is one row's share of the total weight of the training split.
     """
-    item, *others = columns
-    known = rows.where(column(item).isNotNull())
-    return known.groupBy(column(item)).agg(*latest(others, time=time), F.sum(share).alias(SHARE))
+    item, *feature_columns = columns
+    rows_with_item = rows.where(column(item).isNotNull())
+    return rows_with_item.groupBy(column(item)).agg(*latest(feature_columns, time=time), F.sum(share).alias(SHARE))
 
 
-def with_item_shares(rows: DataFrame, catalogue: DataFrame, columns: Sequence[str], *, rarest: float) -> DataFrame:
-    """`rows` with their items' shares, and then the catalogue's own rows, as a part of their own."""
-    shared = SideTable("the catalogue", catalogue, columns[:1]).joined_to(rows, [SHARE]).fillna(rarest, [SHARE])
-    own = catalogue.withColumns({SPLIT: F.lit(CATALOGUE), ROW_HASH: F.xxhash64(column(columns[0]))})
-    return shared.unionByName(own, allowMissingColumns=True)
+def with_item_shares(rows: DataFrame, catalogue: DataFrame, *, item: str, default_share: float) -> DataFrame:
+    """Add each item's `SHARE` to `rows`, and append the catalogue's rows as a split of their own."""
+    with_shares = SideTable("the catalogue", catalogue, [item]).joined_to(rows, [SHARE]).fillna(default_share, [SHARE])
+    catalogue_rows = catalogue.withColumns({SPLIT: F.lit(CATALOGUE), ROW_HASH: F.xxhash64(column(item))})
+    return with_shares.unionByName(catalogue_rows, allowMissingColumns=True)
 
 
 def write_items(
     items: DataFrame, columns: Sequence[str], vectors: Callable[[Columns], np.ndarray], folder: str
 ) -> None:
-    """Store the `vectors` of rows that have `columns`, the id first, and `SHARE`. A task holds one part."""
-    size, names = items.count(), list(columns)
-    if not size:
+    """Compute the items' vectors and store them in `folder`, in shards that each fit in one task's memory.
+
+    `items` has `SHARE` and the `columns` that `vectors` reads, of which the first is the id.
+    """
+    item_count = items.count()
+    if not item_count:
         raise RecSparkError("There are no items to recommend.")
-    part = F.pmod(F.xxhash64(column(names[0]), F.lit("part")), F.lit(math.ceil(size / stored.ITEMS_PER_PART)))
+    names = list(columns)
+    item = names[0]
+    shard = F.pmod(F.xxhash64(column(item), F.lit("part")), F.lit(math.ceil(item_count / ITEMS_PER_PART)))
 
-    def write(rows: pa.Table) -> pa.Table:
-        *own, shares, parts = (values.combine_chunks() for values in rows.columns)
-        stored.write_part(
-            folder, parts[0].as_py(), own[0], shares.to_numpy(), vectors(dict(zip(names, own, strict=True)))
-        )
-        return pa.table({"part": parts[:1]})
+    def write_shard(rows: pa.Table) -> pa.Table:
+        *feature_arrays, shares, shard_numbers = (values.combine_chunks() for values in rows.columns)
+        features = dict(zip(names, feature_arrays, strict=True))
+        write_part(folder, shard_numbers[0].as_py(), features[item], shares.to_numpy(), vectors(features))
+        return pa.table({"part": shard_numbers[:1]})
 
-    rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), part])
-    parts = sorted(row[0] for row in rows.groupBy(rows.columns[-1]).applyInArrow(write, "part long").collect())
-    id_type = items.schema[names[0]].dataType.simpleString()
-    Catalogue(column=names[0], id_type=id_type, parts=tuple(parts), size=size).write(
-        storage.join(folder, stored.FILE_NAME)
+    rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), shard])
+    shard_column = rows.columns[-1]
+    written = rows.groupBy(shard_column).applyInArrow(write_shard, "part long").collect()
+    catalogue = Catalogue(
+        column=item,
+        id_type=items.schema[item].dataType.simpleString(),
+        parts=tuple(sorted(row["part"] for row in written)),
+        size=item_count,
     )
+    catalogue.write(storage.join(folder, FILE_NAME))

@@ -1,6 +1,8 @@
-"""Applying the fitted features on Spark, and adding up what the encoded table holds."""
+"""Encoding rows with the fitted features on Spark, and summing up the encoded table."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -9,6 +11,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark.config.data import SPLITS
 from rec_spark.features import layout
 from rec_spark.features.encoder import columns_of, shared_encoder
 from rec_spark.features.fitted import FittedFeatures
@@ -21,6 +24,16 @@ from rec_spark.tasks.task import LABEL
 _SQL_TYPES = {"int32": "int", "float32": "float"}
 
 
+@dataclass(frozen=True)
+class SplitTotals:
+    row_count: int
+    label_sum: float
+    id_counts: np.ndarray
+    """The number of ids in each id column. It is counted only for the validation split."""
+    unknown_counts: np.ndarray
+    """The number of those ids that are not in the vocabulary."""
+
+
 def encode(
     rows: DataFrame,
     features: FittedFeatures,
@@ -30,42 +43,50 @@ def encode(
     list_key: Column | None,
     seed: int,
 ) -> DataFrame:
-    """`rows` as the encoded columns, their `targets` and their `sort_columns`."""
+    """Return the encoded feature columns of `rows`, followed by the `targets` and the sort columns."""
     bags = layout.bag_columns(features)
     types = layout.column_types(features)
-    own = [f"{name} {'binary' if name in bags else _SQL_TYPES[kind]}" for name, kind in types.items()]
-    passed = {name: value.cast("float") for name, value in targets.items()} | sort_columns(seed, list_key)
-    schema = ", ".join([*own, *(f"{name} float" for name in targets), SORT_SCHEMA])
-    apply = partial(_encode, folder, list(types), list(passed))
-    return with_positional_names(rows, [*features.columns, *passed.values()]).mapInArrow(apply, schema)
+    feature_fields = [f"{name} {'binary' if name in bags else _SQL_TYPES[dtype]}" for name, dtype in types.items()]
+    target_fields = [f"{name} float" for name in targets]
+    schema = ", ".join([*feature_fields, *target_fields, SORT_SCHEMA])
+    passed_through = {name: value.cast("float") for name, value in targets.items()} | sort_columns(seed, list_key)
+    inputs = with_positional_names(rows, [*features.columns, *passed_through.values()])
+    return inputs.mapInArrow(partial(_encode, folder, list(types), list(passed_through)), schema)
 
 
-def split_totals(encoded: DataFrame, *, unknown_in: Sequence[str]) -> dict[str, np.ndarray]:
-    """For each split: its rows, the sum of its labels, then each of `unknown_in`'s ids and its unknown ids."""
-    parts = {"train": 0, "validation": 1, "test": 2}
-    width = 2 + 2 * len(unknown_in)
+def split_totals(encoded: DataFrame, *, id_columns: Sequence[str]) -> dict[str, SplitTotals]:
+    """Count each split's rows and sum its labels. In the validation split, also count the unknown ids."""
+    # Each split has a pair of totals for the label (rows, sum), and then a pair for each id column (ids, unknown ids).
+    shape = (len(SPLITS), 1 + len(id_columns), 2)
 
     def sum_totals(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        totals = np.zeros((len(parts), width))
+        totals = np.zeros(shape)
         for batch in batches:
             for split_name in batch[PARTITION].unique().to_pylist():
-                own = batch.filter(pc.equal(batch[PARTITION], split_name))
-                labels = unpack(own[LABEL], "float32")
-                totals[parts[split_name], :2] += len(labels), labels.sum(dtype=np.float64)
-                for place, name in enumerate(batch.schema.names[2:], 1):
-                    ids = unpack(own[name], "int32")
-                    totals[parts[split_name], 2 * place : 2 * place + 2] += len(ids), np.sum(ids == UNKNOWN_INDEX)
+                rows = batch.filter(pc.equal(batch[PARTITION], split_name))
+                label_totals, *id_totals = totals[SPLITS.index(split_name)]
+                labels = unpack(rows[LABEL], "float32")
+                label_totals += len(labels), labels.sum(dtype=np.float64)
+                if split_name == "validation":
+                    for name, column_totals in zip(id_columns, id_totals, strict=True):
+                        ids = unpack(rows[name], "int32")
+                        column_totals += len(ids), np.sum(ids == UNKNOWN_INDEX)
         yield totals_batch(totals.ravel())
 
-    # Only the validation split's ids are read.
-    validation = encoded.where(F.col(PARTITION) == "validation").select(PARTITION, LABEL, *unknown_in)
+    # The splits are scanned separately, so that only the validation split's ids are read.
+    validation = encoded.where(F.col(PARTITION) == "validation").select(PARTITION, LABEL, *id_columns)
     others = encoded.where(F.col(PARTITION).isin("train", "test")).select(PARTITION, LABEL)
-    both = validation.mapInArrow(sum_totals, TOTALS).unionByName(others.mapInArrow(sum_totals, TOTALS))
-    return dict(zip(parts, summed(both, len(parts) * width).reshape(-1, width), strict=True))
+    task_totals = validation.mapInArrow(sum_totals, TOTALS).unionByName(others.mapInArrow(sum_totals, TOTALS))
+    totals_by_split = {}
+    for split_name, totals in zip(SPLITS, summed(task_totals, math.prod(shape)).reshape(shape), strict=True):
+        row_count, label_sum = totals[0]
+        id_counts, unknown_counts = totals[1:].T
+        totals_by_split[split_name] = SplitTotals(int(row_count), label_sum, id_counts, unknown_counts)
+    return totals_by_split
 
 
 def _encode(
-    folder: str, names: list[str], passed: list[str], batches: Iterable[pa.RecordBatch]
+    folder: str, names: list[str], passed_through: list[str], batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     encoder = shared_encoder(folder)
     bags = layout.bag_columns(encoder.features)
@@ -74,4 +95,5 @@ def _encode(
         arrays = [
             pack(encoded[name], encoded[bags[name]]) if name in bags else pa.array(encoded[name]) for name in names
         ]
-        yield pa.record_batch([*arrays, *batch.columns[-len(passed) :]], [*names, *passed])
+        passed_arrays = batch.columns[-len(passed_through) :]
+        yield pa.record_batch([*arrays, *passed_arrays], [*names, *passed_through])

@@ -1,4 +1,4 @@
-"""Recommenders, as the stages see them."""
+"""The recommender family, through which the stages reach everything that is specific to recommenders."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -47,6 +47,9 @@ from rec_spark.workspace.manifests import (
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
+_EXAMPLE_LABEL = "_rec_spark_label"
+_EXAMPLE_SCORE = "_rec_spark_score"
+
 
 class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanSharding):
     PREDICTOR = RECOMMENDER
@@ -60,25 +63,29 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
-        rows, earlier = split_rows(self.context, self.config, ingested, split), parent.features if parent else None
-        return prepare(self.context, self.config, rows, count=ingested.most_rows, folder=folder, earlier=earlier)
+        return prepare(
+            self.context,
+            self.config,
+            split_rows(self.context, self.config, ingested, split),
+            estimated_row_count=ingested.most_rows,
+            folder=folder,
+            parent_folder=parent.features if parent else None,
+        )
 
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         features = self.config.features_among(IngestedTables(self.context, ingested).columns())
-        earlier = Weights.read(storage.join(parent.weights, MANIFEST)).model
-        if found := differences(earlier, features_of(parent), self.config.model, features):
+        parent_options = Weights.read(storage.join(parent.weights, MANIFEST)).model
+        if changes := differences(parent_options, features_of(parent), self.config.model, features):
             raise RecSparkError(
-                f"train.init_from names a model of another architecture: {'; '.join(found)}. "
+                f"train.init_from names a model of another architecture: {'; '.join(changes)}. "
                 "To start cold, run once with --set train.init_from=null."
             )
 
     def write_items(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
         if prepared.catalogue is None:
             return False
-        items, model = (
-            self.context.resolved(prepared.catalogue).read(self.context.spark),
-            WorkerModel(RECOMMENDER, bundle, Runtime()),
-        )
+        items = self.context.resolved(prepared.catalogue).read(self.context.spark)
+        model = WorkerModel(RECOMMENDER, bundle, Runtime())
         write_items(
             items, side_columns(bundle, "candidate"), lambda columns: model().candidate_vectors(columns), folder
         )
@@ -109,12 +116,11 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             prepared = split_without_overlap(context, config, ingested, prepared, champion, folder=folder)
             if not prepared.rows[split_name]:
                 return None
-            return {
-                name: self._measure(ingested, prepared, split_name, {name: bundle}, history, with_als=False).methods[
-                    name
-                ]
-                for name, (bundle, history) in models.items()
-            }
+            metrics = {}
+            for name, (bundle, history) in models.items():
+                results = self._measure(ingested, prepared, split_name, {name: bundle}, history, with_als=False)
+                metrics[name] = results.methods[name]
+            return metrics
 
     def _measure(
         self,
@@ -126,37 +132,44 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         *,
         with_als: bool,
     ) -> EvaluationResults:
-        """The bundles read the same columns, which for a champion may be ones that this config no longer names."""
-        context, config, first = self.context, self.config, next(iter(bundles.values()))
-        required_columns = self.required_inputs(first)
-        also = [required for required in required_columns if not history or required.name != History.NAME]
+        """Evaluate bundles that all read the same columns. A champion's may be ones that this config does not name."""
+        context, config = self.context, self.config
+        first_bundle = next(iter(bundles.values()))
+        model_inputs = self.required_inputs(first_bundle)
+        source_columns = model_inputs
         if history:
             if not config.time_column:
                 raise RecSparkError("its history needs data.time")
-            also.append(RequiredColumn(history.by, "id", "features.history.by"))
-        rows = split_rows(context, config, ingested, prepared.split, also=also)
-        require(rows.frame, also, source="the data")
+            # The history is not read from the source. It is built from the rows, which needs the user's column.
+            source_columns = [model_input for model_input in model_inputs if model_input.name != History.NAME]
+            source_columns.append(RequiredColumn(history.by, "id", "features.history.by"))
+        rows = split_rows(context, config, ingested, prepared.split, also=source_columns)
+        require(rows.frame, source_columns, source="the data")
+
         task = config.task
         if not isinstance(task, ScoringTask):
-            if not first.items:
+            if not first_bundle.items:
                 raise RecSparkError("it cannot rank a catalogue")
-            static = IngestedTables(context, ingested).side_columns(side_columns(first, "query")[:1])
+            user = side_columns(first_bundle, "query")[0]
+            static = IngestedTables(context, ingested).side_columns([user])
             return measure_top(
                 context, config, rows, split_name, bundles, history=history, static=static, with_als=with_als
             )
+
         weight = row_weight(config.label)
+        row_count: float = prepared.rows[split_name]
+        if config.label.weight:
+            row_count = effective_rows(rows.in_split(split_name), weight)
         return measure_rows(
             self._held_out(rows, split_name, history),
-            names_of(required_columns),
+            names_of(model_inputs),
             bundles,
             label=label_column(config, prepared.label.threshold),
             weight=weight,
             task=task,
             statistics=prepared.label,
             list_key=rows.list_key,
-            count=effective_rows(rows.in_split(split_name), weight)
-            if config.label.weight
-            else prepared.rows[split_name],
+            effective_row_count=row_count,
         )
 
     def show_examples(
@@ -166,33 +179,32 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             return
         rows = split_rows(self.context, self.config, ingested, prepared.split)
         names = features_of(bundle).columns
-        few = self._held_out(rows, split_name, self.config.features.history).limit(5)
-        few = few.withColumn("_rec_spark_label", label_column(self.config, prepared.label.threshold))
+        shown_columns = names[:4]
+        sample = self._held_out(rows, split_name, self.config.features.history).limit(5)
+        sample = sample.withColumn(_EXAMPLE_LABEL, label_column(self.config, prepared.label.threshold))
+        inputs = {name: name for name in names}
         scored = _with_scores(
-            few,
-            {name: column(name) for name in names},
-            bundle,
-            Runtime(),
-            [*names[:4], "_rec_spark_label"],
-            "_rec_spark_score",
+            sample, inputs, bundle, Runtime(), keep=[*shown_columns, _EXAMPLE_LABEL], name=_EXAMPLE_SCORE
         )
-        examples = [(*(str(value)[:24] for value in row[:-2]), f"{row[-2]:g}", row[-1]) for row in scored.collect()]
-        show_table((*names[:4], "expected", "predicted"), examples)
+        examples = []
+        for *values, label, score in scored.collect():
+            examples.append((*(str(value)[:24] for value in values), f"{label:g}", score))
+        show_table((*shown_columns, "expected", "predicted"), examples)
 
     def interface(self, trained: TrainManifest) -> Interface:
         bundle = self.context.bundle(trained)
         features = features_of(bundle)
         columns = features.columns
         optional = {features.history.name} if features.history else set()
-        numbers = {feature.name for feature in features.numeric}
+        numeric_names = {feature.name for feature in features.numeric}
         example: dict[str, list[object]] = {
-            name: [0.0, 1.0] if name in numbers else ["example-1", "example-2"]
+            name: [0.0, 1.0] if name in numeric_names else ["example-1", "example-2"]
             for name in columns
             if name not in optional
         }
         if not bundle.items:
             return Interface(columns, {None: "double"}, example, optional)
-        # A request for the top items has only the query's side.
+        # A request for the top items has only the query's features.
         optional |= {SEEN, *side_columns(bundle, "candidate")}
         return Interface([*columns, SEEN], {None: "double"}, example, optional, {"top": 0})
 
@@ -203,12 +215,16 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
         history = self.config.features.history if features_of(bundle).history else None
         known = (lambda: self._histories(history)) if history else None
-        given = inference_input(self.context, source, self.required_inputs(bundle), known=known)
-        inputs = given.values
-        if history and History.NAME not in given.source_columns:
-            item = as_text(given.frame, history.column)
-            inputs = inputs | {History.NAME: F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))}
-        return _with_scores(given.frame, inputs, bundle, runtime, given.source_columns, name, skip=given.unreadable)
+        rows = inference_input(self.context, source, self.required_inputs(bundle), known=known)
+        inputs: Mapping[str, Column | str] = rows.values
+        if history and History.NAME not in rows.source_columns:
+            # As in training, a row's own item is left out of its history.
+            item = as_text(rows.frame, history.column)
+            other_items = F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))
+            inputs = {**inputs, History.NAME: other_items}
+        return _with_scores(
+            rows.frame, inputs, bundle, runtime, keep=rows.source_columns, name=name, skip=rows.unreadable
+        )
 
     def recommend(
         self,
@@ -241,10 +257,12 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         )
 
     def _held_out(self, rows: SplitRows, split_name: str, history: History | None) -> DataFrame:
-        frame = with_history(rows.frame, history, time=str(self.config.time_column)) if history else rows.frame
-        return replace(rows, frame=frame).in_split(split_name)
+        if history:
+            rows = replace(rows, frame=with_history(rows.frame, history, time=str(self.config.time_column)))
+        return rows.in_split(split_name)
 
     def _histories(self, history: History) -> SideTable:
+        """Return each user's current history, built from all the ingested rows."""
         rows = IngestedTables(self.context, self.context.ingested_for_inference()).every_row()
         users = user_profiles(rows, [history.by], item=history.column, time=self.config.time_column, history=history)
         return SideTable("the ingested rows", users.drop(SEEN), [history.by])
@@ -252,13 +270,15 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
 
 def _with_scores(
     frame: DataFrame,
-    inputs: dict[str, Column],
+    inputs: Mapping[str, Column | str],
     bundle: Bundle,
     runtime: Runtime,
+    *,
     keep: list[str],
     name: str,
-    *,
     skip: Column | None = None,
 ) -> DataFrame:
-    model, added = WorkerModel(RECOMMENDER, bundle, runtime), [StructField(name, DoubleType())]
+    """Return the columns `keep`, and the model's score as `name`. An input that is a str names an unchanged column."""
+    model = WorkerModel(RECOMMENDER, bundle, runtime)
+    added = [StructField(name, DoubleType())]
     return with_predictions(frame, inputs, lambda columns: [model().scores(columns)], keep=keep, added=added, skip=skip)

@@ -1,4 +1,4 @@
-"""The training split's labels and weights: the threshold, the scale of the weights, and whether they can teach."""
+"""The training split's labels: the binarization threshold, their mean, and checks that there is something to learn."""
 
 import math
 
@@ -15,20 +15,22 @@ from rec_spark.lake.splits import SPLIT
 from rec_spark.recommenders.catalogue import SHARE
 from rec_spark.terminal import warn
 
-# The gain of NDCG is 2**label - 1.
-_TOP_GRADE = 100
-# A label is frequent if this share of the rows has it.
+# The gain in NDCG is 2**label - 1, so grades must stay small.
+_MAX_GRADE = 100
+# A label is frequent if at least this share of the rows has it.
 _FREQUENT_SHARE = 0.02
 
 
 def label_column(config: RecommenderConfig, threshold: float | None) -> Column:
+    """Return the encoded table's label. With implicit feedback, that column holds the item's share instead."""
     label = column(config.label.column or SHARE)
     return label if threshold is None else (label >= threshold).cast("double")
 
 
 def threshold_of(config: RecommenderConfig, training: DataFrame, labels: Moments) -> float | None:
     """Return the value at which the label is binarized, if it is."""
-    name, binarize = config.label.column, config.label.binarize
+    name = config.label.column
+    binarize = config.label.binarize
     if labels.least == labels.most:
         raise RecSparkError(f"Every training row has {name} {labels.least:g}, so there is nothing to learn.")
     threshold = _exact_mean(training, str(name), labels) if binarize == "mean" else binarize
@@ -37,26 +39,30 @@ def threshold_of(config: RecommenderConfig, training: DataFrame, labels: Moments
             f"label.binarize is {threshold:g}, but {name} runs from {labels.least:g} to {labels.most:g}, "
             "so every row would get the same label."
         )
-    if threshold is None and labels.most > _TOP_GRADE:
+    if threshold is None and labels.most > _MAX_GRADE:
         raise RecSparkError(
-            f"{name} goes up to {labels.most:g}, and a grade may be {_TOP_GRADE} at most. Scale it down."
+            f"{name} goes up to {labels.most:g}, and a grade may be {_MAX_GRADE} at most. Scale it down."
         )
     return threshold
 
 
 def least_relevant(config: RecommenderConfig, labels: Moments) -> float:
+    """Return the lowest label that the ranking metrics count as relevant."""
     if config.label.relevant is not None:
         return config.label.relevant
-    return labels.mean if labels.least > 0 else float(np.finfo(np.float32).tiny)
+    if labels.least > 0:
+        return labels.mean
+    # The smallest positive number makes every label above 0 relevant.
+    return float(np.finfo(np.float32).tiny)
 
 
 def weighted_label_mean(config: RecommenderConfig, training: DataFrame, label: Column, weight: Column) -> float:
     """Return the labels' weighted mean, and refuse weights that leave only one label."""
-    counted = training.where(weight > 0)
-    mean, least, most = counted.agg(F.sum(weight * label) / F.sum(weight), F.min(label), F.max(label)).collect()[0]
-    if least == most:
+    weighted = training.where(weight > 0)
+    mean, lowest, highest = weighted.agg(F.sum(weight * label) / F.sum(weight), F.min(label), F.max(label)).collect()[0]
+    if lowest == highest:
         raise RecSparkError(
-            f"Every training row whose {config.label.weight} is above 0 has the label {least:g}, "
+            f"Every training row whose {config.label.weight} is above 0 has the label {lowest:g}, "
             "so there is nothing to learn."
         )
     return mean
@@ -66,42 +72,46 @@ def mean_list_length(config: RecommenderConfig, rows: SplitRows, label: Column, 
     """Return the mean length of the training lists, and refuse lists that are too long or have no order to learn."""
     if not config.label.group:
         return None
+    has_order = (F.min(label) < F.max(label)) & (F.sum(weight) > 0)
     lists = rows.frame.groupBy(column(config.label.group).alias("list"), SPLIT).agg(
-        F.count("*").alias("length"), ((F.min(label) < F.max(label)) & (F.sum(weight) > 0)).alias("has_order")
+        F.count("*").alias("length"), has_order.alias("has_order")
     )
     in_training = F.col(SPLIT) == "train"
-    mean, longest, name, ordered = lists.agg(
+    mean_length, max_length, longest_list, ordered_list_count = lists.agg(
         F.avg(F.when(in_training, F.col("length"))),
         F.max("length"),
         F.max_by("list", "length"),
         F.count_if(in_training & F.col("has_order")),
     ).collect()[0]
-    if longest > config.max_list_length:
+    if max_length > config.max_list_length:
         raise RecSparkError(
-            f"The list with {config.label.group} {name} has {longest:,} rows, and label.max_list_length is "
+            f"The list with {config.label.group} {longest_list} has {max_length:,} rows, and label.max_list_length is "
             f"{config.max_list_length:,}. Raise that, or group by a finer column."
         )
-    if not ordered and config.task.learns_only_order:
-        cause = "has one row" if mean == 1 else "has equal labels, or no weight"
+    if not ordered_list_count and config.task.learns_only_order:
+        cause = "has one row" if mean_length == 1 else "has equal labels, or no weight"
         raise RecSparkError(
             f"Every training list of {config.label.group} {cause}, so the {config.model.loss} loss has no order to "
             "learn. Group by another column, or use `loss: bce`."
         )
-    return mean
+    return mean_length
 
 
 def _exact_mean(training: DataFrame, name: str, labels: Moments) -> float:
-    """Return the mean, with a warning if another night's rows could move it past a frequent label."""
+    """Return the mean label, with a warning if slightly different data could move it past a frequent label."""
     standard_error = labels.deviation / math.sqrt(labels.rows)
     margin = max(4 * standard_error, 0.005 * (labels.most - labels.least))
     nearby = training.select(column(name).alias("label")).where(F.abs(F.col("label") - labels.mean) <= margin)
-    for label, count in nearby.groupBy("label").count().orderBy(F.desc("count"), "label").limit(1).collect():
-        if count >= max(_FREQUENT_SHARE * labels.rows, 2):
-            warn(
-                f"The mean {name} is {labels.mean:.6g}, next to {label:g}, which {count / labels.rows:.0%} of the rows "
-                "have. Other rows could flip all their labels, so set label.binarize to a number."
-            )
-        # Adding up floats can leave a mean that equals a label just above it.
-        if math.isclose(label, labels.mean, rel_tol=1e-12):
-            return label
+    most_frequent = nearby.groupBy("label").count().orderBy(F.desc("count"), "label").limit(1).collect()
+    if not most_frequent:
+        return labels.mean
+    label, count = most_frequent[0]
+    if count >= max(_FREQUENT_SHARE * labels.rows, 2):
+        warn(
+            f"The mean {name} is {labels.mean:.6g}, next to {label:g}, which {count / labels.rows:.0%} of the rows "
+            "have. Other rows could flip all their labels, so set label.binarize to a number."
+        )
+    # If the true mean equals a label, rounding error could put the computed mean just above that label.
+    if math.isclose(label, labels.mean, rel_tol=1e-12):
+        return label
     return labels.mean

@@ -1,9 +1,7 @@
-"""Split the rows, fit the features on the training split, and write the encoded table."""
+"""The `prepare` stage of a recommender: fit the features on the training split, and write the encoded table."""
 
-import numpy as np
 from pyspark.sql import functions as F
 
-from rec_spark.config.data import SPLITS
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.datasets.weights import normalized_weight
@@ -13,7 +11,7 @@ from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table, tables
 from rec_spark.recommenders.catalogue import SHARE, catalogue_of, with_item_shares
-from rec_spark.recommenders.encoding import encode, split_totals
+from rec_spark.recommenders.encoding import SplitTotals, encode, split_totals
 from rec_spark.recommenders.fitting import fit_features
 from rec_spark.recommenders.history import with_history
 from rec_spark.recommenders.labels import (
@@ -28,88 +26,102 @@ from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import FeatureReport, PreparedData
 
+# A constant column that stands in for the label when the feedback is implicit.
 _ONE = "_rec_spark_one"
 
 
 def prepare(
-    context: Context, config: RecommenderConfig, rows: SplitRows, *, count: int, folder: str, earlier: str | None
+    context: Context,
+    config: RecommenderConfig,
+    rows: SplitRows,
+    *,
+    estimated_row_count: int,
+    folder: str,
+    parent_folder: str | None,
 ) -> PreparedData:
-    """`count` is about how many rows there are. The features in `earlier` are only added to."""
-    declared, training = config.features_among(rows.columns), rows.in_split("train")
+    """Fit the features into `folder` and encode the rows. A warm start extends the features in `parent_folder`."""
+    declared = config.features_among(rows.columns)
+    training = rows.in_split("train")
     weight = normalized_weight(config.label, training)
     with context.scratch() as scratch:
-        features, labels = fit_features(
+        features, label_moments = fit_features(
             training.withColumn(_ONE, F.lit(1.0)),
             declared,
             label=config.label.column or _ONE,
             min_count=config.model.MIN_COUNT,
             folder=folder,
             scratch=scratch,
-            earlier=earlier,
+            parent_folder=parent_folder,
         )
-    threshold = threshold_of(config, training, labels) if config.task.has_label else None
+    threshold = threshold_of(config, training, label_moments) if config.task.has_label else None
     label = label_column(config, threshold)
     list_length = mean_list_length(config, rows, label, weight)
     label_mean = None
     if config.label.weight and config.task.has_label:
         label_mean = weighted_label_mean(config, training, label, weight)
 
-    frame, catalogue = rows.frame, None
+    frame = rows.frame
     if declared.history:
         frame = with_history(frame, declared.history, time=str(config.time_column))
+    catalogue = None
     sides = config.model.retrieval_sides()
     if sides and config.retrieves(declared):
-        columns = features.columns_of(sides.candidate)
-        items = catalogue_of(training, columns, time=config.time_column, share=weight / labels.rows)
+        candidate_columns = features.columns_of(sides.candidate)
+        item = candidate_columns[0]
+        items = catalogue_of(training, candidate_columns, time=config.time_column, share=weight / label_moments.rows)
         catalogue = tables.overwrite(items, context.table_to_write("catalogue"))
         if not config.task.has_label:
             items = catalogue.read(context.spark)
             if items.where(F.col(SHARE) > 0).limit(2).count() < 2:
-                raise RecSparkError(f"The training rows have only one {columns[0]}, so there is no choice to learn.")
-            frame = with_item_shares(frame, items, columns, rarest=1 / labels.rows)
+                raise RecSparkError(f"The training rows have only one {item}, so there is no choice to learn.")
+            frame = with_item_shares(frame, items, item=item, default_share=1 / label_moments.rows)
 
     targets = {LABEL: label}
     if config.label.weight:
         targets[WEIGHT] = weight
     encoded = encode(frame, features, folder=folder, targets=targets, list_key=rows.list_key, seed=config.split.seed)
-    # A history is the one bag whose size is known.
+    # The history is the only multi-hot feature whose length is known in advance.
     bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
     table = encoded_table.write_encoded(
-        encoded, context.table_to_write("encoded"), rows=count, list_length=list_length, packed=bag_size
+        encoded, context.table_to_write("encoded"), rows=estimated_row_count, list_length=list_length, packed=bag_size
     )
-    ids = [layout.ids_column(position) for position in range(len(features.ids))]
-    sums = split_totals(table.read(context.spark), unknown_in=ids)
+    id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
+    totals = split_totals(table.read(context.spark), id_columns=id_columns)
+    if label_mean is None:
+        label_mean = totals["train"].label_sum / totals["train"].row_count
 
-    graded = threshold is None and config.task.has_lists
-    facts = LabelStatistics(
+    is_graded = threshold is None and config.task.has_lists
+    label_statistics = LabelStatistics(
         threshold=threshold,
-        mean=sums["train"][1] / sums["train"][0] if label_mean is None else label_mean,
-        top=max(labels.most, 1.0) if graded else 1.0,
-        relevant=least_relevant(config, labels) if graded else 1.0,
+        mean=label_mean,
+        top=max(label_moments.most, 1.0) if is_graded else 1.0,
+        relevant=least_relevant(config, label_moments) if is_graded else 1.0,
         weighted=bool(config.label.weight),
         list_length=list_length,
     )
-    _show(config, facts, features)
+    _print_summary(config, label_statistics, features)
     return PreparedData(
         table=table,
-        label=facts,
-        rows={split_name: int(sums[split_name][0]) for split_name in SPLITS},
+        label=label_statistics,
+        rows={split_name: totals[split_name].row_count for split_name in totals},
         split=rows.facts,
         catalogue=catalogue,
-        report=_report(features, sums["validation"][2:].reshape(-1, 2)),
+        report=_feature_reports(features, totals["validation"]),
     )
 
 
-def _report(features: FittedFeatures, unknown: np.ndarray) -> tuple[FeatureReport, ...]:
+def _feature_reports(features: FittedFeatures, validation: SplitTotals) -> tuple[FeatureReport, ...]:
     ids = [
         FeatureReport(
             name=feature.name,
             kind=feature.kind,
             cardinality=feature.rows - FIRST_INDEX,
             null_share=feature.null_share,
-            unknown_share=missed / seen if seen else None,
+            unknown_share=unknown_count / id_count if id_count else None,
         )
-        for feature, (seen, missed) in zip(features.ids, unknown, strict=True)
+        for feature, id_count, unknown_count in zip(
+            features.ids, validation.id_counts, validation.unknown_counts, strict=True
+        )
     ]
     numeric = [
         FeatureReport(
@@ -122,8 +134,8 @@ def _report(features: FittedFeatures, unknown: np.ndarray) -> tuple[FeatureRepor
     return (*ids, *numeric)
 
 
-def _show(config: RecommenderConfig, label: LabelStatistics, features: FittedFeatures) -> None:
-    # The networks say which tables they need, at the price of importing torch.
+def _print_summary(config: RecommenderConfig, label: LabelStatistics, features: FittedFeatures) -> None:
+    # Only the network knows which embedding tables it needs. It is imported late because it imports torch.
     from rec_spark.models.network import build_network, tables_with_weights
 
     if label.threshold is not None:
@@ -131,6 +143,6 @@ def _show(config: RecommenderConfig, label: LabelStatistics, features: FittedFea
             f"The label is 1 where {config.label.column} is at least {label.threshold:.10g}, "
             f"as in {label.mean:.1%} of training."
         )
-    needed = tables_with_weights(build_network(config.model.model_dump(), features).tables).values()
-    size = sum(config.train.table_bytes(table.rows, table.width) for table in needed)
-    say(f"The tables and their optimizer will need {size / 1e6:,.1f} MB, shared among the ranks.")
+    embedding_tables = tables_with_weights(build_network(config.model.model_dump(), features).tables).values()
+    total_bytes = sum(config.train.table_bytes(table.rows, table.width) for table in embedding_tables)
+    say(f"The tables and their optimizer will need {total_bytes / 1e6:,.1f} MB, shared among the ranks.")

@@ -1,4 +1,4 @@
-"""`recommend` and `vectors`: a two-tower model over every user."""
+"""The commands `recommend` and `vectors`, which apply a retriever to every user or item."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from pyspark.sql.types import ArrayType, FloatType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.columns import Kind, RequiredColumn, names_of
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
 from rec_spark.errors import RecSparkError
@@ -35,16 +35,17 @@ def features_of(bundle: Bundle) -> FittedFeatures:
 
 
 def required_for(features: FittedFeatures, columns: list[str]) -> list[RequiredColumn]:
-    numbers, lists = [feature.name for feature in features.numeric], features.list_columns
-    return [
-        RequiredColumn(own, "number" if own in numbers else "ids" if own in lists else "id", "The model")
-        for own in columns
-    ]
+    """Return the model's input `columns`, each with the kind of value that it must hold."""
+    kinds: dict[str, Kind] = dict.fromkeys(features.list_columns, "ids")
+    for feature in features.numeric:
+        kinds[feature.name] = "number"
+    return [RequiredColumn(name, kinds.get(name, "id"), "The model") for name in columns]
 
 
 def side_columns(bundle: Bundle, side: str) -> list[str]:
-    """The raw columns of a two-tower model's `query` or `candidate`, with its id first."""
-    return features_of(bundle).columns_of(Weights.read(storage.join(bundle.weights, MANIFEST)).model[side])
+    """Return the source columns of a retriever's `query` or `candidate` side, with its id first."""
+    options = Weights.read(storage.join(bundle.weights, MANIFEST)).model
+    return features_of(bundle).columns_of(options[side])
 
 
 @dataclass
@@ -57,10 +58,13 @@ class Retrieval:
     def __post_init__(self) -> None:
         if not self.bundle.items:
             raise RecSparkError(
-                "Only a two-tower model can rank a catalogue. Each of its sides must start with a categorical id, and "
-                "they must share no column."
+                "Only a retriever, such as a two-tower model, can rank a catalogue. Each of its sides must start with "
+                "a categorical id, and they must share no column."
             )
-        self.query, self.candidate = (side_columns(self.bundle, side) for side in ("query", "candidate"))
+        self.query_columns = side_columns(self.bundle, "query")
+        self.candidate_columns = side_columns(self.bundle, "candidate")
+        self.user_column = self.query_columns[0]
+        self.item_column = self.candidate_columns[0]
 
     def recommend(
         self,
@@ -74,9 +78,10 @@ class Retrieval:
         check_top(top)
         if index not in ("exact", "faiss"):
             raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
-        bundle = self.bundle if candidates is None else self._among(candidates)
-        model, approximate = WorkerModel(RECOMMENDER, bundle, self.runtime), None
+        bundle = self._bundle_for(candidates)
+        model = WorkerModel(RECOMMENDER, bundle, self.runtime)
         users = self._users(queries, with_seen=not keep_seen)
+        approximate = None
         if index == "faiss":
             approximate, recall = faiss_index(users, model, top=top)
             say(f"With {approximate.probes} probes, FAISS keeps {recall:.1%} of the exact top {top} on a sample.")
@@ -88,81 +93,85 @@ class Retrieval:
             lambda columns: model().best_items(columns, top, approximate=approximate),
             read_catalogue(str(bundle.items)),
             top=top,
-            keep=self.query[:1],
+            keep=[self.user_column],
         )
 
     def query_vectors(self, queries: "str | DataFrame | None") -> DataFrame:
-        users, model = self._users(queries, with_seen=False), WorkerModel(RECOMMENDER, self.bundle, self.runtime)
+        users = self._users(queries, with_seen=False)
+        model = WorkerModel(RECOMMENDER, self.bundle, self.runtime)
         return with_predictions(
             users,
-            {name: column(name) for name in users.columns},
-            lambda columns: [_lists(model().query_vectors(columns))],
-            keep=self.query[:1],
+            {name: name for name in users.columns},
+            lambda columns: [_as_list_array(model().query_vectors(columns))],
+            keep=[self.user_column],
             added=[StructField("vector", ArrayType(FloatType()))],
         )
 
     def candidate_vectors(self, candidates: "str | DataFrame | None") -> DataFrame:
-        folder = str((self.bundle if candidates is None else self._among(candidates)).items)
+        folder = str(self._bundle_for(candidates).items)
         catalogue = read_catalogue(folder)
 
         def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-            for place in (place for batch in batches for place in batch["id"].to_pylist()):
-                part = ItemShard(storage.local_copy(folder), catalogue.parts[place])
-                yield pa.record_batch([part.ids, _lists(part.vectors)], ["item", "vector"])
+            for batch in batches:
+                for index in batch["id"].to_pylist():
+                    shard = ItemShard(storage.local_copy(folder), catalogue.parts[index])
+                    yield pa.record_batch([shard.ids, _as_list_array(shard.vectors)], ["item", "vector"])
 
-        parts = self.context.spark.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
-        return parts.mapInArrow(read, f"item {catalogue.id_type}, vector array<float>").toDF(catalogue.column, "vector")
+        task_per_shard = self.context.spark.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
+        vectors = task_per_shard.mapInArrow(read, f"item {catalogue.id_type}, vector array<float>")
+        return vectors.toDF(catalogue.column, "vector")
 
     @cached_property
     def _known_users(self) -> DataFrame:
-        """From all the ingested rows, held-out ones included."""
-        history = self.config.features.history if features_of(self.bundle).history else None
-        required_columns = required_for(
-            features_of(self.bundle), [name for name in self.query if not history or name != history.NAME]
-        )
+        """The profile of every user in the ingested rows, including the held-out rows."""
+        features = features_of(self.bundle)
+        history = self.config.features.history if features.history else None
+        source_columns = [name for name in self.query_columns if not history or name != history.NAME]
+        required_columns = required_for(features, source_columns)
         rows = production_rows(self.context, required_columns)
         require(rows, required_columns, source="data.source")
-        return user_profiles(rows, self.query, item=self.candidate[0], time=self.config.time_column, history=history)
+        return user_profiles(
+            rows, self.query_columns, item=self.item_column, time=self.config.time_column, history=history
+        )
 
     def _users(self, queries: "str | DataFrame | None", *, with_seen: bool) -> DataFrame:
-        required_columns = (
-            required_for(features_of(self.bundle), self.query) + [RequiredColumn(SEEN, "ids", "recommend")] * with_seen
-        )
+        required_columns = required_for(features_of(self.bundle), self.query_columns)
+        if with_seen:
+            required_columns.append(RequiredColumn(SEEN, "ids", "recommend"))
         if queries is None:
             return self._known_users.select(*map(column, names_of(required_columns)))
-        return self._given(
-            queries, required_columns, lambda: SideTable("the ingested rows", self._known_users, self.query[:1])
+        return self._read_input(
+            queries, required_columns, lambda: SideTable("the ingested rows", self._known_users, [self.user_column])
         )
 
-    def _among(self, candidates: "str | DataFrame") -> Bundle:
-        """The model, with these items for its catalogue."""
+    def _bundle_for(self, candidates: "str | DataFrame | None") -> Bundle:
+        """Return the model's bundle, with its catalogue replaced by `candidates` if there are any."""
+        if candidates is None:
+            return self.bundle
         prepared = self.context.last(PrepareManifest) or self.context.result_of(PrepareManifest)
         catalogue = prepared.production_catalogue or prepared.catalogue
         if catalogue is None:
-            raise RecSparkError(
-                "--candidates needs the catalogue that `rec-spark prepare` makes for a two-tower model."
-            )
-        known = SideTable(
-            "the catalogue", self.context.resolved(catalogue).read(self.context.spark), self.candidate[:1]
-        )
-        items = self._given(candidates, required_for(features_of(self.bundle), self.candidate), lambda: known)
-        items = known.joined_to(items.where(column(self.candidate[0]).isNotNull()), [SHARE])
-        folder, model = (
-            self.context.path("scratch", new_id(), "items"),
-            WorkerModel(RECOMMENDER, self.bundle, self.runtime),
-        )
-        write_items(items, self.candidate, lambda columns: model().candidate_vectors(columns), folder)
+            raise RecSparkError("--candidates needs the catalogue that `rec-spark prepare` makes for a retriever.")
+        catalogue_rows = self.context.resolved(catalogue).read(self.context.spark)
+        known_items = SideTable("the catalogue", catalogue_rows, [self.item_column])
+        required_columns = required_for(features_of(self.bundle), self.candidate_columns)
+        items = self._read_input(candidates, required_columns, lambda: known_items)
+        items = known_items.joined_to(items.where(column(self.item_column).isNotNull()), [SHARE])
+        folder = self.context.path("scratch", new_id(), "items")
+        model = WorkerModel(RECOMMENDER, self.bundle, self.runtime)
+        write_items(items, self.candidate_columns, lambda columns: model().candidate_vectors(columns), folder)
         return self.bundle.model_copy(update={"items": folder})
 
-    def _given(
+    def _read_input(
         self, rows: "str | DataFrame", required_columns: list[RequiredColumn], known: Callable[[], SideTable]
     ) -> DataFrame:
-        """One row for each id of a source, with the features that it lacks filled in."""
-        given = inference_input(
-            self.context, open_input(self.context, rows, required_columns), required_columns, known=known
-        ).typed()
-        return given.dropDuplicates(given.columns[:1])
+        """Return one row per id of a source. A feature that it lacks comes from a side table, or else from `known`."""
+        source = open_input(self.context, rows, required_columns)
+        typed = inference_input(self.context, source, required_columns, known=known).typed()
+        id_column = typed.columns[0]
+        return typed.dropDuplicates([id_column])
 
 
-def _lists(vectors: np.ndarray) -> pa.Array:
-    return pa.ListArray.from_arrays(np.arange(0, vectors.size + 1, vectors.shape[1], dtype=np.int32), vectors.ravel())
+def _as_list_array(vectors: np.ndarray) -> pa.Array:
+    offsets = np.arange(0, vectors.size + 1, vectors.shape[1], dtype=np.int32)
+    return pa.ListArray.from_arrays(offsets, vectors.ravel())

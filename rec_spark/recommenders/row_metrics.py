@@ -1,4 +1,4 @@
-"""How well models score held-out rows, or order held-out lists."""
+"""Evaluating models that score held-out rows, or rank held-out lists."""
 
 from collections.abc import Mapping
 
@@ -17,12 +17,15 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.tasks.task import LabelStatistics, ScoringTask
 from rec_spark.workspace.manifests import Chart, EvaluationResults
 
-_LABEL, _WEIGHT, _DRAW = "_rec_spark_label", "_rec_spark_weight", "_rec_spark_draw"
+_LABEL = "_rec_spark_label"
+_WEIGHT = "_rec_spark_weight"
+# A reproducible random number for each row, from which the baseline makes a random order.
+_DRAW = "_rec_spark_draw"
 
 
 def measure_rows(
     frame: DataFrame,
-    names: list[str],
+    feature_columns: list[str],
     bundles: Mapping[str, Bundle],
     *,
     label: Column,
@@ -30,9 +33,9 @@ def measure_rows(
     task: ScoringTask,
     statistics: LabelStatistics,
     list_key: Column | None,
-    count: float,
+    effective_row_count: float,
 ) -> EvaluationResults:
-    """Measure each bundle and the task's baseline. `count` is the effective number of rows."""
+    """Evaluate each bundle and the task's baseline. The charts and the test against chance are for the first bundle."""
     metrics = task.metric_accumulator(statistics)
     models = [WorkerModel(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
 
@@ -42,22 +45,26 @@ def measure_rows(
         for method_totals, method_logits in zip(totals, logits, strict=True):
             metrics.add(method_totals, method_logits, columns[_LABEL].to_numpy(), lengths, columns[_WEIGHT].to_numpy())
 
-    inputs = {name: column(name) for name in names} | {
+    inputs = {name: column(name) for name in feature_columns} | {
         _LABEL: label.cast("float"),
         _WEIGHT: weight,
         _DRAW: uniform_draw(F.col(ROW_HASH), "order"),
     }
-    totals = sum_totals(frame, inputs, add, shape=(len(models) + 1, metrics.size), list_key=list_key)
-    methods = dict(zip([*bundles, "baseline"], map(metrics.summarize, totals), strict=True))
+    method_names = [*bundles, "baseline"]
+    totals = sum_totals(frame, inputs, add, shape=(len(method_names), metrics.size), list_key=list_key)
+    methods = dict(zip(method_names, map(metrics.summarize, totals), strict=True))
 
-    first = next(iter(methods.values()))
-    by_luck = task.could_be_luck(first, statistics, rows=count)
-    charts = _charts(*metrics.curves(totals[0])) if isinstance(metrics, BinaryMetrics) and first else ()
-    return EvaluationResults(methods=methods, charts=charts, could_be_luck=by_luck)
+    first_metrics = methods[method_names[0]]
+    could_be_luck = task.could_be_luck(first_metrics, statistics, rows=effective_row_count)
+    charts: tuple[Chart, ...] = ()
+    if isinstance(metrics, BinaryMetrics) and first_metrics:
+        charts = _charts(*metrics.curves(totals[0]))
+    return EvaluationResults(methods=methods, charts=charts, could_be_luck=could_be_luck)
 
 
 def _charts(roc: np.ndarray, calibration: np.ndarray) -> tuple[Chart, ...]:
-    ends = [float(calibration[0].min()), float(calibration[0].max())]
+    predicted, _ = calibration
+    diagonal = [float(predicted.min()), float(predicted.max())]
     return (
         Chart(
             title="ROC",
@@ -67,6 +74,6 @@ def _charts(roc: np.ndarray, calibration: np.ndarray) -> tuple[Chart, ...]:
         Chart(
             title="Calibration, by tenth of the rows",
             axes=("predicted", "observed"),
-            lines={"model": tuple(calibration.tolist()), "ideal": (ends, ends)},
+            lines={"model": tuple(calibration.tolist()), "ideal": (diagonal, diagonal)},
         ),
     )

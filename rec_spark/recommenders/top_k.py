@@ -1,15 +1,14 @@
-"""Each query's best items, on Spark."""
+"""Finding each query's top k items on Spark, by exact search or with a FAISS index."""
 
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from rec_spark import storage
@@ -24,10 +23,15 @@ if TYPE_CHECKING:
     from rec_spark.serving.recommender import RecommenderPredictor
 
 RECOMMENDER = "rec_spark.serving.recommender:Recommender"
-# A worker holds this many results at once, and the vectors of their queries.
-_RESULTS_AT_ONCE = 200_000
-# The search is tuned on a sample, with a margin over the 95% that it is meant to keep.
-_RECALL, _SAMPLE = 0.97, 500
+# A worker holds at most this many results at once, along with the vectors of their queries.
+_RESULTS_PER_CHUNK = 200_000
+# The number of probes is tuned on a sample of the queries, so the target has a margin over the intended recall of 95%.
+_TARGET_RECALL = 0.97
+_SAMPLE_SIZE = 500
+_INITIAL_PROBES = 4
+# A shard has about 500 inverted lists. Once all are probed, only ties can differ from the exact search.
+_MAX_PROBES = 512
+# The suffix of a small file beside the items' folder, which names the folder of their finished index.
 _INDEX_POINTER = "-faiss.current"
 
 
@@ -38,101 +42,120 @@ def read_catalogue(folder: str) -> Catalogue:
 def top_k_frame(
     queries: DataFrame, find: Callable[[Columns], SearchResults], catalogue: Catalogue, *, top: int, keep: Sequence[str]
 ) -> DataFrame:
-    """A row for each item that `find` gives a query: the query's columns `keep`, the item's id, `rank` and `score`."""
-    names, step = queries.columns, max(_RESULTS_AT_ONCE // top, 1)
+    """Return a row for each item that `find` gives a query: the columns `keep`, the item's id, `rank` and `score`."""
+    names = queries.columns
+    queries_per_chunk = max(_RESULTS_PER_CHUNK // top, 1)
     types = [queries.schema[name].dataType.simpleString() for name in keep] + [catalogue.id_type, "int", "double"]
-    results = [f"r{place}" for place in range(len(types))]
+    result_names = [f"r{index}" for index in range(len(types))]
 
     def search(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in batches:
-            for start in range(0, batch.num_rows, step):
-                columns = columns_of(batch.slice(start, step), names)
-                found = find(columns)
-                kept = [columns[name].take(found.queries) for name in keep]
+            for start in range(0, batch.num_rows, queries_per_chunk):
+                columns = columns_of(batch.slice(start, queries_per_chunk), names)
+                results = find(columns)
+                kept = [columns[name].take(results.queries) for name in keep]
                 yield pa.record_batch(
-                    [*kept, found.ids, found.ranks.astype(np.int32), found.scores.astype(float)], results
+                    [*kept, results.ids, results.ranks.astype(np.int32), results.scores.astype(float)], result_names
                 )
 
-    spread = repartition_evenly(with_positional_names(queries, names))
-    schema = ", ".join(f"{name} {kind}" for name, kind in zip(results, types, strict=True))
-    return spread.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
+    partitioned = repartition_evenly(with_positional_names(queries, names))
+    schema = ", ".join(f"{name} {sql_type}" for name, sql_type in zip(result_names, types, strict=True))
+    return partitioned.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
 
 
 def faiss_index(queries: DataFrame, model: WorkerModel, *, top: int) -> tuple[FaissIndex, float]:
-    """An index of the model's items, with as few probes as keep the recall, and that recall. It is built once."""
+    """Return an index of the model's items with the fewest probes that reach the target recall, and its recall.
+
+    The index is built on first use and then reused. The number of probes is tuned on every call.
+    """
     if find_spec("faiss") is None:
         raise RecSparkError("--index faiss needs FAISS. Install rec_spark's `faiss` extra.")
-    items, names = str(model.bundle.items), queries.columns
-    catalogue = read_catalogue(items)
+    items_folder = str(model.bundle.items)
+    names = queries.columns
+    # Grouping by a constant brings the whole sample to one task.
     rows = with_positional_names(queries, [*names, F.lit(0)])
-    sample = rows.orderBy(F.xxhash64("c0")).limit(_SAMPLE).groupBy(rows.columns[-1])
+    id_column, *_, constant_column = rows.columns
+    sample = rows.orderBy(F.xxhash64(id_column)).limit(_SAMPLE_SIZE).groupBy(constant_column)
 
     def columns_in(table: pa.Table) -> Columns:
         return columns_of(table.combine_chunks().to_batches()[0], names)
 
-    def weigh(table: pa.Table) -> pa.Table:
+    def compute_weights(table: pa.Table) -> pa.Table:
         from rec_spark.serving.approximate import weights_in
 
         return pa.table({"weights": [weights_in(model().query_vectors(columns_in(table))).tolist()]})
 
-    def build(folder: str, weights: np.ndarray, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        from rec_spark.serving.approximate import write_index
-
-        for batch in batches:
-            for place in batch["id"].to_pylist():
-                write_index(ItemShard(storage.local_copy(items), catalogue.parts[place]), folder, weights)
-            yield batch
-
-    def tune(folder: str, table: pa.Table) -> pa.Table:
-        probes, recall = _fewest_probes(model(), columns_in(table), top, FaissIndex(folder, 4))
+    def tune_probes(folder: str, table: pa.Table) -> pa.Table:
+        probes, recall = _fewest_probes(model(), columns_in(table), top, FaissIndex(folder, _INITIAL_PROBES))
         return pa.table({"probes": [probes], "recall": [recall]})
 
-    folder = _published_index(items)
+    folder = _published_index(items_folder)
     if folder is None:
-        weights = sample.applyInArrow(weigh, "weights array<double>").collect()
-        if not weights:
-            # With no queries there is no need of an index.
-            return FaissIndex(items, 4), 1.0
-        parts = queries.sparkSession.range(len(catalogue.parts), numPartitions=len(catalogue.parts))
-        # An index depends on the queries, so two commands must not mix their files in one folder.
-        draft = f"{items}-faiss-{uuid.uuid4().hex[:12]}"
-        try:
-            parts.mapInArrow(partial(build, draft, np.array(weights[0][0], np.float32)), "id long").collect()
-        except BaseException:
-            storage.remove(draft)
-            raise
-        folder = _publish_index(items, draft)
-    tuned = sample.applyInArrow(lambda table: tune(folder, table), "probes long, recall double").collect()
-    probes, recall = tuned[0] if tuned else (4, 1.0)
+        weight_rows = sample.applyInArrow(compute_weights, "weights array<double>").collect()
+        if not weight_rows:
+            # There are no queries, so no index is needed.
+            return FaissIndex(items_folder, _INITIAL_PROBES), 1.0
+        folder = _build_index(queries.sparkSession, items_folder, np.array(weight_rows[0]["weights"], np.float32))
+    tuned = sample.applyInArrow(lambda table: tune_probes(folder, table), "probes long, recall double").collect()
+    probes, recall = tuned[0] if tuned else (_INITIAL_PROBES, 1.0)
     return FaissIndex(folder, probes), recall
 
 
-def _published_index(items: str) -> str | None:
-    """The folder of the items' finished index, which a small file beside them names."""
-    if storage.exists(items + _INDEX_POINTER):
-        return items + storage.read_bytes(items + _INDEX_POINTER).decode()
-    # An earlier release built it in place, and wrote this file last.
-    return f"{items}-faiss" if storage.exists(storage.join(f"{items}-faiss", FILE_NAME)) else None
+def _build_index(spark: SparkSession, items_folder: str, weights: np.ndarray) -> str:
+    """Index each shard of the items in a task of its own, publish the result, and return the folder to use."""
+    shard_numbers = read_catalogue(items_folder).parts
+    # An index depends on the queries, so two commands must not mix their files in one folder.
+    draft = f"{items_folder}-faiss-{uuid.uuid4().hex[:12]}"
+
+    def index_shards(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        from rec_spark.serving.approximate import write_index
+
+        for batch in batches:
+            for index in batch["id"].to_pylist():
+                write_index(ItemShard(storage.local_copy(items_folder), shard_numbers[index]), draft, weights)
+            yield batch
+
+    task_per_shard = spark.range(len(shard_numbers), numPartitions=len(shard_numbers))
+    try:
+        task_per_shard.mapInArrow(index_shards, "id long").collect()
+    except BaseException:
+        storage.remove(draft)
+        raise
+    return _publish_index(items_folder, draft)
 
 
-def _publish_index(items: str, draft: str) -> str:
-    """Make a finished draft the items' index, unless another command was first. The result is the folder to use."""
-    if published := _published_index(items):
+def _published_index(items_folder: str) -> str | None:
+    """Return the folder of the items' finished index, or None if there is none."""
+    pointer = items_folder + _INDEX_POINTER
+    if storage.exists(pointer):
+        return items_folder + storage.read_bytes(pointer).decode()
+    # Older releases have no pointer. They build the index in this folder, and write `FILE_NAME` last.
+    legacy_folder = f"{items_folder}-faiss"
+    return legacy_folder if storage.exists(storage.join(legacy_folder, FILE_NAME)) else None
+
+
+def _publish_index(items_folder: str, draft: str) -> str:
+    """Make a finished draft the items' index, unless another command published first. Return the folder to use."""
+    if published := _published_index(items_folder):
         storage.remove(draft)
         return published
-    with storage.replacing(items + _INDEX_POINTER) as file:
-        file.write(draft.removeprefix(items).encode())
+    with storage.replacing(items_folder + _INDEX_POINTER) as file:
+        file.write(draft.removeprefix(items_folder).encode())
     return draft
 
 
 def _fewest_probes(model: "RecommenderPredictor", columns: Columns, top: int, index: FaissIndex) -> tuple[int, float]:
-    def pairs(found: SearchResults) -> set[tuple[int, object]]:
-        return set(zip(found.queries.tolist(), found.ids.to_pylist(), strict=True))
+    """Raise the number of probes until the search reaches the target recall. Return that number and the recall."""
 
-    exact = pairs(model.best_items(columns, top))
+    def query_item_pairs(results: SearchResults) -> set[tuple[int, object]]:
+        return set(zip(results.queries.tolist(), results.ids.to_pylist(), strict=True))
+
+    exact = query_item_pairs(model.best_items(columns, top))
+    if not exact:
+        return index.probes, 1.0
     while True:
-        recall = len(exact & pairs(model.best_items(columns, top, approximate=index))) / len(exact) if exact else 1.0
-        # A part has about 500 lists. With all of them probed, only ties can differ.
-        if recall >= _RECALL or index.probes > 512:
+        approximate = query_item_pairs(model.best_items(columns, top, approximate=index))
+        recall = len(exact & approximate) / len(exact)
+        if recall >= _TARGET_RECALL or index.probes > _MAX_PROBES:
             return index.probes, recall
         index = replace(index, probes=index.probes * 3 // 2)

@@ -1,4 +1,4 @@
-"""Whether a model can continue from another."""
+"""Checking that a config can warm start from an earlier model."""
 
 from typing import Any
 
@@ -8,44 +8,32 @@ from rec_spark.features.fitted import FittedFeatures, IdFeature
 from rec_spark.features.moments import bounds
 from rec_spark.features.vocabulary import FIRST_INDEX
 
-# These change how a model is trained, and not what its weights mean.
-_FREE = {"dropout", "l2", "list_weight", "negatives"}
+# These options change how a model is trained, but not what its weights mean.
+_TRAINING_ONLY_OPTIONS = {"dropout", "l2", "list_weight", "negatives"}
 
 
 def differences(
     earlier_model: dict[str, Any], earlier: FittedFeatures, model: ModelOptions, features: Features
 ) -> list[str]:
-    """Each way in which the config describes another architecture than the earlier model's."""
-    declared = [IdFeature.declared_by(entry) for entry in features.categorical + features.crosses + features.multi_hot]
-    now = _described(declared) | {
-        "features.numeric": [entry.name for entry in features.numeric],
-        "the features with buckets": [(entry.name, entry.dim) for entry in features.numeric if entry.buckets],
-        "features.history": features.history and features.history.column,
-        **{f"the clip of {entry.name}": bounds(entry) for entry in features.numeric},
-    }
-    counted = [feature for feature in earlier.ids if feature.kind != "buckets" and not feature.shares]
-    before = _described(counted) | {
-        "features.numeric": [feature.name for feature in earlier.numeric],
-        "the features with buckets": [(own.name, own.dim) for own in earlier.ids if own.kind == "buckets"],
-        "features.history": earlier.history and earlier.history.shares,
-        **{f"the clip of {own.name}": (own.low, own.high) for own in earlier.numeric},
-    }
-    changed = [key for key in now if before.get(key, now[key]) != now[key]]
-    return _option_differences(earlier_model, model) + [
-        f"{key} was {before[key]}, and is {now[key]}" for key in changed
-    ]
+    """Return a message for each way in which the config's architecture differs from the earlier model's."""
+    messages = _option_differences(earlier_model, model)
+    before = _describe_fitted(earlier)
+    for aspect, value in _describe_declared(features).items():
+        if aspect in before and before[aspect] != value:
+            messages.append(f"{aspect} was {before[aspect]}, and is {value}")
+    return messages
 
 
 def _option_differences(earlier: dict[str, Any], model: ModelOptions) -> list[str]:
-    """The earlier options are compared as stored, since their class may have been edited or removed since."""
+    """Compare the earlier options as they were stored, because their class may have been edited or removed."""
     current = model.model_dump(mode="json")
     if earlier["type"] != current["type"]:
         return [f"model.type was {earlier['type']}, and is {current['type']}"]
-    # An option that the earlier class lacked is taken to change nothing at its default.
+    # An option that the earlier class lacked is assumed to change nothing while it has its default value.
     not_default = model.model_dump(exclude_defaults=True)
     messages = []
     for key in earlier | current:
-        if key in _FREE:
+        if key in _TRAINING_ONLY_OPTIONS:
             continue
         if key not in current:
             messages.append(f"model.{key} was {earlier[key]}, and is no longer an option")
@@ -56,13 +44,32 @@ def _option_differences(earlier: dict[str, Any], model: ModelOptions) -> list[st
     return messages
 
 
-def _described(ids: list[IdFeature]) -> dict[str, Any]:
-    described: dict[str, Any] = {"the list of id features": [feature.name for feature in ids]}
+def _describe_declared(features: Features) -> dict[str, Any]:
+    """Return the aspects of the config's features that the weights depend on, by the names that messages use."""
+    return _describe_ids([IdFeature.declared_by(entry) for entry in features.id_entries]) | {
+        "features.numeric": [entry.name for entry in features.numeric],
+        "the features with buckets": [(entry.name, entry.dim) for entry in features.numeric if entry.buckets],
+        "features.history": features.history.column if features.history else None,
+        **{f"the clip of {entry.name}": bounds(entry) for entry in features.numeric},
+    }
+
+
+def _describe_fitted(features: FittedFeatures) -> dict[str, Any]:
+    """Return the same aspects as `_describe_declared`, for features that are already fitted."""
+    declared_ids = [feature for feature in features.ids if feature.kind != "buckets" and not feature.shares]
+    bucketized = [feature for feature in features.ids if feature.kind == "buckets"]
+    return _describe_ids(declared_ids) | {
+        "features.numeric": [feature.name for feature in features.numeric],
+        "the features with buckets": [(feature.name, feature.dim) for feature in bucketized],
+        "features.history": features.history.shares if features.history else None,
+        **{f"the clip of {feature.name}": (feature.low, feature.high) for feature in features.numeric},
+    }
+
+
+def _describe_ids(ids: list[IdFeature]) -> dict[str, Any]:
+    aspects: dict[str, Any] = {"the list of id features": [feature.name for feature in ids]}
     for feature in ids:
-        own = {
-            "kind": feature.kind,
-            "dim": feature.dim,
-            "hash_buckets": feature.rows - FIRST_INDEX if feature.hashed else None,
-        }
-        described |= {f"the {key} of {feature.name}": value for key, value in own.items()}
-    return described
+        aspects[f"the kind of {feature.name}"] = feature.kind
+        aspects[f"the dim of {feature.name}"] = feature.dim
+        aspects[f"the hash_buckets of {feature.name}"] = feature.rows - FIRST_INDEX if feature.hashed else None
+    return aspects
