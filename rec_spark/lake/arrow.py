@@ -1,4 +1,4 @@
-"""Running our Arrow code over a frame's partitions."""
+"""Helpers for running Arrow code over a frame's partitions with `mapInArrow`."""
 
 from collections.abc import Iterable, Iterator
 
@@ -9,44 +9,57 @@ from pyspark.sql import functions as F
 
 from rec_spark.lake.columns import column
 
-_ROWS, _BYTES = 200_000, 64 * 2**20
+TOTALS = "position long, value double"
+"""The schema of the batches that `totals_batch` makes."""
+
+_LARGE_BATCH_ROWS = 200_000
+_LARGE_BATCH_BYTES = 64 * 2**20
 
 
 def with_positional_names(frame: DataFrame, columns: Iterable[str | Column]) -> DataFrame:
-    """The columns under generated names, since `mapInArrow` trips over a dot in one."""
+    """Select the columns as `c0`, `c1` and so on, since `mapInArrow` fails on a name with a dot."""
     chosen = [column(name) if isinstance(name, str) else name for name in columns]
-    return frame.select(*(value.alias(f"c{place}") for place, value in enumerate(chosen)))
+    return frame.select(*(value.alias(f"c{index}") for index, value in enumerate(chosen)))
 
 
-def joined(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
-    return batches[0] if len(batches) == 1 else pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
+def _concatenated(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+    if len(batches) == 1:
+        return batches[0]
+    return pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
 
 
 def large_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    """Spark sends 10,000 rows at a time. In larger batches more ids repeat, and each is looked up once."""
-    held: list[pa.RecordBatch] = []
-    rows = size = 0
+    """Merge Spark's batches of 10,000 rows. In a larger batch more ids repeat, and each is looked up only once."""
+    pending: list[pa.RecordBatch] = []
+    row_count = byte_count = 0
     for batch in batches:
-        held.append(batch)
-        rows, size = rows + batch.num_rows, size + batch.nbytes
-        if rows >= _ROWS or size >= _BYTES:
-            yield joined(held)
-            held, rows, size = [], 0, 0
-    if rows:
-        yield joined(held)
+        pending.append(batch)
+        row_count += batch.num_rows
+        byte_count += batch.nbytes
+        if row_count >= _LARGE_BATCH_ROWS or byte_count >= _LARGE_BATCH_BYTES:
+            yield _concatenated(pending)
+            pending = []
+            row_count = byte_count = 0
+    if row_count:
+        yield _concatenated(pending)
 
 
 def whole_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """Batches that end where a list does, with their lists' lengths. They are sorted by the last column."""
-    rest: list[pa.RecordBatch] = []
+    """Yield batches that never cut a list in two, each with the lengths of its lists.
+
+    The last column is the list's key, and the rows must be sorted by it.
+    """
+    last_list: pa.RecordBatch | None = None
     for batch in large_batches(batches):
-        rows = joined([*rest, batch])
-        starts = np.concatenate([[0], np.flatnonzero(np.diff(rows.columns[-1].to_numpy())) + 1])
-        rest = [rows.slice(starts[-1])]
+        rows = batch if last_list is None else _concatenated([last_list, batch])
+        keys = rows.columns[-1].to_numpy()
+        starts = np.concatenate([[0], np.flatnonzero(np.diff(keys)) + 1])
+        # The last list may continue in the next batch, so it is held back.
+        last_list = rows.slice(starts[-1])
         if len(starts) > 1:
             yield rows.slice(0, starts[-1]), np.diff(starts)
-    if rest:
-        yield rest[0], np.array([rest[0].num_rows])
+    if last_list is not None:
+        yield last_list, np.array([last_list.num_rows])
 
 
 def task_count(frame: DataFrame) -> int:
@@ -55,27 +68,25 @@ def task_count(frame: DataFrame) -> int:
 
 
 def repartition_evenly(frame: DataFrame) -> DataFrame:
-    """Spark sizes its tasks by bytes, and would leave heavy work on few rows to one core."""
+    """Spread the rows over all tasks. Spark sizes tasks by bytes, and would leave a few costly rows to one core."""
     return frame.repartition(task_count(frame))
 
 
 def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:
-    """Rows with the same last column together, as `whole_lists` needs them."""
-    return frame.repartition(frame.columns[-1]).sortWithinPartitions(frame.columns[-1], *then)
+    """Partition and sort the rows by their last column, as `whole_lists` needs them."""
+    key = frame.columns[-1]
+    return frame.repartition(key).sortWithinPartitions(key, *then)
 
 
 def totals_batch(totals: np.ndarray) -> pa.RecordBatch:
-    """A task's totals, as rows of `TOTALS` for `summed`."""
-    places = np.flatnonzero(totals)
-    return pa.record_batch([pa.array(places), pa.array(totals[places])], ["place", "value"])
-
-
-TOTALS = "place long, value double"
+    """Return one task's non-zero totals as rows of `TOTALS`, for `summed` to add up."""
+    positions = np.flatnonzero(totals)
+    return pa.record_batch([pa.array(positions), pa.array(totals[positions])], ["position", "value"])
 
 
 def summed(totals: DataFrame, size: int) -> np.ndarray:
-    """All the tasks' totals, added up. What the driver collects is bounded by `size`."""
-    sums = totals.groupBy("place").agg(F.sum("value").alias("value")).toArrow()
+    """Add up the totals of all tasks. The driver collects at most `size` rows."""
+    sums = totals.groupBy("position").agg(F.sum("value").alias("value")).toArrow()
     result = np.zeros(size)
-    result[sums["place"].to_numpy()] = sums["value"].to_numpy()
+    result[sums["position"].to_numpy()] = sums["value"].to_numpy()
     return result

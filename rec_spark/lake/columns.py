@@ -10,7 +10,7 @@ from rec_spark.lake.tables import quoted
 
 
 def column(name: str) -> Column:
-    """The column with exactly this name, whatever dots or quotes it holds."""
+    """Return the column with exactly this name, even if the name has dots or backticks."""
     return F.col(quoted(name))
 
 
@@ -20,34 +20,35 @@ def is_internal(name: str) -> bool:
 
 
 def as_text(frame: DataFrame, name: str) -> Column:
-    """A column of ids, spelt as the encoder spells them, so that 7, 7.0 and "7" are equal and "007" is not."""
-    kind, value = frame.schema[name].dataType.typeName(), column(name)
-    if kind in ("float", "double", "decimal"):
+    """Return ids as the encoder spells them, so that 7, 7.0 and "7" are equal and "007" is not."""
+    type_name = frame.schema[name].dataType.typeName()
+    value = column(name)
+    if type_name in ("float", "double", "decimal"):
         whole = F.when(value == F.floor(value), value.try_cast("decimal(38, 0)")).cast("string")
         return F.coalesce(whole, F.when(~F.isnan(value), value.cast("string")))
-    return value.cast("array<string>" if kind == "array" else "string")
+    return value.cast("array<string>" if type_name == "array" else "string")
 
 
 def optimizer_barrier(number: Column) -> Column:
-    """An integer that is made of many columns, hidden from Spark's optimizer.
+    """Hide an integer expression over many columns from Spark's constraint propagation.
 
-    That copies what it knows of an expression once for every subset of its columns that a later step renames, and with
-    Criteo's 40 it runs out of memory. It leaves alone one that depends on the partition.
+    Constraint propagation is exponential in the number of the expression's columns that a later step aliases, and runs
+    out of memory at Criteo's 40. A non-deterministic term disables it for this expression.
     """
     return number + 0 * F.spark_partition_id()
 
 
 def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
-    """A filter whose condition reads many columns."""
+    """Filter by a condition over many columns, behind an `optimizer_barrier`."""
     return frame.where(optimizer_barrier(condition.cast("int")) == 1)
 
 
 def refuse_repeated_names(names: Sequence[str], source: str) -> None:
-    folded = [normalized_name(name) for name in names]
-    if repeated := [name for name in names if folded.count(normalized_name(name)) > 1]:
+    normalized_names = [normalized_name(name) for name in names]
+    if repeated := [name for name in names if normalized_names.count(normalized_name(name)) > 1]:
         raise RecSparkError(f"{source} has more than one column named {repeated[0]!r}. Rename one.")
 
 
 def normalized_name(name: str) -> str:
-    """What two spellings of one column's name have in common."""
+    """Return a column's name in a form for comparison, which ignores letter case and spacing."""
     return " ".join(name.casefold().split())

@@ -1,4 +1,4 @@
-"""The encoded table: what training reads, shuffled and cut into files of a bounded size."""
+"""Write the encoded table that training reads. It is shuffled, and cut into files of a bounded size."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -18,14 +18,15 @@ PARTITION = "split"
 SORT_SCHEMA = f"{PARTITION} string, order long, key long"
 # Beside the three splits, the table of a model with implicit feedback has a row for each item.
 CATALOGUE = "catalogue"
-# A reader holds up to three files.
-_BYTES_PER_FILE, _MOST_ROWS_PER_FILE = 48 * 2**20, 500_000
+# These bound a reader's memory, since it holds up to three files at once.
+_BYTES_PER_FILE = 48 * 2**20
+_MOST_ROWS_PER_FILE = 500_000
 _FILES_PER_TASK = 4
 USUAL_BAG_SIZE = 16
 
 
 def sort_columns(seed: int, list_key: Column | None = None) -> dict[str, Column]:
-    """The last columns of rows on their way to `write_encoded`: their split, and the two keys to sort them by."""
+    """Return the last columns that `write_encoded` expects: the row's split, and the two keys to sort by."""
     order = F.xxhash64(F.col(ROW_HASH), F.lit(seed))
     return {
         PARTITION: F.col(SPLIT),
@@ -37,26 +38,29 @@ def sort_columns(seed: int, list_key: Column | None = None) -> dict[str, Column]
 def write_encoded(
     encoded: DataFrame, location: str, *, rows: int, list_length: float | None = None, packed: float = USUAL_BAG_SIZE
 ) -> tables.Snapshot:
-    """Shuffle and store the rows. With `list_length`, each list becomes one row, which nothing can then cut.
+    """Shuffle and store the rows. With `list_length`, each list is stored as one row, so no reader can cut it.
 
-    `packed` is about how many numbers a binary cell holds.
+    `rows` is the number of rows, and `packed` is roughly how many numbers a binary cell holds.
     """
-    width = sum(4 * packed if kind == "binary" else 4 for _, kind in encoded.dtypes)
-    rows_per_file = min(math.ceil(_BYTES_PER_FILE / width), _MOST_ROWS_PER_FILE)
+    bytes_per_row = sum(4 * packed if data_type == "binary" else 4 for _, data_type in encoded.dtypes)
+    rows_per_file = min(math.ceil(_BYTES_PER_FILE / bytes_per_row), _MOST_ROWS_PER_FILE)
     shuffled = encoded.repartition(math.ceil(rows / rows_per_file / _FILES_PER_TASK), "key")
     shuffled = shuffled.sortWithinPartitions(PARTITION, "key", "order").drop("order")
     if list_length:
-        schema = ", ".join(f"{name} {'string' if name == PARTITION else 'binary'}" for name in shuffled.columns[:-1])
+        *stored_names, _key = shuffled.columns
+        schema = ", ".join(f"{name} {'string' if name == PARTITION else 'binary'}" for name in stored_names)
         shuffled = shuffled.mapInArrow(_pack_lists, schema)
     options = tables.PLAIN_FILES | {"maxRecordsPerFile": str(math.ceil(rows_per_file / (list_length or 1)))}
     return tables.overwrite(shuffled.drop("key"), location, partition_by=PARTITION, options=options)
 
 
 def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Turn each list into one row, whose binary cells hold the values of all its rows."""
     for batch, lengths in whole_lists(batches):
+        *stored_names, _key = batch.schema.names
         starts = np.cumsum(lengths) - lengths
         arrays = []
-        for name, values in zip(batch.schema.names[:-1], batch.columns, strict=False):
+        for name, values in zip(stored_names, batch.columns, strict=False):
             if name == PARTITION:
                 arrays.append(values.take(starts))
             elif pa.types.is_binary(values.type):
@@ -64,4 +68,4 @@ def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
                 arrays.append(pack(unpack(values, "uint8"), np.add.reduceat(sizes, starts)))
             else:
                 arrays.append(pack(values.to_numpy(), lengths))
-        yield pa.record_batch(arrays, batch.schema.names[:-1])
+        yield pa.record_batch(arrays, stored_names)

@@ -1,4 +1,4 @@
-"""Spark's failures as short messages."""
+"""Turn Spark's exceptions into short messages."""
 
 import re
 from collections.abc import Iterator
@@ -23,8 +23,8 @@ def short_spark_errors(doing: str) -> Iterator[None]:
     except (PySparkException, Py4JJavaError) as error:
         text = str(error)
         # Our own error, raised in a worker, comes back inside a traceback.
-        if ours := re.search(r"rec_spark\.errors\.RecSparkError: (.*)", text):
-            raise RecSparkError(ours[1]) from error
+        if our_error := re.search(r"rec_spark\.errors\.RecSparkError: (.*)", text):
+            raise RecSparkError(our_error[1]) from error
         if missing := _MISSING_FILE.search(text):
             raise RecSparkError(
                 f"The file {missing[1]} is gone, as happens when a Delta table is vacuumed after its version was "
@@ -34,7 +34,12 @@ def short_spark_errors(doing: str) -> Iterator[None]:
 
 
 def _root_cause(text: str) -> str:
-    in_python = re.findall(r"^\w[\w.]*(?:Error|Exception): .*", text, re.MULTILINE) if "Traceback" in text else []
-    in_java = re.findall(r"^(?:Caused by)?: (?:[\w$]+\.)*(.*)", text, re.MULTILINE)
-    cause = (in_python[:1] or in_java[-1:] or text.strip().splitlines() or [""])[0]
+    python_errors = re.findall(r"^\w[\w.]*(?:Error|Exception): .*", text, re.MULTILINE)
+    java_causes = re.findall(r"^(?:Caused by)?: (?:[\w$]+\.)*(.*)", text, re.MULTILINE)
+    if python_errors and "Traceback" in text:
+        cause = python_errors[0]
+    elif java_causes:
+        cause = java_causes[-1]
+    else:
+        cause = next(iter(text.strip().splitlines()), "")
     return re.sub(r" ?SQLSTATE.*", "", cause)[:600]

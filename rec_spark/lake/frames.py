@@ -1,4 +1,4 @@
-"""Frames of other libraries, on their way to Spark and back."""
+"""Convert pandas and polars frames to Spark, and convert results back."""
 
 import sys
 from os import PathLike
@@ -19,7 +19,7 @@ INPUT_POSITION = "_rec_spark_place"
 
 
 def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str | DataFrame":
-    """A source's name or a Spark frame as it is, and a pandas or polars frame as one of Spark's."""
+    """Convert a pandas or polars frame to Spark. A source's name or a Spark frame is returned as it is."""
     if isinstance(rows, str | PathLike):
         return str(rows)
     if isinstance(rows, DataFrame):
@@ -30,11 +30,13 @@ def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str 
         raise RecSparkError("The DataFrame has no columns.")
     refuse_repeated_names(names, "The DataFrame")
     table = pa.table([_for_spark(rows[label]) for label in rows.columns], names)
-    return spark.createDataFrame(table.append_column(INPUT_POSITION, [np.arange(len(rows))]) if numbered else table)
+    if numbered:
+        table = table.append_column(INPUT_POSITION, [np.arange(len(rows))])
+    return spark.createDataFrame(table)
 
 
 def to_input_library(rows: Any, result: DataFrame) -> Any:
-    """The result, in the library that `rows` are from.
+    """Convert a result to the library that `rows` came from.
 
     A numbered result starts with the columns of `rows`. Those are taken from `rows` itself, with its order and index,
     since Spark has no type for much that a pandas or polars column can hold.
@@ -70,9 +72,9 @@ def _is_polars(rows: object) -> bool:
 def _as_frame(rows: Any) -> Any:
     if not isinstance(rows, pd.DataFrame | pd.Series) and not _is_polars(rows):
         library = type(rows).__module__.rpartition(".")[0]
+        type_name = f"{type(rows).__name__} from {library}" if library else type(rows).__name__
         raise RecSparkError(
-            "Rows come from a path, a table, or a Spark, pandas or polars DataFrame, "
-            f"and not {type(rows).__name__}{f' from {library}' if library else ''}."
+            f"Rows come from a path, a table, or a Spark, pandas or polars DataFrame, and not {type_name}."
         )
     if len(rows.shape) == 2:
         return rows
@@ -82,7 +84,7 @@ def _as_frame(rows: Any) -> Any:
 
 
 def _for_spark(values: Any) -> "pa.Array | pa.ChunkedArray":
-    """A pandas or polars column in a type that Spark has. One of no such type, or of several, becomes text."""
+    """Convert a pandas or polars column to a type that Spark has. An unsupported or mixed type becomes text."""
     try:
         array = values.to_arrow() if _is_polars(values) else pa.array(values, from_pandas=True)
         if pa.types.is_dictionary(array.type):
@@ -93,7 +95,7 @@ def _for_spark(values: Any) -> "pa.Array | pa.ChunkedArray":
             array = array.cast(pa.duration("us"), safe=False)
         if array.type == pa.float16():
             array = pa.array(values.to_numpy().astype(np.float32), from_pandas=True)
-        from_arrow_type(array.type)
+        from_arrow_type(array.type)  # This raises an error if Spark has no such type.
     except (pa.ArrowException, OverflowError, PySparkTypeError):
         return _text_array(values)
     return array
@@ -108,7 +110,7 @@ def _text_array(values: Any) -> pa.Array:
 
 
 def _as_text(value: Any, *, in_list: bool = False) -> Any:
-    """A value as the encoder spells an id, so that 7, 7.0 and "7" are one."""
+    """Return a value as the encoder spells an id, so that 7, 7.0 and "7" are equal."""
     if isinstance(value, list | tuple | np.ndarray):
         return str(value) if in_list else [_as_text(element, in_list=True) for element in value]
     if pd.isna(value):
@@ -122,7 +124,7 @@ def _to_polars(frame: DataFrame) -> Any:
 
 
 def _to_pandas(frame: DataFrame) -> pd.DataFrame:
-    # Beside a null, `toPandas` makes floats of integers, and so rounds a long id. As text they cross whole.
+    # `toPandas` turns an integer column with a null into floats, which rounds long ids. Sent as text, they stay exact.
     integers = [field.name for field in frame.schema if field.dataType.simpleString() == "bigint"]
     table: Any = frame.withColumns({name: column(name).cast("string") for name in integers}).toPandas()
     for name in integers:

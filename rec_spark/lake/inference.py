@@ -1,6 +1,9 @@
-"""A trained model over a frame. Each worker loads it once, and maps its tables from the host's one copy."""
+"""Run a trained model over a frame.
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+Each worker loads the model once, and memory-maps its embedding tables from the one copy on its host.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pkgutil import resolve_name
@@ -26,13 +29,12 @@ from rec_spark.lake.arrow import (
     whole_lists,
     with_positional_names,
 )
-from rec_spark.lake.columns import column
 from rec_spark.serving.runtime import Runtime
 
 
 @dataclass(frozen=True)
 class WorkerModel:
-    """A model that a worker can load. The driver never imports its class, and so does without torch."""
+    """A model that a worker can load. The driver never imports its class, and so needs no torch."""
 
     kind: str
     """The import path of a class that takes a bundle and a runtime."""
@@ -42,10 +44,11 @@ class WorkerModel:
     def __call__(self) -> Any:
         import torch
 
-        task, runtime = TaskContext.get(), self.runtime
-        granted = task.resources().get("gpu") if task else None
-        if granted and runtime.device in ("auto", "cuda") and torch.cuda.device_count() > 1:
-            runtime = replace(runtime, device=f"cuda:{granted.addresses[0]}")
+        runtime = self.runtime
+        task = TaskContext.get()
+        granted_gpus = task.resources().get("gpu") if task else None
+        if granted_gpus and runtime.device in ("auto", "cuda") and torch.cuda.device_count() > 1:
+            runtime = replace(runtime, device=f"cuda:{granted_gpus.addresses[0]}")
         return _loaded(self.kind, self.bundle, runtime)
 
 
@@ -56,52 +59,69 @@ def _loaded(kind: str, bundle: Bundle, runtime: Runtime) -> Any:
 
 def with_predictions(
     frame: DataFrame,
-    inputs: dict[str, Column],
+    inputs: Mapping[str, Column | str],
     predict: Callable[[Columns], Sequence[np.ndarray | pa.Array]],
     *,
     keep: Sequence[str],
     added: Sequence[StructField],
     skip: Column | None = None,
 ) -> DataFrame:
-    """The columns `keep`, and those that `predict` makes of `inputs`, which are null where `skip` holds."""
-    # An input that is a kept column, unchanged, crosses to Python once.
-    names = [name for name, value in inputs.items() if name not in keep or repr(value) != repr(column(name))]
-    wanted = list(inputs)
-    narrowed = with_positional_names(
-        frame, [*map(inputs.__getitem__, names), F.lit(False) if skip is None else skip, *keep]
-    )
-    new = [StructField(f"new{place}", field.dataType) for place, field in enumerate(added)]
-    schema = StructType([*narrowed.schema.fields[len(names) + 1 :], *new])
+    """Return the columns `keep`, and the columns `added` that `predict` computes. These are null where `skip` is true.
+
+    An input that is given as a `str` names an unchanged column of the frame. If that column is also kept, it is sent to
+    the Python worker only once.
+    """
+    input_names = list(inputs)
+    kept_inputs = {name: value for name, value in inputs.items() if isinstance(value, str) and value in keep}
+    sent_names = [name for name in inputs if name not in kept_inputs]
+    is_skipped = F.lit(False) if skip is None else skip
+    sent = with_positional_names(frame, [*(inputs[name] for name in sent_names), is_skipped, *keep])
+
+    _, *kept_fields = sent.schema.fields[len(sent_names) :]
+    added_fields = [StructField(f"new{index}", field.dataType) for index, field in enumerate(added)]
+    schema = StructType([*kept_fields, *added_fields])
     result_names = schema.names
 
-    def apply(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def predict_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch in large_batches(batches):
-            skipped, *kept = batch.columns[len(names) :]
-            columns = {**dict(zip(keep, kept, strict=True)), **columns_of(batch, names)}
-            results = predict({name: columns[name] for name in wanted})
-            made = [pc.if_else(skipped, pa.scalar(None), own) for own in results]
-            yield pa.record_batch([*kept, *made], result_names)
+            skipped, *kept = batch.columns[len(sent_names) :]
+            kept_by_name = dict(zip(keep, kept, strict=True))
+            columns = {name: kept_by_name[kept_name] for name, kept_name in kept_inputs.items()}
+            columns.update(columns_of(batch, sent_names))
+            predictions = predict({name: columns[name] for name in input_names})
+            masked = [pc.if_else(skipped, pa.scalar(None), prediction) for prediction in predictions]
+            yield pa.record_batch([*kept, *masked], result_names)
 
-    return narrowed.mapInArrow(apply, schema).toDF(*keep, *(field.name for field in added))
+    return sent.mapInArrow(predict_batches, schema).toDF(*keep, *(field.name for field in added))
 
 
 def sum_totals(
     frame: DataFrame,
-    inputs: dict[str, Column],
+    inputs: Mapping[str, Column | str],
     add: Callable[[np.ndarray, Columns, np.ndarray | None], None],
     *,
     shape: tuple[int, int],
     list_key: Column | None = None,
 ) -> np.ndarray:
-    """Totals over the whole frame. `add` gets them, some rows, and with `list_key` the lengths of their lists."""
-    names, in_lists = list(inputs), list_key is not None
-    rows = with_positional_names(frame, [*inputs.values(), F.lit(0) if list_key is None else list_key])
+    """Accumulate an array of totals over the whole frame.
 
-    def over_task(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    `add(totals, columns, lengths)` adds one batch to a task's totals. With `list_key`, a batch holds whole lists, and
+    `lengths` has their lengths. Otherwise it is None.
+    """
+    names = list(inputs)
+    has_lists = list_key is not None
+    rows = with_positional_names(frame, [*inputs.values(), F.lit(0) if list_key is None else list_key])
+    if has_lists:
+        rows = sorted_by_key(rows)
+
+    def task_totals(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = np.zeros(shape)
-        for batch, lengths in whole_lists(batches) if in_lists else ((batch, None) for batch in large_batches(batches)):
-            add(totals, columns_of(batch, names), lengths)
+        if has_lists:
+            for batch, lengths in whole_lists(batches):
+                add(totals, columns_of(batch, names), lengths)
+        else:
+            for batch in large_batches(batches):
+                add(totals, columns_of(batch, names), None)
         yield totals_batch(totals.ravel())
 
-    totals = (sorted_by_key(rows) if in_lists else rows).mapInArrow(over_task, TOTALS)
-    return summed(totals, shape[0] * shape[1]).reshape(shape)
+    return summed(rows.mapInArrow(task_totals, TOTALS), shape[0] * shape[1]).reshape(shape)

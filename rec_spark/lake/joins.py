@@ -1,4 +1,4 @@
-"""Side tables, such as the users' and the items'."""
+"""Join side tables, such as those of user and item attributes."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class SideTable:
     key: Sequence[str]
 
     def columns_for(self, wanted: Collection[str], present: Collection[str]) -> list[str]:
-        """Those of `wanted` that this table adds to rows with the `present` columns."""
+        """Return the `wanted` columns that this table adds to rows that already have the `present` columns."""
         return [name for name in self.frame.columns if name in wanted and name not in (*present, *self.key)]
 
     def require_unique_keys(self) -> None:
@@ -28,26 +28,27 @@ class SideTable:
             raise RecSparkError(f"{self.name} has {count} rows with {key}, so a join would repeat rows. Keep one.")
 
     def joined_to(self, rows: DataFrame, columns: Sequence[str]) -> DataFrame:
-        """Every one of `rows`, with this table's `columns`, which are null where it lacks the row's key."""
+        """Left-join this table's `columns` to `rows`. They are null where the table lacks a row's key."""
         side_table = self.frame.select(*self._keys(), *map(column, columns))
-        return rows.join(side_table, self._matches(rows), "left").drop(*side_table.columns[: len(self.key)])
+        key_aliases = side_table.columns[: len(self.key)]
+        return rows.join(side_table, self._matches(rows), "left").drop(*key_aliases)
 
     def unmatched(self, rows: DataFrame) -> int:
+        """Count the rows whose key this table lacks."""
         return rows.join(self.frame.select(*self._keys()), self._matches(rows), "left_anti").count()
 
     def _keys(self) -> list[Column]:
-        return [as_text(self.frame, name).alias(f"_rec_spark_key{place}") for place, name in enumerate(self.key)]
+        return [as_text(self.frame, name).alias(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
 
     def _matches(self, rows: DataFrame) -> list[Column]:
-        return [as_text(rows, name) == F.col(f"_rec_spark_key{place}") for place, name in enumerate(self.key)]
+        return [as_text(rows, name) == F.col(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
 
 
 def with_side_tables(rows: DataFrame, side_tables: Sequence[SideTable], wanted: Collection[str]) -> DataFrame:
-    """`rows`, with each `wanted` column that it lacks from the first side table that has it."""
+    """Add each `wanted` column that `rows` lacks, from the first side table that has it."""
     keys = [name for side_table in side_tables for name in side_table.key]
     for side_table in side_tables:
-        if (columns := side_table.columns_for([*wanted, *keys], rows.columns)) and set(side_table.key) <= set(
-            rows.columns
-        ):
+        columns = side_table.columns_for([*wanted, *keys], rows.columns)
+        if columns and set(side_table.key) <= set(rows.columns):
             rows = side_table.joined_to(rows, columns)
     return rows

@@ -1,4 +1,4 @@
-"""The Spark session: the one that exists, the one that spark-submit set up, or a local one with Delta."""
+"""Get a Spark session: the active one, the one that spark-submit set up, or a new local one with Delta."""
 
 import os
 import signal
@@ -23,25 +23,24 @@ DELTA_SETTINGS = {
     _EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
-# The code that Spark generates for a wide row is past the size that the JVM compiles by default.
+# The code that Spark generates for a wide row is larger than the JVM will JIT-compile by default.
 _JAVA_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:-DontCompileHugeMethods -XX:+UseTransparentHugePages"
 
 
 def delta_package() -> str:
-    """The Maven coordinates of the Delta JAR that suits the installed pyspark and delta-spark."""
+    """Return the Maven coordinates of the Delta JAR that suits the installed pyspark and delta-spark."""
     delta, spark = Version(version("delta-spark")), Version(version("pyspark"))
-    for_spark = f"_{spark.major}.{spark.minor}" if delta >= Version("4.1") else ""
-    return f"io.delta:delta-spark{for_spark}_2.13:{delta}"
+    spark_suffix = f"_{spark.major}.{spark.minor}" if delta >= Version("4.1") else ""
+    return f"io.delta:delta-spark{spark_suffix}_2.13:{delta}"
 
 
 def submit_flags() -> str:
-    return " ".join(
-        [f"--packages {delta_package()}", *(f"--conf {key}={value}" for key, value in DELTA_SETTINGS.items())]
-    )
+    conf_flags = [f"--conf {key}={value}" for key, value in DELTA_SETTINGS.items()]
+    return " ".join([f"--packages {delta_package()}", *conf_flags])
 
 
 def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSession:
-    """`paths` are those that a new local session must reach."""
+    """Return the active session, or start one. A new local session is set up to reach `paths`."""
     spark = SparkSession.getActiveSession()
     if spark is None and ("SPARK_REMOTE" in os.environ or "DATABRICKS_RUNTIME_VERSION" in os.environ):
         spark = SparkSession.builder.getOrCreate()
@@ -60,17 +59,17 @@ def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSes
 
 
 def local_session(*, verbose: bool = False, settings: dict[str, str] | None = None) -> SparkSession:
-    """A session on this machine's cores. The first fetches Delta's JARs from Maven."""
+    """Start a session on this machine's cores. The first one ever started fetches Delta's JARs from Maven."""
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
     cores = os.cpu_count() or 1
-    memory = min(1024 + 768 * cores, psutil.virtual_memory().total // 2**21)
-    chosen = {
+    memory_mb = min(1024 + 768 * cores, psutil.virtual_memory().total // 2**21)
+    all_settings = {
         **DELTA_SETTINGS,
         "spark.master": "local[*]",
         "spark.app.name": "rec_spark",
         "spark.jars.packages": delta_package(),
-        "spark.driver.memory": f"{memory}m",
+        "spark.driver.memory": f"{memory_mb}m",
         "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
         # Parquet fills this much of a dictionary before it gives up on a column of rare ids.
         "spark.hadoop.parquet.dictionary.page.size": str(2**17),
@@ -91,7 +90,7 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
     with FileLock(storage.host_cache() / "session.lock"), tempfile.TemporaryFile() as log:
         try:
             with nullcontext() if verbose else _output_to(log.fileno()):
-                return _start(chosen)
+                return _start(all_settings)
         except Exception as error:
             log.seek(0)
             lines = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\tat ")]
@@ -100,9 +99,9 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
 
 
 def _start(settings: dict[str, str]) -> SparkSession:
-    """A new session, which leaves alone a handler of Ctrl-C that the program has set.
+    """Start a session, and keep any SIGINT (Ctrl-C) handler that the program has set.
 
-    A SparkContext sets its own, which calls the JVM from within whichever call was interrupted, and fails there.
+    A SparkContext installs a handler, which calls the JVM from within the interrupted call, and fails there.
     """
     handler = signal.getsignal(signal.SIGINT)
     pyspark.SparkContext.getOrCreate(pyspark.SparkConf().setAll(list(settings.items())))
@@ -112,10 +111,11 @@ def _start(settings: dict[str, str]) -> SparkSession:
 
 
 def _s3_settings() -> dict[str, str]:
-    """Hadoop's S3 client, told what AWS's own clients read from the environment. It finds the keys there itself."""
+    """Give Hadoop's S3 client the endpoint and region from AWS's environment variables. It reads the keys itself."""
     jar = next(Path(pyspark.__file__).parent.glob("jars/hadoop-client-api-*.jar"))
+    hadoop_version = jar.stem.rpartition("-")[2]
     settings = {
-        "spark.jars.packages": f"{delta_package()},org.apache.hadoop:hadoop-aws:{jar.stem.rpartition('-')[2]}",
+        "spark.jars.packages": f"{delta_package()},org.apache.hadoop:hadoop-aws:{hadoop_version}",
         "spark.hadoop.fs.s3.impl": "org.apache.hadoop.fs.s3a.S3AFileSystem",
     }
     if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
@@ -136,7 +136,10 @@ def is_connect(spark: object) -> bool:
 
 @contextmanager
 def checkpoints_in(spark: SparkSession, folder: str) -> Iterator[None]:
-    """With no folder for checkpoints, an iterative fit's lineage grows until the JVM's stack overflows."""
+    """Set Spark's checkpoint folder for this block, unless it has one.
+
+    Without checkpoints, an iterative fit's lineage grows until the JVM's stack overflows.
+    """
     if is_connect(spark) or spark.sparkContext.getCheckpointDir():
         yield
         return
@@ -159,7 +162,7 @@ def _require_delta(extensions: str) -> None:
 
 @contextmanager
 def _output_to(descriptor: int) -> Iterator[None]:
-    """A JVM that starts in this block keeps writing there, and not to the terminal."""
+    """Redirect stdout and stderr. A JVM that starts in this block keeps writing to `descriptor` afterwards."""
     sys.stdout.flush()
     sys.stderr.flush()
     saved = {stream: os.dup(stream) for stream in (1, 2)}

@@ -1,6 +1,10 @@
-"""Delta tables, by path or by name. Only SQL and the DataFrame API are used, so this works over Spark Connect."""
+"""Read and write Delta tables, by path or by name.
+
+Only SQL and the DataFrame API are used, so this works over Spark Connect.
+"""
 
 import math
+import posixpath
 import re
 import time
 from collections.abc import Collection, Mapping
@@ -15,8 +19,8 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import PIN_AGAIN
 from rec_spark.records import Record
 
-# Training reads the encoded table's files directly, so they must be the table: no deleted rows, no other column names,
-# and no compaction to undo their order and size.
+# Training reads the encoded table's files directly, so they must hold exactly the table's rows and names. That rules
+# out deletion vectors and column mapping. Compaction would undo the files' order and size.
 PLAIN_FILES = {
     "delta.enableDeletionVectors": "false",
     "delta.columnMapping.mode": "none",
@@ -25,6 +29,8 @@ PLAIN_FILES = {
     "delta.dataSkippingNumIndexedCols": "0",
 }
 _COLUMN_MAPPING = "delta.columnMapping.mode"
+_MILLIS_PER_HOUR = 3_600_000
+_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_SUCH_VERSION = re.compile(
     "NOT_FOUND|DOES_NOT_EXIST|MISSING_DELTA_TABLE|NO_COMMITS|NO_RECREATABLE_HISTORY|Cannot time travel|TIME_TRAVEL"
 )
@@ -62,7 +68,7 @@ def name_parts(name: str) -> list[str]:
 
 
 def table_name(name: str) -> str:
-    """`catalog.schema.table` with each part quoted, so that it is only ever a name."""
+    """Quote each identifier of `catalog.schema.table`, so that the name cannot inject SQL."""
     return ".".join(map(quoted, name_parts(name)))
 
 
@@ -83,7 +89,7 @@ def latest(spark: SparkSession, location: str, *, in_catalog: bool = False) -> S
 
 
 def table_id(spark: SparkSession, table: Snapshot) -> str:
-    """A table that is removed and written again starts at version 0, but under a new id."""
+    """Return the table's unique id. A table that is removed and written again restarts at version 0 with a new id."""
     return spark.sql(f"DESCRIBE DETAIL {_identifier(table.location, table.in_catalog)}").collect()[0]["id"]
 
 
@@ -114,7 +120,7 @@ def append(frame: DataFrame, location: str) -> Snapshot:
 
 
 def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str) -> None:
-    """Replace the rows of an existing table that have this value. Its others get nulls in any new column."""
+    """Replace an existing table's rows that have this value. Its other rows get nulls in any new column."""
     reader = frame.sparkSession.read.format("delta")
     table = reader.table(table_name(location)) if in_catalog else reader.load(location)
     if column.lower() not in map(str.lower, table.columns):
@@ -122,7 +128,7 @@ def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, colu
             f"{storage.without_secrets(location)} has no column {column!r} for --partition. Choose another output."
         )
     _allow_column_names(frame, location, in_catalog=in_catalog)
-    # In hexadecimal, the value is only ever a value.
+    # Written in hexadecimal, the value cannot inject SQL.
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
     writer = frame.write.format("delta").mode("overwrite").options(replaceWhere=condition, mergeSchema=True)
     if in_catalog:
@@ -132,36 +138,42 @@ def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, colu
 
 
 def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[int]) -> None:
-    """Delete the files of the versions before both the last `keep` writes and all those `needed`."""
+    """Delete the files of the versions that are older than both the last `keep` writes and every `needed` version."""
     history = spark.sql(f"DESCRIBE HISTORY {_identifier(location, False)}").where("operation NOT LIKE 'VACUUM%'")
-    times = dict(map(tuple, history.selectExpr("version", "unix_millis(timestamp)").collect()))
-    oldest = min([*sorted(times)[-keep:], *(version for version in needed if version in times)])
-    # A vacuum goes by when a file left the table, and takes only whole hours.
-    hours = math.ceil((time.time() * 1000 - times[oldest]) / 3.6e6) if oldest < max(times) else 0
+    commit_millis = dict(map(tuple, history.selectExpr("version", "unix_millis(timestamp)").collect()))
+    versions = sorted(commit_millis)
+    oldest_kept = min([*versions[-keep:], *(version for version in needed if version in commit_millis)])
+    # A vacuum goes by the time at which a file left the table, and its retention is in whole hours.
+    hours = 0
+    if oldest_kept < versions[-1]:
+        hours = math.ceil((time.time() * 1000 - commit_millis[oldest_kept]) / _MILLIS_PER_HOUR)
     check = "spark.databricks.delta.retentionDurationCheck.enabled"
-    before = spark.conf.get(check, "true") or "true"
+    previous_setting = spark.conf.get(check, "true") or "true"
     spark.conf.set(check, "false")
     try:
         spark.sql(f"VACUUM {_identifier(location, False)} RETAIN {hours} HOURS").collect()
     finally:
-        spark.conf.set(check, before)
+        spark.conf.set(check, previous_setting)
 
 
 def partition_files(spark: SparkSession, table: Snapshot, column: str, value: str) -> list[str]:
-    """A partition's files, as Delta lists them: the folder also holds those of other versions."""
+    """Return a partition's files as Delta lists them, since the folder also holds the files of other versions."""
     frame = table.read(spark)
-    # Spark spells the table's own path in its own way, as `dbfs:/Volumes/...`, so only the end is taken from it.
-    names = [uri.split("/")[-2:] for uri in frame.where(frame[column] == value).inputFiles()]
-    # Without their random parts, the names give the same order each time that the same rows are written.
-    names.sort(key=lambda name: re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "", name[1]))
-    return [storage.join(table.location, *name) for name in names]
+    paths = []
+    for uri in frame.where(frame[column] == value).inputFiles():
+        # Spark may spell the table's path differently, such as `dbfs:/Volumes/...`, so only the end is taken from it.
+        *_, partition_folder, file_name = uri.split("/")
+        paths.append(storage.join(table.location, partition_folder, file_name))
+    # Without their UUIDs, the file names give the same order each time that the same rows are written.
+    return sorted(paths, key=lambda path: _UUID.sub("", posixpath.basename(path)))
 
 
 def _allow_column_names(frame: DataFrame, location: str, *, in_catalog: bool) -> dict[str, str]:
     """Turn on column mapping in an existing table if the frame needs it, and return the options for a new one."""
     if not _needs_column_mapping(frame.schema):
         return {}
-    spark, mode = frame.sparkSession, None
+    spark = frame.sparkSession
+    mode = None
     if exists(spark, location, in_catalog=in_catalog):
         # A writer's option counts only when it creates the table.
         table = _identifier(location, in_catalog)
@@ -188,5 +200,5 @@ def _identifier(location: str, in_catalog: bool) -> str:
 
 
 def glob_escaped(path: str) -> str:
-    """Spark takes every path that it reads for a glob."""
+    """Escape a path for Spark, which treats every path that it reads as a glob."""
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)
