@@ -15,7 +15,9 @@ from pyspark.sql import functions as F
 from rec_spark import RecSparkError
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.opening import open_sources
-from rec_spark.sources.parsing import ValueFormat, parsed
+from rec_spark.sources import delimited, sniffing
+from rec_spark.sources.parsed_rows import ParsedRows
+from rec_spark.sources.parsing import ValueFormat
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core
@@ -23,14 +25,14 @@ CLEAN = "userId,movieId,rating\n007,12345678901234567890,4.5\nZoë,2,1\n"
 ROWS = [("007", "12345678901234567890", 4.5), ("Zoë", "2", 1.0)]
 
 
-def reading_of(folder, source, **data):
+def open_source(folder, source, **data):
     return open_sources(context_of(ratings_config(folder, source, data=data)))["train"]
 
 
 def rows_of(folder, source, **data):
-    reading = reading_of(folder, source, **data)
-    assert reading.audit.example is None
-    return sorted(map(tuple, reading.readable.select("userId", "movieId", "rating").collect()))
+    opened = open_source(folder, source, **data)
+    assert opened.audit.example is None
+    return sorted(map(tuple, opened.readable.select("userId", "movieId", "rating").collect()))
 
 
 def write(path, content):
@@ -101,11 +103,53 @@ def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(spark, tm
         rows_of(tmp_path, write(tmp_path / "a.csv", content))
 
 
-def test_a_quote_that_is_never_closed_is_refused_whatever_share_is_allowed(spark, tmp_path):
+@pytest.fixture
+def every_file_is_large(monkeypatch):
+    """Make every file count as large, and sniff only its first two lines."""
+    monkeypatch.setattr(delimited, "_SMALL_FILE", 0)
+    monkeypatch.setattr(sniffing, "_HEAD_CHARACTERS", len("userId,movieId,rating\n") + 3)
+
+
+@pytest.mark.parametrize("form", ["CRLF and a byte-order mark", "mixed line ends", "carriage returns alone"])
+def test_a_large_file_may_have_any_line_ends(spark, tmp_path, every_file_is_large, form):
+    name, content, data = FORMS[form]
+
+    assert rows_of(tmp_path, write(tmp_path / name, content), **data) == ROWS
+
+
+@pytest.mark.parametrize("separator", [",", "\t", "::"])
+def test_a_quoted_line_break_late_in_a_large_file_stays_in_its_field(spark, tmp_path, every_file_is_large, separator):
+    # The line `12" single, "a ""b""` has an even number of quotes, and still ends inside a field.
+    content = 'userId,movieId,rating\n1,2,3\n4,5,1\n12" single, "a ""b""\nc",2\n'.replace(",", separator)
+
+    rows = rows_of(tmp_path, write(tmp_path / "a.csv", content))
+
+    assert rows == [("1", "2", 3.0), ('12" single', 'a "b"\nc', 2.0), ("4", "5", 1.0)]
+
+
+def test_a_large_file_whose_quotes_close_on_each_line_is_read_in_parallel(spark, tmp_path, every_file_is_large):
+    content = 'userId,movieId,rating\n1,2,3\n4,12" single,1\n"5,",",""a""",2\n6,a\rb,3\n'
+    source = write(tmp_path / "a.csv", content)
+
+    spark.conf.set("spark.sql.files.maxPartitionBytes", "16")
+    try:
+        task_count = open_source(tmp_path, source).frame.select(F.spark_partition_id()).distinct().count()
+        rows = rows_of(tmp_path, source)
+    finally:
+        spark.conf.unset("spark.sql.files.maxPartitionBytes")
+
+    assert task_count > 1
+    assert rows == [("1", "2", 3.0), ("4", '12" single', 1.0), ("5,", ',"a"', 2.0), ("6", "a\rb", 3.0)]
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_quote_that_is_never_closed_is_refused_whatever_share_is_allowed(spark, tmp_path, request, is_large):
+    if is_large:
+        request.getfixturevalue("every_file_is_large")
     source = write(tmp_path / "a.csv", 'userId,movieId,rating\n1,2,3\n"4,5,1\n6,7,2\n8,9,3\n')
 
     with pytest.raises(RecSparkError, match="a quote is never closed"):
-        reading_of(tmp_path, source).audit.require_at_most(1.0)
+        open_source(tmp_path, source).audit.require_at_most(1.0)
 
 
 def test_a_missing_file_is_named_beside_the_nearest_that_exists(spark, tmp_path):
@@ -192,24 +236,30 @@ def test_times_are_read_in_every_spelling_that_has_one_meaning(spark):
     spellings = ["1706659200", "1706659200.0", "1706659200000", "1706659200000000000", "20240131", "2024-01-31"]
     spellings += ["2024-01-31T01:00:00+01:00", "2024/1/31 0:00", "31.01.2024", "31 Jan 2024", "January 31, 2024"]
     frame = spark.createDataFrame([(text,) for text in [*spellings, "01/02/2024", "soon"]], "at string")
+    required_columns = [RequiredColumn("at", "time", "data.time")]
 
-    values, fault = parsed(frame, [RequiredColumn("at", "time", "data.time")], ValueFormat())
-    declared, _ = parsed(frame, [RequiredColumn("at", "time", "data.time")], ValueFormat(time_format="d/M/yyyy"))
-    *good, ambiguous, bad = frame.select(F.unix_seconds(values["at"]), fault, F.unix_seconds(declared["at"])).collect()
+    detected = ParsedRows(frame, required_columns, ValueFormat())
+    declared = ParsedRows(frame, required_columns, ValueFormat(time_format="d/M/yyyy"))
+    *good, ambiguous, bad = frame.select(
+        F.unix_seconds(detected.values["at"]).alias("seconds"),
+        detected.fault.alias("fault"),
+        F.unix_seconds(declared.values["at"]).alias("declared_seconds"),
+    ).collect()
 
-    assert [row[:2] for row in good] == [(datetime(2024, 1, 31, tzinfo=UTC).timestamp(), None)] * len(spellings)
-    assert "its day or its month first; set data.time_format" in ambiguous[1]
-    assert ambiguous[2] == datetime(2024, 2, 1, tzinfo=UTC).timestamp()
-    assert bad[1] == "at 'soon' is not a time; set data.time_format"
+    expected = (datetime(2024, 1, 31, tzinfo=UTC).timestamp(), None)
+    assert [(row.seconds, row.fault) for row in good] == [expected] * len(spellings)
+    assert "its day or its month first; set data.time_format" in ambiguous.fault
+    assert ambiguous.declared_seconds == datetime(2024, 2, 1, tzinfo=UTC).timestamp()
+    assert bad.fault == "at 'soon' is not a time; set data.time_format"
 
 
 def test_a_field_past_the_limit_is_rejected_and_a_long_one_within_it_is_read(spark, tmp_path):
     lines = [f"{size},{'x' * size},1\n" for size in (1, 200_000, 10_000_001)]
 
-    reading = reading_of(tmp_path, write(tmp_path / "a.csv", "userId,movieId,rating\n" + "".join(lines)))
+    opened = open_source(tmp_path, write(tmp_path / "a.csv", "userId,movieId,rating\n" + "".join(lines)))
 
-    assert (reading.audit.rejected, reading.audit.example) == (
+    assert (opened.audit.rejected, opened.audit.example) == (
         1,
         "a field has more than the limit of 10,000,000 characters",
     )
-    assert [len(row.movieId) for row in reading.readable.collect()] == [1, 200_000]
+    assert [len(row.movieId) for row in opened.readable.collect()] == [1, 200_000]

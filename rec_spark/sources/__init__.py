@@ -1,1 +1,1 @@
-"""Users' files and tables: finding, reading and typing their rows, and writing results back."""
+"""Find, read and type the rows of users' files and tables, and write results back."""

@@ -1,4 +1,4 @@
-"""Delimited text as a frame of strings. Nothing is inferred, so `007` stays `007`."""
+"""Read delimited text as a frame of strings. No type is inferred, so `007` stays `007`."""
 
 import itertools
 import shutil
@@ -22,7 +22,8 @@ from rec_spark.sources.identity import with_file_position
 from rec_spark.sources.parsing import FAULT, UNCLOSED_QUOTE
 from rec_spark.sources.sniffing import FileLayout, not_in_encoding, open_text, sniff
 
-# A file in which a quoted field may hold a line break cannot be read in parallel. Below this size that costs nothing.
+# Spark's multi-line mode allows line breaks in quoted fields, but reads each file in a single task. A file below this
+# size loses nothing by that, so it is not worth a scan to find out whether it needs the mode.
 _SMALL_FILE = 32 * 2**20
 MAX_FIELD = 10_000_000
 
@@ -38,38 +39,80 @@ def read_delimited(
     cache: Cache,
     with_position: bool = False,
 ) -> tuple[DataFrame, str | None]:
-    """The files' rows with a `FAULT` column, and their decimal mark. Each file may order its columns its own way."""
+    """Return the files' rows with a `FAULT` column, and their decimal mark. Files may differ in column order."""
     with ThreadPoolExecutor(16) as pool:
         sniffed = pool.map(lambda file: sniff(file.path, data, wanted=wanted, numbers=numbers), files)
         layouts = {file: layout for file, layout in zip(files, sniffed, strict=True) if layout}
     if not layouts:
         raise RecSparkError(f"{files[0].path} is empty.")
-    marks = {layout.decimal for layout in layouts.values()} - {None}
-    if len(marks) > 1:
+    decimal_marks = {layout.decimal for layout in layouts.values()} - {None}
+    if len(decimal_marks) > 1:
         raise RecSparkError(f"Some files of {folder} have decimal commas and some have points. Ingest them apart.")
 
+    frames = []
+    for (layout, partitions), paths in _group_by_layout(folder, layouts, data, cache).items():
+        if data.quote and not layout.is_multiline:
+            layout = replace(layout, is_multiline=_any_line_leaves_quote_open(spark, paths, layout, data.quote))
+        frames.append(_read(spark, folder, paths, layout, partitions, data, with_position=with_position))
+    rows = reduce(lambda left, right: left.unionByName(right), frames)
+    return rows, next(iter(decimal_marks), None)
+
+
+def _group_by_layout(
+    folder: str, layouts: dict[File, FileLayout], data: ReadOptions, cache: Cache
+) -> dict[tuple[FileLayout, tuple[str, ...]], list[str]]:
+    """Group the paths that Spark can read in one call, because they share a layout and partition columns."""
     groups: dict[tuple[FileLayout, tuple[str, ...]], list[str]] = {}
-    first, first_layout = next(iter(layouts.items()))
+    first_file, first_layout = next(iter(layouts.items()))
+    first_names = set(map(normalized_name, first_layout.names))
     for file, layout in layouts.items():
         refuse_repeated_names(layout.names, file.path)
-        if differing := set(map(normalized_name, layout.names)) ^ set(map(normalized_name, first_layout.names)):
-            raise RecSparkError(f"{first.path} and {file.path} differ in the column {min(differing)!r}.")
-        multiline = bool(data.quote) and (layout.has_line_breaks or file.size < _SMALL_FILE)
-        key = replace(layout, lines_above=0, decimal=None, has_line_breaks=multiline)
-        path = _readable(file, layout, data, cache)
+        if differing := set(map(normalized_name, layout.names)) ^ first_names:
+            raise RecSparkError(f"{first_file.path} and {file.path} differ in the column {min(differing)!r}.")
+        path = _path_for_spark(file, layout, data, cache)
         if path != file.path and partition_columns(folder, file.path):
             raise RecSparkError(f"{file.path} is in a partitioned folder, so it must be UTF-8 and start at its header.")
-        groups.setdefault((key, tuple(partition_columns(folder, path))), []).append(path)
-    frames = [
-        _read(spark, folder, paths, layout, partitions, data, with_position=with_position)
-        for (layout, partitions), paths in groups.items()
-    ]
-    return reduce(lambda left, right: left.unionByName(right), frames), marks.pop() if marks else None
+        # Spark cannot split a gzip file in any mode.
+        needs_only_one_task = file.size < _SMALL_FILE or path.endswith(".gz")
+        is_multiline = bool(data.quote) and (layout.is_multiline or needs_only_one_task)
+        shared_layout = replace(layout, lines_above=0, decimal=None, is_multiline=is_multiline)
+        groups.setdefault((shared_layout, tuple(partition_columns(folder, path))), []).append(path)
+    return groups
 
 
-def _readable(file: File, layout: FileLayout, data: ReadOptions, cache: Cache) -> str:
-    """The file itself, or a copy in UTF-8 and with no title, where Spark needs one."""
-    if data.encoding == "utf-8" and not layout.lines_above and file.name[0] not in "._" and ":" not in file.name:
+def _any_line_leaves_quote_open(spark: SparkSession, paths: list[str], layout: FileLayout, quote: str) -> bool:
+    """Scan the files in parallel as plain text, and stop at the first line that ends inside a quoted field."""
+    reader = spark.read.format("text")
+    if layout.has_line_feeds:
+        reader = reader.option("lineSep", "\n")
+    line = F.col("value")
+    # Most lines have no quote at all, and never reach the regular expression.
+    ends_in_quotes = line.contains(quote) & line.rlike(_open_quote_pattern(layout.separator, quote))
+    return not load(reader, "", paths).where(ends_in_quotes).isEmpty()
+
+
+def _open_quote_pattern(separator: str, quote: str) -> str:
+    """Return a Java regular expression for a line whose last field opens a quote and does not close it.
+
+    Counting quotes would not do: one opens a field only at the field's start, so `12" single` is plain text.
+    The quantifiers are possessive, so matching takes linear time and a long line cannot overflow the stack.
+    """
+
+    def literal(text: str) -> str:
+        return "".join(rf"\x{{{ord(character):x}}}" for character in text)
+
+    delimiter, delimiter_start, mark = literal(separator), literal(separator[0]), literal(quote)
+    opening = rf"(?:(?!{delimiter})[\x00-\x20])*+{mark}"
+    quoted_text = f"(?:[^{mark}]++|{mark}{mark})*+"
+    rest_of_field = f"(?:[^{delimiter_start}]++|(?!{delimiter}){delimiter_start})*+"
+    closed_field = f"(?:{opening}{quoted_text}{mark}|(?!{opening})){rest_of_field}"
+    return rf"^(?:{closed_field}{delimiter})*+{opening}{quoted_text}\z"
+
+
+def _path_for_spark(file: File, layout: FileLayout, data: ReadOptions, cache: Cache) -> str:
+    """Return the file's path or, if Spark cannot read it as it is, that of a UTF-8 copy that starts at the header."""
+    has_usable_name = file.name[0] not in "._" and ":" not in file.name
+    if data.encoding == "utf-8" and not layout.lines_above and has_usable_name:
         return file.path
 
     def write(copy: IO[bytes]) -> None:
@@ -101,20 +144,22 @@ def _read(
         spark.read.format("csv")
         .schema(schema)
         .options(sep=layout.separator.replace("\\", "\\\\"), quote=data.quote, escape=data.quote or "\0")
-        .options(header=layout.has_header, multiLine=layout.has_line_breaks)
+        .options(header=layout.has_header, multiLine=layout.is_multiline)
         .options(ignoreLeadingWhiteSpace=True, ignoreTrailingWhiteSpace=True)
         # A row with too few or too many fields is noticed only if all of them are parsed.
         .options(columnNameOfCorruptRecord=FAULT, columnPruning=False)
     )
-    if layout.has_line_breaks and layout.has_line_feeds:
-        # Spark would expect every line to end as the first does. A carriage return before this is trimmed as space.
+    if data.quote and layout.has_line_feeds:
+        # By default, multi-line mode expects every line to end as the first does, and the other mode also ends a line
+        # at a lone carriage return. This makes them agree. The carriage return of a CRLF is trimmed as white space.
         reader = reader.option("lineSep", "\n")
     rows = load(reader, folder, paths)
-    rows = with_file_position(rows) if with_position else rows
+    if with_position:
+        rows = with_file_position(rows)
     text = F.concat_ws("", *map(column, layout.names))
-    is_too_long = (F.octet_length(text) > MAX_FIELD) & (
-        F.greatest(F.lit(0), *map(F.length, map(column, layout.names))) > MAX_FIELD
-    )
+    longest_field = F.greatest(F.lit(0), *(F.length(column(name)) for name in layout.names))
+    # Counting bytes is cheap, and spares nearly every row the count of its characters.
+    is_too_long = (F.octet_length(text) > MAX_FIELD) & (longest_field > MAX_FIELD)
     fault = (
         F.when(column(FAULT).isNotNull() & text.contains("\n"), F.lit(UNCLOSED_QUOTE))
         .when(

@@ -1,4 +1,4 @@
-"""Results to a Delta table, or to one CSV file."""
+"""Write results to a Delta table or to one CSV file."""
 
 import csv
 import io
@@ -16,17 +16,17 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.columns import column
-from rec_spark.sources.files import format_by_name, looks_like_table
+from rec_spark.sources.files import format_by_name, is_catalog_table
 from rec_spark.sources.formulas import escaped_name, escaped_text
 
 
 @dataclass(frozen=True)
 class Destination:
-    """A Delta path, a table or a CSV file. One whose contents would be lost is refused here, before any work."""
+    """A Delta path, a catalog table or a CSV file. A path that holds other data is refused before any work starts."""
 
     name: str
     partition: str | None = None
-    """`column=value`: add that column, and replace only the rows that have that value."""
+    """If given as `column=value`, that column is added, and only the rows with that value are replaced."""
 
     def __post_init__(self) -> None:
         path = storage.absolute(self.name)
@@ -45,59 +45,69 @@ class Destination:
 
     @property
     def in_catalog(self) -> bool:
-        return looks_like_table(self.name) and not storage.exists(storage.absolute(self.name))
+        return is_catalog_table(self.name)
 
     @property
     def example_files(self) -> list[str]:
-        """Names like those that a write makes in the table's folder. A CSV file has none."""
+        """Names like those of the files that a write creates in the table's folder. A CSV output has none."""
         if self._is_csv:
             return []
-        rows = f"part-00000-{uuid.UUID(int=0)}-c000.snappy.parquet"
-        return [storage.join(self.partition or "", rows), f"_delta_log/{0:020d}.json"]
+        data_file = f"part-00000-{uuid.UUID(int=0)}-c000.snappy.parquet"
+        return [storage.join(self.partition or "", data_file), f"_delta_log/{0:020d}.json"]
 
     def write(self, frame: DataFrame, *, scratch: str) -> None:
-        """Replace the rows in one step, once all are computed."""
+        """Replace the destination's rows atomically, once all the new ones are computed."""
         path = storage.absolute(self.name)
         if self._is_csv:
-            return _write_csv(frame, path, storage.join(scratch, uuid.uuid4().hex))
+            _write_csv(frame, path, storage.join(scratch, uuid.uuid4().hex))
+            return
         in_catalog = self.in_catalog
         location = self.name if in_catalog else path
         key, _, value = (self.partition or "").partition("=")
         if key.lower() in map(str.lower, frame.columns):
             raise RecSparkError(f"The rows have a column named {key!r} already. Give --partition another.")
-        frame = frame.withColumn(key, F.lit(value)) if key else frame
+        if key:
+            frame = frame.withColumn(key, F.lit(value))
         if key and tables.exists(frame.sparkSession, location, in_catalog=in_catalog):
             tables.replace_partition(frame, location, in_catalog=in_catalog, column=key, value=value)
         else:
             tables.overwrite(frame, location, in_catalog=in_catalog, partition_by=key)
-        return None
 
     @property
     def _is_csv(self) -> bool:
         return self.name.lower().endswith(".csv")
 
 
-def _write_csv(frame: DataFrame, path: str, parts: str) -> None:
-    """Tasks write parts in parallel, which are then streamed into one file."""
-    cells = frame.select(*(_cell(field).alias(f"c{place}") for place, field in enumerate(frame.schema)))
+def _write_csv(frame: DataFrame, path: str, parts_folder: str) -> None:
+    """Let Spark's tasks write part files in parallel, and then concatenate them into one file."""
+    cells = frame.select(*(_csv_cell(field).alias(f"c{index}") for index, field in enumerate(frame.schema)))
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(map(escaped_name, frame.columns))
     try:
-        cells.write.csv(parts, escape='"', emptyValue="", ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False)
-        names = [name for name in storage.children(parts) if name.startswith("part-")]
+        cells.write.csv(
+            parts_folder, escape='"', emptyValue="", ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False
+        )
+        part_names = [name for name in storage.children(parts_folder) if name.startswith("part-")]
         with storage.replacing(path) as file:
             file.write(header.getvalue().encode())
-            for name in sorted(names, key=lambda name: (int(name.split("-")[1]), name)):
-                with storage.open_file(storage.join(parts, name)) as part:
-                    shutil.copyfileobj(part, file)
+            for name in sorted(part_names, key=_partition_order):
+                with storage.open_file(storage.join(parts_folder, name)) as part_file:
+                    shutil.copyfileobj(part_file, file)
     finally:
-        storage.remove(parts)
+        storage.remove(parts_folder)
 
 
-def _cell(field: T.StructField) -> Column:
+def _partition_order(part_name: str) -> tuple[int, str]:
+    partition_number = int(part_name.split("-")[1])
+    return partition_number, part_name
+
+
+def _csv_cell(field: T.StructField) -> Column:
     value = column(field.name)
     if isinstance(field.dataType, T.StringType):
         return escaped_text(value)
     if isinstance(field.dataType, T.ArrayType | T.MapType | T.StructType):
         return F.to_json(value)
-    return F.base64(value) if isinstance(field.dataType, T.BinaryType) else value
+    if isinstance(field.dataType, T.BinaryType):
+        return F.base64(value)
+    return value

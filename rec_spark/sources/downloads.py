@@ -1,4 +1,4 @@
-"""Copies in the workspace of what Spark cannot read where it is: downloads, and members of archives."""
+"""Copy into the workspace what Spark cannot read directly: URLs and members of zip archives."""
 
 import hashlib
 import posixpath
@@ -25,17 +25,17 @@ RATINGS_FILES = ("ratings.csv", "ratings.dat", "u.data")
 class Cache:
     folder: str
     refresh: bool = False
-    """Make each copy again, since its original may have changed in a way that its identity does not show."""
+    """Whether to make each copy again, since its original may have changed without its identity changing."""
     written: set[str] = field(default_factory=set)
-    """The copies that are fresh already. Two sources may be members of one download."""
+    """The copies that need no refresh any more. Two sources may be members of one download."""
 
     def path_of(self, identity: object, name: str) -> str:
         folder = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
-        # Spark passes over names that start with a dot or an underscore, and Hadoop refuses a colon.
+        # Spark skips names that start with a dot or an underscore, and Hadoop refuses a colon.
         return storage.join(self.folder, folder, posixpath.basename(name).lstrip("._").replace(":", "-") or "data")
 
     def staged(self, identity: object, name: str, write: Callable[[IO[bytes]], None]) -> str:
-        """The path of a copy, which `write` makes unless one with this identity is there already."""
+        """Return the path of the copy with this identity. If it is missing or due for a refresh, `write` makes it."""
         path = self.path_of(identity, name)
         if not storage.exists(path):
             with storage.replacing(path) as file:
@@ -47,7 +47,7 @@ class Cache:
 
 
 def _replace_if_different(path: str, write: Callable[[IO[bytes]], None]) -> None:
-    """A copy that is as it was keeps its time, so the pipelines that share it find nothing changed."""
+    """Leave an unchanged copy with its modification time, so that the pipelines that share it see no change."""
     draft = storage.join(posixpath.dirname(path), f".{uuid.uuid4().hex}.draft")
     try:
         with storage.open_file(draft, "wb") as file:
@@ -77,10 +77,10 @@ def download(url: str, cache: Cache) -> str:
     def write(file: IO[bytes]) -> None:
         columns = (BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn())
         title = TextColumn("{task.description}", markup=False)
-        with requests.get(url, stream=True, timeout=60) as answer, Progress(title, *columns, console=console) as bar:
-            answer.raise_for_status()
-            task = bar.add_task(name, total=int(answer.headers.get("Content-Length", 0)) or None)
-            for chunk in answer.iter_content(2**20):
+        with requests.get(url, stream=True, timeout=60) as response, Progress(title, *columns, console=console) as bar:
+            response.raise_for_status()
+            task = bar.add_task(name, total=int(response.headers.get("Content-Length", 0)) or None)
+            for chunk in response.iter_content(2**20):
                 file.write(chunk)
                 bar.advance(task, len(chunk))
 
@@ -96,6 +96,7 @@ def download(url: str, cache: Cache) -> str:
 
 
 def extract(archive_path: str, member: str | None, cache: Cache) -> str:
+    """Unpack one member of a zip archive into the cache, and return its path."""
     try:
         with storage.open_file(archive_path) as file, zipfile.ZipFile(file) as archive:
             entry = archive.getinfo(_choose_member(archive, member, archive_path))
@@ -116,9 +117,11 @@ def _choose_member(archive: zipfile.ZipFile, member: str | None, path: str) -> s
     names = [name for name in archive.namelist() if not name.endswith("/") and not name.startswith("__MACOSX/")]
     if member in names:
         return str(member)
+    if len(names) == 1 and not member:
+        return names[0]
     wanted = (member,) if member else RATINGS_FILES
-    found = names if len(names) == 1 and not member else [name for name in names if posixpath.basename(name) in wanted]
-    if len(found) == 1:
-        return found[0]
-    required = f"data.member names {member!r}" if member else "data.member must name one file"
-    raise RecSparkError(f"{required}, but {path} holds {listing(names)}.{suggestion(member or '', names)}")
+    matches = [name for name in names if posixpath.basename(name) in wanted]
+    if len(matches) == 1:
+        return matches[0]
+    requirement = f"data.member names {member!r}" if member else "data.member must name one file"
+    raise RecSparkError(f"{requirement}, but {path} holds {listing(names)}.{suggestion(member or '', names)}")

@@ -1,4 +1,4 @@
-"""From a source's name to its files and their format."""
+"""Find a source's files and their format, and tell a path from the name of a table."""
 
 import glob
 import posixpath
@@ -30,6 +30,7 @@ class File:
     path: str
     size: int
     changed: str
+    """The ETag or the modification time."""
 
     @property
     def name(self) -> str:
@@ -38,34 +39,41 @@ class File:
 
 def format_by_name(name: str) -> Format | None:
     name = COMPRESSED.sub("", name.lower())
-    return next((found for pattern, found in _FORMATS.items() if re.fullmatch(pattern, name)), None)
+    return next((file_format for pattern, file_format in _FORMATS.items() if re.fullmatch(pattern, name)), None)
+
+
+def is_catalog_table(name: str, declared_format: Format | None = None) -> bool:
+    """Whether a source or an output is a table in the catalog, and not a path. A path that exists always wins."""
+    could_be_table = declared_format == "table" or looks_like_table(name)
+    return could_be_table and not storage.exists(storage.absolute(name))
 
 
 def looks_like_table(source: str) -> bool:
-    """Whether this reads as `schema.table` or `catalog.schema.table`, and not as a file's name."""
-    part = r"([\w-]+|`[^`]+`)"
-    is_file = format_by_name(source) or re.search(r"\.(zip|txt|dat|gz|bz2|delta|xlsx?)$", source.lower())
-    return bool(re.fullmatch(rf"{part}(\.{part}){{1,2}}", source)) and not is_file
+    """Whether the name has the form `schema.table` or `catalog.schema.table`, and no known file suffix."""
+    identifier = r"([\w-]+|`[^`]+`)"
+    has_file_suffix = format_by_name(source) or re.search(r"\.(zip|txt|dat|gz|bz2|delta|xlsx?)$", source.lower())
+    return bool(re.fullmatch(rf"{identifier}(\.{identifier}){{1,2}}", source)) and not has_file_suffix
 
 
 def list_files(path: str, *, movielens: bool = False) -> list[File]:
-    """The file at `path`, or the visible files under that folder or matching that glob."""
+    """Return the file at `path`, or the visible files that are under that folder or match that glob."""
     filesystem, name = storage.locate(path)
     if filesystem.isfile(name):
         return [_file(path, filesystem.info(name))]
-    found = {}
     roots = [name] if filesystem.exists(name) or not glob.has_magic(name) else filesystem.glob(name)
+    url_prefix = path.removesuffix(name)
+    info_by_path = {}
     for root in roots:
         for child, info in filesystem.find(root, detail=True).items():
-            if not any(part[:1] in "._" and "=" not in part for part in child[len(root) :].split("/") if part):
-                found[path.removesuffix(name) + child] = info
-    files = [_file(child, info) for child, info in sorted(found.items())]
+            if not _is_hidden(child[len(root) :]):
+                info_by_path[url_prefix + child] = info
+    files = [_file(child, info) for child, info in sorted(info_by_path.items())]
     if movielens:
         files = [file for file in files if file.name in RATINGS_FILES] or files
     if not files:
-        beside = storage.children(posixpath.dirname(path))
+        siblings = storage.children(posixpath.dirname(path))
         raise RecSparkError(
-            f"There is no file at {storage.without_secrets(path)}.{suggestion(posixpath.basename(path), beside)}"
+            f"There is no file at {storage.without_secrets(path)}.{suggestion(posixpath.basename(path), siblings)}"
         )
     return files
 
@@ -81,10 +89,14 @@ def format_of(files: list[File]) -> Format | None:
 
 
 def partition_columns(folder: str, path: str) -> dict[str, str]:
-    """The columns that `key=value` folders between `folder` and a file stand for, and the file's values."""
-    steps = path.removeprefix(folder).split("/")[1:-1] if path.startswith(f"{folder}/") else []
-    pairs = [step.partition("=") for step in steps]
-    return {key: unquote(value) for key, _, value in pairs} if all(equals for _, equals, _ in pairs) else {}
+    """Return a file's partition values by column, if all folders between `folder` and it are named `key=value`."""
+    if not path.startswith(f"{folder}/"):
+        return {}
+    *subfolders, _ = path.removeprefix(f"{folder}/").split("/")
+    if not all("=" in subfolder for subfolder in subfolders):
+        return {}
+    pairs = (subfolder.split("=", 1) for subfolder in subfolders)
+    return {key: unquote(value) for key, value in pairs}
 
 
 def load(reader: DataFrameReader, folder: str, paths: list[str]) -> DataFrame:
@@ -92,6 +104,11 @@ def load(reader: DataFrameReader, folder: str, paths: list[str]) -> DataFrame:
     if partition_columns(folder, paths[0]):
         reader = reader.option("basePath", folder)
     return reader.load([glob_escaped(path) for path in paths])
+
+
+def _is_hidden(relative_path: str) -> bool:
+    """Whether a name on the path starts with a dot or an underscore, and is not that of a partition."""
+    return any(name.startswith((".", "_")) and "=" not in name for name in relative_path.split("/"))
 
 
 def _file(path: str, info: dict[str, Any]) -> File:

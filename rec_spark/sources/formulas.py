@@ -1,4 +1,4 @@
-"""Text that a spreadsheet would run as a formula: escaped in the CSV files that we write, and restored from them."""
+"""Guard against CSV injection: escape text that a spreadsheet would run as a formula, and restore it on reading."""
 
 import re
 
@@ -22,7 +22,7 @@ def escaped_text(text: Column) -> Column:
 
 
 def unescaped(frame: DataFrame) -> DataFrame:
-    """The text columns of a CSV file that we wrote, with the names and the values that they had before."""
+    """Restore the column names and the values of a CSV file that rec_spark wrote."""
     return frame.select(
         *(F.regexp_replace(column(name), _ESCAPE, "").alias(re.sub(_ESCAPE, "", name)) for name in frame.columns)
     )

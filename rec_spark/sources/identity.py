@@ -1,4 +1,4 @@
-"""A row's identity: the hash of its key columns, and its number among the rows with the same key."""
+"""A row's identity is the hash of its key columns, plus its occurrence number among the rows with that key."""
 
 from collections.abc import Collection, Sequence
 from typing import Literal
@@ -15,7 +15,7 @@ from rec_spark.sources.times import parse_time
 KEY_HASH = "_rec_spark_key"
 OCCURRENCE = "_rec_spark_occurrence"
 POSITION = "_rec_spark_position"
-"""Orders the blocks of a source's files in a way that stays the same when rows are appended."""
+"""The column that orders the blocks of a source's files. The order stays the same when rows are appended."""
 
 _ROWS_TO_CHOOSE_KEY = 100_000
 
@@ -27,7 +27,7 @@ class KeyColumn(Record):
 
 
 class RowKey(Record):
-    """The columns that identify a row. The first ingest settles them, and later edits of the config leave them."""
+    """The columns that identify a row. The first ingest chooses them, and later config edits do not change them."""
 
     columns: tuple[KeyColumn, ...]
     is_explicit: bool = False
@@ -65,11 +65,12 @@ def canonical_id(frame: DataFrame, name: str) -> Column:
 
 
 def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], value_format: ValueFormat) -> RowKey:
-    """Choose the first candidate that tells as many of the first rows apart as the last candidate does."""
+    """Choose the first candidate that has as many distinct values in the first rows as the last, widest one."""
     hashes = frame.select(*(values_hash(frame, columns, value_format) for columns in candidates))
     sample = hashes.toDF(*(f"hash{index}" for index in range(len(candidates)))).limit(_ROWS_TO_CHOOSE_KEY).toArrow()
-    distinct = [len(hash_column.unique()) for hash_column in sample.columns]
-    return RowKey(columns=tuple(candidates[distinct.index(distinct[-1])]))
+    distinct_counts = [len(hash_column.unique()) for hash_column in sample.columns]
+    first_sufficient = distinct_counts.index(distinct_counts[-1])
+    return RowKey(columns=tuple(candidates[first_sufficient]))
 
 
 def with_identity(
@@ -79,7 +80,7 @@ def with_identity(
     keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, value_format))
     if key.is_explicit:
         return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
-    # A task reads a block's rows in their order.
+    # One task reads a block from start to end, so an increasing id orders the rows within it.
     block = [F.col(POSITION).alias("block")] if POSITION in frame.columns else []
     keyed = keyed.withColumn(POSITION, F.struct(*block, F.monotonically_increasing_id().alias("row")))
     occurrence = F.row_number().over(Window.partitionBy(KEY_HASH).orderBy(POSITION)).cast("long") - 1
@@ -98,25 +99,23 @@ def row_id() -> Column:
 
 
 def with_delta_position(table: DataFrame) -> DataFrame:
-    """Add `POSITION` to a Delta table as it was read. Its older files come first."""
+    """Add `POSITION` to a Delta table that was just read. Its older files come first."""
     fields = ("file_modification_time", "file_path", "file_block_start")
     return table.withColumn(POSITION, F.struct(*(F.col(f"_metadata.{field}") for field in fields)))
 
 
 def with_file_position(files: DataFrame) -> DataFrame:
-    """Add `POSITION` to files as they were read: by path, then by place within the file."""
+    """Add `POSITION` to rows that were just read from files. It orders them by path, then by offset within the file."""
     return files.withColumn(POSITION, F.struct("_metadata.file_path", "_metadata.file_block_start"))
 
 
 def content_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
     """Hash all of a row's values. In format 1 this was the row's identity, so it must never change."""
-    fields = sorted(frame.schema, key=lambda field: field.name.casefold())
-    values = [
-        column(field.name)
-        if field.name in numbers or isinstance(field.dataType, T.TimestampType)
-        else column(field.name).cast("string")
-        for field in fields
-    ]
+    values = []
+    for field in sorted(frame.schema, key=lambda field: field.name.casefold()):
+        value = column(field.name)
+        keeps_type = field.name in numbers or isinstance(field.dataType, T.TimestampType)
+        values.append(value if keeps_type else value.cast("string"))
     return optimizer_barrier(F.xxhash64(*values))
 
 

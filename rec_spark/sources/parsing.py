@@ -1,4 +1,4 @@
-"""Finding the columns that a pipeline requires, giving them types, and saying why a row is unreadable."""
+"""Find the columns that a pipeline requires, give them types, and say why a row is unreadable."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,17 +13,20 @@ from rec_spark.lake.columns import column, is_internal, normalized_name, refuse_
 from rec_spark.sources.times import parse_time
 
 FAULT = "_rec_spark_fault"
-
-
+"""The column in which a reader says why it could not parse a row. It is null for a good row."""
 UNCLOSED_QUOTE = "a quote is never closed, so this row takes in the lines after it; mend it, or set data.quote to ''"
 
-
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
-
-
-_PARTS = {"train": "train", "training": "train", "test": "test", "testing": "test"} | dict.fromkeys(
-    ("validation", "valid", "val", "dev"), "validation"
-)
+_SPLIT_BY_SPELLING = {
+    "train": "train",
+    "training": "train",
+    "test": "test",
+    "testing": "test",
+    "validation": "validation",
+    "valid": "validation",
+    "val": "validation",
+    "dev": "validation",
+}
 
 
 @dataclass(frozen=True)
@@ -42,72 +45,82 @@ def as_number(frame: DataFrame, name: str, value_format: ValueFormat) -> Column:
 
 
 def with_names_spelled_as(frame: DataFrame, wanted: Collection[str], *, source: str) -> DataFrame:
-    """The frame, with `wanted`'s spelling for each column whose name differs from it only in case or spaces."""
+    """Rename each column whose name differs from one of `wanted` only in letter case or spacing."""
     refuse_repeated_names(frame.columns, source)
-    value_format = {normalized_name(name): name for name in wanted}
-    return frame.toDF(*(value_format.get(normalized_name(name), name) for name in frame.columns))
+    spellings = {normalized_name(name): name for name in wanted}
+    return frame.toDF(*(spellings.get(normalized_name(name), name) for name in frame.columns))
 
 
 def require(frame: DataFrame, required_columns: Sequence[RequiredColumn], *, source: str) -> None:
+    """Raise an error if a required column is missing, or has a type that it cannot be parsed from."""
     types = {field.name: field.dataType for field in frame.schema if not is_internal(field.name)}
-    for required in required_columns:
-        if required.name not in types:
-            hint = suggestion(required.name, types) or " If it has no header, name its columns in data.columns."
-            raise RecSparkError(f"{required.key} names {required.name!r}, but {source} has {listing(types)}.{hint}")
-        if not isinstance(types[required.name], _allowed_types(required.kind)):
-            raise RecSparkError(
-                f"{required.key} names {required.name!r}, which in {source} is {types[required.name].simpleString()}."
-            )
+    for required_column in required_columns:
+        name, config_key = required_column.name, required_column.key
+        if name not in types:
+            hint = suggestion(name, types) or " If it has no header, name its columns in data.columns."
+            raise RecSparkError(f"{config_key} names {name!r}, but {source} has {listing(types)}.{hint}")
+        if not isinstance(types[name], _allowed_types(required_column.kind)):
+            raise RecSparkError(f"{config_key} names {name!r}, which in {source} is {types[name].simpleString()}.")
 
 
-def parsed(
+def parse_columns(
     frame: DataFrame, required_columns: Sequence[RequiredColumn], value_format: ValueFormat
 ) -> tuple[dict[str, Column], Column]:
-    """The typed value of each needed column that takes a type, and the first reason why a row cannot be used."""
+    """Return the typed value of each required column that needs typing, and the first reason to reject a row."""
     types = {field.name: field.dataType for field in frame.schema}
     values: dict[str, Column] = {}
     faults = [column(FAULT) if FAULT in types else F.lit(None).cast("string")]
-    for required in required_columns:
-        raw, is_text = column(required.name), isinstance(types[required.name], T.StringType)
-        if required.kind in ("id", "ids", "text"):
+    for required_column in required_columns:
+        name, kind = required_column.name, required_column.kind
+        if kind in ("id", "ids", "text"):
             continue
-        if required.kind in NUMBER_KINDS:
-            value = values[required.name] = (
-                _number(raw, required.kind, value_format.decimal) if is_text else raw.cast("double")
-            )
-            checks = _number_checks(raw, value, required.kind, is_text=is_text)
-        elif required.kind == "time":
-            values[required.name], checks = parse_time(raw, types[required.name], value_format.time_format)
-        elif required.kind == "part":
-            spellings = F.create_map(*(F.lit(word) for pair in _PARTS.items() for word in pair))
-            values[required.name] = F.try_element_at(spellings, F.lower(F.trim(raw.cast("string"))))
-            checks = [(values[required.name].isNull(), "is not train, validation or test")]
-        else:
-            checks = []
-        if required.kind != "number":
-            faults.append(F.when(raw.isNull(), F.lit(f"{required.name} is empty")))
-        for failed, why in checks:
-            faults.append(F.when(failed, F.concat(F.lit(f"{required.name} '"), raw.cast("string"), F.lit(f"' {why}"))))
+        raw = column(name)
+        checks: list[tuple[Column, str]] = []
+        if kind in NUMBER_KINDS:
+            is_text = isinstance(types[name], T.StringType)
+            values[name] = _number(raw, kind, value_format.decimal) if is_text else raw.cast("double")
+            checks = _number_checks(raw, values[name], kind, is_text=is_text)
+        elif kind == "time":
+            values[name], checks = parse_time(raw, types[name], value_format.time_format)
+        elif kind == "part":
+            values[name] = _split_name(raw)
+            checks = [(values[name].isNull(), "is not train, validation or test")]
+        if kind != "number":
+            faults.append(F.when(raw.isNull(), F.lit(f"{name} is empty")))
+        for failed, reason in checks:
+            faults.append(F.when(failed, F.concat(F.lit(f"{name} '"), raw.cast("string"), F.lit(f"' {reason}"))))
     return values, F.coalesce(*faults)
 
 
 def _allowed_types(kind: Kind) -> tuple[type, ...]:
     if kind in NUMBER_KINDS:
         return (T.NumericType, T.StringType, T.BooleanType, T.NullType)
-    return (T.AtomicType, T.NullType, T.ArrayType) if kind == "ids" else (T.AtomicType, T.NullType)
+    if kind == "ids":
+        return (T.AtomicType, T.NullType, T.ArrayType)
+    return (T.AtomicType, T.NullType)
+
+
+def _split_name(raw: Column) -> Column:
+    spellings = F.create_map(*(F.lit(word) for pair in _SPLIT_BY_SPELLING.items() for word in pair))
+    return F.try_element_at(spellings, F.lower(F.trim(raw.cast("string"))))
 
 
 def _number(text: Column, kind: Kind, decimal: str | None) -> Column:
     if decimal:
-        # A thousands mark counts only where it parts whole groups of three digits.
-        mark = "." if decimal == "," else ","
-        grouped = text.contains(mark) & text.rlike(rf"^[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([{decimal}]\d*)?$")
-        text = F.when(grouped, F.translate(text, mark, "")).otherwise(text)
-    number = (F.translate(text, ",.", ".,") if decimal == "," else text).try_cast("double")
-    return number if kind == "number" else F.coalesce(number, text.try_cast("boolean").cast("double"))
+        # A thousands separator counts only between whole groups of three digits.
+        thousands = "." if decimal == "," else ","
+        grouped_digits = rf"^[-+]?[1-9]\d{{0,2}}([{thousands}]\d{{3}})+([{decimal}]\d*)?$"
+        is_grouped = text.contains(thousands) & text.rlike(grouped_digits)
+        text = F.when(is_grouped, F.translate(text, thousands, "")).otherwise(text)
+    with_decimal_point = F.translate(text, ",.", ".,") if decimal == "," else text
+    number = with_decimal_point.try_cast("double")
+    if kind == "number":
+        return number
+    return F.coalesce(number, text.try_cast("boolean").cast("double"))
 
 
 def _number_checks(raw: Column, value: Column, kind: Kind, *, is_text: bool) -> list[tuple[Column, str]]:
+    """Return each condition under which a number is rejected, with its reason."""
     if kind == "number":
         unreadable = raw.isNotNull() & value.isNull() & ~F.lower(F.trim(raw)).isin(*_MISSING)
         return [(unreadable, "is not a number")] if is_text else []

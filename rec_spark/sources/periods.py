@@ -1,4 +1,4 @@
-"""The stretch of time whose rows a run uses, in a form that lets Spark pass over the other partitions and files."""
+"""Select the rows of a time range, with filters that let Spark skip the other partitions and files."""
 
 import operator
 from dataclasses import dataclass
@@ -15,24 +15,25 @@ from rec_spark.lake.columns import column
 from rec_spark.records import Record
 from rec_spark.sources.times import parse_time
 
-_DAY = 86_400 * 10**6
+_MICROS_PER_DAY = 86_400 * 10**6
 _FEW_FILES = 8
-_NEVER = 4 * 10**15
+_UNBOUNDED = 4 * 10**15
 
 
 class Period(Record):
-    """In microseconds since 1970. The start is within it, and the end is not."""
+    """A time range in microseconds since 1970. It includes its start and excludes its end."""
 
-    start: int = -_NEVER
-    end: int = _NEVER
+    start: int = -_UNBOUNDED
+    end: int = _UNBOUNDED
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """A frame's rows by their time, which may be of any type and spelling."""
+    """Filters a frame by its time column, which may have any type and format."""
 
     frame: DataFrame
     name: str
+    """The name of the time column."""
     data: Data
 
     @property
@@ -40,20 +41,22 @@ class Timeline:
         return F.unix_micros(self._parsed)
 
     def within(self, period: Period) -> DataFrame:
-        """The period's rows, and those with no readable time, which are to be rejected in the open."""
+        """Return the period's rows. Those with no readable time are kept too, to be counted as rejected later."""
         if period == Period():
             return self.frame
         start, end = (F.timestamp_micros(F.lit(bound)) for bound in (period.start, period.end))
-        kind, raw = self.frame.schema[self.name].dataType, column(self.name)
+        data_type = self.frame.schema[self.name].dataType
+        raw = column(self.name)
         inside = (self._parsed >= start) & (self._parsed < end)
-        if isinstance(kind, T.TimestampType | T.TimestampNTZType | T.DateType):
+        if isinstance(data_type, T.TimestampType | T.TimestampNTZType | T.DateType):
             return self.frame.where(inside | raw.isNull())
         rows = self.frame.where(inside | self._parsed.isNull())
-        is_epoch = isinstance(kind, T.NumericType) and not self.data.time_format
-        return rows.where(_plain_bounds(raw, period) | raw.isNull()) if is_epoch else rows
+        if isinstance(data_type, T.NumericType) and not self.data.time_format:
+            return rows.where(_pushdown_filter(raw, period) | raw.isNull())
+        return rows
 
     def period(self) -> Period:
-        """What `data.window` and `data.as_of` ask for."""
+        """Return the period that `data.window` and `data.as_of` ask for."""
         window = seconds(self.data.window or 0) * 10**6
         if self.data.as_of:
             midnight = F.lit(str(self.data.as_of + timedelta(days=1))).cast("timestamp")
@@ -63,25 +66,40 @@ class Timeline:
         return Period() if newest is None else Period(start=newest - window + 1)
 
     def _newest(self, resolution: int) -> int | None:
-        """The latest time up to tomorrow. The search for where to look reads only the table's log."""
-        low, high = 0, (now := tomorrow())
+        """Return the latest time up to tomorrow.
+
+        A binary search first narrows down the files to read. It needs only the table's log.
+        """
+        cutoff = tomorrow()
+        low, high = 0, cutoff
         is_large = len(self.frame.inputFiles()) > _FEW_FILES
         while is_large and high - low > resolution:
             middle = (low + high) // 2
-            low, high = (middle, high) if self.within(Period(start=middle, end=now)).inputFiles() else (low, middle)
-        for period in (Period(start=low, end=now), Period(end=now)):
+            if self.within(Period(start=middle, end=cutoff)).inputFiles():
+                low = middle
+            else:
+                high = middle
+        for period in (Period(start=low, end=cutoff), Period(end=cutoff)):
             if (newest := self.within(period).agg(F.max(self.micros)).collect()[0][0]) is not None:
                 return newest
         return None
 
     @property
     def _parsed(self) -> Column:
-        return parse_time(column(self.name), self.frame.schema[self.name].dataType, self.data.time_format)[0]
+        time, _ = parse_time(column(self.name), self.frame.schema[self.name].dataType, self.data.time_format)
+        return time
 
 
-def _plain_bounds(number: Column, period: Period) -> Column:
-    """Comparisons that a file's least and greatest value can answer, for each way that a number can mean a time."""
+def _pushdown_filter(number: Column, period: Period) -> Column:
+    """Return comparisons that a file's min/max statistics can answer, for each way that a number can mean a time."""
     start, end = max(period.start, 0), period.end
-    days = [int(f"{datetime.fromtimestamp(bound / 10**6, UTC):%Y%m%d}") for bound in (start - _DAY, end + _DAY)]
-    ranges = [(start // unit, end // unit + 1) for unit in (10**6, 1000, 1)] + [(start * 1000, end * 1000), days]
+    ranges = [(start // micros_per_unit, end // micros_per_unit + 1) for micros_per_unit in (10**6, 1000, 1)]
+    as_nanoseconds = (start * 1000, end * 1000)
+    # A day's margin allows for any time zone.
+    as_dates = (_as_yyyymmdd(start - _MICROS_PER_DAY), _as_yyyymmdd(end + _MICROS_PER_DAY))
+    ranges += [as_nanoseconds, as_dates]
     return reduce(operator.or_, (number.between(low, high) for low, high in ranges), number < 0)
+
+
+def _as_yyyymmdd(micros: int) -> int:
+    return int(f"{datetime.fromtimestamp(micros / 10**6, UTC):%Y%m%d}")

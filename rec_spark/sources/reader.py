@@ -1,6 +1,6 @@
-"""Any source, as a frame."""
+"""Open any source as a Spark frame: files, a URL, a zip archive, a Delta path, a table or a DataFrame."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame, SparkSession
@@ -14,30 +14,51 @@ from rec_spark.lake.columns import column
 from rec_spark.lake.tables import Snapshot
 from rec_spark.sources import downloads
 from rec_spark.sources.delimited import read_delimited
-from rec_spark.sources.files import File, format_of, list_files, load, looks_like_table
+from rec_spark.sources.files import File, format_of, is_catalog_table, list_files, load
 from rec_spark.sources.identity import with_file_position
 from rec_spark.sources.parsing import FAULT, ValueFormat, with_names_spelled_as
 from rec_spark.sources.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
+
+_TABLE_FORMATS = ("delta", "table")
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    """As a message may show it."""
+    """The name to show in messages. It has no secrets in it."""
     frame: DataFrame
     """Rows that could not be parsed have the reason in a `FAULT` column."""
     value_format: ValueFormat
     identity: object = None
-    """Changes when the rows do. A DataFrame or a view has none."""
+    """A value that changes when the rows do. A DataFrame or a view has none."""
     snapshot: Snapshot | None = None
-    """Where the source is a Delta table."""
+    """The pinned version, if the source is a Delta table."""
     format: Format | None = None
-    """Where the source is files."""
+    """The file format, if the source is files."""
+
+    @property
+    def is_files(self) -> bool:
+        """Whether the rows are read from plain files, and not from a table or a DataFrame."""
+        return self.format is not None
+
+
+@dataclass(frozen=True)
+class SourceFiles:
+    """The files of a source, located but not yet read."""
+
+    name: str
+    path: str
+    """The file, folder or glob, after any download or unpacking."""
+    format: Format
+    files: list[File]
+    """The files that hold rows."""
+    identity: list[File]
+    """All of the source's files, including those that hold SVMlight group sizes."""
 
 
 @dataclass(frozen=True)
 class SourceReader:
-    """Opens sources in the way that a `data` section says."""
+    """Opens sources with the options of a `data` section."""
 
     spark: SparkSession
     data: ReadOptions
@@ -45,40 +66,84 @@ class SourceReader:
     wanted: Collection[str] = ()
     """The columns to look for, whatever their letter case."""
     numbers: Collection[str] = ()
-    trust_names: bool = False
-    """Let a file's name overrule `data.format`, which was written for another source."""
-    choose: Callable[[str, list[File]], list[File]] | None = None
-    """Given a source's folder and its files, those to read."""
+    """Names or globs of the numeric columns, from which the decimal mark is detected."""
+    fallback_format: Format | None = None
+    """The format of files whose names do not tell it, where `data.format` is not set."""
     with_position: bool = False
-    """Give the rows of files a `POSITION` column."""
+    """Whether to give the rows of files a `POSITION` column."""
     refresh: bool = False
-    """Fetch a URL again, and make each other copy of a file again."""
+    """Whether to fetch a URL again, and to make every other cached copy of a file again."""
     fresh_copies: set[str] = field(default_factory=set)
-    """Shared with the readers that are made from this one, so that each copy is refreshed once."""
+    """The copies refreshed so far. Readers that are derived from this one share it, so each is refreshed once."""
+
+    def for_other_source(self) -> "SourceReader":
+        """Return a reader for a source that borrows the main source's options, such as a test set or a file to score.
+
+        `data.version` and `data.format` describe the main source alone. The version is therefore dropped, and the
+        format becomes a fallback that a file's name overrules.
+        """
+        fallback_format = None if self.data.format in _TABLE_FORMATS else self.data.format
+        data = self.data.model_copy(update={"version": None, "format": None})
+        return replace(self, data=data, fallback_format=fallback_format)
 
     def open(self, source: "str | DataFrame") -> Source:
+        """Open the whole of a source."""
+        located = self.locate(source)
+        if isinstance(located, SourceFiles):
+            return self.read(located, located.files)
+        return located
+
+    def locate(self, source: "str | DataFrame") -> Source | SourceFiles:
+        """List a source's files, so that the caller can choose which to `read`. Any other source is opened at once."""
         if not isinstance(source, str):
             return self._source("the DataFrame", source)
-        name = storage.without_secrets(source)
-        path = downloads.download(source, self._cache) if downloads.is_download(source) else storage.absolute(source)
-        if not storage.exists(path) and (looks_like_table(source) or self._declared("table")):
+        if downloads.is_download(source):
+            path = downloads.download(source, self._cache)
+        elif is_catalog_table(source, self.data.format):
             return self._table(source)
+        else:
+            path = storage.absolute(source)
+
+        name = storage.without_secrets(source)
         if path.lower().endswith(".zip") and storage.exists(path):
             path = downloads.extract(path, self.data.member, self._cache)
         if tables.is_delta(path):
             return self._delta(name, tables.latest(self.spark, path))
-        if self._declared("delta"):
+        if self.data.format == "delta":
             raise RecSparkError(f"data.format is delta, but {name} is not a Delta table: it has no _delta_log.")
         if self.data.version is not None:
             raise RecSparkError(f"data.version is for a Delta source, and {name} is not one.")
-        return self._files(name, path, list_files(path, movielens=self.data.format == "movielens"))
+        return self._list_files(name, path)
+
+    def read(self, located: SourceFiles, files: list[File]) -> Source:
+        """Read some or all of a source's files. The result has the identity of the whole source."""
+        paths = [file.path for file in files]
+        decimal = None
+        if located.format == "parquet":
+            frame = load(self.spark.read.format("parquet").option("mergeSchema", True), located.path, paths)
+            if self.with_position:
+                frame = with_file_position(frame)
+        elif located.format == "json":
+            frame = self._json(located.path, paths)
+        elif located.format == "svmlight":
+            frame = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
+        else:
+            quote = "" if located.format == "criteo" else self.data.quote
+            frame, decimal = read_delimited(
+                self.spark,
+                located.path,
+                files,
+                self.data.model_copy(update={"format": located.format, "quote": quote}),
+                wanted=self.wanted,
+                numbers=self.numbers,
+                cache=self._cache,
+                with_position=self.with_position,
+            )
+        return replace(self._source(located.name, frame, located.identity, decimal=decimal), format=located.format)
 
     @property
     def _cache(self) -> downloads.Cache:
         return downloads.Cache(self.cache, self.refresh, self.fresh_copies)
-
-    def _declared(self, kind: Format) -> bool:
-        return self.data.format == kind and not self.trust_names
 
     def _source(
         self,
@@ -96,7 +161,7 @@ class SourceReader:
         if not self.spark.catalog.tableExists(tables.table_name(name)):
             raise RecSparkError(f"There is no file or table named {name}.")
         described = self.spark.sql(f"DESCRIBE TABLE EXTENDED {tables.table_name(name)}").collect()
-        if any(row[0] == "Provider" and row[1].lower() == "delta" for row in described):
+        if any(key == "Provider" and value.lower() == "delta" for key, value, *_ in described):
             return self._delta(name, tables.latest(self.spark, name, in_catalog=True))
         return self._source(name, self.spark.table(tables.table_name(name)))
 
@@ -110,52 +175,40 @@ class SourceReader:
         identity = (tables.table_id(self.spark, snapshot), snapshot.version)
         return self._source(name, snapshot.read(self.spark), identity, snapshot=snapshot)
 
-    def _files(self, name: str, path: str, files: list[File]) -> Source:
-        kind: Format | None = self.data.format if self.data.format not in ("delta", "table") else None
-        if kind is None or (self.trust_names and format_of(files) and (kind, format_of(files)) != ("criteo", "csv")):
-            kind = format_of(files) or "csv"
-        if kind == "svmlight":
-            files = [with_sizes_stamp(file, self._cache) for file in files]
-        identity = files
-        if kind == "svmlight":
-            files = [file for file in files if not holds_group_sizes(file)]
-            if not files:
-                raise RecSparkError(f"{name} has only the sizes of groups. Name the file that has the rows.")
-        files = self.choose(path, files) if self.choose else files
-        paths, decimal = [file.path for file in files], None
-        if kind == "parquet":
-            frame = load(self.spark.read.format("parquet").option("mergeSchema", True), path, paths)
-            frame = with_file_position(frame) if self.with_position else frame
-        elif kind == "json":
-            frame = self._json(path, paths)
-        elif kind == "svmlight":
-            frame = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
-        else:
-            data = self.data.model_copy(update={"format": kind} | ({"quote": ""} if kind == "criteo" else {}))
-            frame, decimal = read_delimited(
-                self.spark,
-                path,
-                files,
-                data,
-                wanted=self.wanted,
-                numbers=self.numbers,
-                cache=self._cache,
-                with_position=self.with_position,
-            )
-        return replace(self._source(name, frame, identity, decimal=decimal), format=kind)
+    def _list_files(self, name: str, path: str) -> SourceFiles:
+        files = list_files(path, movielens="movielens" in (self.data.format, self.fallback_format))
+        file_format = self._file_format(files)
+        if file_format != "svmlight":
+            return SourceFiles(name, path, file_format, files, identity=files)
+        stamped_files = [with_sizes_stamp(file, self._cache) for file in files]
+        row_files = [file for file in stamped_files if not holds_group_sizes(file)]
+        if not row_files:
+            raise RecSparkError(f"{name} has only the sizes of groups. Name the file that has the rows.")
+        return SourceFiles(name, path, file_format, row_files, identity=stamped_files)
+
+    def _file_format(self, files: list[File]) -> Format:
+        """Go by `data.format`, then by the files' names, then by `fallback_format`. The default is CSV."""
+        if self.data.format and self.data.format not in _TABLE_FORMATS:
+            return self.data.format
+        by_name = format_of(files)
+        # Criteo's files are delimited text, so a suffix such as `.tsv` does not contradict that format.
+        if by_name == "csv" and self.fallback_format == "criteo":
+            return "criteo"
+        return by_name or self.fallback_format or "csv"
 
     def _json(self, folder: str, paths: list[str]) -> DataFrame:
-        """One object on each line, or one array of them in each file."""
+        """Read files that have one JSON object on each line, or one array of objects each."""
         with storage.open_file(paths[0], compression="infer") as file:
             is_array = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
         reader = self.spark.read.format("json").options(multiLine=is_array, columnNameOfCorruptRecord=FAULT)
         frame = load(reader, folder, paths)
         if frame.columns == [FAULT]:
             raise RecSparkError(f"{paths[0]} is neither an array of JSON objects, nor one object on each line.")
-        frame = with_file_position(frame) if self.with_position else frame
+        if self.with_position:
+            frame = with_file_position(frame)
         if FAULT not in frame.columns:
             return frame
-        # Spark refuses a query that reads only the column of faults, so this reads another too.
+        # Spark refuses a query that reads only the corrupt-record column, so this one reads another column too.
         other = next(name for name in frame.columns if name != FAULT)
         note = F.when(column(other).isNull(), "it is not valid JSON: ").otherwise("it is not a whole JSON object: ")
         return frame.withColumn(FAULT, F.concat(note, column(FAULT)))

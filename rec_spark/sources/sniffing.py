@@ -1,4 +1,4 @@
-"""What the first lines of a delimited file say about its separator, header and decimal mark."""
+"""Detect a delimited file's delimiter, header and decimal mark from its first lines."""
 
 import csv
 import re
@@ -13,7 +13,8 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import normalized_name
 
 SEPARATORS = (",", "\t", ";", "::", "|")
-_HEAD_CHARACTERS, _MOST_TITLE_LINES = 2**18, 100
+_HEAD_CHARACTERS = 2**18
+_MOST_TITLE_LINES = 100
 _CRITEO = ("label", *(f"I{number}" for number in range(1, 14)), *(f"C{number}" for number in range(1, 27)))
 # The columns of formats that have no header. Criteo's test file has no label.
 _KNOWN_COLUMNS: dict[str, list[tuple[str, ...]]] = {
@@ -28,12 +29,21 @@ class FileLayout:
     names: tuple[str, ...]
     has_header: bool
     lines_above: int
-    """Titles and empty lines before the header, or before the first row where there is no header."""
+    """The number of title lines and empty lines before the header, or before the first row where there is no header."""
     decimal: str | None
-    has_line_breaks: bool
-    """Within quoted fields."""
+    is_multiline: bool
+    """Whether a quoted field may hold a line break. `sniff` sets it if the file's first lines have one."""
     has_line_feeds: bool
-    """Or else its lines end in a carriage return alone."""
+    """False if the lines end in a carriage return alone."""
+
+
+@dataclass(frozen=True)
+class _SplitLine:
+    """One of a file's first lines, split at one of the possible delimiters."""
+
+    index: int
+    separator: str
+    fields: list[str]
 
 
 def open_text(path: str, data: ReadOptions) -> TextIOWrapper:
@@ -46,57 +56,98 @@ def not_in_encoding(path: str, data: ReadOptions) -> RecSparkError:
 
 
 def sniff(path: str, data: ReadOptions, *, wanted: Collection[str], numbers: Collection[str]) -> FileLayout | None:
-    """The file's layout, or nothing if it is empty. The header is the line that has the most `wanted` names."""
+    """Return the file's layout, or None if it is empty. The header is the line that has the most `wanted` names."""
+    lines, has_line_feeds = _read_head(path, data)
+    candidates = _candidate_lines(lines, data)
+    if not candidates:
+        return None
+
+    wanted_names = set(map(normalized_name, wanted))
+
+    def wanted_count(line: _SplitLine) -> int:
+        return len(wanted_names & set(map(normalized_name, line.fields)))
+
+    # A tie goes to the line with the most fields, and then to the earliest.
+    best = max(candidates, key=lambda line: (wanted_count(line), len(line.fields), -line.index))
+    looks_like_header = data.header is not False and wanted_count(best) > 0
+    declared_names = [data.columns] if data.columns else _KNOWN_COLUMNS.get(data.format or "", [])
+    replaces_header = bool(data.header and data.columns)
+    if declared_names and (replaces_header or not looks_like_header):
+        best, names = _first_line_that_fits(candidates, declared_names, path)
+        has_header = bool(data.header)
+    else:
+        names = tuple(" ".join(field.split()) or f"_c{index}" for index, field in enumerate(best.fields))
+        has_header = True
+
+    # Only a header may have a title above it. With no header, a first line that does not fit is a row to reject.
+    lines_above = best.index if has_header else candidates[0].index
+    first_row_index = lines_above + 1 if has_header else lines_above
+    rows = _split_lines(lines[first_row_index:], best.separator, data.quote)
+    return FileLayout(
+        separator=best.separator,
+        names=names,
+        has_header=has_header,
+        lines_above=lines_above,
+        decimal=data.decimal or _decimal_mark(_numeric_fields(rows, names, numbers), path),
+        is_multiline=any("\n" in field for row in rows for field in row),
+        has_line_feeds=has_line_feeds,
+    )
+
+
+def _read_head(path: str, data: ReadOptions) -> tuple[list[str], bool]:
+    """Return the file's first lines, and whether they end in line feeds."""
     try:
         with open_text(path, data) as file:
-            lines, ends = file.readlines(_HEAD_CHARACTERS), file.newlines
+            lines = file.readlines(_HEAD_CHARACTERS)
+            has_line_feeds = file.newlines != "\r"
     except UnicodeError:
         raise not_in_encoding(path, data) from None
     if any("\0" in line for line in lines):
         raise not_in_encoding(path, data)
-    readings = [
-        (number, separator, fields)
-        for number, line in enumerate(lines[:_MOST_TITLE_LINES])
-        for separator in ([data.separator] if data.separator else SEPARATORS)
-        if line.strip(" \t\r\n,;") and any(fields := _split([line], separator, data.quote)[0])
-    ]
-    if not readings:
-        return None
+    return lines, has_line_feeds
 
-    folded = set(map(normalized_name, wanted))
-    number, separator, fields = max(
-        readings,
-        key=lambda reading: (len(folded & set(map(normalized_name, reading[2]))), len(reading[2]), -reading[0]),
+
+def _candidate_lines(lines: list[str], data: ReadOptions) -> list[_SplitLine]:
+    """Split each line that could be the header or the first row, once for each possible delimiter."""
+    separators = (data.separator,) if data.separator else SEPARATORS
+    candidates = []
+    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        if not line.strip(" \t\r\n,;"):
+            continue
+        for separator in separators:
+            fields = _split_lines([line], separator, data.quote)[0]
+            if any(fields):
+                candidates.append(_SplitLine(index, separator, fields))
+    return candidates
+
+
+def _first_line_that_fits(
+    candidates: list[_SplitLine], declared_names: list[tuple[str, ...]], path: str
+) -> tuple[_SplitLine, tuple[str, ...]]:
+    """Return the first line that has as many fields as one of the declared lists of names, and that list."""
+    for line in candidates:
+        for names in declared_names:
+            if len(names) == len(line.fields):
+                return line, names
+    expected_names = declared_names[0]
+    field_count = max(len(line.fields) for line in candidates if line.index == candidates[0].index)
+    raise RecSparkError(
+        f"{path} should have the {len(expected_names)} columns {listing(expected_names, most=6)}, but its first line "
+        f"has {field_count}. Check data.format, data.separator and data.columns."
     )
-    found_header = data.header is not False and bool(folded & set(map(normalized_name, fields)))
-    given = [data.columns] if data.columns else _KNOWN_COLUMNS.get(data.format or "", [])
-    if given and (not found_header or (data.header and data.columns)):
-        fitting = [(*reading[:2], names) for reading in readings for names in given if len(names) == len(reading[2])]
-        if not fitting:
-            raise RecSparkError(
-                f"{path} should have the {len(given[0])} columns {listing(given[0], most=6)}, but its first line has "
-                f"{max(len(reading[2]) for reading in readings if reading[0] == readings[0][0])}. "
-                "Check data.format, data.separator and data.columns."
-            )
-        # Only a header may have a title above it. Elsewhere, a first line that does not fit is a row to reject.
-        (number, separator, names), found_header = fitting[0], bool(data.header)
-        number = number if found_header else readings[0][0]
-    else:
-        names = tuple(" ".join(field.split()) or f"_c{place}" for place, field in enumerate(fields))
-        found_header = True
 
-    rows = _split(lines[number + found_header :], separator, data.quote)
+
+def _numeric_fields(rows: list[list[str]], names: tuple[str, ...], numbers: Collection[str]) -> list[str]:
+    """Return the rows' fields in the columns that `numbers` names or matches."""
+    # Only `*` and `?` are wildcards, so a bracket is escaped.
     globs = [normalized_name(name).replace("[", "[[]") for name in numbers]
-    places = [
-        place for place, name in enumerate(names) if any(fnmatchcase(normalized_name(name), glob) for glob in globs)
+    indices = [
+        index for index, name in enumerate(names) if any(fnmatchcase(normalized_name(name), glob) for glob in globs)
     ]
-    values = [row[place] for row in rows if len(row) == len(names) for place in places]
-    has_line_breaks = any("\n" in field for row in rows for field in row)
-    decimal = data.decimal or _decimal_mark(values, path)
-    return FileLayout(separator, names, found_header, number, decimal, has_line_breaks, ends != "\r")
+    return [row[index] for row in rows if len(row) == len(names) for index in indices]
 
 
-def _split(lines: list[str], separator: str, quote: str) -> list[list[str]]:
+def _split_lines(lines: list[str], separator: str, quote: str) -> list[list[str]]:
     if len(separator) > 1 or not quote:
         return [[field.strip().strip(quote) for field in line.split(separator)] for line in lines]
     try:
@@ -105,7 +156,7 @@ def _split(lines: list[str], separator: str, quote: str) -> list[list[str]]:
             for row in csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
         ] or [[]]
     except csv.Error:
-        # A field too long for the csv module. Spark has no such limit, and judges the row.
+        # A field is too long for the csv module. Spark has no such limit, and decides whether the row is readable.
         return [[]]
 
 

@@ -1,4 +1,4 @@
-"""SVMlight and LETOR files, as the columns `label`, `qid`, and `f1` to `fN`. A feature that a line omits is 0."""
+"""Read SVMlight and LETOR files as the columns `label`, `qid` and `f1` to `fN`. An omitted feature is 0."""
 
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -21,15 +21,15 @@ from rec_spark.sources.parsing import FAULT
 MAX_FEATURES = 10_000
 _NUMBER = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"
 _LINE = rf"^{_NUMBER}(?:\s++qid:\S++)?+(?:\s++\d{{1,9}}+:{_NUMBER})*+$"
-_SIZES = (".query", ".group")
+_GROUP_SIZE_SUFFIXES = (".query", ".group")
 
 
 def holds_group_sizes(file: File) -> bool:
-    return file.name.endswith(_SIZES)
+    return file.name.endswith(_GROUP_SIZE_SUFFIXES)
 
 
 def with_sizes_stamp(file: File, cache: Cache) -> File:
-    """The file, marked so that it counts as changed when the file of group sizes beside it has.
+    """Return the file, marked so that it counts as changed whenever the file of group sizes beside it changes.
 
     Format 1 recorded files with no such mark. It left a copy that is named after both files, so where that copy exists,
     neither has changed since it read them.
@@ -49,50 +49,55 @@ def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[
         F.when(valid, F.regexp_extract("line", r"^(\S+)", 1)).alias("label"),
         F.nullif(F.regexp_extract("line", r"qid:(\S+)", 1), F.lit("")).alias("qid"),
         F.when(~valid, F.concat(F.lit("it is not `label qid:1 1:0.5 ...`: "), F.substring("line", 1, 80))).alias(FAULT),
-        F.when(valid, F.regexp_extract_all("line", F.lit(r"\s(\d+):"), 1)).cast("array<int>").alias("places"),
+        F.when(valid, F.regexp_extract_all("line", F.lit(r"\s(\d+):"), 1)).cast("array<int>").alias("indices"),
         F.when(valid, F.regexp_extract_all("line", F.lit(r"\s\d+:(\S+)"), 1)).cast("array<double>").alias("values"),
     )
-    seen = parsed.agg(F.min(F.array_min("places")), F.max(F.array_max("places"))).collect()[0]
+    index_bounds = parsed.agg(F.min(F.array_min("indices")), F.max(F.array_max("indices"))).collect()[0]
     # A file to score or validate on may happen to omit the last features that the model reads.
-    places = [
-        1,
-        *(int(name[1:]) for name in wanted if re.fullmatch(r"f\d+", name)),
-        *(x for x in seen if x is not None),
-    ]
-    first, last = min(places), max(places)
+    wanted_indices = [int(name[1:]) for name in wanted if re.fullmatch(r"f\d+", name)]
+    indices = [1, *wanted_indices, *(bound for bound in index_bounds if bound is not None)]
+    first, last = min(indices), max(indices)
     if last > MAX_FEATURES:
         raise RecSparkError(
             f"{files[0].path} has the feature {last:,}, and the limit is {MAX_FEATURES:,} dense features."
         )
-    features = ", ".join(f"f{place} double" for place in range(first, last + 1))
-    return parsed.mapInArrow(partial(_spread, first, last), f"label string, qid string, {FAULT} string, {features}")
+    features = ", ".join(f"f{index} double" for index in range(first, last + 1))
+    return parsed.mapInArrow(partial(_to_dense, first, last), f"label string, qid string, {FAULT} string, {features}")
 
 
-def _spread(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _to_dense(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Turn each row's sparse `indices` and `values` into one column for each feature from `first` to `last`."""
+    kept_names = ["label", "qid", FAULT]
+    names = [*kept_names, *(f"f{index}" for index in range(first, last + 1))]
     for batch in batches:
+        value_counts = pc.list_value_length(batch["indices"]).fill_null(0).to_numpy()
+        row_of_value = np.repeat(np.arange(batch.num_rows), value_counts)
+        feature_of_value = batch["indices"].flatten().to_numpy() - first
         dense = np.zeros((last - first + 1, batch.num_rows))
-        rows = np.repeat(np.arange(batch.num_rows), pc.list_value_length(batch["places"]).fill_null(0).to_numpy())
-        dense[batch["places"].flatten().to_numpy() - first, rows] = batch["values"].flatten().to_numpy()
-        names = [*batch.schema.names[:3], *(f"f{place}" for place in range(first, last + 1))]
-        yield pa.record_batch([*batch.columns[:3], *map(pa.array, dense)], names)
+        dense[feature_of_value, row_of_value] = batch["values"].flatten().to_numpy()
+        yield pa.record_batch([*(batch[name] for name in kept_names), *map(pa.array, dense)], names)
 
 
 def _sizes_beside(file: File) -> File | None:
-    beside = [COMPRESSED.sub("", file.path) + suffix for suffix in _SIZES]
-    return next((list_files(path)[0] for path in beside if storage.exists(path)), None)
+    candidates = [COMPRESSED.sub("", file.path) + suffix for suffix in _GROUP_SIZE_SUFFIXES]
+    return next((list_files(path)[0] for path in candidates if storage.exists(path)), None)
 
 
 def _with_query_ids(file: File, cache: Cache) -> str:
-    """LightGBM and XGBoost keep each query's number of rows in a file beside the rows. Put them on the lines."""
+    """Return the file's path or, if it has a file of group sizes, that of a copy with a `qid` on each line.
+
+    LightGBM and XGBoost keep each query's number of rows in such a file, beside the rows.
+    """
     sizes = _sizes_beside(file)
     if sizes is None:
         return file.path
 
     def write(copy: IO[bytes]) -> None:
-        with storage.open_text(file.path) as rows, storage.open_text(sizes.path) as counts:
+        with storage.open_text(file.path) as lines, storage.open_text(sizes.path) as counts:
             queries = (number for number, count in enumerate(filter(str.strip, counts), 1) for _ in range(int(count)))
+            rows = (line for line in lines if line.partition("#")[0].strip())
             try:
-                for row, query in zip((row for row in rows if row.partition("#")[0].strip()), queries, strict=True):
+                for row, query in zip(rows, queries, strict=True):
                     label, *rest = row.split()
                     copy.write(" ".join([label, f"qid:{file.name.replace(' ', '_')}-{query}", *rest]).encode() + b"\n")
             except ValueError:

@@ -1,11 +1,12 @@
-"""Times as people write them."""
+"""Parse dates and times in the formats that people write."""
 
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-_CLOCK = "[ H:mm[:ss]]"
-# Spellings besides ISO 8601 that can be read in only one way, and how to know each.
+_CLOCK_REGEX = r"( \d\d?:\d\d(:\d\d)?)?$"
+_CLOCK_PATTERN = "[ H:mm[:ss]]"
+# The unambiguous formats besides ISO 8601: a regular expression that recognises each, and its Spark pattern.
 _PATTERNS = {
     r"^\d{4}/\d\d?/\d\d?": "yyyy/M/d",
     r"^\d{4}\.\d\d?\.\d\d?": "yyyy.M.d",
@@ -19,9 +20,9 @@ _PATTERNS = {
 _DAY_OR_MONTH_FIRST = r"^\d\d?[/-]\d\d?[/-]\d{2,4}"
 
 
-def parse_time(raw: Column, kind: T.DataType, pattern: str | None) -> tuple[Column, list[tuple[Column, str]]]:
-    """A column as a timestamp, and each way in which that can fail, with the reason."""
-    if isinstance(kind, T.TimestampType | T.TimestampNTZType | T.DateType):
+def parse_time(raw: Column, data_type: T.DataType, pattern: str | None) -> tuple[Column, list[tuple[Column, str]]]:
+    """Return a column as timestamps, and each condition under which a value is rejected, with its reason."""
+    if isinstance(data_type, T.TimestampType | T.TimestampNTZType | T.DateType):
         return raw.cast("timestamp"), []
     text = F.trim(raw.cast("string"))
     if pattern:
@@ -31,10 +32,9 @@ def parse_time(raw: Column, kind: T.DataType, pattern: str | None) -> tuple[Colu
     number = text.try_cast("decimal(30, 6)")
     time = F.when(text.rlike(r"^(19|20)\d\d(0[1-9]|1[0-2])[0-3]\d$"), F.try_to_timestamp(text, F.lit("yyyyMMdd")))
     time = time.when(number.isNotNull(), _since_epoch(number))
-    for spelling, known in _PATTERNS.items():
-        time = time.when(
-            text.rlike(spelling + r"( \d\d?:\d\d(:\d\d)?)?$"), F.try_to_timestamp(text, F.lit(known + _CLOCK))
-        )
+    for date_regex, date_pattern in _PATTERNS.items():
+        matches = text.rlike(date_regex + _CLOCK_REGEX)
+        time = time.when(matches, F.try_to_timestamp(text, F.lit(date_pattern + _CLOCK_PATTERN)))
     time = time.when(text.rlike(r"^\d{4}-"), text.try_cast("timestamp"))
     return time, [
         (
@@ -46,7 +46,7 @@ def parse_time(raw: Column, kind: T.DataType, pattern: str | None) -> tuple[Colu
 
 
 def _since_epoch(number: Column) -> Column:
-    """Seconds, milliseconds, microseconds or nanoseconds: only one of them gives a date from 1973 to 5138."""
+    """Read seconds, milliseconds, microseconds or nanoseconds. Only one unit gives a date from 1973 to 5138."""
     size = F.abs(number)
     micros = F.when(size < 1e11, number * 10**6).when(size < 1e14, number * 1000).when(size < 1e17, number)
     return F.timestamp_micros(micros.otherwise(number / 1000).try_cast("long"))

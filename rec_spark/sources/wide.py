@@ -1,4 +1,4 @@
-"""Files with one row for each time series, as the M4 competition publishes them."""
+"""Reshape files that have one row for each time series, as the M4 competition publishes them."""
 
 from dataclasses import replace
 
@@ -12,20 +12,20 @@ from rec_spark.sources.reader import Source
 
 
 def wide_to_long(source: Source, series: Series) -> Source:
-    """A wide source as long rows. Times count from 1, or where they are dates they are the columns' names."""
+    """Return one row for each value. Times count from 1, or are the columns' names if the series have dates."""
     names = [name for name in source.frame.columns if name != FAULT]
     if len(names) < 2 or series.future or series.past or series.static:
         raise RecSparkError(f"A wide source has an id, then the values, and no covariates. {source.name} does not fit.")
-    values = F.array(*(column(name).cast("string") for name in names[1:]))
+    id_name, *value_names = names
+    values = F.array(*(column(name).cast("string") for name in value_names))
     fault = column(FAULT) if FAULT in source.frame.columns else F.lit(None).cast("string")
     rows = source.frame.select(
-        column(names[0]).alias("id"), fault.alias(FAULT), F.posexplode(values).alias("place", "value")
+        column(id_name).alias("id"), fault.alias(FAULT), F.posexplode(values).alias("position", "value")
     )
-    rows = rows.where(F.when(column(FAULT).isNull(), F.col("value").isNotNull()).otherwise(F.col("place") == 0))
-    time = F.get(F.lit(names[1:]), "place") if series.has_dates else (F.col("place") + 1) * series.frequency
-    return replace(
-        source,
-        frame=rows.select(
-            F.col("id").alias(series.id), time.alias(series.time), F.col("value").alias(series.target), FAULT
-        ),
+    # Empty cells are dropped. A malformed line keeps only its first cell, so that it is rejected once.
+    rows = rows.where(F.when(column(FAULT).isNull(), F.col("value").isNotNull()).otherwise(F.col("position") == 0))
+    time = F.get(F.lit(value_names), "position") if series.has_dates else (F.col("position") + 1) * series.frequency
+    long_rows = rows.select(
+        F.col("id").alias(series.id), time.alias(series.time), F.col("value").alias(series.target), FAULT
     )
+    return replace(source, frame=long_rows)
