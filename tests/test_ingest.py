@@ -134,9 +134,9 @@ def test_a_window_of_a_delta_source_reads_no_file_of_an_earlier_day(spark, tmp_p
         shutil.rmtree(path / f"day=2024-01-0{day}")
     context = context_of(ratings_config(tmp_path, path, data={"time": time, **period}))
 
-    found = split_rows(context, context.config, ingest(context)).frame.collect()
+    rows_in_window = split_rows(context, context.config, ingest(context)).frame.collect()
 
-    assert sorted(row.userId for row in found) == expected
+    assert sorted(row.userId for row in rows_in_window) == expected
 
 
 def test_a_window_over_a_spreadsheets_day_numbers_is_refused(spark, tmp_path):

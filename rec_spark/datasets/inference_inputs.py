@@ -1,4 +1,4 @@
-"""Rows that are given to a trained model: read, typed, and joined to the side tables as they are now."""
+"""Read and type the rows to run a trained model on, and join them to the current side tables."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -9,13 +9,19 @@ from pyspark.sql import functions as F
 from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
 from rec_spark.datasets.ingested import IngestedTables
-from rec_spark.datasets.opening import as_side_tables, opened_side_table, required_of_source
+from rec_spark.datasets.opening import (
+    as_side_tables,
+    checked_side_source,
+    open_side_source,
+    required_of_source,
+    source_reader,
+)
 from rec_spark.lake.columns import column, rows_where
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.sources.formulas import unescaped
-from rec_spark.sources.parsing import FAULT, parsed, require
-from rec_spark.sources.reader import Source, SourceReader
-from rec_spark.sources.rejects import audit
+from rec_spark.sources.parsed_rows import ParsedRows
+from rec_spark.sources.parsing import FAULT, require
+from rec_spark.sources.reader import Source
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
 
@@ -26,26 +32,25 @@ VERSION = "model_version"
 class InferenceInput:
     frame: DataFrame
     source_columns: list[str]
-    """The source's, as they came."""
-    values: dict[str, Column]
-    """Each needed column, typed."""
+    """The columns that the source itself has, before any join."""
+    values: dict[str, Column | str]
+    """The typed value of each required column, or just its name if it needs no typing."""
     unreadable: Column
 
     def typed(self) -> DataFrame:
-        """The needed columns of the rows that can be read."""
+        """Return the required columns of the readable rows."""
+        values = {name: column(value) if isinstance(value, str) else value for name, value in self.values.items()}
         readable = rows_where(self.frame, ~self.unreadable)
-        return readable.select(*(value.alias(name) for name, value in self.values.items()))
+        return readable.select(*(value.alias(name) for name, value in values.items()))
 
 
 def open_input(
     context: Context, rows: "str | DataFrame", required_columns: list[RequiredColumn], *, optional: tuple[str, ...] = ()
 ) -> Source:
-    data = context.config.data
-    wanted = [*names_of(required_columns), *optional, *(name for join in data.joins for name in join.key)]
+    """Open a source for inference. A CSV file that rec_spark wrote has its formula escaping undone."""
+    wanted = [*names_of(required_columns), *optional]
     numbers = context.config.number_patterns + names_of(required_columns, kinds=NUMBER_KINDS)
-    reading = data.model_copy(update={"version": None})
-    reader = SourceReader(context.spark, reading, context.cache, wanted, numbers, trust_names=True, refresh=True)
-    source = reader.open(rows)
+    source = source_reader(context, wanted=wanted, numbers=numbers, refresh=True).for_other_source().open(rows)
     if source.format == "csv" and _is_our_output(context, str(rows), source.frame.columns):
         return replace(source, frame=unescaped(source.frame))
     return source
@@ -58,68 +63,87 @@ def inference_input(
     *,
     known: Callable[[], SideTable] | None = None,
 ) -> InferenceInput:
-    """A column that the source has is used as it is. Others come from the side tables, or else from `known`."""
-    frame, data = source.frame, context.config.data
-    side_tables = (
-        current_side_tables(context, required_columns) if set(names_of(required_columns)) - set(frame.columns) else []
+    """Type a source's rows, and add the required columns that it lacks.
+
+    Those come from the side tables, or else from the table that `known` returns.
+    """
+    frame = source.frame
+    required_names = names_of(required_columns)
+    side_tables = []
+    if not set(required_names) <= set(frame.columns):
+        side_tables = current_side_tables(context, required_columns)
+    required_here = required_of_source(frame, required_columns, side_tables)
+    if known and not set(names_of(required_here)) <= set(frame.columns):
+        side_tables.append(known())
+        required_here = required_of_source(frame, required_columns, side_tables)
+    require(frame, required_here, source=source.name)
+
+    rows = ParsedRows(frame, required_here, source.value_format)
+    _check_rejects(rows, source=source.name, max_rejected=context.config.data.max_rejected)
+    for side_table in side_tables:
+        if side_table.columns_for(required_names, frame.columns):
+            _check_join(frame, side_table)
+    return InferenceInput(
+        frame=with_side_tables(frame, side_tables, required_names),
+        source_columns=[name for name in frame.columns if name != FAULT],
+        values={name: rows.values.get(name, name) for name in required_names},
+        unreadable=rows.fault.isNotNull(),
     )
-    own = required_of_source(frame, required_columns, side_tables)
-    if known and set(names_of(own)) - set(frame.columns):
-        own = required_of_source(frame, required_columns, side_tables := [*side_tables, known()])
-    require(frame, own, source=source.name)
-    values, fault = parsed(frame, own, source.value_format)
-    types = dict(frame.dtypes)
-    if FAULT in types or any(types[name] == "string" for name in values):
-        found = audit(frame, fault, source=source.name)
-        found.require_at_most(data.max_rejected)
-        if found.rejected:
-            warn(
-                f"{found.rejected:,} rows of {source.name} cannot be read, and get no result. In one, {found.example}."
-            )
-    for side_table in (
-        side_table for side_table in side_tables if side_table.columns_for(names_of(required_columns), frame.columns)
-    ):
-        side_table.require_unique_keys()
-        if set(side_table.key) <= set(frame.columns) and (unmatched := side_table.unmatched(frame)):
-            say(f"{unmatched:,} rows have no match in {side_table.name}. They are kept, with nulls.")
-    inputs = {name: values.get(name, column(name)) for name in names_of(required_columns)}
-    kept = [name for name in frame.columns if name != FAULT]
-    return InferenceInput(with_side_tables(frame, side_tables, list(inputs)), kept, inputs, fault.isNotNull())
 
 
 def production_rows(context: Context, required_columns: list[RequiredColumn]) -> DataFrame:
-    """All the ingested rows that inference reads, joined to the side tables as they are now."""
-    stored = IngestedTables(context, context.ingested_for_inference())
-    if set(names_of(required_columns)) <= set(stored.table("train").columns):
-        return stored.every_row(also=required_columns)
-    side_tables = current_side_tables(context, [*context.config.required_columns(stored.columns()), *required_columns])
+    """Return all the ingested rows that inference reads, joined to the current side tables."""
+    ingested = IngestedTables(context, context.ingested_for_inference())
+    if set(names_of(required_columns)) <= set(ingested.table("train").columns):
+        return ingested.every_row(also=required_columns)
+    required_by_config = context.config.required_columns(ingested.columns())
+    side_tables = current_side_tables(context, [*required_by_config, *required_columns])
     for side_table in side_tables:
         side_table.require_unique_keys()
-    return replace(stored, side_tables=side_tables).every_row(also=required_columns)
+    return replace(ingested, side_tables=side_tables).every_row(also=required_columns)
 
 
 def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> DataFrame:
     return frame.select(*map(column, frame.columns), F.lit(version).alias(name))
 
 
+def current_side_tables(context: Context, required_columns: list[RequiredColumn]) -> list[SideTable]:
+    """Read the side tables from their sources, which may be newer than the ingested copies."""
+    data = context.config.data
+    numbers = names_of(required_columns, kinds=NUMBER_KINDS)
+    reader = source_reader(context, wanted=names_of(required_columns), numbers=numbers)
+    opened_joins = [checked_side_source(open_side_source(reader, join), join, required_columns) for join in data.joins]
+    for opened_join in opened_joins:
+        counts = opened_join.audit
+        counts.require_at_most(data.max_rejected)
+        if counts.rejected:
+            warn(f"{counts.rejected:,} rows of {counts.source} cannot be read. In one, {counts.example}.")
+    return as_side_tables(opened_joins, data.joins)
+
+
+def _check_rejects(rows: ParsedRows, *, source: str, max_rejected: float) -> None:
+    """Warn of unreadable rows, and refuse too many. The count takes a pass, so only parsed text is counted."""
+    types = dict(rows.frame.dtypes)
+    if FAULT not in types and not any(types[name] == "string" for name in rows.values):
+        return
+    counts = rows.reject_counts(source=source)
+    counts.require_at_most(max_rejected)
+    if counts.rejected:
+        warn(f"{counts.rejected:,} rows of {source} cannot be read, and get no result. In one, {counts.example}.")
+
+
+def _check_join(frame: DataFrame, side_table: SideTable) -> None:
+    side_table.require_unique_keys()
+    if set(side_table.key) <= set(frame.columns) and (unmatched_count := side_table.unmatched(frame)):
+        say(f"{unmatched_count:,} rows have no match in {side_table.name}. They are kept, with nulls.")
+
+
 def _is_our_output(context: Context, path: str, columns: list[str]) -> bool:
-    """Every output has a model's version. A source's text is left as training read it, whoever wrote it."""
+    """Whether rec_spark wrote this file, which its column for the model's version shows.
+
+    One of the config's sources never counts, whoever wrote it, because its text must stay as training read it.
+    """
     data = context.config.data
     sources = [data.source, data.validation, data.test, *(join.source for join in data.joins)]
-    is_source = storage.absolute(path) in map(storage.absolute, filter(None, sources))
+    is_source = storage.absolute(path) in [storage.absolute(source) for source in sources if source]
     return not is_source and any(name == VERSION or name.endswith(f"_{VERSION}") for name in columns)
-
-
-def current_side_tables(context: Context, required_columns: list[RequiredColumn]) -> list[SideTable]:
-    """The side tables as they are now, which may be newer than the ingested ones."""
-    data = context.config.data
-    wanted = [*names_of(required_columns), *(name for join in data.joins for name in join.key)]
-    reader = SourceReader(context.spark, data, context.cache, wanted, names_of(required_columns, kinds=NUMBER_KINDS))
-    opened = [
-        opened_side_table(replace(reader, data=join).open(join.source), join, required_columns) for join in data.joins
-    ]
-    for own in opened:
-        own.audit.require_at_most(data.max_rejected)
-        if own.audit.rejected:
-            warn(f"{own.audit.rejected:,} rows of {own.source.name} cannot be read. In one, {own.audit.example}.")
-    return as_side_tables(opened, data.joins)

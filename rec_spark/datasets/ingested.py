@@ -1,4 +1,4 @@
-"""The ingested rows that a config asks for: its columns, typed, selected and joined."""
+"""Read the ingested tables as a config asks for them: typed, filtered, sampled and joined."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -15,51 +15,26 @@ from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
 from rec_spark.sources import identity
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey
-from rec_spark.sources.parsing import FAULT, ValueFormat, parsed, with_names_spelled_as
+from rec_spark.sources.parsed_rows import ParsedRows
+from rec_spark.sources.parsing import ValueFormat, with_names_spelled_as
 from rec_spark.sources.periods import Timeline
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
 
-_RAW, _WHY, _UNPARSED = "_rec_spark_raw", "_rec_spark_why", "_rec_spark_unparsed"
-
-
-def required_within(frame: DataFrame, required_columns: Sequence[RequiredColumn]) -> list[RequiredColumn]:
-    return [required for required in required_columns if required.name in frame.columns]
-
-
-def readable(frame: DataFrame, required_columns: list[RequiredColumn], value_format: ValueFormat) -> DataFrame:
-    """The rows with no fault, typed."""
-    values, fault = parsed(frame, required_columns, value_format)
-    typed = [values.get(name, column(name)).alias(name) for name in frame.columns if name != FAULT]
-    return rows_where(frame, fault.isNull()).select(*typed)
-
-
-def meeting_condition(
-    frame: DataFrame, condition: str | None, required_columns: list[RequiredColumn], value_format: ValueFormat
-) -> DataFrame:
-    """Keep the rows that `data.where` selects, with their values as they came."""
-    if not condition:
-        return frame
-    values, fault = parsed(frame, required_columns, value_format)
-    typed = [values.get(name, column(name)).alias(name) for name in frame.columns if name != FAULT]
-    # The condition is on typed values. An unreadable row that it cannot judge is kept, to be rejected in the open.
-    unparsed = column(FAULT).isNotNull() if FAULT in frame.columns else F.lit(False)
-    judged = frame.select(*typed, F.struct("*").alias(_RAW), fault.alias(_WHY), unparsed.alias(_UNPARSED))
-    meets = F.coalesce(F.expr(condition), F.col(_WHY).isNotNull())
-    return rows_where(judged, F.when(F.col(_UNPARSED), True).otherwise(meets)).select(f"{_RAW}.*")
+HELD_OUT_SPLITS = ("validation", "test")
 
 
 def sampled(rows: DataFrame, config: Config, required_columns: list[RequiredColumn], key: RowKey | None) -> DataFrame:
     """Keep the share of the rows, or of their lists, that `data.sample` asks for."""
     if not config.data.sample:
         return rows
-    unit = _list_hash(rows, config.group, key) if config.group else _row_id(rows, required_columns, key)
-    return rows_where(rows, uniform_draw(unit, "sample") < config.data.sample)
+    unit_hash = _list_hash(rows, config.group, key) if config.group else _row_id(rows, required_columns, key)
+    return rows_where(rows, uniform_draw(unit_hash, "sample") < config.data.sample)
 
 
 @dataclass(frozen=True)
 class IngestedTables:
-    """The ingested tables."""
+    """The tables that an ingest manifest pins, read with the context's config."""
 
     context: Context
     ingested: IngestManifest
@@ -67,61 +42,65 @@ class IngestedTables:
     """Side tables to join in place of the ingested ones."""
 
     def columns(self) -> list[str]:
-        """Of the main source and the side tables."""
-        roles = [role for role in self.ingested.sources if role not in SPLITS[1:]]
+        """Return the names of the columns of the main source and the side tables."""
+        roles = [role for role in self.ingested.sources if role not in HELD_OUT_SPLITS]
         names = [name for role in roles for name in self.table(role).columns if name not in (KEY_HASH, OCCURRENCE)]
         return list(dict.fromkeys(names))
 
     def rows(self, role: str = "train", *, also: Sequence[RequiredColumn] = ()) -> DataFrame:
-        """A source's rows within the period, with their hashes and the side tables' columns that are needed.
+        """Return a source's rows within the period, with their hashes and the required columns of the side tables.
 
-        `also` are columns that another model reads. They are typed if they can be, and reject no row.
+        `also` are columns that another model reads. They are typed if they can be, and never cause a row's rejection.
         """
-        config, key = self.context.config, self.ingested.row_key
+        config = self.context.config
         value_format = ValueFormat(config.data.decimal, config.data.time_format)
         required_columns = config.required_columns(self.columns(), main=role == "train")
-        frame = with_names_spelled_as(
-            self._identified(role, value_format), names_of([*also, *required_columns]), source=role
-        )
-        required_of_source = required_within(frame, required_columns)
+        frame = self._identified(role, value_format)
+        frame = with_names_spelled_as(frame, names_of([*also, *required_columns]), source=role)
+
+        source_columns = _present_in(frame, required_columns)
+        parsed = ParsedRows(frame, source_columns, value_format)
         if self.ingested.sources[role].is_copy:
-            frame = readable(frame, required_of_source, value_format)
+            # Ingest applied `data.where` and `data.sample` when it wrote the copy.
+            frame = parsed.readable()
         else:
-            frame = readable(
-                meeting_condition(frame, config.data.where, required_of_source, value_format),
-                required_of_source,
-                value_format,
-            )
-            frame = sampled(frame, config, required_of_source, key)
-        # Hashed before the joins, a row keeps its split when a side table changes.
-        frame = self._with_hashes(frame, required_of_source)
-        frame = with_side_tables(frame, self._sides(required_columns), names_of([*required_columns, *also]))
-        extra_columns = [
-            required for required in required_within(frame, also) if required.name not in names_of(required_columns)
-        ]
-        return frame.withColumns(parsed(frame, extra_columns, value_format)[0]) if extra_columns else frame
+            frame = sampled(parsed.where(config.data.where).readable(), config, source_columns, self.ingested.row_key)
+
+        # A row is hashed before the joins, so that it keeps its split when a side table changes.
+        frame = self._with_hashes(frame, source_columns)
+        frame = with_side_tables(frame, self._side_tables(required_columns), names_of([*required_columns, *also]))
+        typed_names = names_of(required_columns)
+        extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
+        if extra_columns:
+            frame = frame.withColumns(ParsedRows(frame, extra_columns, value_format).values)
+        return frame
 
     def every_row(self, *, also: Sequence[RequiredColumn] = ()) -> DataFrame:
-        """Of the main source and of any held-out ones, in the columns that they share."""
+        """Return the rows of the main source and of any held-out sources, in the columns that they share."""
         return union([self.rows(role, also=also) for role in SPLITS if role in self.ingested.sources])
 
     def table(self, role: str, *, with_position: bool = False) -> DataFrame:
-        """A source's table as it is stored, with the config's spelling of its columns."""
+        """Return a source's table as it is stored, with the config's spelling of its columns."""
         snapshot = self.context.resolved(self.ingested.sources[role].table)
         frame = snapshot.read(self.context.spark)
-        frame = identity.with_delta_position(frame) if with_position else frame
-        return with_names_spelled_as(frame, wanted_names(self.context.config), source=snapshot.location)
+        if with_position:
+            frame = identity.with_delta_position(frame)
+        config = self.context.config
+        wanted = [*names_of(config.required_columns()), *join_key_names(config)]
+        return with_names_spelled_as(frame, wanted, source=snapshot.location)
 
     def side_columns(self, key: Sequence[str]) -> list[str]:
-        """The columns that only side tables with exactly this key give."""
+        """Return the columns that come only from side tables with exactly this key."""
         joins = self.context.config.data.joins
-        roles = [f"join{number}" for number, join in enumerate(joins) if list(join.key) == list(key)]
-        others = {name for role in self.ingested.sources if role not in roles for name in self.table(role).columns}
-        return [name for role in roles for name in self.table(role).columns if name not in others]
+        roles = [f"join{index}" for index, join in enumerate(joins) if list(join.key) == list(key)]
+        elsewhere = {name for role in self.ingested.sources if role not in roles for name in self.table(role).columns}
+        return [name for role in roles for name in self.table(role).columns if name not in elsewhere]
 
     def _identified(self, role: str, value_format: ValueFormat) -> DataFrame:
-        """A source's rows within the period. A table that ingest did not write gets its rows' identities here."""
-        config, key, source = self.context.config, self.ingested.row_key, self.ingested.sources[role]
+        """Return a source's rows within the period, adding their identities if ingest did not store them."""
+        config = self.context.config
+        key = self.ingested.row_key
+        source = self.ingested.sources[role]
 
         def within_period(frame: DataFrame) -> DataFrame:
             if role != "train" or not config.time_column:
@@ -132,77 +111,82 @@ class IngestedTables:
         if key is None or (source.is_copy and KEY_HASH in table.columns):
             return within_period(table)
         if key.is_explicit or source.has_unique_keys:
-            # No two rows need telling apart, which spares a shuffle.
-            return identity.with_identity(
-                within_period(table), key.model_copy(update={"is_explicit": True}), value_format
-            )
+            # The rows need no occurrence numbers, which saves a shuffle.
+            unnumbered_key = key.model_copy(update={"is_explicit": True})
+            return identity.with_identity(within_period(table), unnumbered_key, value_format)
         table = self.table(role, with_position=True)
         if key.has_time:
+            # Rows with equal keys have equal times, so filtering first does not change their numbers.
             return identity.with_identity(within_period(table), key, value_format)
         return within_period(identity.with_identity(table, key, value_format))
 
     def _with_hashes(self, frame: DataFrame, required_columns: list[RequiredColumn]) -> DataFrame:
-        key, group = self.ingested.row_key, self.context.config.group
+        """Add `ROW_ID`, `ROW_HASH` and, if the rows form lists, `LIST_HASH`."""
+        key = self.ingested.row_key
+        group = self.context.config.group
         hashes = {ROW_ID: _row_id(frame, required_columns, key)}
         if group and group in frame.columns:
             hashes[LIST_HASH] = _list_hash(frame, group, key)
         hashed = frame.withColumns(hashes)
         if key is None or not key.is_explicit:
             return hashed.withColumn(ROW_HASH, F.col(ROW_ID))
-        contents = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())
-        return hashed.withColumn(ROW_HASH, F.xxhash64(F.col(ROW_ID), contents))
+        content_hash = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())
+        return hashed.withColumn(ROW_HASH, F.xxhash64(F.col(ROW_ID), content_hash))
 
-    def _sides(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
+    def _side_tables(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
         if self.side_tables is not None:
             return self.side_tables
         side_tables = []
-        for number, join in enumerate(self.context.config.data.joins):
-            table = self.table(f"join{number}")
-            typed = readable(
-                table,
-                required_of_side_table(table, join.key, required_columns),
-                ValueFormat(join.decimal, join.time_format),
-            )
-            side_tables.append(SideTable(join.source, typed, join.key))
+        for index, join in enumerate(self.context.config.data.joins):
+            table = self.table(f"join{index}")
+            table_columns = required_of_side_table(table, join.key, required_columns)
+            parsed = ParsedRows(table, table_columns, ValueFormat(join.decimal, join.time_format))
+            side_tables.append(SideTable(join.source, parsed.readable(), join.key))
         return side_tables
 
 
-def wanted_names(config: Config) -> list[str]:
-    return [*names_of(config.required_columns()), *(name for join in config.data.joins for name in join.key)]
+def join_key_names(config: Config) -> list[str]:
+    return [name for join in config.data.joins for name in join.key]
 
 
 def required_of_side_table(
     table: DataFrame, key: Collection[str], required_columns: list[RequiredColumn]
 ) -> list[RequiredColumn]:
-    """A side table gives features. A label or a time that it lacked for some key would be missed in silence."""
+    """Return the columns to take from a side table: its key, and the required features that it has.
+
+    It may not supply a label or a time, because one that it lacked for some key would go missing unnoticed.
+    """
+    key_columns = [RequiredColumn(name, "key", "data.joins") for name in key]
     features = [
-        required
-        for required in required_within(table, required_columns)
-        if required.kind in ("id", "ids", "text", "number")
+        required_column
+        for required_column in _present_in(table, required_columns)
+        if required_column.kind in ("id", "ids", "text", "number") and required_column.name not in key
     ]
-    return [
-        *(RequiredColumn(name, "key", "data.joins") for name in key),
-        *(required for required in features if required.name not in key),
-    ]
+    return key_columns + features
 
 
 def union(frames: list[DataFrame]) -> DataFrame:
-    """Of the columns that all have, as text where their types differ. Spark would read the id `007` as a number."""
+    """Return the union of the frames, in the columns that all of them have.
+
+    A column whose type differs between frames becomes text. Spark's own coercion would read the id `007` as a number.
+    """
     names = [name for name in frames[0].columns if all(name in frame.columns for frame in frames)]
-    differs = {name for name in names if len({frame.schema[name].dataType.simpleString() for frame in frames}) > 1}
-    alike = [
-        frame.select(*((as_text(frame, name) if name in differs else column(name)).alias(name) for name in names))
+    mixed_types = {name for name in names if len({frame.schema[name].dataType.simpleString() for frame in frames}) > 1}
+    aligned = [
+        frame.select(*((as_text(frame, name) if name in mixed_types else column(name)).alias(name) for name in names))
         for frame in frames
     ]
-    return reduce(lambda left, right: left.unionByName(right), alike)
+    return reduce(lambda left, right: left.unionByName(right), aligned)
 
 
 def _row_id(rows: DataFrame, required_columns: list[RequiredColumn], key: RowKey | None) -> Column:
-    return (
-        identity.row_id()
-        if key
-        else identity.content_hash(rows, numbers=names_of(required_columns, kinds=NUMBER_KINDS))
-    )
+    if key:
+        return identity.row_id()
+    return identity.content_hash(rows, numbers=names_of(required_columns, kinds=NUMBER_KINDS))
+
+
+def _present_in(frame: DataFrame, required_columns: Sequence[RequiredColumn]) -> list[RequiredColumn]:
+    return [required_column for required_column in required_columns if required_column.name in frame.columns]
 
 
 def _list_hash(rows: DataFrame, group: str, key: RowKey | None) -> Column:

@@ -1,4 +1,4 @@
-"""Which of a source's files are new since the last ingest, and so are all that has to be read."""
+"""Incremental ingest: find the files that are new since the last ingest, so that only those are read."""
 
 from rec_spark.config.root import LabelledConfig
 from rec_spark.lake import tables
@@ -11,23 +11,33 @@ from rec_spark.workspace.manifests import IngestManifest, fingerprint
 
 
 class NewFiles:
-    """The raw table mirrors the source: if a file that it holds has changed or gone, all are read again."""
+    """Chooses the files to read. The raw table mirrors the source, so if one has changed or gone, all are read."""
 
     def __init__(self, context: Context, last: IngestManifest | None) -> None:
-        self._context, self._last = context, last
+        self._context = context
+        self._last = last
         self.known: tuple[str, ...] = ()
-        """The files whose rows the table holds and keeps."""
+        """The fingerprints of the files whose rows the raw table already holds, and keeps."""
         self.new: tuple[str, ...] = ()
+        """The fingerprints of the files whose rows are to be added."""
 
     def choose(self, folder: str, files: list[File]) -> list[File]:
-        prints = {file: fingerprint(file) for file in files}
-        if self._last and set(self._last.files) <= set(prints.values()) and self._can_append(self._last):
+        """Return the files to read, and record them in `known` and `new`."""
+        fingerprints = {file: fingerprint(file) for file in files}
+        if self._last and set(self._last.files) <= set(fingerprints.values()) and self._can_append(self._last):
             self.known = self._last.files
-        known, wanted = set(self.known), self._in_period(folder, files)
-        new = [file for file in wanted if prints[file] not in known and (file.size or not known)]
-        self.new = tuple(prints[file] for file in new)
-        # With nothing new, one file still has to show the columns.
-        return new or [max(wanted or files, key=lambda file: bool(file.size))]
+        known = set(self.known)
+        files_in_period = self._in_period(folder, files)
+        new_files = [file for file in files_in_period if fingerprints[file] not in known]
+        if known:
+            # An empty file has nothing to append.
+            new_files = [file for file in new_files if file.size]
+        self.new = tuple(fingerprints[file] for file in new_files)
+        if new_files:
+            return new_files
+        # With nothing new, one file still has to show the columns. An empty one could not.
+        candidates = files_in_period or files
+        return [next((file for file in candidates if file.size), candidates[0])]
 
     def _can_append(self, last: IngestManifest) -> bool:
         context = self._context
@@ -36,30 +46,30 @@ class NewFiles:
             return False
         if isinstance(context.config, LabelledConfig) and not self._can_continue_numbering(last):
             return False
-        # A run that was killed after its append has left a version that no manifest names.
+        # A run that was killed after its append leaves a version that no manifest names.
         return tables.is_delta(table.location) and tables.latest(context.spark, table.location) == table
 
     def _can_continue_numbering(self, last: IngestManifest) -> bool:
-        """New rows are numbered after the table's rows with the same key, so the table must have all of those."""
+        """Whether the table has every earlier row of each key, which it must since new rows are numbered after them."""
         key = last.row_key
         table = self._context.resolved(last.sources["train"].table)
         if key is None or not tables.is_delta(table.location):
             return False
-        has_all = not self._context.config.data.sample or key.has_time or key.is_explicit
-        return has_all and KEY_HASH in table.read(self._context.spark).columns
+        has_every_row = not self._context.config.data.sample or key.has_time or key.is_explicit
+        return has_every_row and KEY_HASH in table.read(self._context.spark).columns
 
     def _in_period(self, folder: str, files: list[File]) -> list[File]:
-        """Where the time is a partition of the folder, the others' files are not even opened."""
+        """If the folder is partitioned by the time column, keep only the files of the partitions in the period."""
         config = self._context.config
-        name = normalized_name(config.time_column or "")
-        times = [
-            {normalized_name(key): own for key, own in partition_columns(folder, file.path).items()}.get(name)
-            for file in files
-        ]
+        times = [_partition_value(folder, file, config.time_column or "") for file in files]
         if not (config.data.window or config.data.as_of) or None in times:
             return files
-        timeline = Timeline(
-            self._context.spark.createDataFrame([(own,) for own in set(times)], "t string"), "t", config.data
-        )
-        inside = {row[0] for row in timeline.within(timeline.period()).collect()}
-        return [file for file, own in zip(files, times, strict=True) if own in inside]
+        distinct_times = self._context.spark.createDataFrame([(time,) for time in set(times)], "time string")
+        timeline = Timeline(distinct_times, "time", config.data)
+        times_in_period = {row.time for row in timeline.within(timeline.period()).collect()}
+        return [file for file, time in zip(files, times, strict=True) if time in times_in_period]
+
+
+def _partition_value(folder: str, file: File, name: str) -> str | None:
+    values = {normalized_name(key): value for key, value in partition_columns(folder, file.path).items()}
+    return values.get(normalized_name(name))

@@ -1,6 +1,6 @@
-"""A config's sources, opened and checked against the columns that it needs."""
+"""Open a config's sources, and check that they have the columns that it requires."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,16 +9,17 @@ from pyspark.sql import Column, DataFrame
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import meeting_condition, readable, required_of_side_table, wanted_names
+from rec_spark.datasets.ingested import join_key_names, required_of_side_table
+from rec_spark.datasets.new_files import NewFiles
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.frames import to_spark
 from rec_spark.lake.joins import SideTable
-from rec_spark.sources.files import File
 from rec_spark.sources.identity import POSITION, RowKey, with_identity
-from rec_spark.sources.parsing import parsed, require, with_names_spelled_as
+from rec_spark.sources.parsed_rows import ParsedRows
+from rec_spark.sources.parsing import require, with_names_spelled_as
 from rec_spark.sources.periods import Period, Timeline
-from rec_spark.sources.reader import Source, SourceReader
-from rec_spark.sources.rejects import RejectCounts, audit
+from rec_spark.sources.reader import Source, SourceFiles, SourceReader
+from rec_spark.sources.rejects import RejectCounts
 from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.context import Context
 
@@ -27,101 +28,148 @@ from rec_spark.workspace.context import Context
 class OpenedSource:
     source: Source
     frame: DataFrame
-    """All of the source's rows, or of a table those within `period`."""
+    """All of the source's rows, or only those within `period` if that is set."""
     required_columns: list[RequiredColumn]
     condition: str | None = None
     limit: int | None = None
     period: Period | None = None
     """The time range already applied to `frame`. None for file sources, which are filtered after ingest."""
 
-    @cached_property
+    @property
     def rows(self) -> DataFrame:
-        """The rows that `data.where` and `data.limit` select, as they came."""
-        rows = meeting_condition(self.frame, self.condition, self.required_columns, self.source.value_format)
-        return rows.limit(self.limit) if self.limit else rows
+        """The rows that `data.where` and `data.limit` select, untyped and including the unreadable ones."""
+        return self._selected.frame
 
     @property
     def fault(self) -> Column:
-        return parsed(self.rows, self.required_columns, self.source.value_format)[1]
+        return self._selected.fault
 
     @property
     def readable(self) -> DataFrame:
-        return readable(self.rows, self.required_columns, self.source.value_format).drop(POSITION)
-
-    def identified(self, key: RowKey, *, earlier: DataFrame | None) -> DataFrame:
-        """The readable rows with their identities. Numbered before any are left out, they do not depend on that."""
-        value_format = self.source.value_format
-        rows = with_identity(self.rows if self.limit else self.frame, key, value_format, earlier=earlier)
-        return readable(
-            meeting_condition(rows, self.condition, self.required_columns, value_format),
-            self.required_columns,
-            value_format,
-        )
+        return self._selected.readable().drop(POSITION)
 
     @cached_property
     def audit(self) -> RejectCounts:
-        return audit(self.rows, self.fault, source=self.source.name, with_digest=self.source.identity is None)
+        # A source with no identity needs a digest, to tell later whether its rows have changed.
+        return self._selected.reject_counts(source=self.source.name, with_digest=self.source.identity is None)
+
+    def identified(self, key: RowKey, *, earlier: DataFrame | None) -> DataFrame:
+        """Return the readable rows with their identities.
+
+        Rows are numbered before `data.where` or a fault leaves any out, so that their identities depend on neither.
+        """
+        rows = self.rows if self.limit else self.frame
+        numbered = with_identity(rows, key, self.source.value_format, earlier=earlier)
+        return self._parse(numbered).where(self.condition).readable()
+
+    @cached_property
+    def _selected(self) -> ParsedRows:
+        selected = self._parse(self.frame).where(self.condition)
+        if self.limit:
+            return self._parse(selected.frame.limit(self.limit))
+        return selected
+
+    def _parse(self, frame: DataFrame) -> ParsedRows:
+        return ParsedRows(frame, self.required_columns, self.source.value_format)
+
+
+def source_reader(
+    context: Context, *, wanted: Collection[str], numbers: Collection[str], refresh: bool = False
+) -> SourceReader:
+    """Return a reader with the config's `data` options, which looks for the `wanted` columns and the join keys."""
+    config = context.config
+    names = [*wanted, *join_key_names(config)]
+    return SourceReader(context.spark, config.data, context.cache, names, numbers, refresh=refresh)
 
 
 def open_sources(
-    context: Context, *, choose: Callable[[str, list[File]], list[File]] | None = None, refresh: bool = False
+    context: Context, *, new_files: NewFiles | None = None, refresh: bool = False
 ) -> dict[str, OpenedSource]:
-    """By role: `train`, `validation`, `test`, then `join0` and so on. `choose` picks among the main source's files."""
+    """Return the config's sources by role: `train`, `validation`, `test`, then `join0` and so on.
+
+    If the main source is files, `new_files` chooses which of them to read. By default all are read.
+    """
     config, data = context.config, context.config.data
     main = data.source if context.source is None else to_spark(context.spark, context.source)
     if main is None:
         raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
-    reader = SourceReader(
-        context.spark, data, context.cache, wanted_names(config), config.number_patterns, refresh=refresh
-    )
+    wanted = names_of(config.required_columns())
+    reader = source_reader(context, wanted=wanted, numbers=config.number_patterns, refresh=refresh)
     row_reader = replace(reader, with_position=isinstance(config, LabelledConfig))
-    first = replace(row_reader, choose=choose).open(main)
-    if config.wide_series:
-        first = wide_to_long(first, config.wide_series)
-    tables = [replace(reader, data=join).open(join.source) for join in data.joins]
-    columns = list(
-        dict.fromkeys(name for source in (first, *tables) for name in source.frame.columns if name != POSITION)
-    )
-    side_tables = [
-        opened_side_table(table, join, config.required_columns(columns))
-        for table, join in zip(tables, data.joins, strict=True)
-    ]
 
-    opened = {}
-    others = replace(row_reader, data=data.model_copy(update={"version": None}), trust_names=True)
-    for role, given in {"train": main, "validation": data.validation, "test": data.test}.items():
-        if given is None:
-            continue
-        source = first if role == "train" else others.open(given)
-        required_columns = config.required_columns(columns, main=role == "train")
+    main_source = _open_main_source(row_reader, main, new_files)
+    if config.wide_series:
+        main_source = wide_to_long(main_source, config.wide_series)
+    side_sources = [open_side_source(reader, join) for join in data.joins]
+    columns = _column_names([main_source, *side_sources])
+    opened_joins = [
+        checked_side_source(source, join, config.required_columns(columns))
+        for source, join in zip(side_sources, data.joins, strict=True)
+    ]
+    side_tables = as_side_tables(opened_joins, data.joins)
+
+    def checked(source: Source, *, is_main: bool) -> OpenedSource:
+        required_columns = config.required_columns(columns, main=is_main)
         frame = with_names_spelled_as(source.frame, names_of(required_columns), source=source.name)
-        required_columns = required_of_source(frame, required_columns, as_side_tables(side_tables, data.joins))
+        required_columns = required_of_source(frame, required_columns, side_tables)
         require(frame, required_columns, source=source.name)
         period = None
-        if role == "train" and config.time_column and not isinstance(source.identity, list):
+        if is_main and config.time_column and not source.is_files:
             timeline = Timeline(frame, config.time_column, data)
-            frame = timeline.within(period := timeline.period())
-        opened[role] = OpenedSource(source, frame, required_columns, data.where, data.limit, period)
-    return opened | {f"join{number}": side_table for number, side_table in enumerate(side_tables)}
+            period = timeline.period()
+            frame = timeline.within(period)
+        return OpenedSource(source, frame, required_columns, data.where, data.limit, period)
+
+    opened = {"train": checked(main_source, is_main=True)}
+    for role, location in (("validation", data.validation), ("test", data.test)):
+        if location is not None:
+            opened[role] = checked(row_reader.for_other_source().open(location), is_main=False)
+    for index, opened_join in enumerate(opened_joins):
+        opened[f"join{index}"] = opened_join
+    return opened
 
 
-def opened_side_table(source: Source, join: Join, required_columns: list[RequiredColumn]) -> OpenedSource:
+def open_side_source(reader: SourceReader, join: Join) -> Source:
+    """Open the source of a join, with the join's read options in place of the reader's."""
+    return replace(reader, data=join).open(join.source)
+
+
+def checked_side_source(source: Source, join: Join, required_columns: list[RequiredColumn]) -> OpenedSource:
+    """Check that a join's source has the key, and that the features it supplies have usable types."""
     required_columns = required_of_side_table(source.frame, join.key, required_columns)
     require(source.frame, required_columns, source=source.name)
     return OpenedSource(source, source.frame, required_columns)
 
 
 def as_side_tables(opened: list[OpenedSource], joins: tuple[Join, ...]) -> list[SideTable]:
-    return [SideTable(own.source.name, own.readable, join.key) for own, join in zip(opened, joins, strict=True)]
+    return [
+        SideTable(opened_join.source.name, opened_join.readable, join.key)
+        for opened_join, join in zip(opened, joins, strict=True)
+    ]
 
 
 def required_of_source(
     frame: DataFrame, required_columns: list[RequiredColumn], side_tables: list[SideTable]
 ) -> list[RequiredColumn]:
-    """What `frame` itself must have: all that no side table gives, and the keys to those that give anything."""
+    """Return the columns that `frame` itself must have: those that no side table supplies, and the keys to join by."""
     for side_table in reversed(side_tables):
-        given = names_of(required_of_side_table(side_table.frame, side_table.key, required_columns))
-        if joined := side_table.columns_for(given, frame.columns):
-            required_columns = [required for required in required_columns if required.name not in joined]
+        offered_names = names_of(required_of_side_table(side_table.frame, side_table.key, required_columns))
+        if joined_names := side_table.columns_for(offered_names, frame.columns):
+            required_columns = [
+                required_column for required_column in required_columns if required_column.name not in joined_names
+            ]
             required_columns += [RequiredColumn(name, "id", "data.joins") for name in side_table.key]
     return required_columns
+
+
+def _open_main_source(reader: SourceReader, main: "str | DataFrame", new_files: NewFiles | None) -> Source:
+    located = reader.locate(main)
+    if not isinstance(located, SourceFiles):
+        return located
+    files = new_files.choose(located.path, located.files) if new_files else located.files
+    return reader.read(located, files)
+
+
+def _column_names(sources: list[Source]) -> list[str]:
+    names = [name for source in sources for name in source.frame.columns if name != POSITION]
+    return list(dict.fromkeys(names))

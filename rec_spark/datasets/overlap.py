@@ -1,7 +1,7 @@
-"""Which of today's held-out rows an earlier model trained on.
+"""Find the current held-out rows that an earlier model trained on.
 
 A registered model's lineage pins the table versions that it read and says how they were split, so its training rows
-can be computed again. Where those tables are gone, only rows later than its own are known to be new to it.
+can be computed again. Where those tables are gone, only rows later than the last that it saw are known to be new to it.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import IngestedTables
+from rec_spark.datasets.ingested import HELD_OUT_SPLITS, IngestedTables
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
@@ -26,17 +26,18 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestedSource, IngestManifest, PrepareManifest, SplitParameters
 from rec_spark.workspace.model_copies import RegisteredModel
 
-_VALUES = "_rec_spark_values"
+_VALUES_HASH = "_rec_spark_values"
 
 
 class UnknownTrainingRows(RecSparkError):
-    """It cannot be told which rows a model trained on."""
+    """Raised when there is no way to tell which rows a model trained on."""
 
 
 def rows_as_ingested_for(context: Context, model: RegisteredModel) -> IngestedTables:
     """Return the tables that a model read, to be opened with the config that it had."""
     earlier = context.with_config(context.config.as_stored(model.settings))
-    lineage, config = model.lineage, earlier.config
+    config = earlier.config
+    lineage = model.lineage
     sources = {
         role: IngestedSource(table=table, rows=0, rejected=0)
         for role, table in lineage.delta_versions.items()
@@ -58,21 +59,24 @@ def write_overlap(
     *,
     folder: str,
 ) -> dict[str, int]:
-    """Store the `ROW_ID` and `SPLIT` of each held-out row that `model` trained on, and count the rows of each part."""
+    """Store the `ROW_ID` and `SPLIT` of each held-out row that `model` trained on, and count them by split."""
     if _has_same_random_split(config, ingested, model):
         return {}
     try:
         with short_spark_errors(f"reading the rows of version {model.version}"):
-            return _write(_matching_rows(context, config, ingested, facts, model), folder)
+            return _write_and_count(_matching_rows(context, config, ingested, facts, model), folder)
     except RecSparkError as error:
         lineage = model.lineage
-        last_seen = lineage.split.cutoffs[0] if lineage.split.cutoffs and not lineage.started_from else lineage.newest
-        rows = split_rows(context, config, ingested, facts).in_split(*SPLITS[1:])
+        last_seen = lineage.newest
+        # After a warm start, a model may know rows past its own training cutoff.
+        if lineage.split.cutoffs and not lineage.started_from:
+            last_seen, _ = lineage.split.cutoffs
+        rows = split_rows(context, config, ingested, facts).in_split(*HELD_OUT_SPLITS)
         if last_seen is None or config.time_column not in rows.columns:
             raise UnknownTrainingRows(
                 f"it is not known which rows version {model.version} trained on. {error}"
             ) from error
-        return _write(rows.where(F.unix_micros(column(str(config.time_column))) <= last_seen), folder)
+        return _write_and_count(rows.where(F.unix_micros(column(str(config.time_column))) <= last_seen), folder)
 
 
 def split_without_overlap(
@@ -85,20 +89,21 @@ def split_without_overlap(
     folder: str,
 ) -> PrepareManifest:
     """Return `prepared` as if the held-out rows that `model` trained on were training rows."""
-    counts = write_overlap(context, config, ingested, prepared.split, model, folder=folder)
-    if not counts:
+    overlap_counts = write_overlap(context, config, ingested, prepared.split, model, folder=folder)
+    if not overlap_counts:
         return prepared
     split = prepared.split.model_copy(update={"moved_to_training": (*prepared.split.moved_to_training, folder)})
-    rows = {split_name: count - counts.get(split_name, 0) for split_name, count in prepared.rows.items()}
-    return prepared.model_copy(update={"split": split, "rows": rows})
+    row_counts = {split_name: count - overlap_counts.get(split_name, 0) for split_name, count in prepared.rows.items()}
+    return prepared.model_copy(update={"split": split, "rows": row_counts})
 
 
 def _has_same_random_split(config: LabelledConfig, ingested: IngestManifest, model: RegisteredModel) -> bool:
-    """Whether every row goes to the same part as it did for the model, so that no table need be read."""
-    earlier, lineage = config.as_stored(model.settings), model.lineage
+    """Whether every row goes to the same split as it did for the model, so that no table need be read."""
+    earlier = config.as_stored(model.settings)
+    lineage = model.lineage
     if ingested.row_key is None or lineage.row_key != ingested.row_key or lineage.split.moved_to_training:
         return False
-    if any(role in SPLITS[1:] for role in (*ingested.sources, *lineage.delta_versions)):
+    if any(role in HELD_OUT_SPLITS for role in (*ingested.sources, *lineage.delta_versions)):
         return False
     same_lists = (earlier.group, earlier.splits_within_lists) == (config.group, config.splits_within_lists)
     return config.split.method == "random" and earlier.split == config.split and same_lists
@@ -107,39 +112,41 @@ def _has_same_random_split(config: LabelledConfig, ingested: IngestManifest, mod
 def _matching_rows(
     context: Context, config: LabelledConfig, ingested: IngestManifest, facts: SplitParameters, model: RegisteredModel
 ) -> DataFrame:
+    """Return the held-out rows that match a training row of `model`, by identity or else by key values."""
     earlier = rows_as_ingested_for(context, model)
-    shared = _shared_key_columns(IngestedTables(context, ingested), earlier)
-    also = [RequiredColumn(key_column.name, "id", "split.key") for key_column in shared]
-    earlier_config = config.as_stored(model.settings)
-    trained = split_rows(earlier.context, earlier_config, earlier.ingested, model.lineage.split, also=also).in_split(
-        "train"
-    )
-    rows = split_rows(context, config, ingested, facts, also=also)
-    own_sources = [split_name for split_name in SPLITS[1:] if split_name in ingested.sources]
-    from_main = rows.frame.where(~F.col(SPLIT).isin(*own_sources)) if own_sources else rows.frame
-    held_out = from_main.where(F.col(SPLIT) != "train")
+    shared_columns = _shared_key_columns(IngestedTables(context, ingested), earlier)
+    also = [RequiredColumn(key_column.name, "id", "split.key") for key_column in shared_columns]
 
-    def with_values(frame: DataFrame, frame_config: LabelledConfig) -> DataFrame:
+    def with_values_hash(frame: DataFrame, frame_config: LabelledConfig) -> DataFrame:
         value_format = ValueFormat(frame_config.data.decimal, frame_config.data.time_format)
-        return frame.withColumn(_VALUES, values_hash(frame, shared, value_format))
+        return frame.withColumn(_VALUES_HASH, values_hash(frame, shared_columns, value_format))
 
-    trained = with_values(trained, earlier_config)
+    earlier_config = config.as_stored(model.settings)
+    earlier_rows = split_rows(earlier.context, earlier_config, earlier.ingested, model.lineage.split, also=also)
+    trained = with_values_hash(earlier_rows.in_split("train"), earlier_config)
+
+    rows = split_rows(context, config, ingested, facts, also=also)
+    separate_splits = [split_name for split_name in HELD_OUT_SPLITS if split_name in ingested.sources]
+    from_main = rows.frame.where(~F.col(SPLIT).isin(*separate_splits)) if separate_splits else rows.frame
+    held_out = from_main.where(F.col(SPLIT) != "train")
     if earlier.ingested.row_key == ingested.row_key:
         matches = held_out.join(trained.select(ROW_ID), ROW_ID, "left_semi")
     else:
-        matches = with_values(held_out, config).join(trained.select(_VALUES), _VALUES, "left_semi")
-    if not own_sources:
+        matches = with_values_hash(held_out, config).join(trained.select(_VALUES_HASH), _VALUES_HASH, "left_semi")
+    if not separate_splits:
         return matches
+
     # A row of a held-out source that the main source still has too is a duplicate, and not a row that has moved.
-    moved = trained.select(_VALUES).join(with_values(from_main, config).select(_VALUES), _VALUES, "left_anti")
-    in_own_sources = with_values(rows.in_split(*own_sources), config).join(moved, _VALUES, "left_semi")
-    return matches.select(ROW_ID, SPLIT).unionByName(in_own_sources.select(ROW_ID, SPLIT))
+    still_in_main = with_values_hash(from_main, config).select(_VALUES_HASH)
+    moved = trained.select(_VALUES_HASH).join(still_in_main, _VALUES_HASH, "left_anti")
+    separate_matches = with_values_hash(rows.in_split(*separate_splits), config).join(moved, _VALUES_HASH, "left_semi")
+    return matches.select(ROW_ID, SPLIT).unionByName(separate_matches.select(ROW_ID, SPLIT))
 
 
-def _shared_key_columns(today: IngestedTables, earlier: IngestedTables) -> Sequence[KeyColumn]:
+def _shared_key_columns(current: IngestedTables, earlier: IngestedTables) -> Sequence[KeyColumn]:
     """Return columns by which rows can be matched: those of either key that every source of both models has."""
-    tables = [stored.table(role) for stored in (today, earlier) for role in SPLITS if role in stored.ingested.sources]
-    for key in (today.ingested.row_key, earlier.ingested.row_key):
+    tables = [stored.table(role) for stored in (current, earlier) for role in SPLITS if role in stored.ingested.sources]
+    for key in (current.ingested.row_key, earlier.ingested.row_key):
         columns: Sequence[KeyColumn] = key.columns if key else ()
         for table in tables:
             columns = present_in(table, columns)
@@ -148,7 +155,7 @@ def _shared_key_columns(today: IngestedTables, earlier: IngestedTables) -> Seque
     raise RecSparkError("Its rows and today's have no identifying column in common.")
 
 
-def _write(rows: DataFrame, folder: str) -> dict[str, int]:
+def _write_and_count(rows: DataFrame, folder: str) -> dict[str, int]:
     counted = rows.groupBy(ROW_ID, SPLIT).count()
     counted.write.mode("overwrite").parquet(folder)
     stored = rows.sparkSession.read.schema(counted.schema).parquet(glob_escaped(folder))

@@ -1,4 +1,4 @@
-"""Settling which columns identify a row."""
+"""Choose the columns that identify a row."""
 
 from collections.abc import Sequence
 
@@ -22,7 +22,7 @@ def settle_row_key(
     *,
     settled: RowKey | None,
 ) -> RowKey | None:
-    """Return the key for the main source's rows: `split.key`, the one settled before, or a newly chosen one."""
+    """Return the key for the main source's rows: `split.key`, the one that was `settled` before, or a new one."""
     if not isinstance(config, LabelledConfig):
         return None
     if config.split.key:
@@ -31,31 +31,34 @@ def settle_row_key(
         if len(present_in(frame, settled.columns)) == len(settled.columns):
             return settled
         names = listing(key_column.name for key_column in settled.columns)
-        warn(f"Rows were identified by {names}, and the source no longer has all of these. The split is dealt again.")
+        warn(f"Rows were identified by {names}, and the source no longer has all of these. The rows are split anew.")
 
-    required_columns = [
-        required
-        for required in required_columns
-        if required.name in frame.columns and required.key not in ("label.weight", "split.column")
-    ]
-    features = [
-        required
-        for required in required_columns
-        if required.key.startswith("features.") and required.kind in ("id", "text")
-    ]
-    # The first two ids are usually the user and the item.
-    core = [
-        required
-        for required in required_columns
-        if required.key in ("data.time", "label.group", "split.by", "data.joins")
-    ] + features[:2]
-    labelled = core + [required for required in required_columns if required.key == "label.column"]
-    key = narrowest_key(
-        frame, [_key_columns(chosen) for chosen in (core, labelled, required_columns) if chosen], value_format
-    )
+    key = narrowest_key(frame, _candidate_keys(frame, required_columns), value_format)
     names = listing(key_column.name for key_column in key.columns)
     say(f"Rows are identified by {names}. Set split.key to choose other columns.")
     return key
+
+
+def _candidate_keys(frame: DataFrame, required_columns: Sequence[RequiredColumn]) -> list[tuple[KeyColumn, ...]]:
+    """Return the possible keys, from the narrowest to the widest."""
+    usable = [
+        required_column
+        for required_column in required_columns
+        if required_column.name in frame.columns and required_column.key not in ("label.weight", "split.column")
+    ]
+
+    def named_by(*config_keys: str) -> list[RequiredColumn]:
+        return [required_column for required_column in usable if required_column.key in config_keys]
+
+    id_features = [
+        required_column
+        for required_column in usable
+        if required_column.key.startswith("features.") and required_column.kind in ("id", "text")
+    ]
+    # The first two ids are usually the user and the item.
+    narrowest = named_by("data.time", "label.group", "split.by", "data.joins") + id_features[:2]
+    with_label = narrowest + named_by("label.column")
+    return [_key_columns(candidate) for candidate in (narrowest, with_label, usable) if candidate]
 
 
 def _explicit_key(
@@ -66,18 +69,18 @@ def _explicit_key(
     settled_names = {normalized_name(key_column.name) for key_column in settled.columns} if settled else set()
     if settled and settled.is_explicit and settled_names == set(map(normalized_name, names)):
         return settled
-    return RowKey(
-        columns=_key_columns([required for required in required_columns if required.name in names]), is_explicit=True
-    )
+    named_columns = [required_column for required_column in required_columns if required_column.name in names]
+    return RowKey(columns=_key_columns(named_columns), is_explicit=True)
 
 
 def _key_columns(required_columns: Sequence[RequiredColumn]) -> tuple[KeyColumn, ...]:
     columns: dict[str, KeyColumn] = {}
-    for required in required_columns:
-        if required.kind == "time":
-            columns[required.name] = KeyColumn(name=required.name, kind="time")
-        elif required.kind in NUMBER_KINDS:
-            columns[required.name] = KeyColumn(name=required.name, kind="number")
+    for required_column in required_columns:
+        name = required_column.name
+        if required_column.kind == "time":
+            columns[name] = KeyColumn(name=name, kind="time")
+        elif required_column.kind in NUMBER_KINDS:
+            columns[name] = KeyColumn(name=name, kind="number")
         else:
-            columns.setdefault(required.name, KeyColumn(name=required.name, kind="id"))
+            columns.setdefault(name, KeyColumn(name=name, kind="id"))
     return tuple(columns.values())

@@ -1,4 +1,4 @@
-"""The ingested rows, each with its split."""
+"""Assign each ingested row to its split."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn, names_of
-from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import IngestedTables, union
+from rec_spark.datasets.ingested import HELD_OUT_SPLITS, IngestedTables, union
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import splits
 from rec_spark.lake.columns import column
@@ -24,11 +23,13 @@ _MOVED = "_rec_spark_moved"
 @dataclass(frozen=True)
 class SplitRows:
     frame: DataFrame
-    """The needed columns, `SPLIT`, `ROW_ID` and `ROW_HASH`."""
+    """The required columns, `SPLIT`, `ROW_ID` and `ROW_HASH`."""
     columns: list[str]
-    """All that the sources have."""
+    """The names of all the columns that the sources have."""
     facts: SplitParameters
+    """The parameters with which `split_rows` repeats this split."""
     list_key: Column | None
+    """A hash that the rows of one list share. None if the rows do not form lists."""
 
     def in_split(self, *names: str) -> DataFrame:
         return self.frame.where(F.col(SPLIT).isin(*names))
@@ -42,17 +43,22 @@ def split_rows(
     *,
     also: Sequence[RequiredColumn] = (),
 ) -> SplitRows:
-    """Every ingested row with its part. `facts` repeat an earlier split, and `also` names more columns."""
-    stored, facts = IngestedTables(context, ingested), facts or SplitParameters()
-    columns = stored.columns()
-    frames = {role: stored.rows(role, also=also) for role in SPLITS if role in ingested.sources}
-    main, split, time = frames.pop("train"), config.split, str(config.time_column)
-    sizes, cutoffs = splits.held_out_sizes(split, frames), facts.cutoffs
+    """Return every ingested row with its split. `facts` repeat an earlier split, and `also` names more columns."""
+    facts = facts or SplitParameters()
+    tables = IngestedTables(context, ingested)
+    columns = tables.columns()
+    main = tables.rows("train", also=also)
+    held_out_sources = {role: tables.rows(role, also=also) for role in HELD_OUT_SPLITS if role in ingested.sources}
+
+    split = config.split
+    time = str(config.time_column)
+    sizes = splits.held_out_sizes(split, held_out_sources)
+    cutoffs = facts.cutoffs
     # Format 1 had no row key. It kept every list whole, and its splits must be repeated as they were.
     is_format_1 = ingested.row_key is None
     whole_lists = bool(config.group) and (is_format_1 or not config.splits_within_lists)
     if split.method == "random":
-        main = splits.with_random_part(main, sizes, seed=split.seed, whole_lists=whole_lists)
+        main = splits.with_random_split(main, sizes, seed=split.seed, whole_lists=whole_lists)
     elif split.method == "time":
         cutoffs = cutoffs or splits.time_cutoffs(main, split, sizes, time=time, ignore_strays=not is_format_1)
         main = splits.with_part_by_time(main, cutoffs, time=time, whole_lists=whole_lists)
@@ -64,15 +70,17 @@ def split_rows(
     else:
         main = main.withColumn(SPLIT, column(str(split.column)))
 
-    parts = [main, *(frame.withColumn(SPLIT, F.lit(role)) for role, frame in frames.items())]
-    names = {*names_of([*config.required_columns(columns), *also]), SPLIT, ROW_ID, ROW_HASH, LIST_HASH}
-    frame = union([part.select(*(column(name) for name in part.columns if name in names)) for part in parts])
+    frames = [main, *(rows.withColumn(SPLIT, F.lit(role)) for role, rows in held_out_sources.items())]
+    kept_names = {*names_of([*config.required_columns(columns), *also]), SPLIT, ROW_ID, ROW_HASH, LIST_HASH}
+    frame = union([rows.select(*(column(name) for name in rows.columns if name in kept_names)) for rows in frames])
     for folder in facts.moved_to_training:
-        moved = context.spark.read.parquet(glob_escaped(context.path(folder))).select(
-            ROW_ID, SPLIT, F.lit(True).alias(_MOVED)
-        )
-        frame = frame.join(moved, [ROW_ID, SPLIT], "left")
-        frame = frame.withColumn(SPLIT, F.when(F.col(_MOVED), "train").otherwise(F.col(SPLIT))).drop(_MOVED)
-    # A list with rows in two splits is one list in each.
+        frame = _with_rows_moved_to_training(frame, context.spark.read.parquet(glob_escaped(context.path(folder))))
+    # A list with rows in two splits counts as one list in each.
     list_key = F.xxhash64(F.col(LIST_HASH), F.col(SPLIT)) if config.group else None
     return SplitRows(frame, columns, facts.model_copy(update={"cutoffs": cutoffs}), list_key)
+
+
+def _with_rows_moved_to_training(frame: DataFrame, moved: DataFrame) -> DataFrame:
+    """Set `SPLIT` to `train` in the rows whose `ROW_ID` and `SPLIT` are in `moved`."""
+    flagged = frame.join(moved.select(ROW_ID, SPLIT, F.lit(True).alias(_MOVED)), [ROW_ID, SPLIT], "left")
+    return flagged.withColumn(SPLIT, F.when(F.col(_MOVED), "train").otherwise(F.col(SPLIT))).drop(_MOVED)

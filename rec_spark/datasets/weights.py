@@ -1,4 +1,4 @@
-"""`label.weight`, of which only the ratios matter."""
+"""Row weights from `label.weight`. Only their ratios matter."""
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F

@@ -37,7 +37,7 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     config = context.config
     last = context.last(IngestManifest)
     arrivals = NewFiles(context, None if force else last)
-    opened = open_sources(context, choose=arrivals.choose, refresh=force)
+    opened = open_sources(context, new_files=arrivals, refresh=force)
     inputs = fingerprint([_identity(source) for source in opened.values()])
     # A manifest in format 1 holds an older fingerprint, which does not mean that the sources have changed.
     if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
