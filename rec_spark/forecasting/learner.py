@@ -1,4 +1,4 @@
-"""A forecaster in training. A row of the encoded table is a whole series, so no rank ever has a part of one."""
+"""Training a forecaster. A row of the encoded table is a whole series, so no rank ever has a part of one."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -31,29 +31,33 @@ class ForecastLearner(Learner):
         self.network = ForecastNetwork(job.model, self.spec, seed=job.train.seed)
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> Panel | tuple[int, Tensor, Tensor]:
-        channels, network = len(self.spec.channels), self.network
+        network = self.network
+        channels = len(self.spec.channels)
         panel = Panel(batch.columns[VALUES].reshape(-1, channels), batch.lengths[VALUES] // channels)
         if seed is None:
             return panel
-        count, generator = len(panel.lengths), np.random.default_rng(seed)
-        # A rank with no series still takes part in the backward pass.
-        panel = panel if count else Panel(np.zeros((2, channels), np.float32), np.array([2]))
-        owners = generator.integers(len(panel.lengths), size=self.job.model["windows"])
+        series_count = len(panel.lengths)
+        if series_count == 0:
+            # A rank with no series still takes part in the backward pass.
+            panel = Panel(np.zeros((2, channels), np.float32), np.array([2]))
+        generator = np.random.default_rng(seed)
+        window_series = generator.integers(len(panel.lengths), size=self.job.model["windows"])
         # Where a series is long enough, a window has a whole horizon, and a whole past or half of the series.
-        lengths = panel.lengths[owners]
-        last = np.where(lengths > 2 * network.horizon, lengths - network.horizon, lengths - 1)
-        cuts = generator.integers(np.clip(last // 2, 1, network.input_size), last + 1)
-        windows, mask = panel.windows(owners, cuts, network.input_size, network.horizon)
-        return count, torch.from_numpy(windows), torch.from_numpy(mask)
+        lengths = panel.lengths[window_series]
+        last_cuts = np.where(lengths > 2 * network.horizon, lengths - network.horizon, lengths - 1)
+        cuts = generator.integers(np.clip(last_cuts // 2, 1, network.input_size), last_cuts + 1)
+        windows, mask = panel.windows(window_series, cuts, network.input_size, network.horizon)
+        return series_count, torch.from_numpy(windows), torch.from_numpy(mask)
 
     def feed(self, batches: Iterable[Any]) -> Iterator[Any]:
         return iter(batches)
 
     def summed_loss(self, inputs: tuple[int, Tensor, Tensor]) -> Tensor:
-        count, windows, mask = inputs[0], inputs[1].to(self.device), inputs[2].to(self.device)
-        _, losses = self.synchronized(windows, mask)
-        ahead = mask[:, self.network.input_size :]
-        return count * (losses * ahead).sum() / ahead.sum()
+        series_count, windows, mask = inputs
+        windows, mask = windows.to(self.device), mask.to(self.device)
+        _, losses = self.network(windows, mask)
+        horizon_mask = mask[:, self.network.input_size :]
+        return series_count * (losses * horizon_mask).sum() / horizon_mask.sum()
 
     def measure(self, inputs: Panel, totals: np.ndarray) -> None:
         if len(inputs.lengths):

@@ -1,4 +1,4 @@
-"""A text classifier in training."""
+"""Fine-tuning a text classifier."""
 
 import numpy as np
 import torch
@@ -37,12 +37,13 @@ class TextLearner(Learner):
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> dict[str, Tensor]:
         columns, lengths = batch.columns, batch.lengths[TOKENS]
-        # A rank with no rows still takes part in the backward pass, on a row that has no label.
-        rows = (columns[TOKENS], columns[SEGMENTS], lengths) if len(lengths) else ([self.spec.pad], [0], [1])
-        arrays = padded(self.spec, *map(np.asarray, rows)) | {
-            LABEL: columns[LABEL].astype(np.int64),
-            WEIGHT: columns[WEIGHT],
-        }
+        if len(lengths):
+            arrays = padded(self.spec, columns[TOKENS], columns[SEGMENTS], lengths)
+        else:
+            # A rank with no rows still takes part in the backward pass, on a row that has no label.
+            arrays = padded(self.spec, np.array([self.spec.pad]), np.array([0]), np.array([1]))
+        arrays[LABEL] = columns[LABEL].astype(np.int64)
+        arrays[WEIGHT] = columns[WEIGHT]
         return {name: torch.tensor(array) for name, array in arrays.items()}
 
     def summed_loss(self, inputs: dict[str, Tensor]) -> Tensor:
@@ -53,6 +54,5 @@ class TextLearner(Learner):
         self.metrics.add(totals, log_probabilities, inputs[LABEL].cpu().numpy(), inputs[WEIGHT].cpu().numpy())
 
     def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
-        network = self.synchronized if self.training else self.network
         arguments = {name: tensor for name, tensor in inputs.items() if name not in (LABEL, WEIGHT)}
-        return network(**arguments).logits[: len(inputs[LABEL])].float()
+        return self.network(**arguments).logits[: len(inputs[LABEL])].float()

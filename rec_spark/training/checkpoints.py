@@ -1,84 +1,139 @@
-"""A run's checkpoints: weights that can be served as they are, and all else that training needs to go on."""
+"""The callbacks that restore, save and export a run. A checkpoint's weights can be served as they are."""
+
+import resource
+import sys
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST
 from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.config.train import ExportType
-from rec_spark.metrics import sign_of
-from rec_spark.readers.plan import Position
-from rec_spark.records import Document
-from rec_spark.training.job import checkpoint_folder, checkpoint_steps, complete_checkpoints
-from rec_spark.training.learner import Learner
+from rec_spark.training.hosts import all_gather
+from rec_spark.training.job import OUTCOME, Outcome, checkpoint_folder, checkpoint_steps
+from rec_spark.training.module import TrainingModule
+from rec_spark.training.progress import PROGRESS
+from rec_spark.training.state_files import has_state, read_state, write_state
 
-_PROGRESS, _OPTIMIZER = "progress.json", "optimizer.safetensors"
-
-
-class Progress(Document):
-    """How far a run has come. The schedule and the random numbers follow from the step."""
-
-    step: int = 0
-    position: Position = Position()
-    validations: dict[int, dict[str, float]] = {}
-    """The metrics at each step that had a validation."""
-
-    def ranked(self, monitor: str) -> list[int]:
-        """The validated steps, best first, and the earlier of two equals first."""
-        return sorted(self.validations, key=lambda step: (-sign_of(monitor) * self.validations[step][monitor], step))
-
-    def validations_since_best(self, monitor: str) -> int:
-        return sum(step > self.ranked(monitor)[0] for step in self.validations)
+_OPTIMIZER = "optimizer.safetensors"
+_CALLBACK_STATES = "callbacks"
 
 
-class Checkpoints:
-    """Every method is called by all the ranks together."""
+class Restore(Callback):
+    """Gives the model its first weights, or restores the last checkpoint. It must be the first callback."""
 
-    def __init__(self, run: str, learner: Learner, *, monitor: str, keep: int) -> None:
-        self._run, self._learner, self._monitor, self._keep = run, learner, monitor, keep
+    def __init__(self, run: str, user_callbacks: Sequence[Callback]) -> None:
+        self._run = run
+        self._user_callbacks = user_callbacks
 
-    def resume(self, optimizer: torch.optim.Optimizer) -> Progress:
-        """Load the last complete checkpoint, if there is one."""
-        steps = complete_checkpoints(self._run)
-        if not steps:
-            return Progress()
-        folder = checkpoint_folder(self._run, steps[-1])
-        self._learner.load(folder)
-        state: dict[int, dict[str, torch.Tensor]] = {}
-        for key, tensor in read_tensors(storage.join(folder, _OPTIMIZER)).items():
-            parameter, name = key.split(".", 1)
-            state.setdefault(int(parameter), {})[name] = tensor
-        optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-        return Progress.read(storage.join(folder, _PROGRESS))
+    def on_fit_start(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
+        module.learner.initialize()
+        if module.resumed.step == 0:
+            return
+        folder = checkpoint_folder(self._run, module.resumed.step)
+        module.learner.load(folder)
+        _load_optimizer(trainer.optimizers[0], storage.join(folder, _OPTIMIZER))
+        if has_state(storage.join(folder, _CALLBACK_STATES)):
+            states = read_state(storage.join(folder, _CALLBACK_STATES))
+            for position, callback in enumerate(self._user_callbacks):
+                if state := states.get(str(position)):
+                    callback.load_state_dict(state)
 
-    def save(self, progress: Progress, optimizer: torch.optim.Optimizer) -> None:
+
+class SaveAndExport(Checkpoint):
+    """Saves a checkpoint after each validation and every `train.checkpoint_every` steps, and exports the best."""
+
+    def __init__(self, run: str, user_callbacks: Sequence[Callback]) -> None:
+        self._run = run
+        self._user_callbacks = user_callbacks
+
+    def on_train_batch_end(  # type: ignore[override]
+        self, trainer: Trainer, module: TrainingModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        ends_epoch = trainer.is_last_batch or trainer.should_stop
+        if trainer.global_step % module.job.train.checkpoint_every == 0 and not ends_epoch:
+            self._save(trainer, module)
+
+    def on_train_epoch_end(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
+        self._save(trainer, module)
+
+    def on_fit_end(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
+        """Export the best checkpoint, or the last if nothing was validated, and write the outcome for the driver."""
+        progress, export_type = module.progress, module.job.train.export
+        best_step = next(iter(progress.steps_best_first(module.monitor)), progress.step)
+        weights = f"model-{export_type}"
+        module.learner.load(checkpoint_folder(self._run, best_step))
+        _write_weights(module, storage.join(self._run, weights), step=best_step, export=export_type)
+
+        peak_memory = tuple(peak for (peak,) in all_gather([_peak_memory()], module.root_device))
+        if trainer.is_global_zero:
+            metrics = progress.validations.get(best_step, {})
+            outcome = Outcome(
+                weights=weights, steps=progress.step, best_step=best_step, metrics=metrics, peak_memory=peak_memory
+            )
+            outcome.write(storage.join(self._run, OUTCOME))
+
+    def _save(self, trainer: Trainer, module: TrainingModule) -> None:
+        # The last step's loss was computed before its update, so a finite loss does not prove finite weights.
+        parameters = module.learner.network.parameters()
+        module.require_finite(float(sum(parameter.detach().sum() for parameter in parameters)), "A weight")
+        progress = module.progress
+        if self._user_callbacks:
+            progress = progress.model_copy(update={"is_stopped": trainer.should_stop})
         folder = checkpoint_folder(self._run, progress.step)
-        if dist.get_rank() == 0:
-            state = optimizer.state_dict()["state"]
-            tensors = {f"{number}.{name}": value for number, own in state.items() for name, value in own.items()}
-            write_tensors(storage.join(folder, _OPTIMIZER), {k: v for k, v in tensors.items() if v is not None})
-            progress.write(storage.join(folder, _PROGRESS))
-        self._write_weights(folder, progress.step, export=None)
-        if dist.get_rank() == 0:
-            kept = {progress.step, *progress.ranked(self._monitor)[: self._keep]}
-            # Later steps are a killed run's leftovers, but other ranks may be writing the next one already.
-            for step in (step for step in checkpoint_steps(self._run) if step < progress.step and step not in kept):
-                _remove(checkpoint_folder(self._run, step))
-
-    def export(self, step: int, folder: str, kind: ExportType) -> None:
-        self._learner.load(checkpoint_folder(self._run, step))
-        self._write_weights(folder, step, export=kind)
-
-    def _write_weights(self, folder: str, step: int, *, export: ExportType | None) -> None:
-        self._learner.save_own(folder, export=export)
-        dist.barrier()
-        if dist.get_rank() == 0:
-            self._learner.write_manifest(folder, step=step, export=export)
-        dist.barrier()
+        if trainer.is_global_zero:
+            _save_optimizer(trainer.optimizers[0], storage.join(folder, _OPTIMIZER))
+            states = {str(position): callback.state_dict() for position, callback in enumerate(self._user_callbacks)}
+            if any(states.values()):
+                write_state(storage.join(folder, _CALLBACK_STATES), states)
+            progress.write(storage.join(folder, PROGRESS))
+        _write_weights(module, folder, step=progress.step, export=None)
+        if trainer.is_global_zero:
+            best_steps = progress.steps_best_first(module.monitor)[: module.job.train.keep]
+            for step in checkpoint_steps(self._run):
+                # A later step is a killed run's leftover, but other ranks may be writing the next one already.
+                if step < progress.step and step not in best_steps:
+                    _remove_checkpoint(checkpoint_folder(self._run, step))
 
 
-def _remove(folder: str) -> None:
+def _write_weights(module: TrainingModule, folder: str, *, step: int, export: ExportType | None) -> None:
+    module.learner.save_shards(folder, export=export)
+    dist.barrier()
+    if module.trainer.is_global_zero:
+        module.learner.write_manifest(folder, step=step, export=export)
+    dist.barrier()
+
+
+def _save_optimizer(optimizer: torch.optim.Optimizer, path: str) -> None:
+    tensors = {
+        f"{parameter_index}.{name}": value
+        for parameter_index, state in optimizer.state_dict()["state"].items()
+        for name, value in state.items()
+        if value is not None
+    }
+    write_tensors(path, tensors)
+
+
+def _load_optimizer(optimizer: torch.optim.Optimizer, path: str) -> None:
+    states: dict[int, dict[str, torch.Tensor]] = {}
+    for key, tensor in read_tensors(path).items():
+        parameter_index, name = key.split(".", 1)
+        states.setdefault(int(parameter_index), {})[name] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
+
+
+def _remove_checkpoint(folder: str) -> None:
     # The manifest goes first, so that half a checkpoint never passes for a whole one.
     storage.remove(storage.join(folder, MANIFEST))
     storage.remove(folder)
+
+
+def _peak_memory() -> int:
+    """Return this process's peak resident size in bytes. Linux reports it in kilobytes, and macOS in bytes."""
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

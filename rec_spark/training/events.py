@@ -1,4 +1,4 @@
-"""News from rank 0 to the driver, which alone shows progress and talks to MLflow.
+"""Events that rank 0 sends to the driver. Only the driver shows progress and talks to MLflow.
 
 Events travel as small files, since executors have no credentials for the tracking server, and volumes allow no appends.
 """
@@ -37,7 +37,9 @@ class EventWriter:
         self._pool = ThreadPoolExecutor(1)
         self._writing = self._pool.submit(lambda: None)
         self._written_at = 0.0
-        self._progress = (0, 0, 0.0)
+        self._step = 0
+        self._last_step = 0
+        self.rows_per_second = 0.0
         self._measurements: list[Measurement] = []
         self._texts: dict[str, str] = {}
 
@@ -47,8 +49,9 @@ class EventWriter:
     def report(self, name: str, text: str) -> None:
         self._texts[name] = text
 
-    def advance(self, step: int, steps: int, rows_per_second: float) -> None:
-        self._progress = (step, steps, rows_per_second)
+    def advance(self, step: int, last_step: int) -> None:
+        self._step = step
+        self._last_step = last_step
         if time.monotonic() - self._written_at > _SECONDS_BETWEEN_FILES and self._writing.done():
             self.flush()
 
@@ -60,15 +63,21 @@ class EventWriter:
     def flush(self) -> None:
         self._writing.result()
         if self._folder:
-            step, steps, speed = self._progress
-            measurements = tuple(self._measurements)
-            events = Events(step=step, steps=steps, rows_per_second=speed, measurements=measurements, texts=self._texts)
+            events = Events(
+                step=self._step,
+                steps=self._last_step,
+                rows_per_second=self.rows_per_second,
+                measurements=tuple(self._measurements),
+                texts=self._texts,
+            )
             self._writing = self._pool.submit(events.write, storage.join(self._folder, f"{time.time_ns()}.json"))
-        self._measurements, self._texts, self._written_at = [], {}, time.monotonic()
+        self._measurements = []
+        self._texts = {}
+        self._written_at = time.monotonic()
 
 
 def take_events(run: str) -> Iterator[Events]:
-    """The events written so far, oldest first. Each is removed once the caller asks for the next."""
+    """Yield the events written so far, oldest first. Each is removed once the caller asks for the next."""
     folder = storage.join(run, _FOLDER)
     for name in storage.children(folder):
         if name.endswith(".json"):

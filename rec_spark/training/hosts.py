@@ -24,41 +24,45 @@ class Hardware:
     host_memory: int
     gpu_memory: int = 0
     gpu_numbers: tuple[int, ...] = ()
-    """The number by which each rank knows its own GPU. On executors that is 0 for all."""
+    """The CUDA device index of each rank's GPU. On executors that is 0 for all."""
 
 
 def detect_hardware(device: torch.device) -> Hardware:
-    """Ask every rank. On executors each is launched as a node of its own, so only the hosts' names tell who shares."""
+    """Ask every rank for its hardware, and share a host's cores among its ranks.
+
+    On executors each rank is launched as a node of its own, so only the host names tell which ranks share a host.
+    """
     gpu_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
-    own = [zlib.crc32(socket.gethostname().encode()), _host_memory(), gpu_memory, device.index or 0]
-    hosts, host_memory, gpu_memories, gpu_numbers = zip(*gather(own, device), strict=True)
-    sharing = [hosts.count(host) for host in hosts]
-    in_even_blocks = all(host == hosts[rank - rank % sharing[0]] for rank, host in enumerate(hosts))
+    local_facts = [zlib.crc32(socket.gethostname().encode()), _host_memory(), gpu_memory, device.index or 0]
+    hosts, host_memory, gpu_memories, gpu_numbers = zip(*all_gather(local_facts, device), strict=True)
+    ranks_on_host = [hosts.count(host) for host in hosts]
+    # TorchRec's planner assumes that every host has the same number of ranks, and that they are consecutive.
+    is_consecutive = all(host == hosts[rank - rank % ranks_on_host[0]] for rank, host in enumerate(hosts))
     if device.type == "cpu":
         # torchrun leaves each rank one thread.
-        torch.set_num_threads(max(_cores() // sharing[dist.get_rank()], 1))
+        torch.set_num_threads(max(_cores() // ranks_on_host[dist.get_rank()], 1))
     return Hardware(
         ranks=len(hosts),
-        ranks_per_host=sharing[0] if in_even_blocks and len(set(sharing)) == 1 else 1,
-        host_memory=min(memory // count for memory, count in zip(host_memory, sharing, strict=True)),
+        ranks_per_host=ranks_on_host[0] if is_consecutive and len(set(ranks_on_host)) == 1 else 1,
+        host_memory=min(memory // count for memory, count in zip(host_memory, ranks_on_host, strict=True)),
         gpu_memory=min(gpu_memories),
         gpu_numbers=gpu_numbers,
     )
 
 
 def keep_freed_memory() -> None:
-    """glibc would hand each step's activations back to the kernel, and faulting them in again costs a tenth of it."""
+    """Stop glibc from returning each step's activations to the kernel. The page faults cost a tenth of a step."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**28)
 
 
-def gather(numbers: list[int], device: torch.device) -> list[list[int]]:
-    """Every rank's `numbers`."""
-    own = torch.tensor(numbers, device=device)
-    gathered = [torch.empty_like(own) for _ in range(dist.get_world_size())]
-    dist.all_gather(gathered, own)
+def all_gather(numbers: list[int], device: torch.device) -> list[list[int]]:
+    """Return every rank's `numbers`, in the order of the ranks."""
+    local = torch.tensor(numbers, device=device)
+    gathered = [torch.empty_like(local) for _ in range(dist.get_world_size())]
+    dist.all_gather(gathered, local)
     return [tensor.tolist() for tensor in gathered]
 
 
@@ -78,7 +82,7 @@ def _cores() -> int:
 
 
 def _host_memory() -> int:
-    """The machine's memory, or its container's limit."""
+    """Return the machine's memory, or its container's limit."""
     limits = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
     stated = [path.read_text().strip() for path in limits if path.exists()]
     return min([psutil.virtual_memory().total, *(int(limit) for limit in stated if limit.isdigit())])

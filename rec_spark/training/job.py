@@ -1,4 +1,4 @@
-"""What a rank is told, and what it answers. Both are files, so any launcher can start it."""
+"""The files through which the driver gives the ranks their job, and the ranks report its outcome."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class Job(Document):
     training_rows: tuple[RowGroup, ...]
     validation_rows: tuple[RowGroup, ...]
     catalogue_rows: tuple[RowGroup, ...] = ()
-    """One encoded row for each item, from which even negatives are drawn."""
+    """One encoded row for each item, from which uniform negatives are sampled."""
     warm_start: str | None = None
     """The weights that the run starts from."""
 
@@ -40,13 +40,13 @@ class Outcome(Document):
     """A finished run."""
 
     weights: str
-    """The exported model's folder, within the run's."""
+    """The exported model's folder, relative to the run's."""
     steps: int
     best_step: int
     metrics: dict[str, float]
-    """Of the best checkpoint, on the validation split."""
+    """The best checkpoint's metrics on the validation split."""
     peak_memory: tuple[int, ...]
-    """Each rank's most resident bytes."""
+    """Each rank's peak resident size, in bytes."""
 
 
 class Failure(Document):
@@ -63,7 +63,7 @@ def checkpoint_folder(run: str, step: int) -> str:
 
 
 def checkpoint_steps(run: str) -> list[int]:
-    """The steps with a checkpoint folder, complete or not."""
+    """Return the steps that have a checkpoint folder, whether or not it is complete."""
     names = storage.children(storage.join(run, CHECKPOINTS))
     return [int(name.removeprefix("step-")) for name in names if name.startswith("step-")]
 

@@ -1,4 +1,4 @@
-"""What the training loop needs of a model."""
+"""What the Lightning module needs from a model of any family."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
@@ -17,6 +16,7 @@ from rec_spark.metrics import Metrics
 from rec_spark.readers.batches import Batch
 from rec_spark.readers.plan import RankAssignment, assign_in_order
 from rec_spark.terminal import table_text
+from rec_spark.training.data_parallel import DataParallelStrategy
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
 
@@ -28,16 +28,17 @@ class Seed(NamedTuple):
 
 
 class Learner(nn.Module, ABC):
-    """A model with its loss and its files. The loop owns the schedule, the dense optimizer and the checkpoints.
+    """A model with its loss, its batches and its files.
 
-    As it stands, every rank has a copy of the whole model, and a batch is a dict of tensors.
+    By default every rank has a copy of the whole model, and a batch is a dict of tensors. Training calls `configure`,
+    then lets the strategy move and shard the model, and then calls `initialize`.
     """
 
     column_types: dict[str, str]
     """The NumPy type of each encoded column."""
     metrics: Metrics
     network: nn.Module
-    """The parameters that every rank has a copy of."""
+    """The dense part, of which every rank has a copy."""
     clip_norm: float | None = None
     has_unused_parameters = False
 
@@ -45,62 +46,59 @@ class Learner(nn.Module, ABC):
         super().__init__()
         self.job = job
         self.batch_size = job.train.batch_size
-        """In rows of the encoded table."""
+        """The number of rows of the encoded table in a batch. Such a row may be a whole list or a whole series."""
         torch.manual_seed(job.train.seed)
 
-    def build(self, device: torch.device, hardware: Hardware) -> dict[str, str]:
-        """Put the first weights on the device, and return reports on the model by file name."""
-        self.device, self.synchronized = device, self.replicated(self.network, device, hardware)
+    def strategy(self, **ddp_options: Any) -> DataParallelStrategy:
+        return DataParallelStrategy(**ddp_options)
+
+    def configure(self, device: torch.device, hardware: Hardware) -> None:
+        """Create whatever depends on the hardware."""
+        self.device = device
+
+    def initialize(self) -> None:
+        """Set the first weights of whatever the strategy has created."""
+
+    def reports(self) -> dict[str, str]:
+        """Return texts that describe the model, by file name."""
         count = sum(parameter.numel() for parameter in self.network.parameters())
         return {"model_summary.txt": table_text(("model", "parameters"), [(self.job.model["type"], count)])}
 
-    def replicated(self, module: nn.Module, device: torch.device, hardware: Hardware) -> nn.Module:
-        """The module on its device, with its gradients averaged over the ranks."""
-        module.to(device)
-        if hardware.ranks == 1 or not any(parameter.requires_grad for parameter in module.parameters()):
-            return module
-        return DistributedDataParallel(
-            module,
-            gradient_as_bucket_view=True,
-            broadcast_buffers=False,
-            find_unused_parameters=self.has_unused_parameters,
-        )
-
     def assign_validation(self, ranks: int) -> RankAssignment:
-        """Which rank validates on which rows in which step."""
+        """Decide which rank validates on which rows in which step."""
         return assign_in_order(self.job.validation_rows, ranks=ranks, batch_size=self.batch_size)
 
     @abstractmethod
     def collate(self, batch: Batch, *, seed: Seed | None) -> Any:
-        """A batch as tensors on the host. It runs in a thread, and has a seed only in training."""
+        """Turn a batch into tensors on the host. This runs in a thread, and has a seed only in training."""
 
     def feed(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Collated batches, on the device."""
+        """Move collated batches to the device."""
         for tensors in batches:
             yield {name: tensor.to(self.device, non_blocking=True) for name, tensor in tensors.items()}
 
     @abstractmethod
     def summed_loss(self, inputs: Any) -> Tensor:
-        """The loss, summed over the batch's rows of the encoded table."""
+        """Return the loss, summed over the batch's rows of the encoded table."""
 
     @abstractmethod
     def measure(self, inputs: Any, totals: np.ndarray) -> None:
         """Add a validation batch to the totals of `metrics`."""
 
-    def save_own(self, folder: str, *, export: ExportType | None) -> None:
-        """Write this rank's own files of a checkpoint, or of an exported model."""
+    def scale_table_learning_rate(self, factor: float) -> None:
+        """Apply the schedule to the embedding tables, which Lightning's optimizer does not update."""
+
+    def save_shards(self, folder: str, *, export: ExportType | None) -> None:
+        """Write this rank's files of a checkpoint, or of an exported model."""
 
     def manifest(self, *, step: int, export: ExportType | None) -> Weights:
         return Weights(model=self.job.model, step=step)
 
     def write_manifest(self, folder: str, *, step: int, export: ExportType | None) -> None:
-        """On rank 0, once all ranks have saved: write the rest, and the manifest last."""
+        """Write the dense weights, and the manifest last. Rank 0 calls this once every rank has saved its shards."""
         write_tensors(storage.join(folder, DENSE), self.network.state_dict())
         self.manifest(step=step, export=export).write(storage.join(folder, MANIFEST))
 
     def load(self, folder: str) -> None:
         """Read a checkpoint, which any number of ranks may have written."""
         self.network.load_state_dict(read_tensors(storage.join(folder, DENSE)))
-
-    def scale_own_rates(self, factor: float) -> None:
-        """Apply the schedule to any optimizer besides the loop's."""

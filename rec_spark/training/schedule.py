@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rec_spark.readers.batches import in_background, read_batches
+from rec_spark.readers.batches import prefetch_in_thread, read_batches
 from rec_spark.readers.parquet import choose_reader
 from rec_spark.readers.plan import EpochRemainder, Position, assign_in_order, remaining_epochs
 from rec_spark.training.job import Job
@@ -18,44 +18,48 @@ _BATCHES_AHEAD = 4
 class Step:
     inputs: Any
     global_size: int
-    """All the ranks' rows of the encoded table in this step."""
+    """The number of rows of the encoded table that all the ranks have in this step."""
     position: Position
-    """After this step."""
+    """The position in the data after this step."""
 
 
 class Schedule:
-    """The rest of a run that has taken `step` steps, and read up to `position`."""
+    """The remaining steps of a run that has taken `step` steps and has read up to `position`."""
 
     def __init__(self, job: Job, learner: Learner, *, rank: int, ranks: int, step: int, position: Position) -> None:
-        self._job, self._learner, self._rank, self._ranks = job, learner, rank, ranks
+        self._job = job
+        self._learner = learner
+        self._rank = rank
+        self._ranks = ranks
         self._reader = choose_reader(job.train.reader)
         self._validation = learner.assign_validation(ranks)
         self.validation_steps = self._validation.steps
 
         train = job.train
         epochs = train.with_default_epochs().epochs or math.inf
-        whole_epoch = assign_in_order(job.training_rows, ranks=ranks, batch_size=learner.batch_size).steps
-        by_epochs = step + self._left_in_epoch(position) + (epochs - position.epoch - 1) * whole_epoch
-        self.last_step = int(min(by_epochs, train.max_steps or math.inf))
-        self.steps = in_background(self._read_steps(step, position), ahead=_BATCHES_AHEAD)
+        steps_per_epoch = assign_in_order(job.training_rows, ranks=ranks, batch_size=learner.batch_size).steps
+        end_of_last_epoch = step + self._left_in_epoch(position) + (epochs - position.epoch - 1) * steps_per_epoch
+        self.last_step = int(min(end_of_last_epoch, train.max_steps or math.inf))
+        self.steps = prefetch_in_thread(self._read_steps(step, position), ahead=_BATCHES_AHEAD)
 
     def steps_to_validation(self, step: int, position: Position) -> int:
-        every = self._job.train.eval_every
-        return min(every - step % every if every else self._left_in_epoch(position), self.last_step - step)
+        interval = self._job.train.eval_every
+        steps = interval - step % interval if interval else self._left_in_epoch(position)
+        return min(steps, self.last_step - step)
 
     def rate_factor(self, step: int) -> float:
-        """What the learning rates are multiplied by in the step that follows `step` others."""
+        """Return the factor on the learning rates once `step` steps have been taken."""
         train = self._job.train
         warmup = train.warmup_steps if train.warmup_steps >= 1 else round(train.warmup_steps * self.last_step)
         if step < warmup:
             return (step + 1) / warmup
-        done = (step - warmup) / max(self.last_step - warmup, 1)
-        return {"none": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.decay]
+        share_done = (step - warmup) / max(self.last_step - warmup, 1)
+        return {"none": 1.0, "linear": 1 - share_done, "cosine": (1 + math.cos(math.pi * share_done)) / 2}[train.decay]
 
     def validation_batches(self) -> Iterator[Any]:
         learner = self._learner
         batches = read_batches(self._validation, rank=self._rank, types=learner.column_types, reader=self._reader)
-        return in_background((learner.collate(batch, seed=None) for batch in batches), ahead=_BATCHES_AHEAD)
+        return prefetch_in_thread((learner.collate(batch, seed=None) for batch in batches), ahead=_BATCHES_AHEAD)
 
     def _remaining_epochs(self, position: Position) -> Iterator[EpochRemainder]:
         job, batch_size = self._job, self._learner.batch_size
@@ -78,9 +82,11 @@ class Schedule:
                 first_step=remainder.first_step,
                 shuffle=(seed, remainder.assigned_at.epoch),
             )
-            for number, batch in enumerate(batches, remainder.first_step):
+            for step_in_epoch, batch in enumerate(batches, remainder.first_step):
                 inputs = self._learner.collate(batch, seed=Seed(seed, step, self._rank))
-                yield Step(inputs, remainder.assignment.global_size(number), remainder.position_after(number))
+                yield Step(
+                    inputs, remainder.assignment.global_size(step_in_epoch), remainder.position_after(step_in_epoch)
+                )
                 step += 1
                 if step == self.last_step:
                     return

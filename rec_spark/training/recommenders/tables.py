@@ -1,90 +1,56 @@
-"""The embedding tables, sharded over the ranks. A rank only ever touches its own shards."""
+"""The first weights of a recommender's sharded embedding tables: random, or those of an earlier model."""
 
 import zlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
-from torchrec.distributed import DistributedModelParallel
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import MANIFEST, Tile, Weights
-from rec_spark.bundle.tiles import read_into, write_tile
-from rec_spark.config.train import ExportType
+from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
+from rec_spark.bundle.tensors import read_tensors
+from rec_spark.bundle.tiles import read_into
+from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.training.recommenders.sharding import TablePlan, tile_of
+from rec_spark.models.network import Network, Table, tables_with_weights
+from rec_spark.training.shards import ShardedTables, table_shape
 
 
-class ShardedTables:
-    def __init__(self, layout: TablePlan, device: torch.device) -> None:
-        self.layout = layout
-        sharded = DistributedModelParallel(
-            layout.module,
-            device=device,
-            plan=layout.plan,
-            sharders=[EmbeddingBagCollectionSharder()],
-            init_data_parallel=False,
+def initialize_tables(sharded: ShardedTables, tables: Mapping[str, Table], *, seed: int) -> None:
+    for name, tile, weights, _ in sharded.local_shards():
+        generator = torch.Generator(weights.device)
+        generator.manual_seed(zlib.crc32(f"{seed} {name} {tile.row} {tile.column}".encode()))
+        # A uniform distribution on [-bound, bound] has the standard deviation bound / sqrt(3).
+        bound = tables[name].init_std * 3**0.5
+        weights.uniform_(-bound, bound, generator=generator)
+
+
+def warm_start_tables(sharded: ShardedTables, folder: str) -> None:
+    """Load an exported model's rows. A new id starts as the unknown id, which is how that model scored it."""
+    stored = Weights.read(storage.join(folder, MANIFEST))
+    sharded.load(folder, stored.tables, with_accumulators=stored.has_accumulators)
+    for name, tile, weights, accumulator in sharded.local_shards():
+        stored_rows, _ = table_shape(stored.tables[name])
+        unknown_row = torch.empty_like(weights[:1])
+        unknown_tile = tile.model_copy(update={"row": UNKNOWN_INDEX, "rows": 1})
+        read_into(unknown_row, unknown_tile, folder, name, stored.tables[name])
+        weights[max(stored_rows - tile.row, 0) :] = unknown_row
+        if accumulator is not None:
+            # If Adagrad's sums were kept whole night after night, they would bring learning to a stop.
+            accumulator /= 2
+
+
+def require_same_shapes(network: Network, folder: str) -> None:
+    """Refuse a warm start from weights that do not fit, as when a user's class was edited and its options were not."""
+    earlier = {name: tuple(tensor.shape) for name, tensor in read_tensors(storage.join(folder, DENSE)).items()}
+    current = {name: tuple(tensor.shape) for name, tensor in network.state_dict().items()}
+    for name, tiles in Weights.read(storage.join(folder, MANIFEST)).tables.items():
+        earlier[name] = table_shape(tiles)
+    for name, table in tables_with_weights(network.tables).items():
+        # A table may have gained rows for new ids.
+        row_count = min(table.rows, earlier[name][0]) if name in earlier else table.rows
+        current[name] = (row_count, table.width)
+    if changed := [name for name in earlier | current if earlier.get(name) != current.get(name)]:
+        raise RecSparkError(
+            f"train.init_from names a model of another architecture: the weights {listing(changed)} are new, gone or "
+            "of another shape. To start cold, run once with --set train.init_from=null."
         )
-        self.bags: Any = sharded.module["bags"]
-        self._rate = layout.train.embedding_learning_rate
-
-    @property
-    def tiles(self) -> dict[str, tuple[Tile, ...]]:
-        """Every rank's tiles."""
-        return {name: tuple(tile for _, tile in self.layout.tiles(name)) for name in self.layout.tables}
-
-    def initialize(self, seed: int) -> None:
-        for name, tile, weights, _ in self.local_shards():
-            generator = torch.Generator(weights.device)
-            generator.manual_seed(zlib.crc32(f"{seed} {name} {tile.row} {tile.column}".encode()))
-            bound = self.layout.tables[name].init_std * 3**0.5
-            weights.uniform_(-bound, bound, generator=generator)
-
-    def set_learning_rate(self, rate: float) -> None:
-        if rate != self._rate:
-            self._rate = rate
-            for group in self.bags.fused_optimizer.param_groups:
-                group["lr"] = rate
-            # A fused optimizer's step does nothing but pass its groups' rate on to the kernel.
-            self.bags.fused_optimizer.step()
-
-    def save(self, folder: str, *, export: ExportType | None) -> None:
-        for name, tile, weights, accumulator in self.local_shards():
-            write_tile(folder, name, tile, weights, kind=export or "float32")
-            if accumulator is not None:
-                state = accumulator.mean(dim=1, keepdim=True) if export else accumulator
-                write_tile(folder, name, tile, state, content="accumulator")
-
-    def load(self, folder: str, stored: Weights) -> None:
-        for name, tile, weights, accumulator in self.local_shards():
-            read_into(weights, tile, folder, name, stored.tables[name])
-            if stored.has_accumulators and accumulator is not None:
-                read_into(accumulator, tile, folder, name, stored.tables[name], content="accumulator")
-
-    def continue_from(self, folder: str) -> None:
-        """Take an exported model's rows. A new id starts as the unknown id, which is how that model scored it."""
-        stored = Weights.read(storage.join(folder, MANIFEST))
-        self.load(folder, stored)
-        for name, tile, weights, accumulator in self.local_shards():
-            known = max(own.row + own.rows for own in stored.tables[name])
-            unknown = torch.empty_like(weights[:1])
-            read_into(
-                unknown, tile.model_copy(update={"row": UNKNOWN_INDEX, "rows": 1}), folder, name, stored.tables[name]
-            )
-            weights[max(known - tile.row, 0) :] = unknown
-            if accumulator is not None:
-                # Kept whole, night after night, Adagrad's sums would bring learning to a stop.
-                accumulator /= 2
-
-    def local_shards(self) -> Iterator[tuple[str, Tile, Tensor, Tensor | None]]:
-        """Each local shard's table, place, weights and Adagrad accumulator. The tensors are the live ones."""
-        weights, optimizer = self.bags.state_dict(), self.bags.fused_optimizer.state_dict()["state"]
-        for name in self.layout.tables:
-            key = f"embedding_bags.{name}.weight"
-            state = optimizer.get(key, {}).get(f"{name}.momentum1")
-            for number, shard in enumerate(weights[key].local_shards()):
-                if rows := len(shard.tensor):
-                    accumulator = None if state is None else state.local_shards()[number].tensor.view(rows, -1)
-                    yield name, tile_of(shard.metadata), shard.tensor.detach(), accumulator

@@ -1,0 +1,135 @@
+"""What the two learners of recommenders share: sharded embedding tables under a network that every rank copies."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torchrec.distributed.types import ShardingPlan
+
+from rec_spark import storage
+from rec_spark.bundle.code import stored_class
+from rec_spark.bundle.manifest import MANIFEST, Weights
+from rec_spark.config.train import ExportType
+from rec_spark.features import layout
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
+from rec_spark.readers.batches import Batch
+from rec_spark.tasks import task_for
+from rec_spark.terminal import table_text
+from rec_spark.training.hosts import Hardware
+from rec_spark.training.job import Job
+from rec_spark.training.learner import Learner, Seed
+from rec_spark.training.recommenders.input_pipeline import InputPipeline, TensorBatch, drop_ids, to_tensors
+from rec_spark.training.recommenders.sharding import plan_tables
+from rec_spark.training.recommenders.tables import initialize_tables, require_same_shapes, warm_start_tables
+from rec_spark.training.shards import ShardedTables
+from rec_spark.training.strategy import TorchRecStrategy
+
+
+class RecommenderLearner(Learner):
+    network: Network
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.features = FittedFeatures.read(storage.join(job.features, FILE_NAME))
+        self.network = build_network(job.model, self.features, network_type=stored_class(job.model["type"], job.code))
+        self.task = task_for(self.network.options.loss, has_lists=bool(job.label.list_length))
+        self.column_types = self.task.target_columns(weighted=job.label.weighted) | layout.column_types(self.features)
+        self.batch_size = max(round(job.train.batch_size / (job.label.list_length or 1)), 1)
+        self.sharded_tables: ShardedTables | None = None
+        """None until `initialize`, and for a network that has no tables."""
+        self._tables = list(self.network.tables.values())
+        self._multi_hot_tables = {
+            index: table.name
+            for index, table in enumerate(self._tables)
+            if self.features.ids[table.position].kind == "multi_hot"
+        }
+        self._learning_rate_factor = 1.0
+
+    def strategy(self, **ddp_options: Any) -> TorchRecStrategy:
+        return TorchRecStrategy(planner=self.sharding_plan, **ddp_options)
+
+    def configure(self, device: torch.device, hardware: Hardware) -> None:
+        super().configure(device, hardware)
+        if self._tables:
+            self._table_plan = plan_tables(self.network.tables, self.job.train, hardware)
+            # The strategy replaces this with its sharded form.
+            self.collection = self._table_plan.collection
+
+    def sharding_plan(self, root: nn.Module) -> ShardingPlan:
+        """Return the plan that `configure` made, under the path that the tables have within `root`."""
+        (path,) = (path for path, module in root.named_modules() if module is self.collection)
+        return ShardingPlan({path: self._table_plan.shardings})
+
+    def initialize(self) -> None:
+        if self._tables:
+            self.sharded_tables = ShardedTables(self.collection)
+            initialize_tables(self.sharded_tables, self.network.tables, seed=self.job.train.seed)
+        if self.job.warm_start:
+            require_same_shapes(self.network, self.job.warm_start)
+            super().load(self.job.warm_start)
+            if self.sharded_tables:
+                warm_start_tables(self.sharded_tables, self.job.warm_start)
+        collection = self.collection if self._tables else None
+        self._input_pipeline = InputPipeline(collection, list(self.network.tables), self.device)
+
+    def reports(self) -> dict[str, str]:
+        reports = {"model_summary.txt": _summary(self.network)}
+        if self._tables:
+            reports["sharding_plan.txt"] = self._table_plan.describe()
+        return reports
+
+    def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
+        if seed is not None and self.job.train.id_dropout:
+            batch = drop_ids(batch, self.features, share=self.job.train.id_dropout, seed=seed)
+        if self.device.type == "cuda":
+            # Pinning memory in this thread would otherwise open a context on GPU 0.
+            torch.cuda.set_device(self.device)
+        return to_tensors(batch, self.features, self._tables, pin=self.device.type == "cuda")
+
+    def feed(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
+        return self._input_pipeline.prefetch(batches)
+
+    def embed(self, inputs: TensorBatch) -> Embeddings:
+        """Look up each table's rows, [B, D]. The tables sum a row's ids, so multi-hot features are averaged here."""
+        embeddings = self._input_pipeline.look_up(inputs)
+        for index, name in self._multi_hot_tables.items():
+            embeddings[name] = embeddings[name] / inputs.tensors["lengths"][index, :, None]
+        return embeddings
+
+    def scale_table_learning_rate(self, factor: float) -> None:
+        if self.sharded_tables and factor != self._learning_rate_factor:
+            self._learning_rate_factor = factor
+            self.sharded_tables.set_learning_rate(self.job.train.embedding_learning_rate * factor)
+
+    def save_shards(self, folder: str, *, export: ExportType | None) -> None:
+        if self.sharded_tables:
+            self.sharded_tables.save(folder, export=export)
+
+    def manifest(self, *, step: int, export: ExportType | None) -> Weights:
+        return Weights(
+            model=self.job.model,
+            step=step,
+            kind=export or "float32",
+            tables=self.sharded_tables.tiles if self.sharded_tables else {},
+            has_accumulators=self.job.train.embedding_optimizer != "sgd",
+        )
+
+    def load(self, folder: str) -> None:
+        super().load(folder)
+        if self.sharded_tables:
+            stored = Weights.read(storage.join(folder, MANIFEST))
+            self.sharded_tables.load(folder, stored.tables, with_accumulators=stored.has_accumulators)
+
+
+def _summary(network: Network) -> str:
+    rows: list[tuple[str, str, int]] = [
+        (name, " x ".join(map(str, parameter.shape)), parameter.numel())
+        for name, parameter in network.named_parameters()
+        if parameter.numel() and not name.endswith(".bias")
+    ]
+    tables = tables_with_weights(network.tables).values()
+    rows.append(("all dense layers", "", sum(parameter.numel() for parameter in network.parameters())))
+    rows.append((f"{len(tables)} tables", "", sum(table.rows * table.width for table in tables)))
+    return table_text((type(network).__name__, "shape", "parameters"), rows)

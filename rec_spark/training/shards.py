@@ -1,0 +1,89 @@
+"""A sharded TorchRec collection of embedding tables, as tiles on storage. A rank touches only its own shards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.distributed._shard.metadata import ShardMetadata
+from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+
+from rec_spark.bundle.manifest import Tile
+from rec_spark.bundle.tiles import read_into, write_tile
+from rec_spark.config.train import ExportType
+from rec_spark.errors import RecSparkError
+
+
+class LocalShard(NamedTuple):
+    """One of this rank's shards. The tensors are the live ones, so writing to them changes the model."""
+
+    table: str
+    tile: Tile
+    weights: Tensor
+    accumulator: Tensor | None
+    """Adagrad's sum of squared gradients, [rows, 1] or [rows, width]. SGD has none."""
+
+
+def tile_of(shard: ShardMetadata) -> Tile:
+    (row, column), (rows, width) = shard.shard_offsets, shard.shard_sizes
+    return Tile(row=row, column=column, rows=rows, width=width)
+
+
+class ShardedTables:
+    def __init__(self, collection: ShardedEmbeddingBagCollection) -> None:
+        self.collection = collection
+        for table, sharding in collection.module_sharding_plan.items():
+            if sharding.sharding_spec is None:
+                raise RecSparkError(f"The table {table} is {sharding.sharding_type}, but only shards can be stored.")
+        self.has_accumulators = False
+        for state in collection.fused_optimizer.state_dict()["state"].values():
+            self.has_accumulators |= bool(state)
+            if any(not name.endswith(".momentum1") for name in state):
+                raise RecSparkError("The tables' optimizer cannot be stored. Use SGD, Adagrad or RowWiseAdagrad.")
+
+    @property
+    def tiles(self) -> dict[str, tuple[Tile, ...]]:
+        """The tiles of all the ranks, by table."""
+        return {
+            table: tuple(tile_of(shard) for shard in sharding.sharding_spec.shards if shard.shard_sizes[0])
+            for table, sharding in self.collection.module_sharding_plan.items()
+        }
+
+    def local_shards(self) -> Iterator[LocalShard]:
+        weights = self.collection.state_dict()
+        optimizer_state = self.collection.fused_optimizer.state_dict()["state"]
+        for table in self.collection.module_sharding_plan:
+            key = f"embedding_bags.{table}.weight"
+            accumulators = optimizer_state.get(key, {}).get(f"{table}.momentum1")
+            for index, shard in enumerate(weights[key].local_shards()):
+                row_count = len(shard.tensor)
+                if row_count == 0:
+                    continue
+                accumulator = None
+                if accumulators is not None:
+                    accumulator = accumulators.local_shards()[index].tensor.view(row_count, -1)
+                yield LocalShard(table, tile_of(shard.metadata), shard.tensor.detach(), accumulator)
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.collection.fused_optimizer.param_groups:
+            group["lr"] = rate
+        # A fused optimizer's step does nothing but pass its groups' rate on to the kernel.
+        self.collection.fused_optimizer.step()
+
+    def save(self, folder: str, *, export: ExportType | None = None) -> None:
+        """Write this rank's tiles. An export keeps one number of Adagrad's state for each row, for a warm start."""
+        for table, tile, weights, accumulator in self.local_shards():
+            write_tile(folder, table, tile, weights, kind=export or "float32")
+            if accumulator is not None:
+                state = accumulator.mean(dim=1, keepdim=True) if export else accumulator
+                write_tile(folder, table, tile, state, content="accumulator")
+
+    def load(self, folder: str, tiles: Mapping[str, Sequence[Tile]], *, with_accumulators: bool) -> None:
+        """Fill this rank's shards from tiles that any number of ranks wrote under any plan."""
+        for table, tile, weights, accumulator in self.local_shards():
+            read_into(weights, tile, folder, table, tiles[table])
+            if with_accumulators and accumulator is not None:
+                read_into(accumulator, tile, folder, table, tiles[table], content="accumulator")
+
+
+def table_shape(tiles: Sequence[Tile]) -> tuple[int, int]:
+    return max(tile.row + tile.rows for tile in tiles), max(tile.column + tile.width for tile in tiles)
