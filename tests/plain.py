@@ -1,4 +1,4 @@
-"""A model in plain, unsharded PyTorch, which the sharded one must equal."""
+"""Losses and optimizers in plain PyTorch, which sharded training must equal."""
 
 from itertools import islice
 
@@ -7,40 +7,12 @@ import torch
 from torch import nn
 
 from rec_spark.features import layout
-from rec_spark.models.network import build_network, tables_with_weights
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import Position, assign_in_order, remaining_epochs
+from rec_spark.tasks.binary import Binary
 from rec_spark.tasks.next_item import ITEM_SHARE
 from rec_spark.tasks.task import LABEL, WEIGHT
-
-
-class PlainModel(nn.Module):
-    def __init__(self, model, features, weights=None):
-        super().__init__()
-        self.network = build_network(model, features)
-        tables = tables_with_weights(self.network.tables)
-        self.bags = nn.ModuleDict(
-            {name: nn.EmbeddingBag(table.rows, table.width, mode="mean") for name, table in tables.items()}
-        )
-        if weights is not None:
-            self.network.load_state_dict({name: value for name, value in weights.items() if name not in self.bags})
-            self.bags.load_state_dict({f"{name}.weight": weights[name] for name in self.bags})
-
-    def forward(self, encoded):
-        return self.network(*self.inputs(encoded))
-
-    def inputs(self, encoded):
-        rows = len(encoded[LABEL])
-        embeddings = {}
-        for name, table in self.network.tables.items():
-            lengths = encoded.get(layout.lengths_column(table.position), np.ones(rows, int))
-            ids = torch.tensor(encoded[layout.ids_column(table.position)]).long()
-            embeddings[name] = self.bags[table.shares or name](ids, torch.tensor(np.cumsum(lengths) - lengths).long())
-        return embeddings, torch.tensor(layout.numeric_matrix(encoded, self.network.features, rows))
-
-    def weights(self):
-        return self.network.state_dict() | {name: bag.weight.detach() for name, bag in self.bags.items()}
 
 
 def joined(batches):
@@ -48,8 +20,12 @@ def joined(batches):
     return {name: np.concatenate([batch[name] for batch in batches]) for name in batches[0]}
 
 
+def column_types(features, *, weighted):
+    return Binary().target_columns(weighted=weighted) | layout.column_types(features)
+
+
 def reading(job, features):
-    return {"types": layout.column_types(features, weighted=job.label.weighted), "reader": read_with_arrow}
+    return {"types": column_types(features, weighted=job.label.weighted), "reader": read_with_arrow}
 
 
 def training_steps(job, features, *, ranks):

@@ -1,0 +1,62 @@
+"""A network over plain, unsharded PyTorch tables. The trained and the served model must both equal it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import DENSE, MANIFEST, Tile, Weights
+from rec_spark.bundle.tensors import read_tensors
+from rec_spark.bundle.tiles import read_into
+from rec_spark.features import layout
+from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.layout import Encoded
+from rec_spark.models.network import Embeddings, build_network, tables_with_weights
+from rec_spark.tasks.task import LABEL
+from rec_spark.training.shards import table_shape
+
+
+class PlainModel(nn.Module):
+    def __init__(
+        self, model: Mapping[str, Any], features: FittedFeatures, weights: Mapping[str, Tensor] | None = None
+    ) -> None:
+        super().__init__()
+        self.network = build_network(model, features)
+        tables = tables_with_weights(self.network.tables)
+        self.bags = nn.ModuleDict(
+            {name: nn.EmbeddingBag(table.rows, table.width, mode="mean") for name, table in tables.items()}
+        )
+        if weights is not None:
+            self.network.load_state_dict({name: value for name, value in weights.items() if name not in self.bags})
+            self.bags.load_state_dict({f"{name}.weight": weights[name] for name in self.bags})
+
+    def forward(self, encoded: Encoded) -> Tensor:
+        return self.network(*self.inputs(encoded))
+
+    def inputs(self, encoded: Encoded) -> tuple[Embeddings, Tensor]:
+        row_count = len(encoded[LABEL])
+        embeddings = {}
+        for name, table in self.network.tables.items():
+            lengths = encoded.get(layout.lengths_column(table.position), np.ones(row_count, int))
+            ids = torch.tensor(encoded[layout.ids_column(table.position)]).long()
+            offsets = torch.tensor(np.cumsum(lengths) - lengths).long()
+            embeddings[name] = self.bags[table.shares or name](ids, offsets)
+        return embeddings, torch.tensor(layout.numeric_matrix(encoded, self.network.features, row_count))
+
+    def weights(self) -> dict[str, Tensor]:
+        tables = {name: bag.get_parameter("weight").detach() for name, bag in self.bags.items()}
+        return self.network.state_dict() | tables
+
+
+def whole_weights(folder: str) -> dict[str, Tensor]:
+    """Read a folder's dense weights and its embedding tables, each put together from its tiles."""
+    folder = str(folder)
+    weights = read_tensors(storage.join(folder, DENSE))
+    for name, tiles in Weights.read(storage.join(folder, MANIFEST)).tables.items():
+        row_count, width = table_shape(tiles)
+        weights[name] = torch.full((row_count, width), torch.nan)
+        read_into(weights[name], Tile(row=0, column=0, rows=row_count, width=width), folder, name, tiles)
+    return weights
