@@ -299,9 +299,9 @@ def demo(
 @app.command()
 def doctor() -> None:
     """Check Java, Delta, TorchRec and GPUs. Each fault is shown with a command that fixes it."""
-    from rec_spark.doctor import examine
+    from rec_spark.doctor import run_checks
 
-    examine()
+    run_checks()
 
 
 @contextmanager

@@ -28,7 +28,7 @@ class Finding:
     """The command that fixes the fault, or None if the check passed."""
 
 
-def examine() -> None:
+def run_checks() -> None:
     installed: Installed = {
         canonicalize_name(package.name): Version(package.version) for package in distributions() if package.name
     }

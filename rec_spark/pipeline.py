@@ -108,7 +108,7 @@ class Pipeline:
         context = self._context
         with self._locked(), _stage("register"):
             registered = register(context, force=force)
-            evaluated = context.last(EvaluateManifest)
+            evaluated = context.last_manifest(EvaluateManifest)
             if evaluated and evaluated.inputs != registered.inputs:
                 # The last evaluation was of a different model.
                 evaluated = None

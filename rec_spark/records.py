@@ -57,7 +57,7 @@ class Document(Record):
 
     def write(self, path: str) -> None:
         fields = {"format": max(self.FORMAT, format_needed_by(self)), **json.loads(self.model_dump_json())}
-        with storage.replacing(path) as file:
+        with storage.atomic_write(path) as file:
             file.write(json.dumps(fields, indent=1).encode())
 
     @classmethod
@@ -65,17 +65,17 @@ class Document(Record):
         try:
             fields = json.loads(storage.read_bytes(path))
             stored_format = int(fields.pop("format"))
-            if stored_format > NEWEST_FORMAT:
-                raise RecSparkError(
-                    f"{path} is in format {stored_format}, and this release of rec_spark reads formats up to "
-                    f"{NEWEST_FORMAT}. Upgrade rec_spark."
-                )
             if stored_format < cls.FORMAT:
                 fields = cls.upgrade(fields, stored_format)
-            return cls.model_validate(fields)
+            if stored_format <= NEWEST_FORMAT:
+                return cls.model_validate(fields)
         except (ValueError, KeyError, TypeError) as error:
             cause = " ".join(str(error).splitlines()[:3])
             raise RecSparkError(f"{path} is damaged, or was not written by rec_spark: {cause}") from error
+        raise RecSparkError(
+            f"{path} is in format {stored_format}, and this release of rec_spark reads formats up to {NEWEST_FORMAT}. "
+            "Upgrade rec_spark."
+        )
 
     @classmethod
     def read_if_present(cls, path: str) -> Self | None:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from rec_spark import storage
 from rec_spark.config.data import ReadOptions
-from rec_spark.config.load import describe, parse_config
+from rec_spark.config.load import describe_validation_error, parse_config
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import column
 from rec_spark.lake.faults import short_spark_errors
@@ -87,10 +87,11 @@ def _read_sample(source: str, read_options: dict[str, Any]) -> pd.DataFrame:
     try:
         options = ReadOptions.model_validate(read_options)
     except ValidationError as error:
-        raise RecSparkError(describe(error)) from None
+        raise RecSparkError(describe_validation_error(error)) from None
     with short_spark_errors(f"reading {storage.without_secrets(source)}"):
         cache = storage.absolute("work/_downloads")
-        frame = SourceReader(get_session(paths=[source]), options, cache, numbers=["*"]).open(source).frame
+        reader = SourceReader(get_session(paths=[source]), options, cache, numbers=["*"], is_preview=True)
+        frame = reader.open(source).frame
         as_strings = [column(name).cast("string") for name in frame.columns if name != FAULT]
         return frame.select(*as_strings).limit(_SAMPLE_SIZE).toArrow().to_pandas()
 

@@ -105,7 +105,7 @@ def remove(path: str) -> None:
 
 
 @contextmanager
-def replacing(path: str) -> Iterator[IO[bytes]]:
+def atomic_write(path: str) -> Iterator[IO[bytes]]:
     """Write to a temporary file, which replaces `path` only once it is complete."""
     filesystem, name = locate(path)
     draft = _draft_beside(name)
@@ -133,7 +133,7 @@ def copy_folder(source: str, target: str) -> None:
 
     def stream(source_file: str, target_file: str) -> None:
         path = target_system.unstrip_protocol(target_file) if is_url(target) else target_file
-        with source_system.open(source_file, "rb") as reader, replacing(path) as writer:
+        with source_system.open(source_file, "rb") as reader, atomic_write(path) as writer:
             shutil.copyfileobj(reader, writer)
 
     if is_url(source) and is_on_disk(target):

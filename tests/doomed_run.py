@@ -10,12 +10,12 @@ from rec_spark.workspace.context import Context
 from tests.ranks import launch_here
 
 
-def record_or_die(context, manifest, record=Context.record):
+def record_or_die(context, manifest, record=Context.write_manifest):
     if sys.argv[2] == manifest.STAGE:
         os.kill(os.getpid(), signal.SIGKILL)
     return record(context, manifest)
 
 
 if __name__ == "__main__":
-    Context.record, train.launch = record_or_die, launch_here
+    Context.write_manifest, train.launch = record_or_die, launch_here
     Pipeline.from_yaml(sys.argv[1]).run()

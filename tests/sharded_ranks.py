@@ -6,15 +6,14 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from rec_spark.bundle.tensors import write_tensors
 from rec_spark.readers.batches import Batch
+from rec_spark.testing.rows import FEATURES, random_rows
 from rec_spark.training.fit import fit
-from rec_spark.training.hosts import detect_hardware
 from rec_spark.training.job import JOB, Job
-from rec_spark.training.recommenders.retrieval_learner import RetrievalLearner
-from rec_spark.training.recommenders.scoring_learner import ScoringLearner
-from tests.ranks import FEATURES, random_rows
+from tests.ranks import ready_learner
 
 # Ragged lists, and another number of rows and of lists on each rank.
 LISTS = [[3, 1, 6], [2, 9, 4, 1, 5]]
@@ -26,7 +25,7 @@ def rank_rows(rank):
 
 
 def save(learner, folder):
-    learner.save_own(str(folder), export="float32")
+    learner.save_shards(str(folder), export="float32")
     dist.barrier()
     if dist.get_rank() == 0:
         learner.write_manifest(str(folder), step=0, export="float32")
@@ -34,8 +33,7 @@ def save(learner, folder):
 
 def built(run):
     job = Job.read(str(run / JOB))
-    learner = RetrievalLearner(job) if job.model["loss"] == "softmax" else ScoringLearner(job)
-    learner.build(torch.device("cpu"), detect_hardware(torch.device("cpu")))
+    learner = ready_learner(job)
     save(learner, run / "initial")
     return learner
 
@@ -47,7 +45,9 @@ def one_step(run):
     to_score, to_train = learner.feed(learner.collate(batch, seed=None) for _ in range(2))
     with torch.no_grad():
         scores = learner(to_score)
-    (learner.summed_loss(to_train) * 2 / sum(map(len, LISTS))).backward()
+    replicated = DistributedDataParallel(learner, broadcast_buffers=False)
+    loss = learner.task.summed_loss(replicated(to_train), learner._targets(to_train), learner.job.label)
+    (loss * 2 / sum(map(len, LISTS))).backward()
     gradients = {name: parameter.grad for name, parameter in learner.network.named_parameters()}
     write_tensors(str(run / f"rank-{rank}.safetensors"), {"scores": scores, **gradients})
     save(learner, run / "stepped")

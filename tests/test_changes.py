@@ -47,7 +47,7 @@ def test_a_forced_ingest_fetches_a_url_again_and_takes_its_new_column(spark, tmp
 
     pipeline.ingest(force=True)
 
-    assert list(map(tuple, raw_table(spark, tmp_path).collect())) == [("4", "5", 1.0, "tv")]
+    assert [row[:4] for row in raw_table(spark, tmp_path).collect()] == [("4", "5", 1.0, "tv")]
 
 
 def test_a_fetch_that_fails_or_brings_the_same_bytes_leaves_the_copy_as_it_was(tmp_path, url):

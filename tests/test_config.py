@@ -84,7 +84,7 @@ def test_a_config_is_checked_before_any_heavy_library_is_imported():
     script = (
         "import sys; from rec_spark.cli import main;"
         "assert main(['run', 'conf/two_tower.yaml', '--set', 'train.epoch=1']) == 1;"
-        "print([name for name in ('torch', 'pyspark', 'mlflow', 'numpy') if name in sys.modules])"
+        "print([name for name in ('torch', 'pyspark', 'mlflow', 'pandas', 'pyarrow') if name in sys.modules])"
     )
 
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True).stdout == "[]\n"

@@ -15,9 +15,9 @@ from sklearn.metrics import roc_auc_score
 from rec_spark import RecSparkError
 from rec_spark.lake.session import submit_flags
 from rec_spark.synthetic.ratings import generate_ratings
+from rec_spark.testing.jobs import free_port
 from tests.commands import BIN, CHECKOUT, run, serving
 from tests.configs import ratings_config
-from tests.ranks import free_port
 
 pytestmark = pytest.mark.slow
 TRAIN = {"epochs": 4, "batch_size": 128}

@@ -12,8 +12,8 @@ from rec_spark.cli import app
 from rec_spark.config.load import load_config, parse_config
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.synthetic.ratings import generate_ratings
+from rec_spark.testing.rows import FEATURES
 from tests.commands import CHECKOUT
-from tests.ranks import FEATURES
 from tools.config_reference import reference
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]

@@ -9,10 +9,12 @@ import yaml
 
 from rec_spark import Pipeline
 from rec_spark.synthetic.ratings import generate_ratings
+from rec_spark.testing.jobs import make_job
+from rec_spark.testing.plain import whole_weights
 from rec_spark.training.job import OUTCOME, Outcome, checkpoint_steps, complete_checkpoints
 from tests import commands
 from tests.configs import ratings_config
-from tests.ranks import make_job, measurements, torchrun, whole_weights
+from tests.ranks import measurements, torchrun
 
 pytestmark = pytest.mark.slow
 RANK = "rec_spark.training.rank"

@@ -26,11 +26,13 @@ from tests.configs import context_of
 COLUMNS = ["store", "day", "forecast", "nhits", "lstm"]
 
 
-def one_series(times, *, frequency=1, y=None, least=2, **more):
+def one_series(times, *, frequency=1, y=None, min_length=2, **more):
     roles = {role: [role] for role in more}
     spec = SeriesSpec(series=Series(frequency=frequency, horizon=2, **roles), scaling={})
     columns = {"unique_id": ["a"] * len(times), "ds": times, "y": y or [1.0] * len(times), **more}
-    (found,) = split_series(spec, {name: pa.array(own) for name, own in columns.items()}, least=least, ahead=True)
+    (found,) = split_series(
+        spec, {name: pa.array(own) for name, own in columns.items()}, min_length=min_length, ahead=True
+    )
     return found
 
 

@@ -17,6 +17,7 @@ from rec_spark.lake.splits import SPLIT
 from rec_spark.records import Document, added
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.train import job_for
+from rec_spark.testing.jobs import train_here
 from rec_spark.training.job import JOB
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
@@ -26,7 +27,6 @@ from rec_spark.workspace.manifests import (
     RegisterManifest,
     TrainManifest,
 )
-from tests.ranks import train_here
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # These have a whole workspace with its registry, and the rows that made it.
@@ -81,7 +81,7 @@ def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, 
     pipeline = Pipeline(case["config"] | {"workspace": str(tmp_path / "work")})
     context = Context(pipeline.config)
     ingested, prepared, trained, *_ = (
-        context.last(stage)
+        context.last_manifest(stage)
         for stage in (IngestManifest, PrepareManifest, TrainManifest, EvaluateManifest, RegisterManifest)
     )
 
@@ -132,15 +132,19 @@ def test_a_workspaces_interrupted_run_resumes(workspace, capsys):
 def test_a_workspaces_champion_is_continued_and_passes_through_the_gate_on_rows_new_to_it(workspace):
     pipeline, _ = workspace("ranker")
     context = Context(pipeline.config)
-    old_split = split_rows(context, context.config, context.last(IngestManifest)).frame.toPandas()
+    old_split = split_rows(context, context.config, context.last_manifest(IngestManifest)).frame.toPandas()
     trained_pairs = old_split[old_split[SPLIT] == "train"][["userId", "movieId", "rating"]].drop_duplicates()
     pipeline, _ = workspace("ranker", {"train.init_from": "champion", "split.seed": 3, "mlflow.gate": {}})
 
     result = pipeline.run()
 
     context = Context(pipeline.config)
-    prepared = context.last(PrepareManifest)
-    test = split_rows(context, context.config, context.last(IngestManifest), prepared.split).in_split("test").toPandas()
+    prepared = context.last_manifest(PrepareManifest)
+    test = (
+        split_rows(context, context.config, context.last_manifest(IngestManifest), prepared.split)
+        .in_split("test")
+        .toPandas()
+    )
     champions = mlflow.pyfunc.load_model("models:/ranker/1").predict(test[["userId", "movieId"]])
     assert prepared.parent.version == "1"
     assert len(test) > 500

@@ -5,10 +5,19 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rec_spark.tasks.losses import RANKING_LOSSES, Lists, summed_loss
+from rec_spark.tasks import task_for
+from rec_spark.tasks.losses import Lists
+from rec_spark.tasks.task import LabelStatistics, Targets
 from tests.plain import list_loss
 
 ROWS = st.tuples(st.floats(-30, 30, width=32), st.integers(0, 3))
+
+RANKING_LOSSES = ["listnet", "listmle", "pairwise"]
+
+
+def summed_loss(name, scores, labels, *, weights, lists, top_label=1.0):
+    task = task_for(name, has_lists=lists is not None)
+    return task.summed_loss(scores, Targets(labels, weights, lists), LabelStatistics(top=top_label))
 
 
 def lists_of(lengths, device="cpu"):

@@ -58,7 +58,7 @@ def nights(spark, tmp_path_factory):
             patch.setattr("rec_spark.stages.train.launch", launch_here)
             result = pipeline.run()
         context = Context(pipeline.config)
-        ingested, prepared = context.last(IngestManifest), context.last(PrepareManifest)
+        ingested, prepared = context.last_manifest(IngestManifest), context.last_manifest(PrepareManifest)
         validation = (
             split_rows(context, context.config, ingested).in_split("validation").toPandas() if night == 1 else None
         )
@@ -170,7 +170,7 @@ def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, 
 
     result = pipeline.run()
 
-    prepared = Context(pipeline.config).last(PrepareManifest)
+    prepared = Context(pipeline.config).last_manifest(PrepareManifest)
     assert (sum(prepared.rows.values()), prepared.parent) == (sum(len(night.rows) for night in nights.played[:2]), None)
     assert (result.promoted, nights.context.tracking.aliases()) == (False, {"champion": "3"})
 
@@ -194,7 +194,7 @@ def test_a_second_run_is_refused_while_the_first_is_at_work(tmp_path):
 
 
 def test_on_an_object_store_a_live_lease_refuses_and_a_dead_one_is_taken_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(locking, "SECONDS_PER_BEAT", 0.2)
+    monkeypatch.setattr(locking, "HEARTBEAT_SECONDS", 0.2)
     (tmp_path / "leases").mkdir()
     (tmp_path / "leases/killed").write_text("its last beat")
 

@@ -23,8 +23,11 @@ pytestmark = pytest.mark.core
 
 def test_the_summary_has_the_metrics_that_scikit_learn_finds_on_the_test_rows(movies):
     context = Context(movies.pipeline.config)
-    test = split_rows(context, context.config, context.last(IngestManifest)).in_split("test").toPandas()
-    liked, rate = test.rating >= context.last(PrepareManifest).label.threshold, context.last(PrepareManifest).label.mean
+    test = split_rows(context, context.config, context.last_manifest(IngestManifest)).in_split("test").toPandas()
+    liked, rate = (
+        test.rating >= context.last_manifest(PrepareManifest).label.threshold,
+        context.last_manifest(PrepareManifest).label.mean,
+    )
     context.tracking.make_default()
 
     scores = mlflow.pyfunc.load_model(movies.result.model_uri).predict(test[["userId", "movieId"]])
@@ -97,7 +100,7 @@ def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(
     client = mlflow.MlflowClient(movies.result.tracking_uri)
     assert [int(version.version) for version in client.search_model_versions()] == [1]
     assert client.search_runs([client.get_experiment_by_name("movies").experiment_id])[0].info.status == "FAILED"
-    assert Context(movies.pipeline.config).last(TrainManifest).best.mlflow_run == movies.result.run_id
+    assert Context(movies.pipeline.config).last_manifest(TrainManifest).best.mlflow_run == movies.result.run_id
 
 
 def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(spark, in_process, tmp_path):
@@ -139,7 +142,7 @@ def test_a_users_own_class_ranks_lists_and_travels_with_the_registered_model(spa
     sections = {
         "label": {"column": "rating", "group": "userId"},
         "features": {"categorical": ["movieId"]},
-        "model": {"type": "tests.own_model.Factorization", "loss": "listnet", "scale": 0.5},
+        "model": {"type": "tests.outside_ranker.Factorization", "loss": "listnet", "scale": 0.5},
     }
     frame = spark.createDataFrame(generate_ratings(8000, users=400, items=30))
 

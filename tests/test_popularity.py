@@ -15,7 +15,7 @@ from rec_spark.models.network import build_network
 from rec_spark.serving import items
 from rec_spark.serving.recommender import RecommenderPredictor
 from rec_spark.serving.runtime import Runtime
-from tests.ranks import FEATURES
+from rec_spark.testing.rows import FEATURES
 
 IDS_ONLY = fitted.FittedFeatures(ids=FEATURES.ids[:2], numeric=())
 SHARES = np.array([0.1, 0.5, 0.15, 0.25])
@@ -41,7 +41,7 @@ def scores_by_user(folder, loss, biases, shares=SHARES):
     Weights(model=model, step=0, tables=tiles).write(f"{bundle.weights}/manifest.json")
     vectors = np.column_stack([TASTES, np.zeros((4, 3)), biases, np.ones(4)])
     for part, ids in enumerate(([0], [1, 2, 3])):
-        items.write_part(bundle.items, part, pa.array(ids), shares[ids], vectors[ids])
+        items.write_shard(bundle.items, part, pa.array(ids), shares[ids], vectors[ids])
     items.Catalogue(column="item", id_type="bigint", parts=(0, 1), size=4).write(f"{bundle.items}/{items.FILE_NAME}")
 
     results = RecommenderPredictor(bundle, Runtime()).best_items({"user": pa.array(["known", None])}, 4)

@@ -11,7 +11,6 @@ from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
 from rec_spark.config.features import Features
-from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.lake import encoded_table
 from rec_spark.lake.splits import ROW_HASH, SPLIT
@@ -20,12 +19,14 @@ from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import assign_in_order
 from rec_spark.recommenders import fitting
+from rec_spark.recommenders.encoding import encode
 from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.train import job_for
 from tests.configs import context_of, ratings_config
+from tests.plain import column_types
 
 pytestmark = pytest.mark.core
 BY_COLUMN = {"method": "column", "column": "part"}
@@ -39,7 +40,7 @@ def prepared_from(settings, frame=None):
 
 
 def all_rows(job, groups):
-    types = layout.column_types(Encoder(job.features).features, weighted=job.label.weighted)
+    types = column_types(Encoder(job.features).features, weighted=job.label.weighted)
     (batch,) = read_batches(
         assign_in_order(groups, ranks=1, batch_size=10**6), rank=0, types=types, reader=read_with_arrow
     )
@@ -188,7 +189,7 @@ def fitted(spark, tmp_path_factory):
     )
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumn("y", F.lit(1.0))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fitting, "KEYS_PER_PART", 10)
+        patch.setattr(fitting, "KEYS_PER_SHARD", 10)
         fitting.fit_features(
             frame, features, label="y", min_count=1, folder=str(folder), scratch=str(folder / "scratch")
         )
@@ -231,9 +232,7 @@ def test_spark_and_the_served_model_encode_alike_and_no_index_leaves_its_table(s
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumns({SPLIT: F.lit("train"), ROW_HASH: F.lit(0)})
     request = pd.DataFrame([{name: [row[name] for row in rows] for name in features.columns}])
 
-    on_spark = encoded_table.encode(
-        frame, features, folder=folder, targets={"label": F.lit(1)}, list_key=None, seed=0
-    ).toArrow()
+    on_spark = encode(frame, features, folder=folder, targets={"label": F.lit(1)}, list_key=None, seed=0).toArrow()
     served = encoder.encode(request_columns(request, features.columns, lists=features.list_columns))
 
     for name, values in served.items():

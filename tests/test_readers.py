@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rec_spark import RecSparkError
-from rec_spark.features import layout
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import pack
 from rec_spark.readers.parquet import read_with_arrow, read_with_petastorm, row_groups
 from rec_spark.readers.plan import Position, RowGroup, assign_in_order, cut, remaining_epochs
-from tests.ranks import FEATURES, random_rows, write_rows
+from rec_spark.testing.rows import FEATURES, random_rows, write_rows
+from tests.plain import column_types
 
 pytestmark = pytest.mark.core
 needs_petastorm = pytest.mark.skipif(not find_spec("petastorm"), reason="Petastorm is not installed")
@@ -94,7 +94,7 @@ def test_petastorm_and_arrow_give_identical_batches(tmp_path, lists):
         for seed in range(2)
     ]
     assignment = next(remaining_epochs(row_groups(files)[:9], Position(), ranks=2, batch_size=8, seed=1)).assignment
-    types = layout.column_types(FEATURES, weighted=False)
+    types = column_types(FEATURES, weighted=False)
 
     by_arrow, by_petastorm = (
         list(read_batches(assignment, rank=1, types=types, reader=reader, shuffle=[1, 0]))

@@ -19,8 +19,8 @@ from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.recommenders.history import user_profiles, with_history
 from rec_spark.recommenders.top_k import _fewest_probes
 from rec_spark.recommenders.top_metrics import USER_WEIGHT, WANTED, top_metrics
-from rec_spark.serving.approximate import weights_in, write_index
-from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, write_part
+from rec_spark.serving.approximate import dimension_weights, write_index
+from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, write_shard
 from rec_spark.serving.search import Searcher
 from rec_spark.tasks.losses import sampled_softmax
 from tests.configs import ratings_config
@@ -100,7 +100,7 @@ def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark)
 
 def stored_items(folder, vectors, parts):
     for number, ids in enumerate(np.array_split(np.arange(len(vectors)), parts)):
-        write_part(str(folder), number, pa.array(ids), 1 / (ids + 1), vectors[ids])
+        write_shard(str(folder), number, pa.array(ids), 1 / (ids + 1), vectors[ids])
     Catalogue(column="item", id_type="bigint", parts=tuple(range(parts)), size=len(vectors)).write(
         str(folder / FILE_NAME)
     )
@@ -117,7 +117,7 @@ def test_exact_search_and_faiss_with_every_list_probed_equal_brute_force(tmp_pat
     # Some users have seen far more of their best items than FAISS is asked for.
     seen = [row[: generator.choice([0, 3, 400]) : 2].tolist() for row in best_first]
     for part in searcher.parts:
-        write_index(part, str(tmp_path), weights_in(queries))
+        write_index(part, str(tmp_path), dimension_weights(queries))
 
     expected = [
         [item for item in row.tolist() if item not in own][:top] for row, own in zip(best_first, seen, strict=True)
@@ -135,7 +135,7 @@ def test_faiss_finds_in_few_lists_the_items_that_a_small_bias_puts_first(tmp_pat
     vectors, queries = (generator.normal(size=(count, 33)).astype(np.float32) for count in (10_000, 50))
     vectors[:, -1], queries[:, -1] = (generator.random(10_000) < 0.01) / 2, 50
     searcher = stored_items(tmp_path, vectors, 1)
-    write_index(searcher.parts[0], str(tmp_path), weights_in(queries))
+    write_index(searcher.parts[0], str(tmp_path), dimension_weights(queries))
 
     found = searcher.search(queries, 10, approximate=FaissIndex(str(tmp_path), probes=5))
 
@@ -269,7 +269,7 @@ def test_probes_that_are_tuned_on_some_users_keep_the_recall_of_others_in_a_larg
         for count in (20_000, 1000)
     )
     searcher = stored_items(tmp_path, vectors, 1)
-    write_index(searcher.parts[0], str(tmp_path), weights_in(queries[:500]))
+    write_index(searcher.parts[0], str(tmp_path), dimension_weights(queries[:500]))
     model = SimpleNamespace(
         best_items=lambda rows, top, approximate=None: searcher.search(rows, top, approximate=approximate)
     )

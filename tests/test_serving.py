@@ -18,10 +18,10 @@ from rec_spark.cli import main
 from rec_spark.models.network import Table
 from rec_spark.serving import request as request_module
 from rec_spark.serving.store import StoredTable, TieredTable
+from rec_spark.testing.jobs import free_port
 from rec_spark.workspace.context import Context
 from tests.commands import BIN, serving
 from tests.isolated import predict_in_isolation
-from tests.ranks import free_port
 
 pytestmark = pytest.mark.core
 INTEGERS = {"userId": [1, 2, 999_999, None], "movieId": [31, 7, 7, 3]}
@@ -232,5 +232,7 @@ def test_tiles_of_any_shape_and_type_with_any_cache_give_the_tables_rows(tmp_pat
 def test_a_format_from_a_later_release_is_refused_by_name(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 99}))
 
-    with pytest.raises(RecSparkError, match="is in format 99, and this release of rec_spark reads format 1"):
+    with pytest.raises(
+        RecSparkError, match=r"^\S+ is in format 99, and this release of rec_spark reads formats up to 2"
+    ):
         Weights.read(str(tmp_path / "manifest.json"))

@@ -14,11 +14,13 @@ from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.config.train import Train
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Table
+from rec_spark.testing.jobs import make_job, train_here
+from rec_spark.testing.plain import PlainModel, whole_weights
+from rec_spark.testing.rows import FEATURES
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import JOB, Job, Outcome
 from rec_spark.training.recommenders.sharding import plan_tables
 from tests.plain import (
-    PlainModel,
     cross_entropy_sum,
     joined,
     list_loss,
@@ -27,7 +29,7 @@ from tests.plain import (
     softmax_validation_loss,
     training_steps,
 )
-from tests.ranks import FEATURES, RETRIEVER, WITH_HISTORY, implicit_rows, make_job, torchrun, train_here, whole_weights
+from tests.ranks import RETRIEVER, WITH_HISTORY, implicit_rows, torchrun
 from tests.sharded_ranks import LISTS, rank_rows
 
 pytestmark = pytest.mark.core

@@ -4,7 +4,6 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
-import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,20 +14,12 @@ from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup, assign_in_order, assign_whole_batches
 from rec_spark.tasks.next_item import ITEM_SHARE
 from rec_spark.tasks.task import WEIGHT
-from rec_spark.training.hosts import detect_hardware
+from rec_spark.testing.jobs import make_job, train_here
+from rec_spark.testing.plain import PlainModel, whole_weights
+from rec_spark.testing.rows import FEATURES, write_rows
 from rec_spark.training.learner import Seed
-from rec_spark.training.recommenders.retrieval_learner import RetrievalLearner
-from tests.plain import PlainModel, softmax_validation_loss
-from tests.ranks import (
-    FEATURES,
-    RETRIEVER,
-    WITH_HISTORY,
-    implicit_rows,
-    make_job,
-    train_here,
-    whole_weights,
-    write_rows,
-)
+from tests.plain import softmax_validation_loss
+from tests.ranks import RETRIEVER, WITH_HISTORY, implicit_rows, ready_learner
 
 IDS_ONLY = FittedFeatures(ids=FEATURES.ids[:2], numeric=())
 
@@ -47,8 +38,7 @@ def loss_of(tmp_path):
         # As in an encoded table, the catalogue's rows have a weight of 0.
         catalogue = implicit_rows(IDS_ONLY, 20, seed=5) | {WEIGHT: np.zeros(20, np.float32)}
         groups = row_groups([write_rows(tmp_path / "catalogue.parquet", catalogue, IDS_ONLY)])
-        learner = RetrievalLearner(job.model_copy(update={"catalogue_rows": tuple(groups)}))
-        learner.build(torch.device("cpu"), detect_hardware(torch.device("cpu")))
+        learner = ready_learner(job.model_copy(update={"catalogue_rows": tuple(groups)}))
         (inputs,) = learner.feed([learner.collate(Batch(rows, {}), seed=Seed(0, 0, 0))])
         return learner.train(training).summed_loss(inputs).item()
 

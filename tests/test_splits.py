@@ -32,7 +32,7 @@ def events(spark, rows):
 
 def parts_by_time(frame, split):
     cutoffs = splits.time_cutoffs(frame, split, splits.held_out_sizes(split, ()), time="at")
-    found = parts(splits.with_part_by_time(frame, cutoffs, time="at", whole_lists=False))
+    found = parts(splits.with_time_split(frame, cutoffs, time="at", whole_lists=False))
     return [found[row] for row in sorted(found)]
 
 
@@ -104,6 +104,11 @@ def clicks_config(folder, source):
     }
 
 
+def shaped_like(rows, new_rows):
+    columns = rows.columns.intersection(new_rows.columns)
+    return new_rows[columns].astype(rows.dtypes[columns])
+
+
 CONFIG_EDITS = [
     {"features.numeric": ["price"]},
     {"features.categorical": ["site", "slot", "ad"]},
@@ -121,7 +126,7 @@ ROW_EDITS = [
     lambda rows: rows[rows.columns[::-1]],
     lambda rows: rows.astype({"ad": float, "click": float}),
     lambda rows: rows.astype({"slot": str, "click": bool}),
-    lambda rows: pd.concat([rows, click_log(200, first=len(rows))[rows.columns.intersection(click_log(1).columns)]]),
+    lambda rows: pd.concat([rows, shaped_like(rows, click_log(200, first=len(rows)))]),
 ]
 
 

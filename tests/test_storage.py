@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 from rec_spark import RecSparkError, storage
+from rec_spark.testing.jobs import free_port
 from tests.commands import BIN, run, serving
-from tests.ranks import free_port
 
 FILES = {"a.npy": b"first", "tiles/b[1]*.npy": b"second", "empty": b""}
 

@@ -15,11 +15,11 @@ from rec_spark.bundle.tensors import write_tensors
 from rec_spark.config.features import Features
 from rec_spark.config.model import ModelOptions, parse_options
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, NumericFeature
-from rec_spark.recommenders.warm_start import differences
+from rec_spark.recommenders.warm_start import architecture_differences
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
+from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.training.job import JOB
-from tests.ranks import make_job, train_here
 
 PRICE = FittedFeatures(ids=(), numeric=(NumericFeature(name="price"),))
 NETWORK = """
@@ -206,4 +206,7 @@ class TodaysOptions(ModelOptions):
 def test_options_of_an_earlier_version_of_a_class_are_compared_without_that_class(earlier, today, expected):
     stored = ModelOptions(type="shop.Net").model_dump(mode="json") | earlier
 
-    assert differences(stored, PRICE, TodaysOptions(type="shop.Net", **today), Features(numeric=["price"])) == expected
+    assert (
+        architecture_differences(stored, PRICE, TodaysOptions(type="shop.Net", **today), Features(numeric=["price"]))
+        == expected
+    )

@@ -85,7 +85,7 @@ def test_held_out_rows_add_no_class_and_an_unlabelled_test_source_is_not_used(sp
     pipeline.prepare()
 
     prepared = json.loads(next(tmp_path.glob("*/prepare.json")).read_text())
-    assert json.loads(next(tmp_path.rglob("text.json")).read_text())["classes"] == ["bad", "good"]
+    assert json.loads(next(tmp_path.rglob("text.json")).read_text())["classes"] == ["bad", "fair", "good"]
     assert prepared["rows"]["test"] == 0
     assert "60 test rows have a label that training lacks, such as -1" in " ".join(capsys.readouterr().err.split())
 

@@ -12,11 +12,12 @@ from rec_spark import RecSparkError
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
+from rec_spark.testing.jobs import make_job, train_here
+from rec_spark.testing.plain import PlainModel, whole_weights
+from rec_spark.testing.rows import FEATURES, random_rows
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
-from rec_spark.training.loop import TrainingModule
-from rec_spark.training.recommenders.tables import ShardedTables
-from tests.plain import PlainModel
-from tests.ranks import FEATURES, make_job, measurements, random_rows, train_here, weighted_rows, whole_weights
+from rec_spark.training.module import TrainingModule
+from tests.ranks import measurements, weighted_rows
 
 pytestmark = pytest.mark.core
 
@@ -105,7 +106,7 @@ def test_a_run_that_failed_mid_epoch_resumes_to_the_weights_of_an_undisturbed_on
     calm = train_here(tmp_path / "calm")
 
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(TrainingModule, "on_after_backward", lambda loop: 1 / (loop.step - 16))
+        patch.setattr(TrainingModule, "on_after_backward", lambda module: 1 / (module.global_step - 16))
         train_here(tmp_path / "disturbed")
     assert complete_checkpoints(str(tmp_path / "disturbed")) == [14]
     resumed = train_here(tmp_path / "disturbed")
@@ -146,7 +147,7 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
     job = make_job(tmp_path)
     exact = train_here(tmp_path)
     make_job(tmp_path, export=kind)
-    monkeypatch.setattr(ShardedTables, "set_learning_rate", None)
+    monkeypatch.setattr(TrainingModule, "training_step", lambda *_: pytest.fail("It trained again."))
 
     small = train_here(tmp_path)
 

@@ -44,7 +44,7 @@ def parse_config(settings: Any, overrides: Mapping[str, Any] | None = None) -> C
     try:
         return _config_class(settings).model_validate(settings)
     except ValidationError as error:
-        raise RecSparkError(describe(error)) from None
+        raise RecSparkError(describe_validation_error(error)) from None
 
 
 def _apply_override(settings: dict[str, Any], key: str, value: Any) -> None:
@@ -98,7 +98,7 @@ def _parse_yaml(content: bytes, path: str) -> Any:
         raise RecSparkError(f"{path} is not text in UTF-8.") from None
 
 
-def describe(error: ValidationError) -> str:
+def describe_validation_error(error: ValidationError) -> str:
     """Return a message with one line for each invalid key."""
     messages_by_key: dict[str, list[str]] = {}
     for fault in error.errors():

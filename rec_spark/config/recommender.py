@@ -164,14 +164,14 @@ class RecommenderConfig(LabelledConfig):
         features = self.features.expanded(available)
         self._check_named_features_exist(features.names)
         self._check_features_are_used(features.names)
-        if not self.task.has_label and not self.retrieves(features):
+        if not self.task.has_label and not self.can_retrieve(features):
             raise RecSparkError(
                 "Under `loss: softmax`, the first feature of model.query and of model.candidate is its id, and must "
                 "be categorical. No column can be on both sides, and the history belongs to the query."
             )
         return features
 
-    def retrieves(self, features: Features) -> bool:
+    def can_retrieve(self, features: Features) -> bool:
         """Return whether the model can rank a whole catalogue for a query."""
         sides = self.model.retrieval_sides()
         if sides is None:

@@ -42,7 +42,11 @@ class NewFiles:
     def _can_append(self, last: IngestManifest) -> bool:
         context = self._context
         table = context.resolved(last.sources["train"].table)
-        if not last.files or last.reading != IngestManifest.reading_of(context.config) or context.config.data.limit:
+        if (
+            not last.files
+            or last.reading != IngestManifest.read_options_fingerprint(context.config)
+            or context.config.data.limit
+        ):
             return False
         if isinstance(context.config, LabelledConfig) and not self._can_continue_numbering(last):
             return False

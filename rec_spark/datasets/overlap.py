@@ -54,7 +54,7 @@ def write_overlap(
     context: Context,
     config: LabelledConfig,
     ingested: IngestManifest,
-    facts: SplitParameters,
+    parameters: SplitParameters,
     model: RegisteredModel,
     *,
     folder: str,
@@ -64,14 +64,14 @@ def write_overlap(
         return {}
     try:
         with short_spark_errors(f"reading the rows of version {model.version}"):
-            return _write_and_count(_matching_rows(context, config, ingested, facts, model), folder)
+            return _write_and_count(_matching_rows(context, config, ingested, parameters, model), folder)
     except RecSparkError as error:
         lineage = model.lineage
         last_seen = lineage.newest
         # After a warm start, a model may know rows past its own training cutoff.
         if lineage.split.cutoffs and not lineage.started_from:
             last_seen, _ = lineage.split.cutoffs
-        rows = split_rows(context, config, ingested, facts).in_split(*HELD_OUT_SPLITS)
+        rows = split_rows(context, config, ingested, parameters).in_split(*HELD_OUT_SPLITS)
         if last_seen is None or config.time_column not in rows.columns:
             raise UnknownTrainingRows(
                 f"it is not known which rows version {model.version} trained on. {error}"
@@ -110,7 +110,11 @@ def _has_same_random_split(config: LabelledConfig, ingested: IngestManifest, mod
 
 
 def _matching_rows(
-    context: Context, config: LabelledConfig, ingested: IngestManifest, facts: SplitParameters, model: RegisteredModel
+    context: Context,
+    config: LabelledConfig,
+    ingested: IngestManifest,
+    parameters: SplitParameters,
+    model: RegisteredModel,
 ) -> DataFrame:
     """Return the held-out rows that match a training row of `model`, by identity or else by key values."""
     earlier = rows_as_ingested_for(context, model)
@@ -125,7 +129,7 @@ def _matching_rows(
     earlier_rows = split_rows(earlier.context, earlier_config, earlier.ingested, model.lineage.split, also=also)
     trained = with_values_hash(earlier_rows.in_split("train"), earlier_config)
 
-    rows = split_rows(context, config, ingested, facts, also=also)
+    rows = split_rows(context, config, ingested, parameters, also=also)
     separate_splits = [split_name for split_name in HELD_OUT_SPLITS if split_name in ingested.sources]
     from_main = rows.frame.where(~F.col(SPLIT).isin(*separate_splits)) if separate_splits else rows.frame
     held_out = from_main.where(F.col(SPLIT) != "train")

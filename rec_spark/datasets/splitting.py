@@ -26,7 +26,7 @@ class SplitRows:
     """The required columns, `SPLIT`, `ROW_ID` and `ROW_HASH`."""
     columns: list[str]
     """The names of all the columns that the sources have."""
-    facts: SplitParameters
+    parameters: SplitParameters
     """The parameters with which `split_rows` repeats this split."""
     list_key: Column | None
     """A hash that the rows of one list share. None if the rows do not form lists."""
@@ -39,12 +39,12 @@ def split_rows(
     context: Context,
     config: LabelledConfig,
     ingested: IngestManifest,
-    facts: SplitParameters | None = None,
+    parameters: SplitParameters | None = None,
     *,
     also: Sequence[RequiredColumn] = (),
 ) -> SplitRows:
-    """Return every ingested row with its split. `facts` repeat an earlier split, and `also` names more columns."""
-    facts = facts or SplitParameters()
+    """Return every ingested row with its split. `parameters` repeat an earlier split, and `also` names more columns."""
+    parameters = parameters or SplitParameters()
     tables = IngestedTables(context, ingested)
     columns = tables.columns()
     main = tables.rows("train", also=also)
@@ -53,7 +53,7 @@ def split_rows(
     split = config.split
     time = str(config.time_column)
     sizes = splits.held_out_sizes(split, held_out_sources)
-    cutoffs = facts.cutoffs
+    cutoffs = parameters.cutoffs
     # Format 1 had no row key. It kept every list whole, and its splits must be repeated as they were.
     is_format_1 = ingested.row_key is None
     whole_lists = bool(config.group) and (is_format_1 or not config.splits_within_lists)
@@ -61,7 +61,7 @@ def split_rows(
         main = splits.with_random_split(main, sizes, seed=split.seed, whole_lists=whole_lists)
     elif split.method == "time":
         cutoffs = cutoffs or splits.time_cutoffs(main, split, sizes, time=time, ignore_strays=not is_format_1)
-        main = splits.with_part_by_time(main, cutoffs, time=time, whole_lists=whole_lists)
+        main = splits.with_time_split(main, cutoffs, time=time, whole_lists=whole_lists)
     elif split.method == "last_n":
         user = config.user_column(columns, is_format_1=is_format_1)
         if user is None or (user == config.group and whole_lists):
@@ -73,11 +73,11 @@ def split_rows(
     frames = [main, *(rows.withColumn(SPLIT, F.lit(role)) for role, rows in held_out_sources.items())]
     kept_names = {*names_of([*config.required_columns(columns), *also]), SPLIT, ROW_ID, ROW_HASH, LIST_HASH}
     frame = union([rows.select(*(column(name) for name in rows.columns if name in kept_names)) for rows in frames])
-    for folder in facts.moved_to_training:
+    for folder in parameters.moved_to_training:
         frame = _with_rows_moved_to_training(frame, context.spark.read.parquet(glob_escaped(context.path(folder))))
     # A list with rows in two splits counts as one list in each.
     list_key = F.xxhash64(F.col(LIST_HASH), F.col(SPLIT)) if config.group else None
-    return SplitRows(frame, columns, facts.model_copy(update={"cutoffs": cutoffs}), list_key)
+    return SplitRows(frame, columns, parameters.model_copy(update={"cutoffs": cutoffs}), list_key)
 
 
 def _with_rows_moved_to_training(frame: DataFrame, moved: DataFrame) -> DataFrame:

@@ -20,8 +20,8 @@ class Moments(NamedTuple):
     mean: float = 0.0
     squares: float = 0.0
     cubes: float = 0.0
-    least: float = math.inf
-    most: float = -math.inf
+    minimum: float = math.inf
+    maximum: float = -math.inf
 
     @classmethod
     def of(cls, values: np.ndarray) -> "Moments":
@@ -35,8 +35,8 @@ class Moments(NamedTuple):
             mean=float(mean),
             squares=float(squares.sum()),
             cubes=float((squares * distances).sum()),
-            least=float(values.min()),
-            most=float(values.max()),
+            minimum=float(values.min()),
+            maximum=float(values.max()),
         )
 
     def merged(self, other: "Moments") -> "Moments":
@@ -49,11 +49,11 @@ class Moments(NamedTuple):
         shifted = [(side, side.mean - mean) for side in (self, other)]
         squares = sum(side.squares + side.rows * shift**2 for side, shift in shifted)
         cubes = sum(side.cubes + 3 * shift * side.squares + side.rows * shift**3 for side, shift in shifted)
-        return Moments(rows, mean, squares, cubes, min(self.least, other.least), max(self.most, other.most))
+        return Moments(rows, mean, squares, cubes, min(self.minimum, other.minimum), max(self.maximum, other.maximum))
 
     @property
     def deviation(self) -> float:
-        return math.sqrt(self.squares / self.rows) if self.most > self.least else 0.0
+        return math.sqrt(self.squares / self.rows) if self.maximum > self.minimum else 0.0
 
     @property
     def skewness(self) -> float:
@@ -111,7 +111,7 @@ def fit_numeric(entry: Numeric, statistics: ColumnStatistics, *, rows: int) -> N
     deviation = 1.0
     if entry.normalize and moments.deviation:
         deviation = moments.deviation
-    farthest = max(abs(moments.least - mean), abs(moments.most - mean)) / deviation if moments.rows else 0.0
+    farthest = max(abs(moments.minimum - mean), abs(moments.maximum - mean)) / deviation if moments.rows else 0.0
     return NumericFeature(
         name=entry.name,
         low=low,

@@ -17,13 +17,16 @@ NULL_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
 SCHEMA = pa.schema([("hash", pa.int64()), ("feature", pa.int32()), ("key", pa.large_string()), ("index", pa.int32())])
 
 
-def part_name(number: int) -> str:
+def shard_file_name(number: int) -> str:
     return f"vocabulary-{number:05}.arrow"
 
 
-def write_part(folder: str, number: int, entries: pa.Table) -> None:
+def write_shard(folder: str, number: int, entries: pa.Table) -> None:
     entries = entries.select(SCHEMA.names).cast(SCHEMA).sort_by("hash").combine_chunks()
-    with storage.replacing(storage.join(folder, part_name(number))) as file, pa.ipc.new_file(file, SCHEMA) as writer:
+    with (
+        storage.atomic_write(storage.join(folder, shard_file_name(number))) as file,
+        pa.ipc.new_file(file, SCHEMA) as writer,
+    ):
         writer.write_table(entries)
 
 
@@ -53,7 +56,7 @@ class Vocabulary:
 
     def __init__(self, folder: Path, *, part_bits: int, parts: tuple[int, ...]) -> None:
         self._shift = HASH_BITS - part_bits
-        self._shards = {number: _Shard(folder / part_name(number)) for number in parts}
+        self._shards = {number: _Shard(folder / shard_file_name(number)) for number in parts}
 
     def look_up(self, keys: pa.StringArray, hashes: np.ndarray) -> np.ndarray:
         """Return the index of each key, or `UNKNOWN_INDEX`."""

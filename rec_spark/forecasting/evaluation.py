@@ -51,7 +51,7 @@ class _Backtest:
 
         model = self.model()
         series = self.series
-        all_series = list(split_series(model.spec, columns, least=min_length_to_train(series), ahead=False))
+        all_series = list(split_series(model.spec, columns, min_length=min_length_to_train(series), ahead=False))
         later_steps = _steps_after(series, self.split_name)
         panel = Panel.of([one_series.values[: len(one_series.values) - later_steps] for one_series in all_series])
         series_indices, cuts = panel.held_out_cuts(self.step_count, series.horizon)

@@ -56,7 +56,7 @@ class ForecastPredictor:
     def next_steps(self, columns: Columns) -> list[pa.Array]:
         """Return the ids and the times of each series' next horizon, and then its `forecast_columns`."""
         series = self.spec.series
-        all_series = list(split_series(self.spec, columns, least=series.season + 1, ahead=True))
+        all_series = list(split_series(self.spec, columns, min_length=series.season + 1, ahead=True))
         if not all_series:
             return []
         ids = columns[series.id].take(np.repeat([one_series.row for one_series in all_series], series.horizon))

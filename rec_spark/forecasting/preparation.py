@@ -39,7 +39,7 @@ def prepare(context: Context, series: Series, rows: DataFrame, *, row_count: int
         context.table_to_write("encoded"),
         # Each series has a training row and, at most, a validation row.
         rows=2 * series_count,
-        packed=numbers_per_series,
+        values_per_cell=numbers_per_series,
     )
     split_sizes = {"train": series_count}
     for split_name, step_count in series.held_out.items():
@@ -81,12 +81,12 @@ def _encode(spec: SeriesSpec, columns: Columns) -> list[pa.Array]:
     series = spec.series
     validation_steps = series.held_out["validation"]
     rows = []
-    for one_series in split_series(spec, columns, least=min_length_to_train(series), ahead=False):
+    for one_series in split_series(spec, columns, min_length=min_length_to_train(series), ahead=False):
         validation_end = len(one_series.values) - series.test
         rows.append((one_series.name, "train", one_series.values[: validation_end - validation_steps]))
         if validation_steps:
             rows.append((one_series.name, "validation", one_series.values[:validation_end]))
     names, split_names, values = zip(*rows, strict=True)
-    packed = pack(np.concatenate(values).ravel(), np.array([steps.size for steps in values]))
+    values_per_cell = pack(np.concatenate(values).ravel(), np.array([steps.size for steps in values]))
     sort_key = pa.array(hash_keys(pa.array(names), np.uint64(0)))
-    return [packed, pa.array(split_names), sort_key, sort_key]
+    return [values_per_cell, pa.array(split_names), sort_key, sort_key]

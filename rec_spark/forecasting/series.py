@@ -71,10 +71,10 @@ def min_length_to_train(series: Series) -> int:
     return sum(series.held_out.values()) + series.season + 1
 
 
-def split_series(spec: SeriesSpec, columns: Columns, *, least: int, ahead: bool) -> Iterator[OneSeries]:
+def split_series(spec: SeriesSpec, columns: Columns, *, min_length: int, ahead: bool) -> Iterator[OneSeries]:
     """Yield each series in the rows, which may be in any order.
 
-    A series must have at least `least` values. With `ahead`, it must also have a horizon of future covariates.
+    A series must have at least `min_length` values. With `ahead`, it must also have a horizon of future covariates.
     """
     series = spec.series
     names = id_text(columns[series.id], series.id)
@@ -93,7 +93,7 @@ def split_series(spec: SeriesSpec, columns: Columns, *, least: int, ahead: bool)
     for rows in np.split(order, np.flatnonzero(np.diff(name_codes[order])) + 1):
         name = names[rows[0]].as_py()
         try:
-            steps, next_times = _validated_steps(spec, times[rows], values[rows], least, steps_ahead)
+            steps, next_times = _validated_steps(spec, times[rows], values[rows], min_length, steps_ahead)
         except RecSparkError as error:
             raise RecSparkError(f"The series {name} {error}.") from None
         yield OneSeries(name, int(rows[0]), steps, next_times)

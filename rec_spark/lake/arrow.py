@@ -79,12 +79,12 @@ def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:
 
 
 def totals_batch(totals: np.ndarray) -> pa.RecordBatch:
-    """Return one task's non-zero totals as rows of `TOTALS`, for `summed` to add up."""
+    """Return one task's non-zero totals as rows of `TOTALS`, for `collect_totals` to add up."""
     positions = np.flatnonzero(totals)
     return pa.record_batch([pa.array(positions), pa.array(totals[positions])], ["position", "value"])
 
 
-def summed(totals: DataFrame, size: int) -> np.ndarray:
+def collect_totals(totals: DataFrame, size: int) -> np.ndarray:
     """Add up the totals of all tasks. The driver collects at most `size` rows."""
     sums = totals.groupBy("position").agg(F.sum("value").alias("value")).toArrow()
     result = np.zeros(size)

@@ -36,13 +36,18 @@ def sort_columns(seed: int, list_key: Column | None = None) -> dict[str, Column]
 
 
 def write_encoded(
-    encoded: DataFrame, location: str, *, rows: int, list_length: float | None = None, packed: float = USUAL_BAG_SIZE
+    encoded: DataFrame,
+    location: str,
+    *,
+    rows: int,
+    list_length: float | None = None,
+    values_per_cell: float = USUAL_BAG_SIZE,
 ) -> tables.Snapshot:
     """Shuffle and store the rows. With `list_length`, each list is stored as one row, so no reader can cut it.
 
-    `rows` is the number of rows, and `packed` is roughly how many numbers a binary cell holds.
+    `rows` is the number of rows, and `values_per_cell` is roughly how many numbers a binary cell holds.
     """
-    bytes_per_row = sum(4 * packed if data_type == "binary" else 4 for _, data_type in encoded.dtypes)
+    bytes_per_row = sum(4 * values_per_cell if data_type == "binary" else 4 for _, data_type in encoded.dtypes)
     rows_per_file = min(math.ceil(_BYTES_PER_FILE / bytes_per_row), _MOST_ROWS_PER_FILE)
     shuffled = encoded.repartition(math.ceil(rows / rows_per_file / _FILES_PER_TASK), "key")
     shuffled = shuffled.sortWithinPartitions(PARTITION, "key", "order").drop("order")

@@ -22,9 +22,9 @@ from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import (
     TOTALS,
+    collect_totals,
     large_batches,
     sorted_by_key,
-    summed,
     totals_batch,
     whole_lists,
     with_positional_names,
@@ -124,4 +124,4 @@ def sum_totals(
                 add(totals, columns_of(batch, names), None)
         yield totals_batch(totals.ravel())
 
-    return summed(rows.mapInArrow(task_totals, TOTALS), shape[0] * shape[1]).reshape(shape)
+    return collect_totals(rows.mapInArrow(task_totals, TOTALS), shape[0] * shape[1]).reshape(shape)

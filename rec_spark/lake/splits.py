@@ -108,7 +108,7 @@ def with_random_split(frame: DataFrame, sizes: tuple[float, float], *, seed: int
     return frame.withColumn(SPLIT, _split_name(is_test=draw < test, is_held_out=draw < validation + test))
 
 
-def with_part_by_time(frame: DataFrame, cutoffs: tuple[int, int], *, time: str, whole_lists: bool) -> DataFrame:
+def with_time_split(frame: DataFrame, cutoffs: tuple[int, int], *, time: str, whole_lists: bool) -> DataFrame:
     """Add `SPLIT` by time, so that training sees nothing later than a held-out row.
 
     Rows with equal times stay together, and a list goes by the time of its last row.

@@ -43,7 +43,7 @@ def read_batches(
 
     At most three row groups are in memory: the current one, the next one, and the remainder of the previous one.
     """
-    blocks = in_background(
+    blocks = prefetch_in_thread(
         _read_slice(row_slice, list(types), reader, shuffle, batch_size=assignment.batch_size)
         for row_slice in assignment.unread(rank, first_step)
     )
@@ -114,7 +114,7 @@ def _concatenate(pieces: list[Block], types: Mapping[str, str]) -> Batch:
     return Batch(columns, lengths)
 
 
-def in_background(items: Iterable[Item], *, ahead: int = 1) -> Iterator[Item]:
+def prefetch_in_thread(items: Iterable[Item], *, ahead: int = 1) -> Iterator[Item]:
     """Yield the items while a thread prefetches the next `ahead` of them. The thread's errors are raised here."""
     iterator = iter(items)
     sentinel: Any = object()

@@ -17,7 +17,7 @@ from rec_spark.lake.encoded_table import CATALOGUE
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.recommenders.history import latest
-from rec_spark.serving.items import FILE_NAME, ITEMS_PER_PART, Catalogue, write_part
+from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue
 
 # An item's share of the total weight of the training split.
 SHARE = "_rec_spark_share"
@@ -52,12 +52,12 @@ def write_items(
         raise RecSparkError("There are no items to recommend.")
     names = list(columns)
     item = names[0]
-    shard = F.pmod(F.xxhash64(column(item), F.lit("part")), F.lit(math.ceil(item_count / ITEMS_PER_PART)))
+    shard = F.pmod(F.xxhash64(column(item), F.lit("part")), F.lit(math.ceil(item_count / ITEMS_PER_SHARD)))
 
     def write_shard(rows: pa.Table) -> pa.Table:
         *feature_arrays, shares, shard_numbers = (values.combine_chunks() for values in rows.columns)
         features = dict(zip(names, feature_arrays, strict=True))
-        write_part(folder, shard_numbers[0].as_py(), features[item], shares.to_numpy(), vectors(features))
+        write_shard(folder, shard_numbers[0].as_py(), features[item], shares.to_numpy(), vectors(features))
         return pa.table({"part": shard_numbers[:1]})
 
     rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), shard])

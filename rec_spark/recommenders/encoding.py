@@ -16,7 +16,7 @@ from rec_spark.features import layout
 from rec_spark.features.encoder import columns_of, shared_encoder
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.lake.arrow import TOTALS, large_batches, summed, totals_batch, with_positional_names
+from rec_spark.lake.arrow import TOTALS, collect_totals, large_batches, totals_batch, with_positional_names
 from rec_spark.lake.encoded_table import PARTITION, SORT_SCHEMA, sort_columns
 from rec_spark.readers.packing import pack, unpack
 from rec_spark.tasks.task import LABEL
@@ -78,7 +78,7 @@ def split_totals(encoded: DataFrame, *, id_columns: Sequence[str]) -> dict[str, 
     others = encoded.where(F.col(PARTITION).isin("train", "test")).select(PARTITION, LABEL)
     task_totals = validation.mapInArrow(sum_totals, TOTALS).unionByName(others.mapInArrow(sum_totals, TOTALS))
     totals_by_split = {}
-    for split_name, totals in zip(SPLITS, summed(task_totals, math.prod(shape)).reshape(shape), strict=True):
+    for split_name, totals in zip(SPLITS, collect_totals(task_totals, math.prod(shape)).reshape(shape), strict=True):
         row_count, label_sum = totals[0]
         id_counts, unknown_counts = totals[1:].T
         totals_by_split[split_name] = SplitTotals(int(row_count), label_sum, id_counts, unknown_counts)

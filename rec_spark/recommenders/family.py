@@ -31,7 +31,7 @@ from rec_spark.recommenders.row_metrics import measure_rows
 from rec_spark.recommenders.sharding_report import sharding_report
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.recommenders.top_metrics import measure_top
-from rec_spark.recommenders.warm_start import differences
+from rec_spark.recommenders.warm_start import architecture_differences
 from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
@@ -56,9 +56,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
 
     @property
     def learner(self) -> str:
-        if isinstance(self.config.task, ScoringTask):
-            return "rec_spark.training.recommenders.scoring_learner:ScoringLearner"
-        return "rec_spark.training.recommenders.retrieval_learner:RetrievalLearner"
+        return self.config.task.learner
 
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
@@ -67,7 +65,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             self.context,
             self.config,
             split_rows(self.context, self.config, ingested, split),
-            estimated_row_count=ingested.most_rows,
+            estimated_row_count=ingested.max_total_rows,
             folder=folder,
             parent_folder=parent.features if parent else None,
         )
@@ -75,7 +73,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         features = self.config.features_among(IngestedTables(self.context, ingested).columns())
         parent_options = Weights.read(storage.join(parent.weights, MANIFEST)).model
-        if changes := differences(parent_options, features_of(parent), self.config.model, features):
+        if changes := architecture_differences(parent_options, features_of(parent), self.config.model, features):
             raise RecSparkError(
                 f"train.init_from names a model of another architecture: {'; '.join(changes)}. "
                 "To start cold, run once with --set train.init_from=null."

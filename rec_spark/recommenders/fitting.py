@@ -13,12 +13,12 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
 from rec_spark.features.hashing import HASH_BITS
 from rec_spark.features.moments import Moments, bounds, fit_numeric
-from rec_spark.features.vocabulary import FIRST_INDEX, SCHEMA, part_name, write_part
+from rec_spark.features.vocabulary import FIRST_INDEX, SCHEMA, shard_file_name
 from rec_spark.lake.columns import column
 from rec_spark.recommenders.counting import IdCounts, count_ids
 
 # The vocabulary is written in shards, and a task holds a whole shard in memory while it writes it.
-KEYS_PER_PART = 1_000_000
+KEYS_PER_SHARD = 1_000_000
 # Indices are 32-bit integers.
 _MAX_TABLE_ROWS = 2**31 - 1
 
@@ -67,7 +67,7 @@ def fit_features(
     ]
 
     vocabulary_size = sum(feature.rows - FIRST_INDEX for feature in ids if not feature.hashed)
-    part_bits = math.ceil(math.log2(max(vocabulary_size / KEYS_PER_PART, 1)))
+    part_bits = math.ceil(math.log2(max(vocabulary_size / KEYS_PER_SHARD, 1)))
     vocabulary = _assign_indices(counts.entries, first_free_indices, [feature.rows for feature in ids])
     if known_entries is not None:
         vocabulary = vocabulary.unionByName(known_entries)
@@ -145,7 +145,7 @@ def _read_vocabulary(spark: SparkSession, folder: str, shard_numbers: tuple[int,
         spark_schema = SCHEMA.set(SCHEMA.get_field_index("key"), pa.field("key", pa.string()))
         for batch in batches:
             for index in batch["id"].to_pylist():
-                with storage.open_file(storage.join(folder, part_name(shard_numbers[index]))) as file:
+                with storage.open_file(storage.join(folder, shard_file_name(shard_numbers[index]))) as file:
                     yield from pa.ipc.open_file(file).read_all().cast(spark_schema).to_batches(100_000)
 
     task_per_shard = spark.range(len(shard_numbers), numPartitions=len(shard_numbers))
@@ -157,7 +157,7 @@ def _write_vocabulary(entries: DataFrame, part_bits: int, folder: str) -> list[i
     sharded = entries.withColumn("part", F.shiftright("hash", HASH_BITS - part_bits))
 
     def write_shard(shard: pa.Table) -> pa.Table:
-        write_part(folder, shard["part"][0].as_py(), shard)
+        write_shard(folder, shard["part"][0].as_py(), shard)
         return shard.select(["part"]).slice(0, 1)
 
     return sorted(row["part"] for row in sharded.groupBy("part").applyInArrow(write_shard, "part long").collect())

@@ -31,17 +31,17 @@ def threshold_of(config: RecommenderConfig, training: DataFrame, labels: Moments
     """Return the value at which the label is binarized, if it is."""
     name = config.label.column
     binarize = config.label.binarize
-    if labels.least == labels.most:
-        raise RecSparkError(f"Every training row has {name} {labels.least:g}, so there is nothing to learn.")
+    if labels.minimum == labels.maximum:
+        raise RecSparkError(f"Every training row has {name} {labels.minimum:g}, so there is nothing to learn.")
     threshold = _exact_mean(training, str(name), labels) if binarize == "mean" else binarize
-    if threshold is not None and not labels.least < threshold <= labels.most:
+    if threshold is not None and not labels.minimum < threshold <= labels.maximum:
         raise RecSparkError(
-            f"label.binarize is {threshold:g}, but {name} runs from {labels.least:g} to {labels.most:g}, "
+            f"label.binarize is {threshold:g}, but {name} runs from {labels.minimum:g} to {labels.maximum:g}, "
             "so every row would get the same label."
         )
-    if threshold is None and labels.most > _MAX_GRADE:
+    if threshold is None and labels.maximum > _MAX_GRADE:
         raise RecSparkError(
-            f"{name} goes up to {labels.most:g}, and a grade may be {_MAX_GRADE} at most. Scale it down."
+            f"{name} goes up to {labels.maximum:g}, and a grade may be {_MAX_GRADE} at most. Scale it down."
         )
     return threshold
 
@@ -50,7 +50,7 @@ def least_relevant(config: RecommenderConfig, labels: Moments) -> float:
     """Return the lowest label that the ranking metrics count as relevant."""
     if config.label.relevant is not None:
         return config.label.relevant
-    if labels.least > 0:
+    if labels.minimum > 0:
         return labels.mean
     # The smallest positive number makes every label above 0 relevant.
     return float(np.finfo(np.float32).tiny)
@@ -100,7 +100,7 @@ def mean_list_length(config: RecommenderConfig, rows: SplitRows, label: Column, 
 def _exact_mean(training: DataFrame, name: str, labels: Moments) -> float:
     """Return the mean label, with a warning if slightly different data could move it past a frequent label."""
     standard_error = labels.deviation / math.sqrt(labels.rows)
-    margin = max(4 * standard_error, 0.005 * (labels.most - labels.least))
+    margin = max(4 * standard_error, 0.005 * (labels.maximum - labels.minimum))
     nearby = training.select(column(name).alias("label")).where(F.abs(F.col("label") - labels.mean) <= margin)
     most_frequent = nearby.groupBy("label").count().orderBy(F.desc("count"), "label").limit(1).collect()
     if not most_frequent:

@@ -65,7 +65,7 @@ def prepare(
         frame = with_history(frame, declared.history, time=str(config.time_column))
     catalogue = None
     sides = config.model.retrieval_sides()
-    if sides and config.retrieves(declared):
+    if sides and config.can_retrieve(declared):
         candidate_columns = features.columns_of(sides.candidate)
         item = candidate_columns[0]
         items = catalogue_of(training, candidate_columns, time=config.time_column, share=weight / label_moments.rows)
@@ -83,7 +83,11 @@ def prepare(
     # The history is the only multi-hot feature whose length is known in advance.
     bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
     table = encoded_table.write_encoded(
-        encoded, context.table_to_write("encoded"), rows=estimated_row_count, list_length=list_length, packed=bag_size
+        encoded,
+        context.table_to_write("encoded"),
+        rows=estimated_row_count,
+        list_length=list_length,
+        values_per_cell=bag_size,
     )
     id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
     totals = split_totals(table.read(context.spark), id_columns=id_columns)
@@ -94,7 +98,7 @@ def prepare(
     label_statistics = LabelStatistics(
         threshold=threshold,
         mean=label_mean,
-        top=max(label_moments.most, 1.0) if is_graded else 1.0,
+        top=max(label_moments.maximum, 1.0) if is_graded else 1.0,
         relevant=least_relevant(config, label_moments) if is_graded else 1.0,
         weighted=bool(config.label.weight),
         list_length=list_length,
@@ -104,7 +108,7 @@ def prepare(
         table=table,
         label=label_statistics,
         rows={split_name: totals[split_name].row_count for split_name in totals},
-        split=rows.facts,
+        split=rows.parameters,
         catalogue=catalogue,
         report=_feature_reports(features, totals["validation"]),
     )

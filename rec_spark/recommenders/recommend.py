@@ -148,7 +148,7 @@ class Retrieval:
         """Return the model's bundle, with its catalogue replaced by `candidates` if there are any."""
         if candidates is None:
             return self.bundle
-        prepared = self.context.last(PrepareManifest) or self.context.result_of(PrepareManifest)
+        prepared = self.context.last_manifest(PrepareManifest) or self.context.result_of(PrepareManifest)
         catalogue = prepared.production_catalogue or prepared.catalogue
         if catalogue is None:
             raise RecSparkError("--candidates needs the catalogue that `rec-spark prepare` makes for a retriever.")

@@ -24,8 +24,8 @@ def sharding_report(
     per_host = min(gpus, gpus_per_host)
     if per_host < 1 or min(gpu_memory, host_memory) <= 0 or gpus % per_host:
         raise RecSparkError(f"{gpus} GPUs of {gpu_memory:g} GB do not fill hosts with {gpus_per_host} GPUs each.")
-    prepared = context.last(PrepareManifest)
-    if prepared and prepared.settings == PrepareManifest.settings_of(config):
+    prepared = context.last_manifest(PrepareManifest)
+    if prepared and prepared.settings == PrepareManifest.settings_fingerprint(config):
         features = FittedFeatures.read(context.path(prepared.features, FILE_NAME))
         sized_by = "prepared data"
     else:

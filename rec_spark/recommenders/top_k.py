@@ -81,9 +81,9 @@ def faiss_index(queries: DataFrame, model: WorkerModel, *, top: int) -> tuple[Fa
         return columns_of(table.combine_chunks().to_batches()[0], names)
 
     def compute_weights(table: pa.Table) -> pa.Table:
-        from rec_spark.serving.approximate import weights_in
+        from rec_spark.serving.approximate import dimension_weights
 
-        return pa.table({"weights": [weights_in(model().query_vectors(columns_in(table))).tolist()]})
+        return pa.table({"weights": [dimension_weights(model().query_vectors(columns_in(table))).tolist()]})
 
     def tune_probes(folder: str, table: pa.Table) -> pa.Table:
         probes, recall = _fewest_probes(model(), columns_in(table), top, FaissIndex(folder, _INITIAL_PROBES))
@@ -139,7 +139,7 @@ def _publish_index(items_folder: str, draft: str) -> str:
     if published := _published_index(items_folder):
         storage.remove(draft)
         return published
-    with storage.replacing(items_folder + _INDEX_POINTER) as file:
+    with storage.atomic_write(items_folder + _INDEX_POINTER) as file:
         file.write(draft.removeprefix(items_folder).encode())
     return draft
 

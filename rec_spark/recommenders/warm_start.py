@@ -12,7 +12,7 @@ from rec_spark.features.vocabulary import FIRST_INDEX
 _TRAINING_ONLY_OPTIONS = {"dropout", "l2", "list_weight", "negatives"}
 
 
-def differences(
+def architecture_differences(
     earlier_model: dict[str, Any], earlier: FittedFeatures, model: ModelOptions, features: Features
 ) -> list[str]:
     """Return a message for each way in which the config's architecture differs from the earlier model's."""

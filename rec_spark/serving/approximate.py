@@ -14,7 +14,7 @@ from rec_spark.serving.items import ExcludedPairs, FaissIndex, ItemShard, shard_
 _EXTRA_RESULTS = 50
 
 
-def weights_in(queries: np.ndarray) -> np.ndarray:
+def dimension_weights(queries: np.ndarray) -> np.ndarray:
     """Return how much each dimension of an item counts in these queries' scores: [B, D] -> [D].
 
     The bias counts by far the most. The median is a floor, so that an index built for a few queries also serves others.
@@ -40,9 +40,9 @@ def write_index(shard: ItemShard, folder: str, weights: np.ndarray) -> None:
     index.add(vectors)
     # A query probes the inverted lists whose centroids it scores highest, which need not be the nearest ones.
     quantizer.metric_type = faiss.METRIC_INNER_PRODUCT
-    with storage.replacing(storage.join(folder, shard_file_name(shard.number, "scaling.npy"))) as file:
+    with storage.atomic_write(storage.join(folder, shard_file_name(shard.number, "scaling.npy"))) as file:
         np.save(file, np.array([centre, weights], np.float32))
-    with storage.replacing(storage.join(folder, shard_file_name(shard.number, "faiss"))) as file:
+    with storage.atomic_write(storage.join(folder, shard_file_name(shard.number, "faiss"))) as file:
         file.write(faiss.serialize_index(index).tobytes())
 
 

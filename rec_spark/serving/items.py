@@ -13,7 +13,7 @@ from rec_spark.features.keys import id_text
 from rec_spark.records import Document
 
 FILE_NAME = "items.json"
-ITEMS_PER_PART = 250_000
+ITEMS_PER_SHARD = 250_000
 
 
 class Catalogue(Document):
@@ -34,7 +34,7 @@ def id_hashes(ids: pa.Array) -> np.ndarray:
     return hash_keys(id_text(ids, "An item").fill_null(""), np.uint64(0))
 
 
-def write_part(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vectors: np.ndarray) -> None:
+def write_shard(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vectors: np.ndarray) -> None:
     """Write one shard, sorted by the hash of the id for binary search. `shares` are shares of the training rows."""
     hashes = id_hashes(ids)
     flat_vectors = pa.array(np.ascontiguousarray(vectors, np.float32).ravel())
@@ -42,7 +42,7 @@ def write_part(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vect
     columns = [ids, hashes, shares.astype(np.float32), vector_column]
     shard = pa.record_batch(columns, ["id", "hash", "share", "vector"]).take(np.argsort(hashes))
     path = storage.join(folder, shard_file_name(number))
-    with storage.replacing(path) as file, pa.ipc.new_file(file, shard.schema) as writer:
+    with storage.atomic_write(path) as file, pa.ipc.new_file(file, shard.schema) as writer:
         writer.write_batch(shard)
 
 

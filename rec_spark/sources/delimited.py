@@ -13,6 +13,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
+from rec_spark import storage
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, normalized_name, refuse_repeated_names, rows_where
@@ -38,6 +39,7 @@ def read_delimited(
     numbers: Collection[str],
     cache: Cache,
     with_position: bool = False,
+    is_preview: bool = False,
 ) -> tuple[DataFrame, str | None]:
     """Return the files' rows with a `FAULT` column, and their decimal mark. Files may differ in column order."""
     with ThreadPoolExecutor(16) as pool:
@@ -52,7 +54,8 @@ def read_delimited(
     frames = []
     for (layout, partitions), paths in _group_by_layout(folder, layouts, data, cache).items():
         if data.quote and not layout.is_multiline:
-            layout = replace(layout, is_multiline=_any_line_leaves_quote_open(spark, paths, layout, data.quote))
+            is_multiline = is_preview or _needs_multiline(spark, files, paths, layout, data.quote, cache)
+            layout = replace(layout, is_multiline=is_multiline)
         frames.append(_read(spark, folder, paths, layout, partitions, data, with_position=with_position))
     rows = reduce(lambda left, right: left.unionByName(right), frames)
     return rows, next(iter(decimal_marks), None)
@@ -78,6 +81,17 @@ def _group_by_layout(
         shared_layout = replace(layout, lines_above=0, decimal=None, is_multiline=is_multiline)
         groups.setdefault((shared_layout, tuple(partition_columns(folder, path))), []).append(path)
     return groups
+
+
+def _needs_multiline(
+    spark: SparkSession, files: list[File], paths: list[str], layout: FileLayout, quote: str, cache: Cache
+) -> bool:
+    """Scan the paths, or read the answer that an earlier scan of the same unchanged files has left in the cache."""
+
+    def write_answer(answer: IO[bytes]) -> None:
+        answer.write(b"yes" if _any_line_leaves_quote_open(spark, paths, layout, quote) else b"no")
+
+    return storage.read_bytes(cache.staged((files, paths, layout, quote), "is_multiline", write_answer)) == b"yes"
 
 
 def _any_line_leaves_quote_open(spark: SparkSession, paths: list[str], layout: FileLayout, quote: str) -> bool:

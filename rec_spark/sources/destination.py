@@ -88,7 +88,7 @@ def _write_csv(frame: DataFrame, path: str, parts_folder: str) -> None:
             parts_folder, escape='"', emptyValue="", ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False
         )
         part_names = [name for name in storage.children(parts_folder) if name.startswith("part-")]
-        with storage.replacing(path) as file:
+        with storage.atomic_write(path) as file:
             file.write(header.getvalue().encode())
             for name in sorted(part_names, key=_partition_order):
                 with storage.open_file(storage.join(parts_folder, name)) as part_file:
@@ -97,9 +97,9 @@ def _write_csv(frame: DataFrame, path: str, parts_folder: str) -> None:
         storage.remove(parts_folder)
 
 
-def _partition_order(part_name: str) -> tuple[int, str]:
-    partition_number = int(part_name.split("-")[1])
-    return partition_number, part_name
+def _partition_order(shard_file_name: str) -> tuple[int, str]:
+    partition_number = int(shard_file_name.split("-")[1])
+    return partition_number, shard_file_name
 
 
 def _csv_cell(field: T.StructField) -> Column:

@@ -38,7 +38,7 @@ class Cache:
         """Return the path of the copy with this identity. If it is missing or due for a refresh, `write` makes it."""
         path = self.path_of(identity, name)
         if not storage.exists(path):
-            with storage.replacing(path) as file:
+            with storage.atomic_write(path) as file:
                 write(file)
         elif self.refresh and path not in self.written:
             _replace_if_different(path, write)

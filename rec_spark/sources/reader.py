@@ -71,6 +71,8 @@ class SourceReader:
     """The format of files whose names do not tell it, where `data.format` is not set."""
     with_position: bool = False
     """Whether to give the rows of files a `POSITION` column."""
+    is_preview: bool = False
+    """Whether only the first rows will be read, so that no file is worth a scan."""
     refresh: bool = False
     """Whether to fetch a URL again, and to make every other cached copy of a file again."""
     fresh_copies: set[str] = field(default_factory=set)
@@ -138,6 +140,7 @@ class SourceReader:
                 numbers=self.numbers,
                 cache=self._cache,
                 with_position=self.with_position,
+                is_preview=self.is_preview,
             )
         return replace(self._source(located.name, frame, located.identity, decimal=decimal), format=located.format)
 

@@ -3,12 +3,13 @@
 import posixpath
 
 from rec_spark import storage
-from rec_spark.bundle.code import CODE, callback_files, source_files
+from rec_spark.bundle.code import CODE, source_files
 from rec_spark.config.root import Variant, without_credentials
 from rec_spark.config.train import Train
 from rec_spark.records import Document
 from rec_spark.stages.placement import Placement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome
+from rec_spark.training.user_callbacks import callback_files
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, fingerprint, new_id
 

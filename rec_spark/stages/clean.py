@@ -22,9 +22,9 @@ _GRACE_PERIOD = timedelta(days=1)
 def clean(context: Context, *, keep: int) -> None:
     if keep < 1:
         raise RecSparkError(f"--keep must be at least 1, and is {keep}.")
-    ingested = context.last(IngestManifest)
-    prepared = context.last(PrepareManifest)
-    trained = context.last(TrainManifest)
+    ingested = context.last_manifest(IngestManifest)
+    prepared = context.last_manifest(PrepareManifest)
+    trained = context.last_manifest(TrainManifest)
     aliased_models = [model for alias in context.tracking.aliases() if (model := model_with_alias(context, alias))]
 
     attempts = stored_attempts(context)

@@ -23,7 +23,7 @@ _BASELINES = {"baseline": "the baseline", "als": "ALS"}
 def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
     config = context.config
     trained = context.result_of(TrainManifest)
-    if last := context.unchanged(EvaluateManifest, trained.id, force=force):
+    if last := context.manifest_if_unchanged(EvaluateManifest, trained.id, force=force):
         return last
     ingested = context.result_of(IngestManifest)
     prepared = context.result_of(PrepareManifest)
@@ -42,14 +42,14 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
                 warn(f"The model does not beat {description} on {config.gate_metric.name}.")
 
     evaluated = EvaluateManifest(
-        settings=EvaluateManifest.settings_of(config), inputs=trained.id, split=split_name, **dict(evaluation)
+        settings=EvaluateManifest.settings_fingerprint(config), inputs=trained.id, split=split_name, **dict(evaluation)
     )
     context.require_lock()
     logged = {f"evaluation/{name}": value for name, value in evaluated.metrics.items()}
     context.tracking.log_values(trained.best.mlflow_run, logged, step=trained.best.outcome.best_step)
     context.tracking.client.set_tag(trained.best.mlflow_run, "evaluation_split", str(split_name))
     log_report(context, prepared, trained, evaluated)
-    return context.record(evaluated)
+    return context.write_manifest(evaluated)
 
 
 def _measure(

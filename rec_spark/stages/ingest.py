@@ -35,14 +35,14 @@ _MICROS_PER_SECOND = 10**6
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     config = context.config
-    last = context.last(IngestManifest)
+    last = context.last_manifest(IngestManifest)
     arrivals = NewFiles(context, None if force else last)
     opened = open_sources(context, new_files=arrivals, refresh=force)
     inputs = fingerprint([_identity(source) for source in opened.values()])
     # A manifest in format 1 holds an older fingerprint, which does not mean that the sources have changed.
     if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
         inputs = last.inputs
-    if unchanged := context.unchanged(IngestManifest, inputs, force=force):
+    if unchanged := context.manifest_if_unchanged(IngestManifest, inputs, force=force):
         return unchanged
     # `kept` is the last ingest if its table is kept, with only the new files appended.
     kept = last if arrivals.known else None
@@ -71,11 +71,11 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     stored = {role: _store(context, role, source, earlier.get(role), key) for role, source in to_store.items()}
     sources = earlier | stored
     ingested = IngestManifest(
-        settings=IngestManifest.settings_of(config),
+        settings=IngestManifest.settings_fingerprint(config),
         inputs=inputs,
         sources=sources,
         rejects=rejects,
-        reading=IngestManifest.reading_of(config),
+        reading=IngestManifest.read_options_fingerprint(config),
         files=arrivals.known + arrivals.new,
         rows=sources["train"].rows,
         row_key=key,
@@ -88,7 +88,7 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     if side_tables:
         unmatched = _count_unmatched(IngestedTables(context, ingested).rows(), side_tables)
         ingested = ingested.model_copy(update={"unmatched": unmatched})
-    return context.record(ingested)
+    return context.write_manifest(ingested)
 
 
 def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
@@ -101,7 +101,7 @@ def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
     key = settle_row_key(
         config, stored.table("train"), config.required_columns(stored.columns()), value_format, settled=None
     )
-    return context.record(ingested.model_copy(update={"id": new_id(), "row_key": key}))
+    return context.write_manifest(ingested.model_copy(update={"id": new_id(), "row_key": key}))
 
 
 def _identity(opened: OpenedSource) -> object:

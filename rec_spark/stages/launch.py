@@ -97,7 +97,7 @@ def _show(events: Events) -> None:
 def _failure_error(run: str, output: list[str]) -> RecSparkError:
     """Save the ranks' output, and return the error of the rank that failed first, which makes the others fail."""
     log = storage.join(run, FAILURES, "output.log")
-    with storage.replacing(log) as file:
+    with storage.atomic_write(log) as file:
         file.write("\n".join(output).encode())
     names = [name for name in storage.children(storage.join(run, FAILURES)) if name.endswith(".json")]
     failures = {name: Failure.read(storage.join(run, FAILURES, name)) for name in names}

@@ -9,7 +9,7 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.sources.destination import Destination
 from rec_spark.sources.downloads import is_download
-from rec_spark.sources.files import looks_like_table
+from rec_spark.sources.files import is_catalog_table
 from rec_spark.sources.footprints import (
     Footprint,
     footprint_of_file,
@@ -82,11 +82,10 @@ def _protected_footprints(
         elif isinstance(rows, str | PathLike) and not is_download(str(rows)):
             name = str(rows)
             description = f"{key}, which is {storage.without_secrets(name)}"
-            path = storage.absolute(name)
-            if (looks_like_table(name) or declared_format == "table") and not storage.exists(path):
+            if is_catalog_table(name, declared_format):
                 yield description, footprint_of_table(context.spark, name)
             else:
-                yield description, footprint_of_files(path)
+                yield description, footprint_of_files(storage.absolute(name))
 
 
 def _pipeline_names(context: Context) -> set[str]:

@@ -23,14 +23,14 @@ _DRIFT_SHARES = ("null_share", "unknown_share")
 
 def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
     ingested = context.result_of(IngestManifest)
-    last = context.last(PrepareManifest)
+    last = context.last_manifest(PrepareManifest)
     parent_model = _warm_start_model(context, ingested)
     parent = Parent(version=parent_model.version, folder=parent_model.folder) if parent_model else None
     is_same_parent = last is not None and last.parent == parent
     # A new parent that was trained on this very prepared data is no reason to prepare it again.
     is_parent_from_last = last is not None and parent_model is not None and parent_model.lineage.prepared == last.id
     must_run = force or not (is_same_parent or is_parent_from_last)
-    if unchanged := context.unchanged(PrepareManifest, ingested.id, force=must_run):
+    if unchanged := context.manifest_if_unchanged(PrepareManifest, ingested.id, force=must_run):
         return unchanged
 
     ingested = with_row_key(context, ingested)
@@ -53,7 +53,7 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
     if last and ingested.production:
         production_catalogue = last.production_catalogue or last.catalogue
     prepared = PrepareManifest(
-        settings=PrepareManifest.settings_of(context.config),
+        settings=PrepareManifest.settings_fingerprint(context.config),
         inputs=ingested.id,
         features=folder,
         parent=parent,
@@ -66,7 +66,7 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
         show_table(*feature_table(prepared))
     if not prepared.rows["validation"]:
         warn("There are no validation rows, so training cannot stop early, and will export its last step.")
-    return context.record(prepared)
+    return context.write_manifest(prepared)
 
 
 def feature_table(prepared: PrepareManifest) -> tuple[list[str], list[list[object]]]:

@@ -36,7 +36,7 @@ def register(context: Context, *, force: bool = False) -> RegisterManifest:
     tracking.make_default()
     # A run that was killed after it registered its version must not register a second one.
     existing_version = None if force else _find_version(context, trained)
-    if existing_version and (last := context.unchanged(RegisterManifest, trained.id, force=force)):
+    if existing_version and (last := context.manifest_if_unchanged(RegisterManifest, trained.id, force=force)):
         return _with_current_alias(context, last)
     evaluated = _evaluation_of(context, trained)
     context.require_lock()
@@ -49,9 +49,9 @@ def register(context: Context, *, force: bool = False) -> RegisterManifest:
             say(f"Version {version} is promoted: {reason}.")
     else:
         say(f"Version {version} is registered but not promoted: {reason}.")
-    return context.record(
+    return context.write_manifest(
         RegisterManifest(
-            settings=RegisterManifest.settings_of(context.config),
+            settings=RegisterManifest.settings_fingerprint(context.config),
             inputs=trained.id,
             name=tracking.model_name,
             version=int(version),
@@ -63,8 +63,8 @@ def register(context: Context, *, force: bool = False) -> RegisterManifest:
 
 
 def _evaluation_of(context: Context, trained: TrainManifest) -> EvaluateManifest:
-    last = context.last(EvaluateManifest)
-    if last and last.inputs == trained.id and last.settings == EvaluateManifest.settings_of(context.config):
+    last = context.last_manifest(EvaluateManifest)
+    if last and last.inputs == trained.id and last.settings == EvaluateManifest.settings_fingerprint(context.config):
         return last
     return evaluate(context)
 

@@ -62,7 +62,7 @@ def log_report(
         f"<h1>{escape(config.name)}</h1><p>{escape(summary)}</p>{body}</html>"
     )
     context.tracking.client.log_text(trained.best.mlflow_run, page, REPORT)
-    with storage.replacing(context.path(REPORT)) as file:
+    with storage.atomic_write(context.path(REPORT)) as file:
         file.write(page.encode())
 
 

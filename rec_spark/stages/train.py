@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from rec_spark import storage
-from rec_spark.bundle.code import CALLBACK_CODE, CODE, callback_class, callback_files, pack_code, source_files
+from rec_spark.bundle.code import CODE, pack_code, source_files
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.root import Config, LabelledConfig, Variant
 from rec_spark.family import family_of
@@ -17,6 +17,7 @@ from rec_spark.stages.placement import Placement, place_ranks
 from rec_spark.terminal import say, warn
 from rec_spark.training.events import Events, Measurement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome, complete_checkpoints
+from rec_spark.training.user_callbacks import CALLBACK_CODE, callback_class, callback_files
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     FinishedRun,
@@ -36,9 +37,9 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
     config = context.config
     prepared = context.result_of(PrepareManifest)
     inputs = fingerprint(prepared.id, [user_code(variant) for variant in config.variants().values()])
-    last = context.last(TrainManifest)
+    last = context.last_manifest(TrainManifest)
     is_tracked = last is not None and context.tracking.has_run(last.best.mlflow_run)
-    if unchanged := context.unchanged(TrainManifest, inputs, force=force or not is_tracked):
+    if unchanged := context.manifest_if_unchanged(TrainManifest, inputs, force=force or not is_tracked):
         return unchanged
     ingested = context.result_of(IngestManifest)
     if isinstance(config, LabelledConfig) and ingested.row_key is None:
@@ -50,7 +51,7 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
     best = next(iter(fits.values()))
     snapshots = {role: source.table for role, source in ingested.sources.items()} | {"encoded": prepared.table}
     trained = TrainManifest(
-        settings=TrainManifest.settings_of(config),
+        settings=TrainManifest.settings_fingerprint(config),
         inputs=inputs,
         fits=fits,
         features=prepared.features,
@@ -69,7 +70,7 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
     items_folder = storage.join(best.run, f"items-{new_id()}")
     if family_of(context).write_items(prepared, context.bundle(trained), context.path(items_folder)):
         trained = trained.model_copy(update={"items": items_folder})
-    return context.record(trained)
+    return context.write_manifest(trained)
 
 
 def check_callbacks(config: Config) -> None:

@@ -45,7 +45,7 @@ def tune(context: Context, *, force: bool = False) -> Config:
     prepared = context.result_of(PrepareManifest)
     if not prepared.rows["validation"]:
         raise RecSparkError("Trials are compared on the validation split, which has no rows.")
-    name = fingerprint(prepared.id, TrainManifest.settings_of(config), config.tune.space)
+    name = fingerprint(prepared.id, TrainManifest.settings_fingerprint(config), config.tune.space)
     path = context.path("studies", f"{name}.json")
     study = None if force else Study.read_if_present(path)
     if study is None or not context.tracking.has_run(study.mlflow_run):
@@ -64,7 +64,7 @@ def tune(context: Context, *, force: bool = False) -> Config:
     best_config = _config_for(config, best.draws)
     best_settings = best_config.shareable(exclude_unset=True, exclude={"tune"})
     text = yaml.safe_dump(best_settings, sort_keys=False, allow_unicode=True)
-    with storage.replacing(context.path(BEST)) as file:
+    with storage.atomic_write(context.path(BEST)) as file:
         file.write(text.encode())
     context.tracking.client.log_text(study.mlflow_run, text, BEST)
     say(f"The best settings are in {context.path(BEST)}.")
@@ -80,7 +80,9 @@ def check_space(config: Config) -> None:
     for key, domain in config.tune.space.items():
         draws = (domain.low, domain.high) if isinstance(domain, Range) else range(len(domain))
         for draw in draws:
-            if PrepareManifest.settings_of(_config_for(config, {key: draw})) != PrepareManifest.settings_of(config):
+            if PrepareManifest.settings_fingerprint(
+                _config_for(config, {key: draw})
+            ) != PrepareManifest.settings_fingerprint(config):
                 raise RecSparkError(f"tune.space has {key}, which changes the prepared data that the trials share.")
 
 

@@ -18,6 +18,7 @@ ITEM_SHARE = LABEL
 class NextItem(Task):
     """The loss is a softmax over in-batch negatives, and the baseline recommends the most popular items."""
 
+    learner = "rec_spark.training.recommenders.retrieval_learner:RetrievalLearner"
     has_label = False
     logits_are_log_probabilities = True
     validation_metrics = (SOFTMAX_LOSS,)

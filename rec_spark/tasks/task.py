@@ -47,6 +47,8 @@ class Targets:
 class Task(ABC):
     """Configs and Spark's workers use tasks without torch, so a task imports its loss only when it is called."""
 
+    learner: ClassVar[str]
+    """The import path of the `Learner` that trains a network on this task."""
     has_label: ClassVar[bool] = True
     """False for implicit feedback, where every row is a positive."""
     has_lists: ClassVar[bool] = False
@@ -81,6 +83,8 @@ class Task(ABC):
 
 class ScoringTask(Task):
     """A task in which the network gives each row one logit, which is compared with the row's label."""
+
+    learner = "rec_spark.training.recommenders.scoring_learner:ScoringLearner"
 
     @abstractmethod
     def summed_loss(self, logits: "Tensor", targets: Targets, label: LabelStatistics) -> "Tensor":

@@ -14,7 +14,6 @@ from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanScore, Family, Interface
 from rec_spark.lake.arrow import repartition_evenly
-from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
@@ -43,7 +42,7 @@ class TextClassifiers(Family[TextConfig], CanScore):
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
         rows = split_rows(self.context, self.config, ingested, split)
-        return prepare(self.context, self.config, rows, row_count=ingested.most_rows, folder=folder)
+        return prepare(self.context, self.config, rows, row_count=ingested.max_total_rows, folder=folder)
 
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
@@ -72,7 +71,7 @@ class TextClassifiers(Family[TextConfig], CanScore):
         sample = split_rows(self.context, self.config, ingested, prepared.split).in_split(split_name).limit(5)
         classified = _with_classes(
             sample,
-            {name: column(name) for name in text_columns},
+            {name: name for name in text_columns},
             bundle,
             Runtime(),
             keep=[text_columns[0], str(self.config.label.column)],

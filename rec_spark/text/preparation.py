@@ -55,13 +55,13 @@ def prepare(context: Context, config: TextConfig, rows: SplitRows, *, row_count:
     usable_rows = rows.in_split(*(split_name for split_name in SPLITS if split_sizes[split_name]))
     encoded = _tokenize(config, usable_rows, classes, weight=weight, folder=folder)
     table = encoded_table.write_encoded(
-        encoded, context.table_to_write("encoded"), rows=row_count, packed=config.model.max_length / 2
+        encoded, context.table_to_write("encoded"), rows=row_count, values_per_cell=config.model.max_length / 2
     )
     total_weight = sum(class_weights.values())
     return PreparedData(
         table=table,
         rows=split_sizes,
-        split=rows.facts,
+        split=rows.parameters,
         class_shares=tuple(class_weights[str(label)] / total_weight for label in classes),
         report=_report(config, counts),
     )

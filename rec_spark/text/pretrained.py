@@ -78,6 +78,6 @@ def _copy_to_cache(files: list[Path], cache: str) -> str:
     for path in files:
         destination = storage.join(folder, path.name)
         if not storage.exists(destination):
-            with path.open("rb") as source, storage.replacing(destination) as target:
+            with path.open("rb") as source, storage.atomic_write(destination) as target:
                 shutil.copyfileobj(source, target)
     return folder

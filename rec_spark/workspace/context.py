@@ -86,16 +86,16 @@ class Context:
             other_models=tuple(other_weights),
         )
 
-    def last(self, stage: type[AnyManifest]) -> AnyManifest | None:
+    def last_manifest(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
 
     def result_of(self, stage: type[AnyManifest]) -> AnyManifest:
         """Return an earlier stage's manifest, or raise if it or any stage before it is missing or out of date."""
-        manifest = self.last(stage)
+        manifest = self.last_manifest(stage)
         if manifest is None or not self._outputs_exist(manifest):
             raise RecSparkError(f"{self.folder} has no result of {stage.STAGE}. Run `rec-spark {stage.STAGE}` first.")
         is_stale = stage.EARLIER is not None and self.result_of(stage.EARLIER).id != manifest.earlier_id
-        if is_stale or manifest.settings != stage.settings_of(self.config):
+        if is_stale or manifest.settings != stage.settings_fingerprint(self.config):
             raise RecSparkError(
                 f"The config or the data has changed since {stage.STAGE} ran. Run `rec-spark {stage.STAGE}` again, "
                 "and give every stage the same --set."
@@ -104,7 +104,7 @@ class Context:
 
     def ingested_for_inference(self) -> IngestManifest:
         """Return the last ingest that was not a backfill."""
-        ingested = self.last(IngestManifest) or self.result_of(IngestManifest)
+        ingested = self.last_manifest(IngestManifest) or self.result_of(IngestManifest)
         return ingested.production or ingested
 
     def table_to_write(self, name: str) -> str:
@@ -112,19 +112,19 @@ class Context:
         self.require_lock()
         return self.path("tables", name)
 
-    def unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
+    def manifest_if_unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
         """Return the stage's last manifest if the stage can be skipped, or None if it must run."""
-        manifest = self.last(stage)
+        manifest = self.last_manifest(stage)
         if force or manifest is None:
             return None
-        if manifest.settings != stage.settings_of(self.config) or manifest.inputs != inputs:
+        if manifest.settings != stage.settings_fingerprint(self.config) or manifest.inputs != inputs:
             return None
         if not self._outputs_exist(manifest):
             return None
         say("Nothing has changed, so the last result stands.")
         return manifest
 
-    def record(self, manifest: AnyManifest) -> AnyManifest:
+    def write_manifest(self, manifest: AnyManifest) -> AnyManifest:
         self.require_lock()
         manifest.write(self.path(f"{manifest.STAGE}.json"))
         return manifest

@@ -14,7 +14,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.terminal import say
 
 # A lease that is not renewed for three heartbeats belongs to a run that has died.
-SECONDS_PER_BEAT = 10.0
+HEARTBEAT_SECONDS = 10.0
 
 
 def _busy_error(folder: str) -> RecSparkError:
@@ -67,7 +67,7 @@ def leased(folder: str) -> Iterator[Callable[[], None]]:
             )
 
     def keep_renewing() -> None:
-        while not ended.wait(SECONDS_PER_BEAT):
+        while not ended.wait(HEARTBEAT_SECONDS):
             with suppress(OSError, RecSparkError):
                 require_lease()
                 renew()
@@ -85,7 +85,7 @@ def leased(folder: str) -> Iterator[Callable[[], None]]:
     try:
         if leases_before := read_other_leases():
             say("Another run holds a lease. Waiting to see whether it is alive.")
-            time.sleep(3 * SECONDS_PER_BEAT)
+            time.sleep(3 * HEARTBEAT_SECONDS)
             new_or_renewed = read_other_leases().items() - leases_before.items()
             if new_or_renewed:
                 raise _busy_error(folder)

@@ -39,7 +39,7 @@ class Manifest(Document):
     """A fingerprint of the sources, or the id of the earlier stage's manifest."""
 
     @classmethod
-    def settings_of(cls, config: Config) -> str:
+    def settings_fingerprint(cls, config: Config) -> str:
         raise NotImplementedError
 
     @property
@@ -88,19 +88,19 @@ class IngestManifest(Manifest):
     """If this ingest is a backfill, the ingest of later rows that inference continues to read."""
 
     @property
-    def most_rows(self) -> int:
+    def max_total_rows(self) -> int:
         """An upper bound on the number of rows in all the splits together."""
         return self.rows + sum(self.sources[role].rows for role in ("validation", "test") if role in self.sources)
 
     @classmethod
-    def reading_of(cls, config: Config) -> str:
+    def read_options_fingerprint(cls, config: Config) -> str:
         return fingerprint(
             config.data.model_dump(exclude=config.data.PERIOD), config.required_columns(), config.number_patterns
         )
 
     @classmethod
-    def settings_of(cls, config: Config) -> str:
-        return fingerprint(cls.reading_of(config), config.data)
+    def settings_fingerprint(cls, config: Config) -> str:
+        return fingerprint(cls.read_options_fingerprint(config), config.data)
 
     def outputs(self) -> list[str]:
         return [source.table.location for source in self.sources.values() if not source.table.in_catalog]
@@ -163,8 +163,8 @@ class PrepareManifest(Manifest, PreparedData):
         return kept | {"split": {"cutoffs": fields["cutoffs"]}}
 
     @classmethod
-    def settings_of(cls, config: Config) -> str:
-        return fingerprint(IngestManifest.settings_of(config), config.preparation())
+    def settings_fingerprint(cls, config: Config) -> str:
+        return fingerprint(IngestManifest.settings_fingerprint(config), config.preparation())
 
     def outputs(self) -> list[str]:
         return [self.table.location, self.features]
@@ -218,9 +218,9 @@ class TrainManifest(Manifest):
         return self.lineage.prepared
 
     @classmethod
-    def settings_of(cls, config: Config) -> str:
+    def settings_fingerprint(cls, config: Config) -> str:
         tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
-        return fingerprint(PrepareManifest.settings_of(config), config.variants(), tracked_in)
+        return fingerprint(PrepareManifest.settings_fingerprint(config), config.variants(), tracked_in)
 
     @property
     def best(self) -> FinishedRun:
@@ -254,7 +254,7 @@ class EvaluateManifest(Manifest, EvaluationResults):
     """The split that was measured: `test`, or `validation` if there are no test rows."""
 
     @classmethod
-    def settings_of(cls, config: Config) -> str:
+    def settings_fingerprint(cls, config: Config) -> str:
         return fingerprint(config.model_dump(include={"evaluate"}))
 
     @property
@@ -278,7 +278,7 @@ class RegisterManifest(Manifest):
     reason: str
 
     @classmethod
-    def settings_of(cls, config: Config) -> str:
+    def settings_fingerprint(cls, config: Config) -> str:
         return fingerprint(config.mlflow)
 
     @property

@@ -57,8 +57,8 @@ def model_for_inference(context: Context, uri: str | None, checkpoint: str | int
 
 def _unmeasured_model(context: Context) -> RegisteredModel | None:
     """Return the last version if the pipeline has no gate and no held-out rows. Such a version never gets the alias."""
-    registered = context.last(RegisterManifest)
-    evaluated = context.last(EvaluateManifest)
+    registered = context.last_manifest(RegisterManifest)
+    evaluated = context.last_manifest(EvaluateManifest)
     if context.config.mlflow.gate or registered is None or evaluated is None or evaluated.split is not None:
         return None
     warn(f"No version has the alias, so version {registered.version} is used, which has never been measured.")
@@ -109,7 +109,7 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
             local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
             folders = {name: storage.join(local, artifact["path"]) for name, artifact in artifacts.items()}
             storage.publish_copy(folders, context.path(folder), marker=USED)
-    with storage.replacing(context.path(folder, USED)) as marker:
+    with storage.atomic_write(context.path(folder, USED)) as marker:
         marker.write(uri.encode())
 
     by_version = re.fullmatch(r"models:/.+/(\d+)", uri)
@@ -131,7 +131,7 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
 
 def _checkpoint(context: Context, checkpoint: str | int) -> tuple[Bundle, str]:
     """Return a kept checkpoint of the last finished run. `checkpoint` is `best`, `last` or a step number."""
-    trained = context.last(TrainManifest)
+    trained = context.last_manifest(TrainManifest)
     if trained is None:
         raise RecSparkError(f"{context.folder} has no finished run. Run `rec-spark train` first.")
     run_folder = context.path(trained.best.run)
