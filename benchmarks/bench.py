@@ -60,12 +60,12 @@ def training_rate(pipeline: Pipeline) -> float:
     run = context.result_of(TrainManifest).best.mlflow_run
 
     def logged(name: str) -> list[Any]:
-        return sorted(context.tracking.client.get_metric_history(run, f"train/{name}"), key=lambda own: own.step)
+        return sorted(context.tracking.client.get_metric_history(run, f"train/{name}"), key=lambda point: point.step)
 
     first, *rates = logged("rows_per_second")
-    waiting = statistics.median(own.value for own in logged("data_wait_share")[1:])
+    waiting = statistics.median(point.value for point in logged("data_wait_share")[1:])
     say(
         f"Start-up and {first.step} steps took {first.timestamp / 1000 - started:.0f} s. "
         f"Then {waiting:.1%} of the time was spent waiting for data."
     )
-    return statistics.median(own.value for own in rates)
+    return statistics.median(point.value for point in rates)

@@ -26,7 +26,7 @@ class Comparison:
 def in_turn(sides: Mapping[str, Callable[[], float]], *, rounds: int) -> dict[str, float]:
     """Each side's median. They take turns, so that a slow spell of the machine falls on all."""
     results = [{name: measure() for name, measure in sides.items()} for _ in range(rounds)]
-    return {name: statistics.median(own[name] for own in results) for name in sides}
+    return {name: statistics.median(result[name] for result in results) for name in sides}
 
 
 def rate(rows: int, work: Callable[[], object]) -> float:
@@ -50,14 +50,14 @@ def verdicts(comparisons: Iterable[Comparison]) -> str:
         ("work", "baseline", "ours, rows/s", "its rows/s", "ratio", "target", ""),
         (
             (
-                own.work,
-                own.baseline,
-                round(own.ours),
-                round(own.theirs),
-                f"{own.ours / own.theirs:.2f}",
-                f"{own.target:.2f}",
-                "met" if own.is_met else "MISSED",
+                comparison.work,
+                comparison.baseline,
+                round(comparison.ours),
+                round(comparison.theirs),
+                f"{comparison.ours / comparison.theirs:.2f}",
+                f"{comparison.target:.2f}",
+                "met" if comparison.is_met else "MISSED",
             )
-            for own in comparisons
+            for comparison in comparisons
         ),
     )

@@ -54,8 +54,8 @@ def serving(bench: Bench) -> Iterator[Comparison]:
         nothing = mlflow.pyfunc.load_model(str(saved))
     request = criteo_rows(1).drop_columns("label").to_pydict()
     sides = {
-        name: partial(steady_rate, 1, partial(own.predict, request), seconds=1)
-        for name, own in (("ours", model), ("nothing", nothing))
+        name: partial(steady_rate, 1, partial(pyfunc.predict, request), seconds=1)
+        for name, pyfunc in (("ours", model), ("nothing", nothing))
     }
     rates = in_turn(sides, rounds=3 * bench.rounds)
     yield Comparison("predict on one row", "a pyfunc that does nothing", rates["ours"], rates["nothing"], 1 / 3)

@@ -33,7 +33,7 @@ def main(
         for name in only or GROUPS:
             comparisons += GROUPS[name](bench)
             print(verdicts(comparisons), flush=True)
-    raise typer.Exit(not all(own.is_met for own in comparisons))
+    raise typer.Exit(not all(comparison.is_met for comparison in comparisons))
 
 
 if __name__ == "__main__":

@@ -30,8 +30,8 @@ def wide_deep(bench: Bench) -> Iterator[Comparison]:
 
     def dense_alone() -> float:
         ready = {
-            name: torch.randn(size, own.width, device=bench.device, requires_grad=True)
-            for name, own in network.tables.items()
+            name: torch.randn(size, table.width, device=bench.device, requires_grad=True)
+            for name, table in network.tables.items()
         }
         return _step_rate(
             bench, size, network, lambda: binary_cross_entropy_with_logits(network(ready, numeric).float(), labels)
@@ -54,7 +54,7 @@ def wide_deep(bench: Bench) -> Iterator[Comparison]:
         "its dense layers alone": (dense_alone, 0.85),
         "torch-rechub": (rechub, 3),
     }
-    sides = {"ours": lambda: training_rate(bench.criteo)} | {name: own[0] for name, own in baselines.items()}
+    sides = {"ours": lambda: training_rate(bench.criteo)} | {name: baseline[0] for name, baseline in baselines.items()}
     rates = in_turn(sides, rounds=bench.rounds)
     for name, (_, target) in baselines.items():
         yield Comparison("Wide & Deep training", name, rates["ours"], rates[name], target)
@@ -78,12 +78,12 @@ def two_tower(bench: Bench) -> Iterator[Comparison]:
 
     def row_at_a_time() -> float:
         model = _Unsharded(network)
-        ids = [torch.tensor(rows[own.name].to_numpy() % own.rows) for own in network.features.ids]
+        ids = [torch.tensor(rows[feature.name].to_numpy() % feature.rows) for feature in network.features.ids]
         batches = cycle(DataLoader(TensorDataset(*ids, torch.rand(count).round()), batch_size=1024, shuffle=True))
 
         def loss() -> Tensor:
-            *own, labels = (tensor.to(bench.device) for tensor in next(batches))
-            logits = model(dict(zip(network.id_features, own, strict=True)), labels.new_empty(len(labels), 0))
+            *batch_ids, labels = (tensor.to(bench.device) for tensor in next(batches))
+            logits = model(dict(zip(network.id_features, batch_ids, strict=True)), labels.new_empty(len(labels), 0))
             return binary_cross_entropy_with_logits(logits.float(), labels)
 
         return _step_rate(bench, 1024, model, loss)
@@ -101,8 +101,8 @@ class _Unsharded(nn.Module):
         super().__init__()
         self.network = network
         configs = [
-            EmbeddingBagConfig(own.rows, own.width, name=name, feature_names=[name])
-            for name, own in network.tables.items()
+            EmbeddingBagConfig(table.rows, table.width, name=name, feature_names=[name])
+            for name, table in network.tables.items()
         ]
         self.bags = EmbeddingBagCollection(configs)
 
@@ -119,8 +119,12 @@ def _rechub(network: Network) -> nn.Module:
     from torch_rechub.basic.features import DenseFeature, SparseFeature
     from torch_rechub.models.ranking import WideDeep
 
-    crosses = [SparseFeature(own.name, own.rows, 1) for own in network.features.ids if own.kind == "cross"]
-    deep = [SparseFeature(own.name, own.rows, 16) for own in network.features.ids if own.kind != "cross"]
+    crosses = [
+        SparseFeature(feature.name, feature.rows, 1) for feature in network.features.ids if feature.kind == "cross"
+    ]
+    deep = [
+        SparseFeature(feature.name, feature.rows, 16) for feature in network.features.ids if feature.kind != "cross"
+    ]
     deep += map(DenseFeature, network.numeric_features)
     return WideDeep(crosses, deep, {"dims": list(network.options.layers), "dropout": network.options.dropout})
 

@@ -26,7 +26,7 @@ def main(ratings: Path, yesterday: str = "2016-12-31", today: str = "2017-12-31"
             }
             result = Pipeline(settings).run()
             client = mlflow.MlflowClient(result.tracking_uri)
-            curve = {own.step: own.value for own in client.get_metric_history(result.run_id, "validation/auroc")}
+            curve = {point.step: point.value for point in client.get_metric_history(result.run_id, "validation/auroc")}
             best = client.get_metric_history(result.run_id, "evaluation/auroc")[0].step
             table.append((start, *(curve.get(step) for step in (0, 10, 30, 60)), best, result.metrics["auroc"]))
     print(table_text(("start", "AUROC at 0", "at 10", "at 30", "at 60", "best step", "test AUROC"), table))

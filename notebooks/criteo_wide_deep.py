@@ -24,12 +24,12 @@ from rec_spark import Pipeline
 widget = dbutils.widgets.get
 schema = f"{widget('catalog')}.{widget('schema')}"
 volume = f"{widget('volumes_root')}/{widget('catalog')}/{widget('schema')}/{widget('volume')}"
-places = {
+locations = {
     "workspace": volume,
     "data.source": f"{volume}/{widget('source')}",
     "mlflow.model_name": f"{schema}.criteo_wide_deep",
 }
-pipeline = Pipeline.from_yaml("../conf/criteo_wide_deep.yaml", overrides=places | yaml.safe_load(widget("settings")))
+pipeline = Pipeline.from_yaml("../conf/criteo_wide_deep.yaml", overrides=locations | yaml.safe_load(widget("settings")))
 
 # COMMAND ----------
 
@@ -58,5 +58,5 @@ result
 
 # COMMAND ----------
 
-pipeline.score(places["data.source"], f"{schema}.click_scores")
+pipeline.score(locations["data.source"], f"{schema}.click_scores")
 display(spark.table(f"{schema}.click_scores"))

@@ -25,8 +25,12 @@ from rec_spark import Pipeline
 widget = dbutils.widgets.get
 schema = f"{widget('catalog')}.{widget('schema')}"
 volume = f"{widget('volumes_root')}/{widget('catalog')}/{widget('schema')}/{widget('volume')}"
-places = {"workspace": volume, "data.source": f"{volume}/{widget('source')}", "mlflow.model_name": f"{schema}.demand"}
-pipeline = Pipeline.from_yaml("../conf/forecast.yaml", overrides=places | yaml.safe_load(widget("settings")))
+locations = {
+    "workspace": volume,
+    "data.source": f"{volume}/{widget('source')}",
+    "mlflow.model_name": f"{schema}.demand",
+}
+pipeline = Pipeline.from_yaml("../conf/forecast.yaml", overrides=locations | yaml.safe_load(widget("settings")))
 
 # COMMAND ----------
 

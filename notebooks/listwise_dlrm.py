@@ -25,12 +25,12 @@ from rec_spark import Pipeline
 widget = dbutils.widgets.get
 schema = f"{widget('catalog')}.{widget('schema')}"
 volume = f"{widget('volumes_root')}/{widget('catalog')}/{widget('schema')}/{widget('volume')}"
-places = {
+locations = {
     "workspace": volume,
     "data.source": f"{volume}/{widget('source')}",
     "mlflow.model_name": f"{schema}.listwise_dlrm",
 }
-pipeline = Pipeline.from_yaml("../conf/listwise_dlrm.yaml", overrides=places | yaml.safe_load(widget("settings")))
+pipeline = Pipeline.from_yaml("../conf/listwise_dlrm.yaml", overrides=locations | yaml.safe_load(widget("settings")))
 
 # COMMAND ----------
 
@@ -60,5 +60,5 @@ result
 
 # COMMAND ----------
 
-pipeline.score(places["data.source"], f"{schema}.ranked", group="userId", top=5)
+pipeline.score(locations["data.source"], f"{schema}.ranked", group="userId", top=5)
 display(spark.table(f"{schema}.ranked"))

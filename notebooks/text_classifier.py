@@ -25,8 +25,12 @@ from rec_spark import Pipeline
 widget = dbutils.widgets.get
 schema = f"{widget('catalog')}.{widget('schema')}"
 volume = f"{widget('volumes_root')}/{widget('catalog')}/{widget('schema')}/{widget('volume')}"
-places = {"workspace": volume, "data.source": f"{volume}/{widget('source')}", "mlflow.model_name": f"{schema}.reviews"}
-pipeline = Pipeline.from_yaml("../conf/text.yaml", overrides=places | yaml.safe_load(widget("settings")))
+locations = {
+    "workspace": volume,
+    "data.source": f"{volume}/{widget('source')}",
+    "mlflow.model_name": f"{schema}.reviews",
+}
+pipeline = Pipeline.from_yaml("../conf/text.yaml", overrides=locations | yaml.safe_load(widget("settings")))
 
 # COMMAND ----------
 
@@ -56,5 +60,5 @@ mlflow.pyfunc.load_model(result.model_uri).predict({"sentence": ["the plot was d
 
 # COMMAND ----------
 
-pipeline.score(places["data.source"], f"{schema}.classified")
+pipeline.score(locations["data.source"], f"{schema}.classified")
 display(spark.table(f"{schema}.classified"))

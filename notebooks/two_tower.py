@@ -25,12 +25,12 @@ from rec_spark import Pipeline
 widget = dbutils.widgets.get
 schema = f"{widget('catalog')}.{widget('schema')}"
 volume = f"{widget('volumes_root')}/{widget('catalog')}/{widget('schema')}/{widget('volume')}"
-places = {
+locations = {
     "workspace": volume,
     "data.source": f"{volume}/{widget('source')}",
     "mlflow.model_name": f"{schema}.two_tower",
 }
-pipeline = Pipeline.from_yaml("../conf/two_tower.yaml", overrides=places | yaml.safe_load(widget("settings")))
+pipeline = Pipeline.from_yaml("../conf/two_tower.yaml", overrides=locations | yaml.safe_load(widget("settings")))
 
 # COMMAND ----------
 

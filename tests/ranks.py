@@ -57,8 +57,8 @@ def measurements(run, name):
     from rec_spark.training.events import Events
 
     files = sorted(Path(run, "events").glob("*.json"))
-    reported = [own for file in files for own in Events.read(str(file)).measurements]
-    return [(own.step, own.values[name]) for own in reported if name in own.values]
+    reported = [measurement for file in files for measurement in Events.read(str(file)).measurements]
+    return [(measurement.step, measurement.values[name]) for measurement in reported if name in measurement.values]
 
 
 def ready_learner(job):

@@ -53,7 +53,7 @@ def test_a_mistake_is_named_with_its_key(tmp_path, overrides, message):
 
 
 def test_set_reads_yaml_values_but_leaves_separators_and_conditions_as_text():
-    given = [
+    assignments = [
         "train.epochs=3",
         "model.layers=[8, 4]",
         "data.separator=|",
@@ -61,7 +61,7 @@ def test_set_reads_yaml_values_but_leaves_separators_and_conditions_as_text():
         "train.patience=null",
     ]
 
-    assert list(parse_overrides(given).values()) == [3, [8, 4], "|", "a = 'b: c'", None]
+    assert list(parse_overrides(assignments).values()) == [3, [8, 4], "|", "a = 'b: c'", None]
 
 
 def test_a_glob_skips_the_label_and_columns_that_have_their_own_entry(tmp_path):

@@ -44,7 +44,9 @@ def test_a_yaml_example_is_a_config_or_sections_of_one(block):
     if "name" in settings:
         assert parse_config(settings).variants()
     else:
-        assert all(RecommenderConfig.model_fields[key].annotation.model_validate(own) for key, own in settings.items())
+        assert all(
+            RecommenderConfig.model_fields[key].annotation.model_validate(section) for key, section in settings.items()
+        )
 
 
 @pytest.mark.parametrize(

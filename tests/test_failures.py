@@ -72,7 +72,7 @@ def test_a_run_on_two_ranks_continues_on_another_number(calm, interrupted, tmp_p
 
     torchrun(ranks, RANK, run)
 
-    outcome, undisturbed = (Outcome.read(str(own / OUTCOME)) for own in (run, calm))
+    outcome, undisturbed = (Outcome.read(str(folder / OUTCOME)) for folder in (run, calm))
     assert outcome.steps == steps
     assert outcome.metrics["auroc"] == pytest.approx(undisturbed.metrics["auroc"], abs=0.03)
     assert measurements(run, "train/loss")[0][1] < 0.8 * measurements(calm, "train/loss")[0][1]
@@ -97,6 +97,6 @@ def test_after_a_kill_in_each_stage_a_rerun_gives_the_tables_of_an_undisturbed_r
 
     for table, count in (("raw", 2998), ("rejects", 2), ("encoded", 2998)):
         paths = (str(tmp_path / name / "work/movies/tables" / table) for name in configs)
-        expected, found = (sorted(spark.read.format("delta").load(path).collect()) for path in paths)
-        assert (found, len(found)) == (expected, count)
+        expected, actual = (sorted(spark.read.format("delta").load(path).collect()) for path in paths)
+        assert (actual, len(actual)) == (expected, count)
     assert (rerun.model_uri, rerun.metrics) == ("models:/movies/1", pytest.approx(calm.metrics, abs=1e-6))

@@ -73,7 +73,7 @@ def plain_hash(key, salt):
 
     golden, raw = 0x9E3779B97F4A7C15, key.encode()
     words = [int.from_bytes(raw[start : start + 8], "little") for start in range(0, len(raw) or 1, 8)]
-    total = sum(mix(word ^ mix(place * golden % 2**64)) for place, word in enumerate(words, 1))
+    total = sum(mix(word ^ mix(position * golden % 2**64)) for position, word in enumerate(words, 1))
     return mix((total + len(raw) * golden + salt) % 2**64) >> 1
 
 
@@ -89,9 +89,9 @@ def test_keys_that_share_a_hash_keep_their_own_indices(tmp_path):
     write_shard(str(tmp_path), 0, pa.table(entries))
     vocabulary = Vocabulary(tmp_path, part_bits=1, parts=(0,))
 
-    found = vocabulary.look_up(pa.array(["c", "x", "d", "a", "y", "z"]), np.array([5, 5, 9, 5, 9, 2**62]))
+    actual = vocabulary.look_up(pa.array(["c", "x", "d", "a", "y", "z"]), np.array([5, 5, 9, 5, 9, 2**62]))
 
-    assert found.tolist() == [4, UNKNOWN_INDEX, 5, 2, UNKNOWN_INDEX, UNKNOWN_INDEX]
+    assert actual.tolist() == [4, UNKNOWN_INDEX, 5, 2, UNKNOWN_INDEX, UNKNOWN_INDEX]
 
 
 def test_moments_of_parts_equal_those_of_the_whole_far_from_zero():

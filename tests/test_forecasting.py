@@ -30,10 +30,10 @@ def one_series(times, *, frequency=1, y=None, min_length=2, **more):
     roles = {role: [role] for role in more}
     spec = SeriesSpec(series=Series(frequency=frequency, horizon=2, **roles), scaling={})
     columns = {"unique_id": ["a"] * len(times), "ds": times, "y": y or [1.0] * len(times), **more}
-    (found,) = split_series(
-        spec, {name: pa.array(own) for name, own in columns.items()}, min_length=min_length, ahead=True
+    (actual,) = split_series(
+        spec, {name: pa.array(values) for name, values in columns.items()}, min_length=min_length, ahead=True
     )
-    return found
+    return actual
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def one_series(times, *, frequency=1, y=None, min_length=2, **more):
     ],
 )
 def test_times_go_on_at_their_frequency(frequency, times, following):
-    found = one_series(times, frequency=frequency).next_times
+    actual = one_series(times, frequency=frequency).next_times
 
-    assert list(found) == (following if frequency == 5 else list(pd.to_datetime(following)))
+    assert list(actual) == (following if frequency == 5 else list(pd.to_datetime(following)))
 
 
 @pytest.mark.parametrize(
@@ -176,7 +176,7 @@ def test_the_stored_history_spark_pandas_polars_and_the_reloaded_model_agree(spa
     past, planned = rows[rows.sales.notna()], rows[rows.sales.isna()][["store", "day", "promotion"]]
     as_dict = rows.assign(day=rows.day.astype(str)).to_dict("list")
 
-    made = [
+    forecasts = [
         demand.pipeline.forecast(
             spark.createDataFrame(pa.Table.from_pandas(past, preserve_index=False)), future=planned
         ).toPandas(),
@@ -186,8 +186,8 @@ def test_the_stored_history_spark_pandas_polars_and_the_reloaded_model_agree(spa
         demand.model.predict(as_dict),
     ]
 
-    for own in made:
-        pd.testing.assert_frame_equal(ordered(own), demand.stored, atol=1e-3, rtol=0)
+    for forecast in forecasts:
+        pd.testing.assert_frame_equal(ordered(forecast), demand.stored, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
@@ -195,7 +195,7 @@ def test_a_future_covariate_changes_the_forecasts_and_a_missing_one_is_named(dem
     rows, is_ahead = demand.rows, demand.rows.sales.isna()
 
     without, with_promotion = (
-        demand.model.predict(rows.assign(promotion=rows.promotion.mask(is_ahead, own))) for own in (0, 1)
+        demand.model.predict(rows.assign(promotion=rows.promotion.mask(is_ahead, promotion))) for promotion in (0, 1)
     )
 
     assert (with_promotion.forecast > 1.1 * without.forecast).mean() > 0.9

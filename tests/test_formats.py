@@ -105,11 +105,11 @@ def test_a_workspace_skips_every_stage_and_gives_the_same_scores_and_lists(works
         assert capsys.readouterr().err.count("Nothing has changed") == 5, name
 
     pipeline, case = workspace("towers")
-    expected, found = (
+    expected, actual = (
         frame.sort_values(["userId", "rank"], ignore_index=True)
         for frame in (pd.DataFrame(case["lists"]), pipeline.recommend(top=3).toPandas())
     )
-    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-5)
+    pd.testing.assert_frame_equal(actual, expected, check_dtype=False, atol=1e-5)
     pipeline, case = workspace("ranker")
     np.testing.assert_allclose(pipeline.score(pd.DataFrame(case["request"]))[["score"]], case["answer"], atol=1e-5)
     assert pipeline.evaluate(force=True) == pytest.approx(case["metrics"], abs=1e-6)

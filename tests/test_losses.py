@@ -32,7 +32,9 @@ def test_a_ranking_loss_and_its_gradient_equal_a_loop_over_the_lists(name, lists
     scores.requires_grad_()
 
     flat = summed_loss(name, scores, labels, weights=None, lists=lists_of(lengths))
-    looped = sum(list_loss(name, *own) for own in zip(scores.split(lengths), labels.split(lengths), strict=True))
+    looped = sum(
+        list_loss(name, *one_list) for one_list in zip(scores.split(lengths), labels.split(lengths), strict=True)
+    )
 
     torch.testing.assert_close(flat, looped, atol=1e-4, rtol=1e-4)
     torch.testing.assert_close(

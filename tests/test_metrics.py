@@ -32,10 +32,10 @@ def test_auroc_and_log_loss_over_parts_equal_scikit_learns_over_the_whole():
     logits = np.concatenate([generator.normal(size=5000), np.zeros(500)])
     labels = generator.random(5500) < 1 / (1 + np.exp(-logits))
 
-    found = summarize(BinaryMetrics(), (logits[:7], labels[:7], None), (logits[7:], labels[7:], None))
+    actual = summarize(BinaryMetrics(), (logits[:7], labels[:7], None), (logits[7:], labels[7:], None))
 
-    assert found["auroc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
-    assert found["log_loss"] == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits))))
+    assert actual["auroc"] == pytest.approx(roc_auc_score(labels, logits), abs=1e-5)
+    assert actual["log_loss"] == pytest.approx(log_loss(labels, 1 / (1 + np.exp(-logits))))
 
 
 def test_one_class_has_a_log_loss_and_no_auroc():
@@ -51,15 +51,15 @@ def test_list_metrics_equal_scikit_learns_with_ties(lists):
     lists = [np.array(rows).T for rows in lists]
     scores, labels = np.concatenate(lists, axis=1)
 
-    found = summarize(RankingMetrics(relevant=2), (scores, labels, [len(own) for own, _ in lists]))
+    actual = summarize(RankingMetrics(relevant=2), (scores, labels, [len(rows) for rows, _ in lists]))
 
     by_list = {
         **{f"ndcg_at_{k}": [ndcg_score([2.0**y - 1], [s], k=k) for s, y in lists if y.any()] for k in (1, 5, 10, 20)},
         "map": [average_precision_score(y >= 2, s) for s, y in lists if y.max() >= 2],
         "grouped_auc": [roc_auc_score(y >= 2, s) for s, y in lists if y.min() < 2 <= y.max()],
     }
-    found.pop("mrr", None)
-    assert found == pytest.approx({name: np.mean(values) for name, values in by_list.items() if values})
+    actual.pop("mrr", None)
+    assert actual == pytest.approx({name: np.mean(values) for name, values in by_list.items() if values})
 
 
 def test_mrr_is_the_mean_over_lists_that_have_a_relevant_row():

@@ -33,12 +33,13 @@ def test_our_network_equals_torchrecs_given_the_same_weights(model):
             for i, layer in enumerate(ours.crosses)
         ]
     with torch.no_grad():
-        for own, their in (pair for both in pairs for pair in zip(*both, strict=True)):
-            their.copy_(own.normal_(std=0.5))
+        for our, their in (pair for both in pairs for pair in zip(*both, strict=True)):
+            their.copy_(our.normal_(std=0.5))
     ids, numeric = torch.randint(50, (3, 11)), torch.randn(11, 2)
 
     embeddings = {
-        table: bags.embedding_bags[name].weight[own] for table, name, own in zip(ours.tables, names, ids, strict=True)
+        table: bags.embedding_bags[name].weight[table_ids]
+        for table, name, table_ids in zip(ours.tables, names, ids, strict=True)
     }
 
     jagged = KeyedJaggedTensor(names, ids.flatten(), lengths=torch.ones(33, dtype=torch.long))

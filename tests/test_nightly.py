@@ -23,7 +23,7 @@ DAY, NEW_YEAR = 86_400, 1_704_067_200
 
 
 def nightly(folder, **overrides):
-    places = {
+    locations = {
         "workspace": str(folder),
         "data.source": str(folder / "in"),
         "data.joins": [{"source": str(folder / "movies.csv"), "key": "movieId"}],
@@ -36,7 +36,7 @@ def nightly(folder, **overrides):
         "mlflow.gate.min_delta": -0.02,
     }
     features = {"features.numeric": ["year"], "model.candidate": ["movieId", "genres", "year"]}
-    return Pipeline.from_yaml("conf/nightly.yaml", overrides=places | small | features | overrides)
+    return Pipeline.from_yaml("conf/nightly.yaml", overrides=locations | small | features | overrides)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,8 @@ def test_the_warm_start_begins_at_the_champions_scores(nights):
     scores = mlflow.pyfunc.load_model(first.result.model_uri).predict(rows[["userId", "movieId", "genres", "year"]])
 
     logged = {
-        own.step: own.value for own in nights.client.get_metric_history(second.result.run_id, "validation/log_loss")
+        point.step: point.value
+        for point in nights.client.get_metric_history(second.result.run_id, "validation/log_loss")
     }
     assert logged[0] == pytest.approx(log_loss(rows.rating >= 3.5, scores), abs=1e-5)
     assert min(logged.values()) < logged[0]
@@ -119,7 +120,7 @@ def test_each_file_is_read_once_and_unmatched_rows_are_counted_and_kept(spark, n
     sizes, third = np.cumsum([len(night.rows) for night in nights.played]), nights.played[2]
     history = spark.sql(f"DESCRIBE HISTORY delta.`{nights.folder}/nightly/tables/raw`").orderBy("version").collect()
 
-    assert [int(own.operationMetrics["numOutputRows"]) for own in history] == [
+    assert [int(commit.operationMetrics["numOutputRows"]) for commit in history] == [
         len(night.rows) for night in nights.played
     ]
     assert sum(third.prepared.rows.values()) == sizes[2]
@@ -134,7 +135,10 @@ def test_a_version_records_where_it_came_from_and_a_run_its_drift(nights):
 
     assert (version.tags["started_from"], json.loads(version.tags["delta_versions"])["train"]) == ("2", 2)
     assert mlflow.models.Model.load(version.source).metadata["rec_spark"]["config"]["data"]["window"] == "3d"
-    shares = [next(own.null_share for own in night.prepared.report if own.name == "year") for night in (second, third)]
+    shares = [
+        next(feature.null_share for feature in night.prepared.report if feature.name == "year")
+        for night in (second, third)
+    ]
     assert third.result.drift["year"]["null_share"] == pytest.approx(shares[1] - shares[0]) != 0
 
 

@@ -115,12 +115,12 @@ def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(s
         "train.eval_every": 40,
         "train.learning_rate": 0.01,
     }
-    places = {
+    locations = {
         "workspace": str(tmp_path),
         "data.source": str(tmp_path / "day_0.gz"),
         "data.test": str(tmp_path / "day_1"),
     }
-    settings = small | places | {"mlflow.model_name": "main.ads.clicks"}
+    settings = small | locations | {"mlflow.model_name": "main.ads.clicks"}
     exact = Pipeline.from_yaml("conf/criteo_wide_deep.yaml", overrides=settings).run()
     pipeline = Pipeline.from_yaml("conf/criteo_wide_deep.yaml", overrides=settings | {"train.export": "int8"})
 
@@ -157,7 +157,7 @@ def test_a_users_own_class_ranks_lists_and_travels_with_the_registered_model(spa
 def test_generated_clicks_are_long_tailed_and_walk_through_every_value():
     rows = criteo_rows(150_000).to_pandas()
 
-    for place, cardinality in enumerate(CARDINALITIES, 1):
-        distinct = rows[f"C{place}"].nunique()
+    for position, cardinality in enumerate(CARDINALITIES, 1):
+        distinct = rows[f"C{position}"].nunique()
         assert min(cardinality, len(rows) // 7) <= distinct <= cardinality
     assert rows.C1.value_counts().head(100).sum() > len(rows) / 5

@@ -66,7 +66,7 @@ def test_the_threshold_and_the_vocabulary_come_from_the_training_split_alone(spa
 
     assert (prepared.label.threshold, prepared.label.mean) == (2.0, 0.75)
     assert prepared.rows == {"train": 4, "validation": 2, "test": 1}
-    assert [(own.cardinality, own.null_share, own.unknown_share) for own in prepared.report] == [
+    assert [(feature.cardinality, feature.null_share, feature.unknown_share) for feature in prepared.report] == [
         (2, 0, 0),
         (1, 0.25, 0.5),
     ]
@@ -101,7 +101,7 @@ def test_a_separate_validation_source_takes_no_rows_from_the_main_one_and_may_ty
     )
 
     assert prepared.rows == {"train": 40, "validation": 2, "test": 0}
-    assert [(own.cardinality, own.unknown_share) for own in prepared.report] == [(2, 0), (40, 0.5)]
+    assert [(feature.cardinality, feature.unknown_share) for feature in prepared.report] == [(2, 0), (40, 0.5)]
 
 
 def test_lists_are_stored_whole_in_bounded_files_and_one_too_long_is_refused(spark, tmp_path, monkeypatch):
@@ -123,7 +123,7 @@ def test_lists_are_stored_whole_in_bounded_files_and_one_too_long_is_refused(spa
     batch = all_rows(job, job.training_rows)
     lists = np.split(batch.columns["weight"], np.cumsum(batch.lengths["label"])[:-1])
     mean_weight = sum(user * (2 * user + 1) for user in range(30)) / 900
-    assert sorted(np.round(own * mean_weight).tolist() for own in lists) == [
+    assert sorted(np.round(weights * mean_weight).tolist() for weights in lists) == [
         [user] * (2 * user + 1) for user in range(30)
     ]
     assert (batch.columns["lengths0"] == batch.columns["label"] + 1).all()
@@ -238,5 +238,5 @@ def test_spark_and_the_served_model_encode_alike_and_no_index_leaves_its_table(s
     for name, values in served.items():
         np.testing.assert_array_equal(unpack(on_spark[name].combine_chunks(), values.dtype.name), values, name)
         assert np.isfinite(values).all()
-    for place, feature in enumerate(features.ids):
-        assert 0 <= served[f"ids{place}"].min() <= served[f"ids{place}"].max() < feature.rows
+    for position, feature in enumerate(features.ids):
+        assert 0 <= served[f"ids{position}"].min() <= served[f"ids{position}"].max() < feature.rows

@@ -67,8 +67,8 @@ def test_a_large_row_group_is_shuffled_in_runs_that_keep_each_row_whole(tmp_path
     ]
 
     for batches in epochs:
-        np.testing.assert_equal(np.sort(np.concatenate([own["row"] for own in batches])), rows)
-        assert all(np.array_equal(own["bag"], own["row"].repeat(own["row"] % 3)) for own in batches)
+        np.testing.assert_equal(np.sort(np.concatenate([batch["row"] for batch in batches])), rows)
+        assert all(np.array_equal(batch["bag"], batch["row"].repeat(batch["row"] % 3)) for batch in batches)
     assert len(np.intersect1d(epochs[0][0]["row"], epochs[1][0]["row"])) < 100
 
 

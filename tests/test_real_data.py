@@ -13,8 +13,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif("REC_SPARK_DATA" not in os.en
 
 def test_the_head_of_criteos_logs_trains_and_every_row_is_scored(spark, in_process, tmp_path):
     source = DATA / "criteo/day_0_head"
-    places = {"workspace": str(tmp_path), "data.source": str(source), "model.layers": [32], "train.max_steps": 20}
-    pipeline = Pipeline.from_yaml("conf/criteo_wide_deep.yaml", overrides=places)
+    locations = {"workspace": str(tmp_path), "data.source": str(source), "model.layers": [32], "train.max_steps": 20}
+    pipeline = Pipeline.from_yaml("conf/criteo_wide_deep.yaml", overrides=locations)
 
     pipeline.run()
 

@@ -63,10 +63,10 @@ def test_a_history_has_only_the_users_last_training_items_from_earlier_times_and
     rows = pd.DataFrame(columns | {ROW_HASH: range(count)}).sort_values(["second", ROW_HASH])
     frame = spark.createDataFrame(rows).withColumn("at", F.timestamp_seconds("second"))
 
-    found = with_history(frame, History(column="item", by="user", length=5), time="at").collect()
+    actual = with_history(frame, History(column="item", by="user", length=5), time="at").collect()
 
-    assert len(found) == count
-    for row in found:
+    assert len(actual) == count
+    for row in actual:
         earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[SPLIT] == "train")]
         assert row.history == [str(item) for item in earlier.item[-5:] if item != row.item]
 
@@ -120,14 +120,15 @@ def test_exact_search_and_faiss_with_every_list_probed_equal_brute_force(tmp_pat
         write_index(part, str(tmp_path), dimension_weights(queries))
 
     expected = [
-        [item for item in row.tolist() if item not in own][:top] for row, own in zip(best_first, seen, strict=True)
+        [item for item in row.tolist() if item not in seen_items][:top]
+        for row, seen_items in zip(best_first, seen, strict=True)
     ]
     for approximate in (None, FaissIndex(str(tmp_path), probes=1000)):
-        found = searcher.search(queries, top, seen=pa.array(seen), by_popularity=popular, approximate=approximate)
-        assert [found.ids.to_numpy()[found.queries == row].tolist() for row in range(40)] == expected
-        assert found.ranks.tolist() == [rank for own in expected for rank in range(1, len(own) + 1)]
-        products = (queries[found.queries] * vectors[found.ids.to_numpy()]).sum(axis=1)
-        np.testing.assert_allclose(found.scores[found.queries > 0], products[found.queries > 0], atol=1e-4)
+        actual = searcher.search(queries, top, seen=pa.array(seen), by_popularity=popular, approximate=approximate)
+        assert [actual.ids.to_numpy()[actual.queries == row].tolist() for row in range(40)] == expected
+        assert actual.ranks.tolist() == [rank for items in expected for rank in range(1, len(items) + 1)]
+        products = (queries[actual.queries] * vectors[actual.ids.to_numpy()]).sum(axis=1)
+        np.testing.assert_allclose(actual.scores[actual.queries > 0], products[actual.queries > 0], atol=1e-4)
 
 
 def test_faiss_finds_in_few_lists_the_items_that_a_small_bias_puts_first(tmp_path):
@@ -137,9 +138,9 @@ def test_faiss_finds_in_few_lists_the_items_that_a_small_bias_puts_first(tmp_pat
     searcher = stored_items(tmp_path, vectors, 1)
     write_index(searcher.parts[0], str(tmp_path), dimension_weights(queries))
 
-    found = searcher.search(queries, 10, approximate=FaissIndex(str(tmp_path), probes=5))
+    actual = searcher.search(queries, 10, approximate=FaissIndex(str(tmp_path), probes=5))
 
-    assert (found.ids.to_numpy().reshape(50, 10) == np.argsort(-queries @ vectors.T)[:, :10]).mean() > 0.95
+    assert (actual.ids.to_numpy().reshape(50, 10) == np.argsort(-queries @ vectors.T)[:, :10]).mean() > 0.95
 
 
 def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):
@@ -153,9 +154,9 @@ def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):
         for user, (ranked, wanted) in enumerate(users)
         for rank, item in enumerate(ranked, 1)
     ]
-    found = spark.createDataFrame(rows, f"user int, item int, rank int, {WANTED} array<string>")
+    actual = spark.createDataFrame(rows, f"user int, item int, rank int, {WANTED} array<string>")
 
-    metrics = top_metrics(found.withColumn(USER_WEIGHT, F.lit(1)), "user", "item", top=5, users=30, items=40)
+    metrics = top_metrics(actual.withColumn(USER_WEIGHT, F.lit(1)), "user", "item", top=5, users=30, items=40)
 
     theirs = RankingMetrics(spark.sparkContext.parallelize(users))
     firsts = [next((1 / rank for rank, item in enumerate(ranked, 1) if item in wanted), 0) for ranked, wanted in users]
@@ -204,8 +205,8 @@ def shop(spark, tmp_path_factory):
     )
 
 
-def items_by_user(found):
-    return found.sort_values("rank").groupby("userId").movieId.agg(list).to_dict()
+def items_by_user(actual):
+    return actual.sort_values("rank").groupby("userId").movieId.agg(list).to_dict()
 
 
 def test_the_model_and_als_are_measured_beside_popularity(shop):
@@ -231,11 +232,11 @@ def test_every_user_gets_k_unseen_items_from_their_own_aisle_and_a_heavy_user_to
 
 
 def test_the_registered_model_gives_the_same_items_and_scores(shop):
-    own = shop.rows[shop.rows.userId == 7].movieId.tolist()
+    items = shop.rows[shop.rows.userId == 7].movieId.tolist()
     best = shop.best[shop.best.userId == 7].sort_values("rank")
 
-    top = shop.model.predict({"userId": [7], "history": [own], "seen": [own]}, params={"top": 5})
-    scores = shop.model.predict({"userId": [7] * 5, "history": [own] * 5, "movieId": top[0], "aisle": [3] * 5})
+    top = shop.model.predict({"userId": [7], "history": [items], "seen": [items]}, params={"top": 5})
+    scores = shop.model.predict({"userId": [7] * 5, "history": [items] * 5, "movieId": top[0], "aisle": [3] * 5})
 
     assert (top, scores) == ([best.movieId.tolist()], pytest.approx(best.score.tolist(), abs=1e-4))
     assert [len(items) for items in shop.model.predict({"userId": [1, 2]}, params={"top": 100})] == [60, 60]
@@ -246,17 +247,17 @@ def test_the_registered_model_gives_the_same_items_and_scores(shop):
 def test_queries_and_candidates_narrow_the_work_and_an_unknown_user_gets_popular_items(shop):
     queries, candidates = pd.DataFrame({"userId": ["5", "5", "nobody"]}), pd.DataFrame({"movieId": [14, 15, 29, 44]})
 
-    found = items_by_user(shop.pipeline.recommend(top=2, queries=queries, candidates=candidates, keep_seen=True))
+    actual = items_by_user(shop.pipeline.recommend(top=2, queries=queries, candidates=candidates, keep_seen=True))
 
-    assert (found["5"], found["nobody"][0], len(found)) == ([15, 29], 15, 2)
+    assert (actual["5"], actual["nobody"][0], len(actual)) == ([15, 29], 15, 2)
 
 
 def test_faiss_keeps_nearly_all_of_the_exact_items_and_logs_its_recall(shop):
-    found = shop.pipeline.recommend(top=5, index="faiss").toPandas()
+    actual = shop.pipeline.recommend(top=5, index="faiss").toPandas()
 
     client = mlflow.MlflowClient(shop.result.tracking_uri)
     (run,) = client.search_runs([client.get_experiment_by_name("movies").experiment_id], "run_name = 'recommend'")
-    kept = len(found.merge(shop.best, on=["userId", "movieId"])) / len(shop.best)
+    kept = len(actual.merge(shop.best, on=["userId", "movieId"])) / len(shop.best)
     assert run.data.metrics["index/recall"] == pytest.approx(kept, abs=0.01)
     assert kept > 0.95
 
@@ -276,9 +277,11 @@ def test_probes_that_are_tuned_on_some_users_keep_the_recall_of_others_in_a_larg
 
     probes, _ = _fewest_probes(model, queries[:500], 10, FaissIndex(str(tmp_path), 4))
 
-    found = searcher.search(queries[500:], 10, approximate=FaissIndex(str(tmp_path), probes)).ids.to_numpy()
+    actual = searcher.search(queries[500:], 10, approximate=FaissIndex(str(tmp_path), probes)).ids.to_numpy()
     exact = np.argsort(-queries[500:] @ vectors.T)[:, :10]
-    assert np.mean([np.isin(ours, best).mean() for ours, best in zip(found.reshape(-1, 10), exact, strict=True)]) > 0.95
+    assert (
+        np.mean([np.isin(ours, best).mean() for ours, best in zip(actual.reshape(-1, 10), exact, strict=True)]) > 0.95
+    )
     assert probes < 40
 
 
@@ -305,12 +308,12 @@ def test_a_second_model_ranks_the_candidates_again(shop, movies, tmp_path):
 
 
 def test_score_fills_in_the_users_history_less_the_rows_own_item(shop):
-    own = shop.rows[shop.rows.userId == 7].movieId.tolist()
-    row = {"userId": [7], "movieId": own[:1], "aisle": [3]}
+    items = shop.rows[shop.rows.userId == 7].movieId.tolist()
+    row = {"userId": [7], "movieId": items[:1], "aisle": [3]}
 
     scored = shop.pipeline.score(pd.DataFrame(row))
 
-    assert scored.score.tolist() == pytest.approx(shop.model.predict(row | {"history": [own[1:]]}), abs=1e-5)
+    assert scored.score.tolist() == pytest.approx(shop.model.predict(row | {"history": [items[1:]]}), abs=1e-5)
 
 
 def test_a_command_of_another_family_is_refused(shop):

@@ -48,7 +48,7 @@ def expected(model):
 
 
 @pytest.mark.parametrize(
-    "given",
+    "model_input",
     [
         STRINGS,
         pd.DataFrame(INTEGERS),
@@ -59,8 +59,8 @@ def expected(model):
     ],
     ids=["strings", "frame", "nullable frame", "frame of strings", "mixed", "a series"],
 )
-def test_ids_of_any_type_give_the_same_scores(model, expected, given):
-    assert model.predict(given) == expected
+def test_ids_of_any_type_give_the_same_scores(model, expected, model_input):
+    assert model.predict(model_input) == expected
 
 
 def test_one_row_and_no_rows_work(model):
@@ -72,7 +72,7 @@ def test_one_row_and_no_rows_work(model):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("model_input", "message"),
     [
         ({"userId": [1]}, "The request has no movieId"),
         ({"movieId": [1]}, r"missing inputs \['userId'\]"),
@@ -82,9 +82,9 @@ def test_one_row_and_no_rows_work(model):
         ({"userId": [[1], [2]], "movieId": [3, 4]}, "userId holds list"),
     ],
 )
-def test_a_bad_request_gets_a_message_that_names_the_column(model, given, message):
+def test_a_bad_request_gets_a_message_that_names_the_column(model, model_input, message):
     with pytest.raises(mlflow.MlflowException, match=message):
-        model.predict(given)
+        model.predict(model_input)
 
 
 def test_a_request_past_the_limit_is_refused():
@@ -222,11 +222,11 @@ def test_tiles_of_any_shape_and_type_with_any_cache_give_the_tables_rows(tmp_pat
         write_tile(str(tmp_path), "t", tile, table[tile.row :][: tile.rows, tile.column : tile.column + 4], kind=kind)
     stored = StoredTable(tmp_path, Table("t", "user", 0, 10, 8, 0.0), tiles, kind)
 
-    found = TieredTable(stored, torch.device("cpu"), cache_share=cache_share).look_up(
+    actual = TieredTable(stored, torch.device("cpu"), cache_share=cache_share).look_up(
         np.int32([9, 0, 3, 6]), np.int32([1, 3])
     )
 
-    torch.testing.assert_close(found, torch.stack([table[9], table[[0, 3, 6]].mean(0)]), atol=tolerance + 1e-7, rtol=0)
+    torch.testing.assert_close(actual, torch.stack([table[9], table[[0, 3, 6]].mean(0)]), atol=tolerance + 1e-7, rtol=0)
 
 
 def test_a_format_from_a_later_release_is_refused_by_name(tmp_path):

@@ -191,13 +191,15 @@ def test_sharded_scores_and_gradients_equal_an_unsharded_models_row_for_row(runs
     scores = plain(rows)
     by_list = zip(scores.split(lengths), torch.tensor(rows["label"]).split(lengths), strict=True)
     weights = torch.tensor(lengths) / 4 if LIST_WEIGHTS[sharding] == "rows" else 1
-    (torch.stack([list_loss(loss, *own) for own in by_list]) * weights).mean().backward()
+    (torch.stack([list_loss(loss, *one_list) for one_list in by_list]) * weights).mean().backward()
 
     close = {"atol": 1e-7, "rtol": 1e-4}
     ranks = [read_tensors(str(run / f"rank-{rank}.safetensors")) for rank in range(2)]
-    torch.testing.assert_close(torch.cat([own.pop("scores") for own in ranks]), scores, **close)
-    for own in ranks:
-        torch.testing.assert_close(own, {name: value.grad for name, value in plain.network.named_parameters()}, **close)
+    torch.testing.assert_close(torch.cat([recorded.pop("scores") for recorded in ranks]), scores, **close)
+    for recorded in ranks:
+        torch.testing.assert_close(
+            recorded, {name: value.grad for name, value in plain.network.named_parameters()}, **close
+        )
     for name, bag in plain.bags.items():
         assert bag.weight.grad.abs().max() > 1e-5
         torch.testing.assert_close(initial[name] - stepped[name], bag.weight.grad, **close)

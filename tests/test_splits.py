@@ -32,8 +32,8 @@ def events(spark, rows):
 
 def parts_by_time(frame, split):
     cutoffs = splits.time_cutoffs(frame, split, splits.held_out_sizes(split, ()), time="at")
-    found = parts(splits.with_time_split(frame, cutoffs, time="at", whole_lists=False))
-    return [found[row] for row in sorted(found)]
+    actual = parts(splits.with_time_split(frame, cutoffs, time="at", whole_lists=False))
+    return [actual[row] for row in sorted(actual)]
 
 
 @pytest.mark.parametrize(
@@ -50,9 +50,9 @@ def test_a_row_in_the_far_future_does_not_move_a_split_by_time(spark, capsys, ye
     frame = events(spark, [("a", "s", day) for day in range(1, 11) for _ in range(rows_a_day)] + [("stray", "s", 1)])
     frame = frame.withColumn("at", F.when(F.col("user") == "stray", datetime(year, 1, 1)).otherwise(F.col("at")))
 
-    found = parts_by_time(frame, Split(method="time", validation="2d", test="1d"))
+    actual = parts_by_time(frame, Split(method="time", validation="2d", test="1d"))
 
-    assert Counter(found) == {"train": 7 * rows_a_day, "validation": 2 * rows_a_day, "test": rows_a_day + 1}
+    assert Counter(actual) == {"train": 7 * rows_a_day, "validation": 2 * rows_a_day, "test": rows_a_day + 1}
     assert "1 rows have a at in the far future" in capsys.readouterr().err
 
 
@@ -66,17 +66,17 @@ def test_last_n_holds_out_each_users_last_rows_but_never_the_first(spark):
         spark, [("a", "s", 4), ("a", "s", 1), ("a", "s", 3), ("a", "s", 2), ("b", "s", 9), ("c", "s", 1), ("c", "s", 2)]
     )
 
-    found = parts(splits.with_last_rows_held_out(frame, (1, 1), user="user", time="at", whole_lists=False))
+    actual = parts(splits.with_last_rows_held_out(frame, (1, 1), user="user", time="at", whole_lists=False))
 
-    assert [found[row] for row in range(7)] == ["test", "train", "validation", "train", "train", "train", "test"]
+    assert [actual[row] for row in range(7)] == ["test", "train", "validation", "train", "train", "train", "test"]
 
 
 def test_last_n_holds_out_whole_lists(spark):
     frame = events(spark, [("a", "early", 1), ("a", "late", 2), ("a", "early", 3), ("a", "late", 4)])
 
-    found = parts(splits.with_last_rows_held_out(frame, (0, 1), user="user", time="at", whole_lists=True))
+    actual = parts(splits.with_last_rows_held_out(frame, (0, 1), user="user", time="at", whole_lists=True))
 
-    assert [found[row] for row in range(4)] == ["train", "test", "train", "test"]
+    assert [actual[row] for row in range(4)] == ["train", "test", "train", "test"]
 
 
 def click_log(count, *, first=0):
@@ -189,8 +189,8 @@ def test_a_list_stays_whole_unless_its_group_is_a_feature(spark, tmp_path):
 
     def splits_of_a_user(features):
         edits = {"label.group": "user", "features.categorical": features}
-        found = pd.Series(parts_by_row(clicks_config(tmp_path, tmp_path / "a.csv"), edits))
-        return found.groupby(found.index % 30).nunique()
+        actual = pd.Series(parts_by_row(clicks_config(tmp_path, tmp_path / "a.csv"), edits))
+        return actual.groupby(actual.index % 30).nunique()
 
     assert splits_of_a_user(["ad"]).max() == 1
     assert splits_of_a_user(["user", "ad"]).min() > 1

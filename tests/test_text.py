@@ -59,7 +59,7 @@ def test_pairs_are_tokenized_cut_and_padded_as_transformers_does_it(tmp_path):
 
     reference = transformers.AutoTokenizer.from_pretrained(tmp_path / "bert")
     expected = reference(first, second, padding=True, truncation=True, max_length=24)
-    assert {name: own.tolist() for name, own in ours.items()} == dict(expected)
+    assert {name: array.tolist() for name, array in ours.items()} == dict(expected)
 
 
 def test_pickled_weights_and_a_folder_with_no_model_are_refused(tmp_path):
@@ -120,9 +120,9 @@ def test_score_reproduces_the_figure_that_training_logged(reviews):
     logged = mlflow.MlflowClient(reviews.result.tracking_uri).get_metric_history(
         reviews.result.run_id, "validation/mcc"
     )
-    found = theirs.matthews_corrcoef(scored.label, scored.prediction)
-    assert found == pytest.approx(max(own.value for own in logged)) == reviews.result.metrics["mcc"]
-    assert 0.75 < found < 1
+    actual = theirs.matthews_corrcoef(scored.label, scored.prediction)
+    assert actual == pytest.approx(max(point.value for point in logged)) == reviews.result.metrics["mcc"]
+    assert 0.75 < actual < 1
 
 
 @pytest.mark.slow

@@ -153,7 +153,8 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
 
     rows = random_rows(FEATURES, 100)
     scorers = (
-        Scorer(Bundle(features=job.features, weights=str(tmp_path / own.weights)), Runtime()) for own in (exact, small)
+        Scorer(Bundle(features=job.features, weights=str(tmp_path / outcome.weights)), Runtime())
+        for outcome in (exact, small)
     )
     first, second = (scorer.network(*scorer.inputs(rows, 100)).detach() for scorer in scorers)
     assert 0 < (first - second).abs().max() < tolerance

@@ -42,9 +42,9 @@ def settings_in(folder, **data):
 
 
 def lists(pipeline, **options):
-    found = pipeline.recommend(top=3, **options)
-    found = found if isinstance(found, pd.DataFrame) else found.toPandas()
-    return found.sort_values(["userId", "rank"], ignore_index=True)
+    actual = pipeline.recommend(top=3, **options)
+    actual = actual if isinstance(actual, pd.DataFrame) else actual.toPandas()
+    return actual.sort_values(["userId", "rank"], ignore_index=True)
 
 
 @pytest.fixture(scope="module")

@@ -18,9 +18,10 @@ spark = local_session(
 started = time.perf_counter()
 rows, ids = spark.read.parquet(*files), [f"C{number}" for number in range(1, 27)]
 numbers = {f"I{number}": F.greatest(F.col(f"I{number}"), F.lit(0)) for number in range(1, 14)}
-moments = rows.agg(*(F.struct(F.avg(own), F.stddev(own)) for own in numbers.values())).collect()[0]
+moments = rows.agg(*(F.struct(F.avg(values), F.stddev(values)) for values in numbers.values())).collect()[0]
 scaled = [
-    ((own - mean) / spread).alias(name) for (name, own), (mean, spread) in zip(numbers.items(), moments, strict=True)
+    ((values - mean) / deviation).alias(name)
+    for (name, values), (mean, deviation) in zip(numbers.items(), moments, strict=True)
 ]
 indexed = [f"{name}_index" for name in ids]
 indexer = StringIndexer(inputCols=ids, outputCols=indexed, handleInvalid="keep").fit(rows)

@@ -17,7 +17,7 @@ from rec_spark.lake.encoded_table import CATALOGUE
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.recommenders.history import latest
-from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue
+from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue, write_shard
 
 # An item's share of the total weight of the training split.
 SHARE = "_rec_spark_share"
@@ -54,7 +54,7 @@ def write_items(
     item = names[0]
     shard = F.pmod(F.xxhash64(column(item), F.lit("part")), F.lit(math.ceil(item_count / ITEMS_PER_SHARD)))
 
-    def write_shard(rows: pa.Table) -> pa.Table:
+    def store_shard(rows: pa.Table) -> pa.Table:
         *feature_arrays, shares, shard_numbers = (values.combine_chunks() for values in rows.columns)
         features = dict(zip(names, feature_arrays, strict=True))
         write_shard(folder, shard_numbers[0].as_py(), features[item], shares.to_numpy(), vectors(features))
@@ -62,7 +62,7 @@ def write_items(
 
     rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), shard])
     shard_column = rows.columns[-1]
-    written = rows.groupBy(shard_column).applyInArrow(write_shard, "part long").collect()
+    written = rows.groupBy(shard_column).applyInArrow(store_shard, "part long").collect()
     catalogue = Catalogue(
         column=item,
         id_type=items.schema[item].dataType.simpleString(),

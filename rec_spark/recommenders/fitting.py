@@ -13,7 +13,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
 from rec_spark.features.hashing import HASH_BITS
 from rec_spark.features.moments import Moments, bounds, fit_numeric
-from rec_spark.features.vocabulary import FIRST_INDEX, SCHEMA, shard_file_name
+from rec_spark.features.vocabulary import FIRST_INDEX, SCHEMA, shard_file_name, write_shard
 from rec_spark.lake.columns import column
 from rec_spark.recommenders.counting import IdCounts, count_ids
 
@@ -156,11 +156,11 @@ def _write_vocabulary(entries: DataFrame, part_bits: int, folder: str) -> list[i
     """Shard the entries by the first `part_bits` bits of their hash. Return the numbers of the shards written."""
     sharded = entries.withColumn("part", F.shiftright("hash", HASH_BITS - part_bits))
 
-    def write_shard(shard: pa.Table) -> pa.Table:
+    def store_shard(shard: pa.Table) -> pa.Table:
         write_shard(folder, shard["part"][0].as_py(), shard)
         return shard.select(["part"]).slice(0, 1)
 
-    return sorted(row["part"] for row in sharded.groupBy("part").applyInArrow(write_shard, "part long").collect())
+    return sorted(row["part"] for row in sharded.groupBy("part").applyInArrow(store_shard, "part long").collect())
 
 
 def _bucket_features(rows: DataFrame, entries: Sequence[Numeric], null_shares: dict[str, float]) -> list[IdFeature]:

@@ -1,1 +1,1 @@
-"""The code that runs in a rank. Only `job`, `events`, `rank` and `user_callbacks` are light enough for the driver to import."""
+"""The code that runs in a rank. The driver imports only `job`, `events`, `rank` and `user_callbacks`."""
