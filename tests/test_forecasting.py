@@ -186,8 +186,8 @@ def test_the_stored_history_spark_pandas_polars_and_the_reloaded_model_agree(spa
         demand.model.predict(as_dict),
     ]
 
-    for forecast in forecasts:
-        pd.testing.assert_frame_equal(ordered(forecast), demand.stored, atol=1e-3, rtol=0)
+    for frame in forecasts:
+        pd.testing.assert_frame_equal(ordered(frame), demand.stored, atol=1e-3, rtol=0)
 
 
 @pytest.mark.slow
