@@ -60,7 +60,7 @@ def test_times_go_on_at_their_frequency(frequency, times, following):
         ([1, 2, 4], {}, "has a gap: at the frequency 1, it needs a row at 3"),
         ([1, 2, 3], {"y": [1.0, None, 3.0]}, "lacks y at 2"),
         ([1, 2, 2], {}, "has more than one row at 2"),
-        ([1, 2], {"least": 3}, "is too short: it has 2 value"),
+        ([1, 2], {"min_length": 3}, "is too short: it has 2 value"),
         ([1, 2, 3], {"y": [1.0, 2.0, None], "future": [1, 1, 1]}, "lacks its future covariate future at 4"),
         ([1, 2], {"past": [1, None]}, "lacks past at 2"),
         ([1, 2], {"static": [1, 2]}, "has 2 values of the static covariate static"),

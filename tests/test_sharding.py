@@ -258,7 +258,7 @@ def test_tables_that_do_not_fit_are_refused_with_their_size():
 def test_a_table_too_large_for_the_gpus_goes_to_host_memory():
     planned = plan_tables(one_table(100_000_000), Train(), Hardware(2, 2, host_memory=10**11, gpu_memory=10**9))
 
-    assert planned.plan.plan["bags"]["table0"].compute_kernel == "fused_uvm"
+    assert planned.shardings["table0"].compute_kernel == "fused_uvm"
 
 
 def test_on_executors_each_shard_is_placed_on_the_gpu_that_its_rank_sees():
@@ -266,7 +266,7 @@ def test_on_executors_each_shard_is_placed_on_the_gpu_that_its_rank_sees():
 
     shards = (
         plan_tables(one_table(1000), Train(sharding="row_wise"), hardware)
-        .plan.plan["bags"]["table0"]
+        .shardings["table0"]
         .sharding_spec.shards
     )
 

@@ -106,7 +106,7 @@ def clicks_config(folder, source):
 
 def shaped_like(rows, new_rows):
     columns = rows.columns.intersection(new_rows.columns)
-    return new_rows[columns].astype(rows.dtypes[columns])
+    return new_rows[columns].astype({name: str if rows[name].dtype == object else rows[name].dtype for name in columns})
 
 
 CONFIG_EDITS = [

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from rec_spark import RecSparkError
-from rec_spark.bundle.code import pack_code, stored_class
+from rec_spark.bundle.code import pack_code, source_files, stored_class
 from rec_spark.bundle.manifest import Bundle, Weights
 from rec_spark.bundle.tensors import write_tensors
 from rec_spark.config.features import Features
@@ -88,7 +88,7 @@ def store(folder, model_type, **options):
     model = parse_options({"type": model_type, **options}).model_dump(mode="json")
     Weights(model=model, step=0).write(str(folder / "weights/manifest.json"))
     write_tensors(str(folder / "weights/dense.safetensors"), {})
-    pack_code(model_type, str(folder / "code"))
+    pack_code(source_files(model_type), str(folder / "code"))
     return Bundle(**{name: str(folder / name) for name in ("features", "weights", "code")})
 
 
@@ -170,7 +170,7 @@ class Net(Network):
 def test_a_rank_trains_the_jobs_code_and_not_the_edited_module(tmp_path, edit):
     edit({"shop_net.py": LINEAR.format(width=4, layer="bias", logit=0)})
     job = make_job(tmp_path / "run", model={"type": "shop_net.Net"}, epochs=1)
-    pack_code("shop_net.Net", str(tmp_path / "code"))
+    pack_code(source_files("shop_net.Net"), str(tmp_path / "code"))
     job.model_copy(update={"code": str(tmp_path / "code")}).write(str(tmp_path / "run" / JOB))
     edit({"shop_net.py": LINEAR.format(width=4, layer="bias", logit=5)})
     importlib.import_module("shop_net")
