@@ -1,0 +1,48 @@
+"""The rows that a view of the past is computed from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.splits import ROW_HASH
+
+
+@dataclass(frozen=True)
+class Events:
+    """Rows in which a user met an item. They have `ROW_HASH`, which orders the rows of one instant."""
+
+    frame: DataFrame
+    user: str
+    item: str
+    time: str | None
+    weight: Column
+
+    def where(self, condition: Column) -> "Events":
+        return replace(self, frame=self.frame.where(condition))
+
+    @property
+    def user_text(self) -> Column:
+        return as_text(self.frame, self.user)
+
+    @property
+    def item_text(self) -> Column:
+        return as_text(self.frame, self.item)
+
+    @property
+    def seconds(self) -> Column:
+        """Each event's time, in seconds since 1970."""
+        return F.unix_micros(column(str(self.time))) / 1e6
+
+
+def latest(columns: Sequence[str], *, time: str | None, among: Column | None = None) -> list[Column]:
+    """Return aggregates that take each of `columns` from a group's latest row, of the rows for which `among` holds.
+
+    The row hash breaks ties, and picks the row if there is no `time`.
+    """
+    order = F.struct(column(time), ROW_HASH) if time else F.struct(ROW_HASH)
+    if among is not None:
+        order = F.when(among, order)
+    return [F.max_by(column(name), order).alias(name) for name in columns]

@@ -1,0 +1,152 @@
+"""Nothing that is computed from the past sees its own row or a later one, and every path computes the same."""
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from pyspark.sql import functions as F
+
+from rec_spark.config.features import History
+from rec_spark.features.fitted import HistoryRule, IdFeature
+from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.past.events import Events
+from rec_spark.past.history import HistoryView, with_history
+from rec_spark.past.profiles import favourite_items, user_profiles
+from rec_spark.past.trend import choose_half_life, item_shares
+from rec_spark.recommenders.targets import earlier_events
+
+HISTORY = History(column="item", by="user", length=3)
+
+
+def random_events(seed, count=240):
+    """Few users, items and instants, so that repeats and ties are common."""
+    generator = np.random.default_rng(seed)
+    columns = {
+        "user": generator.choice(["a", "b", "c", "d", None], count),
+        "item": generator.integers(9, size=count).astype(str),
+        "second": generator.integers(60, size=count),
+        "label": generator.integers(2, size=count),
+        "weight": generator.integers(1, 4, size=count).astype(float),
+        ROW_HASH: generator.permutation(count),
+    }
+    return pd.DataFrame(columns).sort_values(["second", ROW_HASH]).assign(**{SPLIT: "train"})
+
+
+def events_of(spark, rows):
+    frame = spark.createDataFrame(rows).withColumn("at", F.timestamp_seconds("second"))
+    return Events(frame, "user", "item", "at", F.col("weight"))
+
+
+def as_the_model_reads(rule, history, item):
+    """The ids that the encoder, and so the registered model, takes from a request's history."""
+    feature = IdFeature(name="item", kind="categorical", columns=("item",), rows=11).as_history()
+    columns = {"history": pa.array([history], pa.list_(pa.string())), "item": pa.array([item])}
+    return feature.model_copy(update={"rule": rule}).keys(columns)[0].drop_null().to_pylist()
+
+
+@pytest.mark.parametrize(("seed", "repeats"), [(0, False), (1, True)])
+def test_training_batch_inference_and_a_request_give_a_row_the_same_history(spark, seed, repeats):
+    rows = random_events(seed)
+    rule = HistoryRule(length=3, min_label=1, keeps_own_item=repeats)
+    view = HistoryView.of(HISTORY, rule, label="label")
+    events = events_of(spark, rows)
+
+    in_training = with_history(events.frame, view, time="at").collect()
+    as_of = {
+        second: {row.user: row.history for row in user_profiles(past, [], history=view).collect()}
+        for second in (5, 20, 45)
+        for past in [events.where(F.col("second") < second)]
+    }
+
+    assert len(in_training) == len(rows)
+    assert sum(row.second in as_of and len(row.history) > 1 for row in in_training) > 3
+    for row in in_training:
+        positives = rows[(rows.user == row.user) & (rows.second < row.second) & (rows.label == 1)].item.tolist()
+        expected = [item for item in positives[-3:] if repeats or item != row.item]
+        assert row.history == expected
+        assert as_the_model_reads(rule, positives, row.item) == expected
+        if row.second in as_of:
+            assert as_the_model_reads(rule, as_of[row.second].get(row.user), row.item) == expected
+
+
+def test_a_model_of_format_1_keeps_every_row_in_its_history_but_never_a_held_out_one(spark):
+    rows = random_events(2)
+    rows[SPLIT] = np.where(rows[ROW_HASH] % 3 == 0, "test", "train")
+
+    actual = with_history(events_of(spark, rows).frame, HistoryView.of(HISTORY, None, label="label"), time="at")
+
+    for row in actual.collect():
+        earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[SPLIT] == "train")]
+        assert row.history == [item for item in earlier.item[-3:] if item != row.item]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_no_view_for_a_held_out_split_changes_when_its_rows_or_later_ones_do(spark, seed):
+    rows = random_events(seed)
+    rows[SPLIT] = np.select([rows.second < 40, rows.second < 50], ["train", "validation"], "test")
+    is_later = rows[SPLIT] != "train"
+    changed = rows.assign(item=rows.item.mask(is_later, "0"), weight=rows.weight.mask(is_later, 100.0))
+
+    def views(table):
+        earlier = earlier_events(events_of(spark, table), "validation")
+        frames = [item_shares(earlier), item_shares(earlier, half_life=5), favourite_items(earlier, count=3)]
+        return [dict(map(tuple, frame.collect())) for frame in frames]
+
+    popularity, trend, favourites = views(rows)
+
+    assert [pytest.approx(popularity), pytest.approx(trend), favourites] == views(changed)
+    past = rows[~is_later]
+    weights = past.groupby("item").weight.sum()
+    decayed = (past.weight * 0.5 ** ((past.second.max() - past.second) / 5)).groupby(past.item).sum()
+    smoothed = decayed + 0.5 * len(weights) * past.weight.mean() * weights / weights.sum()
+    assert popularity == pytest.approx((weights / weights.sum()).to_dict())
+    assert trend == pytest.approx((smoothed / smoothed.sum()).to_dict())
+    pairs = past[past.user == "a"].groupby("item").agg(weight=("weight", "sum"), last=("second", "max"))
+    assert pairs.loc[favourites["a"]].values.tolist() == sorted(pairs.values.tolist(), reverse=True)[:3]
+
+
+def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark):
+    rows = [
+        ("a", "first", "tablet", 30, 1, False),
+        ("a", "second", "phone", 30, 2, False),
+        ("a", "third", "desk", 30, 3, False),
+        ("a", "wanted", "leak", 30, 4, True),
+        ("a", "later", "leak", 30, 5, False),
+        ("new", "wanted", "leak", 50, 1, True),
+    ]
+    frame = spark.createDataFrame(rows, "user string, item string, device string, age int, at int, held_out boolean")
+
+    users = user_profiles(
+        Events(frame.withColumn(ROW_HASH, F.lit(0)), "user", "item", "at", F.lit(1.0)),
+        ["user", "device", "age", "history"],
+        history=HistoryView.of(History(column="item", by="user", length=2), None, label=None),
+        is_held_out=F.col("held_out"),
+        static=["age"],
+    )
+
+    assert sorted((row.user, row.device, row.age, row.history, sorted(row.seen)) for row in users.collect()) == [
+        ("a", "desk", 30, ["second", "third"], ["first", "later", "second", "third"]),
+        ("new", None, 50, [], []),
+    ]
+
+
+def test_the_half_life_is_short_if_popularity_has_moved_and_long_if_it_has_not(spark):
+    generator = np.random.default_rng(0)
+    seconds = np.arange(4000)
+
+    def half_life(items):
+        rows = pd.DataFrame({"user": "a", "item": items, "second": seconds, "weight": 1.0})
+        events = events_of(spark, rows)
+        return choose_half_life(events.where(F.col("second") < 3800), events.where(F.col("second") >= 3800))
+
+    assert half_life(generator.integers(5, size=4000) + 5 * (seconds // 700)) < 150
+    assert half_life(generator.zipf(1.5, 4000) % 50) > 400
+
+
+def test_an_event_in_the_far_future_does_not_age_the_others(spark):
+    rows = pd.DataFrame({"user": "a", "item": ["old", "new", "new", "stray"], "second": [0, 1000, 1000, 2**33]})
+
+    shares = dict(map(tuple, item_shares(events_of(spark, rows.assign(weight=1.0)), half_life=1).collect()))
+
+    # Three items get one and a half imaginary events, and the stray counts as an event of now.
+    assert shares == pytest.approx({"old": 0.375 / 4.5, "new": 2.75 / 4.5, "stray": 1.375 / 4.5})
