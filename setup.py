@@ -50,6 +50,8 @@ setup(
         "requests>=2.31",
         "rich>=13",
         "safetensors>=0.5",
+        "scikit-learn>=1.3",
+        "scipy>=1.11",
         "typer>=0.16",
     ],
     extras_require={

@@ -10,7 +10,7 @@ from benchmarks.bench import Bench, prepared_of
 from benchmarks.comparing import Comparison, in_turn, rate
 from rec_spark.readers.plan import Position
 from rec_spark.stages.placement import Placement
-from rec_spark.stages.train import job_for
+from rec_spark.stages.runs import job_for
 from rec_spark.training.recommenders.scoring_learner import ScoringLearner
 from rec_spark.training.schedule import Schedule
 

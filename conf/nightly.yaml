@@ -12,6 +12,8 @@ features:
   categorical: [userId, movieId]
   multi_hot: [{column: genres, separator: "|"}]
 model: {type: two_tower, query: [userId], candidate: [movieId, genres]}
-train: {init_from: champion}
+train:
+  init_from: champion
+  refit: true  # the registered model has seen the held-out days too
 mlflow:
   gate: {metric: auroc, min_delta: 0}

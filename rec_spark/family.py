@@ -15,6 +15,7 @@ from pyspark.sql import DataFrame
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.root import Variant
 from rec_spark.errors import RecSparkError
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
@@ -25,7 +26,7 @@ from rec_spark.workspace.manifests import (
     PreparedData,
     PrepareManifest,
     SplitParameters,
-    TrainManifest,
+    TrainedModel,
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
@@ -77,11 +78,23 @@ class Family(ABC, Generic[FamilyConfig]):
     ) -> PreparedData:
         """Write the encoded table, and store in `folder` the fitted state that encodes raw rows."""
 
+    @abstractmethod
+    def prepare_refit(
+        self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
+        """Do as `prepare` did for `prepared`, with the same meaning of the label, but hold no row out."""
+
+    def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
+        """Return the config's models, with any defaults that follow from the prepared data."""
+        return self.config.variants()
+
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         """Refuse a warm start from a model that this config does not describe."""
         raise RecSparkError(f"{self.config.FAMILY_NAME} cannot continue from another model.")
 
-    def write_items(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
+    def write_items(
+        self, prepared: PrepareManifest, bundle: Bundle, folder: str, validation_metrics: Mapping[str, float]
+    ) -> bool:
         """Store the vectors of the model's catalogue, and return False if the model has no catalogue."""
         return False
 
@@ -108,7 +121,7 @@ class Family(ABC, Generic[FamilyConfig]):
         """Print the expected and the predicted values of a few rows."""
 
     @abstractmethod
-    def interface(self, trained: TrainManifest) -> Interface:
+    def interface(self, trained: TrainedModel) -> Interface:
         """Describe what the registered model takes and returns."""
 
 

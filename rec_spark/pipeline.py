@@ -118,6 +118,8 @@ class Pipeline:
                 run_id=registered.mlflow_run,
                 metrics=evaluated.metrics if evaluated else {},
                 metrics_split=evaluated.split if evaluated else None,
+                intervals=evaluated.metric_intervals if evaluated else {},
+                slices=evaluated.slices if evaluated else (),
                 promoted=registered.promoted,
                 reason=registered.reason,
                 drift=context.result_of(PrepareManifest).drift,

@@ -2,8 +2,9 @@
 
 from html import escape
 
-from rec_spark.records import Document
+from rec_spark.records import Document, added
 from rec_spark.terminal import html_table
+from rec_spark.workspace.manifests import Slice
 
 
 class Result(Document):
@@ -17,6 +18,10 @@ class Result(Document):
     """The model's metrics, and the trivial baseline's with the prefix `baseline_`."""
     metrics_split: str | None
     """The split that was measured: `test`, or `validation` if there are no test rows."""
+    intervals: dict[str, tuple[float, float]] = added({}, in_format=2)
+    """The 95% confidence intervals of `metrics`, under the same names."""
+    slices: tuple[Slice, ...] = added((), in_format=2)
+    """The metrics for new and known users, head and tail items, and each value of `evaluate.by`."""
     promoted: bool
     """Whether the new version got the alias."""
     reason: str

@@ -41,7 +41,7 @@ def in_process(monkeypatch):
     """Run the `train` stage's one rank in this process, which spares a launch's half minute of imports."""
     from tests.ranks import launch_here
 
-    monkeypatch.setattr("rec_spark.stages.train.launch", launch_here)
+    monkeypatch.setattr("rec_spark.stages.runs.launch", launch_here)
 
 
 @pytest.fixture(scope="session")

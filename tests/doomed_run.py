@@ -5,7 +5,7 @@ import signal
 import sys
 
 from rec_spark import Pipeline
-from rec_spark.stages import train
+from rec_spark.stages import runs
 from rec_spark.workspace.context import Context
 from tests.ranks import launch_here
 
@@ -17,5 +17,5 @@ def record_or_die(context, manifest, record=Context.write_manifest):
 
 
 if __name__ == "__main__":
-    Context.write_manifest, train.launch = record_or_die, launch_here
+    Context.write_manifest, runs.launch = record_or_die, launch_here
     Pipeline.from_yaml(sys.argv[1]).run()

@@ -65,7 +65,11 @@ def test_a_config_with_no_callbacks_is_dumped_as_in_format_1(tmp_path):
 
 def test_a_pipeline_packs_its_callback_logs_its_values_and_records_none_of_its_credentials(spark, tmp_path, in_process):
     callback = {"class_path": COUNT_STEPS, "init_args": {"name": "steps seen", "api_token": "hunter2"}}
-    train = {"epochs": 1, "batch_size": 100, "callbacks": [callback, "lightning.pytorch.callbacks.LearningRateMonitor"]}
+    monitor = {
+        "class_path": "lightning.pytorch.callbacks.LearningRateMonitor",
+        "init_args": {"logging_interval": "epoch"},
+    }
+    train = {"epochs": 1, "batch_size": 100, "callbacks": [callback, monitor]}
     ratings = generate_ratings(1000, users=20, items=20)
 
     result = Pipeline(ratings_config(tmp_path, None, train=train), source=ratings).run()

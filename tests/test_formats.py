@@ -16,7 +16,7 @@ from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake.splits import SPLIT
 from rec_spark.records import Document, added
 from rec_spark.stages.placement import Placement
-from rec_spark.stages.train import job_for
+from rec_spark.stages.runs import job_for
 from rec_spark.testing.jobs import train_here
 from rec_spark.training.job import JOB
 from rec_spark.workspace.context import Context

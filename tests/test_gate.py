@@ -46,7 +46,7 @@ def first_night(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("champion")
     RATINGS.to_csv(folder / "ratings.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rec_spark.stages.train.launch", launch_here)
+        patch.setattr("rec_spark.stages.runs.launch", launch_here)
         assert Pipeline(gated(folder)).run().promoted
     return folder, parts_by_row(gated(folder))
 

@@ -55,7 +55,7 @@ def nights(spark, tmp_path_factory):
         rows.to_csv(folder / f"in/{night}.csv", index=False)
         pipeline = nightly(folder, **{"data.window": "12h"} if night == 3 else {})
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("rec_spark.stages.train.launch", launch_here)
+            patch.setattr("rec_spark.stages.runs.launch", launch_here)
             result = pipeline.run()
         context = Context(pipeline.config)
         ingested, prepared = context.last_manifest(IngestManifest), context.last_manifest(PrepareManifest)

@@ -24,7 +24,7 @@ from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.prepare import prepare
-from rec_spark.stages.train import job_for
+from rec_spark.stages.runs import job_for
 from tests.configs import context_of, ratings_config
 from tests.plain import column_types
 

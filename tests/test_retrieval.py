@@ -1,4 +1,4 @@
-"""Implicit feedback: the loss, the history, the search, the metrics and `recommend`."""
+"""Implicit feedback: the loss, the search, the metrics and `recommend`."""
 
 import math
 from types import SimpleNamespace
@@ -14,11 +14,9 @@ from pyspark.sql import functions as F
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
-from rec_spark.config.features import History
-from rec_spark.lake.splits import ROW_HASH, SPLIT
-from rec_spark.recommenders.history import user_profiles, with_history
+from rec_spark.metrics.top_k import TopKMetrics
 from rec_spark.recommenders.top_k import _fewest_probes
-from rec_spark.recommenders.top_metrics import USER_WEIGHT, WANTED, top_metrics
+from rec_spark.recommenders.top_metrics import measure_lists, measure_variety
 from rec_spark.serving.approximate import dimension_weights, write_index
 from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, write_shard
 from rec_spark.serving.search import Searcher
@@ -51,51 +49,6 @@ def test_a_batch_of_one_repeated_item_has_no_loss_and_finite_gradients():
     loss.backward()
 
     assert (loss.item(), vectors.grad.abs().sum().item()) == (0, 0)
-
-
-def test_a_history_has_only_the_users_last_training_items_from_earlier_times_and_never_its_own(spark):
-    generator, count = np.random.default_rng(0), 400
-    columns = {"user": generator.choice(["a", "b", "c", None], count), "item": generator.integers(12, size=count)}
-    columns |= {
-        "second": generator.integers(60, size=count),
-        SPLIT: generator.choice(["train", "train", "test"], count),
-    }
-    rows = pd.DataFrame(columns | {ROW_HASH: range(count)}).sort_values(["second", ROW_HASH])
-    frame = spark.createDataFrame(rows).withColumn("at", F.timestamp_seconds("second"))
-
-    actual = with_history(frame, History(column="item", by="user", length=5), time="at").collect()
-
-    assert len(actual) == count
-    for row in actual:
-        earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[SPLIT] == "train")]
-        assert row.history == [str(item) for item in earlier.item[-5:] if item != row.item]
-
-
-def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark):
-    rows = [
-        ("a", "first", "tablet", 30, 1, False),
-        ("a", "second", "phone", 30, 2, False),
-        ("a", "third", "desk", 30, 3, False),
-        ("a", "wanted", "leak", 30, 4, True),
-        ("a", "later", "leak", 30, 5, False),
-        ("new", "wanted", "leak", 50, 1, True),
-    ]
-    frame = spark.createDataFrame(rows, "user string, item string, device string, age int, at int, held_out boolean")
-
-    users = user_profiles(
-        frame.withColumn(ROW_HASH, F.lit(0)),
-        ["user", "device", "age", "history"],
-        item="item",
-        time="at",
-        history=History(column="item", by="user", length=2),
-        is_held_out=F.col("held_out"),
-        static=["age"],
-    )
-
-    assert sorted((row.user, row.device, row.age, row.history, sorted(row.seen)) for row in users.collect()) == [
-        ("a", "desk", 30, ["third", "second"], ["first", "later", "second", "third"]),
-        ("new", None, 50, [], []),
-    ]
 
 
 def stored_items(folder, vectors, parts):
@@ -149,14 +102,13 @@ def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):
         (generator.permutation(20)[:5].tolist(), generator.permutation(20)[: 1 + user % 8].tolist())
         for user in range(30)
     ]
-    rows = [
-        (user, item, rank, list(map(str, wanted)))
-        for user, (ranked, wanted) in enumerate(users)
-        for rank, item in enumerate(ranked, 1)
-    ]
-    actual = spark.createDataFrame(rows, f"user int, item int, rank int, {WANTED} array<string>")
+    ranks = [(user, item, rank) for user, (ranked, _) in enumerate(users) for rank, item in enumerate(ranked, 1)]
+    lists = spark.createDataFrame(ranks, "user int, item int, rank int")
+    wanted_items = [(user, item, 1.0) for user, (_, wanted) in enumerate(users) for item in wanted]
+    targets = spark.createDataFrame(wanted_items, "user int, item int, weight double")
+    popularity = spark.range(40).select(F.col("id").alias("item"), F.lit(1 / 40).alias("share"))
 
-    metrics = top_metrics(actual.withColumn(USER_WEIGHT, F.lit(1)), "user", "item", top=5, users=30, items=40)
+    metrics = measure_lists(targets, {"model": lists}, cutoffs=[5]).methods["model"]
 
     theirs = RankingMetrics(spark.sparkContext.parallelize(users))
     firsts = [next((1 / rank for rank, item in enumerate(ranked, 1) if item in wanted), 0) for ranked, wanted in users]
@@ -164,9 +116,17 @@ def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):
         "ndcg_at_5": theirs.ndcgAt(5),
         "recall_at_5": theirs.recallAt(5),
         "mrr": np.mean(firsts),
-        "coverage": 0.5,
     }
     assert metrics == pytest.approx(expected)
+    assert measure_variety({"model": lists}, popularity, cutoff=5)["model"] == pytest.approx(
+        {"coverage": 0.5, "novelty": math.log2(40)}
+    )
+    in_training, totals = TopKMetrics(), np.zeros(TopKMetrics().size)
+    hits = np.array([np.isin(ranked, wanted) for ranked, wanted in users])
+    in_training.add_lists(totals, hits[None], np.array([len(wanted) for _, wanted in users]), np.ones(30))
+    assert in_training.summarize(totals) == pytest.approx(
+        {"ndcg_at_100": theirs.ndcgAt(100), "ndcg_at_10": theirs.ndcgAt(10), "recall_at_10": theirs.recallAt(10)}
+    )
 
 
 @pytest.fixture(scope="module")
@@ -196,7 +156,7 @@ def shop(spark, tmp_path_factory):
     }
     pipeline = Pipeline(ratings_config(folder, **sections), source=rows)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rec_spark.stages.train.launch", launch_here)
+        patch.setattr("rec_spark.stages.runs.launch", launch_here)
         result = pipeline.run()
     model = mlflow.pyfunc.load_model(result.model_uri)
     best = pipeline.recommend(folder / "best.csv", top=5)

@@ -264,11 +264,7 @@ def test_a_table_too_large_for_the_gpus_goes_to_host_memory():
 def test_on_executors_each_shard_is_placed_on_the_gpu_that_its_rank_sees():
     hardware = Hardware(2, 2, host_memory=10**11, gpu_memory=10**10, gpu_numbers=(0, 0))
 
-    shards = (
-        plan_tables(one_table(1000), Train(sharding="row_wise"), hardware)
-        .shardings["table0"]
-        .sharding_spec.shards
-    )
+    shards = plan_tables(one_table(1000), Train(sharding="row_wise"), hardware).shardings["table0"].sharding_spec.shards
 
     assert [(str(shard.placement), shard.shard_sizes) for shard in shards] == [
         ("rank:0/cuda:0", [500, 16]),

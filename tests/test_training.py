@@ -14,7 +14,7 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.plain import PlainModel, whole_weights
-from rec_spark.testing.rows import FEATURES, random_rows
+from rec_spark.testing.rows import FEATURES, interacting_rows, random_rows
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
 from rec_spark.training.module import TrainingModule
 from tests.ranks import measurements, weighted_rows
@@ -159,3 +159,15 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
     first, second = (scorer.network(*scorer.inputs(rows, 100)).detach() for scorer in scorers)
     assert 0 < (first - second).abs().max() < tolerance
     assert np.load(Path(tmp_path, small.weights, "tiles/table0-0-0.weights.npy")).nbytes == 42 * 8 * bytes_per_number
+
+
+def test_early_stopping_waits_out_the_plateau_before_an_interaction_is_learned(tmp_path):
+    settings = {"sizes": [1500], "validation": 500, "make_rows": interacting_rows, "epochs": 60, "monitor": "log_loss"}
+    settings |= {"model": {"type": "wide_deep", "dim": 8, "layers": [32, 16]}, "reader": "arrow"}
+    make_job(tmp_path / "impatient", **settings)
+    make_job(tmp_path / "waiting", min_steps=1000, **settings)
+
+    impatient, waiting = train_here(tmp_path / "impatient"), train_here(tmp_path / "waiting")
+
+    assert impatient.metrics["auroc"] < 0.6
+    assert waiting.metrics["auroc"] > 0.9

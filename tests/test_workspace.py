@@ -53,7 +53,7 @@ def original(spark, tmp_path_factory):
     EVENTS.to_csv(folder / "events.csv", index=False)
     USERS.to_csv(folder / "users.csv", index=False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("rec_spark.stages.train.launch", launch_here)
+        patch.setattr("rec_spark.stages.runs.launch", launch_here)
         Pipeline(settings_in(folder)).run()
     return folder, lists(Pipeline(settings_in(folder)))
 

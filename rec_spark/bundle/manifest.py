@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rec_spark.config.train import ExportType
-from rec_spark.records import Document, Record
+from rec_spark.records import Document, Record, added
 
 MANIFEST = "manifest.json"
 DENSE = "dense.safetensors"
@@ -55,5 +55,7 @@ class Weights(Document):
     step: int
     kind: ExportType = "float32"
     tables: dict[str, tuple[Tile, ...]] = {}
+    options_format: int = added(1, in_format=2)
+    """The format that the keys of `model` need, so that an older release refuses the folder by name."""
     has_accumulators: bool = False
     """Whether Adagrad's accumulators are stored beside the tiles. An export keeps one per row, for a warm start."""

@@ -85,8 +85,8 @@ class Join(ReadOptions):
 class Data(ReadOptions):
     """This section says where the rows come from, and which of them are used."""
 
-    # These keys select among the rows that have already been ingested.
-    PERIOD: ClassVar[set[str]] = {"window", "as_of"}
+    # These keys concern rows that have already been ingested, so a change of them reads no file again.
+    AFTER_INGEST: ClassVar[set[str]] = {"window", "as_of", "repeats"}
 
     source: str | None = None
     """A file, folder, glob, URL, Delta path or `catalog.schema.table`. It is optional if you pass a DataFrame."""
@@ -112,6 +112,9 @@ class Data(ReadOptions):
     """The fraction of the rows to keep, chosen by a hash. Lists and time series are kept or dropped whole."""
     limit: PositiveInt | None = None
     """The maximum number of rows to read from each source."""
+    repeats: bool = added(False, in_format=2)
+    """Whether a user may want an item again, as in a shop or a music service. If so, the items that a user has had
+    count as targets and are recommended. Otherwise they are neither."""
     max_rejected: Share = 0.01
     """The maximum fraction of the rows that may be unreadable. The stage fails if more are rejected."""
 

@@ -1,13 +1,15 @@
 """The `model` section. Each type of model has its own keys."""
 
 import pkgutil
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, get_args
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from rec_spark.config.data import seconds
 from rec_spark.config.features import Width
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.records import added
 from rec_spark.tasks import LossName, task_for
 
 Layers = tuple[PositiveInt, ...]
@@ -73,6 +75,19 @@ class RetrieverOptions(ModelOptions):
     negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
     """The number of negatives that are sampled uniformly from the catalogue for each batch, in addition to the in-batch
     negatives. It applies only to the `softmax` loss."""
+    recency: str = added("auto", in_format=2)
+    """With implicit feedback and `data.time`, the half-life of the trend, such as `2d`. `auto` chooses it on
+    validation, and `none` gives the model no trend."""
+
+    @field_validator("recency", mode="before")
+    @classmethod
+    def _check_recency(cls, recency: Any) -> Any:
+        # YAML reads `null` as None, and `off` as False.
+        if recency is None or recency is False:
+            return "none"
+        if recency not in ("auto", "none") and not seconds(recency):
+            raise ValueError("a half-life must be longer than zero. Write `none` for no trend")
+        return recency
 
     def train_defaults(self) -> dict[str, Any]:
         if task_for(self.loss).has_label:
@@ -104,15 +119,16 @@ class TwoTowerOptions(RetrieverOptions):
     l2: Annotated[float, Field(ge=0)] = 0.0
     """The weight of an L2 penalty on each row's query and candidate vectors. It applies only to the `softmax` loss. A
     popular item's vector is penalized less in each row, since it occurs in more rows."""
+    numeric_knots: Literal[0] | Annotated[int, Field(ge=2, le=256)] = added(0, in_format=2)
+    """A tower reads each numeric feature as an interpolation between this many knots, and so can prefer a range of
+    values. With 0 it reads the number itself, and a dot product then favours the extremes. By default it is 8."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _defaults_for_task(cls, settings: Any) -> Any:
-        if not isinstance(settings, dict) or settings.get("loss") not in get_args(LossName):
-            return settings
-        if task_for(settings["loss"]).has_label:
-            return settings
-        return cls.IMPLICIT_FEEDBACK_DEFAULTS | settings
+    @model_validator(mode="after")
+    def _resolve_defaults_for_task(self) -> Self:
+        if not task_for(self.loss).has_label:
+            for key in self.IMPLICIT_FEEDBACK_DEFAULTS.keys() - self.model_fields_set:
+                self._resolve(key, self.IMPLICIT_FEEDBACK_DEFAULTS[key])
+        return self
 
 
 class WideDeepOptions(ModelOptions):

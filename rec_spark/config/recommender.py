@@ -2,29 +2,42 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, PositiveInt, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from rec_spark.config.columns import Kind, RequiredColumn, is_glob
 from rec_spark.config.features import Features
-from rec_spark.config.model import ModelOptions, parse_options
+from rec_spark.config.model import ModelOptions, RetrieverOptions, parse_options
 from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, LabelledConfig, Variant
-from rec_spark.config.section import Section
+from rec_spark.config.section import Section, as_list
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.metrics.definitions import Metric
+from rec_spark.records import added
 from rec_spark.tasks import IMPLICIT_FEEDBACK_LOSS, task_for
 from rec_spark.tasks.task import Task
 
 _FEATURE_KINDS: dict[str, Kind] = {"categorical": "id", "crosses": "id", "multi_hot": "ids", "numeric": "number"}
 
 
-class Evaluate(Section):
-    """This section says how a retriever that is trained with `softmax` is evaluated."""
+Cutoff = Annotated[int, Field(gt=0, le=10_000)]
 
-    top: PositiveInt = 10
-    """The cutoff k of Recall@k and NDCG@k."""
+
+class Evaluate(Section):
+    """How a recommender is measured."""
+
+    top: Cutoff | Annotated[tuple[Cutoff, ...], Field(min_length=1)] = 10
+    """For implicit feedback, the k of NDCG@k and Recall@k, or a list of several. The gate uses the first. If this is
+    not set, k is 10, 20 and 50."""
+    by: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    """Columns by which the metrics are broken down. Each column's 20 most frequent values are shown apart."""
     als: bool = False
-    """Whether to also train and evaluate Spark's implicit ALS as a baseline, on the same split and with the rank
-    `model.dim`."""
+    """For implicit feedback, whether to train and measure Spark's ALS too, at the same width. If this is not set, it
+    is done for up to two million training rows."""
+
+    @property
+    def cutoffs(self) -> tuple[int, ...]:
+        if "top" not in self.model_fields_set:
+            return (10, 20, 50)
+        return (self.top,) if isinstance(self.top, int) else tuple(dict.fromkeys(self.top))
 
 
 class RecommenderConfig(LabelledConfig):
@@ -65,6 +78,8 @@ class RecommenderConfig(LabelledConfig):
                 f"under `loss: {self.model.loss}` every row is a positive, so `label` takes only `weight`. "
                 "Choose the rows with data.where, such as `rating >= 4`"
             )
+        if self.recency not in ("auto", "none") and (task.has_label or not self.time_column):
+            raise ValueError("a half-life in model.recency needs data.time, and implicit feedback with no label")
         if task.has_lists and not label.group:
             raise ValueError(f"model.loss is {self.model.loss}, which ranks lists. Set label.group to form them")
         sources = [name for entry in self.features.entries for name in entry.sources]
@@ -82,12 +97,16 @@ class RecommenderConfig(LabelledConfig):
         return task_for(self.model.loss, has_lists=bool(self.label.group))
 
     @property
+    def recency(self) -> str:
+        return self.model.recency if isinstance(self.model, RetrieverOptions) else "auto"
+
+    @property
     def validation_metrics(self) -> tuple[Metric, ...]:
         return self.task.validation_metrics
 
     @property
     def evaluation_metrics(self) -> tuple[Metric, ...]:
-        return self.task.evaluation_metrics(self.evaluate.top)
+        return self.task.evaluation_metrics(self.evaluate.cutoffs)
 
     @property
     def time_column(self) -> str | None:
@@ -118,7 +137,8 @@ class RecommenderConfig(LabelledConfig):
 
     def preparation(self) -> object:
         model = (self.model.MIN_COUNT, self.max_list_length, self.model.retrieval_sides())
-        return self.label, self.split, self.features, model, self.train.init_from
+        settings = (self.label, self.split, self.features, model, self.train.init_from)
+        return settings if self.recency == "auto" else (*settings, self.recency)
 
     def variants(self) -> dict[str, Variant]:
         return {ONLY_MODEL: Variant(self.model.model_dump(mode="json"), self.train)}
@@ -143,6 +163,18 @@ class RecommenderConfig(LabelledConfig):
         if sides and sides.query[0] in categorical and not is_format_1:
             return sides.query[0]
         return categorical[0] if categorical else None
+
+    def user_and_item(self, columns: list[str]) -> tuple[str | None, str | None]:
+        """Return the columns that most likely hold the user and the item. By default they are the first two ids."""
+        features = self.features_among(columns)
+        ids = [entry.name for entry in features.categorical]
+        sides = self.model.retrieval_sides()
+        if sides and self.can_retrieve(features):
+            return sides.query[0], sides.candidate[0]
+        if features.history:
+            return features.history.by, features.history.column
+        user = self.user_column(columns)
+        return user, next((name for name in ids if name != user), None)
 
     def as_stored(self, settings: dict[str, Any]) -> Self:
         # A user's own class may have been edited or removed since. The rows do not depend on it, so a built-in type

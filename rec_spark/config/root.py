@@ -94,7 +94,10 @@ class Config(Section):
     @property
     def monitor(self) -> Metric:
         """The validation metric that picks the best checkpoint."""
-        return _chosen_metric(self.train.monitor, self.validation_metrics)
+        return self.monitor_of(self.train)
+
+    def monitor_of(self, train: Train) -> Metric:
+        return _chosen_metric(train.monitor, self.validation_metrics)
 
     @property
     def gate_metric(self) -> Metric:

@@ -79,7 +79,7 @@ class Train(Section):
     in float32."""
     seed: NonNegativeInt = 0
     """The random seed for the initial weights, the order of the rows and dropout."""
-    eval_every: PositiveInt | None = None
+    eval_every: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
     """The number of steps between validations. If it is `null`, validation runs at the end of each epoch."""
     checkpoint_every: PositiveInt = 10_000
     """The number of steps between checkpoints. A checkpoint is also written at each validation."""
@@ -88,6 +88,10 @@ class Train(Section):
     default."""
     patience: PositiveInt | None = 3
     """Stop early after this many consecutive validations with no improvement. `null` turns early stopping off."""
+    min_steps: NonNegativeInt = added(0, in_format=2)
+    """`patience` ends no run before this many steps, since a network may stall before it learns interactions."""
+    refit: bool = added(False, in_format=2)
+    """Once the model has been chosen and measured, train it again on the held-out rows too, and register that."""
     keep: PositiveInt = 1
     """The number of best checkpoints to keep, in addition to the last checkpoint."""
     export: ExportType = "float32"

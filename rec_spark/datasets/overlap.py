@@ -69,7 +69,7 @@ def write_overlap(
         lineage = model.lineage
         last_seen = lineage.newest
         # After a warm start, a model may know rows past its own training cutoff.
-        if lineage.split.cutoffs and not lineage.started_from:
+        if lineage.split.cutoffs and not lineage.started_from and not lineage.split.trains_on_all:
             last_seen, _ = lineage.split.cutoffs
         rows = split_rows(context, config, ingested, parameters).in_split(*HELD_OUT_SPLITS)
         if last_seen is None or config.time_column not in rows.columns:
@@ -101,7 +101,7 @@ def _has_same_random_split(config: LabelledConfig, ingested: IngestManifest, mod
     """Whether every row goes to the same split as it did for the model, so that no table need be read."""
     earlier = config.as_stored(model.settings)
     lineage = model.lineage
-    if ingested.row_key is None or lineage.row_key != ingested.row_key or lineage.split.moved_to_training:
+    if ingested.row_key is None or lineage.row_key != ingested.row_key or lineage.split != SplitParameters():
         return False
     if any(role in HELD_OUT_SPLITS for role in (*ingested.sources, *lineage.delta_versions)):
         return False

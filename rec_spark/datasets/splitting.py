@@ -75,6 +75,8 @@ def split_rows(
     frame = union([rows.select(*(column(name) for name in rows.columns if name in kept_names)) for rows in frames])
     for folder in parameters.moved_to_training:
         frame = _with_rows_moved_to_training(frame, context.spark.read.parquet(glob_escaped(context.path(folder))))
+    if parameters.trains_on_all:
+        frame = frame.withColumn(SPLIT, F.lit("train"))
     # A list with rows in two splits counts as one list in each.
     list_key = F.xxhash64(F.col(LIST_HASH), F.col(SPLIT)) if config.group else None
     return SplitRows(frame, columns, parameters.model_copy(update={"cutoffs": cutoffs}), list_key)

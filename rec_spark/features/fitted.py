@@ -11,7 +11,7 @@ from rec_spark.config.features import Categorical, Cross, History, MultiHot
 from rec_spark.errors import RecSparkError
 from rec_spark.features import keys
 from rec_spark.features.vocabulary import FIRST_INDEX
-from rec_spark.records import Document, Record
+from rec_spark.records import Document, Record, added
 
 Columns = Mapping[str, pa.Array]
 IdKind = Literal["categorical", "cross", "multi_hot", "buckets"]
@@ -19,6 +19,16 @@ IdKind = Literal["categorical", "cross", "multi_hot", "buckets"]
 FILE_NAME = "features.json"
 # Larger magnitudes are clipped to this, so that their moments stay finite.
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
+
+
+class HistoryRule(Record):
+    """How a history is formed. It is stored with the model, so training and every kind of inference agree."""
+
+    length: int
+    min_label: float | None = None
+    """Only rows with at least this label are events. With implicit feedback every row is one."""
+    keeps_own_item: bool = False
+    """Whether a row's history may hold the row's own item, as it may with `data.repeats`."""
 
 
 class IdFeature(Record):
@@ -34,6 +44,8 @@ class IdFeature(Record):
     separator: str = "|"
     shares: str | None = None
     """The feature whose vocabulary and table this one uses, as a history uses those of the item id."""
+    rule: HistoryRule | None = added(None, in_format=2)
+    """Only a history has one, and in format 1 it has none."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
 
@@ -69,7 +81,13 @@ class IdFeature(Record):
     def keys(self, columns: Columns) -> tuple[pa.StringArray, np.ndarray | None]:
         """Return the feature's ids as text and, for a multi-hot feature, how many each row has."""
         if self.kind == "multi_hot":
-            return keys.bags(columns[self.name], self.name, self.separator)
+            ids, lengths = keys.bags(columns[self.name], self.name, self.separator)
+            if self.rule is None or self.shares is None:
+                return ids, lengths
+            own_items = None if self.rule.keeps_own_item else keys.id_text(columns[self.shares], self.shares)
+            return keys.bags(
+                keys.last_ids(ids, lengths, self.rule.length, without=own_items), self.name, self.separator
+            )
         texts = [keys.id_text(columns[column], column) for column in self.columns]
         if self.kind == "cross":
             return keys.crossed(texts), None

@@ -82,6 +82,16 @@ def bags(values: pa.Array, column: str, separator: str) -> tuple[pa.StringArray,
     return ids.take(pa.array(positions, mask=is_placeholder)), lengths.astype(np.int32)
 
 
+def last_ids(ids: pa.StringArray, lengths: np.ndarray, count: int, *, without: pa.StringArray | None) -> pa.ListArray:
+    """Return the last `count` ids of each row, except any that equal the row's value in `without`."""
+    row_of_id = np.repeat(np.arange(len(lengths)), lengths)
+    is_kept = np.arange(len(ids)) >= np.cumsum(lengths)[row_of_id] - count
+    if without is not None:
+        is_kept &= pc.not_equal(ids, without.take(row_of_id)).fill_null(True).to_numpy(zero_copy_only=False)
+    offsets = np.searchsorted(row_of_id[is_kept], np.arange(len(lengths) + 1)).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets, ids.filter(pa.array(is_kept)))
+
+
 def offsets_of(values: pa.Array) -> np.ndarray:
     """Return where each value of a string or binary array starts in its data buffer, and where the last one ends."""
     if len(values) == 0:

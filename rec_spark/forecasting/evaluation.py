@@ -132,7 +132,8 @@ def _count_steps_new_to(
     try:
         with short_spark_errors(f"reading the rows of version {champion.version}"):
             champion_rows = with_steps_left(rows_as_ingested_for(context, champion).rows(), champion_series)
-            training = champion_rows.where(F.col(STEPS_LEFT) > sum(champion_series.held_out.values()))
+            untrained_steps = 0 if champion.lineage.split.trains_on_all else sum(champion_series.held_out.values())
+            training = champion_rows.where(F.col(STEPS_LEFT) > untrained_steps)
             by_series = training.groupBy(series_key(training, champion_series).alias("key"))
             training_ends = by_series.agg(F.max(column(champion_series.time)).alias("end"))
             return count_steps_after(steps.join(training_ends, "key", "inner").where(F.col("time") <= F.col("end")))

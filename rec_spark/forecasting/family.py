@@ -26,7 +26,7 @@ from rec_spark.workspace.manifests import (
     PreparedData,
     PrepareManifest,
     SplitParameters,
-    TrainManifest,
+    TrainedModel,
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
@@ -42,6 +42,13 @@ class Forecasters(Family[ForecastConfig], CanForecast):
     ) -> PreparedData:
         rows = IngestedTables(self.context, ingested).rows()
         return prepare(self.context, self.config.series, rows, row_count=ingested.rows, folder=folder)
+
+    def prepare_refit(
+        self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
+        series = self.config.series.model_copy(update={"validation": 0, "test": 0})
+        rows = IngestedTables(self.context, ingested).rows()
+        return prepare(self.context, series, rows, row_count=ingested.rows, folder=folder)
 
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
@@ -59,7 +66,7 @@ class Forecasters(Family[ForecastConfig], CanForecast):
     ) -> dict[str, dict[str, float]] | None:
         return compare_with_champion(self.context, self.config, ingested, split_name, challenger, champion)
 
-    def interface(self, trained: TrainManifest) -> Interface:
+    def interface(self, trained: TrainedModel) -> Interface:
         series = self.config.series
         outputs: dict[str | None, str | None] = {
             series.id: None,

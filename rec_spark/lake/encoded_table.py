@@ -6,17 +6,22 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from rec_spark.lake import tables
 from rec_spark.lake.arrow import whole_lists
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.readers.packing import pack, unpack
+from rec_spark.readers.parquet import row_groups
+from rec_spark.readers.plan import RowGroup
 
 PARTITION = "split"
 SORT_SCHEMA = f"{PARTITION} string, order long, key long"
-# Beside the three splits, the table of a model with implicit feedback has a row for each item.
+# Beside the three splits, the table of a model with implicit feedback has a row for each item, and the users and the
+# items of the top-k problem on which it is validated.
+QUERIES = "queries"
+CANDIDATES = "candidates"
 CATALOGUE = "catalogue"
 # These bound a reader's memory, since it holds up to three files at once.
 _BYTES_PER_FILE = 48 * 2**20
@@ -74,3 +79,7 @@ def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             else:
                 arrays.append(pack(values.to_numpy(), lengths))
         yield pa.record_batch(arrays, stored_names)
+
+
+def partition_row_groups(spark: SparkSession, table: tables.Snapshot, partition: str) -> tuple[RowGroup, ...]:
+    return tuple(row_groups(tables.partition_files(spark, table, PARTITION, partition)))

@@ -202,3 +202,11 @@ def _identifier(location: str, in_catalog: bool) -> str:
 def glob_escaped(path: str) -> str:
     """Escape a path for Spark, which treats every path that it reads as a glob."""
     return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)
+
+
+def materialized(frame: DataFrame, path: str) -> DataFrame:
+    """Write the frame and read it back, so that it is computed only once. Serverless Spark cannot cache a frame."""
+    # Parquet would refuse some of the names that users give their columns.
+    renamed = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
+    renamed.write.parquet(path)
+    return frame.sparkSession.read.schema(renamed.schema).parquet(glob_escaped(path)).toDF(*frame.columns)

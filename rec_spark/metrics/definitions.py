@@ -1,6 +1,6 @@
 """Each metric's name, and whether higher or lower is better. The first metric of each group is its default."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 
@@ -35,9 +35,19 @@ LIST_METRICS = (
     maximized("grouped_auc"),
 )
 SOFTMAX_LOSS = minimized("softmax_loss")
+# NDCG is far less noisy at this depth than at 10, and so is better at telling two checkpoints apart.
+VALIDATION_DEPTH = 100
+RETRIEVAL_VALIDATION_METRICS = (
+    maximized(f"ndcg_at_{VALIDATION_DEPTH}"),
+    maximized("ndcg_at_10"),
+    maximized("recall_at_10"),
+    SOFTMAX_LOSS,
+)
+CALIBRATION_ERROR = minimized("calibration_error")
 FORECAST_METRICS = (minimized("mase"), minimized("smape"), minimized("mae"), minimized("rmse"))
 CLASS_METRICS = (maximized("mcc"), maximized("accuracy"), maximized("f1"), minimized("log_loss"))
 
 
-def top_k_metrics(top: int) -> tuple[Metric, ...]:
-    return maximized(f"ndcg_at_{top}"), maximized(f"recall_at_{top}"), maximized("mrr"), maximized("coverage")
+def top_k_metrics(cutoffs: Sequence[int]) -> tuple[Metric, ...]:
+    accuracy = [maximized(f"{name}_at_{cutoff}") for cutoff in cutoffs for name in ("ndcg", "recall")]
+    return *accuracy, maximized("mrr"), maximized("coverage"), maximized("novelty")

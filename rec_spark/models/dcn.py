@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rec_spark.config.model import DcnOptions
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Biases, Bottom, mlp
+from rec_spark.models.layers import Biases, Bottom, mlp, set_last_bias
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -24,6 +24,9 @@ class Dcn(Network):
         )
         self.top = mlp(width, [*options.layers, 1], dropout=options.dropout)
         self.biases = Biases(self, self.id_features if options.biases else ())
+
+    def initialize_output_bias(self, logit: float) -> None:
+        set_last_bias(self.top, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> logits [B]."""

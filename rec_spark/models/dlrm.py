@@ -6,7 +6,7 @@ from torch import Tensor
 from rec_spark.config.model import DlrmOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Biases, Bottom, mlp
+from rec_spark.models.layers import Biases, Bottom, mlp, set_last_bias
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -26,6 +26,9 @@ class Dlrm(Network):
         self.register_buffer("pairs", first * count + second, persistent=False)
         self.top = mlp(self.bottom.widths[0] + len(first), [*options.layers, 1], dropout=options.dropout)
         self.biases = Biases(self, self.id_features if options.biases else ())
+
+    def initialize_output_bias(self, logit: float) -> None:
+        set_last_bias(self.top, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> logits [B]."""

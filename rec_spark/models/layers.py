@@ -7,6 +7,9 @@ from torch import Tensor, nn
 
 from rec_spark.models.network import Embeddings, Network
 
+# The outer knots lie this many standard deviations from the mean.
+_KNOT_RANGE = 2.5
+
 
 class Dropout(nn.Dropout):
     """On a CPU, PyTorch draws a double for each activation, which costs as much as a layer. Here four share a draw."""
@@ -33,16 +36,21 @@ class ConcatenatedFeatures(nn.Module):
 
     numeric: Tensor
 
-    def __init__(self, network: Network, features: Collection[str]) -> None:
+    def __init__(self, network: Network, features: Collection[str], *, knots: int = 0) -> None:
         super().__init__()
+        self.knots = knots
         self.tables = [network.add_table(name) for name in network.id_features if name in features]
         positions = [position for position, name in enumerate(network.numeric_features) if name in features]
         self.register_buffer("numeric", torch.tensor(positions, dtype=torch.long), persistent=False)
-        self.width = sum(network.tables[table].width for table in self.tables) + len(positions)
+        self.numeric_width = len(positions) * (knots or 1)
+        self.width = sum(network.tables[table].width for table in self.tables) + self.numeric_width
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> [B, width]."""
-        return torch.cat([*(embeddings[table] for table in self.tables), numeric.index_select(1, self.numeric)], dim=1)
+        numbers = numeric.index_select(1, self.numeric)
+        if self.knots:
+            numbers = knot_weights(numbers, self.knots)
+        return torch.cat([*(embeddings[table] for table in self.tables), numbers], dim=1)
 
 
 class Biases(nn.Module):
@@ -74,3 +82,19 @@ class Bottom(nn.Module):
         """Return one vector [B, D] for each of `widths`."""
         vectors = [embeddings[table] for table in self.tables]
         return vectors if self.dense is None else [self.dense(numeric), *vectors]
+
+
+def knot_weights(numbers: Tensor, knots: int) -> Tensor:
+    """Interpolate standardized numbers linearly between evenly spaced knots: [B, N] -> [B, N * knots].
+
+    A value beyond the outer knots counts as the nearer one, so no extreme value stands out.
+    """
+    position = (numbers.clamp(-_KNOT_RANGE, _KNOT_RANGE) + _KNOT_RANGE) * ((knots - 1) / (2 * _KNOT_RANGE))
+    distances = (position[:, :, None] - torch.arange(knots, device=numbers.device)).abs()
+    return (1 - distances).clamp(min=0).flatten(1)
+
+
+@torch.no_grad()
+def set_last_bias(layers: nn.Sequential, value: float) -> None:
+    """Set the bias of the last layer of an `mlp`."""
+    layers.get_parameter(f"{len(layers) - 1}.bias").fill_(value)

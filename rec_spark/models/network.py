@@ -89,6 +89,9 @@ class Network(nn.Module):
         )
         return name
 
+    def initialize_output_bias(self, logit: float) -> None:
+        """Make the untrained network predict about this logit, which is the prior's. By default this does nothing."""
+
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """Score each row: [B, D] for each table, and [B, N] -> logits [B]."""
         raise NotImplementedError

@@ -7,7 +7,7 @@ from rec_spark.config.model import TwoTowerOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.models.layers import Biases, ConcatenatedFeatures, mlp
-from rec_spark.models.network import Embeddings, Network
+from rec_spark.models.network import Embeddings
 from rec_spark.models.retriever import Retriever
 from rec_spark.tasks import task_for
 
@@ -28,10 +28,10 @@ class SummedFeatures(nn.Module):
 
 
 class Tower(nn.Module):
-    def __init__(self, network: Network, features: tuple[str, ...], *, biased: bool) -> None:
+    def __init__(self, network: "TwoTower", features: tuple[str, ...], *, biased: bool) -> None:
         super().__init__()
         options = network.options
-        self.inputs = ConcatenatedFeatures(network, features)
+        self.inputs = ConcatenatedFeatures(network, features, knots=options.numeric_knots)
         if options.layers:
             self.layers: nn.Module = mlp(self.inputs.width, options.layers, dropout=options.dropout)
         elif any(network.tables[table].width != options.dim for table in self.inputs.tables):
@@ -39,7 +39,7 @@ class Tower(nn.Module):
                 "A tower with no layers adds its embeddings. Set model.layers, or remove each feature's own `dim`."
             )
         else:
-            summed = SummedFeatures(len(self.inputs.tables), len(self.inputs.numeric), options.dim)
+            summed = SummedFeatures(len(self.inputs.tables), self.inputs.numeric_width, options.dim)
             self.layers = nn.Sequential(summed, nn.Dropout(options.dropout))
         self.biases = Biases(network, features if biased else ())
 
@@ -61,6 +61,9 @@ class TwoTower(Retriever):
         self.query = Tower(self, options.query, biased=not task_for(options.loss).logits_are_log_probabilities)
         self.candidate = Tower(self, options.candidate, biased=True)
         self.bias = nn.Parameter(torch.zeros(1))
+
+    def initialize_output_bias(self, logit: float) -> None:
+        nn.init.constant_(self.bias, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> logits [B]."""

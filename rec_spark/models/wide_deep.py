@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from rec_spark.config.model import WideDeepOptions
 from rec_spark.features.fitted import FittedFeatures
-from rec_spark.models.layers import Biases, ConcatenatedFeatures, mlp
+from rec_spark.models.layers import Biases, ConcatenatedFeatures, mlp, set_last_bias
 from rec_spark.models.network import Embeddings, Network
 
 
@@ -28,6 +28,9 @@ class WideDeep(Network):
         self.slopes = nn.Parameter(torch.zeros(len(features.numeric)))
         is_wide = torch.tensor([float(name in wide) for name in self.numeric_features])
         self.register_buffer("is_wide", is_wide, persistent=False)
+
+    def initialize_output_bias(self, logit: float) -> None:
+        set_last_bias(self.deep, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> logits [B]."""

@@ -1,47 +1,36 @@
-"""A retriever's items: as rows with their features, and as the vectors that retrieval searches."""
+"""Storing a retriever's items as the vectors that retrieval searches, with or without a trend."""
 
 import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.columns import column
-from rec_spark.lake.encoded_table import CATALOGUE
-from rec_spark.lake.joins import SideTable
-from rec_spark.lake.splits import ROW_HASH, SPLIT
-from rec_spark.recommenders.history import latest
-from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue, write_shard
-
-# An item's share of the total weight of the training split.
-SHARE = "_rec_spark_share"
-
-
-def catalogue_of(rows: DataFrame, columns: Sequence[str], *, time: str | None, share: Column) -> DataFrame:
-    """Return one row per item, with its id (the first of `columns`), the latest values of the others, and `SHARE`.
-
-    `share` is one row's share of the total weight of the training split.
-    """
-    item, *feature_columns = columns
-    rows_with_item = rows.where(column(item).isNotNull())
-    return rows_with_item.groupBy(column(item)).agg(*latest(feature_columns, time=time), F.sum(share).alias(SHARE))
-
-
-def with_item_shares(rows: DataFrame, catalogue: DataFrame, *, item: str, default_share: float) -> DataFrame:
-    """Add each item's `SHARE` to `rows`, and append the catalogue's rows as a split of their own."""
-    with_shares = SideTable("the catalogue", catalogue, [item]).joined_to(rows, [SHARE]).fillna(default_share, [SHARE])
-    catalogue_rows = catalogue.withColumns({SPLIT: F.lit(CATALOGUE), ROW_HASH: F.xxhash64(column(item))})
-    return with_shares.unionByName(catalogue_rows, allowMissingColumns=True)
+from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.tables import materialized
+from rec_spark.past.events import Events
+from rec_spark.past.trend import SHARE, item_shares, time_span
+from rec_spark.recommenders.stored_model import side_columns
+from rec_spark.recommenders.top_k import RECOMMENDER
+from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue, Trend, write_shard
+from rec_spark.serving.runtime import Runtime
 
 
 def write_items(
-    items: DataFrame, columns: Sequence[str], vectors: Callable[[Columns], np.ndarray], folder: str
+    items: DataFrame,
+    columns: Sequence[str],
+    vectors: Callable[[Columns], np.ndarray],
+    folder: str,
+    *,
+    trend: Trend | None = None,
 ) -> None:
     """Compute the items' vectors and store them in `folder`, in shards that each fit in one task's memory.
 
@@ -57,7 +46,10 @@ def write_items(
     def store_shard(rows: pa.Table) -> pa.Table:
         *feature_arrays, shares, shard_numbers = (values.combine_chunks() for values in rows.columns)
         features = dict(zip(names, feature_arrays, strict=True))
-        write_shard(folder, shard_numbers[0].as_py(), features[item], shares.to_numpy(), vectors(features))
+        item_vectors = vectors(features)
+        if trend:
+            item_vectors = trend.item_vectors(item_vectors, shares.to_numpy())
+        write_shard(folder, shard_numbers[0].as_py(), features[item], shares.to_numpy(), item_vectors)
         return pa.table({"part": shard_numbers[:1]})
 
     rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), shard])
@@ -68,5 +60,32 @@ def write_items(
         id_type=items.schema[item].dataType.simpleString(),
         parts=tuple(sorted(row["part"] for row in written)),
         size=item_count,
+        trend=trend,
     )
     catalogue.write(storage.join(folder, FILE_NAME))
+
+
+def with_items(bundle: Bundle, items: DataFrame, folder: str, *, trend: Trend | None, runtime: Runtime) -> Bundle:
+    """Store the model's vectors of these items, which have `SHARE`, and return the bundle that searches them."""
+    model = WorkerModel(RECOMMENDER, bundle.model_copy(update={"items": None}), runtime)
+    columns = side_columns(bundle, "candidate")
+    write_items(items, columns, lambda features: model().candidate_vectors(features), folder, trend=trend)
+    return bundle.model_copy(update={"items": folder})
+
+
+def trending_items(
+    bundle: Bundle, events: Events, *, half_life: int, weight: float, scratch: str
+) -> tuple[DataFrame, Trend]:
+    """Return the events' items with their latest features and their shares of the trend, and that trend."""
+    _, *features = side_columns(bundle, "candidate")
+    items = item_shares(events, half_life=half_life, features=features)
+    items = materialized(items, storage.join(scratch, "trend"))
+    rarest = items.where(F.col(SHARE) > 0).agg(F.min(SHARE)).collect()[0][0] or 1.0
+    _, newest = time_span(events)
+    return items, Trend(half_life=half_life, weight=weight, min_share=rarest / 2, newest=round(newest * 1e6))
+
+
+def with_trend_as_of(bundle: Bundle, events: Events, trend: Trend, *, scratch: str, runtime: Runtime) -> Bundle:
+    """Return the bundle with the catalogue and the trend of these events. Nothing is trained."""
+    items, trend = trending_items(bundle, events, half_life=trend.half_life, weight=trend.weight, scratch=scratch)
+    return with_items(bundle, items, storage.join(scratch, "items"), trend=trend, runtime=runtime)

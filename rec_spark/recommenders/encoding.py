@@ -42,14 +42,17 @@ def encode(
     targets: Mapping[str, Column],
     list_key: Column | None,
     seed: int,
+    key_lists: Mapping[str, Column] | None = None,
 ) -> DataFrame:
-    """Return the encoded feature columns of `rows`, followed by the `targets` and the sort columns."""
+    """Return the encoded feature columns of `rows`, then the `targets`, the packed `key_lists` and the sort keys."""
     bags = layout.bag_columns(features)
     types = layout.column_types(features)
     feature_fields = [f"{name} {'binary' if name in bags else _SQL_TYPES[dtype]}" for name, dtype in types.items()]
     target_fields = [f"{name} float" for name in targets]
-    schema = ", ".join([*feature_fields, *target_fields, SORT_SCHEMA])
-    passed_through = {name: value.cast("float") for name, value in targets.items()} | sort_columns(seed, list_key)
+    key_lists = key_lists or {}
+    schema = ", ".join([*feature_fields, *target_fields, *(f"{name} binary" for name in key_lists), SORT_SCHEMA])
+    passed_through = {name: value.cast("float") for name, value in targets.items()}
+    passed_through |= {**key_lists, **sort_columns(seed, list_key)}
     inputs = with_positional_names(rows, [*features.columns, *passed_through.values()])
     return inputs.mapInArrow(partial(_encode, folder, list(types), list(passed_through)), schema)
 
@@ -95,5 +98,11 @@ def _encode(
         arrays = [
             pack(encoded[name], encoded[bags[name]]) if name in bags else pa.array(encoded[name]) for name in names
         ]
-        passed_arrays = batch.columns[-len(passed_through) :]
+        passed_arrays = [_packed_if_list(array) for array in batch.columns[-len(passed_through) :]]
         yield pa.record_batch([*arrays, *passed_arrays], [*names, *passed_through])
+
+
+def _packed_if_list(array: pa.Array) -> pa.Array:
+    if not pa.types.is_list(array.type):
+        return array
+    return pack(array.flatten().to_numpy(), pc.list_value_length(array).fill_null(0).to_numpy())

@@ -1,7 +1,6 @@
 """The recommender family, through which the stages reach everything that is specific to recommenders."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -9,33 +8,37 @@ from pyspark.sql.types import DoubleType, StructField
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.config.root import ONLY_MODEL, Variant
 from rec_spark.datasets.inference_inputs import inference_input
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
-from rec_spark.datasets.splitting import SplitRows, split_rows
-from rec_spark.datasets.weights import effective_rows, row_weight
+from rec_spark.datasets.splitting import split_rows
+from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanPlanSharding, CanRetrieve, CanScore, Family, Interface
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
-from rec_spark.recommenders.catalogue import write_items
-from rec_spark.recommenders.history import user_profiles, with_history
+from rec_spark.metrics.top_k import TREND_WEIGHT
+from rec_spark.past.events import Events
+from rec_spark.past.history import HistoryView
+from rec_spark.past.profiles import user_profiles
+from rec_spark.recommenders.catalogue import trending_items, with_items
+from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
+from rec_spark.recommenders.evaluation import Evaluation
 from rec_spark.recommenders.labels import label_column
 from rec_spark.recommenders.preparation import prepare
-from rec_spark.recommenders.recommend import Retrieval, features_of, required_for, side_columns
-from rec_spark.recommenders.row_metrics import measure_rows
+from rec_spark.recommenders.recommend import Retrieval
 from rec_spark.recommenders.sharding_report import sharding_report
+from rec_spark.recommenders.stored_model import features_of, history_of, required_for, side_columns, trend_of
 from rec_spark.recommenders.top_k import RECOMMENDER
-from rec_spark.recommenders.top_metrics import measure_top
 from rec_spark.recommenders.warm_start import architecture_differences
 from rec_spark.serving.runtime import SEEN, Runtime
-from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
-from rec_spark.tasks.task import ScoringTask
 from rec_spark.terminal import show_table
 from rec_spark.workspace.manifests import (
     EvaluationResults,
@@ -43,7 +46,7 @@ from rec_spark.workspace.manifests import (
     PreparedData,
     PrepareManifest,
     SplitParameters,
-    TrainManifest,
+    TrainedModel,
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
@@ -65,37 +68,70 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             self.context,
             self.config,
             split_rows(self.context, self.config, ingested, split),
-            estimated_row_count=ingested.max_total_rows,
+            ingested=ingested,
             folder=folder,
             parent_folder=parent.features if parent else None,
         )
 
+    def prepare_refit(
+        self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
+        # The mean of all the rows might give another label than the one that was measured.
+        label = self.config.label.model_copy(update={"binarize": prepared.label.threshold})
+        return prepare(
+            self.context,
+            self.config.model_copy(update={"label": label}),
+            split_rows(self.context, self.config, ingested, prepared.split.model_copy(update={"trains_on_all": True})),
+            ingested=ingested,
+            folder=folder,
+            parent_folder=parent.features if parent else None,
+            refit_of=prepared,
+        )
+
+    def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
+        features = FittedFeatures.read(self.context.path(prepared.features, FILE_NAME))
+        parent_options = None
+        if prepared.parent:
+            parent_options = Weights.read(self.context.path(prepared.parent.folder, "weights", MANIFEST)).model
+        return {ONLY_MODEL: with_data_defaults(self.config, prepared, features, parent_options)}
+
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         features = self.config.features_among(IngestedTables(self.context, ingested).columns())
         parent_options = Weights.read(storage.join(parent.weights, MANIFEST)).model
-        if changes := architecture_differences(parent_options, features_of(parent), self.config.model, features):
+        options = self.config.model.with_defaults(inherited_options(self.config, parent_options))
+        if changes := architecture_differences(parent_options, features_of(parent), options, features):
             raise RecSparkError(
                 f"train.init_from names a model of another architecture: {'; '.join(changes)}. "
                 "To start cold, run once with --set train.init_from=null."
             )
 
-    def write_items(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
+    def write_items(
+        self, prepared: PrepareManifest, bundle: Bundle, folder: str, validation_metrics: Mapping[str, float]
+    ) -> bool:
         if prepared.catalogue is None:
             return False
-        items = self.context.resolved(prepared.catalogue).read(self.context.spark)
-        model = WorkerModel(RECOMMENDER, bundle, Runtime())
-        write_items(
-            items, side_columns(bundle, "candidate"), lambda columns: model().candidate_vectors(columns), folder
-        )
+        context, config = self.context, self.config
+        if prepared.recency is None or not prepared.recency.is_used:
+            items = context.resolved(prepared.catalogue).read(context.spark)
+            with_items(bundle, items, folder, trend=None, runtime=Runtime())
+            return True
+        # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it again without them.
+        rows = IngestedTables(context, context.result_of(IngestManifest)).every_row()
+        user, item = (side_columns(bundle, side)[0] for side in ("query", "candidate"))
+        events = Events(rows, user, item, config.time_column, row_weight(config.label))
+        weight = validation_metrics.get(TREND_WEIGHT, 1.0)
+        with context.scratch() as scratch:
+            items, trend = trending_items(
+                bundle, events, half_life=prepared.recency.half_life, weight=weight, scratch=scratch
+            )
+            with_items(bundle, items, folder, trend=trend, runtime=Runtime())
         return True
 
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
     ) -> EvaluationResults:
-        config = self.config
-        return self._measure(
-            ingested, prepared, split_name, bundles, config.features.history, with_als=config.evaluate.als
-        )
+        evaluation = Evaluation(self.context, self.config, ingested, prepared, split_name)
+        return evaluation.measure(bundles, self.config.features.history)
 
     def compare(
         self,
@@ -114,71 +150,22 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             prepared = split_without_overlap(context, config, ingested, prepared, champion, folder=folder)
             if not prepared.rows[split_name]:
                 return None
-            metrics = {}
-            for name, (bundle, history) in models.items():
-                results = self._measure(ingested, prepared, split_name, {name: bundle}, history, with_als=False)
-                metrics[name] = results.methods[name]
-            return metrics
-
-    def _measure(
-        self,
-        ingested: IngestManifest,
-        prepared: PrepareManifest,
-        split_name: str,
-        bundles: Mapping[str, Bundle],
-        history: History | None,
-        *,
-        with_als: bool,
-    ) -> EvaluationResults:
-        """Evaluate bundles that all read the same columns. A champion's may be ones that this config does not name."""
-        context, config = self.context, self.config
-        first_bundle = next(iter(bundles.values()))
-        model_inputs = self.required_inputs(first_bundle)
-        source_columns = model_inputs
-        if history:
-            if not config.time_column:
-                raise RecSparkError("its history needs data.time")
-            # The history is not read from the source. It is built from the rows, which needs the user's column.
-            source_columns = [model_input for model_input in model_inputs if model_input.name != History.NAME]
-            source_columns.append(RequiredColumn(history.by, "id", "features.history.by"))
-        rows = split_rows(context, config, ingested, prepared.split, also=source_columns)
-        require(rows.frame, source_columns, source="the data")
-
-        task = config.task
-        if not isinstance(task, ScoringTask):
-            if not first_bundle.items:
-                raise RecSparkError("it cannot rank a catalogue")
-            user = side_columns(first_bundle, "query")[0]
-            static = IngestedTables(context, ingested).side_columns([user])
-            return measure_top(
-                context, config, rows, split_name, bundles, history=history, static=static, with_als=with_als
-            )
-
-        weight = row_weight(config.label)
-        row_count: float = prepared.rows[split_name]
-        if config.label.weight:
-            row_count = effective_rows(rows.in_split(split_name), weight)
-        return measure_rows(
-            self._held_out(rows, split_name, history),
-            names_of(model_inputs),
-            bundles,
-            label=label_column(config, prepared.label.threshold),
-            weight=weight,
-            task=task,
-            statistics=prepared.label,
-            list_key=rows.list_key,
-            effective_row_count=row_count,
-        )
+            evaluation = Evaluation(context, config, ingested, prepared, split_name, is_brief=True)
+            return {
+                name: evaluation.measure({name: bundle}, history).methods[name]
+                for name, (bundle, history) in models.items()
+            }
 
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
         if not self.config.task.has_label:
             return
-        rows = split_rows(self.context, self.config, ingested, prepared.split)
+        evaluation = Evaluation(self.context, self.config, ingested, prepared, split_name, is_brief=True)
+        history = self._history_of(bundle)
         names = features_of(bundle).columns
         shown_columns = names[:4]
-        sample = self._held_out(rows, split_name, self.config.features.history).limit(5)
+        sample = evaluation.held_out(evaluation.rows_for(bundle, history), history).limit(5)
         sample = sample.withColumn(_EXAMPLE_LABEL, label_column(self.config, prepared.label.threshold))
         inputs = {name: name for name in names}
         scored = _with_scores(
@@ -189,7 +176,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             examples.append((*(str(value)[:24] for value in values), f"{label:g}", score))
         show_table((*shown_columns, "expected", "predicted"), examples)
 
-    def interface(self, trained: TrainManifest) -> Interface:
+    def interface(self, trained: TrainedModel) -> Interface:
         bundle = self.context.bundle(trained)
         features = features_of(bundle)
         columns = features.columns
@@ -211,13 +198,15 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         return required_for(features, features.columns)
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
-        history = self.config.features.history if features_of(bundle).history else None
+        if trend_of(bundle):
+            bundle = Retrieval(self.context, self.config, bundle, runtime).with_current_trend()
+        history = self._history_of(bundle)
         known = (lambda: self._histories(history)) if history else None
         rows = inference_input(self.context, source, self.required_inputs(bundle), known=known)
         inputs: Mapping[str, Column | str] = rows.values
-        if history and History.NAME not in rows.source_columns:
+        if history and not history.keeps_own_item and History.NAME not in rows.source_columns:
             # As in training, a row's own item is left out of its history.
-            item = as_text(rows.frame, history.column)
+            item = as_text(rows.frame, history.item)
             other_items = F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))
             inputs = {**inputs, History.NAME: other_items}
         return _with_scores(
@@ -254,16 +243,14 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             host_memory=host_memory,
         )
 
-    def _held_out(self, rows: SplitRows, split_name: str, history: History | None) -> DataFrame:
-        if history:
-            rows = replace(rows, frame=with_history(rows.frame, history, time=str(self.config.time_column)))
-        return rows.in_split(split_name)
+    def _history_of(self, bundle: Bundle) -> HistoryView | None:
+        return history_of(bundle, self.config.features.history, label=self.config.label.column)
 
-    def _histories(self, history: History) -> SideTable:
+    def _histories(self, history: HistoryView) -> SideTable:
         """Return each user's current history, built from all the ingested rows."""
         rows = IngestedTables(self.context, self.context.ingested_for_inference()).every_row()
-        users = user_profiles(rows, [history.by], item=history.column, time=self.config.time_column, history=history)
-        return SideTable("the ingested rows", users.drop(SEEN), [history.by])
+        events = Events(rows, history.user, history.item, self.config.time_column, row_weight(self.config.label))
+        return SideTable("the ingested rows", user_profiles(events, [], history=history).drop(SEEN), [history.user])
 
 
 def _with_scores(

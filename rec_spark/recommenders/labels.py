@@ -12,7 +12,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.moments import Moments
 from rec_spark.lake.columns import column
 from rec_spark.lake.splits import SPLIT
-from rec_spark.recommenders.catalogue import SHARE
+from rec_spark.past.trend import SHARE
 from rec_spark.terminal import warn
 
 # The gain in NDCG is 2**label - 1, so grades must stay small.

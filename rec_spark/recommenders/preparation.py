@@ -1,19 +1,26 @@
 """The `prepare` stage of a recommender: fit the features on the training split, and write the encoded table."""
 
+from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from rec_spark import storage
 from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.datasets.weights import normalized_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
-from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table, tables
-from rec_spark.recommenders.catalogue import SHARE, catalogue_of, with_item_shares
+from rec_spark.lake.splits import SPLIT
+from rec_spark.past.events import Events
+from rec_spark.past.history import HistoryView, with_history
+from rec_spark.past.trend import SHARE, item_shares
+from rec_spark.recommenders.defaults import EDITION
 from rec_spark.recommenders.encoding import SplitTotals, encode, split_totals
 from rec_spark.recommenders.fitting import fit_features
-from rec_spark.recommenders.history import with_history
+from rec_spark.recommenders.implicit_rows import implicit_rows
 from rec_spark.recommenders.labels import (
     label_column,
     least_relevant,
@@ -21,10 +28,11 @@ from rec_spark.recommenders.labels import (
     threshold_of,
     weighted_label_mean,
 )
+from rec_spark.recommenders.recency import settle_recency
 from rec_spark.tasks.task import LABEL, WEIGHT, LabelStatistics
-from rec_spark.terminal import say
+from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import FeatureReport, PreparedData
+from rec_spark.workspace.manifests import FeatureReport, IngestManifest, PreparedData
 
 # A constant column that stands in for the label when the feedback is implicit.
 _ONE = "_rec_spark_one"
@@ -35,9 +43,10 @@ def prepare(
     config: RecommenderConfig,
     rows: SplitRows,
     *,
-    estimated_row_count: int,
+    ingested: IngestManifest,
     folder: str,
     parent_folder: str | None,
+    refit_of: PreparedData | None = None,
 ) -> PreparedData:
     """Fit the features into `folder` and encode the rows. A warm start extends the features in `parent_folder`."""
     declared = config.features_among(rows.columns)
@@ -60,32 +69,66 @@ def prepare(
     if config.label.weight and config.task.has_label:
         label_mean = weighted_label_mean(config, training, label, weight)
 
+    is_graded = threshold is None and config.task.has_lists
+    relevant = least_relevant(config, label_moments) if is_graded else 1.0
+
     frame = rows.frame
+    history = None
     if declared.history:
-        frame = with_history(frame, declared.history, time=str(config.time_column))
+        min_label = (relevant if threshold is None else threshold) if config.task.has_label else None
+        rule = HistoryRule(length=declared.history.length, min_label=min_label, keeps_own_item=config.data.repeats)
+        features = _with_history_rule(features, rule, folder)
+        history = HistoryView.of(declared.history, rule, label=config.label.column)
+        frame = with_history(frame, history, time=str(config.time_column))
+
+    targets = {LABEL: label}
+    if config.label.weight:
+        targets[WEIGHT] = weight
+    key_lists: dict[str, Column] = {}
     catalogue = None
+    recency = None
     sides = config.model.retrieval_sides()
     if sides and config.can_retrieve(declared):
-        candidate_columns = features.columns_of(sides.candidate)
-        item = candidate_columns[0]
-        items = catalogue_of(training, candidate_columns, time=config.time_column, share=weight / label_moments.rows)
+        item, *item_features = features.columns_of(sides.candidate)
+        time = config.time_column if config.time_column in rows.frame.columns else None
+        events = Events(rows.frame, sides.query[0], item, time, weight)
+        items = item_shares(events.where(F.col(SPLIT) == "train"), features=item_features)
         catalogue = tables.overwrite(items, context.table_to_write("catalogue"))
         if not config.task.has_label:
             items = catalogue.read(context.spark)
             if items.where(F.col(SHARE) > 0).limit(2).count() < 2:
                 raise RecSparkError(f"The training rows have only one {item}, so there is no choice to learn.")
-            frame = with_item_shares(frame, items, item=item, default_share=1 / label_moments.rows)
+            with context.scratch() as scratch:
+                recency = refit_of.recency if refit_of else settle_recency(config, events, scratch=scratch)
+            implicit = implicit_rows(
+                config,
+                events,
+                frame,
+                items,
+                query_columns=features.columns_of(sides.query),
+                history=history,
+                static=IngestedTables(context, ingested).side_columns([events.user]),
+                recency=recency,
+                default_share=1 / label_moments.rows,
+            )
+            frame, key_lists = implicit.frame, implicit.key_lists
+            targets |= implicit.numbers
 
-    targets = {LABEL: label}
-    if config.label.weight:
-        targets[WEIGHT] = weight
-    encoded = encode(frame, features, folder=folder, targets=targets, list_key=rows.list_key, seed=config.split.seed)
+    encoded = encode(
+        frame,
+        features,
+        folder=folder,
+        targets=targets,
+        key_lists=key_lists,
+        list_key=rows.list_key,
+        seed=config.split.seed,
+    )
     # The history is the only multi-hot feature whose length is known in advance.
     bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
     table = encoded_table.write_encoded(
         encoded,
         context.table_to_write("encoded"),
-        rows=estimated_row_count,
+        rows=ingested.max_total_rows,
         list_length=list_length,
         values_per_cell=bag_size,
     )
@@ -94,12 +137,18 @@ def prepare(
     if label_mean is None:
         label_mean = totals["train"].label_sum / totals["train"].row_count
 
-    is_graded = threshold is None and config.task.has_lists
+    has_queries = bool(tables.partition_files(context.spark, table, encoded_table.PARTITION, encoded_table.QUERIES))
+    if not config.task.has_label and totals["validation"].row_count and not has_queries:
+        warn(
+            "No user with training rows has a validation row with an item that is new to them, so the checkpoint is "
+            "chosen by the loss. If users may want an item again, set `data.repeats: true`."
+        )
+
     label_statistics = LabelStatistics(
         threshold=threshold,
         mean=label_mean,
         top=max(label_moments.maximum, 1.0) if is_graded else 1.0,
-        relevant=least_relevant(config, label_moments) if is_graded else 1.0,
+        relevant=relevant,
         weighted=bool(config.label.weight),
         list_length=list_length,
     )
@@ -110,8 +159,19 @@ def prepare(
         rows={split_name: totals[split_name].row_count for split_name in totals},
         split=rows.parameters,
         catalogue=catalogue,
+        recency=recency,
+        has_validation_queries=has_queries,
+        defaults_edition=EDITION,
         report=_feature_reports(features, totals["validation"]),
     )
+
+
+def _with_history_rule(features: FittedFeatures, rule: HistoryRule, folder: str) -> FittedFeatures:
+    """Store the features again with the history's rule, which depends on the label's statistics."""
+    ids = tuple(feature.model_copy(update={"rule": rule}) if feature.shares else feature for feature in features.ids)
+    features = features.model_copy(update={"ids": ids})
+    features.write(storage.join(folder, FILE_NAME))
+    return features
 
 
 def _feature_reports(features: FittedFeatures, validation: SplitTotals) -> tuple[FeatureReport, ...]:

@@ -10,42 +10,29 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import ArrayType, FloatType, StructField
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import Kind, RequiredColumn, names_of
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
+from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
-from rec_spark.recommenders.catalogue import SHARE, write_items
-from rec_spark.recommenders.history import user_profiles
+from rec_spark.lake.tables import materialized
+from rec_spark.past.events import Events
+from rec_spark.past.profiles import user_profiles
+from rec_spark.past.trend import SHARE, item_shares
+from rec_spark.recommenders.catalogue import with_items, with_trend_as_of
+from rec_spark.recommenders.stored_model import features_of, history_of, required_for, side_columns, trend_of
 from rec_spark.recommenders.top_k import RECOMMENDER, faiss_index, read_catalogue, top_k_frame
 from rec_spark.serving.items import ItemShard
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
 from rec_spark.sources.parsing import require
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import PrepareManifest, new_id
-
-
-def features_of(bundle: Bundle) -> FittedFeatures:
-    return FittedFeatures.read(storage.join(bundle.features, FILE_NAME))
-
-
-def required_for(features: FittedFeatures, columns: list[str]) -> list[RequiredColumn]:
-    """Return the model's input `columns`, each with the kind of value that it must hold."""
-    kinds: dict[str, Kind] = dict.fromkeys(features.list_columns, "ids")
-    for feature in features.numeric:
-        kinds[feature.name] = "number"
-    return [RequiredColumn(name, kinds.get(name, "id"), "The model") for name in columns]
-
-
-def side_columns(bundle: Bundle, side: str) -> list[str]:
-    """Return the source columns of a retriever's `query` or `candidate` side, with its id first."""
-    options = Weights.read(storage.join(bundle.weights, MANIFEST)).model
-    return features_of(bundle).columns_of(options[side])
+from rec_spark.workspace.manifests import new_id
 
 
 @dataclass
@@ -80,7 +67,7 @@ class Retrieval:
             raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
         bundle = self._bundle_for(candidates)
         model = WorkerModel(RECOMMENDER, bundle, self.runtime)
-        users = self._users(queries, with_seen=not keep_seen)
+        users = self._users(queries, with_seen=not (keep_seen or self.config.data.repeats))
         approximate = None
         if index == "faiss":
             approximate, recall = faiss_index(users, model, top=top)
@@ -121,18 +108,31 @@ class Retrieval:
         vectors = task_per_shard.mapInArrow(read, f"item {catalogue.id_type}, vector array<float>")
         return vectors.toDF(catalogue.column, "vector")
 
+    def with_current_trend(self) -> Bundle:
+        """Return the model's bundle, with its trend brought up to the newest ingested row if it has a trend."""
+        trend = trend_of(self.bundle)
+        if trend is None or trend.newest == self.context.ingested_for_inference().newest:
+            return self.bundle
+        events = self._events(self.candidate_columns, needs_time=True)
+        scratch = self.context.path("scratch", new_id())
+        return with_trend_as_of(self.bundle, events, trend, scratch=scratch, runtime=self.runtime)
+
     @cached_property
     def _known_users(self) -> DataFrame:
         """The profile of every user in the ingested rows, including the held-out rows."""
-        features = features_of(self.bundle)
-        history = self.config.features.history if features.history else None
-        source_columns = [name for name in self.query_columns if not history or name != history.NAME]
-        required_columns = required_for(features, source_columns)
+        history = history_of(self.bundle, self.config.features.history, label=self.config.label.column)
+        source_columns = [name for name in self.query_columns if not history or name != History.NAME]
+        return user_profiles(self._events(source_columns), self.query_columns, history=history)
+
+    def _events(self, columns: list[str], *, needs_time: bool = False) -> Events:
+        """Return all the ingested rows, with these columns of the model's."""
+        required_columns = required_for(features_of(self.bundle), columns)
         rows = production_rows(self.context, required_columns)
         require(rows, required_columns, source="data.source")
-        return user_profiles(
-            rows, self.query_columns, item=self.item_column, time=self.config.time_column, history=history
-        )
+        time = self.config.time_column if self.config.time_column in rows.columns else None
+        if needs_time and time is None:
+            raise RecSparkError("The model has a trend, so the config needs data.time, and every source that column.")
+        return Events(rows, self.user_column, self.item_column, time, row_weight(self.config.label))
 
     def _users(self, queries: "str | DataFrame | None", *, with_seen: bool) -> DataFrame:
         required_columns = required_for(features_of(self.bundle), self.query_columns)
@@ -147,20 +147,17 @@ class Retrieval:
     def _bundle_for(self, candidates: "str | DataFrame | None") -> Bundle:
         """Return the model's bundle, with its catalogue replaced by `candidates` if there are any."""
         if candidates is None:
-            return self.bundle
-        prepared = self.context.last_manifest(PrepareManifest) or self.context.result_of(PrepareManifest)
-        catalogue = prepared.production_catalogue or prepared.catalogue
-        if catalogue is None:
-            raise RecSparkError("--candidates needs the catalogue that `rec-spark prepare` makes for a retriever.")
-        catalogue_rows = self.context.resolved(catalogue).read(self.context.spark)
-        known_items = SideTable("the catalogue", catalogue_rows, [self.item_column])
+            return self.with_current_trend()
+        scratch = self.context.path("scratch", new_id())
+        trend = trend_of(self.bundle)
+        events = self._events([self.item_column], needs_time=trend is not None)
+        features = [name for name in self.candidate_columns[1:] if name in events.frame.columns]
+        known = item_shares(events, half_life=trend.half_life if trend else None, features=features)
+        known_items = SideTable("the ingested rows", materialized(known, f"{scratch}/known"), [self.item_column])
         required_columns = required_for(features_of(self.bundle), self.candidate_columns)
         items = self._read_input(candidates, required_columns, lambda: known_items)
         items = known_items.joined_to(items.where(column(self.item_column).isNotNull()), [SHARE])
-        folder = self.context.path("scratch", new_id(), "items")
-        model = WorkerModel(RECOMMENDER, self.bundle, self.runtime)
-        write_items(items, self.candidate_columns, lambda columns: model().candidate_vectors(columns), folder)
-        return self.bundle.model_copy(update={"items": folder})
+        return with_items(self.bundle, items, f"{scratch}/items", trend=trend, runtime=self.runtime)
 
     def _read_input(
         self, rows: "str | DataFrame", required_columns: list[RequiredColumn], known: Callable[[], SideTable]

@@ -9,7 +9,7 @@ from rec_spark.features.moments import bounds
 from rec_spark.features.vocabulary import FIRST_INDEX
 
 # These options change how a model is trained, but not what its weights mean.
-_TRAINING_ONLY_OPTIONS = {"dropout", "l2", "list_weight", "negatives"}
+_TRAINING_ONLY_OPTIONS = {"dropout", "l2", "list_weight", "negatives", "recency"}
 
 
 def architecture_differences(

@@ -10,10 +10,37 @@ import pyarrow as pa
 from rec_spark import storage
 from rec_spark.features.hashing import hash_keys
 from rec_spark.features.keys import id_text
-from rec_spark.records import Document
+from rec_spark.records import Document, Record, added
 
 FILE_NAME = "items.json"
 ITEMS_PER_SHARD = 250_000
+
+
+def blend_weights(trend_weight: float) -> tuple[float, float]:
+    """Return the factors of the affinity and of the log trend. The greater is 1, so scores keep a logit's scale."""
+    return min(1.0, 1 / trend_weight), min(1.0, trend_weight)
+
+
+class Trend(Record):
+    """The part of a score that is the item's popularity now. The rest is the network's logit, or the affinity."""
+
+    half_life: int
+    """In seconds."""
+    weight: float
+    """How much the log of an item's share of the trend counts, relative to the affinity."""
+    min_share: float
+    """The share of an item that has no events."""
+    newest: int | None = None
+    """The time of the latest event that it includes, in microseconds since 1970."""
+
+    def logits(self, affinities: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        affinity_factor, trend_factor = blend_weights(self.weight)
+        return affinity_factor * affinities + trend_factor * np.log(np.maximum(shares, self.min_share))
+
+    def item_vectors(self, vectors: np.ndarray, shares: np.ndarray) -> np.ndarray:
+        """Return [M, D + 1] whose dot product with a query's vector, extended by a 1, is the whole logit."""
+        affinity_factor, _ = blend_weights(self.weight)
+        return np.column_stack([affinity_factor * vectors, self.logits(np.zeros(len(shares)), shares)])
 
 
 class Catalogue(Document):
@@ -24,6 +51,8 @@ class Catalogue(Document):
     parts: tuple[int, ...]
     """The numbers of the shards."""
     size: int
+    trend: Trend | None = added(None, in_format=2)
+    """If there is one, the shards hold shares of the trend, and vectors that include it."""
 
 
 def shard_file_name(number: int, suffix: str = "arrow") -> str:
@@ -35,7 +64,7 @@ def id_hashes(ids: pa.Array) -> np.ndarray:
 
 
 def write_shard(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vectors: np.ndarray) -> None:
-    """Write one shard, sorted by the hash of the id for binary search. `shares` are shares of the training rows."""
+    """Write one shard, sorted by the hash of the id for binary search. `shares` measure the items' popularity."""
     hashes = id_hashes(ids)
     flat_vectors = pa.array(np.ascontiguousarray(vectors, np.float32).ravel())
     vector_column = pa.FixedSizeListArray.from_arrays(flat_vectors, vectors.shape[1])

@@ -38,14 +38,16 @@ class PopularityScale:
             self._slope_vector = (mean_product - self._mean_log * self._mean_vector) / variance
 
     def logits(
-        self, queries: np.ndarray, query_indices: np.ndarray, shares: np.ndarray, *, are_log_probabilities: bool
+        self, queries: np.ndarray, query_indices: np.ndarray, shares: np.ndarray, *, slope: float | None
     ) -> np.ndarray:
-        """Return each result's logit [R], from the queries [B, D] and the results' query indices and shares, [R]."""
+        """Return each result's logit [R], from the queries [B, D] and the results' query indices and shares, [R].
+
+        `slope` replaces the fitted one if it is known, as it is for a softmax, whose logits are log probabilities.
+        """
         mean_logits = (queries @ self._mean_vector)[query_indices]
         centred_logs = self._log_shares(shares) - self._mean_log
-        if are_log_probabilities:
-            # A softmax's logits are log probabilities up to a constant, so the slope is 1.
-            return mean_logits + centred_logs
+        if slope is not None:
+            return mean_logits + slope * centred_logs
         slopes = np.maximum(queries @ self._slope_vector, _MIN_SLOPE)[query_indices]
         return mean_logits + slopes * centred_logs
 

@@ -14,7 +14,7 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.models.retriever import Retriever
-from rec_spark.serving.items import FaissIndex, SearchResults
+from rec_spark.serving.items import FaissIndex, SearchResults, blend_weights, id_hashes
 from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
@@ -31,6 +31,7 @@ class RecommenderPredictor(Scorer):
         super().__init__(bundle, runtime)
         features = self.encoder.features
         self.searcher = Searcher(bundle.items, self.device) if bundle.items else None
+        self.trend = self.searcher.catalogue.trend if self.searcher else None
         self._optional_columns = [features.history.name] if features.history else []
         self._list_columns = [*features.list_columns, SEEN]
 
@@ -54,14 +55,28 @@ class RecommenderPredictor(Scorer):
         offsets = np.searchsorted(results.queries, np.arange(query_count + 1)).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, results.ids).to_pylist()
 
+    def logits(self, columns: Columns) -> np.ndarray:
+        affinities = super().logits(columns)
+        if self.trend is None:
+            return affinities
+        searcher = self._require_searcher()
+        hashes = id_hashes(columns[searcher.catalogue.column])
+        shares = np.zeros(len(hashes))
+        for shard in searcher.parts:
+            rows, positions = shard.find(hashes)
+            shares[rows] = shard.shares[positions]
+        return self.trend.logits(affinities, shares)
+
     def query_vectors(self, columns: Columns) -> np.ndarray:
-        return self.apply(self._retriever.query_vectors, columns)
+        vectors = self.apply(self._retriever.query_vectors, columns)
+        return np.column_stack([vectors, np.ones(len(vectors), np.float32)]) if self.trend else vectors
 
     def candidate_vectors(self, columns: Columns) -> np.ndarray:
+        """Return the network's own vectors, which do not include the trend."""
         return self.apply(self._retriever.candidate_vectors, columns)
 
     def best_items(self, columns: Columns, top: int, *, approximate: FaissIndex | None = None) -> SearchResults:
-        """Return each query's best items, except those in its `SEEN` column. An unknown user gets the most popular."""
+        """Return each query's best items that are not in `SEEN`. An unknown user gets the trending or popular ones."""
         searcher = self._require_searcher()
         is_cold = self._is_cold(columns)
         queries = self.query_vectors(columns)
@@ -73,7 +88,7 @@ class RecommenderPredictor(Scorer):
                 queries,
                 results.queries[by_popularity],
                 results.scores[by_popularity],
-                are_log_probabilities=task_for(self.network.options.loss).logits_are_log_probabilities,
+                slope=self._popularity_slope,
             )
         return replace(results, scores=self.from_logits(logits))
 
@@ -87,6 +102,12 @@ class RecommenderPredictor(Scorer):
     @cached_property
     def _popularity_scale(self) -> PopularityScale:
         return PopularityScale(self._require_searcher().parts)
+
+    @property
+    def _popularity_slope(self) -> float | None:
+        if self.trend:
+            return blend_weights(self.trend.weight)[1]
+        return 1.0 if task_for(self.network.options.loss).logits_are_log_probabilities else None
 
     @property
     def _retriever(self) -> Retriever:

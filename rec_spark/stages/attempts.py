@@ -48,10 +48,13 @@ def attempt_for(
     *,
     force: bool,
     parent_run: str | None,
+    stop_at_share: float | None = None,
 ) -> Attempt:
     """Return the attempt to resume or reuse, or else start a new one."""
     settings = variant.train
     name = fingerprint(prepared.id, user_code(variant), variant.model, _learning_settings(settings))
+    if stop_at_share is not None:
+        name = fingerprint(name, stop_at_share)
     path = context.path(ATTEMPTS, f"{name}.json")
     placement_fingerprint = fingerprint(settings.model_dump(include=settings.PLACEMENT))
     context.require_lock()
@@ -86,7 +89,7 @@ def _is_reusable(context: Context, attempt: Attempt, placement_fingerprint: str)
 
 
 def _learning_settings(settings: Train) -> dict[str, object]:
-    return settings.model_dump(exclude=settings.PLACEMENT | {"export"})
+    return settings.model_dump(exclude=settings.PLACEMENT | {"export", "refit"})
 
 
 def _format_1_attempt(context: Context, prepared: PrepareManifest, variant: Variant) -> Attempt | None:
@@ -94,12 +97,14 @@ def _format_1_attempt(context: Context, prepared: PrepareManifest, variant: Vari
 
     In format 1 the name also depended on the tracking store, so it cannot be recomputed once the workspace has moved.
     """
-    if context.result_of(IngestManifest).row_key:
+    if context.result_of(IngestManifest).row_key or prepared.split.trains_on_all:
         return None
+    # Format 1 left `monitor` unset if the user had.
+    configured = variant.train.with_defaults({"monitor": None})
     wanted = (
         posixpath.basename(prepared.features),
         variant.model,
-        _learning_settings(variant.train.with_default_epochs()),
+        _learning_settings(configured.with_default_epochs()),
     )
     for path, attempt in stored_attempts(context).items():
         job = Job.read_if_present(context.path(attempt.run, JOB))
@@ -126,7 +131,9 @@ def _start_mlflow_run(
     }
     actual_placement = {"processes": placement.processes, "on_driver": placement.on_driver}
     parameters["train"] = without_credentials(variant.train.model_dump()) | actual_placement
-    run = context.tracking.start_run(parameters, name=variant.model.get("name"), parent=parent_run)
+    run = context.tracking.start_run(
+        parameters, name="refit" if prepared.split.trains_on_all else variant.model.get("name"), parent=parent_run
+    )
     drift = {f"drift/{name}/{key}": value for name, shares in prepared.drift.items() for key, value in shares.items()}
     context.tracking.log_values(run, drift)
     return run

@@ -12,7 +12,7 @@ from rec_spark.stages.prepare import SPLITS_FOLDER
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainManifest
 from rec_spark.workspace.model_copies import RegisteredModel, model_with_alias
 
 # Inference takes no lock, so what it has used this recently may still be in use.
@@ -31,7 +31,7 @@ def clean(context: Context, *, keep: int) -> None:
     started_runs = _started_runs(context)
     needed_runs = _latest_runs(context, started_runs, keep) | _runs_of_models(context, aliased_models, attempts)
     if trained:
-        needed_runs |= {fit.run for fit in trained.fits.values()}
+        needed_runs |= {fit.run for model in (trained, trained.to_register) for fit in model.fits.values()}
     for path, attempt in attempts.items():
         if attempt.run not in needed_runs:
             context.require_lock()
@@ -40,7 +40,9 @@ def clean(context: Context, *, keep: int) -> None:
 
     jobs = [Job.read(context.path(run, JOB)) for run in needed_runs if run in started_runs]
     needed_features = {f"features/{posixpath.basename(job.features)}" for job in jobs}
-    needed_features |= {manifest.features for manifest in (prepared, trained) if manifest}
+    needed_features |= {
+        manifest.features for manifest in (prepared, trained, context.last_manifest(RefitManifest)) if manifest
+    }
     removed_count += _remove_all_except(context, "features", needed_features)
 
     needed_splits = {folder for model in aliased_models for folder in model.lineage.split.moved_to_training}
@@ -88,7 +90,7 @@ def _needed_snapshots(
             if manifest:
                 snapshots += [manifest.rejects, *(source.table for source in manifest.sources.values())]
     if prepared:
-        snapshots += [prepared.table, prepared.catalogue, prepared.production_catalogue]
+        snapshots += [prepared.table, prepared.catalogue]
     return [snapshot for snapshot in snapshots if snapshot]
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from rec_spark.family import family_of
 from rec_spark.metrics.definitions import Metric
-from rec_spark.stages.report import log_report, metric_table
+from rec_spark.stages.report import log_report, metric_table, slice_table
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.job import checkpoint_folder
 from rec_spark.workspace.context import Context
@@ -16,8 +16,23 @@ from rec_spark.workspace.manifests import (
     TrainManifest,
 )
 
-# The methods that the model is expected to beat, with their names in a warning.
-_BASELINES = {"baseline": "the baseline", "als": "ALS"}
+# The methods that the model is expected to beat, each with its name in a warning and what to try.
+_BASELINES = {
+    "baseline": ("the baseline", "Check the label and the split, and add features or rows."),
+    "linear": (
+        "logistic regression",
+        "Try a lower train.embedding_learning_rate, a higher min_count or fewer layers, or run `rec-spark tune`.",
+    ),
+    "trending": (
+        "the trending list",
+        "Leave model.recency at auto, and give the query features.history or features from a side table.",
+    ),
+    "buy_it_again": (
+        "buy-it-again",
+        "Add features.history to the query, and try a larger model.dim or a lower model.l2.",
+    ),
+    "als": ("ALS", "Run `rec-spark tune` over model.l2, model.dim and train.embedding_learning_rate."),
+}
 
 
 def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
@@ -36,10 +51,10 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
             say("There are no test rows. These figures are on the validation rows, which also chose the checkpoint.")
         evaluation = _measure(context, ingested, prepared, trained, split_name)
         show_table(*metric_table(evaluation, split_name))
+        if evaluation.slices:
+            show_table(*slice_table(evaluation, config.gate_metric.name))
         family_of(context).show_examples(ingested, prepared, split_name, context.bundle(trained))
-        for method, description in _BASELINES.items():
-            if method in evaluation.methods and improvement(evaluation.methods, config.gate_metric, over=method) <= 0:
-                warn(f"The model does not beat {description} on {config.gate_metric.name}.")
+        _warn_of_losses(evaluation, config.gate_metric)
 
     evaluated = EvaluateManifest(
         settings=EvaluateManifest.settings_fingerprint(config), inputs=trained.id, split=split_name, **dict(evaluation)
@@ -50,6 +65,18 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
     context.tracking.client.set_tag(trained.best.mlflow_run, "evaluation_split", str(split_name))
     log_report(context, prepared, trained, evaluated)
     return context.write_manifest(evaluated)
+
+
+def _warn_of_losses(evaluation: EvaluationResults, metric: Metric) -> None:
+    methods = evaluation.methods
+    for method, (description, advice) in _BASELINES.items():
+        if metric.name not in methods.get(method, {}) or improvement(methods, metric, over=method) > 0:
+            continue
+        figures = f"{methods['model'].get(metric.name, float('nan')):.4f} against {methods[method][metric.name]:.4f}"
+        low, high = evaluation.differences.get(method, {}).get(metric.name, (0.0, 0.0))
+        if low < 0 < high:
+            figures += ", which is within the noise"
+        warn(f"The model does not beat {description} on {metric.name}: {figures}. {advice}")
 
 
 def _measure(
@@ -63,7 +90,7 @@ def _measure(
         if context.config.train.export != "float32":
             best_checkpoint = checkpoint_folder(context.path(trained.best.run), trained.best.outcome.best_step)
             full_precision = exported.model_copy(update={"weights": best_checkpoint})
-            if family.write_items(prepared, full_precision, items_folder):
+            if family.write_items(prepared, full_precision, items_folder, trained.best.outcome.metrics):
                 full_precision = full_precision.model_copy(update={"items": items_folder})
             bundles["float32"] = full_precision
         return family.measure(ingested, prepared, split_name, bundles)

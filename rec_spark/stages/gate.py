@@ -48,6 +48,10 @@ def _beats_champion(
     ingested = context.result_of(IngestManifest)
     prepared = context.result_of(PrepareManifest)
     metric = context.config.gate_metric
+    described = f"version {champion.version}"
+    if (chosen := champion.before_refit(context)) is not champion:
+        champion = chosen
+        described += " before its refit"
     try:
         methods = family_of(context).compare(ingested, prepared, split_name, context.bundle(trained), champion)
     except UnknownTrainingRows as error:
@@ -65,7 +69,7 @@ def _beats_champion(
     champion_value = methods["champion"][metric.name]
     reason = (
         f"on the {split_name} rows that neither trained on, its {metric.name} is {model_value:.4f}, and that of "
-        f"version {champion.version} is {champion_value:.4f}, with a min_delta of {min_delta:g}"
+        f"{described} is {champion_value:.4f}, with a min_delta of {min_delta:g}"
     )
     return improvement(methods, metric, over="champion") >= min_delta, reason
 

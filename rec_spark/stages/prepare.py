@@ -49,15 +49,11 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
         "table": context.relative(data.table),
         "catalogue": context.relative(data.catalogue) if data.catalogue else None,
     }
-    production_catalogue = None
-    if last and ingested.production:
-        production_catalogue = last.production_catalogue or last.catalogue
     prepared = PrepareManifest(
         settings=PrepareManifest.settings_fingerprint(context.config),
         inputs=ingested.id,
         features=folder,
         parent=parent,
-        production_catalogue=production_catalogue,
         drift=_drift(last.report if last else (), data.report),
         **dict(data.model_copy(update=relative_tables)),
     )
@@ -94,7 +90,7 @@ def _warm_start_model(context: Context, ingested: IngestManifest) -> RegisteredM
     if is_backfill(context, ingested, model):
         say(f"Version {model.version} has seen rows later than {context.config.data.as_of}, so training starts cold.")
         return None
-    return model
+    return model.before_refit(context)
 
 
 def _split_for_warm_start(context: Context, ingested: IngestManifest, parent: RegisteredModel) -> SplitParameters:

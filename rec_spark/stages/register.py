@@ -110,8 +110,9 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
     family = family_of(context)
     package = Path(rec_spark.__file__).parent
     run_id = trained.best.mlflow_run
-    lineage = trained.lineage
-    interface = family.interface(trained)
+    lineage = trained.to_register.lineage
+    bundle = context.bundle(trained.to_register)
+    interface = family.interface(trained.to_register)
     requirements = [f"{name}=={Version(installed_version(name)).public}" for name in _PACKAGES + family.PACKAGES]
     metadata = {
         "family": context.config.FAMILY,
@@ -123,7 +124,7 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
     experiment = tracking.client.get_run(run_id).info.experiment_id
     run = mlflow.start_run(run_id, experiment_id=experiment, nested=mlflow.active_run() is not None)
     with run, warnings.catch_warnings(record=not context.verbose), tempfile.TemporaryDirectory() as copies:
-        artifacts = {name: storage.local_copy(folder) for name, folder in context.bundle(trained).folders().items()}
+        artifacts = {name: storage.local_copy(folder) for name, folder in bundle.folders().items()}
         # MLflow stores each artifact under its folder's name, and the weights folders of all runs have the same name.
         for name in artifacts:
             if name.startswith("rival"):
@@ -144,6 +145,7 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
         _TRAINED_TAG: trained.id,
         "delta_versions": json.dumps({role: table.version for role, table in lineage.delta_versions.items()}),
         "started_from": lineage.started_from or "none",
+        "refit": str(trained.refit is not None).lower(),
     }
     # Hide MLflow's own announcement of the new version.
     with redirect_stderr(io.StringIO()):

@@ -3,15 +3,26 @@
 import base64
 import io
 import tempfile
+from collections.abc import Sequence
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 
 from rec_spark import storage
 from rec_spark.errors import redacted
+from rec_spark.metrics.definitions import Metric
+from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.stages.prepare import feature_table
 from rec_spark.terminal import html_table
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import Chart, EvaluateManifest, EvaluationResults, PrepareManifest, TrainManifest
+from rec_spark.workspace.manifests import (
+    Chart,
+    EvaluateManifest,
+    EvaluationResults,
+    Example,
+    PrepareManifest,
+    TrainManifest,
+)
 
 REPORT = "report.html"
 _STYLE = """
@@ -21,18 +32,30 @@ h2 { margin-top: 1.8em; border-bottom: 1px solid #d5dae1 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .9em; text-align: right; border-bottom: 1px solid #e8ebef }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
+.examples th, .examples td { text-align: left; vertical-align: top; font-size: 13px }
 img { width: 360px; max-width: 100% }
 pre { overflow-x: auto; font-size: 13px }
 """
 
 
 def metric_table(evaluation: EvaluationResults, split_name: str) -> tuple[list[str], list[list[object]]]:
-    methods = evaluation.methods
-    headings = [split_name, *methods]
+    """Return each method's metrics, with the margin of the 95% confidence interval where there is one."""
+    rows: list[list[object]] = []
+    for name in evaluation.methods["model"]:
+        cells: list[object] = [name]
+        for method, metrics in evaluation.methods.items():
+            interval = evaluation.intervals.get(method, {}).get(name)
+            cells.append(f"{metrics[name]:.4f} ± {interval[1] - metrics[name]:.4f}" if interval else metrics.get(name))
+        rows.append(cells)
+    return [split_name, *evaluation.methods], rows
+
+
+def slice_table(evaluation: EvaluationResults, metric: str) -> tuple[list[str], list[list[object]]]:
     rows: list[list[object]] = [
-        [name, *(metrics.get(name) for metrics in methods.values())] for name in methods["model"]
+        [f"{data.by}: {data.value}", data.count, *(metrics.get(metric) for metrics in data.methods.values())]
+        for data in evaluation.slices
     ]
-    return headings, rows
+    return [metric, "count", *evaluation.methods], rows
 
 
 def log_report(
@@ -41,14 +64,19 @@ def log_report(
     config = context.config
     outcome = trained.best.outcome
     row_counts = ", ".join(f"{count:,} {split_name}" for split_name, count in prepared.rows.items())
-    warm_start = f" It started from version {prepared.parent.version}." if prepared.parent else ""
+    notes = f" It started from version {prepared.parent.version}." if prepared.parent else ""
+    if (trend_weight := outcome.metrics.get(TREND_WEIGHT)) and prepared.recency:
+        days = prepared.recency.half_life / 86_400
+        notes += f" Its trend has a half-life of {days:.3g} days, and the weight {trend_weight:g}."
+    if trained.refit:
+        notes += " These figures are from before its refit on all the rows."
     best_name = next(iter(trained.fits))
     model_type = config.variants()[best_name].model["type"]
-    summary = (
-        f"{model_type}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {row_counts}.{warm_start}"
-    )
+    summary = f"{model_type}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {row_counts}.{notes}"
     sections = {
-        "Metrics": html_table(*metric_table(evaluated, evaluated.split)) if evaluated.split else None,
+        "Metrics": _metrics_section(evaluated, config.gate_metric) if evaluated.split else None,
+        "Breakdown": _slices_section(evaluated, config.gate_metric.name) if evaluated.slices else None,
+        "Examples": _examples_section(evaluated.examples) if evaluated.examples else None,
         "Learning curves": "".join(map(_image, _learning_curves(context, trained))),
         f"On the {evaluated.split} rows": "".join(map(_image, evaluated.charts)),
         "Features": html_table(*feature_table(prepared)) if prepared.report else None,
@@ -64,6 +92,50 @@ def log_report(
     context.tracking.client.log_text(trained.best.mlflow_run, page, REPORT)
     with storage.atomic_write(context.path(REPORT)) as file:
         file.write(page.encode())
+
+
+def _metrics_section(evaluated: EvaluateManifest, metric: Metric) -> str:
+    section = html_table(*metric_table(evaluated, str(evaluated.split)))
+    verdicts = []
+    for method, differences in evaluated.differences.items():
+        if metric.name in differences:
+            low, high = differences[metric.name]
+            worst, best = sorted(map(metric.merit, (low, high)))
+            verdict = "not clearly different"
+            if worst > 0 or best < 0:
+                verdict = "the model is better" if worst > 0 else "the model is worse"
+            verdicts.append((method, f"{low:+.4f} to {high:+.4f}", verdict))
+    if not verdicts:
+        return section
+    return (
+        f"{section}<p>The margins are those of 95% confidence intervals. <i>baseline</i> is the prior, a random order, "
+        "or the most popular items. All methods are measured on the same rows, so their differences are more certain "
+        f"than their margins suggest.</p>{html_table(('against', f'difference in {metric.name}', ''), verdicts)}"
+    )
+
+
+def _slices_section(evaluated: EvaluateManifest, metric: str) -> str:
+    explanation = (
+        "An id is new if it has no training row. The head is the fifth of the ids with the most training rows."
+    )
+    return f"{html_table(*slice_table(evaluated, metric))}<p>{explanation}</p>"
+
+
+def _examples_section(examples: Sequence[Example]) -> str:
+    def items_cell(items: Sequence[str], hits: Sequence[bool]) -> str:
+        texts = [escape(redacted(item)) for item in items]
+        marked = [f"<mark>{text}</mark>" if is_hit else text for text, is_hit in zip_longest(texts, hits)]
+        return f"<td>{'<br>'.join(marked)}</td>"
+
+    rows = "".join(
+        f"<tr><td>{escape(example.user)}</td>{items_cell(example.recent, ())}"
+        f"{items_cell(example.recommended, example.hits)}</tr>"
+        for example in examples
+    )
+    return (
+        "<p>These users were picked at random. An item is <mark>marked</mark> if the user went on to take it.</p>"
+        f'<table class="examples"><tr><th>user</th><th>latest items</th><th>recommended</th></tr>{rows}</table>'
+    )
 
 
 def _learning_curves(context: Context, trained: TrainManifest) -> list[Chart]:

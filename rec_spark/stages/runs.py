@@ -1,31 +1,29 @@
-"""`train`: write each model's job, launch its ranks, and track what they report."""
+"""Training runs: writing each model's job, launching its ranks, and tracking what they report."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from rec_spark import storage
 from rec_spark.bundle.code import CODE, pack_code, source_files
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.root import Config, LabelledConfig, Variant
+from rec_spark.config.root import Variant
 from rec_spark.family import family_of
-from rec_spark.lake import tables
-from rec_spark.lake.encoded_table import CATALOGUE, PARTITION
-from rec_spark.readers.parquet import choose_reader, row_groups
-from rec_spark.readers.plan import RowGroup
-from rec_spark.stages.attempts import Attempt, attempt_for, user_code
+from rec_spark.lake.encoded_table import CANDIDATES, CATALOGUE, QUERIES, partition_row_groups
+from rec_spark.readers.parquet import choose_reader
+from rec_spark.stages.attempts import Attempt, attempt_for
 from rec_spark.stages.launch import launch
 from rec_spark.stages.placement import Placement, place_ranks
-from rec_spark.terminal import say, warn
+from rec_spark.terminal import say
 from rec_spark.training.events import Events, Measurement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome, complete_checkpoints
-from rec_spark.training.user_callbacks import CALLBACK_CODE, callback_class, callback_files
+from rec_spark.training.user_callbacks import CALLBACK_CODE, callback_files
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     FinishedRun,
     IngestManifest,
     Lineage,
     PrepareManifest,
-    TrainManifest,
-    fingerprint,
+    TrainedModel,
     new_id,
 )
 
@@ -33,26 +31,59 @@ from rec_spark.workspace.manifests import (
 Watcher = Callable[[Measurement], bool]
 
 
-def train(context: Context, *, force: bool = False) -> TrainManifest:
-    config = context.config
+def fit_all(
+    context: Context, *, force: bool = False, parent_run: str | None = None, watcher: Watcher | None = None
+) -> dict[str, FinishedRun]:
+    """Train each of the config's models, and return their runs with the best on validation first."""
     prepared = context.result_of(PrepareManifest)
-    inputs = fingerprint(prepared.id, [user_code(variant) for variant in config.variants().values()])
-    last = context.last_manifest(TrainManifest)
-    is_tracked = last is not None and context.tracking.has_run(last.best.mlflow_run)
-    if unchanged := context.manifest_if_unchanged(TrainManifest, inputs, force=force or not is_tracked):
-        return unchanged
+    if prepared.parent:
+        folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
+        family_of(context).check_parent(Bundle.of(folders), context.result_of(IngestManifest))
+    variants = family_of(context).variants(prepared)
+    _print_data_defaults(context.config.variants(), variants)
+    fits = {
+        name: fit_one(context, prepared, variant, force=force, parent_run=parent_run, watcher=watcher)
+        for name, variant in variants.items()
+    }
+    monitor = context.config.monitor
+    merits = {name: monitor.merit(fit.outcome.metrics.get(monitor.name, 0)) for name, fit in fits.items()}
+    return {name: fits[name] for name in sorted(fits, key=lambda name: -merits[name])}
+
+
+def fit_one(
+    context: Context,
+    prepared: PrepareManifest,
+    variant: Variant,
+    *,
+    force: bool,
+    parent_run: str | None,
+    watcher: Watcher | None = None,
+    stop_at_share: float | None = None,
+) -> FinishedRun:
+    """Train one model, resume its run, or find that run finished."""
+    choose_reader(variant.train.reader)
+    placement = place_ranks(context.spark, variant.train)
+    attempt = attempt_for(
+        context, prepared, variant, placement, force=force, parent_run=parent_run, stop_at_share=stop_at_share
+    )
+    outcome = Outcome.read_if_present(context.path(attempt.run, OUTCOME))
+    if outcome is None or not outcome.weights.endswith(variant.train.export):
+        job = job_for(context, prepared, variant, placement).model_copy(update={"stop_at_share": stop_at_share})
+        outcome = _run_job(context, attempt, job, placement, watcher)
+    return FinishedRun(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
+
+
+def trained_model(
+    context: Context,
+    prepared: PrepareManifest,
+    fits: dict[str, FinishedRun],
+    validation_metrics: Mapping[str, float],
+) -> TrainedModel:
+    """Complete finished runs into a model: record their lineage, and store the vectors of any catalogue."""
     ingested = context.result_of(IngestManifest)
-    if isinstance(config, LabelledConfig) and ingested.row_key is None:
-        warn(
-            "These rows were split in format 1, which kept identical rows together. "
-            "Run `prepare --force` to split them again."
-        )
-    fits = fit_all(context, force=force)
     best = next(iter(fits.values()))
     snapshots = {role: source.table for role, source in ingested.sources.items()} | {"encoded": prepared.table}
-    trained = TrainManifest(
-        settings=TrainManifest.settings_fingerprint(config),
-        inputs=inputs,
+    model = TrainedModel(
         fits=fits,
         features=prepared.features,
         code=storage.join(best.run, CODE) if storage.exists(context.path(best.run, CODE)) else None,
@@ -68,46 +99,23 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
         ),
     )
     items_folder = storage.join(best.run, f"items-{new_id()}")
-    if family_of(context).write_items(prepared, context.bundle(trained), context.path(items_folder)):
-        trained = trained.model_copy(update={"items": items_folder})
-    return context.write_manifest(trained)
+    if family_of(context).write_items(prepared, context.bundle(model), context.path(items_folder), validation_metrics):
+        return model.model_copy(update={"items": items_folder})
+    return model
 
 
-def check_callbacks(config: Config) -> None:
-    """Refuse a callback that cannot be imported or does not take its arguments, before any rank is launched."""
-    for variant in config.variants().values():
-        for callback in variant.train.callbacks:
-            callback_class(callback)
-
-
-def fit_all(
-    context: Context, *, force: bool = False, parent_run: str | None = None, watcher: Watcher | None = None
-) -> dict[str, FinishedRun]:
-    """Train each of the config's models, and return their runs with the best on validation first."""
-    prepared = context.result_of(PrepareManifest)
-    if prepared.parent:
-        folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
-        family_of(context).check_parent(Bundle.of(folders), context.result_of(IngestManifest))
-    fits = {}
-    for name, variant in context.config.variants().items():
-        choose_reader(variant.train.reader)
-        placement = place_ranks(context.spark, variant.train)
-        attempt = attempt_for(context, prepared, variant, placement, force=force, parent_run=parent_run)
-        outcome = Outcome.read_if_present(context.path(attempt.run, OUTCOME))
-        if outcome is None or not outcome.weights.endswith(variant.train.export):
-            job = job_for(context, prepared, variant, placement)
-            outcome = _run_job(context, attempt, job, placement, watcher)
-        fits[name] = FinishedRun(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
-    monitor = context.config.monitor
-    merits = {name: monitor.merit(fit.outcome.metrics.get(monitor.name, 0)) for name, fit in fits.items()}
-    return {name: fits[name] for name in sorted(fits, key=lambda name: -merits[name])}
+def _print_data_defaults(configured: dict[str, Variant], resolved: dict[str, Variant]) -> None:
+    for name, (model, train) in resolved.items():
+        fixed = configured[name]
+        chosen = [f"train.{key} {value}" for key, value in train if value != getattr(fixed.train, key)]
+        chosen += [f"model.{key} {value}" for key, value in model.items() if value != fixed.model.get(key)]
+        if chosen:
+            say(f"These defaults follow from the data: {', '.join(chosen)}.")
 
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
-    def row_groups_of(partition: str) -> tuple[RowGroup, ...]:
-        files = tables.partition_files(context.spark, context.resolved(prepared.table), PARTITION, partition)
-        return tuple(row_groups(files))
-
+    row_groups_of = partial(partition_row_groups, context.spark, context.resolved(prepared.table))
+    recency = prepared.recency
     accelerator = "gpu" if placement.on_gpu else "cpu"
     return Job(
         learner=family_of(context).learner,
@@ -115,10 +123,14 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
         label=prepared.label,
         model=variant.model,
         train=variant.train.with_default_epochs().model_copy(update={"accelerator": accelerator}),
-        monitor=context.config.monitor.name,
+        monitor=context.config.monitor_of(variant.train).name,
         training_rows=row_groups_of("train"),
         validation_rows=row_groups_of("validation"),
         catalogue_rows=row_groups_of(CATALOGUE) if prepared.catalogue else (),
+        query_rows=row_groups_of(QUERIES) if prepared.has_validation_queries else (),
+        candidate_rows=row_groups_of(CANDIDATES) if prepared.has_validation_queries else (),
+        time_bandwidth=recency.bandwidth if recency and recency.is_used else None,
+        starts_at_prior=prepared.defaults_edition > 1,
         warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,
     )
 

@@ -13,8 +13,9 @@ from rec_spark.config import Config
 from rec_spark.config.load import parse_config
 from rec_spark.config.tune import Range
 from rec_spark.errors import RecSparkError
+from rec_spark.family import family_of
 from rec_spark.records import Document, Record
-from rec_spark.stages.train import fit_all
+from rec_spark.stages.runs import fit_all
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.events import Measurement
 from rec_spark.workspace.context import Context
@@ -47,6 +48,10 @@ def tune(context: Context, *, force: bool = False) -> Config:
         raise RecSparkError("Trials are compared on the validation split, which has no rows.")
     name = fingerprint(prepared.id, TrainManifest.settings_fingerprint(config), config.tune.space)
     path = context.path("studies", f"{name}.json")
+    # Which metric is monitored by default may depend on the data.
+    monitor = next(iter(family_of(context).variants(prepared).values())).train.monitor
+    config = config.model_copy(update={"train": config.train.with_defaults({"monitor": monitor})})
+    context = context.with_config(config)
     study = None if force else Study.read_if_present(path)
     if study is None or not context.tracking.has_run(study.mlflow_run):
         mlflow_run = context.tracking.start_run({"tune": config.shareable()["tune"]}, name="tune")

@@ -68,7 +68,7 @@ class GradedList(ScoringTask):
             losses = losses * lists.sum(weights) / lists.lengths
         return losses.sum()
 
-    def metric_accumulator(self, label: LabelStatistics) -> RankingMetrics:
+    def metric_accumulator(self, label: LabelStatistics, *, is_compact: bool = False) -> RankingMetrics:
         return RankingMetrics(label.relevant)
 
     def baseline_logits(self, label: LabelStatistics, draws: np.ndarray) -> np.ndarray:

@@ -77,18 +77,29 @@ def pointwise(scores: Tensor, labels: Tensor, lists: Lists, weights: Tensor | No
 
 
 def sampled_softmax(
-    queries: Tensor, candidates: Tensor, *, items: Tensor, sampling_probabilities: Tensor, weights: Tensor | None = None
+    queries: Tensor,
+    candidates: Tensor,
+    *,
+    items: Tensor,
+    sampling_probabilities: Tensor,
+    weights: Tensor | None = None,
+    time_gaps: Tensor | None = None,
 ) -> Tensor:
     """Return each query's cross-entropy among C candidates, where the candidate in its own row is the right one.
 
     `queries` are [B, D], `candidates` are [C, D], and the result is [B]. `items` [C] are the candidates' ids. A popular
     item is an in-batch negative more often, so the logQ correction subtracts the log of its sampling probability.
     With `weights` [C], a candidate counts as that many negatives.
+
+    With `time_gaps` [B, C], a negative counts less by the exponential of its gap. A row's negatives are then the items
+    that were popular around its own time, so the network learns only what that popularity does not explain.
     """
     with torch.autocast(queries.device.type, enabled=False):
         logits = torch.addmm(-sampling_probabilities.log(), queries, candidates.T)  # [B, C]
         if weights is not None:
             logits = (logits + weights.log()).diagonal_scatter(logits.diagonal())
+        if time_gaps is not None:
+            logits = logits - time_gaps
         duplicates = items[: len(queries), None] == items
         duplicates.diagonal().fill_(False)
         right = torch.arange(len(queries), device=queries.device)

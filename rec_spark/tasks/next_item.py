@@ -1,11 +1,11 @@
 """Retrieval from implicit feedback: telling each row's item from the rest of the catalogue."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from rec_spark.metrics.definitions import SOFTMAX_LOSS, Metric, top_k_metrics
-from rec_spark.metrics.loss import MeanLoss
+from rec_spark.metrics.definitions import RETRIEVAL_VALIDATION_METRICS, Metric, top_k_metrics
+from rec_spark.metrics.top_k import TREND_WEIGHTS, TopKMetrics
 from rec_spark.tasks.task import LABEL, Task
 
 if TYPE_CHECKING:
@@ -13,6 +13,12 @@ if TYPE_CHECKING:
 
 # Every label would be 1, so that column of the encoded table holds the item's share of the training rows.
 ITEM_SHARE = LABEL
+TIME_QUANTILE = "time_quantile"
+"""For a model with a trend, the share of the training rows that are no later than the row."""
+ITEM_KEYS = "item_keys"
+"""For validation, the hashes of the items that a query wants, or of a candidate's own id."""
+EXCLUDED_KEYS = "excluded_keys"
+"""For validation, the hashes of the items that a query must not be given."""
 
 
 class NextItem(Task):
@@ -21,13 +27,13 @@ class NextItem(Task):
     learner = "rec_spark.training.recommenders.retrieval_learner:RetrievalLearner"
     has_label = False
     logits_are_log_probabilities = True
-    validation_metrics = (SOFTMAX_LOSS,)
+    validation_metrics = RETRIEVAL_VALIDATION_METRICS
 
-    def evaluation_metrics(self, top: int) -> tuple[Metric, ...]:
-        return top_k_metrics(top)
+    def evaluation_metrics(self, cutoffs: Sequence[int]) -> tuple[Metric, ...]:
+        return top_k_metrics(cutoffs)
 
-    def metric_accumulator(self) -> MeanLoss:
-        return MeanLoss(SOFTMAX_LOSS)
+    def metric_accumulator(self, *, has_trend: bool) -> TopKMetrics:
+        return TopKMetrics(TREND_WEIGHTS) if has_trend else TopKMetrics()
 
     def row_losses(
         self,
@@ -37,12 +43,18 @@ class NextItem(Task):
         items: "Tensor",
         sampling_probabilities: "Tensor",
         weights: "Tensor | None",
+        time_gaps: "Tensor | None" = None,
     ) -> "Tensor":
         """Return each query's loss among the batch's candidates: [B, D], [C, D] -> [B]."""
         from rec_spark.tasks.losses import sampled_softmax
 
         return sampled_softmax(
-            queries, candidates, items=items, sampling_probabilities=sampling_probabilities, weights=weights
+            queries,
+            candidates,
+            items=items,
+            sampling_probabilities=sampling_probabilities,
+            weights=weights,
+            time_gaps=time_gaps,
         )
 
     def could_be_luck(self, metrics: Mapping[str, float], *, top: int, items: int, users: float) -> bool:

@@ -1,7 +1,7 @@
 """What every task has, and what a task that scores rows has besides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -68,8 +68,8 @@ class Task(ABC):
         """Whether the loss learns nothing from a list whose labels are all equal."""
         return False
 
-    def evaluation_metrics(self, top: int) -> tuple[Metric, ...]:
-        """Return the metrics that `evaluate` reports, where `top` is the length of a recommended list."""
+    def evaluation_metrics(self, cutoffs: Sequence[int]) -> tuple[Metric, ...]:
+        """Return the metrics that `evaluate` reports, where `cutoffs` are the lengths of recommended lists."""
         return self.validation_metrics
 
     def target_columns(self, *, weighted: bool) -> dict[str, str]:
@@ -91,8 +91,12 @@ class ScoringTask(Task):
         """Return the loss, summed over the batch's rows, or over its lists if it has any."""
 
     @abstractmethod
-    def metric_accumulator(self, label: LabelStatistics) -> ScoreMetrics:
-        """Return the object that adds up `validation_metrics`."""
+    def metric_accumulator(self, label: LabelStatistics, *, is_compact: bool = False) -> ScoreMetrics:
+        """Return the object that adds up `validation_metrics`. A compact one is coarser, so that many fit in memory."""
+
+    def initial_bias(self, label: LabelStatistics) -> float:
+        """Return the logit that an untrained network should give."""
+        return 0.0
 
     @abstractmethod
     def baseline_logits(self, label: LabelStatistics, draws: np.ndarray) -> np.ndarray:

@@ -14,6 +14,7 @@ from rec_spark.config.model import parse_options
 from rec_spark.config.train import Train
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.features.layout import Encoded
+from rec_spark.metrics.definitions import SOFTMAX_LOSS
 from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup
 from rec_spark.tasks import task_for
@@ -51,8 +52,10 @@ def make_job(
             row_count = int(lists.sum())
         return row_groups([write_rows(run / name, make_rows(features, row_count, seed=seed), features, lists=lists)])
 
-    # Of the metrics that a task has, the first that should be high is the easiest to set a bar for.
-    default_monitor = max(task.validation_metrics, key=lambda metric: metric.higher_is_better)
+    # A job for implicit feedback has no top-k problem here. Otherwise a metric that should be high is easy to judge.
+    default_monitor = SOFTMAX_LOSS
+    if task.has_label:
+        default_monitor = next(metric for metric in task.validation_metrics if metric.higher_is_better)
     job = Job(
         learner=task.learner,
         features=str(run / "features"),

@@ -1,6 +1,7 @@
 """The text family, which connects the stages to text classifiers."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql.types import DoubleType, LongType, StringType, StructField
@@ -19,15 +20,15 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import show_table
 from rec_spark.text.evaluation import TEXT_PREDICTOR, measure_with_baseline, required_text_columns
-from rec_spark.text.preparation import prepare
-from rec_spark.text.tokens import read_spec
+from rec_spark.text.preparation import label_text, prepare
+from rec_spark.text.tokens import FILE_NAME, TextSpec, read_spec
 from rec_spark.workspace.manifests import (
     EvaluationResults,
     IngestManifest,
     PreparedData,
     PrepareManifest,
     SplitParameters,
-    TrainManifest,
+    TrainedModel,
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
@@ -42,6 +43,17 @@ class TextClassifiers(Family[TextConfig], CanScore):
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
         rows = split_rows(self.context, self.config, ingested, split)
+        return prepare(self.context, self.config, rows, row_count=ingested.max_total_rows, folder=folder)
+
+    def prepare_refit(
+        self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
+    ) -> PreparedData:
+        split = prepared.split.model_copy(update={"trains_on_all": True})
+        rows = split_rows(self.context, self.config, ingested, split)
+        # A held-out row adds no class to the model. It may have a placeholder for a label, as an unlabelled test has.
+        classes = TextSpec.read(self.context.path(prepared.features, FILE_NAME)).classes
+        has_known_class = label_text(self.config, rows.frame).isin([str(name) for name in classes])
+        rows = replace(rows, frame=rows.frame.where(has_known_class))
         return prepare(self.context, self.config, rows, row_count=ingested.max_total_rows, folder=folder)
 
     def measure(
@@ -84,7 +96,7 @@ class TextClassifiers(Family[TextConfig], CanScore):
         ]
         show_table((text_columns[0], "expected", "predicted", "score"), examples)
 
-    def interface(self, trained: TrainManifest) -> Interface:
+    def interface(self, trained: TrainedModel) -> Interface:
         spec = read_spec(self.context.path(trained.features))
         class_type = "long" if spec.has_integer_classes else "string"
         example: dict[str, list[object]] = {name: ["An example.", "Another example."] for name in spec.columns}

@@ -74,7 +74,12 @@ class SaveAndExport(Checkpoint):
         if trainer.is_global_zero:
             metrics = progress.validations.get(best_step, {})
             outcome = Outcome(
-                weights=weights, steps=progress.step, best_step=best_step, metrics=metrics, peak_memory=peak_memory
+                weights=weights,
+                steps=progress.step,
+                schedule_length=module.schedule.length,
+                best_step=best_step,
+                metrics=metrics,
+                peak_memory=peak_memory,
             )
             outcome.write(storage.join(self._run, OUTCOME))
 

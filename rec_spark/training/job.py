@@ -32,6 +32,15 @@ class Job(Document):
     validation_rows: tuple[RowGroup, ...]
     catalogue_rows: tuple[RowGroup, ...] = ()
     """One encoded row for each item, from which uniform negatives are sampled."""
+    query_rows: tuple[RowGroup, ...] = added((), in_format=2)
+    candidate_rows: tuple[RowGroup, ...] = added((), in_format=2)
+    """With `query_rows`, the top-k problem on which a retriever is validated."""
+    time_bandwidth: float | None = added(None, in_format=2)
+    """For a retriever with a trend, how far apart in time quantiles a row and its negatives typically are."""
+    starts_at_prior: bool = added(False, in_format=2)
+    """Whether the network's output bias starts at the logit of the label's mean."""
+    stop_at_share: float | None = added(None, in_format=2)
+    """For a refit, the share of the learning rate schedule at which the chosen checkpoint was taken."""
     warm_start: str | None = None
     """The weights that the run starts from."""
 
@@ -42,6 +51,8 @@ class Outcome(Document):
     weights: str
     """The exported model's folder, relative to the run's."""
     steps: int
+    schedule_length: int | None = added(None, in_format=2)
+    """The number of steps over which the learning rates were scheduled. A refit follows the same schedule."""
     best_step: int
     metrics: dict[str, float]
     """The best checkpoint's metrics on the validation split."""

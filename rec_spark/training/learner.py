@@ -1,7 +1,8 @@
 """What the Lightning module needs from a model of any family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,15 @@ class Seed(NamedTuple):
     run: int
     step: int
     rank: int
+
+
+class ValidationPass(NamedTuple):
+    """One rank's share of some rows, and how a batch of them is read and turned into the input of `measure`."""
+
+    assignment: RankAssignment
+    rank: int
+    types: dict[str, str]
+    collate: Callable[[Batch], Any]
 
 
 class Learner(nn.Module, ABC):
@@ -64,9 +74,10 @@ class Learner(nn.Module, ABC):
         count = sum(parameter.numel() for parameter in self.network.parameters())
         return {"model_summary.txt": table_text(("model", "parameters"), [(self.job.model["type"], count)])}
 
-    def assign_validation(self, ranks: int) -> RankAssignment:
-        """Decide which rank validates on which rows in which step."""
-        return assign_in_order(self.job.validation_rows, ranks=ranks, batch_size=self.batch_size)
+    def validation_passes(self, *, rank: int, ranks: int) -> list[ValidationPass]:
+        """Return the rows that this rank validates on, in order. Every rank must get the same number of batches."""
+        assignment = assign_in_order(self.job.validation_rows, ranks=ranks, batch_size=self.batch_size)
+        return [ValidationPass(assignment, rank, self.column_types, partial(self.collate, seed=None))]
 
     @abstractmethod
     def collate(self, batch: Batch, *, seed: Seed | None) -> Any:

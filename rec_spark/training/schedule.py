@@ -32,34 +32,45 @@ class Schedule:
         self._rank = rank
         self._ranks = ranks
         self._reader = choose_reader(job.train.reader)
-        self._validation = learner.assign_validation(ranks)
-        self.validation_steps = self._validation.steps
+        self._validation = learner.validation_passes(rank=rank, ranks=ranks)
+        self.validation_steps = sum(validation_pass.assignment.steps for validation_pass in self._validation)
 
         train = job.train
         epochs = train.with_default_epochs().epochs or math.inf
         steps_per_epoch = assign_in_order(job.training_rows, ranks=ranks, batch_size=learner.batch_size).steps
         end_of_last_epoch = step + self._left_in_epoch(position) + (epochs - position.epoch - 1) * steps_per_epoch
-        self.last_step = int(min(end_of_last_epoch, train.max_steps or math.inf))
+        self.length = int(min(end_of_last_epoch, train.max_steps or math.inf))
+        """The number of steps over which the learning rates are scheduled."""
+        self.last_step = max(round(self.length * (job.stop_at_share or 1)), 1)
+        self._validation_interval = None
+        if train.eval_every is not None:
+            is_share = train.eval_every < 1
+            self._validation_interval = math.ceil(train.eval_every * steps_per_epoch if is_share else train.eval_every)
         self.steps = prefetch_in_thread(self._read_steps(step, position), ahead=_BATCHES_AHEAD)
 
     def steps_to_validation(self, step: int, position: Position) -> int:
-        interval = self._job.train.eval_every
+        interval = self._validation_interval
         steps = interval - step % interval if interval else self._left_in_epoch(position)
         return min(steps, self.last_step - step)
 
     def rate_factor(self, step: int) -> float:
         """Return the factor on the learning rates once `step` steps have been taken."""
         train = self._job.train
-        warmup = train.warmup_steps if train.warmup_steps >= 1 else round(train.warmup_steps * self.last_step)
+        warmup = train.warmup_steps if train.warmup_steps >= 1 else round(train.warmup_steps * self.length)
         if step < warmup:
             return (step + 1) / warmup
-        share_done = (step - warmup) / max(self.last_step - warmup, 1)
+        share_done = (step - warmup) / max(self.length - warmup, 1)
         return {"none": 1.0, "linear": 1 - share_done, "cosine": (1 + math.cos(math.pi * share_done)) / 2}[train.decay]
 
     def validation_batches(self) -> Iterator[Any]:
-        learner = self._learner
-        batches = read_batches(self._validation, rank=self._rank, types=learner.column_types, reader=self._reader)
-        return prefetch_in_thread((learner.collate(batch, seed=None) for batch in batches), ahead=_BATCHES_AHEAD)
+        batches = (
+            validation_pass.collate(batch)
+            for validation_pass in self._validation
+            for batch in read_batches(
+                validation_pass.assignment, rank=validation_pass.rank, types=validation_pass.types, reader=self._reader
+            )
+        )
+        return prefetch_in_thread(batches, ahead=_BATCHES_AHEAD)
 
     def _remaining_epochs(self, position: Position) -> Iterator[EpochRemainder]:
         job, batch_size = self._job, self._learner.batch_size

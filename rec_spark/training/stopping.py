@@ -30,7 +30,9 @@ class Stopping(Callback):
 
 
 def _is_finished(module: TrainingModule) -> bool:
-    patience = module.job.train.patience
-    if patience is not None and module.progress.validations_since_best(module.monitor) >= patience:
+    train = module.job.train
+    if module.global_step >= module.schedule.last_step:
         return True
-    return module.global_step >= module.schedule.last_step
+    if train.patience is None or module.global_step < train.min_steps:
+        return False
+    return module.progress.validations_since_best(module.monitor) >= train.patience

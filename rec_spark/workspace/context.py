@@ -14,7 +14,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.session import get_session
 from rec_spark.lake.tables import Snapshot
 from rec_spark.terminal import say
-from rec_spark.workspace.manifests import IngestManifest, Manifest, TrainManifest, new_id
+from rec_spark.workspace.manifests import IngestManifest, Manifest, TrainedModel, new_id
 
 if TYPE_CHECKING:
     from rec_spark.workspace.tracking import Tracking
@@ -30,6 +30,7 @@ class Context:
         self.workspace = storage.absolute(config.workspace)
         self.folder = storage.join(self.workspace, config.name)
         self.cache = storage.join(self.workspace, "_downloads")
+        self._table_prefix = ""
         self.other_paths: list[str] = []
         """The paths that a command reads or writes, besides the sources in the config."""
         self.require_lock: Callable[[], None] = lambda: None
@@ -57,6 +58,12 @@ class Context:
         other.require_lock = self.require_lock
         return other
 
+    def with_table_prefix(self, prefix: str) -> "Context":
+        """Return a context that writes its Delta tables beside this one's, under names with the prefix."""
+        other = self.with_config(self.config)
+        other._table_prefix = prefix
+        return other
+
     @contextmanager
     def scratch(self) -> Iterator[str]:
         """Yield a temporary folder that Spark can write to, and remove it when the block ends."""
@@ -76,15 +83,8 @@ class Context:
     def resolved(self, table: Snapshot) -> Snapshot:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
 
-    def bundle(self, trained: TrainManifest) -> Bundle:
-        best_weights, *other_weights = (self.path(fit.weights) for fit in trained.fits.values())
-        return Bundle(
-            features=self.path(trained.features),
-            weights=best_weights,
-            code=self.path(trained.code) if trained.code else None,
-            items=self.path(trained.items) if trained.items else None,
-            other_models=tuple(other_weights),
-        )
+    def bundle(self, trained: TrainedModel) -> Bundle:
+        return Bundle.of({name: self.path(folder) for name, folder in trained.folders().items()})
 
     def last_manifest(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
@@ -110,7 +110,7 @@ class Context:
     def table_to_write(self, name: str) -> str:
         """Return the path of one of the pipeline's Delta tables, after checking that this run still has the lock."""
         self.require_lock()
-        return self.path("tables", name)
+        return self.path("tables", self._table_prefix + name)
 
     def manifest_if_unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
         """Return the stage's last manifest if the stage can be skipped, or None if it must run."""

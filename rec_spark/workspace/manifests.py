@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
+from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.lake.tables import Snapshot
 from rec_spark.records import Document, Record, added
@@ -95,7 +96,7 @@ class IngestManifest(Manifest):
     @classmethod
     def read_options_fingerprint(cls, config: Config) -> str:
         return fingerprint(
-            config.data.model_dump(exclude=config.data.PERIOD), config.required_columns(), config.number_patterns
+            config.data.model_dump(exclude=config.data.AFTER_INGEST), config.required_columns(), config.number_patterns
         )
 
     @classmethod
@@ -129,6 +130,19 @@ class SplitParameters(Record):
     cutoffs: tuple[int, int] | None = None
     moved_to_training: tuple[str, ...] = ()
     """Parquet folders with the rows that the config would hold out, but that an earlier model has trained on."""
+    trains_on_all: bool = added(False, in_format=2)
+    """Whether every row is a training row, as in a refit."""
+
+
+class Recency(Record):
+    """How the trend of a retriever, and that of the trending baseline, is computed."""
+
+    half_life: int
+    """In seconds."""
+    is_used: bool
+    """False if only the baseline has a trend."""
+    bandwidth: float
+    """How far apart in time, as a share of the training rows, a row and its negatives typically are."""
 
 
 class PreparedData(Record):
@@ -143,6 +157,11 @@ class PreparedData(Record):
     catalogue: Snapshot | None = None
     """A retriever's items, with their features."""
     report: tuple[FeatureReport, ...] = ()
+    recency: Recency | None = added(None, in_format=2)
+    has_validation_queries: bool = added(False, in_format=2)
+    """Whether the table holds a top-k problem on which a retriever is validated."""
+    defaults_edition: int = added(1, in_format=2)
+    """The edition of the rules by which defaults follow from the data. In edition 1 there are none."""
 
 
 class PrepareManifest(Manifest, PreparedData):
@@ -154,8 +173,6 @@ class PrepareManifest(Manifest, PreparedData):
     parent: Parent | None = None
     drift: dict[str, dict[str, float]] = {}
     """For each feature, how its null and unknown shares have changed since the previous run."""
-    production_catalogue: Snapshot | None = None
-    """If this run is a backfill, the catalogue that inference continues to read."""
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
@@ -168,6 +185,12 @@ class PrepareManifest(Manifest, PreparedData):
 
     def outputs(self) -> list[str]:
         return [self.table.location, self.features]
+
+
+class RefitManifest(PrepareManifest):
+    """The same rows as those of the prepare stage that `inputs` names, with none held out."""
+
+    STAGE = "refit"
 
 
 class FinishedRun(Record):
@@ -195,19 +218,43 @@ class Lineage(Record):
     row_key: RowKey | None = None
     split: SplitParameters = SplitParameters()
     """With the period, the row key and the config, this determines which rows of the pinned tables were trained on."""
+    before_refit: dict[str, str] = added({}, in_format=2)
+    """For a refit, the folders in the workspace of the model that was chosen and measured."""
 
 
-class TrainManifest(Manifest):
-    STAGE = "train"
-    EARLIER = PrepareManifest
-    FORMAT = 2
-
+class TrainedModel(Record):
     fits: dict[str, FinishedRun]
     """Each model's run by the model's name, with the best first."""
     features: str
     code: str | None
     items: str | None
     lineage: Lineage
+
+    @property
+    def best(self) -> FinishedRun:
+        return next(iter(self.fits.values()))
+
+    def folders(self) -> dict[str, str]:
+        """Return the folders of the model's bundle by name, relative to the pipeline's folder."""
+        weights, *other_models = (fit.weights for fit in self.fits.values())
+        bundle = Bundle(
+            features=self.features, weights=weights, code=self.code, items=self.items, other_models=tuple(other_models)
+        )
+        return bundle.folders()
+
+
+class TrainManifest(Manifest, TrainedModel):
+    """The model that validation chose, and that `evaluate` and the gate measure."""
+
+    STAGE = "train"
+    EARLIER = PrepareManifest
+    FORMAT = 2
+
+    refit: TrainedModel | None = added(None, in_format=2)
+
+    @property
+    def to_register(self) -> TrainedModel:
+        return self.refit or self
 
     @classmethod
     def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
@@ -222,12 +269,8 @@ class TrainManifest(Manifest):
         tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
         return fingerprint(PrepareManifest.settings_fingerprint(config), config.variants(), tracked_in)
 
-    @property
-    def best(self) -> FinishedRun:
-        return next(iter(self.fits.values()))
-
     def outputs(self) -> list[str]:
-        return [fit.weights for fit in self.fits.values()]
+        return [fit.weights for model in (self, self.to_register) for fit in model.fits.values()]
 
 
 class Chart(Record):
@@ -236,12 +279,38 @@ class Chart(Record):
     lines: dict[str, tuple[list[float], list[float]]]
 
 
+class Slice(Record):
+    """The metrics on the held-out rows that have one value of a column or of a default breakdown."""
+
+    by: str
+    value: str
+    count: int
+    """The number of rows, or for a retriever the number of users."""
+    methods: dict[str, dict[str, float]]
+
+
+class Example(Record):
+    """One user's latest items, beside what the model recommends. An item is shown by its name if it has one."""
+
+    user: str
+    recent: tuple[str, ...]
+    recommended: tuple[str, ...]
+    hits: tuple[bool, ...]
+    """Whether the user went on to take each recommended item."""
+
+
 class EvaluationResults(Record):
     """The metrics of several methods on the same held-out rows."""
 
     methods: dict[str, dict[str, float]]
     """Each method's metrics, by the method's name. One of the methods is `baseline`."""
     charts: tuple[Chart, ...] = ()
+    intervals: dict[str, dict[str, tuple[float, float]]] = added({}, in_format=2)
+    """The 95% confidence interval of each method's metrics."""
+    differences: dict[str, dict[str, tuple[float, float]]] = added({}, in_format=2)
+    """For each other method, the 95% confidence interval of the first model's metrics minus that method's."""
+    slices: tuple[Slice, ...] = added((), in_format=2)
+    examples: tuple[Example, ...] = added((), in_format=2)
     could_be_luck: bool = False
     """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""
 
@@ -256,6 +325,15 @@ class EvaluateManifest(Manifest, EvaluationResults):
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:
         return fingerprint(config.model_dump(include={"evaluate"}))
+
+    @property
+    def metric_intervals(self) -> dict[str, tuple[float, float]]:
+        """The confidence intervals, under the names of `metrics`."""
+        return {
+            name if method == "model" else f"{method}_{name}": interval
+            for method, intervals in self.intervals.items()
+            for name, interval in intervals.items()
+        }
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -2,7 +2,7 @@
 
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from rec_spark import storage
@@ -37,6 +37,22 @@ class RegisteredModel:
                 f"Version {self.version} is not {context.config.FAMILY_NAME.lower()}, as this config's model is."
             )
         return Bundle.of({name: context.path(self.folder, name) for name in self.artifacts})
+
+    def before_refit(self, context: Context) -> "RegisteredModel":
+        """Return the model that was chosen and measured, if this is its refit and the workspace still has it.
+
+        A warm start from the refit would leave no row to validate on, and in the gate the refit would have an unfair
+        lead over a challenger that is measured before its own refit.
+        """
+        folders = {name: context.path(folder) for name, folder in self.lineage.before_refit.items()}
+        copy = f"{self.folder}-before-refit"
+        if not storage.exists(context.path(copy, USED)):
+            if not folders or not all(map(storage.exists, folders.values())):
+                return self
+            storage.publish_copy(folders, context.path(copy), marker=USED)
+        split = self.lineage.split.model_copy(update={"trains_on_all": False})
+        lineage = self.lineage.model_copy(update={"split": split, "before_refit": {}})
+        return replace(self, folder=copy, artifacts=tuple(folders), lineage=lineage)
 
 
 def model_for_inference(context: Context, uri: str | None, checkpoint: str | int | None = None) -> tuple[Bundle, str]:

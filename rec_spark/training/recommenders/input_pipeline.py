@@ -32,6 +32,8 @@ class TensorBatch:
     """The sum of the lists' squared lengths."""
     positive_count: int = 0
     """In retrieval, the number of rows that are not sampled negatives."""
+    key_lists: dict[str, Any] = field(default_factory=dict)
+    """In a retriever's validation, the keys of a candidate, or those that a query wants and excludes."""
     copy_event: Any = field(default=None, repr=False)
     """The CUDA event that marks the end of the copy to the device."""
     context: Any = field(default=None, repr=False)

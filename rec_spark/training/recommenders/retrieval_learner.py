@@ -1,23 +1,27 @@
 """Training a retriever on implicit feedback, with in-batch negatives and optionally sampled ones."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from rec_spark.features import layout
+from rec_spark.metrics.top_k import TopKMetrics
 from rec_spark.models.retriever import Retriever
 from rec_spark.readers.batches import Batch, read_batches
 from rec_spark.readers.parquet import choose_reader
-from rec_spark.readers.plan import RankAssignment, assign_in_order, assign_whole_batches
-from rec_spark.tasks.next_item import ITEM_SHARE, NextItem
-from rec_spark.tasks.task import WEIGHT
+from rec_spark.readers.plan import assign_in_order, assign_whole_batches
+from rec_spark.tasks.next_item import EXCLUDED_KEYS, ITEM_KEYS, ITEM_SHARE, TIME_QUANTILE, NextItem
+from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.training.job import Job
-from rec_spark.training.learner import Seed
+from rec_spark.training.learner import Seed, ValidationPass
 from rec_spark.training.recommenders.input_pipeline import TensorBatch
 from rec_spark.training.recommenders.learner import RecommenderLearner
+from rec_spark.training.recommenders.top_k_validation import KeyLists, TopKValidation
 
 # An in-batch loss grows with the log of the batch's size, so runs can be compared only at one size.
 VALIDATION_BATCH_SIZE = 1024
@@ -33,17 +37,31 @@ class RetrievalLearner(RecommenderLearner):
 
     network: Retriever
     task: NextItem
+    metrics: TopKMetrics
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         options = self.network.options
-        self.metrics = self.task.metric_accumulator()
+        self.metrics = self.task.metric_accumulator(has_trend=job.time_bandwidth is not None)
+        self._top_k = TopKValidation(self.metrics)
+        if job.time_bandwidth is not None:
+            self.column_types[TIME_QUANTILE] = "float32"
         self._item_column = layout.ids_column(self.network.id_features.index(options.candidate[0]))
         self._catalogue = assign_in_order(job.catalogue_rows, ranks=1, batch_size=options.negatives or 1)
         self._negative_batches: Iterator[Batch] | None = None
 
-    def assign_validation(self, ranks: int) -> RankAssignment:
-        return assign_whole_batches(self.job.validation_rows, ranks=ranks, batch_size=VALIDATION_BATCH_SIZE)
+    def validation_passes(self, *, rank: int, ranks: int) -> list[ValidationPass]:
+        """Every rank embeds all the candidates, and then searches them for its share of the queries."""
+        job = self.job
+        rows = assign_whole_batches(job.validation_rows, ranks=ranks, batch_size=VALIDATION_BATCH_SIZE)
+        passes = [ValidationPass(rows, rank, self.column_types, partial(self.collate, seed=None))]
+        if job.query_rows:
+            types = layout.column_types(self.features) | {LABEL: "float32", ITEM_KEYS: "int32"}
+            candidates = assign_in_order(job.candidate_rows, ranks=1, batch_size=VALIDATION_BATCH_SIZE)
+            queries = assign_in_order(job.query_rows, ranks=ranks, batch_size=VALIDATION_BATCH_SIZE)
+            passes.append(ValidationPass(candidates, 0, types, self._collate_with_keys))
+            passes.append(ValidationPass(queries, rank, types | {EXCLUDED_KEYS: "int32"}, self._collate_with_keys))
+        return passes
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
         """Append uniformly sampled negatives to the batch. Only their candidate features are used."""
@@ -60,12 +78,13 @@ class RetrievalLearner(RecommenderLearner):
             weights = batch.columns[WEIGHT]
             positive_weight = float(weights.sum())
             columns = columns | {WEIGHT: np.concatenate([weights, np.ones(negative_count, np.float32)])}
-        expected_counts = positive_weight * columns[ITEM_SHARE] + negative_count / max(self._catalogue.rows, 1)
-        sampling_probabilities = np.maximum(expected_counts / (positive_weight + negative_count or 1), _LEAST_SHARE)
+        sampling_probabilities = self._sampling_probabilities(columns[ITEM_SHARE], positive_weight, negative_count)
 
         inputs = super().collate(Batch(columns, {}), seed=seed)
         inputs.tensors["sampling_probabilities"] = torch.from_numpy(sampling_probabilities.astype(np.float32))
         inputs.tensors["items"] = torch.tensor(columns[self._item_column])
+        if TIME_QUANTILE in columns:
+            inputs.tensors["times"] = torch.tensor(batch.columns[TIME_QUANTILE])
         inputs.positive_count = positive_count
         return inputs
 
@@ -79,13 +98,54 @@ class RetrievalLearner(RecommenderLearner):
             items=tensors["items"],
             sampling_probabilities=tensors["sampling_probabilities"],
             weights=tensors.get("weights"),
+            time_gaps=self._time_gaps(inputs),
         )
         if self.training:
             losses = losses + self.network.penalty(queries, candidates[: inputs.positive_count], _item_rarity(inputs))
         return (losses * _positive_weights(inputs)).sum()
 
     def measure(self, inputs: TensorBatch, totals: np.ndarray) -> None:
-        totals += self.summed_loss(inputs).item(), _positive_weights(inputs).sum().item()
+        if not inputs.key_lists:
+            self.metrics.add_loss(totals, self.summed_loss(inputs).item(), _positive_weights(inputs).sum().item())
+            # These batches come first, so the candidates' vectors are from the last validation.
+            self._top_k.clear()
+            return
+        arguments = self.embed(inputs), inputs.tensors["numeric"]
+        # The column of the label holds a candidate's share, or a query's weight.
+        labels, item_keys = inputs.tensors["labels"], inputs.key_lists[ITEM_KEYS]
+        if EXCLUDED_KEYS in inputs.key_lists:
+            queries = self.network.query_vectors(*arguments).float()
+            excluded = inputs.key_lists[EXCLUDED_KEYS]
+            self._top_k.add_queries(totals, queries, wanted=item_keys, excluded=excluded, weights=labels.cpu().numpy())
+        else:
+            candidates = self.network.candidate_vectors(*arguments).float()
+            self._top_k.add_candidates(candidates, labels.clamp(min=_LEAST_SHARE).log(), item_keys.keys)
+
+    def _collate_with_keys(self, batch: Batch) -> TensorBatch:
+        inputs = super().collate(Batch(batch.columns, {}), seed=None)
+        names = batch.columns.keys() & {ITEM_KEYS, EXCLUDED_KEYS}
+        inputs.key_lists = {name: KeyLists(batch.columns[name], batch.lengths[name]) for name in names}
+        return inputs
+
+    def _sampling_probabilities(self, shares: np.ndarray, positive_weight: float, negative_count: int) -> np.ndarray:
+        """Return how likely each candidate was to be a negative, which the logQ correction undoes.
+
+        With a trend, this is relative to the item's popularity, since the trend and not the network accounts for that.
+        """
+        bandwidth = self.job.time_bandwidth
+        shares = np.maximum(shares, _LEAST_SHARE)
+        in_batch_weight = positive_weight if bandwidth is None else positive_weight * min(2 * bandwidth, 1)
+        expected_counts = in_batch_weight * shares.astype(np.float64) + negative_count / max(self._catalogue.rows, 1)
+        probabilities = np.maximum(expected_counts / (in_batch_weight + negative_count or 1), _LEAST_SHARE)
+        return probabilities if bandwidth is None else probabilities / shares
+
+    def _time_gaps(self, inputs: TensorBatch) -> Tensor | None:
+        """Return each row's distance in time from each candidate, in bandwidths: [B, C]. A sampled one has none."""
+        if self.job.time_bandwidth is None:
+            return None
+        times = inputs.tensors["times"] / self.job.time_bandwidth
+        gaps = (times[:, None] - times).abs_()
+        return pad(gaps, (0, inputs.row_count - inputs.positive_count))
 
     def _sample_negatives(self, first_seed: Seed) -> Iterator[Batch]:
         """Yield the catalogue over and over, in an order that follows from the rank and the step."""

@@ -1,0 +1,96 @@
+"""The defaults that follow from the data. A key that the user has set is never changed.
+
+The rules were chosen on the validation rows of all the tasks in docs/figures.md together. A workspace must not train
+again because a rule has moved, so a change of the rules needs a new `EDITION`, which applies only to data that is
+prepared afterwards.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.config.root import Variant
+from rec_spark.features.fitted import FittedFeatures
+from rec_spark.metrics.definitions import SOFTMAX_LOSS
+from rec_spark.workspace.manifests import PrepareManifest
+
+EDITION = 2
+_NUMERIC_KNOTS = "numeric_knots"
+# A feature's ids are rare if they have fewer rows than this on average.
+_ROWS_PER_DENSE_ID = 100
+_HARMLESS_RARE_FEATURES = 4
+# Validation may stall or worsen for about this long, until a network finds its first interactions.
+_PLATEAU_STEPS = 1500
+_MANY_ROWS = 1_000_000
+
+
+def with_data_defaults(
+    config: RecommenderConfig,
+    prepared: PrepareManifest,
+    features: FittedFeatures,
+    parent_options: Mapping[str, Any] | None,
+) -> Variant:
+    train: dict[str, Any] = {}
+    model: dict[str, Any] = {}
+    if prepared.defaults_edition >= EDITION:
+        train = _train_defaults(config, prepared.rows["train"], features)
+        if _NUMERIC_KNOTS in type(config.model).model_fields:
+            model = _two_tower_defaults(config, prepared.rows["train"], features)
+    if not config.task.has_label and not prepared.has_validation_queries:
+        train["monitor"] = SOFTMAX_LOSS.name
+    if parent_options is not None:
+        model |= inherited_options(config, parent_options)
+    return Variant(config.model.with_defaults(model).model_dump(mode="json"), config.train.with_defaults(train))
+
+
+def inherited_options(config: RecommenderConfig, parent_options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults that a warm start takes from its parent, since they shape the weights."""
+    if _NUMERIC_KNOTS not in type(config.model).model_fields:
+        return {}
+    return {_NUMERIC_KNOTS: parent_options.get(_NUMERIC_KNOTS, 0)}
+
+
+def batch_size(row_count: int, *, compares_rows: bool) -> int:
+    """Return a power of two that grows with the square root of the rows, so that small data still gets many steps.
+
+    Lists and in-batch negatives need larger batches. The negatives cost the square of the size, which caps it lower.
+    """
+    size = 2 ** round(math.log2(1.5 * math.sqrt(row_count)))
+    if compares_rows:
+        return min(max(2 * size, 128), 2048)
+    return min(max(size, 64), 8192)
+
+
+def rare_feature_count(row_count: int, features: FittedFeatures) -> int:
+    return sum(row_count < _ROWS_PER_DENSE_ID * feature.rows for feature in features.ids if not feature.shares)
+
+
+def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedFeatures) -> dict[str, Any]:
+    train, task = config.train, config.task
+    defaults: dict[str, Any] = {"batch_size": batch_size(row_count, compares_rows=task.has_lists or not task.has_label)}
+    # Adagrad's first steps for an id are large whatever its gradient. Each feature with rare ids adds that noise to
+    # the logit, and with many of them the network memorizes rows within one epoch.
+    rare_features = rare_feature_count(row_count, features)
+    if rare_features > _HARMLESS_RARE_FEATURES and train.embedding_optimizer != "sgd":
+        rate = train.embedding_learning_rate * (_HARMLESS_RARE_FEATURES / rare_features) ** 1.5
+        defaults["embedding_learning_rate"] = float(f"{rate:.2g}")
+    if "patience" not in train.model_fields_set:
+        defaults["min_steps"] = _PLATEAU_STEPS
+    # On much data the best checkpoint often comes within the first epoch or two.
+    if row_count >= _MANY_ROWS and "eval_every" not in train.model_fields_set:
+        defaults |= {"eval_every": 0.25, "patience": 6}
+    return defaults
+
+
+def _two_tower_defaults(config: RecommenderConfig, row_count: int, features: FittedFeatures) -> dict[str, Any]:
+    defaults: dict[str, Any] = {}
+    options, sides = dict(config.model), config.model.retrieval_sides()
+    if features.numeric:
+        defaults[_NUMERIC_KNOTS] = 8
+    if sides and not config.task.has_label:
+        # The penalty is added in each of a user's rows, so a user with few rows needs more of it in each.
+        user_count = next(feature.rows for feature in features.ids if feature.name == sides.query[0])
+        factor = min(max(math.sqrt(50 * user_count / row_count), 1), 3.3)
+        defaults["l2"] = round(options["l2"] * factor, 3)
+    return defaults

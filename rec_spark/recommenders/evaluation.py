@@ -1,0 +1,231 @@
+"""Measuring recommenders on a held-out split: rankers by their scores, and retrievers by their top-k lists."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.features import History
+from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.ingested import IngestedTables
+from rec_spark.datasets.splitting import SplitRows, split_rows
+from rec_spark.datasets.weights import effective_rows, normalized_weight, row_weight
+from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import Columns
+from rec_spark.lake.columns import as_text
+from rec_spark.lake.encoded_table import partition_row_groups
+from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.session import is_connect
+from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.tables import materialized
+from rec_spark.past.events import Events
+from rec_spark.past.history import HistoryView, with_history
+from rec_spark.past.trend import SHARE, item_shares
+from rec_spark.recommenders import top_baselines
+from rec_spark.recommenders.breakdowns import Breakdown, with_breakdowns
+from rec_spark.recommenders.catalogue import with_trend_as_of
+from rec_spark.recommenders.examples import example_lists
+from rec_spark.recommenders.labels import label_column
+from rec_spark.recommenders.linear_baseline import LinearModel, fit_linear_model
+from rec_spark.recommenders.row_metrics import measure_rows
+from rec_spark.recommenders.stored_model import features_of, history_of, required_for, side_columns, trend_of
+from rec_spark.recommenders.targets import USER_WEIGHT, WANTED, earlier_events, users_with_targets
+from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue, top_k_frame
+from rec_spark.recommenders.top_metrics import measure_lists, measure_variety
+from rec_spark.serving.items import SearchResults
+from rec_spark.serving.runtime import Runtime
+from rec_spark.sources.parsing import require
+from rec_spark.tasks.next_item import NextItem
+from rec_spark.tasks.task import ScoringTask
+from rec_spark.terminal import say, warn
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import EvaluationResults, IngestManifest, PrepareManifest
+
+# By default, ALS is trained only on up to this many rows.
+_MAX_ALS_ROWS = 2_000_000
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    context: Context
+    config: RecommenderConfig
+    ingested: IngestManifest
+    prepared: PrepareManifest
+    split_name: str
+    is_brief: bool = False
+    """Whether only the models' own metrics are wanted, as in the gate."""
+
+    def measure(self, bundles: Mapping[str, Bundle], history_section: History | None) -> EvaluationResults:
+        """Evaluate bundles that all read the same columns. A champion's may be ones that this config does not name."""
+        first_bundle = next(iter(bundles.values()))
+        history = history_of(first_bundle, history_section, label=self.config.label.column)
+        rows = self.rows_for(first_bundle, history)
+        task = self.config.task
+        if isinstance(task, ScoringTask):
+            return self._measure_scores(task, rows, bundles, history)
+        if not first_bundle.items:
+            raise RecSparkError("it cannot rank a catalogue")
+        with self.context.scratch() as scratch:
+            return self._measure_top_k(rows, bundles, history, scratch)
+
+    def rows_for(self, bundle: Bundle, history: HistoryView | None) -> SplitRows:
+        features = features_of(bundle)
+        columns = required_for(features, features.columns)
+        if history:
+            if not self.config.time_column:
+                raise RecSparkError("its history needs data.time")
+            # The history is not read from the source. It is built from the rows, which needs the user's column.
+            columns = [required for required in columns if required.name != History.NAME]
+            columns.append(RequiredColumn(history.user, "id", "features.history.by"))
+        if not self.is_brief:
+            columns += [RequiredColumn(name, "id", "evaluate.by") for name in self.config.evaluate.by]
+        rows = split_rows(self.context, self.config, self.ingested, self.prepared.split, also=columns)
+        require(rows.frame, columns, source="the data")
+        return rows
+
+    def held_out(self, rows: SplitRows, history: HistoryView | None) -> DataFrame:
+        if history:
+            rows = replace(rows, frame=with_history(rows.frame, history, time=str(self.config.time_column)))
+        return rows.in_split(self.split_name)
+
+    def _measure_scores(
+        self, task: ScoringTask, rows: SplitRows, bundles: Mapping[str, Bundle], history: HistoryView | None
+    ) -> EvaluationResults:
+        config = self.config
+        first_bundle = next(iter(bundles.values()))
+        weight = row_weight(config.label)
+        row_count: float = self.prepared.rows[self.split_name]
+        if config.label.weight:
+            row_count = effective_rows(rows.in_split(self.split_name), weight)
+        user, item = config.user_and_item(rows.columns)
+        held_out, breakdowns = self._with_breakdowns(self.held_out(rows, history), rows, user, item)
+        return measure_rows(
+            held_out,
+            features_of(first_bundle).columns,
+            bundles,
+            label=label_column(config, self.prepared.label.threshold),
+            weight=weight,
+            task=task,
+            statistics=self.prepared.label,
+            list_key=rows.list_key,
+            effective_row_count=row_count,
+            breakdowns=breakdowns,
+            linear=None if self.is_brief or task.has_lists else self._linear_model(first_bundle),
+        )
+
+    def _linear_model(self, bundle: Bundle) -> LinearModel | None:
+        row_groups = partial(partition_row_groups, self.context.spark, self.context.resolved(self.prepared.table))
+        weighted = self.prepared.label.weighted
+        return fit_linear_model(features_of(bundle), row_groups("train"), row_groups("validation"), weighted=weighted)
+
+    def _measure_top_k(
+        self, rows: SplitRows, bundles: Mapping[str, Bundle], history: HistoryView | None, scratch: str
+    ) -> EvaluationResults:
+        """Rank the whole catalogue for each user, as of the start of the held-out split."""
+        config, cutoffs = self.config, self.config.evaluate.cutoffs
+        first_name, first_bundle = next(iter(bundles.items()))
+        query_columns = side_columns(first_bundle, "query")
+        time = config.time_column if config.time_column in rows.frame.columns else None
+        item = side_columns(first_bundle, "candidate")[0]
+        events = Events(rows.frame, query_columns[0], item, time, row_weight(config.label))
+        earlier = earlier_events(events, self.split_name)
+        tables = IngestedTables(self.context, self.ingested)
+        static = tables.side_columns([events.user])
+        users = users_with_targets(
+            events, self.split_name, query_columns, history=history, static=static, repeats=config.data.repeats
+        )
+        users = materialized(users, f"{scratch}/users")
+        if users.isEmpty():
+            warn(
+                f"No {self.split_name} row is a target: each repeats an item that its user has had, or has no weight. "
+                "If users may want an item again, set `data.repeats: true`."
+            )
+            return EvaluationResults(methods={name: {} for name in [*bundles, "baseline"]})
+
+        popularity = materialized(item_shares(earlier), f"{scratch}/popularity")
+        lists = {name: self._lists_of(bundle, users, earlier, f"{scratch}/{name}") for name, bundle in bundles.items()}
+        if not self.is_brief:
+            lists |= self._baseline_lists(users, earlier, popularity, scratch)
+        lists = {name: materialized(frame, f"{scratch}/lists-{name}") for name, frame in lists.items()}
+        targets, breakdowns = self._targets(users, events, rows)
+        results = measure_lists(targets, lists, cutoffs=cutoffs, breakdowns=breakdowns)
+        shares = popularity.select(as_text(popularity, item).alias("item"), F.col(SHARE).alias("share"))
+        variety = measure_variety(lists, shares, cutoff=cutoffs[0])
+
+        could_be_luck = NextItem().could_be_luck(
+            results.methods[first_name],
+            top=cutoffs[0],
+            items=read_catalogue(str(first_bundle.items)).size,
+            users=effective_rows(users, F.col(USER_WEIGHT)),
+        )
+        details = {
+            "methods": {name: metrics | variety.get(name, {}) for name, metrics in results.methods.items()},
+            "could_be_luck": could_be_luck,
+            "examples": () if self.is_brief else example_lists(tables, users, earlier, lists[first_name]),
+        }
+        return results.model_copy(update=details)
+
+    def _lists_of(self, bundle: Bundle, users: DataFrame, earlier: Events, scratch: str) -> DataFrame:
+        if trend := trend_of(bundle):
+            if earlier.time is None:
+                raise RecSparkError("its trend needs data.time")
+            # The stored trend includes the held-out rows.
+            bundle = with_trend_as_of(bundle, earlier, trend, scratch=scratch, runtime=Runtime())
+        top = max(self.config.evaluate.cutoffs)
+        search = partial(_search, WorkerModel(RECOMMENDER, bundle, Runtime()), top)
+        results = top_k_frame(users, search, read_catalogue(str(bundle.items)), top=top, keep=[earlier.user])
+        return top_baselines.as_lists(results, earlier.user, earlier.item)
+
+    def _baseline_lists(
+        self, users: DataFrame, earlier: Events, popularity: DataFrame, scratch: str
+    ) -> dict[str, DataFrame]:
+        config = self.config
+        top = max(config.evaluate.cutoffs)
+        lists = {"baseline": top_baselines.most_shared(users, earlier.user, popularity, top=top)}
+        shares = popularity
+        if self.prepared.recency:
+            shares = item_shares(earlier, half_life=self.prepared.recency.half_life)
+            lists["trending"] = top_baselines.most_shared(users, earlier.user, shares, top=top)
+        if config.data.repeats:
+            lists["buy_it_again"] = top_baselines.buy_it_again(users, earlier, shares, top=top)
+        if self._wants_als():
+            training = earlier.where(F.col(SPLIT) == "train")
+            training = replace(training, weight=normalized_weight(config.label, training.frame))
+            lists["als"] = top_baselines.als(users, training, top=top, width=config.model.dim, scratch=scratch)
+        return lists
+
+    def _wants_als(self) -> bool:
+        if "als" in self.config.evaluate.model_fields_set:
+            return self.config.evaluate.als
+        # Not every Spark Connect server has Spark ML.
+        if self.prepared.rows["train"] > _MAX_ALS_ROWS or is_connect(self.context.spark):
+            say("ALS is not among the baselines here. To add it, set `evaluate.als: true`.")
+            return False
+        return True
+
+    def _targets(self, users: DataFrame, events: Events, rows: SplitRows) -> tuple[DataFrame, list[Breakdown]]:
+        """Return a row for each user and wanted item, with the slices of the first held-out row that has the two."""
+        user = as_text(users, events.user).alias("user")
+        targets = users.select(user, F.col(USER_WEIGHT).alias("weight"), F.explode(WANTED).alias("item"))
+        held_out, breakdowns = self._with_breakdowns(rows.in_split(self.split_name), rows, events.user, events.item)
+        if not breakdowns:
+            return targets, breakdowns
+        slices = held_out.groupBy(events.user_text.alias("user"), events.item_text.alias("item")).agg(
+            *(F.min(breakdown.column).alias(breakdown.column) for breakdown in breakdowns)
+        )
+        return targets.join(slices, ["user", "item"], "inner"), breakdowns
+
+    def _with_breakdowns(
+        self, held_out: DataFrame, rows: SplitRows, user: str | None, item: str | None
+    ) -> tuple[DataFrame, list[Breakdown]]:
+        if self.is_brief:
+            return held_out, []
+        return with_breakdowns(held_out, rows.in_split("train"), user=user, item=item, by=self.config.evaluate.by)
+
+
+def _search(model: WorkerModel, top: int, columns: Columns) -> SearchResults:
+    return model().best_items(columns, top)

@@ -1,0 +1,63 @@
+"""`train.refit`: training the chosen model again on all the rows, so that the registered one has seen the newest."""
+
+from typing import Any
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.root import Variant
+from rec_spark.family import family_of
+from rec_spark.stages.runs import fit_one, trained_model
+from rec_spark.terminal import say
+from rec_spark.training.job import Outcome
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainedModel, new_id
+
+
+def refit(context: Context, prepared: PrepareManifest, chosen: TrainedModel, *, force: bool) -> TrainedModel | None:
+    """Repeat the chosen runs from the same start, up to the same point of their learning rate schedules."""
+    if not prepared.rows["validation"] and not prepared.rows["test"]:
+        say("No rows are held out, so there is nothing to refit on.")
+        return None
+    say("Refitting on all the rows.")
+    all_rows = _prepare_all_rows(context, prepared, force=force)
+    variants = family_of(context).variants(prepared)
+    fits = {}
+    for name, fit in chosen.fits.items():
+        variant, share = _up_to_best_step(variants[name], fit.outcome)
+        fits[name] = fit_one(context, all_rows, variant, force=force, parent_run=fit.mlflow_run, stop_at_share=share)
+    model = trained_model(context, all_rows, fits, chosen.best.outcome.metrics)
+    lineage = model.lineage.model_copy(update={"prepared": prepared.id, "before_refit": chosen.folders()})
+    return model.model_copy(update={"lineage": lineage})
+
+
+def _prepare_all_rows(context: Context, prepared: PrepareManifest, *, force: bool) -> RefitManifest:
+    last = context.last_manifest(RefitManifest)
+    if (
+        last
+        and last.inputs == prepared.id
+        and not force
+        and all(storage.exists(context.path(path)) for path in last.outputs())
+    ):
+        return last
+    parent = None
+    if prepared.parent:
+        parent = Bundle.of({name: context.path(prepared.parent.folder, name) for name in ("features", "weights")})
+    folder = f"features/{new_id()}"
+    family = family_of(context.with_table_prefix("refit_"))
+    data = family.prepare_refit(context.result_of(IngestManifest), prepared, folder=context.path(folder), parent=parent)
+    fields: dict[str, Any] = dict(data) | {
+        "table": context.relative(data.table),
+        "catalogue": context.relative(data.catalogue) if data.catalogue else None,
+        "split": prepared.split.model_copy(update={"trains_on_all": True}),
+    }
+    return context.write_manifest(
+        RefitManifest(settings=prepared.settings, inputs=prepared.id, features=folder, parent=prepared.parent, **fields)
+    )
+
+
+def _up_to_best_step(variant: Variant, outcome: Outcome) -> tuple[Variant, float]:
+    """Return the settings of the refit, and the share of its schedule after which it stops."""
+    if outcome.schedule_length is None:
+        # A run of format 1 did not record its schedule, so the refit takes as many steps as the best checkpoint had.
+        return variant._replace(train=variant.train.model_copy(update={"max_steps": outcome.best_step})), 1.0
+    return variant, outcome.best_step / outcome.schedule_length
