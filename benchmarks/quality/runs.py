@@ -92,6 +92,9 @@ class Run:
         }
         if "split" in self.task.settings:
             overrides["split.seed"] = self.seed
+        if self.task.output == "recommend":
+            # The table has its own baselines, which are tuned.
+            overrides["evaluate.als"] = False
         pipeline = rec_spark.Pipeline(parse_config(self.task.settings, overrides | model.overrides | self.overrides))
         model_uri = pipeline.run().model_uri
         if self.task.output == "score":

@@ -26,6 +26,11 @@ def hold_out(rows: pd.DataFrame, *, share: float = TEST_SHARE, seed: int = 42) -
     return rows[~is_held_out], rows[is_held_out]
 
 
+def hold_out_last_day(rows: pd.DataFrame) -> Split:
+    is_held_out = rows.timestamp > rows.timestamp.max() - 86_400
+    return rows[~is_held_out], rows[is_held_out]
+
+
 def write_split(split: Split, folder: Path) -> None:
     """Write train.csv, and test.csv with a column `row` by which outputs are matched to it."""
     train, test = split
@@ -67,6 +72,15 @@ class Sources:
 
     def topk(self) -> Split:
         return hold_out(self._movielens_100k[["userId", "movieId", "timestamp"]])
+
+    def trend(self) -> Split:
+        """Each user's first click on each video. The videos are named as the films of the other tasks are."""
+        log = pd.read_parquet(self._file("kuairand-pure/log.parquet"))
+        clicks = log[log.is_click == 1]
+        events = pd.DataFrame(
+            {"userId": clicks.user_id, "movieId": clicks.video_id, "timestamp": clicks.time_ms // 1000}
+        )
+        return hold_out_last_day(events.sort_values("timestamp", kind="stable").drop_duplicates(["userId", "movieId"]))
 
     def forecast(self) -> Split:
         """M4 publishes one row for each series. Here there is one for each step, and steps are numbered from 1."""

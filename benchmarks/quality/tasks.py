@@ -1,7 +1,7 @@
 """The tasks of the table. Our models have their default settings, apart from the keys that are given here."""
 
 from benchmarks.quality import measures
-from benchmarks.quality.baselines import forecasting, linear, retrieval, trees
+from benchmarks.quality.baselines import forecasting, linear, recent, retrieval, trees
 from benchmarks.quality.splits import Sources
 from benchmarks.quality.task import Baseline, Model, Task
 
@@ -112,6 +112,24 @@ TOPK = Task(
     ),
 )
 
+TREND = Task(
+    name="trend",
+    title=f"The top {measures.TOP} for the next day",
+    data="KuaiRand-Pure's first clicks",
+    split=Sources.trend,
+    label="movieId",
+    measures=(measures.RETRIEVAL_NDCG,),
+    settings={
+        "split": {"method": "time", "fractions": [0.9, 0.1, 0]},
+        "features": ID_FEATURES,
+        "model": {**TWO_TOWERS, "loss": "softmax"},
+        "train": {"refit": True},
+    },
+    output="recommend",
+    models=(Model("softmax", "`two_tower` with a trend, refit"),),
+    baselines=(Baseline("trending", recent.trending, uses_seed=False), Baseline("ALS with decay", recent.decayed_als)),
+)
+
 FORECAST = Task(
     name="forecast",
     title="The next 48 hours",
@@ -149,4 +167,4 @@ TEXT = Task(
     is_slow=True,
 )
 
-TASKS = {task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, FORECAST, TEXT)}
+TASKS = {task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, FORECAST, TEXT)}

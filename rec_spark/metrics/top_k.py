@@ -14,6 +14,11 @@ _LIST_METRICS = (f"ndcg_at_{VALIDATION_DEPTH}", "ndcg_at_10", "recall_at_10")
 _DISCOUNTS = 1 / np.log2(np.arange(2, VALIDATION_DEPTH + 2))
 
 
+def blend_weights(trend_weight: float) -> tuple[float, float]:
+    """Return the factors of the affinity and of the log trend. The greater is 1, so scores keep a logit's scale."""
+    return min(1.0, 1 / trend_weight), min(1.0, trend_weight)
+
+
 @dataclass(frozen=True)
 class TopKMetrics:
     """The totals are the summed loss and its weight, then a row for each trend weight.

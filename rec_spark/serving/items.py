@@ -10,15 +10,11 @@ import pyarrow as pa
 from rec_spark import storage
 from rec_spark.features.hashing import hash_keys
 from rec_spark.features.keys import id_text
+from rec_spark.metrics.top_k import blend_weights
 from rec_spark.records import Document, Record, added
 
 FILE_NAME = "items.json"
 ITEMS_PER_SHARD = 250_000
-
-
-def blend_weights(trend_weight: float) -> tuple[float, float]:
-    """Return the factors of the affinity and of the log trend. The greater is 1, so scores keep a logit's scale."""
-    return min(1.0, 1 / trend_weight), min(1.0, trend_weight)
 
 
 class Trend(Record):

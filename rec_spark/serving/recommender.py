@@ -13,8 +13,9 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
+from rec_spark.metrics.top_k import blend_weights
 from rec_spark.models.retriever import Retriever
-from rec_spark.serving.items import FaissIndex, SearchResults, blend_weights, id_hashes
+from rec_spark.serving.items import FaissIndex, SearchResults, id_hashes
 from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top

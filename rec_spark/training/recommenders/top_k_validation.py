@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from rec_spark.metrics.definitions import VALIDATION_DEPTH
-from rec_spark.metrics.top_k import TopKMetrics
-from rec_spark.serving.items import blend_weights
+from rec_spark.metrics.top_k import TopKMetrics, blend_weights
 
 
 @dataclass(frozen=True)
