@@ -44,7 +44,7 @@ def stored(request, tmp_path_factory):
     return folder, unpacked(request.param, folder)
 
 
-@pytest.fixture(params=WORKSPACES)
+@pytest.fixture(params=[WORKSPACES[0], *(pytest.param(name, marks=pytest.mark.slow) for name in WORKSPACES[1:])])
 def workspace(request, spark, tmp_path, monkeypatch, in_process):
     """A function that opens one of a fixture's pipelines with its rows, and returns it with what it once gave."""
     cases = unpacked(request.param, tmp_path)
@@ -112,7 +112,8 @@ def test_a_workspace_skips_every_stage_and_gives_the_same_scores_and_lists(works
     pd.testing.assert_frame_equal(actual, expected, check_dtype=False, atol=1e-5)
     pipeline, case = workspace("ranker")
     np.testing.assert_allclose(pipeline.score(pd.DataFrame(case["request"]))[["score"]], case["answer"], atol=1e-5)
-    assert pipeline.evaluate(force=True) == pytest.approx(case["metrics"], abs=1e-6)
+    metrics = pipeline.evaluate(force=True)
+    assert {name: metrics[name] for name in case["metrics"]} == pytest.approx(case["metrics"], abs=1e-6)
 
 
 def test_a_workspaces_interrupted_run_resumes(workspace, capsys):
@@ -126,7 +127,7 @@ def test_a_workspaces_interrupted_run_resumes(workspace, capsys):
     result = pipeline.run()
 
     assert "from the checkpoint of step 20" in capsys.readouterr().err
-    assert result.metrics == pytest.approx(case["metrics"], abs=1e-4)
+    assert {name: result.metrics[name] for name in case["metrics"]} == pytest.approx(case["metrics"], abs=1e-4)
 
 
 def test_a_workspaces_champion_is_continued_and_passes_through_the_gate_on_rows_new_to_it(workspace):

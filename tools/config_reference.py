@@ -26,6 +26,9 @@ A dash means that the model does not take the key. `min_count` is a key of an en
 
 `two_tower` uses the `softmax` loss when the config has no `label.column`. The other recommenders' columns are for a
 config with a label and no `label.group`. The forecasters' columns are for a horizon of {_HORIZON} and no season.
+
+For a recommender, [some defaults then follow from the data](training.md#defaults-that-follow-from-the-data): the batch
+size, the tables' learning rate, `eval_every` with `patience`, and `l2`.
 """
 
 # The smallest valid config of each kind. These must set no key whose default is to be shown.

@@ -41,7 +41,7 @@ def cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
         "split": {"method": "time"},
         "features": features,
         "model": {"type": "two_tower", "dim": 4, **sides},
-        "train": TRAIN | {"export": "int8"},
+        "train": TRAIN | {"export": "int8", "refit": True},
     }
     many_ratings = generate_ratings(4000, users=100, items=100).assign(exported="monday")
     # It keeps both checkpoints, so that a test can take away the later one and resume from the earlier.

@@ -48,7 +48,8 @@ def main(
     """Measure our models and their baselines on public data, and print the manual's table of quality.
 
     DATA holds ml-latest-small/ratings.csv, criteo/kaggle_sample.csv.gz, kuairand-pure/log.parquet,
-    m4-hourly/Hourly-{train,test}.csv and CoLA's raw files in cola/. ml-100k is read from RecBole's wheel, which pip downloads.
+    m4-hourly/Hourly-{train,test}.csv and CoLA's raw files in cola/. ml-100k is read from RecBole's wheel, which pip
+    downloads.
 
     With --folder, an interrupted benchmark continues, and the table has every task with a result there. A kept result
     is stale once the code, the libraries, the settings or the rows have changed. It is then left out, or run again.

@@ -54,7 +54,8 @@ class Train(Section):
     """The maximum number of training steps."""
     batch_size: PositiveInt = 1024
     """The number of rows per step in one process. The global batch is this times `processes`. With `label.group`, a
-    batch holds whole lists, enough to reach this many rows on average. For a forecaster, it is a number of series."""
+    batch holds whole lists, enough to reach this many rows on average. For a forecaster, it is a number of series.
+    For a recommender, the default [follows from the data](training.md#defaults-that-follow-from-the-data)."""
     optimizer: Literal["adam", "adamw", "adagrad", "sgd"] = "adam"
     """The optimizer of the dense layers."""
     learning_rate: PositiveFloat = 0.001
@@ -80,7 +81,8 @@ class Train(Section):
     seed: NonNegativeInt = 0
     """The random seed for the initial weights, the order of the rows and dropout."""
     eval_every: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
-    """The number of steps between validations. If it is `null`, validation runs at the end of each epoch."""
+    """The number of steps between validations, or below 1 that share of an epoch. If it is `null`, validation runs at
+    the end of each epoch."""
     checkpoint_every: PositiveInt = 10_000
     """The number of steps between checkpoints. A checkpoint is also written at each validation."""
     monitor: str | None = None
@@ -89,7 +91,8 @@ class Train(Section):
     patience: PositiveInt | None = 3
     """Stop early after this many consecutive validations with no improvement. `null` turns early stopping off."""
     min_steps: NonNegativeInt = added(0, in_format=2)
-    """`patience` ends no run before this many steps, since a network may stall before it learns interactions."""
+    """`patience` ends no run before this many steps, since a network may stall before it learns interactions.
+    For a recommender, it is 1,500 unless `patience` is set."""
     refit: bool = added(False, in_format=2)
     """Once the model has been chosen and measured, train it again on the held-out rows too, and register that."""
     keep: PositiveInt = 1

@@ -88,7 +88,7 @@ def _two_tower_defaults(config: RecommenderConfig, row_count: int, features: Fit
     options, sides = dict(config.model), config.model.retrieval_sides()
     if features.numeric:
         defaults[_NUMERIC_KNOTS] = 8
-    if sides and not config.task.has_label:
+    if sides and "l2" in options and not config.task.has_label:
         # The penalty is added in each of a user's rows, so a user with few rows needs more of it in each.
         user_count = next(feature.rows for feature in features.ids if feature.name == sides.query[0])
         factor = min(max(math.sqrt(50 * user_count / row_count), 1), 3.3)

@@ -32,7 +32,7 @@ from rec_spark.serving.runtime import SEEN, Runtime, check_top
 from rec_spark.sources.parsing import require
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import new_id
+from rec_spark.workspace.manifests import IngestManifest, new_id
 
 
 @dataclass
@@ -111,7 +111,11 @@ class Retrieval:
     def with_current_trend(self) -> Bundle:
         """Return the model's bundle, with its trend brought up to the newest ingested row if it has a trend."""
         trend = trend_of(self.bundle)
-        if trend is None or trend.newest == self.context.ingested_for_inference().newest:
+        # A job that only scores may have no ingested rows.
+        if trend is None or self.context.last_manifest(IngestManifest) is None:
+            return self.bundle
+        newest = self.context.ingested_for_inference().newest
+        if newest is not None and newest <= (trend.newest or 0):
             return self.bundle
         events = self._events(self.candidate_columns, needs_time=True)
         scratch = self.context.path("scratch", new_id())

@@ -32,7 +32,7 @@ h2 { margin-top: 1.8em; border-bottom: 1px solid #d5dae1 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
 th, td { padding: .25em .9em; text-align: right; border-bottom: 1px solid #e8ebef }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
-.examples th, .examples td { text-align: left; vertical-align: top; font-size: 13px }
+.examples th, .examples td { text-align: left; font-size: 13px }
 img { width: 360px; max-width: 100% }
 pre { overflow-x: auto; font-size: 13px }
 """
@@ -125,7 +125,7 @@ def _examples_section(examples: Sequence[Example]) -> str:
     def items_cell(items: Sequence[str], hits: Sequence[bool]) -> str:
         texts = [escape(redacted(item)) for item in items]
         marked = [f"<mark>{text}</mark>" if is_hit else text for text, is_hit in zip_longest(texts, hits)]
-        return f"<td>{'<br>'.join(marked)}</td>"
+        return f"<td>{' · '.join(marked)}</td>"
 
     rows = "".join(
         f"<tr><td>{escape(example.user)}</td>{items_cell(example.recent, ())}"
