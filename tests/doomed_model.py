@@ -4,7 +4,7 @@ import os
 import signal
 
 from rec_spark.models.wide_deep import WideDeep
-from rec_spark.training.recommenders import tables
+from rec_spark.training import shards
 
 MOMENT, _, COUNT = os.environ.get("DOOM", "").partition(":")
 passed = []
@@ -24,10 +24,10 @@ class Doomed(WideDeep):
         return super().forward(embeddings, numeric)
 
 
-def write_tile_then_reach(*arguments, write=tables.write_tile, **options):
+def write_tile_then_reach(*arguments, write=shards.write_tile, **options):
     write(*arguments, **options)
     reach("tile")
 
 
 if MOMENT == "tile":
-    tables.write_tile = write_tile_then_reach
+    shards.write_tile = write_tile_then_reach

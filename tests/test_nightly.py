@@ -57,6 +57,8 @@ def nights(spark, tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr("rec_spark.stages.runs.launch", launch_here)
             result = pipeline.run()
+        if night == 0:
+            first_scores = pipeline.score(ratings[["userId", "movieId"]].drop_duplicates(), checkpoint="best")
         context = Context(pipeline.config)
         ingested, prepared = context.last_manifest(IngestManifest), context.last_manifest(PrepareManifest)
         validation = (
@@ -65,9 +67,8 @@ def nights(spark, tmp_path_factory):
         played.append(
             SimpleNamespace(result=result, rows=rows, ingested=ingested, prepared=prepared, validation=validation)
         )
-    return SimpleNamespace(
-        played=played, folder=folder, client=mlflow.MlflowClient(result.tracking_uri), context=context
-    )
+    client = mlflow.MlflowClient(result.tracking_uri)
+    return SimpleNamespace(played=played, folder=folder, client=client, context=context, first_scores=first_scores)
 
 
 def test_indices_and_scaling_stay_put_while_the_tables_grow(nights):
@@ -88,18 +89,16 @@ def test_indices_and_scaling_stay_put_while_the_tables_grow(nights):
     assert first["number0"][0] == third["number0"][0]
 
 
-def test_the_warm_start_begins_at_the_champions_scores(nights):
-    first, second = nights.played[:2]
-    rows = second.validation
-    nights.context.tracking.make_default()
+def test_the_warm_start_begins_at_the_scores_that_the_champion_gave_before_its_refit(nights):
+    second = nights.played[1]
 
-    scores = mlflow.pyfunc.load_model(first.result.model_uri).predict(rows[["userId", "movieId", "genres", "year"]])
+    rows = second.validation.astype({"userId": int, "movieId": int}).merge(nights.first_scores)
 
     logged = {
         point.step: point.value
         for point in nights.client.get_metric_history(second.result.run_id, "validation/log_loss")
     }
-    assert logged[0] == pytest.approx(log_loss(rows.rating >= 3.5, scores), abs=1e-5)
+    assert logged[0] == pytest.approx(log_loss(rows.rating >= 3.5, rows.score), abs=1e-5)
     assert min(logged.values()) < logged[0]
 
 
@@ -166,7 +165,7 @@ def test_a_challenger_that_learns_but_is_not_better_by_min_delta_is_not_promoted
     result = nightly(nights.folder, **{"data.window": "30d", "mlflow.gate.min_delta": 0.2, "train.epochs": 1}).run()
 
     assert not result.promoted
-    assert "that of version 3 is 0." in result.reason
+    assert "that of version 3 before its refit is 0." in result.reason
 
 
 def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, in_process):
@@ -187,7 +186,8 @@ def test_clean_frees_old_runs_and_keeps_what_the_alias_and_the_last_run_need(spa
 
     kept = {json.loads(path.read_text())["mlflow_run"]: path for path in (folder / "attempts").iterdir()}
     assert nights.played[2].result.run_id in kept
-    assert (len(kept), len(list((folder / "runs").iterdir())), (folder / last).exists()) == (2, 2, True)
+    # They are the champion's run, and the last run with its refit.
+    assert (len(kept), len(list((folder / "runs").iterdir())), (folder / last).exists()) == (3, 3, True)
     champions = nights.context.resolved(nights.played[2].prepared.table).read(spark)
     assert len(champions.collect()) == sum(nights.played[2].prepared.rows.values())
 

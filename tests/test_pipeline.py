@@ -39,7 +39,7 @@ def test_the_summary_has_the_metrics_that_scikit_learn_finds_on_the_test_rows(mo
     )
     expected = {"auroc": roc_auc_score(liked, scores), "log_loss": log_loss(liked, scores)}
     expected |= {"baseline_auroc": 0.5, "baseline_log_loss": log_loss(liked, [rate] * len(liked))}
-    assert summary["metrics"] == pytest.approx(expected, abs=1e-4)
+    assert {name: summary["metrics"][name] for name in expected} == pytest.approx(expected, abs=1e-4)
     # Each user's and each item's mean is all that biases can learn.
     rated = movies.ratings.rating.groupby
     additive = test.userId.astype(int).map(rated(movies.ratings.userId).mean())

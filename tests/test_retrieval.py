@@ -129,6 +129,20 @@ def test_ndcg_and_recall_equal_sparks_ranking_metrics(spark):
     )
 
 
+@pytest.mark.parametrize(("helped_users", "trend_weight"), [(0, 1000), (200, 1000), (1000, 1)])
+def test_the_affinity_is_used_only_if_its_lead_over_the_trend_is_certain_and_not_tiny(helped_users, trend_weight):
+    metrics = TopKMetrics(trend_weights=(1, 1000))
+    totals = np.zeros(metrics.size)
+    # The trend has each user's item second. Moving it to the top for 2% of the users adds 1.2%, and for 10% adds 5.8%.
+    hits = np.zeros((2, 10_000, 2), bool)
+    hits[:, :, 1] = True
+    hits[0, :helped_users] = [True, False]
+
+    metrics.add_lists(totals, hits, np.ones(10_000, int), np.ones(10_000))
+
+    assert metrics.summarize(totals)["trend_weight"] == trend_weight
+
+
 @pytest.fixture(scope="module")
 def shop(spark, tmp_path_factory):
     """Users who keep to one of four aisles of 15 items. User 0 has had all but six items."""

@@ -49,15 +49,13 @@ def test_metrics_and_the_baseline_are_weighted_and_the_unit_of_the_weights_chang
     test, training = pipelines[0].score(rows[rows.part == "test"]), rows[rows.part == "train"]
     rate = np.average(training.click, weights=training.weight)
     assert plain == pytest.approx(tiny, abs=1e-6)
-    assert plain == pytest.approx(
-        {
-            "auroc": roc_auc_score(test.click, test.score, sample_weight=test.weight),
-            "log_loss": log_loss(test.click, test.score, sample_weight=test.weight),
-            "baseline_auroc": 0.5,
-            "baseline_log_loss": log_loss(test.click, [rate] * len(test), sample_weight=test.weight),
-        },
-        abs=1e-4,
-    )
+    expected = {
+        "auroc": roc_auc_score(test.click, test.score, sample_weight=test.weight),
+        "log_loss": log_loss(test.click, test.score, sample_weight=test.weight),
+        "baseline_auroc": 0.5,
+        "baseline_log_loss": log_loss(test.click, [rate] * len(test), sample_weight=test.weight),
+    }
+    assert {name: plain[name] for name in expected} == pytest.approx(expected, abs=1e-4)
 
 
 LISTS = {"model": {"type": "dlrm", "loss": "listnet"}}

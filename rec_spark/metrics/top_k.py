@@ -10,6 +10,9 @@ TREND_WEIGHT = "trend_weight"
 # With the last, the lists are those of the trend alone.
 TREND_WEIGHTS = (0.5, 0.75, 1.0, 1.5, 2.0, 3.0, 5.0, 1000.0)
 _STANDARD_ERRORS = 2
+# The standard error treats users as independent, but a few items that happen to be rising lift all their lists at once.
+# Such a lead is gone a few days later, so a lead must also exceed this share of the trend's own NDCG.
+_MIN_RELATIVE_LEAD = 0.03
 _LIST_METRICS = (f"ndcg_at_{VALIDATION_DEPTH}", "ndcg_at_10", "recall_at_10")
 _DISCOUNTS = 1 / np.log2(np.arange(2, VALIDATION_DEPTH + 2))
 
@@ -56,13 +59,15 @@ class TopKMetrics:
         """Return the metrics under the best trend weight, and that weight.
 
         The best has the highest lower confidence bound on its lead over the trend alone. So unless the users' tastes
-        clearly help, the lists are the trend's, and the model cannot fall behind it by having fitted noise.
+        clearly help, the lists are the trend's, and the model does not fall behind it by having fitted noise.
         """
         metrics = {}
         list_totals = self._by_trend_weight(totals)
         deep_ndcgs, *_, squared_leads = list_totals.T
         lower_bounds = deep_ndcgs - deep_ndcgs[-1] - _STANDARD_ERRORS * np.sqrt(squared_leads)
         best = int(lower_bounds.argmax())
+        if lower_bounds[best] <= _MIN_RELATIVE_LEAD * deep_ndcgs[-1]:
+            best = -1
         *sums, user_weight, _ = list_totals[best]
         if user_weight:
             metrics = {name: float(total / user_weight) for name, total in zip(_LIST_METRICS, sums, strict=True)}
