@@ -7,7 +7,6 @@ import pytest
 import yaml
 
 from rec_spark import Pipeline, RecSparkError
-from rec_spark.stages import train
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.configs import ratings_config
 from tests.ranks import launch_here
@@ -36,7 +35,7 @@ def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark
             raise KeyboardInterrupt
         return launch_here(run, *arguments, **options)
 
-    monkeypatch.setattr(train, "launch", launch)
+    monkeypatch.setattr("rec_spark.stages.runs.launch", launch)
     pipeline = study_of(tmp_path, [1e-6, 1e38, 0.1])
 
     with pytest.raises(KeyboardInterrupt):

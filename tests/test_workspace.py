@@ -132,13 +132,16 @@ def test_commands_that_start_together_share_one_whole_copy_of_a_model(copy, tmp_
     assert Path(context.path(folder, "weights", "manifest.json")).exists()
 
 
-def test_neither_the_input_example_nor_a_manifest_holds_a_real_row(original):
+def test_no_input_example_or_manifest_holds_a_real_row_apart_from_the_reports_examples(original):
     work = original[0] / "work"
     examples = list(work.rglob("*input_example.json"))
 
     assert examples
     for path in [*examples, *work.glob("movies/*.json")]:
-        text = json.dumps(json.loads(path.read_text()))
+        document = json.loads(path.read_text())
+        if path.name == "evaluate.json":
+            del document["examples"]
+        text = json.dumps(document)
         assert not any(f'"{value}"' in text for value in {*EVENTS.userId, *EVENTS.movieId})
 
 
