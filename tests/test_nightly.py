@@ -19,6 +19,7 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
 from tests.ranks import launch_here
 
+pytestmark = pytest.mark.slow
 DAY, NEW_YEAR = 86_400, 1_704_067_200
 
 
