@@ -4,6 +4,7 @@ import json
 import shutil
 
 import mlflow
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -84,7 +85,7 @@ def test_a_forecaster_is_refit_on_its_held_out_steps(spark, in_process, tmp_path
     rows = pd.DataFrame(
         [(f"s{series}", step) for series in range(4) for step in range(60)], columns=["unique_id", "ds"]
     )
-    rows["y"] = 10.0 + rows.ds % 3 + (rows.ds - 40).clip(lower=0)
+    rows["y"] = 10.0 + rows.ds % 3 + (rows.ds - 40).clip(lower=0) + np.random.default_rng(0).normal(0, 0.1, len(rows))
     settings = {
         "name": "demand",
         "workspace": str(tmp_path),
