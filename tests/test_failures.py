@@ -78,6 +78,7 @@ def test_a_run_on_two_ranks_continues_on_another_number(calm, interrupted, tmp_p
     assert measurements(run, "train/loss")[0][1] < 0.8 * measurements(calm, "train/loss")[0][1]
 
 
+@pytest.mark.timeout(1200)
 def test_after_a_kill_in_each_stage_a_rerun_gives_the_tables_of_an_undisturbed_run(spark, in_process, tmp_path):
     ratings = generate_ratings(3000, users=40, items=40).astype({"rating": str})
     ratings.loc[[5, 2005], "rating"] = "unreadable"

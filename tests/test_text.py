@@ -102,7 +102,7 @@ def reviews(spark, tmp_path_factory):
         "data": {"source": str(folder / "train.csv"), "validation": str(folder / "validation.csv")},
         "split.fractions": [1, 0, 0],
         "model.pretrained": write_tiny_bert(folder / "bert"),
-        "train": {"processes": 2, "epochs": 4, "learning_rate": 0.01, "batch_size": 16, "keep": 2},
+        "train": {"processes": 2, "epochs": 8, "learning_rate": 0.003, "batch_size": 16, "keep": 2},
     }
     train.to_csv(folder / "train.csv", index=False)
     validation.to_csv(folder / "validation.csv", index=False)

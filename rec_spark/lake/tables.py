@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType
@@ -33,6 +34,7 @@ _MILLIS_PER_HOUR = 3_600_000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _NO_SUCH_VERSION = re.compile(
     "NOT_FOUND|DOES_NOT_EXIST|MISSING_DELTA_TABLE|NO_COMMITS|NO_RECREATABLE_HISTORY|Cannot time travel|TIME_TRAVEL"
+    "|FileNotFoundException"
 )
 
 
@@ -49,7 +51,7 @@ class Snapshot(Record):
             frame = reader.table(table_name(self.location)) if self.in_catalog else reader.load(self.location)
             # Over Spark Connect, nothing is looked up until the schema is asked for.
             _ = frame.schema
-        except AnalysisException as error:
+        except (AnalysisException, Py4JJavaError) as error:
             if not _NO_SUCH_VERSION.search(str(error)):
                 raise
             raise RecSparkError(
