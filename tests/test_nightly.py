@@ -17,6 +17,7 @@ from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.workspace import locking
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
+from rec_spark.workspace.model_copies import model_with_alias
 from tests.ranks import launch_here
 
 pytestmark = pytest.mark.slow
@@ -189,7 +190,8 @@ def test_clean_frees_old_runs_and_keeps_what_the_alias_and_the_last_run_need(spa
     assert nights.played[2].result.run_id in kept
     # They are the champion's run, and the last run with its refit.
     assert (len(kept), len(list((folder / "runs").iterdir())), (folder / last).exists()) == (3, 3, True)
-    champions = nights.context.resolved(nights.played[2].prepared.table).read(spark)
+    pinned = model_with_alias(nights.context, "champion").lineage.delta_versions["encoded"]
+    champions = nights.context.resolved(pinned).read(spark)
     assert len(champions.collect()) == sum(nights.played[2].prepared.rows.values())
 
 
