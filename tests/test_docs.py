@@ -37,7 +37,7 @@ def test_the_python_examples_run(spark, in_process, tmp_path, monkeypatch):
     assert len(names["Concatenation"](names["Options"](type="own"), FEATURES).tables) == len(FEATURES.ids)
 
 
-@pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: block.splitlines()[1].strip()[:30])
+@pytest.mark.parametrize("block", blocks("yaml"), ids=lambda block: " ".join(block.split())[:40])
 def test_a_yaml_example_is_a_config_or_sections_of_one(block):
     settings = yaml.safe_load(block)
 
