@@ -14,7 +14,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
-test-slow: .venv/installed
+test-slow: .venv/installed .venv/azurite/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
 test-latest: .venv-latest/installed
@@ -53,12 +53,18 @@ endef
 .venv/installed: requirements/petastorm.txt setup.py
 	$(call build_environment,--compile-bytecode)
 
+# Microsoft's emulator of Azure's storage. Later releases need Node.js 22.
+.venv/azurite/installed: | .venv/installed
+	mkdir -p $(@D)
+	cd $(@D) && echo '{}' > package.json && npm install --silent --no-audit --no-fund azurite@3.35.0
+	touch $@
+
 .venv-latest/installed: requirements/latest.txt setup.py
 	$(call build_environment)
 
 LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py requirements/dev.in \
-	--extra forecast --extra text --extra faiss --extra s3
+	--extra spark --extra forecast --extra text --extra faiss --extra s3 --extra azure
 
 lock:
 	$(LOCK) requirements/petastorm.in --extra petastorm -o requirements/petastorm.txt

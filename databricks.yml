@@ -7,8 +7,8 @@ variables:
   catalog: {default: main}
   schema: {default: default}
   volume: {description: It holds the sources and the workspace., default: "/Volumes/${var.catalog}/${var.schema}/rec_spark"}
-  cpu_runtime: {default: 17.3.x-cpu-ml-scala2.13}
-  gpu_runtime: {default: 17.3.x-gpu-ml-scala2.13}
+  cpu_runtime: {default: 19.x-cpu-ml-scala2.13}
+  gpu_runtime: {default: 19.x-gpu-ml-scala2.13}
   cpu_node: {default: i3.2xlarge}
   gpu_node: {default: g5.12xlarge}
 
@@ -44,7 +44,12 @@ resources:
       tasks:
         - task_key: ingest
           job_cluster_key: cpus
-          libraries: [{whl: dist/*.whl}]
+          libraries: &libraries
+            - whl: dist/*.whl
+            # This is the extra `torch212`, which suits the runtime's own torch. A task's wheel cannot name extras.
+            - pypi: {package: "torch==2.12.*"}
+            - pypi: {package: "torchrec==1.7.*"}
+            - pypi: {package: "fbgemm-gpu==1.7.*"}
           python_wheel_task:
             package_name: rec_spark
             entry_point: task
@@ -59,7 +64,7 @@ resources:
         - task_key: prepare
           depends_on: [{task_key: ingest}]
           job_cluster_key: cpus
-          libraries: [{whl: dist/*.whl}]
+          libraries: *libraries
           python_wheel_task:
             package_name: rec_spark
             entry_point: task
@@ -74,7 +79,7 @@ resources:
         - task_key: train
           depends_on: [{task_key: prepare}]
           job_cluster_key: gpus
-          libraries: [{whl: dist/*.whl}]
+          libraries: *libraries
           python_wheel_task:
             package_name: rec_spark
             entry_point: task
@@ -89,7 +94,7 @@ resources:
         - task_key: evaluate
           depends_on: [{task_key: train}]
           job_cluster_key: cpus
-          libraries: [{whl: dist/*.whl}]
+          libraries: *libraries
           python_wheel_task:
             package_name: rec_spark
             entry_point: task
@@ -104,7 +109,7 @@ resources:
         - task_key: register
           depends_on: [{task_key: evaluate}]
           job_cluster_key: cpus
-          libraries: [{whl: dist/*.whl}]
+          libraries: *libraries
           python_wheel_task:
             package_name: rec_spark
             entry_point: task
@@ -119,7 +124,7 @@ resources:
         - task_key: clean
           depends_on: [{task_key: register}]
           job_cluster_key: cpus
-          libraries: [{whl: dist/*.whl}]
+          libraries: *libraries
           python_wheel_task:
             package_name: rec_spark
             entry_point: task

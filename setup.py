@@ -15,6 +15,12 @@ def read_version() -> str:
     return version
 
 
+def torch_release(minor: int) -> list[str]:
+    """torch, torchrec and FBGEMM are released together, but state no bounds on each other."""
+    marker = 'sys_platform == "linux" and platform_machine == "x86_64"'
+    return [f"torch==2.{minor}.*", *(f"{name}==1.{minor - 5}.*; {marker}" for name in ("torchrec", "fbgemm-gpu"))]
+
+
 setup(
     name="rec-spark",
     version=read_version(),
@@ -26,15 +32,10 @@ setup(
     packages=find_packages(include=["rec_spark", "rec_spark.*"]),
     package_data={"rec_spark": ["py.typed"]},
     entry_points={"console_scripts": ["rec-spark = rec_spark.cli:main"], "rec_spark": ["task = rec_spark.cli:task"]},
+    # A cluster has a Spark and a torch of its own, which the wheel must not replace. The extras bring them.
     install_requires=[
-        # torch, torchrec and fbgemm-gpu are released together, and state no bounds on each other.
-        # The upper bounds are one such release, and the `petastorm` extra is another.
-        "torch>=2.11,<2.15",
-        "torchrec>=1.6,<1.10",
-        "fbgemm-gpu>=1.6,<1.10",
+        "torch<2.15",
         "lightning>=2.6,<2.7",
-        "pyspark>=4.0.1,<4.3",
-        "delta-spark>=4.0.1,<4.5",
         "mlflow>=3.18,<4",
         "pyarrow>=14.0.2",
         "numpy>=1.26",
@@ -55,15 +56,15 @@ setup(
         "typer>=0.16",
     ],
     extras_require={
+        "spark": ["pyspark>=4.0.1,<4.3", "delta-spark>=4.0.1,<4.5"],
+        **{f"torch2{minor}": torch_release(minor) for minor in range(11, 15)},
         # Petastorm needs pyarrow 14 and NumPy 1, which rule out later releases of torch and pyspark.
         "petastorm": [
             "petastorm==0.13.1",
             "pyarrow==14.0.2",
             "numpy<2",
             "setuptools<70",
-            "torch==2.11.*",
-            "torchrec==1.6.*",
-            "fbgemm-gpu==1.6.*",
+            *torch_release(11),
             "pyspark==4.0.*",
             "delta-spark==4.0.*",
         ],
@@ -71,5 +72,7 @@ setup(
         "text": ["transformers>=5,<6"],
         "faiss": ["faiss-cpu>=1.9"],
         "s3": ["s3fs"],
+        "azure": ["adlfs>=2026.2"],
+        "gcs": ["gcsfs"],
     },
 )

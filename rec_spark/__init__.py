@@ -17,6 +17,9 @@ __all__ = ["Pipeline", "RecSparkError", "Result"]
 def __getattr__(name: str) -> Any:
     # The import is lazy because a served model imports this package too, on machines that have no Spark.
     if name in __all__:
+        from rec_spark.installation import require_spark
+
+        require_spark()
         from rec_spark import pipeline
 
         return getattr(pipeline, name)

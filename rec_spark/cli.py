@@ -16,6 +16,7 @@ import typer
 
 from rec_spark import __version__
 from rec_spark.errors import RecSparkError
+from rec_spark.installation import require_spark
 from rec_spark.serving.runtime import Runtime
 from rec_spark.terminal import say
 
@@ -81,6 +82,7 @@ def _global_options(
 
 
 def _pipeline(conf: str, overrides: list[str] | None, verbose: bool, as_of: str | None = None) -> "Pipeline":
+    require_spark()
     from rec_spark.config.load import load_config, parse_overrides
 
     settings = parse_overrides(overrides or [])
@@ -277,6 +279,7 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Inspect a data source and write a first config for it. Use --set for the keys that say how to read the source."""
+    require_spark()
     from rec_spark.config.load import parse_overrides
     from rec_spark.starter import write_config
 
@@ -291,17 +294,36 @@ def demo(
     verbose: Verbose = False,
 ) -> None:
     """Run the whole pipeline on generated ratings, with two ranks."""
+    require_spark()
     from rec_spark.demo import run_demo
 
     run_demo(workspace, verbose=verbose)
 
 
 @app.command()
-def doctor() -> None:
+def doctor(
+    train: Annotated[
+        bool, typer.Option("--train", help="Train, register and score a tiny model on every GPU, and print a report.")
+    ] = False,
+    workspace: Annotated[
+        str | None, typer.Option(help="With --train, work under this folder. On a cluster, every host must share it.")
+    ] = None,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
     """Check Java, Delta, TorchRec and GPUs. Each fault is shown with a command that fixes it."""
-    from rec_spark.doctor import run_checks
+    if not train:
+        from rec_spark.doctor.checks import run_checks
 
-    run_checks()
+        if workspace or overrides:
+            raise RecSparkError("--workspace and --set are for `doctor --train`.")
+        run_checks()
+        return
+    require_spark()
+    from rec_spark.config.load import parse_overrides
+    from rec_spark.doctor.self_test import run_self_test
+
+    run_self_test(workspace, parse_overrides(overrides or []), verbose=verbose)
 
 
 @contextmanager

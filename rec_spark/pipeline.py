@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from os import PathLike
 from typing import Any
 
@@ -12,9 +13,11 @@ from pyspark.sql import DataFrame
 from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.config.load import load_config, parse_config
+from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanScore, family_of
+from rec_spark.installation import has_nvidia_driver, installed_versions, torchrec_fault
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
 from rec_spark.result import Result
@@ -28,7 +31,7 @@ from rec_spark.stages.outputs import refuse_harmful_output
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.score import score
 from rec_spark.stages.train import check_callbacks, train
-from rec_spark.terminal import say
+from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.locking import exclusive
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest
@@ -63,6 +66,9 @@ class Pipeline:
         self.config = config if isinstance(config, Config) else parse_config(config)
         self._context = Context(self.config, source=source, verbose=verbose)
         self._is_locked = False
+        if isinstance(self.config, RecommenderConfig) and find_spec("torchrec") is None:
+            # A job that only prepares or scores needs none, so this is no error yet.
+            warn(str(torchrec_fault(installed_versions(), has_driver=has_nvidia_driver())))
 
     @classmethod
     def from_yaml(

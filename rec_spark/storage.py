@@ -9,6 +9,7 @@ import os
 import posixpath
 import re
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping
@@ -25,7 +26,11 @@ from rec_spark.errors import RecSparkError
 from rec_spark.errors import without_secrets as without_secrets
 
 # Object stores that Databricks mounts as folders. They are too slow to memory-map, and allow no random writes.
-_MOUNTS = ("/Volumes/", "/dbfs/")
+# On a Mac, /Volumes holds ordinary disks.
+_MOUNTS = ("/Volumes/", "/dbfs/") if sys.platform == "linux" else ()
+# adlfs finds the account in the URL of an ordinary storage account, but not in that of Microsoft Fabric's OneLake.
+_ONELAKE = re.compile(r"abfss?://[^/]*@(?P<account>[\w-]*onelake)\.(dfs|blob)\.fabric\.microsoft\.com(/|$)")
+_EXTRA_FOR_SCHEME = {"s3": "s3", "s3a": "s3", "abfs": "azure", "abfss": "azure", "gs": "gcs"}
 _DRAFT = ".draft"
 _CONCURRENT_COPIES = 8
 _DEFAULT_CACHE_GB = 20
@@ -43,9 +48,35 @@ def is_on_disk(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    """Make a path absolute, since Spark would resolve a relative one against the JVM's working directory."""
-    path = path.removeprefix("file://")
+    """Return an absolute path or a URL. It takes Hadoop's spellings too, such as `file:/x` and `dbfs:/x`."""
+    path = re.sub(r"^file:(//(localhost(?=/))?|(?=/))", "", path)
+    path = re.sub(r"^dbfs:/+(?=Volumes/)", "/", path)
+    path = re.sub(r"^dbfs:/+", "/dbfs/", path)
+    path = re.sub(r"^([a-z][a-z0-9]+):/(?!/)", r"\1:///", path)
     return path.rstrip("/") if is_url(path) else os.path.abspath(os.path.expanduser(path))
+
+
+def for_spark(path: str) -> str:
+    """Spell an absolute path so that Spark finds the place that Python does.
+
+    Spark looks for a path with no scheme in Hadoop's default file system, which is HDFS on YARN and DBFS on Databricks.
+    """
+    if is_on_disk(path):
+        return f"file:{path}"
+    return re.sub(r"^/dbfs/", "dbfs:/", path)
+
+
+def path_of(name: str, *, beside: str) -> str:
+    """Return the full path of a name in the file system of `beside`. This is the inverse of `locate`.
+
+    A name need not be the end of its URL: that of `abfss://box@account.dfs.core.windows.net/a` is `box/a`.
+    """
+    if not is_url(beside):
+        return name
+    scheme, _, address = beside.partition("://")
+    root_url = f"{scheme}://{address.partition('/')[0]}"
+    _, name_in_root = locate(f"{root_url}/x")
+    return root_url + name.removeprefix(name_in_root.removesuffix("/x"))
 
 
 def join(folder: str, *names: str) -> str:
@@ -56,11 +87,17 @@ def locate(path: str) -> tuple[Any, str]:
     """Return the path's fsspec file system, and its name in that file system."""
     if not is_url(path):
         return fsspec.filesystem("file", auto_mkdir=True), path
+    options = {}
+    if onelake := _ONELAKE.match(path):
+        account = onelake["account"]
+        options = {"account_name": account, "account_host": f"{account}.blob.fabric.microsoft.com"}
     try:
         # Other processes write to a workspace all the time, so a cached listing would be wrong.
-        return fsspec.core.url_to_fs(path, use_listings_cache=False)
+        return fsspec.core.url_to_fs(path, use_listings_cache=False, **options)
     except (ImportError, ValueError) as error:
-        raise RecSparkError(f"Cannot open {without_secrets(path)}: {error}") from error
+        extra = _EXTRA_FOR_SCHEME.get(path.partition("://")[0]) if isinstance(error, ImportError) else None
+        advice = f". It comes with rec_spark's `{extra}` extra." if extra else ""
+        raise RecSparkError(f"Cannot open {without_secrets(path)}: {error}{advice}") from error
 
 
 def exists(path: str) -> bool:
@@ -98,6 +135,18 @@ def read_bytes(path: str) -> bytes:
         return file.read()
 
 
+def read_range(path: str, start: int, stop: int) -> bytes:
+    """Fetch just these bytes. An open file on an object store would read 50 MB ahead."""
+    filesystem, name = locate(path)
+    return filesystem.cat_file(name, start=start, end=stop)
+
+
+def size(path: str) -> int:
+    """Return the number of bytes in all of a folder's files, which is 0 if it is missing."""
+    filesystem, name = locate(path)
+    return sum(info["size"] for info in filesystem.find(name, detail=True).values())
+
+
 def remove(path: str) -> None:
     filesystem, name = locate(path)
     if filesystem.exists(name):
@@ -132,7 +181,7 @@ def copy_folder(source: str, target: str) -> None:
     targets = [join(target_name, posixpath.relpath(name, source_name)) for name in sources]
 
     def stream(source_file: str, target_file: str) -> None:
-        path = target_system.unstrip_protocol(target_file) if is_url(target) else target_file
+        path = path_of(target_file, beside=target)
         with source_system.open(source_file, "rb") as reader, atomic_write(path) as writer:
             shutil.copyfileobj(reader, writer)
 
@@ -145,6 +194,18 @@ def copy_folder(source: str, target: str) -> None:
     else:
         with ThreadPoolExecutor(_CONCURRENT_COPIES) as pool:
             list(pool.map(stream, sources, targets))
+
+
+def link_or_copy_folder(source: str, target: Path) -> None:
+    """Make a folder's files readable under `target` on this host. Only those that have no path here are copied."""
+    if is_url(source):
+        copy_folder(source, str(target))
+        return
+    for file in Path(source).rglob("*"):
+        if file.is_file() and not file.name.endswith(_DRAFT):
+            link = target / file.relative_to(source)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(file)
 
 
 def publish_copy(sources: Mapping[str, str], target: str, *, marker: str) -> None:
@@ -196,10 +257,9 @@ def local_copy(folder: str) -> Path:
     copy = host_cache() / hashlib.sha256(folder.encode()).hexdigest()[:24]
     with FileLock(copy.with_suffix(".lock")):
         if not copy.exists():
-            filesystem, name = locate(folder)
             draft = copy.with_suffix(_DRAFT)
             shutil.rmtree(draft, ignore_errors=True)
-            _shrink_cache(_cache_limit() - filesystem.du(name))
+            _shrink_cache(_cache_limit() - size(folder))
             copy_folder(folder, str(draft))
             draft.rename(copy)
             if copy in _held_copies:
@@ -230,12 +290,11 @@ def _shrink_cache(limit: float) -> None:
         # The folder may be one that the user keeps other files in, and another process may be shrinking it too.
         if re.fullmatch(rf"[0-9a-f]{{24}}({re.escape(_DRAFT)})?", path.name):
             with suppress(FileNotFoundError):
-                size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-                entries.append((path.stat().st_mtime_ns, size, path))
-    total = sum(size for _, size, _ in entries)
-    for _, size, path in sorted(entries):
+                entries.append((path.stat().st_mtime_ns, size(str(path)), path))
+    total = sum(byte_count for _, byte_count, _ in entries)
+    for _, byte_count, path in sorted(entries):
         if (total > limit or path.suffix == _DRAFT) and _evict(path):
-            total -= size
+            total -= byte_count
 
 
 def _evict(path: Path) -> bool:

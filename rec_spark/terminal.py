@@ -10,7 +10,8 @@ from rich.table import Table
 
 from rec_spark.errors import redacted
 
-console = Console(stderr=True, markup=False, emoji=False, highlight=False)
+# rich would take Databricks's IPython for Jupyter, and turn each message into an HTML display that no log keeps.
+console = Console(stderr=True, markup=False, emoji=False, highlight=False, force_jupyter=False)
 
 
 def say(message: str, *, style: str | None = None) -> None:

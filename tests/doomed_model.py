@@ -1,7 +1,10 @@
-"""A model whose last rank gets `kill -9` at the moment that the variable DOOM names."""
+"""A model whose last rank gets `kill -9` at the moment that the variable DOOM names, or whose ranks hang."""
 
+import ctypes
 import os
 import signal
+import time
+from pathlib import Path
 
 from rec_spark.models.wide_deep import WideDeep
 from rec_spark.training import shards
@@ -17,10 +20,24 @@ def reach(moment):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def hang_or_fail():
+    """Wait in C, where no Python handler runs, as a rank does in CUDA. Under `fail`, the last rank raises instead."""
+    Path(COUNT, f"pid-{os.environ['RANK']}").write_text(str(os.getpid()))
+    if MOMENT == "fail" and os.environ["RANK"] == "1":
+        while not Path(COUNT, "pid-0").exists():
+            time.sleep(0.05)
+        raise ValueError("the true cause")
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+
+
 class Doomed(WideDeep):
     def forward(self, embeddings, numeric):
         if self.training:
             reach("step")
+            if MOMENT in ("fail", "hang"):
+                hang_or_fail()
         return super().forward(embeddings, numeric)
 
 

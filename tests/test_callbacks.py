@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.bundle.tiles import whole_weights
 from rec_spark.config.load import parse_config
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.testing.jobs import make_job, train_here
-from rec_spark.testing.plain import whole_weights
 from tests.configs import ratings_config
 from tests.ranks import measurements
 

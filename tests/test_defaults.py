@@ -4,15 +4,16 @@ import numpy as np
 import pytest
 import torch
 
+from rec_spark.bundle.tiles import whole_weights
 from rec_spark.config.load import parse_config
 from rec_spark.features.fitted import FittedFeatures, IdFeature, NumericFeature
 from rec_spark.lake.tables import Snapshot
 from rec_spark.models.layers import knot_weights
 from rec_spark.models.network import build_network
+from rec_spark.models.plain import PlainModel
 from rec_spark.recommenders.defaults import EDITION, with_data_defaults
 from rec_spark.tasks.task import LABEL
 from rec_spark.testing.jobs import make_job, train_here
-from rec_spark.testing.plain import PlainModel, whole_weights
 from rec_spark.testing.rows import FEATURES, random_rows
 from rec_spark.workspace.manifests import PrepareManifest
 

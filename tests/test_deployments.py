@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import shlex
 import sys
 from importlib.metadata import entry_points
@@ -22,6 +23,20 @@ from tests.configs import ratings_config
 pytestmark = pytest.mark.slow
 TRAIN = {"epochs": 4, "batch_size": 128}
 
+GPU_JOB = """
+import os, pathlib, sys
+from pyspark.sql import SparkSession
+from rec_spark.config.train import Train
+from rec_spark.stages.distributor import Distributor
+from rec_spark.stages.placement import place_ranks
+
+def report(folder):
+    pathlib.Path(folder, f"rank-{os.environ['RANK']}").write_text(os.environ["CUDA_VISIBLE_DEVICES"])
+
+placement = place_ranks(SparkSession.builder.getOrCreate(), Train())
+Distributor(placement.processes, local_mode=False, use_gpu=True).run(report, sys.argv[1])
+"""
+
 
 @pytest.fixture
 def ratings(tmp_path):
@@ -38,33 +53,62 @@ def auroc(scores):
     return roc_auc_score(scores.rating >= scores.rating.mean(), scores.score)
 
 
-@pytest.mark.timeout(1200)  # It starts a JVM for each stage.
-def test_spark_submit_names_the_missing_flags_then_runs_each_stage_with_ranks_on_separate_executors(ratings, tmp_path):
-    write_conf(tmp_path, train=TRAIN | {"processes": 2})
+def test_spark_submit_names_the_missing_flags_and_then_runs_a_stage_beside_the_users_own_extension(ratings, tmp_path):
+    write_conf(tmp_path)
+    submit = [BIN / "spark-submit", "--master", "local[2]"]
+    job = [CHECKOUT / "jobs/ingest.py", "conf.yaml"]
 
-    def submit(stage, *flags, arguments=(), status=0):
-        script = CHECKOUT / "jobs" / f"{stage}.py"
-        return run(BIN / "spark-submit", *flags, script, "conf.yaml", *arguments, cwd=tmp_path, status=status)
-
-    refusal = submit("ingest", "--master", "local[2]", status=1)
+    refusal = run(*submit, *job, cwd=tmp_path, status=1)
     assert "\tat " not in refusal
-    flags = shlex.split(re.search("--packages .*", refusal)[0])
-    local = ["--master", "local[2]", *flags]
-    cluster = ["--master", "local-cluster[2,1,1024]", *flags]
+    packages = shlex.split(re.search("--packages .*", refusal)[0])[:2]
+    # Spark warns of an extension that it cannot find, which shows that it was still asked to load it.
+    own_settings = ["--conf", "spark.sql.extensions=my.Extension", "--conf", "spark.log.level=WARN"]
+    output = run(*submit, *packages, *own_settings, *job, cwd=tmp_path)
 
-    submit("ingest", *local)
-    submit("prepare", *local)
-    assert "Starting 2 ranks on executors" in submit("train", *cluster)
-    submit("evaluate", *local)
-    submit("register", *local)
-    submit("score", *local, arguments=("--input", "ratings.csv", "--output", "scores.csv"))
+    assert "Cannot use my.Extension" in output
+    assert json.loads((tmp_path / "work/movies/ingest.json").read_text())["rows"] == len(ratings)
 
-    assert (
-        len(json.loads((tmp_path / "work/movies/train.json").read_text())["fits"]["model"]["outcome"]["peak_memory"])
-        == 2
-    )
-    assert json.loads((tmp_path / "work/movies/summary.json").read_text())["metrics"]["auroc"] > 0.7
-    assert auroc(pd.read_csv(tmp_path / "scores.csv")) > 0.7
+
+@pytest.mark.parametrize("script", sorted((CHECKOUT / "jobs").glob("*.py")), ids=lambda script: script.stem)
+def test_each_job_script_runs_the_command_of_its_name(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script.name, "--help"])
+
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(script, run_name="__main__")
+
+    assert capsys.readouterr().out.startswith(f"Usage: rec-spark {script.stem} ")
+
+
+def test_the_self_test_passes_on_separate_executors_and_names_one_that_cannot_reach_the_workspace(tmp_path):
+    submit = [BIN / "spark-submit", "--master", "local-cluster[2,1,1024]", *shlex.split(submit_flags())]
+    self_test = [*submit, CHECKOUT / "jobs/doctor.py", "--train", "--workspace"]
+
+    # Each process resolves this path to its own working directory, as each host would a path on its own disk.
+    refusal = run(*self_test, "/proc/self/cwd/work", cwd=tmp_path, status=1)
+    report = run(*self_test, tmp_path / "shared", cwd=tmp_path)
+
+    assert re.search("FAULT Hosts .* an executor on .* does not see the files that the driver writes there", refusal)
+    assert len(re.findall("^ok ", report, re.MULTILINE)) == 7
+    assert "2 ranks on executors" in report
+
+
+def test_by_default_there_is_a_rank_for_every_executors_gpu_and_each_sees_only_its_own(tmp_path):
+    discovery = tmp_path / "gpus.sh"
+    discovery.write_text("""#!/bin/sh\necho '{"name": "gpu", "addresses": ["0", "1"]}'\n""")
+    discovery.chmod(0o755)
+    (tmp_path / "job.py").write_text(GPU_JOB)
+    settings = [
+        f"spark.worker.resource.gpu.discoveryScript={discovery}",
+        "spark.worker.resource.gpu.amount=2",
+        "spark.executor.resource.gpu.amount=2",
+        "spark.task.resource.gpu.amount=1",
+        "spark.executorEnv.CUDA_VISIBLE_DEVICES=4,5",
+    ]
+    flags = ["--master", "local-cluster[2,2,1024]", *(part for setting in settings for part in ("--conf", setting))]
+
+    run(BIN / "spark-submit", *flags, "job.py", tmp_path, cwd=tmp_path)
+
+    assert sorted((tmp_path / f"rank-{rank}").read_text() for rank in range(4)) == ["4", "4", "5", "5"]
 
 
 def test_the_pipeline_runs_through_each_reader_with_its_workspace_on_s3(ratings, tmp_path):

@@ -1,10 +1,13 @@
+import re
+
 import pytest
-from packaging.version import Version
+import torch
 
+from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.cli import main
-from rec_spark.doctor import check_java, check_versions
-
-MATCHED = {"torch": "2.11.0", "torchrec": "1.6.1", "fbgemm-gpu-cpu": "1.6.0"}
+from rec_spark.doctor.checks import check_java
+from rec_spark.doctor.reference import difference_from_plain_pytorch
+from rec_spark.testing.jobs import make_job, train_here
 
 
 @pytest.mark.core
@@ -13,23 +16,30 @@ def test_this_environment_passes(spark, capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 4
 
 
-@pytest.mark.parametrize(
-    ("changes", "has_driver", "fault", "remedy"),
-    [
-        ({"fbgemm-gpu": "1.6.0"}, False, "are both installed", "'torchrec==1.6.*' 'fbgemm-gpu-cpu==1.6.*'"),
-        ({"fbgemm-gpu": "1.6.0", "fbgemm-gpu-cpu": None}, False, "has no NVIDIA driver", "'fbgemm-gpu-cpu==1.6.*'"),
-        ({}, True, "has an NVIDIA driver", "'fbgemm-gpu==1.6.*'"),
-        ({"torch": "2.14.1"}, False, "are not one release", "'torchrec==1.9.*' 'fbgemm-gpu-cpu==1.9.*'"),
-    ],
-)
-def test_a_mismatch_comes_with_the_command_that_mends_it(changes, has_driver, fault, remedy):
-    installed = {name: Version(version) for name, version in (MATCHED | changes).items() if version}
+@pytest.mark.slow
+def test_the_self_test_passes_on_two_local_ranks_and_leaves_nothing_behind(spark, tmp_path, capsys):
+    assert main(["doctor", "--train", "--workspace", str(tmp_path)]) == 0
 
-    finding = check_versions(installed, has_driver=has_driver)
+    report = capsys.readouterr().out
+    assert len(re.findall("^ok ", report, re.MULTILINE)) == 7
+    assert "2 ranks on the driver" in report
+    assert list(tmp_path.iterdir()) == []
 
-    assert fault in finding.text
-    assert "pip uninstall -y fbgemm-gpu fbgemm-gpu-cpu && " in finding.remedy
-    assert finding.remedy.endswith(remedy)
+
+def test_the_self_tests_comparison_notices_one_weight_that_moved_a_tenth_too_far(tmp_path):
+    plain_sgd = {"optimizer": "sgd", "embedding_optimizer": "sgd", "id_dropout": 0, "learning_rate": 0.3}
+    model = {"type": "wide_deep", "dim": 8, "layers": [16], "dropout": 0}
+    make_job(tmp_path, model=model, max_steps=6, eval_every=3, keep=2, reader="arrow", **plain_sgd)
+    train_here(tmp_path)
+    steps = {"ranks": 1, "first_step": 3, "last_step": 6}
+    assert difference_from_plain_pytorch(str(tmp_path), **steps) < 1e-3
+
+    first, last = (str(tmp_path / f"checkpoints/step-00000000{step}/dense.safetensors") for step in (3, 6))
+    before, after = read_tensors(first), read_tensors(last)
+    name = max(after, key=lambda name: after[name].numel())
+    write_tensors(last, after | {name: torch.lerp(before[name], after[name], 1.1)})
+
+    assert difference_from_plain_pytorch(str(tmp_path), **steps) == pytest.approx(0.1, abs=1e-3)
 
 
 def test_an_old_java_is_a_fault(tmp_path, monkeypatch):

@@ -2,15 +2,20 @@
 
 import shutil
 import sys
+import time
+from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 import yaml
 
-from rec_spark import Pipeline
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.bundle.tiles import whole_weights
+from rec_spark.stages.launch import _was_killed, launch
+from rec_spark.stages.placement import Placement
 from rec_spark.synthetic.ratings import generate_ratings
-from rec_spark.testing.jobs import make_job
-from rec_spark.testing.plain import whole_weights
+from rec_spark.testing.jobs import free_port, make_job
 from rec_spark.training.job import OUTCOME, Outcome, checkpoint_steps, complete_checkpoints
 from tests import commands
 from tests.configs import ratings_config
@@ -76,6 +81,46 @@ def test_a_run_on_two_ranks_continues_on_another_number(calm, interrupted, tmp_p
     assert outcome.steps == steps
     assert outcome.metrics["auroc"] == pytest.approx(undisturbed.metrics["auroc"], abs=0.03)
     assert measurements(run, "train/loss")[0][1] < 0.8 * measurements(calm, "train/loss")[0][1]
+
+
+def test_a_failing_rank_is_named_and_its_waiting_peer_ends_when_it_is_asked_to(spark, tmp_path, monkeypatch):
+    make_job(tmp_path, **SETTINGS)
+    monkeypatch.setenv("DOOM", f"fail:{tmp_path}")
+    placement = Placement(2, on_driver=True, on_gpu=False, spark_assigns_gpus=False)
+
+    with pytest.raises(RecSparkError, match="Rank 1 failed: ValueError: the true cause"):
+        launch(str(tmp_path), placement, record=lambda events: None)
+
+    assert "forcefully exiting" not in (tmp_path / "failures/output.log").read_text()
+    assert not psutil.pid_exists(int((tmp_path / "pid-0").read_text()))
+
+
+def test_a_rank_that_torchrun_itself_killed_is_not_taken_for_one_that_ran_out_of_memory():
+    killed = "traceback : Signal 9 (SIGKILL) received by PID 71"
+    by_torchrun = "Unable to shutdown process 71 via 15, forcefully exiting via 9"
+
+    assert (_was_killed(killed), _was_killed(f"{by_torchrun}\n{killed}")) == (True, False)
+
+
+def test_a_waiting_rank_does_not_outlive_a_torchrun_that_is_killed(tmp_path):
+    make_job(tmp_path, **SETTINGS)
+    command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    pid_file = tmp_path / "pid-0"
+
+    with commands.started(*command, "--module", RANK, tmp_path, cwd=tmp_path, DOOM=f"hang:{tmp_path}") as launcher:
+        while not (pid_file.exists() and pid_file.read_text()):
+            assert launcher.poll() is None
+            time.sleep(0.2)
+        rank = psutil.Process(int(pid_file.read_text()))
+        launcher.kill()
+        launcher.wait()
+        deadline = time.monotonic() + 30
+        with suppress(psutil.NoSuchProcess):
+            while rank.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() > deadline:
+                    rank.kill()
+                    pytest.fail("the rank is an orphan")
+                time.sleep(0.1)
 
 
 @pytest.mark.timeout(1200)

@@ -10,12 +10,12 @@ import torch
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.bundle.manifest import Tile, Weights
 from rec_spark.bundle.tensors import read_tensors
-from rec_spark.bundle.tiles import read_into, write_tile
+from rec_spark.bundle.tiles import read_into, whole_weights, write_tile
 from rec_spark.config.train import Train
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Table
+from rec_spark.models.plain import PlainModel
 from rec_spark.testing.jobs import make_job, train_here
-from rec_spark.testing.plain import PlainModel, whole_weights
 from rec_spark.testing.rows import FEATURES
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import JOB, Job, Outcome

@@ -8,14 +8,15 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rec_spark.bundle.tiles import whole_weights
 from rec_spark.features.fitted import FittedFeatures
+from rec_spark.models.plain import PlainModel
 from rec_spark.readers.batches import Batch
 from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup, assign_in_order, assign_whole_batches
 from rec_spark.tasks.next_item import ITEM_SHARE
 from rec_spark.tasks.task import WEIGHT
 from rec_spark.testing.jobs import make_job, train_here
-from rec_spark.testing.plain import PlainModel, whole_weights
 from rec_spark.testing.rows import FEATURES, write_rows
 from rec_spark.training.learner import Seed
 from tests.plain import softmax_validation_loss

@@ -1,17 +1,24 @@
 """Copies of folders, on a disk and on an object store, and the host's cache of them."""
 
+import base64
 import os
 import sys
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import fsspec
 import numpy as np
 import pytest
+import torch
 
 from rec_spark import RecSparkError, storage
+from rec_spark.bundle.manifest import Tile
+from rec_spark.bundle.tiles import read_into, write_tile
+from rec_spark.sources.files import list_files
 from rec_spark.testing.jobs import free_port
-from tests.commands import BIN, run, serving
+from rec_spark.workspace.locking import exclusive
+from tests.commands import BIN, CHECKOUT, run, serving
 
 FILES = {"a.npy": b"first", "tiles/b[1]*.npy": b"second", "empty": b""}
 
@@ -40,6 +47,20 @@ def s3(tmp_path_factory):
         yield "s3://lake"
 
 
+@pytest.fixture(scope="module")
+def abfs(tmp_path_factory):
+    port, key = free_port(), base64.b64encode(b"test").decode()
+    azurite = CHECKOUT / ".venv/azurite/node_modules/.bin/azurite-blob"
+    options = ["--blobHost", "127.0.0.1", "--blobPort", port, "--inMemoryPersistence", "--skipApiVersionCheck"]
+    folder = tmp_path_factory.mktemp("azurite")
+    server = serving(azurite, *options, "--disableTelemetry", port=port, cwd=folder, AZURITE_ACCOUNTS=f"acct:{key}")
+    connection = f"AccountName=acct;AccountKey={key};BlobEndpoint=http://127.0.0.1:{port}/acct"
+    with server, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AZURE_STORAGE_CONNECTION_STRING", connection)
+        fsspec.filesystem("abfs").mkdir("box")
+        yield "abfss://box@acct.dfs.core.windows.net"
+
+
 @pytest.fixture
 def new_folder(request, tmp_path):
     def make(store):
@@ -60,6 +81,10 @@ def new_folder(request, tmp_path):
             pytest.param(*stores, marks=pytest.mark.slow)
             for stores in [("disk", "s3"), ("s3", "disk"), ("s3", "s3"), ("memory", "s3")]
         ),
+        *(
+            pytest.param(*stores, marks=pytest.mark.slow)
+            for stores in [("disk", "abfs"), ("abfs", "disk"), ("abfs", "abfs"), ("s3", "abfs")]
+        ),
     ],
 )
 def test_a_published_copy_has_every_file_and_its_marker(new_folder, source_store, target_store):
@@ -69,6 +94,79 @@ def test_a_published_copy_has_every_file_and_its_marker(new_folder, source_store
         storage.publish_copy({"weights": source}, target, marker="whole")
 
     assert read(target) == {f"weights/{name}": content for name, content in FILES.items()} | {"whole": b""}
+
+
+ON_SERVERS = [pytest.param(store, marks=pytest.mark.slow) for store in ("s3", "abfs")]
+
+
+@pytest.mark.parametrize("store", ["disk", "memory", *ON_SERVERS])
+def test_the_files_of_a_folder_or_a_glob_are_named_as_the_source_is(new_folder, store):
+    folder = write(new_folder(store), {"a.csv": b"1", "day=1/b.csv": b"22", "_SUCCESS": b""})
+
+    in_folder, in_glob = list_files(folder), list_files(f"{folder}/*/?.csv")
+
+    assert [(file.path, file.size) for file in in_folder] == [(f"{folder}/a.csv", 1), (f"{folder}/day=1/b.csv", 2)]
+    assert in_glob == in_folder[1:]
+    assert storage.read_bytes(in_glob[0].path) == b"22"
+
+
+@pytest.mark.parametrize("store", ON_SERVERS)
+def test_a_workspace_on_a_server_is_leased_dated_and_removed(new_folder, store):
+    folder = write(new_folder(store), FILES)
+
+    with exclusive(folder) as require_lease:
+        require_lease()
+        assert "leases" in storage.children(folder)
+    assert abs(storage.modified(folder).timestamp() - time.time()) < 60
+    assert storage.size(folder) == 11
+    storage.remove(folder)
+
+    assert (storage.exists(folder), storage.children(folder)) == (False, [])
+
+
+@pytest.mark.parametrize("store", ON_SERVERS)
+def test_reading_a_tile_fetches_each_of_its_bytes_once(new_folder, store, monkeypatch):
+    folder, tile, values = new_folder(store), Tile(row=0, column=0, rows=1000, width=8), torch.rand(1000, 8)
+    write_tile(folder, "t", tile, values)
+    monkeypatch.setattr("rec_spark.bundle.tiles._NUMBERS_PER_CHUNK", 800)
+    filesystem, fetched = storage.locate(folder)[0], []
+    fetch = filesystem.cat_file
+    monkeypatch.setattr(
+        filesystem, "cat_file", lambda *path, **bounds: fetched.append(fetch(*path, **bounds)) or fetched[-1]
+    )
+    monkeypatch.setattr(filesystem, "open", None)
+    target = torch.empty_like(values)
+
+    read_into(target, tile, folder, "t", [tile])
+
+    assert torch.equal(target, values)
+    assert 32_000 < sum(map(len, fetched)) <= 32_000 + 256
+
+
+def test_onelakes_account_is_taken_from_its_url(monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_CONNECTION_STRING", raising=False)
+    monkeypatch.setenv("AZURE_STORAGE_ANON", "true")
+
+    filesystem, name = storage.locate("abfss://sales@onelake.dfs.fabric.microsoft.com/lake.Lakehouse/Files")
+
+    assert (filesystem.account_url, name) == ("https://onelake.blob.fabric.microsoft.com", "sales/lake.Lakehouse/Files")
+
+
+@pytest.mark.parametrize(
+    ("typed", "for_python", "for_spark"),
+    [
+        ("/mnt/nfs/w", "/mnt/nfs/w", "file:/mnt/nfs/w"),
+        ("file:/a b/", "/a b", "file:/a b"),
+        ("file:///a", "/a", "file:/a"),
+        ("/dbfs/x", "/dbfs/x", "dbfs:/x"),
+        ("dbfs:/x", "/dbfs/x", "dbfs:/x"),
+        ("dbfs:/Volumes/c/s/v", "/Volumes/c/s/v", "/Volumes/c/s/v"),
+        ("hdfs:/x", "hdfs:///x", "hdfs:///x"),
+        ("s3a://lake/x/", "s3a://lake/x", "s3a://lake/x"),
+    ],
+)
+def test_a_path_means_one_place_to_python_and_to_spark(typed, for_python, for_spark):
+    assert (storage.absolute(typed), storage.for_spark(storage.absolute(typed))) == (for_python, for_spark)
 
 
 def test_copies_that_are_published_together_never_touch_a_mapped_file(tmp_path):

@@ -10,10 +10,11 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from rec_spark import RecSparkError
 from rec_spark.bundle.manifest import Bundle
+from rec_spark.bundle.tiles import whole_weights
+from rec_spark.models.plain import PlainModel
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.testing.jobs import make_job, train_here
-from rec_spark.testing.plain import PlainModel, whole_weights
 from rec_spark.testing.rows import FEATURES, interacting_rows, random_rows
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
 from rec_spark.training.module import TrainingModule

@@ -1,6 +1,6 @@
 """The folders of a trained model. A folder of weights is complete only when it has its manifest, written last."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rec_spark.config.train import ExportType
@@ -45,6 +45,10 @@ class Tile(Record):
 
     def file(self, table: str, content: str = "weights") -> str:
         return f"tiles/{table}-{self.row}-{self.column}.{content}.npy"
+
+
+def table_shape(tiles: Sequence[Tile]) -> tuple[int, int]:
+    return max(tile.row + tile.rows for tile in tiles), max(tile.column + tile.width for tile in tiles)
 
 
 class Weights(Document):

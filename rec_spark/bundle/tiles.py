@@ -1,5 +1,6 @@
 """Store an embedding table as tiles in `.npy` files. Each rank writes the tiles that it holds, and none are merged."""
 
+import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -10,12 +11,14 @@ import torch
 from numpy.lib import format as npy
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import Tile
+from rec_spark.bundle.manifest import DENSE, MANIFEST, Tile, Weights, table_shape
+from rec_spark.bundle.tensors import read_tensors
 from rec_spark.config.train import ExportType
 from rec_spark.errors import RecSparkError
 
 # A tile is written and read in chunks of this many numbers, which bounds the memory used.
 _NUMBERS_PER_CHUNK = 4_000_000
+_MAX_HEADER_BYTES = 256
 
 
 def _row_chunks(start: int, stop: int, width: int) -> Iterator[slice]:
@@ -71,13 +74,15 @@ def read_into(
         bottom = min(tile.row + tile.rows, region.row + region.rows)
         left = max(tile.column, region.column)
         right = min(tile.column + tile.width, region.column + region.width)
-        if left >= right:
+        if left >= right or top >= bottom:
             continue
+        file = _NpyFile(storage.join(folder, tile.file(table, content)))
+        scales_file = _NpyFile(storage.join(folder, tile.file(table, "scales"))) if file.dtype == np.uint8 else None
         for rows in _row_chunks(top, bottom, tile.width):
             tile_rows = slice(rows.start - tile.row, rows.stop - tile.row)
-            numbers = _read_rows(storage.join(folder, tile.file(table, content)), tile_rows)
-            if numbers.dtype == np.uint8:
-                scale_and_offset = _read_rows(storage.join(folder, tile.file(table, "scales")), tile_rows)
+            numbers = file.read(tile_rows)
+            if scales_file:
+                scale_and_offset = scales_file.read(tile_rows)
                 numbers = numbers * scale_and_offset[:, :1] + scale_and_offset[:, 1:]
             chunk = torch.from_numpy(numbers).to(target)
             # A tile with one number for each row is broadcast over the columns instead.
@@ -90,12 +95,29 @@ def read_into(
                 target_rows[:, left - region.column : right - region.column] = chunk
 
 
-def _read_rows(path: str, rows: slice) -> np.ndarray:
-    with storage.open_file(path) as file:
-        npy.read_magic(file)
-        (_, width), _, dtype = npy.read_array_header_1_0(file)
-        bytes_per_row = width * dtype.itemsize
-        file.seek(rows.start * bytes_per_row, os.SEEK_CUR)
+def whole_weights(folder: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
+    """Read a small model's dense weights and its embedding tables, each put together from its tiles."""
+    folder = os.fspath(folder)
+    weights = read_tensors(storage.join(folder, DENSE))
+    for name, tiles in Weights.read(storage.join(folder, MANIFEST)).tables.items():
+        row_count, width = table_shape(tiles)
+        weights[name] = torch.full((row_count, width), torch.nan)
+        read_into(weights[name], Tile(row=0, column=0, rows=row_count, width=width), folder, name, tiles)
+    return weights
+
+
+class _NpyFile:
+    """Reads ranges of a matrix's rows, and fetches no other bytes but its header."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        header = io.BytesIO(storage.read_range(path, 0, _MAX_HEADER_BYTES))
+        npy.read_magic(header)
+        (_, self._width), _, self.dtype = npy.read_array_header_1_0(header)
+        self._data_start = header.tell()
+
+    def read(self, rows: slice) -> np.ndarray:
+        start, stop = (self._data_start + row * self._width * self.dtype.itemsize for row in (rows.start, rows.stop))
         # A bytearray makes the array writable, which torch expects.
-        data = bytearray(file.read((rows.stop - rows.start) * bytes_per_row))
-    return np.frombuffer(data, dtype).reshape(-1, width)
+        data = bytearray(storage.read_range(self._path, start, stop))
+        return np.frombuffer(data, self.dtype).reshape(-1, self._width)

@@ -21,8 +21,8 @@ class Mlflow(Section):
     """The MLflow tracking URI. The default is the URI that MLflow is already configured with, or else a SQLite database
     in the workspace."""
     registry_uri: str | None = None
-    """The URI of the model registry. The default is the tracking server's own registry, which is Unity Catalog on
-    Databricks."""
+    """The URI of the model registry. The default is the registry that MLflow is already configured with, or else
+    the tracking server's own, which is Unity Catalog on Databricks."""
     experiment: str | None = None
     """The name of the MLflow experiment. The default is `name`, or `/Shared/<name>` on Databricks."""
     model_name: str | None = None

@@ -45,7 +45,15 @@ class Train(Section):
     """This section says how the model is trained."""
 
     # These keys only say where and how the work is done, so a killed run resumes even if they have changed.
-    PLACEMENT: ClassVar[set[str]] = {"processes", "on_driver", "accelerator", "reader", "sharding", "checkpoint_every"}
+    PLACEMENT: ClassVar[set[str]] = {
+        "processes",
+        "on_driver",
+        "accelerator",
+        "reader",
+        "sharding",
+        "overlap",
+        "checkpoint_every",
+    }
     DEFAULT_EPOCHS: ClassVar[int] = 20
 
     epochs: PositiveInt | None = None
@@ -118,6 +126,9 @@ class Train(Section):
     sharding: Sharding | dict[str, Sharding] = "auto"
     """How the embedding tables are sharded across the ranks. Give one value for all the tables, or a mapping from
     feature names to values. `row_wise` and `host_memory` need CUDA."""
+    overlap: bool = added(True, in_format=2)
+    """On GPUs, whether TorchRec's pipeline copies and exchanges the next batches on other CUDA streams during a step.
+    With `false`, all the work is on one stream, which is slower and gives the same weights."""
 
     @classmethod
     def explain_unknown(cls, key: str) -> str:
@@ -165,6 +176,7 @@ class DenseTrain(Train):
         "embedding_epsilon",
         "id_dropout",
         "sharding",
+        "overlap",
         "export",
         "init_from",
     )

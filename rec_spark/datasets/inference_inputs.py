@@ -18,6 +18,7 @@ from rec_spark.datasets.opening import (
 )
 from rec_spark.lake.columns import column, rows_where
 from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.tables import VersionGoneError, latest
 from rec_spark.sources.formulas import unescaped
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import FAULT, require
@@ -91,9 +92,26 @@ def inference_input(
     )
 
 
+def tables_for_inference(context: Context) -> IngestedTables:
+    """Return the ingested tables. A Delta source whose pinned version is gone is read at its latest version."""
+    ingested = context.ingested_for_inference()
+    sources = dict(ingested.sources)
+    for role, source in ingested.sources.items():
+        if source.is_copy:
+            continue
+        try:
+            source.table.read(context.spark)
+        except VersionGoneError:
+            location, in_catalog = source.table.location, source.table.in_catalog
+            table = latest(context.spark, location, in_catalog=in_catalog)
+            warn(f"Version {source.table.version} of {location} is gone, so version {table.version} is read.")
+            sources[role] = source.model_copy(update={"table": table, "has_unique_keys": False})
+    return IngestedTables(context, ingested.model_copy(update={"sources": sources}))
+
+
 def production_rows(context: Context, required_columns: list[RequiredColumn]) -> DataFrame:
     """Return all the ingested rows that inference reads, joined to the current side tables."""
-    ingested = IngestedTables(context, context.ingested_for_inference())
+    ingested = tables_for_inference(context)
     if set(names_of(required_columns)) <= set(ingested.table("train").columns):
         return ingested.every_row(also=required_columns)
     required_by_config = context.config.required_columns(ingested.columns())

@@ -51,7 +51,7 @@ class NewFiles:
         if isinstance(context.config, LabelledConfig) and not self._can_continue_numbering(last):
             return False
         # A run that was killed after its append leaves a version that no manifest names.
-        return tables.is_delta(table.location) and tables.latest(context.spark, table.location) == table
+        return tables.is_delta(table.location) and table.has_latest_rows(context.spark)
 
     def _can_continue_numbering(self, last: IngestManifest) -> bool:
         """Whether the table has every earlier row of each key, which it must since new rows are numbered after them."""

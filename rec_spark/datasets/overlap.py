@@ -15,10 +15,10 @@ from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.ingested import HELD_OUT_SPLITS, IngestedTables
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
+from rec_spark.lake import parquet
 from rec_spark.lake.columns import column
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.splits import ROW_ID, SPLIT
-from rec_spark.lake.tables import glob_escaped
 from rec_spark.sources.identity import KeyColumn, present_in, values_hash
 from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Period, Timeline
@@ -161,6 +161,5 @@ def _shared_key_columns(current: IngestedTables, earlier: IngestedTables) -> Seq
 
 def _write_and_count(rows: DataFrame, folder: str) -> dict[str, int]:
     counted = rows.groupBy(ROW_ID, SPLIT).count()
-    counted.write.mode("overwrite").parquet(folder)
-    stored = rows.sparkSession.read.schema(counted.schema).parquet(glob_escaped(folder))
+    stored = parquet.stored(counted, folder)
     return dict(map(tuple, stored.groupBy(SPLIT).agg(F.sum("count")).collect()))

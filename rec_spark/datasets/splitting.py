@@ -12,8 +12,8 @@ from rec_spark.datasets.ingested import HELD_OUT_SPLITS, IngestedTables, union
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import splits
 from rec_spark.lake.columns import column
+from rec_spark.lake.parquet import read_parquet
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, SPLIT
-from rec_spark.lake.tables import glob_escaped
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, SplitParameters
 
@@ -74,7 +74,7 @@ def split_rows(
     kept_names = {*names_of([*config.required_columns(columns), *also]), SPLIT, ROW_ID, ROW_HASH, LIST_HASH}
     frame = union([rows.select(*(column(name) for name in rows.columns if name in kept_names)) for rows in frames])
     for folder in parameters.moved_to_training:
-        frame = _with_rows_moved_to_training(frame, context.spark.read.parquet(glob_escaped(context.path(folder))))
+        frame = _with_rows_moved_to_training(frame, read_parquet(context.spark, context.path(folder)))
     if parameters.trains_on_all:
         frame = frame.withColumn(SPLIT, F.lit("train"))
     # A list with rows in two splits counts as one list in each.

@@ -87,7 +87,9 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         time_type = _time_type(spec)
         types = [rows.schema[series.id].dataType.simpleString(), time_type, *["double"] * len(value_columns)]
         model = WorkerModel(self.PREDICTOR, bundle, runtime)
-        forecasts = map_series(rows, series, lambda columns: model().next_steps(columns), types)
+        forecasts = map_series(
+            rows, series, lambda columns: model().next_steps(columns), types, max_tasks=model.max_tasks(rows)
+        )
         if time_type == "timestamp_ntz":
             _, time_column, *_ = forecasts.columns
             forecasts = forecasts.withColumn(time_column, F.col(time_column).cast("timestamp"))

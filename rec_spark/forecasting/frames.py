@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from rec_spark.config.series import Series
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import sorted_by_key, whole_lists, with_positional_names
+from rec_spark.lake.arrow import in_at_most, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
 
 STEPS_LEFT = "_rec_spark_steps_left"
@@ -36,7 +36,12 @@ def with_steps_left(frame: DataFrame, series: Series) -> DataFrame:
 
 
 def map_series(
-    frame: DataFrame, series: Series, apply: Callable[[Columns], list[pa.Array]], types: list[str]
+    frame: DataFrame,
+    series: Series,
+    apply: Callable[[Columns], list[pa.Array]],
+    types: list[str],
+    *,
+    max_tasks: int | None = None,
 ) -> DataFrame:
     """Call `apply` on batches of whole series. It returns columns of the Spark `types`, which get generated names."""
     inputs = series_inputs(series)
@@ -49,4 +54,4 @@ def map_series(
             yield pa.record_batch(apply(columns_of(batch, input_names)), result_names)
 
     rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), series_key(frame, series)]))
-    return rows.mapInArrow(map_partition, schema)
+    return in_at_most(max_tasks, rows).mapInArrow(map_partition, schema)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from rec_spark import storage
@@ -29,6 +28,8 @@ class ForecastLearner(Learner):
         self.column_types = {VALUES: "float32"}
         self.metrics = ForecastMetrics(self.spec.series.held_out["validation"], self.spec.series.season)
         self.network = ForecastNetwork(job.model, self.spec, seed=job.train.seed)
+        # CUDA's autocast runs an LSTM in float16 even under bfloat16, and its gradients are too small for that.
+        self.needs_float32_on_gpu = job.model["type"] == "lstm"
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> Panel | tuple[int, Tensor, Tensor]:
         network = self.network
@@ -47,14 +48,15 @@ class ForecastLearner(Learner):
         last_cuts = np.where(lengths > 2 * network.horizon, lengths - network.horizon, lengths - 1)
         cuts = generator.integers(np.clip(last_cuts // 2, 1, network.input_size), last_cuts + 1)
         windows, mask = panel.windows(window_series, cuts, network.input_size, network.horizon)
-        return series_count, torch.from_numpy(windows), torch.from_numpy(mask)
+        tensors = self.pinned({"windows": windows, "mask": mask})
+        return series_count, tensors["windows"], tensors["mask"]
 
     def feed(self, batches: Iterable[Any]) -> Iterator[Any]:
         return iter(batches)
 
     def summed_loss(self, inputs: tuple[int, Tensor, Tensor]) -> Tensor:
         series_count, windows, mask = inputs
-        windows, mask = windows.to(self.device), mask.to(self.device)
+        windows, mask = windows.to(self.device, non_blocking=True), mask.to(self.device, non_blocking=True)
         _, losses = self.network(windows, mask)
         horizon_mask = mask[:, self.network.input_size :]
         return series_count * (losses * horizon_mask).sum() / horizon_mask.sum()

@@ -72,6 +72,10 @@ def repartition_evenly(frame: DataFrame) -> DataFrame:
     return frame.repartition(task_count(frame))
 
 
+def in_at_most(max_tasks: int | None, frame: DataFrame) -> DataFrame:
+    return frame if max_tasks is None else frame.coalesce(max_tasks)
+
+
 def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:
     """Partition and sort the rows by their last column, as `whole_lists` needs them."""
     key = frame.columns[-1]

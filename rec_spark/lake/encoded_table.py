@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.arrow import whole_lists
 from rec_spark.lake.splits import ROW_HASH, SPLIT
@@ -81,5 +82,18 @@ def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch(arrays, stored_names)
 
 
-def partition_row_groups(spark: SparkSession, table: tables.Snapshot, partition: str) -> tuple[RowGroup, ...]:
-    return tuple(row_groups(tables.partition_files(spark, table, PARTITION, partition)))
+def partition_row_groups(spark: SparkSession, table: tables.Snapshot) -> dict[str, tuple[RowGroup, ...]]:
+    """Return the row groups of each partition that has rows, after checking that they hold all the table's rows."""
+    frame = table.read(spark)
+    files = tables.partition_files(frame, table.location, PARTITION)
+    groups = {partition: tuple(row_groups(paths)) for partition, paths in files.items()}
+    listed_rows = sum(group.rows for partition_groups in groups.values() for group in partition_groups)
+    # Delta answers this from its log.
+    table_rows = frame.count()
+    if listed_rows != table_rows:
+        raise RecSparkError(
+            f"The table {table.location} has {table_rows:,} rows, but the files that Spark lists for its splits have "
+            f"{listed_rows:,}. Training reads those files, so nothing else may change the table. "
+            "Remove it, and run `rec-spark prepare`."
+        )
+    return groups

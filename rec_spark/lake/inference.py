@@ -3,6 +3,7 @@
 Each worker loads the model once, and memory-maps its embedding tables from the one copy on its host.
 """
 
+import gc
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -23,12 +24,14 @@ from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import (
     TOTALS,
     collect_totals,
+    in_at_most,
     large_batches,
     sorted_by_key,
     totals_batch,
     whole_lists,
     with_positional_names,
 )
+from rec_spark.lake.gpus import device_of_task, max_gpu_tasks
 from rec_spark.serving.runtime import Runtime
 
 
@@ -42,19 +45,30 @@ class WorkerModel:
     runtime: Runtime
 
     def __call__(self) -> Any:
-        import torch
-
-        runtime = self.runtime
         task = TaskContext.get()
-        granted_gpus = task.resources().get("gpu") if task else None
-        if granted_gpus and runtime.device in ("auto", "cuda") and torch.cuda.device_count() > 1:
-            runtime = replace(runtime, device=f"cuda:{granted_gpus.addresses[0]}")
+        runtime = replace(self.runtime, device=device_of_task(task, self.runtime.device)) if task else self.runtime
+        if runtime.device.startswith("cuda"):
+            _move_to_gpu(runtime.device)
         return _loaded(self.kind, self.bundle, runtime)
+
+    def max_tasks(self, frame: DataFrame) -> int | None:
+        """Return how many tasks may run this model on a frame, or None if Spark may choose."""
+        return max_gpu_tasks(frame.sparkSession, self.runtime.device)
 
 
 @lru_cache(maxsize=3)
 def _loaded(kind: str, bundle: Bundle, runtime: Runtime) -> Any:
     return resolve_name(kind)(bundle, runtime)
+
+
+@lru_cache(maxsize=1)
+def _move_to_gpu(device: str) -> None:
+    """Free the models on the worker's last GPU. Spark reuses a worker for tasks that have other GPUs."""
+    import torch
+
+    _loaded.cache_clear()
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def with_predictions(
@@ -65,6 +79,7 @@ def with_predictions(
     keep: Sequence[str],
     added: Sequence[StructField],
     skip: Column | None = None,
+    max_tasks: int | None = None,
 ) -> DataFrame:
     """Return the columns `keep`, and the columns `added` that `predict` computes. These are null where `skip` is true.
 
@@ -92,7 +107,7 @@ def with_predictions(
             masked = [pc.if_else(skipped, pa.scalar(None), prediction) for prediction in predictions]
             yield pa.record_batch([*kept, *masked], result_names)
 
-    return sent.mapInArrow(predict_batches, schema).toDF(*keep, *(field.name for field in added))
+    return in_at_most(max_tasks, sent).mapInArrow(predict_batches, schema).toDF(*keep, *(field.name for field in added))
 
 
 def sum_totals(

@@ -4,10 +4,8 @@ import os
 import signal
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from importlib.metadata import version
-from pathlib import Path
 
 import psutil
 import pyspark
@@ -17,20 +15,32 @@ from pyspark.sql import SparkSession
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
+from rec_spark.installation import DELTA_FOR_SPARK, installed_versions, spark_release
+from rec_spark.lake.object_stores import object_store_settings
 
 _EXTENSIONS = "spark.sql.extensions"
 DELTA_SETTINGS = {
     _EXTENSIONS: "io.delta.sql.DeltaSparkSessionExtension",
     "spark.sql.catalog.spark_catalog": "org.apache.spark.sql.delta.catalog.DeltaCatalog",
 }
+_TIME_SETTINGS = {
+    # Days, and so a row's split, must not depend on where the job runs.
+    "spark.sql.session.timeZone": "UTC",
+    # pandas writes times in nanoseconds, which Spark otherwise refuses to read.
+    "spark.sql.legacy.parquet.nanosAsLong": "true",
+}
+_PACKAGES = "spark.jars.packages"
 # The code that Spark generates for a wide row is larger than the JVM will JIT-compile by default.
 _JAVA_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:-DontCompileHugeMethods -XX:+UseTransparentHugePages"
 
 
 def delta_package() -> str:
-    """Return the Maven coordinates of the Delta JAR that suits the installed pyspark and delta-spark."""
-    delta, spark = Version(version("delta-spark")), Version(version("pyspark"))
-    spark_suffix = f"_{spark.major}.{spark.minor}" if delta >= Version("4.1") else ""
+    """Return the Maven coordinates of the Delta JAR for the running Spark, which need not be the one that pip knows."""
+    release = spark_release(pyspark.__version__)
+    delta = Version(DELTA_FOR_SPARK[release])
+    # A program that imports `delta` needs the JAR of that version.
+    delta = max(delta, installed_versions().get("delta-spark", delta))
+    spark_suffix = f"_{release}" if delta >= Version("4.1") else ""
     return f"io.delta:delta-spark{spark_suffix}_2.13:{delta}"
 
 
@@ -41,21 +51,32 @@ def submit_flags() -> str:
 
 def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSession:
     """Return the active session, or start one. A new local session is set up to reach `paths`."""
+    if is_on_databricks() and os.environ.get("IS_SERVERLESS", "").lower() == "true":
+        raise RecSparkError("rec_spark cannot run on serverless compute. Use a cluster in dedicated access mode.")
+    spark_release(pyspark.__version__)
     spark = SparkSession.getActiveSession()
-    if spark is None and ("SPARK_REMOTE" in os.environ or "DATABRICKS_RUNTIME_VERSION" in os.environ):
+    if spark is None and ("SPARK_REMOTE" in os.environ or is_on_databricks()):
         spark = SparkSession.builder.getOrCreate()
     if spark is None and "PYSPARK_GATEWAY_PORT" in os.environ:
         # spark-submit has started the JVM, so it is too late to choose a master, memory or JARs.
         pyspark.SparkContext._ensure_initialized()
         _require_delta(DELTA_SETTINGS[_EXTENSIONS])
-        quiet = {} if verbose else {"spark.log.level": "OFF"}
-        return _start({**DELTA_SETTINGS, **quiet})
+        return _start(settings_to_add(dict(pyspark.SparkConf().getAll()), verbose=verbose))
     if spark is None:
-        on_s3 = any(path.startswith(("s3://", "s3a://")) for path in paths)
-        return local_session(verbose=verbose, settings=_s3_settings() if on_s3 else None)
-    if not is_connect(spark) and "DATABRICKS_RUNTIME_VERSION" not in os.environ:
+        return local_session(verbose=verbose, settings=object_store_settings(paths))
+    if is_connect(spark):
+        spark_release(spark.version)
+    elif not is_on_databricks():
         _require_delta(spark.conf.get(_EXTENSIONS, "") or "")
     return spark
+
+
+def settings_to_add(submitted: Mapping[str, str], *, verbose: bool) -> dict[str, str]:
+    """Return what to add to the settings that spark-submit was given. None of those is replaced."""
+    defaults = DELTA_SETTINGS | _TIME_SETTINGS | ({} if verbose else {"spark.log.level": "OFF"})
+    settings = {key: value for key, value in defaults.items() if key not in submitted}
+    extensions = [name.strip() for name in submitted.get(_EXTENSIONS, "").split(",") if name.strip()]
+    return settings | {_EXTENSIONS: ",".join(dict.fromkeys([*extensions, DELTA_SETTINGS[_EXTENSIONS]]))}
 
 
 def local_session(*, verbose: bool = False, settings: dict[str, str] | None = None) -> SparkSession:
@@ -66,9 +87,9 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
     memory_mb = min(1024 + 768 * cores, psutil.virtual_memory().total // 2**21)
     all_settings = {
         **DELTA_SETTINGS,
+        **_TIME_SETTINGS,
         "spark.master": "local[*]",
         "spark.app.name": "rec_spark",
-        "spark.jars.packages": delta_package(),
         "spark.driver.memory": f"{memory_mb}m",
         "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
         # Parquet fills this much of a dictionary before it gives up on a column of rare ids.
@@ -76,9 +97,6 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.log.level": "WARN" if verbose else "OFF",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
-        "spark.sql.session.timeZone": "UTC",
-        # pandas writes times in nanoseconds, which Spark otherwise refuses to read.
-        "spark.sql.legacy.parquet.nanosAsLong": "true",
         # The defaults suit a cluster, and on one machine spend seconds on empty tasks.
         "spark.sql.shuffle.partitions": str(2 * cores),
         "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(2 * cores),
@@ -86,6 +104,7 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.python.sql.dataFrameDebugging.enabled": "false",
         **(settings or {}),
     }
+    all_settings[_PACKAGES] = ",".join(filter(None, [delta_package(), all_settings.get(_PACKAGES)]))
     # Two sessions that fetch JARs at once spoil each other's downloads.
     with FileLock(storage.host_cache() / "session.lock"), tempfile.TemporaryFile() as log:
         try:
@@ -110,21 +129,6 @@ def _start(settings: dict[str, str]) -> SparkSession:
     return SparkSession.builder.config(map=dict(settings)).getOrCreate()
 
 
-def _s3_settings() -> dict[str, str]:
-    """Give Hadoop's S3 client the endpoint and region from AWS's environment variables. It reads the keys itself."""
-    jar = next(Path(pyspark.__file__).parent.glob("jars/hadoop-client-api-*.jar"))
-    hadoop_version = jar.stem.rpartition("-")[2]
-    settings = {
-        "spark.jars.packages": f"{delta_package()},org.apache.hadoop:hadoop-aws:{hadoop_version}",
-        "spark.hadoop.fs.s3.impl": "org.apache.hadoop.fs.s3a.S3AFileSystem",
-    }
-    if endpoint := os.environ.get("AWS_ENDPOINT_URL"):
-        settings |= {"spark.hadoop.fs.s3a.endpoint": endpoint, "spark.hadoop.fs.s3a.path.style.access": "true"}
-    if region := os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION"):
-        settings["spark.hadoop.fs.s3a.endpoint.region"] = region
-    return settings
-
-
 def is_local(spark: SparkSession) -> bool:
     master = spark.conf.get("spark.master", "") or ""
     return master == "local" or master.startswith("local[")
@@ -132,6 +136,26 @@ def is_local(spark: SparkSession) -> bool:
 
 def is_connect(spark: object) -> bool:
     return ".connect." in type(spark).__module__
+
+
+def is_on_databricks() -> bool:
+    return "DATABRICKS_RUNTIME_VERSION" in os.environ
+
+
+@contextmanager
+def with_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
+    """Change some of the session's settings for this block only, since the session may be the user's."""
+    previous = {key: spark.conf.get(key, None) for key in settings}
+    try:
+        for key, value in settings.items():
+            spark.conf.set(key, value)
+        yield
+    finally:
+        for key, previous_value in previous.items():
+            if previous_value is None:
+                spark.conf.unset(key)
+            else:
+                spark.conf.set(key, previous_value)
 
 
 @contextmanager
@@ -143,7 +167,7 @@ def checkpoints_in(spark: SparkSession, folder: str) -> Iterator[None]:
     if is_connect(spark) or spark.sparkContext.getCheckpointDir():
         yield
         return
-    spark.sparkContext.setCheckpointDir(folder)
+    spark.sparkContext.setCheckpointDir(storage.for_spark(folder))
     try:
         yield
     finally:

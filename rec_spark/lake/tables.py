@@ -11,13 +11,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from py4j.protocol import Py4JJavaError
-from pyspark.errors import AnalysisException
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.errors import PySparkException
+from pyspark.sql import DataFrame, DataFrameReader, DataFrameWriter, Row, SparkSession
+from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, DataType, MapType, StructType
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import PIN_AGAIN
+from rec_spark.lake.session import with_settings
 from rec_spark.records import Record
 
 # Training reads the encoded table's files directly, so they must hold exactly the table's rows and names. That rules
@@ -29,13 +31,32 @@ PLAIN_FILES = {
     "delta.autoOptimize.optimizeWrite": "false",
     "delta.dataSkippingNumIndexedCols": "0",
 }
+# Manifests and models pin versions of our tables. By default Delta forgets a version's files after a week, and from
+# 4.1 on it then refuses to read the version. It is `vacuum` that decides what is deleted.
+RETENTION = {
+    "delta.deletedFileRetentionDuration": "interval 366 days",
+    "delta.logRetentionDuration": "interval 366 days",
+}
+# A session's settings overrule a table's properties.
+_NO_COMPACTION = {"spark.databricks.delta.autoCompact.enabled": "false"}
+_EXACT_VACUUM = {
+    "spark.databricks.delta.retentionDurationCheck.enabled": "false",
+    # From 4.1 on, Delta otherwise ignores RETAIN.
+    "spark.databricks.delta.vacuum.retentionWindowIgnore.enabled": "false",
+}
+_CHANGES_ROWS = "operation NOT LIKE 'VACUUM%' AND operation NOT LIKE '%SET TBLPROPERTIES' AND operation != 'OPTIMIZE'"
 _COLUMN_MAPPING = "delta.columnMapping.mode"
 _MILLIS_PER_HOUR = 3_600_000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_TOO_OLD = "TIME_TRAVEL_BEYOND_DELETED_FILE_RETENTION"
 _NO_SUCH_VERSION = re.compile(
     "NOT_FOUND|DOES_NOT_EXIST|MISSING_DELTA_TABLE|NO_COMMITS|NO_RECREATABLE_HISTORY|Cannot time travel|TIME_TRAVEL"
     "|FileNotFoundException"
 )
+
+
+class VersionGoneError(RecSparkError):
+    """Delta can no longer read a version of a table, or will not."""
 
 
 class Snapshot(Record):
@@ -46,19 +67,27 @@ class Snapshot(Record):
     in_catalog: bool = False
 
     def read(self, spark: SparkSession) -> DataFrame:
-        reader = spark.read.format("delta").option("versionAsOf", self.version)
         try:
-            frame = reader.table(table_name(self.location)) if self.in_catalog else reader.load(self.location)
+            frame = _load(spark.read.option("versionAsOf", self.version), self.location, in_catalog=self.in_catalog)
             # Over Spark Connect, nothing is looked up until the schema is asked for.
             _ = frame.schema
-        except (AnalysisException, Py4JJavaError) as error:
+        except (PySparkException, Py4JJavaError) as error:
             if not _NO_SUCH_VERSION.search(str(error)):
                 raise
-            raise RecSparkError(
+            # A vacuum's own commits make a version an old one, though it has the rows of the latest.
+            if _TOO_OLD in str(error) and self.has_latest_rows(spark):
+                return latest(spark, self.location, in_catalog=self.in_catalog).read(spark)
+            raise VersionGoneError(
                 f"Version {self.version} of the Delta table {storage.without_secrets(self.location)} is gone. "
                 f"{PIN_AGAIN}"
             ) from error
         return frame
+
+    def has_latest_rows(self, spark: SparkSession) -> bool:
+        """Whether the table has this version, and no later commit has changed its rows. A vacuum changes none."""
+        history = _history(spark, self.location, in_catalog=self.in_catalog).where(F.col("version") >= self.version)
+        changes_rows = dict(map(tuple, history.selectExpr("version", _CHANGES_ROWS).collect()))
+        return changes_rows.pop(self.version, None) is not None and not any(changes_rows.values())
 
 
 def quoted(name: str) -> str:
@@ -92,39 +121,44 @@ def latest(spark: SparkSession, location: str, *, in_catalog: bool = False) -> S
 
 def table_id(spark: SparkSession, table: Snapshot) -> str:
     """Return the table's unique id. A table that is removed and written again restarts at version 0 with a new id."""
-    return spark.sql(f"DESCRIBE DETAIL {_identifier(table.location, table.in_catalog)}").collect()[0]["id"]
+    return _detail(spark, table.location, in_catalog=table.in_catalog)["id"]
 
 
 def overwrite(
+    frame: DataFrame, location: str, *, partition_by: str | None = None, options: Mapping[str, Any] | None = None
+) -> Snapshot:
+    """Replace the rows of one of our own tables in one commit. Its earlier versions stay readable."""
+    own_options = {**RETENTION, "optimizeWrite": "false", **(options or {})}
+    with with_settings(frame.sparkSession, _NO_COMPACTION):
+        replace_rows(frame, location, in_catalog=False, partition_by=partition_by, options=own_options)
+    return latest(frame.sparkSession, location)
+
+
+def replace_rows(
     frame: DataFrame,
     location: str,
     *,
-    in_catalog: bool = False,
+    in_catalog: bool,
     partition_by: str | None = None,
     options: Mapping[str, Any] | None = None,
-) -> Snapshot:
-    """Replace a table's rows in one commit. Its earlier versions stay readable."""
-    writer = frame.write.format("delta").mode("overwrite").option("overwriteSchema", True).options(**(options or {}))
+) -> None:
+    """Create a table, or replace its rows and its schema, in one commit."""
+    writer = frame.write.mode("overwrite").option("overwriteSchema", True).options(**(options or {}))
     writer = writer.options(**_allow_column_names(frame, location, in_catalog=in_catalog))
     if partition_by:
         writer = writer.partitionBy(partition_by).option("partitionOverwriteMode", "static")
-    if in_catalog:
-        writer.saveAsTable(table_name(location))
-    else:
-        writer.save(location)
-    return latest(frame.sparkSession, location, in_catalog=in_catalog)
+    _save(writer, location, in_catalog=in_catalog)
 
 
 def append(frame: DataFrame, location: str) -> Snapshot:
     _allow_column_names(frame, location, in_catalog=False)
-    frame.write.format("delta").mode("append").option("mergeSchema", True).save(location)
+    _save(frame.write.mode("append").option("mergeSchema", True), location, in_catalog=False)
     return latest(frame.sparkSession, location)
 
 
 def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str) -> None:
     """Replace an existing table's rows that have this value. Its other rows get nulls in any new column."""
-    reader = frame.sparkSession.read.format("delta")
-    table = reader.table(table_name(location)) if in_catalog else reader.load(location)
+    table = _load(frame.sparkSession.read, location, in_catalog=in_catalog)
     if column.lower() not in map(str.lower, table.columns):
         raise RecSparkError(
             f"{storage.without_secrets(location)} has no column {column!r} for --partition. Choose another output."
@@ -132,42 +166,67 @@ def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, colu
     _allow_column_names(frame, location, in_catalog=in_catalog)
     # Written in hexadecimal, the value cannot inject SQL.
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
-    writer = frame.write.format("delta").mode("overwrite").options(replaceWhere=condition, mergeSchema=True)
-    if in_catalog:
-        writer.saveAsTable(table_name(location))
-    else:
-        writer.save(location)
+    writer = frame.write.mode("overwrite").options(replaceWhere=condition, mergeSchema=True)
+    _save(writer, location, in_catalog=in_catalog)
 
 
 def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[int]) -> None:
     """Delete the files of the versions that are older than both the last `keep` writes and every `needed` version."""
-    history = spark.sql(f"DESCRIBE HISTORY {_identifier(location, False)}").where("operation NOT LIKE 'VACUUM%'")
-    commit_millis = dict(map(tuple, history.selectExpr("version", "unix_millis(timestamp)").collect()))
-    versions = sorted(commit_millis)
-    oldest_kept = min([*versions[-keep:], *(version for version in needed if version in commit_millis)])
+    table = _identifier(location, False)
+    # The first release made its tables with Delta's default retention.
+    if not RETENTION.items() <= _detail(spark, location, in_catalog=False)["properties"].items():
+        properties = ", ".join(f"'{key}' = '{value}'" for key, value in RETENTION.items())
+        spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({properties})")
+    history = _history(spark, location, in_catalog=False)
+    commits = history.selectExpr(
+        "version", "operation", "unix_millis(timestamp) AS millis", f"{_CHANGES_ROWS} AS is_write"
+    ).collect()
+    writes = sorted(commit.version for commit in commits if commit.is_write)
+    kept = [commit for commit in commits if commit.version in {*writes[-keep:], *needed}]
+    oldest_kept = min(kept or commits, key=lambda commit: commit.version)
     # A vacuum goes by the time at which a file left the table, and its retention is in whole hours.
     hours = 0
-    if oldest_kept < versions[-1]:
-        hours = math.ceil((time.time() * 1000 - commit_millis[oldest_kept]) / _MILLIS_PER_HOUR)
-    check = "spark.databricks.delta.retentionDurationCheck.enabled"
-    previous_setting = spark.conf.get(check, "true") or "true"
-    spark.conf.set(check, "false")
-    try:
-        spark.sql(f"VACUUM {_identifier(location, False)} RETAIN {hours} HOURS").collect()
-    finally:
-        spark.conf.set(check, previous_setting)
+    later_commits = [commit for commit in commits if commit.version > oldest_kept.version]
+    if any(commit.is_write or commit.operation == "OPTIMIZE" for commit in later_commits):
+        hours = math.ceil((time.time() * 1000 - oldest_kept.millis) / _MILLIS_PER_HOUR)
+    with with_settings(spark, _EXACT_VACUUM):
+        spark.sql(f"VACUUM {table} RETAIN {hours} HOURS").collect()
 
 
-def partition_files(spark: SparkSession, table: Snapshot, column: str, value: str) -> list[str]:
-    """Return a partition's files as Delta lists them, since the folder also holds the files of other versions."""
-    frame = table.read(spark)
-    paths = []
-    for uri in frame.where(frame[column] == value).inputFiles():
+def partition_files(table: DataFrame, location: str, column: str) -> dict[str, list[str]]:
+    """Return each partition's files as Delta lists them, since the folder also holds the files of other versions.
+
+    The files are told apart by their folders. `inputFiles` does not promise to apply a filter.
+    """
+    paths: dict[str, list[str]] = {}
+    # Without their UUIDs, the file names give the same order each time that the same rows are written.
+    for uri in sorted(table.inputFiles(), key=lambda uri: _UUID.sub("", posixpath.basename(uri))):
         # Spark may spell the table's path differently, such as `dbfs:/Volumes/...`, so only the end is taken from it.
         *_, partition_folder, file_name = uri.split("/")
-        paths.append(storage.join(table.location, partition_folder, file_name))
-    # Without their UUIDs, the file names give the same order each time that the same rows are written.
-    return sorted(paths, key=lambda path: _UUID.sub("", posixpath.basename(path)))
+        key, _, value = partition_folder.partition("=")
+        if key == column:
+            paths.setdefault(value, []).append(storage.join(location, partition_folder, file_name))
+    return paths
+
+
+def _load(reader: DataFrameReader, location: str, *, in_catalog: bool) -> DataFrame:
+    reader = reader.format("delta")
+    return reader.table(table_name(location)) if in_catalog else reader.load(storage.for_spark(location))
+
+
+def _save(writer: DataFrameWriter, location: str, *, in_catalog: bool) -> None:
+    if in_catalog:
+        writer.format("delta").saveAsTable(table_name(location))
+    else:
+        writer.format("delta").save(storage.for_spark(location))
+
+
+def _history(spark: SparkSession, location: str, *, in_catalog: bool) -> DataFrame:
+    return spark.sql(f"DESCRIBE HISTORY {_identifier(location, in_catalog)}")
+
+
+def _detail(spark: SparkSession, location: str, *, in_catalog: bool) -> Row:
+    return spark.sql(f"DESCRIBE DETAIL {_identifier(location, in_catalog)}").collect()[0]
 
 
 def _allow_column_names(frame: DataFrame, location: str, *, in_catalog: bool) -> dict[str, str]:
@@ -179,7 +238,7 @@ def _allow_column_names(frame: DataFrame, location: str, *, in_catalog: bool) ->
     if exists(spark, location, in_catalog=in_catalog):
         # A writer's option counts only when it creates the table.
         table = _identifier(location, in_catalog)
-        detail = spark.sql(f"DESCRIBE DETAIL {table}").collect()[0]
+        detail = _detail(spark, location, in_catalog=in_catalog)
         mode = detail["properties"].get(_COLUMN_MAPPING)
         if detail["format"] == "delta" and mode in (None, "none"):
             spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ('{_COLUMN_MAPPING}' = 'name')")
@@ -198,17 +257,4 @@ def _needs_column_mapping(data_type: DataType) -> bool:
 
 
 def _identifier(location: str, in_catalog: bool) -> str:
-    return table_name(location) if in_catalog else f"delta.{quoted(location)}"
-
-
-def glob_escaped(path: str) -> str:
-    """Escape a path for Spark, which treats every path that it reads as a glob."""
-    return re.sub(r"([\\*?\[\]{}])", r"\\\1", path)
-
-
-def materialized(frame: DataFrame, path: str) -> DataFrame:
-    """Write the frame and read it back, so that it is computed only once. Serverless Spark cannot cache a frame."""
-    # Parquet would refuse some of the names that users give their columns.
-    renamed = frame.toDF(*(f"c{index}" for index in range(len(frame.columns))))
-    renamed.write.parquet(path)
-    return frame.sparkSession.read.schema(renamed.schema).parquet(glob_escaped(path)).toDF(*frame.columns)
+    return table_name(location) if in_catalog else f"delta.{quoted(storage.for_spark(location))}"

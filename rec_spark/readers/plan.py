@@ -83,7 +83,9 @@ class RankAssignment:
         """Return the index, among all the rows, of the first row that a rank reads in `step`."""
         rank_start = self.rows * rank // self.ranks
         rank_stop = self.rows * (rank + 1) // self.ranks
-        return rank_start + (rank_stop - rank_start) * step // max(self.steps, 1)
+        # A rank that has one row less misses it in the last step. Equal batches take TorchRec's faster path.
+        most_rows = _divide_rounding_up(self.rows, self.ranks)
+        return min(rank_start + most_rows * step // max(self.steps, 1), rank_stop)
 
 
 class WholeBatchAssignment(RankAssignment):

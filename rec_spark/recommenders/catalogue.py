@@ -15,7 +15,7 @@ from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel
-from rec_spark.lake.tables import materialized
+from rec_spark.lake.parquet import materialized
 from rec_spark.past.events import Events
 from rec_spark.past.trend import SHARE, item_shares, time_span
 from rec_spark.recommenders.stored_model import side_columns
@@ -31,6 +31,7 @@ def write_items(
     folder: str,
     *,
     trend: Trend | None = None,
+    max_tasks: int | None = None,
 ) -> None:
     """Compute the items' vectors and store them in `folder`, in shards that each fit in one task's memory.
 
@@ -54,6 +55,8 @@ def write_items(
 
     rows = with_positional_names(items, [*names, F.coalesce(SHARE, F.lit(0.0)), shard])
     shard_column = rows.columns[-1]
+    if max_tasks:
+        rows = rows.repartition(max_tasks, shard_column)
     written = rows.groupBy(shard_column).applyInArrow(store_shard, "part long").collect()
     catalogue = Catalogue(
         column=item,
@@ -69,7 +72,14 @@ def with_items(bundle: Bundle, items: DataFrame, folder: str, *, trend: Trend | 
     """Store the model's vectors of these items, which have `SHARE`, and return the bundle that searches them."""
     model = WorkerModel(RECOMMENDER, bundle.model_copy(update={"items": None}), runtime)
     columns = side_columns(bundle, "candidate")
-    write_items(items, columns, lambda features: model().candidate_vectors(features), folder, trend=trend)
+    write_items(
+        items,
+        columns,
+        lambda features: model().candidate_vectors(features),
+        folder,
+        trend=trend,
+        max_tasks=model.max_tasks(items),
+    )
     return bundle.model_copy(update={"items": folder})
 
 

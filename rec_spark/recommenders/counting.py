@@ -16,7 +16,7 @@ from rec_spark.features.fitted import IdFeature, numbers
 from rec_spark.features.hashing import hash_keys, salt_of
 from rec_spark.features.moments import ColumnStatistics, measure
 from rec_spark.lake.arrow import large_batches, with_positional_names
-from rec_spark.lake.tables import glob_escaped
+from rec_spark.lake.parquet import stored
 
 # The pass emits rows of this schema, in which `feature` is an id feature's index. There are three kinds of row:
 # - an id, with its key, its hash and its count;
@@ -61,8 +61,7 @@ def count_ids(
     counts = counts.where(~is_entry | (F.col("count") >= min_count))
     if known is not None:
         counts = counts.join(known, ["feature", "key", "hash"], "left_anti")
-    counts.write.mode("overwrite").parquet(scratch)
-    counts = rows.sparkSession.read.schema(counts.schema).parquet(glob_escaped(scratch))
+    counts = stored(counts, scratch)
 
     by_feature = counts.where(F.col("feature") != _STATISTICS).groupBy("feature")
     null_count = F.sum(F.when(~is_entry, F.col("count")).otherwise(0))

@@ -19,9 +19,9 @@ from rec_spark.features.fitted import Columns
 from rec_spark.lake.columns import as_text
 from rec_spark.lake.encoded_table import partition_row_groups
 from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.parquet import materialized
 from rec_spark.lake.session import is_connect
 from rec_spark.lake.splits import SPLIT
-from rec_spark.lake.tables import materialized
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE, item_shares
@@ -118,9 +118,9 @@ class Evaluation:
         )
 
     def _linear_model(self, bundle: Bundle) -> LinearModel | None:
-        row_groups = partial(partition_row_groups, self.context.spark, self.context.resolved(self.prepared.table))
-        weighted = self.prepared.label.weighted
-        return fit_linear_model(features_of(bundle), row_groups("train"), row_groups("validation"), weighted=weighted)
+        row_groups = partition_row_groups(self.context.spark, self.context.resolved(self.prepared.table))
+        training, validation = row_groups.get("train", ()), row_groups.get("validation", ())
+        return fit_linear_model(features_of(bundle), training, validation, weighted=self.prepared.label.weighted)
 
     def _measure_top_k(
         self, rows: SplitRows, bundles: Mapping[str, Bundle], history: HistoryView | None, scratch: str
@@ -201,8 +201,9 @@ class Evaluation:
     def _wants_als(self) -> bool:
         if "als" in self.config.evaluate.model_fields_set:
             return self.config.evaluate.als
-        # Not every Spark Connect server has Spark ML.
-        if self.prepared.rows["train"] > _MAX_ALS_ROWS or is_connect(self.context.spark):
+        # Not every Spark Connect server has Spark ML, and not every Databricks runtime can checkpoint into a volume.
+        may_fail = is_connect(self.context.spark) or self.context.workspace.startswith("/Volumes/")
+        if self.prepared.rows["train"] > _MAX_ALS_ROWS or may_fail:
             say("ALS is not among the baselines here. To add it, set `evaluate.als: true`.")
             return False
         return True

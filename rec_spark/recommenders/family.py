@@ -12,7 +12,7 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
-from rec_spark.datasets.inference_inputs import inference_input
+from rec_spark.datasets.inference_inputs import inference_input, tables_for_inference
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
@@ -248,7 +248,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
 
     def _histories(self, history: HistoryView) -> SideTable:
         """Return each user's current history, built from all the ingested rows."""
-        rows = IngestedTables(self.context, self.context.ingested_for_inference()).every_row()
+        rows = tables_for_inference(self.context).every_row()
         events = Events(rows, history.user, history.item, self.config.time_column, row_weight(self.config.label))
         return SideTable("the ingested rows", user_profiles(events, [], history=history).drop(SEEN), [history.user])
 
@@ -266,4 +266,12 @@ def _with_scores(
     """Return the columns `keep`, and the model's score as `name`. An input that is a str names an unchanged column."""
     model = WorkerModel(RECOMMENDER, bundle, runtime)
     added = [StructField(name, DoubleType())]
-    return with_predictions(frame, inputs, lambda columns: [model().scores(columns)], keep=keep, added=added, skip=skip)
+    return with_predictions(
+        frame,
+        inputs,
+        lambda columns: [model().scores(columns)],
+        keep=keep,
+        added=added,
+        skip=skip,
+        max_tasks=model.max_tasks(frame),
+    )

@@ -133,11 +133,12 @@ def prepare(
         values_per_cell=bag_size,
     )
     id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
-    totals = split_totals(table.read(context.spark), id_columns=id_columns)
+    stored_rows = table.read(context.spark)
+    totals = split_totals(stored_rows, id_columns=id_columns)
     if label_mean is None:
         label_mean = totals["train"].label_sum / totals["train"].row_count
 
-    has_queries = bool(tables.partition_files(context.spark, table, encoded_table.PARTITION, encoded_table.QUERIES))
+    has_queries = encoded_table.QUERIES in tables.partition_files(stored_rows, table.location, encoded_table.PARTITION)
     if not config.task.has_label and totals["validation"].row_count and not has_queries:
         warn(
             "No user with training rows has a validation row with an item that is new to them, so the checkpoint is "

@@ -9,8 +9,8 @@ from rec_spark.config.data import seconds
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
+from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import SPLIT
-from rec_spark.lake.tables import materialized
 from rec_spark.past.events import Events
 from rec_spark.past.trend import choose_half_life, time_span
 from rec_spark.terminal import say

@@ -20,7 +20,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
-from rec_spark.lake.tables import materialized
+from rec_spark.lake.parquet import materialized
 from rec_spark.past.events import Events
 from rec_spark.past.profiles import user_profiles
 from rec_spark.past.trend import SHARE, item_shares
@@ -81,6 +81,7 @@ class Retrieval:
             read_catalogue(str(bundle.items)),
             top=top,
             keep=[self.user_column],
+            max_tasks=model.max_tasks(users),
         )
 
     def query_vectors(self, queries: "str | DataFrame | None") -> DataFrame:
@@ -91,6 +92,7 @@ class Retrieval:
             {name: name for name in users.columns},
             lambda columns: [_as_list_array(model().query_vectors(columns))],
             keep=[self.user_column],
+            max_tasks=model.max_tasks(users),
             added=[StructField("vector", ArrayType(FloatType()))],
         )
 

@@ -15,7 +15,7 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import repartition_evenly, with_positional_names
+from rec_spark.lake.arrow import in_at_most, repartition_evenly, with_positional_names
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, ItemShard, SearchResults
 
@@ -40,7 +40,13 @@ def read_catalogue(folder: str) -> Catalogue:
 
 
 def top_k_frame(
-    queries: DataFrame, find: Callable[[Columns], SearchResults], catalogue: Catalogue, *, top: int, keep: Sequence[str]
+    queries: DataFrame,
+    find: Callable[[Columns], SearchResults],
+    catalogue: Catalogue,
+    *,
+    top: int,
+    keep: Sequence[str],
+    max_tasks: int | None = None,
 ) -> DataFrame:
     """Return a row for each item that `find` gives a query: the columns `keep`, the item's id, `rank` and `score`."""
     names = queries.columns
@@ -58,7 +64,7 @@ def top_k_frame(
                     [*kept, results.ids, results.ranks.astype(np.int32), results.scores.astype(float)], result_names
                 )
 
-    partitioned = repartition_evenly(with_positional_names(queries, names))
+    partitioned = in_at_most(max_tasks, repartition_evenly(with_positional_names(queries, names)))
     schema = ", ".join(f"{name} {sql_type}" for name, sql_type in zip(result_names, types, strict=True))
     return partitioned.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
 

@@ -15,7 +15,7 @@ from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import Columns
 from rec_spark.models.network import Embeddings, build_network, tables_with_weights
-from rec_spark.serving.devices import torch_device
+from rec_spark.serving.devices import to_device, torch_device
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
 from rec_spark.tasks import task_for
@@ -83,4 +83,4 @@ class Scorer:
             lengths = encoded.get(layout.lengths_column(table.position))
             embeddings[name] = self.tables[table.shares or name].look_up(ids, lengths)
         numeric = layout.numeric_matrix(encoded, self.encoder.features, row_count)
-        return embeddings, torch.from_numpy(numeric).to(self.device)
+        return embeddings, to_device(numeric, self.device)

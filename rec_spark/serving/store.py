@@ -12,6 +12,7 @@ from torch import Tensor
 from rec_spark.bundle.manifest import Tile
 from rec_spark.config.train import ExportType
 from rec_spark.models.network import Table
+from rec_spark.serving.devices import to_device
 
 _ROWS_PER_COPY = 100_000
 
@@ -86,4 +87,4 @@ class TieredTable:
         return rows.index_copy_(0, self._to_device(misses), self._to_device(self._stored.gather(ids[misses])))
 
     def _to_device(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(array, self._device)

@@ -71,7 +71,7 @@ class Destination:
         if key and tables.exists(frame.sparkSession, location, in_catalog=in_catalog):
             tables.replace_partition(frame, location, in_catalog=in_catalog, column=key, value=value)
         else:
-            tables.overwrite(frame, location, in_catalog=in_catalog, partition_by=key)
+            tables.replace_rows(frame, location, in_catalog=in_catalog, partition_by=key)
 
     @property
     def _is_csv(self) -> bool:
@@ -85,7 +85,11 @@ def _write_csv(frame: DataFrame, path: str, parts_folder: str) -> None:
     csv.writer(header, lineterminator="\n").writerow(map(escaped_name, frame.columns))
     try:
         cells.write.csv(
-            parts_folder, escape='"', emptyValue="", ignoreLeadingWhiteSpace=False, ignoreTrailingWhiteSpace=False
+            storage.for_spark(parts_folder),
+            escape='"',
+            emptyValue="",
+            ignoreLeadingWhiteSpace=False,
+            ignoreTrailingWhiteSpace=False,
         )
         part_names = [name for name in storage.children(parts_folder) if name.startswith("part-")]
         with storage.atomic_write(path) as file:

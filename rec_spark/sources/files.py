@@ -3,6 +3,7 @@
 import glob
 import posixpath
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
@@ -12,7 +13,8 @@ from pyspark.sql import DataFrame, DataFrameReader
 from rec_spark import storage
 from rec_spark.config.data import Format
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.lake.tables import glob_escaped
+from rec_spark.lake.parquet import path_to_read
+from rec_spark.lake.tables import is_delta
 from rec_spark.sources.downloads import RATINGS_FILES
 
 _FORMATS: dict[str, Format] = {
@@ -60,14 +62,16 @@ def list_files(path: str, *, movielens: bool = False) -> list[File]:
     filesystem, name = storage.locate(path)
     if filesystem.isfile(name):
         return [_file(path, filesystem.info(name))]
-    roots = [name] if filesystem.exists(name) or not glob.has_magic(name) else filesystem.glob(name)
-    url_prefix = path.removesuffix(name)
+    is_glob = glob.has_magic(name) and not filesystem.exists(name)
+    roots = filesystem.glob(name, detail=True) if is_glob else {name: {"type": "directory"}}
     info_by_path = {}
-    for root in roots:
-        for child, info in filesystem.find(root, detail=True).items():
+    for root, root_info in roots.items():
+        # adlfs cannot give the details of a single file through `find`.
+        found = {root: root_info} if root_info["type"] == "file" else filesystem.find(root, detail=True)
+        for child, info in found.items():
             if not _is_hidden(child[len(root) :]):
-                info_by_path[url_prefix + child] = info
-    files = [_file(child, info) for child, info in sorted(info_by_path.items())]
+                info_by_path[child] = info
+    files = [_file(storage.path_of(child, beside=path), info) for child, info in sorted(info_by_path.items())]
     if movielens:
         files = [file for file in files if file.name in RATINGS_FILES] or files
     if not files:
@@ -88,6 +92,45 @@ def format_of(files: list[File]) -> Format | None:
     return formats.pop()
 
 
+def refuse_table_files(source: str, files: list[File]) -> None:
+    """Refuse a folder or a glob of a table's Parquet files, among which are those that the table has replaced."""
+    path = next((file.path for file in files if format_by_name(file.name) == "parquet"), source)
+    if path == source:
+        return
+    folder = posixpath.dirname(path)
+    subfolders: list[str] = []
+    while posixpath.basename(folder) and not folder.endswith(":"):
+        # The user may have no access to the folders above the source.
+        with suppress(Exception):
+            advice = _table_advice(folder, subfolders)
+            if advice:
+                break
+        subfolders.insert(0, posixpath.basename(folder))
+        folder = posixpath.dirname(folder)
+    else:
+        return
+    raise RecSparkError(
+        f"{storage.without_secrets(source)} has files of {advice} Read as plain Parquet, they would include rows "
+        "that have been replaced or deleted."
+    )
+
+
+def _table_advice(folder: str, subfolders: list[str]) -> str | None:
+    """Say how to read the table in `folder`, if the files under these subfolders belong to one."""
+    name = storage.without_secrets(folder)
+    by_name = "Name it as a table of the catalog, or pass it as a DataFrame."
+    # Delta keeps its files in partitions, or in folders with random names of two characters.
+    if all("=" in subfolder or len(subfolder) == 2 for subfolder in subfolders) and is_delta(folder):
+        return f"the Delta table {name}. Name that as the source, and choose its rows with data.where."
+    if storage.exists(storage.join(folder, ".hoodie")):
+        return f"the Hudi table {name}. {by_name}"
+    if subfolders[:1] == ["data"]:
+        metadata = storage.children(storage.join(folder, "metadata"))
+        if any(file_name.endswith(".metadata.json") for file_name in metadata):
+            return f"the Iceberg table {name}. {by_name}"
+    return None
+
+
 def partition_columns(folder: str, path: str) -> dict[str, str]:
     """Return a file's partition values by column, if all folders between `folder` and it are named `key=value`."""
     if not path.startswith(f"{folder}/"):
@@ -102,8 +145,8 @@ def partition_columns(folder: str, path: str) -> dict[str, str]:
 def load(reader: DataFrameReader, folder: str, paths: list[str]) -> DataFrame:
     """Read exactly these files, with the columns of any `key=value` folders under `folder`."""
     if partition_columns(folder, paths[0]):
-        reader = reader.option("basePath", folder)
-    return reader.load([glob_escaped(path) for path in paths])
+        reader = reader.option("basePath", storage.for_spark(folder))
+    return reader.load([path_to_read(path) for path in paths])
 
 
 def _is_hidden(relative_path: str) -> bool:

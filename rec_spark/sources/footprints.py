@@ -42,8 +42,8 @@ class Footprint:
 
 def canonical(path: str) -> str:
     """Return the one canonical spelling of an absolute path or a URL, whether the user or Spark wrote it."""
-    path = re.sub(r"^file:/+|^dbfs:/+(?=Volumes/)", "/", path)
-    path = re.sub(r"^dbfs:/+", "/dbfs/", path)
+    if not path.startswith("/"):
+        path = storage.absolute(path)
     if not storage.is_url(path):
         return os.path.realpath(path)
     scheme, _, rest = path.partition("://")

@@ -1,8 +1,11 @@
 """Open any source as a Spark frame: files, a URL, a zip archive, a Delta path, a table or a DataFrame."""
 
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from py4j.protocol import Py4JJavaError
+from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
@@ -11,13 +14,14 @@ from rec_spark.config.data import Format, ReadOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.columns import column
-from rec_spark.lake.tables import Snapshot
+from rec_spark.lake.tables import Snapshot, VersionGoneError
 from rec_spark.sources import downloads
 from rec_spark.sources.delimited import read_delimited
-from rec_spark.sources.files import File, format_of, is_catalog_table, list_files, load
+from rec_spark.sources.files import File, format_of, is_catalog_table, list_files, load, refuse_table_files
 from rec_spark.sources.identity import with_file_position
 from rec_spark.sources.parsing import FAULT, ValueFormat, with_names_spelled_as
 from rec_spark.sources.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
+from rec_spark.terminal import say
 
 _TABLE_FORMATS = ("delta", "table")
 
@@ -109,7 +113,7 @@ class SourceReader:
         name = storage.without_secrets(source)
         if path.lower().endswith(".zip") and storage.exists(path):
             path = downloads.extract(path, self.data.member, self._cache)
-        if tables.is_delta(path):
+        if self._is_delta(path):
             return self._delta(name, tables.latest(self.spark, path))
         if self.data.format == "delta":
             raise RecSparkError(f"data.format is delta, but {name} is not a Delta table: it has no _delta_log.")
@@ -144,6 +148,17 @@ class SourceReader:
             )
         return replace(self._source(located.name, frame, located.identity, decimal=decimal), format=located.format)
 
+    def _is_delta(self, path: str) -> bool:
+        """Ask fsspec, or else Spark, which may have a client or credentials for the URL that fsspec lacks."""
+        try:
+            return tables.is_delta(path)
+        except Exception:
+            # Each store's library has errors of its own.
+            with suppress(PySparkException, Py4JJavaError):
+                if storage.is_url(path) and tables.latest(self.spark, path):
+                    return True
+            raise
+
     @property
     def _cache(self) -> downloads.Cache:
         return downloads.Cache(self.cache, self.refresh, self.fresh_copies)
@@ -165,7 +180,13 @@ class SourceReader:
             raise RecSparkError(f"There is no file or table named {name}.")
         described = self.spark.sql(f"DESCRIBE TABLE EXTENDED {tables.table_name(name)}").collect()
         if any(key == "Provider" and value.lower() == "delta" for key, value, *_ in described):
-            return self._delta(name, tables.latest(self.spark, name, in_catalog=True))
+            try:
+                return self._delta(name, tables.latest(self.spark, name, in_catalog=True))
+            except VersionGoneError:
+                # Databricks allows no time travel in a table that has row filters or column masks.
+                if self.data.version is not None:
+                    raise
+                say(f"No version of {name} can be pinned, so it is read as it is now.")
         return self._source(name, self.spark.table(tables.table_name(name)))
 
     def _delta(self, name: str, snapshot: Snapshot) -> Source:
@@ -180,6 +201,7 @@ class SourceReader:
 
     def _list_files(self, name: str, path: str) -> SourceFiles:
         files = list_files(path, movielens="movielens" in (self.data.format, self.fallback_format))
+        refuse_table_files(path, files)
         file_format = self._file_format(files)
         if file_format != "svmlight":
             return SourceFiles(name, path, file_format, files, identity=files)

@@ -17,7 +17,7 @@ def decide_promotion(
     config = context.config
     gate = config.mlflow.gate
     metric = config.gate_metric
-    if context.tracking.aliases().get(context.tracking.alias) == version:
+    if context.tracking.version_with(context.tracking.alias) == version:
         return True, "it has the alias already"
     champion = None
     if gate or config.data.as_of:

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 import threading
 from collections import deque
@@ -39,13 +40,12 @@ class _Tail(io.StringIO):
 
 def launch(run: str, placement: Placement, *, record: Callable[[Events], None], verbose: bool = False) -> Outcome:
     """Train the job in the folder `run`, passing its events to `record`."""
-    from pyspark.ml.torch.distributor import TorchDistributor
+    # Importing Spark ML takes a second, which the other stages are spared.
+    from rec_spark.stages.distributor import Distributor
 
     for stale in (OUTCOME, FAILURES):
         storage.remove(storage.join(run, stale))
-    distributor = TorchDistributor(
-        placement.processes, local_mode=placement.on_driver, use_gpu=placement.spark_assigns_gpus
-    )
+    distributor = Distributor(placement.processes, local_mode=placement.on_driver, use_gpu=placement.spark_assigns_gpus)
     distributor.logger.setLevel(logging.INFO if verbose else logging.ERROR)
     tail = _Tail(sys.stdout if verbose else None)
     ended = threading.Event()
@@ -101,7 +101,7 @@ def _failure_error(run: str, output: list[str]) -> RecSparkError:
         file.write("\n".join(output).encode())
     names = [name for name in storage.children(storage.join(run, FAILURES)) if name.endswith(".json")]
     failures = {name: Failure.read(storage.join(run, FAILURES, name)) for name in names}
-    if any("SIGKILL" in line and "Signal 9" in line for line in output):
+    if _was_killed("\n".join(output)):
         return RecSparkError(
             f"A rank was killed, perhaps for lack of memory. Run again to resume. Its output is in {log}."
         )
@@ -112,3 +112,10 @@ def _failure_error(run: str, output: list[str]) -> RecSparkError:
     return RecSparkError(
         f"Rank {first.rank} failed: {first.message}\nIts traceback is in {storage.join(run, FAILURES, first_name)}."
     )
+
+
+def _was_killed(output: str) -> bool:
+    """Whether a rank got SIGKILL from outside. torchrun itself kills the ranks that outlive one that has failed."""
+    killed = re.findall(r"Signal 9 \(SIGKILL\) received by PID (\d+)", output)
+    killed_by_torchrun = re.findall(r"Unable to shutdown process (\d+) via .*forcefully exiting", output)
+    return bool(set(killed) - set(killed_by_torchrun))

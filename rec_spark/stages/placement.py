@@ -7,10 +7,14 @@ from pyspark.sql import SparkSession
 
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.session import is_connect, is_local
+from rec_spark.lake.gpus import GPUS_PER_TASK
+from rec_spark.lake.session import is_connect, is_local, is_on_databricks
 
-# Executors may still be registering when a short job gets here.
 _SECONDS_FOR_EXECUTORS = 30
+# Where nothing says how many executors to expect, all have registered once their slots stay the same for this long.
+_SECONDS_UNCHANGED = 10
+_EXECUTORS = "spark.executor.instances"
+_DATABRICKS_WORKERS = "spark.databricks.clusterUsageTags.clusterWorkers"
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Placement:
 
 
 def place_ranks(spark: SparkSession, train: Train) -> Placement:
+    if is_on_databricks() and is_connect(spark):
+        raise RecSparkError("On Databricks, training needs a cluster in dedicated access mode.")
     on_driver = is_local(spark) if train.on_driver is None else train.on_driver
     placement = _on_driver(spark, train) if on_driver else _on_executors(spark, train)
     sharding_types = train.sharding.values() if isinstance(train.sharding, dict) else [train.sharding]
@@ -56,13 +62,12 @@ def _on_driver(spark: SparkSession, train: Train) -> Placement:
 def _on_executors(spark: SparkSession, train: Train) -> Placement:
     if (spark.conf.get("spark.dynamicAllocation.enabled", "false") or "").lower() == "true":
         raise RecSparkError("Ranks must all start at once, which needs spark.dynamicAllocation.enabled=false.")
-    gpus_per_task = spark.conf.get("spark.task.resource.gpu.amount", "0") or "0"
+    gpus_per_task = spark.conf.get(GPUS_PER_TASK, "0") or "0"
     on_gpu = train.accelerator == "gpu" or (train.accelerator == "auto" and float(gpus_per_task) > 0)
     if on_gpu and gpus_per_task != "1":
-        raise RecSparkError(
-            f"Each rank needs one GPU, so spark.task.resource.gpu.amount must be 1, and is {gpus_per_task}."
-        )
-    slots = None if is_connect(spark) else _task_slots(spark, train.processes or 1)
+        raise RecSparkError(f"Each rank needs one GPU, so {GPUS_PER_TASK} must be 1, and is {gpus_per_task}.")
+    takes_every_gpu = on_gpu and train.processes is None
+    slots = None if is_connect(spark) else task_slots(spark, None if takes_every_gpu else train.processes or 1)
     default_processes = slots if on_gpu and slots else 1
     processes = train.processes or default_processes
     if slots is not None and slots < processes:
@@ -73,15 +78,39 @@ def _on_executors(spark: SparkSession, train: Train) -> Placement:
     return Placement(processes, on_driver=False, on_gpu=on_gpu, spark_assigns_gpus=on_gpu)
 
 
-def _task_slots(spark: SparkSession, wanted: int) -> int:
-    """Return how many tasks the cluster's cores and GPUs can run at once, waiting briefly for `wanted` slots.
+def task_slots(spark: SparkSession, wanted: int | None) -> int:
+    """Return how many tasks the cluster's cores and GPUs can run at once. Spark takes ten minutes to report too few.
 
-    Spark itself would take ten minutes to report that there are too few.
+    Executors may still be registering, so this waits for `wanted` slots, or with None for all the executors.
     """
     context = spark.sparkContext._jsc.sc()
-    deadline = time.monotonic() + (0 if is_local(spark) else _SECONDS_FOR_EXECUTORS)
+    expected_executors = int(spark.conf.get(_EXECUTORS, "0") or 0)
+    # Only YARN and Kubernetes must honour that setting.
+    if not (spark.conf.get("spark.master", "") or "").startswith(("yarn", "k8s")):
+        expected_executors = int(spark.conf.get(_DATABRICKS_WORKERS, "0") or 0)
+    started = changed = time.monotonic()
+    slots = 0
     while True:
+        previous_slots = slots
         slots = context.maxNumConcurrentTasks(context.resourceProfileManager().defaultResourceProfile())
-        if slots >= wanted or time.monotonic() > deadline:
+        now = time.monotonic()
+        if slots != previous_slots:
+            changed = now
+        # The list has the driver too.
+        executors = len(context.statusTracker().getExecutorInfos()) - 1
+        if wanted:
+            is_complete = slots >= wanted
+        elif expected_executors:
+            is_complete = executors >= expected_executors
+        else:
+            is_complete = slots > 0 and now - changed >= _SECONDS_UNCHANGED
+        if is_complete or is_local(spark):
+            return slots
+        if now - started > _SECONDS_FOR_EXECUTORS * (1 if wanted else 4):
+            if not wanted and executors < expected_executors:
+                raise RecSparkError(
+                    f"Only {executors} of {expected_executors} executors have started, and fewer ranks would change "
+                    "the global batch. Run again, or set train.processes."
+                )
             return slots
         time.sleep(0.5)

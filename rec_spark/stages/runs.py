@@ -1,7 +1,6 @@
 """Training runs: writing each model's job, launching its ranks, and tracking what they report."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 
 from rec_spark import storage
 from rec_spark.bundle.code import CODE, pack_code, source_files
@@ -114,7 +113,7 @@ def _print_data_defaults(configured: dict[str, Variant], resolved: dict[str, Var
 
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
-    row_groups_of = partial(partition_row_groups, context.spark, context.resolved(prepared.table))
+    row_groups = partition_row_groups(context.spark, context.resolved(prepared.table))
     recency = prepared.recency
     accelerator = "gpu" if placement.on_gpu else "cpu"
     return Job(
@@ -124,11 +123,11 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
         model=variant.model,
         train=variant.train.with_default_epochs().model_copy(update={"accelerator": accelerator}),
         monitor=context.config.monitor_of(variant.train).name,
-        training_rows=row_groups_of("train"),
-        validation_rows=row_groups_of("validation"),
-        catalogue_rows=row_groups_of(CATALOGUE) if prepared.catalogue else (),
-        query_rows=row_groups_of(QUERIES) if prepared.has_validation_queries else (),
-        candidate_rows=row_groups_of(CANDIDATES) if prepared.has_validation_queries else (),
+        training_rows=row_groups.get("train", ()),
+        validation_rows=row_groups.get("validation", ()),
+        catalogue_rows=row_groups.get(CATALOGUE, ()),
+        query_rows=row_groups.get(QUERIES, ()) if prepared.has_validation_queries else (),
+        candidate_rows=row_groups.get(CANDIDATES, ()) if prepared.has_validation_queries else (),
         time_bandwidth=recency.bandwidth if recency and recency.is_used else None,
         starts_at_prior=prepared.defaults_edition > 1,
         warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,

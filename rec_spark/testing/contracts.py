@@ -11,13 +11,14 @@ import pytest
 import torch
 
 from rec_spark.bundle.manifest import Bundle
+from rec_spark.bundle.tiles import whole_weights
 from rec_spark.features.fitted import FittedFeatures
+from rec_spark.models.plain import PlainModel
 from rec_spark.models.retriever import Retriever
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.tasks.task import LABEL
 from rec_spark.testing.jobs import make_job, train_here, validation_rows
-from rec_spark.testing.plain import PlainModel, whole_weights
 from rec_spark.testing.rows import (
     FEATURE_SETS,
     FEATURES,

@@ -139,4 +139,12 @@ def _with_classes(
     model = WorkerModel(TEXT_PREDICTOR, bundle, runtime)
     class_type = LongType() if read_spec(bundle.features).has_integer_classes else StringType()
     added = [StructField(prediction_column, class_type), StructField(score_column, DoubleType())]
-    return with_predictions(frame, inputs, lambda columns: model().classify(columns), keep=keep, added=added, skip=skip)
+    return with_predictions(
+        frame,
+        inputs,
+        lambda columns: model().classify(columns),
+        keep=keep,
+        added=added,
+        skip=skip,
+        max_tasks=model.max_tasks(frame),
+    )

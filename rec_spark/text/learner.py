@@ -44,7 +44,7 @@ class TextLearner(Learner):
             arrays = padded(self.spec, np.array([self.spec.pad]), np.array([0]), np.array([1]))
         arrays[LABEL] = columns[LABEL].astype(np.int64)
         arrays[WEIGHT] = columns[WEIGHT]
-        return {name: torch.tensor(array) for name, array in arrays.items()}
+        return self.pinned(arrays)
 
     def summed_loss(self, inputs: dict[str, Tensor]) -> Tensor:
         return (cross_entropy(self._logits(inputs), inputs[LABEL], reduction="none") * inputs[WEIGHT]).sum()

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
@@ -14,7 +13,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST
 from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.config.train import ExportType
-from rec_spark.training.hosts import all_gather
+from rec_spark.training.hosts import all_gather, wait_for_files
 from rec_spark.training.job import OUTCOME, Outcome, checkpoint_folder, checkpoint_steps
 from rec_spark.training.module import TrainingModule
 from rec_spark.training.progress import PROGRESS
@@ -33,8 +32,11 @@ class Restore(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: TrainingModule) -> None:  # type: ignore[override]
         module.learner.initialize()
-        if module.resumed.step == 0:
-            return
+        if module.resumed.step > 0:
+            self._restore(trainer, module)
+        wait_for_files()
+
+    def _restore(self, trainer: Trainer, module: TrainingModule) -> None:
         folder = checkpoint_folder(self._run, module.resumed.step)
         module.learner.load(folder)
         _load_optimizer(trainer.optimizers[0], storage.join(folder, _OPTIMIZER))
@@ -67,7 +69,8 @@ class SaveAndExport(Checkpoint):
         progress, export_type = module.progress, module.job.train.export
         best_step = next(iter(progress.steps_best_first(module.monitor)), progress.step)
         weights = f"model-{export_type}"
-        module.learner.load(checkpoint_folder(self._run, best_step))
+        if best_step != progress.step:
+            module.learner.load(checkpoint_folder(self._run, best_step))
         _write_weights(module, storage.join(self._run, weights), step=best_step, export=export_type)
 
         peak_memory = tuple(peak for (peak,) in all_gather([_peak_memory()], module.root_device))
@@ -108,10 +111,10 @@ class SaveAndExport(Checkpoint):
 
 def _write_weights(module: TrainingModule, folder: str, *, step: int, export: ExportType | None) -> None:
     module.learner.save_shards(folder, export=export)
-    dist.barrier()
+    wait_for_files()
     if module.trainer.is_global_zero:
         module.learner.write_manifest(folder, step=step, export=export)
-    dist.barrier()
+    wait_for_files()
 
 
 def _save_optimizer(optimizer: torch.optim.Optimizer, path: str) -> None:

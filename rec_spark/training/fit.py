@@ -12,6 +12,7 @@ from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from rec_spark import storage
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
+from rec_spark.installation import has_nvidia_driver, installed_versions, torchrec_fault
 from rec_spark.training.checkpoints import Restore, SaveAndExport
 from rec_spark.training.events import EventWriter
 from rec_spark.training.hosts import keep_freed_memory
@@ -32,8 +33,10 @@ def fit(run: str) -> None:
     job = Job.read(storage.join(run, JOB))
     on_gpu = _uses_gpu(job.train)
     ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    learner: Learner = _learner_class(job)(job)
     in_bfloat16 = has_bfloat16(on_gpu=on_gpu) if job.train.precision == "auto" else job.train.precision == "bfloat16"
-    learner: Learner = pkgutil.resolve_name(job.learner)(job)
+    if on_gpu and learner.needs_float32_on_gpu:
+        in_bfloat16 = False
     resumed = Progress.of_run(run)
     strategy = learner.strategy(
         cluster_environment=TorchElasticEnvironment(),
@@ -71,7 +74,29 @@ def fit(run: str) -> None:
             enable_progress_bar=any(isinstance(callback, ProgressBar) for callback in user_callbacks),
             enable_model_summary=False,
         )
+        _leave_sigterm_alone(trainer)
         trainer.fit(TrainingModule(job, learner, resumed))
+
+
+def _learner_class(job: Job) -> type[Learner]:
+    try:
+        return pkgutil.resolve_name(job.learner)
+    except Exception as error:
+        # A missing or mismatched FBGEMM fails in many ways.
+        fault = torchrec_fault(installed_versions(), has_driver=has_nvidia_driver())
+        if fault and "recommenders" in job.learner:
+            raise RecSparkError(str(fault)) from error
+        raise
+
+
+def _leave_sigterm_alone(trainer: Trainer) -> None:
+    """Let SIGTERM end a rank at once. Lightning has no public switch for this.
+
+    Its handler never runs in a rank that is waiting in CUDA for a failed peer, so that rank would outlive the job. It
+    also broadcasts a flag and reads it back before every step, which makes the host wait for the GPU.
+    """
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
 
 def _uses_gpu(train: Train) -> bool:

@@ -5,14 +5,22 @@ import os
 import platform
 import socket
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
+from itertools import count
 from pathlib import Path
+from typing import TypeVar, cast
 
 import psutil
 import torch
 import torch.distributed as dist
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TIME_FOR_FILES = timedelta(hours=12)
+_barrier_numbers = count()
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -32,7 +40,8 @@ def detect_hardware(device: torch.device) -> Hardware:
 
     On executors each rank is launched as a node of its own, so only the host names tell which ranks share a host.
     """
-    gpu_memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else 0
+    # Only free memory counts, since Spark's idle workers may still hold a model that they scored with.
+    gpu_memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
     local_facts = [zlib.crc32(socket.gethostname().encode()), _host_memory(), gpu_memory, device.index or 0]
     hosts, host_memory, gpu_memories, gpu_numbers = zip(*all_gather(local_facts, device), strict=True)
     ranks_on_host = [hosts.count(host) for host in hosts]
@@ -44,7 +53,7 @@ def detect_hardware(device: torch.device) -> Hardware:
     return Hardware(
         ranks=len(hosts),
         ranks_per_host=ranks_on_host[0] if is_consecutive and len(set(ranks_on_host)) == 1 else 1,
-        host_memory=min(memory // count for memory, count in zip(host_memory, ranks_on_host, strict=True)),
+        host_memory=min(memory // ranks for memory, ranks in zip(host_memory, ranks_on_host, strict=True)),
         gpu_memory=min(gpu_memories),
         gpu_numbers=gpu_numbers,
     )
@@ -64,6 +73,26 @@ def all_gather(numbers: list[int], device: torch.device) -> list[list[int]]:
     gathered = [torch.empty_like(local) for _ in range(dist.get_world_size())]
     dist.all_gather(gathered, local)
     return [tensor.tolist() for tensor in gathered]
+
+
+def wait_for_files() -> None:
+    """Wait until every rank has read or written its files, however large they are.
+
+    A collective would time out after half an hour, in which one rank may move 100 GB while the others move nothing.
+    """
+    if dist.get_world_size() == 1:
+        return
+    store, key = dist.distributed_c10d._get_default_store(), f"rec_spark/files/{next(_barrier_numbers)}"
+    if store.add(key, 1) == dist.get_world_size():
+        store.set(f"{key}/all", "")
+    store.wait([f"{key}/all"], _TIME_FOR_FILES)
+
+
+def from_rank_0(compute: Callable[[], Result]) -> Result:
+    """Compute a value on rank 0, and give it to every rank."""
+    values = [compute() if dist.get_rank() == 0 else None]
+    dist.broadcast_object_list(values, src=0)
+    return cast(Result, values[0])
 
 
 def device_statistics(device: torch.device) -> dict[str, float]:

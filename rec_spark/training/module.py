@@ -114,6 +114,9 @@ class TrainingModule(LightningModule):
         schedule = self.schedule
         return _SizedBatches(lambda: self.learner.feed(schedule.validation_batches()), schedule.validation_steps)
 
+    def on_train_epoch_start(self) -> None:
+        self._allow_tf32(True)
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         step, device = self.global_step, self.root_device
         self.learner.scale_table_learning_rate(self.schedule.rate_factor(step))
@@ -134,6 +137,7 @@ class TrainingModule(LightningModule):
             torch.nn.utils.clip_grad_norm_(self.learner.network.parameters(), self.learner.clip_norm)
 
     def on_validation_epoch_start(self) -> None:
+        self._allow_tf32(False)
         self._totals = np.zeros(self.learner.metrics.size)
 
     def validation_step(self, inputs: Any, batch_idx: int) -> None:
@@ -148,8 +152,9 @@ class TrainingModule(LightningModule):
         metrics = self.learner.metrics.summarize(totals.cpu().numpy())
         if self.monitor.name not in metrics:
             raise RecSparkError(
-                f"The validation rows do not define {self.monitor.name}, since their labels are all alike or their "
-                "weights are all 0. Give validation more rows, or set train.monitor to another metric."
+                f"The validation rows do not define {self.monitor.name}, as happens if their labels are all alike, "
+                "their weights are all 0, or a series repeats exactly. Give validation more rows, or set train.monitor "
+                "to another metric."
             )
         self.validation_metrics = {f"validation/{name}": value for name, value in metrics.items()}
         # This is for users' callbacks to monitor. Every rank has the same values, so `sync_dist` changes nothing.
@@ -163,6 +168,11 @@ class TrainingModule(LightningModule):
                 f"{subject} became NaN or infinite by step {self.global_step:,}, so training stopped. Lower "
                 "train.learning_rate and train.embedding_learning_rate, and check that numeric features are normalized."
             )
+
+    def _allow_tf32(self, is_allowed: bool) -> None:
+        """Let a GPU's tensor cores multiply float32 matrices, with 10 bits of mantissa."""
+        if self.root_device.type == "cuda":
+            torch.set_float32_matmul_precision("high" if is_allowed else "highest")
 
     def _take_steps(self, count: int) -> Iterator[Any]:
         for _ in range(count):

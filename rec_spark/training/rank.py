@@ -1,6 +1,8 @@
 """A rank's entry point. TorchDistributor calls `main`; so does `torchrun --module rec_spark.training.rank RUN`."""
 
+import ctypes
 import os
+import signal
 import sys
 import time
 import traceback
@@ -9,10 +11,13 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.training.job import FAILURES, Failure
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main(run: str) -> None:
     """Train the job in the folder `run`. It returns nothing: all local ranks would pickle that into one file."""
     try:
+        _die_with_launcher()
         # The driver imports this module to name it, and may be unable to import TorchRec.
         import torch.distributed
 
@@ -26,6 +31,12 @@ def main(run: str) -> None:
         failure = Failure(rank=rank, time=time.time(), message=message, trace=traceback.format_exc())
         failure.write(storage.join(run, FAILURES, f"rank-{rank}.json"))
         raise
+
+
+def _die_with_launcher() -> None:
+    """Have the kernel kill this rank if torchrun is killed, as Spark does to it. An orphan would hold its GPU."""
+    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 if __name__ == "__main__":

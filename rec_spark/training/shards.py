@@ -83,7 +83,3 @@ class ShardedTables:
             read_into(weights, tile, folder, table, tiles[table])
             if with_accumulators and accumulator is not None:
                 read_into(accumulator, tile, folder, table, tiles[table], content="accumulator")
-
-
-def table_shape(tiles: Sequence[Tile]) -> tuple[int, int]:
-    return max(tile.row + tile.rows for tile in tiles), max(tile.column + tile.width for tile in tiles)

@@ -18,11 +18,12 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
 from torchrec.distributed.types import ShardingPlan
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import MANIFEST, Tile
+from rec_spark.bundle.manifest import MANIFEST, Tile, table_shape
 from rec_spark.errors import RecSparkError
 from rec_spark.records import Document, Record
 from rec_spark.training.data_parallel import DataParallelStrategy
-from rec_spark.training.shards import ShardedTables, table_shape
+from rec_spark.training.hosts import wait_for_files
+from rec_spark.training.shards import ShardedTables
 from rec_spark.training.state_files import read_state, write_state
 
 Planner = Callable[[nn.Module], ShardingPlan]
@@ -98,7 +99,7 @@ class TorchRecStrategy(DataParallelStrategy):
         for name, tables in self._sharded_tables().items():
             tables.save(storage.join(path, subfolder, name))
             collections[name] = StoredCollection(tiles=tables.tiles, has_accumulators=tables.has_accumulators)
-        self.barrier()
+        wait_for_files()
         if self.is_global_zero:
             write_state(storage.join(path, subfolder, _STATE), checkpoint)
             previous = ShardedCheckpoint.read_if_present(storage.join(path, MANIFEST))

@@ -1,5 +1,6 @@
 """The context that every stage receives: the config, the pipeline's folder, Spark and MLflow."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -11,7 +12,8 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.session import get_session
+from rec_spark.lake.executors import probe_executors, require_shared
+from rec_spark.lake.session import get_session, is_local
 from rec_spark.lake.tables import Snapshot
 from rec_spark.terminal import say
 from rec_spark.workspace.manifests import IngestManifest, Manifest, TrainedModel, new_id
@@ -41,7 +43,10 @@ class Context:
         data = self.config.data
         paths = [self.workspace, data.source, data.validation, data.test, *self.other_paths]
         paths += [join.source for join in data.joins]
-        return get_session(verbose=self.verbose, paths=filter(None, paths))
+        spark = get_session(verbose=self.verbose, paths=filter(None, paths))
+        if not is_local(spark):
+            self._check_cluster(spark)
+        return spark
 
     @cached_property
     def tracking(self) -> "Tracking":
@@ -128,6 +133,15 @@ class Context:
         self.require_lock()
         manifest.write(self.path(f"{manifest.STAGE}.json"))
         return manifest
+
+    def _check_cluster(self, spark: SparkSession) -> None:
+        is_relative = not (os.path.isabs(self.config.workspace) or ":/" in self.config.workspace)
+        if is_relative and spark.conf.get("spark.submit.deployMode", "client") == "cluster":
+            raise RecSparkError(
+                f"`workspace` is the relative path {self.config.workspace}, but in cluster deploy mode each job starts "
+                "in a new folder, which is then removed. Set it to an absolute path or a URL that every host shares."
+            )
+        require_shared(self.workspace, probe_executors(spark, self.path("scratch")))
 
     def _outputs_exist(self, manifest: Manifest) -> bool:
         return all(storage.exists(self.path(output)) for output in manifest.outputs())

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 from pydantic import ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
+from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.lake.tables import Snapshot
@@ -104,7 +105,9 @@ class IngestManifest(Manifest):
         return fingerprint(cls.read_options_fingerprint(config), config.data)
 
     def outputs(self) -> list[str]:
-        return [source.table.location for source in self.sources.values() if not source.table.in_catalog]
+        # Only Spark may be able to open a pinned source that is at a URL.
+        tables = [source.table for source in self.sources.values()]
+        return [table.location for table in tables if not (table.in_catalog or storage.is_url(table.location))]
 
 
 class FeatureReport(Record):

@@ -14,6 +14,8 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, Lineage, RegisterManifest, TrainManifest
 
 METADATA = "rec_spark"
+# Within that metadata, the path in the pipeline's folder and the size of each of the model's folders.
+ORIGINALS = "originals"
 # This marker file is written last, and again at each use, so it shows that a copy is complete and when it was used.
 USED = "used"
 
@@ -91,7 +93,7 @@ def find_model(context: Context, name: str) -> RegisteredModel | None:
 
 
 def model_with_alias(context: Context, alias: str) -> RegisteredModel | None:
-    version = context.tracking.aliases().get(alias)
+    version = context.tracking.version_with(alias)
     return model_at(context, f"models:/{context.tracking.model_name}/{version}") if version else None
 
 
@@ -118,9 +120,13 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
     if METADATA not in (model.metadata or {}):
         raise RecSparkError(f"{uri} is not a model that rec_spark registered.")
 
+    metadata = model.metadata[METADATA]
     artifacts = model.flavors["python_function"]["artifacts"]
     folder = f"served/{model.model_uuid}"
-    if not storage.exists(context.path(folder, USED)):
+    is_copied = storage.exists(context.path(folder, USED))
+    if not is_copied and (originals := _original_folders(context, metadata)):
+        storage.publish_copy(originals, context.path(folder), marker=USED)
+    elif not is_copied:
         with tempfile.TemporaryDirectory() as download:
             local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
             folders = {name: storage.join(local, artifact["path"]) for name, artifact in artifacts.items()}
@@ -129,7 +135,6 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
         marker.write(uri.encode())
 
     by_version = re.fullmatch(r"models:/.+/(\d+)", uri)
-    metadata = model.metadata[METADATA]
     family = metadata.get("family")
     if not family:
         # A model from the first release records only the import path of its predictor.
@@ -143,6 +148,17 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
         settings=metadata["config"],
         mlflow_run=model.run_id,
     )
+
+
+def _original_folders(context: Context, metadata: dict[str, Any]) -> dict[str, str]:
+    """Return the folders that a model was registered from, if this workspace has them whole.
+
+    They can be copied within the workspace, while a download from MLflow passes through the driver's disk.
+    """
+    originals = metadata.get(ORIGINALS, {})
+    if any(storage.size(context.path(folder["path"])) != folder["bytes"] for folder in originals.values()):
+        return {}
+    return {name: context.path(folder["path"]) for name, folder in originals.items()}
 
 
 def _checkpoint(context: Context, checkpoint: str | int) -> tuple[Bundle, str]:

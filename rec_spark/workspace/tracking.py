@@ -22,6 +22,8 @@ from rec_spark.workspace.mlflow_database import ARTIFACTS, Database, artifact_ur
 
 # The URIs of workspace databases. If MLflow's default is one of these, `make_default` set it, and not the user.
 _embedded_uris: set[str] = set()
+# The same for the URIs of registries.
+_our_registry_uris: set[str] = set()
 _DATABASE_SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 _NOT_FOUND_CODES = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
 _MAX_PARAM_LENGTH = 6000
@@ -35,15 +37,21 @@ class Tracking:
         for handler in logging.getLogger("mlflow").handlers:
             handler.addFilter(_redact_record)
         settings = config.mlflow
-        self.uri = settings.tracking_uri or _ambient_uri() or _embedded_uri(workspace)
+        self.uri = settings.tracking_uri or ambient_uri() or _embedded_uri(workspace)
         on_databricks = self.uri.startswith("databricks")
         default_registry_uri = self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
-        self.registry_uri = settings.registry_uri or default_registry_uri
+        self.registry_uri = settings.registry_uri or _ambient_registry_uri() or default_registry_uri
+        if self.registry_uri.startswith("uc:"):
+            raise RecSparkError(
+                "The open-source Unity Catalog has no aliases or tags, which `register` needs. "
+                "Set mlflow.registry_uri to an MLflow server or database."
+            )
+        self.is_unity_catalog = self.registry_uri.startswith("databricks-uc")
         for uri in (self.uri, self.registry_uri):
             _check_password(uri)
         self.model_name = settings.model_name or config.name
         self.alias = settings.alias
-        if self.registry_uri.startswith("databricks-uc") and self.model_name.count(".") != 2:
+        if self.is_unity_catalog and self.model_name.count(".") != 2:
             raise RecSparkError(
                 f"Unity Catalog needs mlflow.model_name as catalog.schema.model, and it is {self.model_name!r}."
             )
@@ -73,6 +81,8 @@ class Tracking:
         """Point MLflow's own functions, such as `load_model`, at this pipeline's stores."""
         tracking_uri, registry_uri = self._store_uris
         mlflow.set_tracking_uri(tracking_uri)
+        if registry_uri != _ambient_registry_uri():
+            _our_registry_uris.add(registry_uri)
         mlflow.set_registry_uri(registry_uri)
         self._forget_locations()
 
@@ -108,6 +118,10 @@ class Tracking:
             if error.error_code in _NOT_FOUND_CODES:
                 return {}
             raise
+
+    def version_with(self, alias: str) -> str | None:
+        """Return the version that has an alias, if any. Unity Catalog stores aliases in lower case."""
+        return self.aliases().get(alias.lower() if self.is_unity_catalog else alias)
 
     def has_run(self, run: str) -> bool:
         """Return True if this pipeline's experiment has the run. It may be in another store, or have been deleted."""
@@ -183,11 +197,18 @@ def _check_password(uri: str) -> None:
         )
 
 
-def _ambient_uri() -> str | None:
+def ambient_uri() -> str | None:
     """Return the tracking URI that the user or the Databricks runtime has set outside the config, if any."""
     if mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri() not in _embedded_uris:
         return mlflow.get_tracking_uri()
     return "databricks" if "DATABRICKS_RUNTIME_VERSION" in os.environ else None
+
+
+def _ambient_registry_uri() -> str | None:
+    """Return the registry that the user has chosen, apart from the tracking store, through MLflow itself."""
+    # `mlflow.set_registry_uri` sets this variable too.
+    uri = os.environ.get("MLFLOW_REGISTRY_URI")
+    return None if uri in _our_registry_uris or uri == os.environ.get("MLFLOW_TRACKING_URI") else uri
 
 
 def _embedded_uri(workspace: str) -> str:

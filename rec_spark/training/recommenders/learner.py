@@ -11,6 +11,7 @@ from rec_spark import storage
 from rec_spark.bundle.code import stored_class
 from rec_spark.bundle.manifest import MANIFEST, Weights
 from rec_spark.config.train import ExportType
+from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
@@ -21,9 +22,11 @@ from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
-from rec_spark.training.recommenders.input_pipeline import InputPipeline, TensorBatch, drop_ids, to_tensors
+from rec_spark.training.recommenders.input_pipeline import InputPipeline, OverlappedInputPipeline
+from rec_spark.training.recommenders.kernels import gpu_fault
 from rec_spark.training.recommenders.sharding import plan_tables
 from rec_spark.training.recommenders.tables import initialize_tables, require_same_shapes, warm_start_tables
+from rec_spark.training.recommenders.tensor_batch import TensorBatch, drop_ids, to_tensors
 from rec_spark.training.shards import ShardedTables
 from rec_spark.training.strategy import TorchRecStrategy
 
@@ -54,7 +57,9 @@ class RecommenderLearner(Learner):
     def configure(self, device: torch.device, hardware: Hardware) -> None:
         super().configure(device, hardware)
         if self._tables:
-            self._table_plan = plan_tables(self.network.tables, self.job.train, hardware)
+            if device.type == "cuda" and (fault := gpu_fault(device)):
+                raise RecSparkError(str(fault))
+            self._table_plan = plan_tables(self.network.tables, self.job.train, hardware, is_collective=True)
             # The strategy replaces this with its sharded form.
             self.collection = self._table_plan.collection
 
@@ -72,8 +77,9 @@ class RecommenderLearner(Learner):
             super().load(self.job.warm_start)
             if self.sharded_tables:
                 warm_start_tables(self.sharded_tables, self.job.warm_start)
-        collection = self.collection if self._tables else None
-        self._input_pipeline = InputPipeline(collection, list(self.network.tables), self.device)
+        self._input_pipeline = InputPipeline(self.collection if self._tables else None, self.device)
+        if self._tables and self.device.type == "cuda" and self.job.train.overlap:
+            self._input_pipeline = OverlappedInputPipeline(self.collection, self.device)
 
     def reports(self) -> dict[str, str]:
         reports = {"model_summary.txt": _summary(self.network)}
@@ -84,10 +90,7 @@ class RecommenderLearner(Learner):
     def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
         if seed is not None and self.job.train.id_dropout:
             batch = drop_ids(batch, self.features, share=self.job.train.id_dropout, seed=seed)
-        if self.device.type == "cuda":
-            # Pinning memory in this thread would otherwise open a context on GPU 0.
-            torch.cuda.set_device(self.device)
-        return to_tensors(batch, self.features, self._tables, pin=self.device.type == "cuda")
+        return to_tensors(batch, self.features, self._tables, pin=self.pinned)
 
     def feed(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         return self._input_pipeline.prefetch(batches)
@@ -96,7 +99,7 @@ class RecommenderLearner(Learner):
         """Look up each table's rows, [B, D]. The tables sum a row's ids, so multi-hot features are averaged here."""
         embeddings = self._input_pipeline.look_up(inputs)
         for index, name in self._multi_hot_tables.items():
-            embeddings[name] = embeddings[name] / inputs.tensors["lengths"][index, :, None]
+            embeddings[name] = embeddings[name] / inputs.lengths(index)[:, None]
         return embeddings
 
     def scale_table_learning_rate(self, factor: float) -> None:

@@ -5,7 +5,6 @@ from functools import partial
 from itertools import count
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -19,8 +18,8 @@ from rec_spark.tasks.next_item import EXCLUDED_KEYS, ITEM_KEYS, ITEM_SHARE, TIME
 from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Seed, ValidationPass
-from rec_spark.training.recommenders.input_pipeline import TensorBatch
 from rec_spark.training.recommenders.learner import RecommenderLearner
+from rec_spark.training.recommenders.tensor_batch import TensorBatch
 from rec_spark.training.recommenders.top_k_validation import KeyLists, TopKValidation
 
 # An in-batch loss grows with the log of the batch's size, so runs can be compared only at one size.
@@ -81,10 +80,13 @@ class RetrievalLearner(RecommenderLearner):
         sampling_probabilities = self._sampling_probabilities(columns[ITEM_SHARE], positive_weight, negative_count)
 
         inputs = super().collate(Batch(columns, {}), seed=seed)
-        inputs.tensors["sampling_probabilities"] = torch.from_numpy(sampling_probabilities.astype(np.float32))
-        inputs.tensors["items"] = torch.tensor(columns[self._item_column])
+        arrays = {
+            "sampling_probabilities": sampling_probabilities.astype(np.float32),
+            "items": columns[self._item_column],
+        }
         if TIME_QUANTILE in columns:
-            inputs.tensors["times"] = torch.tensor(batch.columns[TIME_QUANTILE])
+            arrays["times"] = batch.columns[TIME_QUANTILE]
+        inputs.tensors |= self.pinned(arrays)
         inputs.positive_count = positive_count
         return inputs
 

@@ -7,8 +7,8 @@ from rec_spark.metrics import ScoreMetrics
 from rec_spark.tasks.losses import Lists
 from rec_spark.tasks.task import ScoringTask, Targets
 from rec_spark.training.job import Job
-from rec_spark.training.recommenders.input_pipeline import TensorBatch
 from rec_spark.training.recommenders.learner import RecommenderLearner
+from rec_spark.training.recommenders.tensor_batch import TensorBatch
 
 
 class ScoringLearner(RecommenderLearner):

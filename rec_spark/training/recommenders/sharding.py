@@ -1,7 +1,8 @@
 """Planning where each embedding table goes, with TorchRec's planner. This needs no process group or GPU."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntEnum
 
 import torch
 from torch import nn
@@ -10,7 +11,7 @@ from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.planner.storage_reservations import FixedPercentageStorageReservation
 from torchrec.distributed.planner.types import PlannerError
-from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
+from torchrec.distributed.types import EmbeddingModuleShardingPlan
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
@@ -19,11 +20,13 @@ from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.models.network import Table, tables_with_weights
 from rec_spark.terminal import table_text
-from rec_spark.training.hosts import Hardware
+from rec_spark.training.hosts import Hardware, from_rank_0
 from rec_spark.training.shards import tile_of
 
 # The share of each rank's memory that is left for the dense layers, their activations and the reader.
 RESERVED = 0.15
+# On a host with GPUs, the share of its own memory that is left for Spark's JVM, the readers and their pinned batches.
+RESERVED_BESIDE_GPUS = 0.3
 _OPTIMIZERS = {"rowwise_adagrad": RowWiseAdagrad, "adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}
 
 
@@ -42,32 +45,55 @@ class TablePlan:
         shards = self.shardings[table].sharding_spec.shards
         return [(shard.placement.rank(), tile_of(shard)) for shard in shards if shard.shard_sizes[0]]
 
+    def bytes_by_rank(self) -> tuple[list[int], list[int]]:
+        """Return the bytes that each rank's shards take on its GPU, and those that they take on its host."""
+        on_gpu, on_host = [0] * self.hardware.ranks, [0] * self.hardware.ranks
+        for name in self.tables:
+            for rank, tile in self.tiles(name):
+                size = self.train.table_bytes(tile.rows, tile.width)
+                gpu_size = size if self._is_on_gpu(name) else 0
+                if self.hardware.gpu_memory and not gpu_size and self.train.embedding_optimizer == "rowwise_adagrad":
+                    # FBGEMM keeps a row-wise state on the GPU wherever the table is, which the planner does not know.
+                    gpu_size = self.train.table_bytes(tile.rows, 0)
+                on_gpu[rank] += gpu_size
+                on_host[rank] += size - gpu_size
+        return on_gpu, on_host
+
     def describe(self) -> str:
-        rank_count = self.hardware.ranks
-        bytes_by_memory = {"GPU": [0] * rank_count, "host": [0] * rank_count}
         table_rows = []
         for name, table in self.tables.items():
-            sharding, tiles = self.shardings[name], self.tiles(name)
-            memory = "GPU" if self.hardware.gpu_memory and sharding.compute_kernel == "fused" else "host"
-            sizes = [self.train.table_bytes(tile.rows, tile.width) for _, tile in tiles]
-            for (rank, _), size in zip(tiles, sizes, strict=True):
-                bytes_by_memory[memory][rank] += size
+            tiles = self.tiles(name)
             ranks = sorted({rank for rank, _ in tiles})
-            shown_ranks = "all" if len(ranks) == rank_count > 2 else " ".join(map(str, ranks))
-            gigabytes = sum(sizes) / 1e9
-            table_rows.append(
-                (table.feature, table.rows, table.width, gigabytes, sharding.sharding_type, memory, shown_ranks)
-            )
-        rank_rows = [
-            (rank, bytes_by_memory["GPU"][rank] / 1e9, bytes_by_memory["host"][rank] / 1e9)
-            for rank in range(rank_count)
-        ]
+            shown_ranks = "all" if len(ranks) == self.hardware.ranks > 2 else " ".join(map(str, ranks))
+            gigabytes = sum(self.train.table_bytes(tile.rows, tile.width) for _, tile in tiles) / 1e9
+            sharding_type, memory = self.shardings[name].sharding_type, "GPU" if self._is_on_gpu(name) else "host"
+            table_rows.append((table.feature, table.rows, table.width, gigabytes, sharding_type, memory, shown_ranks))
+        sizes = zip(*self.bytes_by_rank(), strict=True)
+        rank_rows = [(rank, on_gpu / 1e9, on_host / 1e9) for rank, (on_gpu, on_host) in enumerate(sizes)]
         by_table = table_text(("feature", "rows", "width", "GB", "sharding", "memory", "ranks"), table_rows)
         return by_table + table_text(("rank", "GB on its GPU", "GB on its host"), rank_rows)
 
+    def _is_on_gpu(self, table: str) -> bool:
+        return bool(self.hardware.gpu_memory) and self.shardings[table].compute_kernel == "fused"
 
-def plan_tables(tables: dict[str, Table], train: Train, hardware: Hardware) -> TablePlan:
-    """Plan the tables. Every rank does so, and since the planner is deterministic they agree."""
+
+class _Freedom(IntEnum):
+    """What the planner may do with a table whose sharding is `auto`. It gets the least with which the tables fit."""
+
+    WHOLE = 0
+    BY_COLUMNS = 1
+    # Ids are numbered by frequency, so the first rank of a row-wise table gets most of its lookups.
+    BY_ROWS = 2
+    IN_HOST_MEMORY = 3
+
+
+def plan_tables(
+    tables: dict[str, Table], train: Train, hardware: Hardware, *, is_collective: bool = False
+) -> TablePlan:
+    """Plan the tables. With `is_collective`, every rank calls this and gets rank 0's plan.
+
+    Ranks that each planned could disagree, since TorchRec 1.6 breaks ties in the order of a set of strings.
+    """
     features = {
         name: [table.name for table in tables.values() if name in (table.name, table.shares)] for name in tables
     }
@@ -86,49 +112,57 @@ def plan_tables(tables: dict[str, Table], train: Train, hardware: Hardware) -> T
         settings["eps"] = train.embedding_epsilon / (train.batch_size * hardware.ranks)
     apply_optimizer_in_backward(_OPTIMIZERS[train.embedding_optimizer], module.parameters(), settings)
 
-    plan = _plan(module, tables.values(), train, hardware, memory_is_tight=False)
-    if plan is None:
-        plan = _plan(module, tables.values(), train, hardware, memory_is_tight=True)
-    if plan is None:
+    def choose_shardings() -> EmbeddingModuleShardingPlan:
+        usable_gpu_memory = hardware.gpu_memory * (1 - RESERVED)
+        for freedom in _Freedom:
+            gpu_memory = hardware.gpu_memory
+            if freedom == _Freedom.IN_HOST_MEMORY and train.embedding_optimizer == "rowwise_adagrad":
+                state_bytes = sum(train.table_bytes(table.rows, 0) for table in tables.values())
+                gpu_memory = max(gpu_memory - int(state_bytes / (1 - RESERVED)), gpu_memory // 10)
+            shardings = _plan(module, tables.values(), train, replace(hardware, gpu_memory=gpu_memory), freedom)
+            if shardings is not None:
+                on_gpu, _ = TablePlan(tables, collection, shardings, train, hardware).bytes_by_rank()
+                if max(on_gpu) <= usable_gpu_memory:
+                    return shardings
         needed = sum(train.table_bytes(table.rows, table.width) for table in tables.values())
-        memory = hardware.gpu_memory or hardware.host_memory
+        usable_memory = usable_gpu_memory or hardware.host_memory * (1 - RESERVED)
         raise RecSparkError(
             f"The tables do not fit: with their optimizer they need {needed / 1e9:,.1f} GB, and each of "
-            f"{hardware.ranks} rank(s) can give {memory * (1 - RESERVED) / 1e9:,.1f} GB under this train.sharding. "
+            f"{hardware.ranks} rank(s) can give {usable_memory / 1e9:,.1f} GB under this train.sharding. "
             "Add ranks, or shrink the tables with `dim`, `min_count`, `max_size` or `hash_buckets`."
         )
-    shardings = plan.plan["collection"]
+
+    shardings = from_rank_0(choose_shardings) if is_collective else choose_shardings()
     if hardware.gpu_memory and hardware.gpu_numbers:
         _use_local_gpu_numbers(shardings, hardware)
     return TablePlan(tables, collection, shardings, train, hardware)
 
 
 def _plan(
-    module: nn.Module, tables: Iterable[Table], train: Train, hardware: Hardware, *, memory_is_tight: bool
-) -> ShardingPlan | None:
+    module: nn.Module, tables: Iterable[Table], train: Train, hardware: Hardware, freedom: _Freedom
+) -> EmbeddingModuleShardingPlan | None:
+    reserved_on_host = RESERVED_BESIDE_GPUS if hardware.gpu_memory else RESERVED
     planner = EmbeddingShardingPlanner(
         topology=Topology(
             world_size=hardware.ranks,
             local_world_size=hardware.ranks_per_host,
             compute_device="cuda" if hardware.gpu_memory else "cpu",
             hbm_cap=hardware.gpu_memory or None,
-            ddr_cap=hardware.host_memory if hardware.gpu_memory else int(hardware.host_memory * (1 - RESERVED)),
+            ddr_cap=int(hardware.host_memory * (1 - reserved_on_host)),
         ),
         batch_size=train.batch_size,
-        constraints={
-            table.name: _constraints(table, train, hardware, memory_is_tight=memory_is_tight) for table in tables
-        },
+        constraints={table.name: _constraints(table, train, hardware, freedom) for table in tables},
         storage_reservation=FixedPercentageStorageReservation(RESERVED),
         stats=[],
     )
     try:
-        return planner.plan(module, [EmbeddingBagCollectionSharder()])
+        return planner.plan(module, [EmbeddingBagCollectionSharder()]).plan["collection"]
     except PlannerError:
         return None
 
 
-def _constraints(table: Table, train: Train, hardware: Hardware, *, memory_is_tight: bool) -> ParameterConstraints:
-    """Return what the planner may do with a table. The slow kinds of sharding are allowed only if memory is tight.
+def _constraints(table: Table, train: Train, hardware: Hardware, freedom: _Freedom) -> ParameterConstraints:
+    """Return what the planner may do with a table.
 
     `data_parallel` is never allowed, since the fused optimizer does not update such tables.
     """
@@ -138,12 +172,12 @@ def _constraints(table: Table, train: Train, hardware: Hardware, *, memory_is_ti
     sharding_types: list[str] = [choice]
     if choice in ("auto", "host_memory"):
         sharding_types = ["table_wise"]
-        if on_gpu:
-            sharding_types.append("row_wise")
-        if memory_is_tight:
+        if freedom >= _Freedom.BY_COLUMNS and hardware.ranks > 1:
             sharding_types.append("column_wise")
+        if freedom >= _Freedom.BY_ROWS and hardware.ranks > 1 and on_gpu:
+            sharding_types.append("row_wise")
     kernels = ["fused_uvm"] if choice == "host_memory" else ["fused"]
-    if choice == "auto" and on_gpu and memory_is_tight:
+    if choice == "auto" and on_gpu and freedom >= _Freedom.IN_HOST_MEMORY:
         kernels.append("fused_uvm")
     # Column-wise shards have equal widths that are multiples of 4, and there are at most as many as ranks.
     shard_widths = [width for width in range(4, table.width + 1, 4) if table.width % width == 0]

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 import torch
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
+from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights, table_shape
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.bundle.tiles import read_into
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Network, Table, tables_with_weights
-from rec_spark.training.shards import ShardedTables, table_shape
+from rec_spark.training.shards import ShardedTables
 
 
 def initialize_tables(sharded: ShardedTables, tables: Mapping[str, Table], *, seed: int) -> None:

@@ -7,16 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from rec_spark import storage
-from rec_spark.bundle.manifest import DENSE, MANIFEST, Tile, Weights
-from rec_spark.bundle.tensors import read_tensors
-from rec_spark.bundle.tiles import read_into
 from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.layout import Encoded
 from rec_spark.models.network import Embeddings, build_network, tables_with_weights
 from rec_spark.tasks.task import LABEL
-from rec_spark.training.shards import table_shape
 
 
 class PlainModel(nn.Module):
@@ -49,14 +44,3 @@ class PlainModel(nn.Module):
     def weights(self) -> dict[str, Tensor]:
         tables = {name: bag.get_parameter("weight").detach() for name, bag in self.bags.items()}
         return self.network.state_dict() | tables
-
-
-def whole_weights(folder: str) -> dict[str, Tensor]:
-    """Read a folder's dense weights and its embedding tables, each put together from its tiles."""
-    folder = str(folder)
-    weights = read_tensors(storage.join(folder, DENSE))
-    for name, tiles in Weights.read(storage.join(folder, MANIFEST)).tables.items():
-        row_count, width = table_shape(tiles)
-        weights[name] = torch.full((row_count, width), torch.nan)
-        read_into(weights[name], Tile(row=0, column=0, rows=row_count, width=width), folder, name, tiles)
-    return weights

@@ -1,0 +1,1 @@
+"""`rec-spark doctor`: checks of the environment, and a self-test of training."""
