@@ -35,9 +35,8 @@ quality: .venv/installed
 docs: .venv/installed
 	$(BIN)/python -m tools.config_reference > docs/config.md
 
-# torch-rechub shares our torch, so that only the libraries differ.
-.venv-peers/installed: requirements/nvtabular.in | .venv/installed
-	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv-peers/rechub torch-rechub
+.venv-peers/installed: requirements/nvtabular.in requirements/peers.in | .venv/installed
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv-peers/shared -r requirements/peers.in
 	$(BIN)/uv venv --quiet --clear --python .venv/bin/python .venv-peers/nvtabular
 	$(BIN)/uv pip install --quiet --python .venv-peers/nvtabular -r $<
 	touch $@

@@ -19,6 +19,7 @@ from rec_spark.workspace.manifests import PrepareManifest, TrainManifest
 class Bench:
     folder: Path
     rows: int
+    text_rows: int
     rounds: int
     device: str
 
@@ -26,15 +27,18 @@ class Bench:
     def accelerator(self) -> str:
         return "gpu" if self.device == "cuda" else "cpu"
 
+    def clicks(self, rows: int) -> Path:
+        source = self.folder / f"clicks-{rows}"
+        if not source.exists():
+            write_criteo(source, rows)
+        return source
+
     @cached_property
     def criteo(self) -> Pipeline:
         """The classic recipe on generated clicks, ingested. It keeps every id, as the peers do."""
-        source = self.folder / f"clicks-{self.rows}"
-        if not source.exists():
-            write_criteo(source, self.rows)
         overrides = {
             "workspace": str(self.folder),
-            "data.source": str(source),
+            "data.source": str(self.clicks(self.rows)),
             "split.fractions": [0.998, 0.001, 0.001],
             "features.categorical": [{"column": "C*", "min_count": 1}],
             "train.max_steps": 2000 if self.device == "cuda" else 150,

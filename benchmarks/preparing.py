@@ -1,31 +1,64 @@
-"""`prepare`, against Spark ML and NVTabular. All start from the same typed Parquet files."""
+"""`ingest` and `prepare`, against one machine's best tools and against Spark ML and NVTabular. Each side runs once."""
 
+import os
 import subprocess
 from collections.abc import Iterator
 
+import yaml
+
 from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison, rate
-from benchmarks.watching import CHECKOUT
+from benchmarks.watching import CHECKOUT, ROLES, watch_python
+from rec_spark.terminal import table_text
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
 
+_EVERY_DEFAULT = {
+    "name": "text_to_rows",
+    "label": {"column": "label"},
+    "split": {"method": "random", "fractions": [0.8, 0.1, 0.1]},
+    "features": {"numeric": ["I*"], "categorical": ["C*"], "crosses": [["C1", "C2"], ["C3", "C4"]]},
+    "model": {"type": "wide_deep"},
+}
+_BOTH_STAGES = """
+from rec_spark import Pipeline
+pipeline = Pipeline.from_yaml("conf.yaml")
+pipeline.ingest(force=True)
+pipeline.prepare()
+"""
+
+
+def text_to_rows(bench: Bench) -> Iterator[Comparison]:
+    """Ours is a new process, with Spark's start included. It also runs on a tenth of the rows, to show what grows."""
+    measurements = []
+    for rows in (bench.text_rows // 10, bench.text_rows):
+        folder = bench.folder / f"text_to_rows-{rows}"
+        folder.mkdir(exist_ok=True)
+        data = {"format": "criteo", "source": str(bench.clicks(rows))}
+        (folder / "conf.yaml").write_text(yaml.safe_dump(_EVERY_DEFAULT | {"data": data}))
+        watched = watch_python("-c", _BOTH_STAGES, cwd=folder)
+        measurements.append((rows, round(watched.seconds), *(watched.peaks[role] // 10**6 for role in ROLES[:3])))
+    print(table_text(("rows", "seconds", *(f"{role} MB" for role in ROLES[:3])), measurements), flush=True)
+    theirs = _seconds_of_peer(bench, ".venv", "with_duckdb.py", str(bench.clicks(rows)))
+    yield Comparison("ingest and prepare", "pyarrow and DuckDB", rows / watched.seconds, rows / theirs, 1 / 3)
+
 
 def prepare(bench: Bench) -> Iterator[Comparison]:
-    """Each side runs once, since it takes minutes."""
+    """All start from the same typed Parquet files."""
     context = Context(bench.criteo.config)
     raw = context.resolved(context.result_of(IngestManifest).sources["train"].table)
     files = [uri.removeprefix("file:") for uri in raw.read(context.spark).inputFiles()]
 
-    def peer(environment: str, script: str) -> float:
-        """In a process of its own, which prints its seconds."""
-        command = [
-            CHECKOUT / environment / "bin/python",
-            CHECKOUT / "benchmarks/peers" / script,
-            bench.folder / script.removesuffix(".py"),
-            *files,
-        ]
-        return bench.rows / float(subprocess.check_output(list(map(str, command))).splitlines()[-1])
-
     ours = rate(bench.rows, lambda: bench.criteo.prepare(force=True))
-    yield Comparison("prepare", "NVTabular on the CPU", ours, peer(".venv-peers/nvtabular", "with_nvtabular.py"), 2)
-    yield Comparison("prepare", "Spark ML's StringIndexer", ours, peer(".venv", "with_spark_ml.py"), 2)
+    spark_ml = bench.rows / _seconds_of_peer(bench, ".venv", "with_spark_ml.py", *files)
+    yield Comparison("prepare", "Spark ML's StringIndexer", ours, spark_ml, 3)
+    nvtabular = bench.rows / _seconds_of_peer(bench, ".venv-peers/nvtabular", "with_nvtabular.py", *files)
+    yield Comparison("prepare", "NVTabular on the CPU", ours, nvtabular, 5)
+
+
+def _seconds_of_peer(bench: Bench, environment: str, script: str, *inputs: str) -> float:
+    """Run a peer in a process of its own, which prints its seconds."""
+    output = bench.folder / script.removesuffix(".py")
+    command = [CHECKOUT / environment / "bin/python", CHECKOUT / "benchmarks/peers" / script, output, *inputs]
+    variables = os.environ | {"PYTHONPATH": str(CHECKOUT / ".venv-peers/shared")}
+    return float(subprocess.check_output(list(map(str, command)), env=variables).splitlines()[-1])

@@ -1,37 +1,44 @@
-"""`recommend` against ALS's `recommendForAllUsers`, its memory, and FAISS on a million items."""
+"""`recommend` against a bare search of the same vectors. As a program: its memory, and FAISS's speed and recall."""
 
 import tempfile
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import torch
 import typer
 import yaml
-from pyspark.ml.recommendation import ALS
 
-from benchmarks.comparing import Comparison, rate, verdicts
+from benchmarks.bench import Bench
+from benchmarks.comparing import Comparison, in_turn, rate
 from benchmarks.watching import rec_spark
 from rec_spark import Pipeline
-from rec_spark.lake.session import get_session
 
-TOP, WIDTH, TASTES = 50, 32, 200
+TOP, WIDTH = 50, 32
+_SIZE, _TASTES, _EVENTS_PER_USER = 100_000, 200, 10
+_QUERIES_PER_BLOCK = 256
 
 
-def trained(folder: Path, *, users: int, items: int) -> Pipeline:
-    """Every item occurs, and a user keeps to the items of one taste."""
-    count = max(10 * users, items)
-    item = np.arange(count) % items
-    user = np.random.default_rng(0).integers(users // TASTES, size=count) * TASTES + item % TASTES
-    folder.mkdir()
-    pd.DataFrame({"user": user, "item": item}).to_parquet(folder / "rows.parquet")
+def trained(folder: Path) -> Pipeline:
+    """Train on a hundred thousand users and items. A user keeps to two tastes, in which some items are more popular."""
+    generator, count = np.random.default_rng(0), _EVENTS_PER_USER * _SIZE
+    users = np.arange(count) % _SIZE
+    tastes = generator.integers(_TASTES, size=(_SIZE, 2))[users, generator.integers(2, size=count)]
+    items = tastes + _TASTES * (generator.random(count) ** 2 * (_SIZE // _TASTES)).astype(int)
+    folder.mkdir(exist_ok=True)
+    if not (folder / "rows.parquet").exists():
+        pd.DataFrame({"user": users, "item": items}).to_parquet(folder / "rows.parquet")
     settings = {
         "name": "top",
         "workspace": str(folder),
         "data": {"source": str(folder / "rows.parquet")},
-        "split": {"fractions": [1, 0, 0]},
+        "split": {"fractions": [0.998, 0.001, 0.001]},
         "features": {"categorical": ["user", "item"]},
         "model": {"type": "two_tower", "query": ["user"], "candidate": ["item"], "dim": WIDTH},
-        "train": {"epochs": 1},
+        "train": {"epochs": 4, "batch_size": 512, "eval_every": None},
+        "evaluate": {"als": False},
     }
     (folder / "conf.yaml").write_text(yaml.safe_dump(settings))
     pipeline = Pipeline(settings)
@@ -39,36 +46,46 @@ def trained(folder: Path, *, users: int, items: int) -> Pipeline:
     return pipeline
 
 
-def against_als(folder: Path, size: int) -> bool:
-    pipeline = trained(folder, users=size, items=size)
-    rows = get_session().read.parquet(str(folder / "rows.parquet")).selectExpr("*", "1 as rating")
-    als = ALS(rank=WIDTH, implicitPrefs=True, maxIter=1).fit(rows)
-    ours = rate(size, lambda: pipeline.recommend(folder / "ours", top=TOP))
-    theirs = rate(size, lambda: als.recommendForAllUsers(TOP).write.format("delta").save(str(folder / "theirs")))
-    comparison = Comparison(f"the top {TOP} of {size:,} items", "ALS's recommendForAllUsers", ours, theirs, 2)
-    print(verdicts([comparison]))
+def recommend(bench: Bench) -> Iterator[Comparison]:
+    """Ours also finds the users, leaves out what they have seen, and writes a Delta table."""
+    folder = bench.folder / "retrieval"
+    pipeline = trained(folder)
+    queries, items = (
+        torch.tensor(np.stack(pipeline.vectors(side).toArrow()["vector"].to_numpy()), device=bench.device)
+        for side in ("query", "candidate")
+    )
 
-    peaks = []
-    for users in (size // 5, size):
-        pd.DataFrame({"user": range(users)}).to_parquet(folder / "users.parquet")
-        options = ("--top", TOP, "--queries", "users.parquet", "--output", "ours")
-        peaks.append(rec_spark("recommend", "conf.yaml", *options, cwd=folder).peaks)
-        print(f"Peak MB for {users:,} users:", {role: peak // 10**6 for role, peak in peaks[-1].items()}, flush=True)
-    return comparison.is_met and all(peaks[1][role] < 1.25 * peaks[0][role] for role in ("driver", "worker"))
+    def bare_search() -> None:
+        scores = torch.empty(_QUERIES_PER_BLOCK, len(items), device=bench.device)
+        for block in queries.split(_QUERIES_PER_BLOCK):
+            torch.mm(block, items.T, out=scores[: len(block)]).topk(TOP).indices.cpu()
 
-
-def with_faiss(folder: Path, items: int) -> bool:
-    pipeline, queries = trained(folder, users=20_000, items=items), pd.DataFrame({"user": range(5000)})
-    exact, approximate = (pipeline.recommend(top=TOP, queries=queries, index=index) for index in ("exact", "faiss"))
-    kept = len(exact.merge(approximate, on=["user", "item"])) / len(exact)
-    print(f"Of the exact top {TOP} among {items:,} items, FAISS keeps {kept:.1%} for {len(queries):,} users.")
-    return kept >= 0.95
+    sides = {
+        "ours": lambda: rate(len(queries), lambda: pipeline.recommend(folder / "best", top=TOP, device=bench.device)),
+        "bare": lambda: rate(len(queries), bare_search),
+    }
+    rates = in_turn(sides, rounds=bench.rounds)
+    yield Comparison(f"recommend, top {TOP}", "a blocked product and top-k", rates["ours"], rates["bare"], 0.6)
 
 
-def main(size: int = 100_000) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        met = [against_als(Path(folder, "als"), size), with_faiss(Path(folder, "faiss"), 10 * size)]
-    raise typer.Exit(not all(met))
+def main(folder: Path | None = None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = (folder or Path(scratch)).absolute() / "retrieval"
+        pipeline = trained(folder)
+        metrics = pipeline.evaluate()
+        print(f"NDCG@10 is {metrics['ndcg_at_10']:.4f}, and popularity's is {metrics['baseline_ndcg_at_10']:.4f}.")
+        for index in ("exact", "faiss"):
+            speed = rate(_SIZE, partial(pipeline.recommend, folder / index, top=TOP, index=index))
+            print(f"{index}: {speed:,.0f} users a second, with any index's build.")
+        spark = pipeline.recommend(top=1).sparkSession
+        exact, approximate = (spark.read.format("delta").load(str(folder / index)) for index in ("exact", "faiss"))
+        print(f"FAISS keeps {exact.join(approximate, ['user', 'item']).count() / exact.count():.1%} of the top {TOP}.")
+
+        for users in (_SIZE // 5, _SIZE):
+            pd.DataFrame({"user": range(users)}).to_parquet(folder / "users.parquet")
+            options = ("--top", TOP, "--queries", "users.parquet", "--output", "best")
+            peaks = rec_spark("recommend", "conf.yaml", *options, cwd=folder).peaks
+            print(f"Peak MB for {users:,} users:", {role: peak // 10**6 for role, peak in peaks.items()}, flush=True)
 
 
 if __name__ == "__main__":

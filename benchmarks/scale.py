@@ -5,11 +5,10 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.watching import CHECKOUT, rec_spark
+from benchmarks.watching import CHECKOUT, ROLES, rec_spark
 from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.terminal import table_text
 
-ROLES = ("driver", "JVM", "worker", "rank")
 # One pass of a small network. The vocabularies are capped, so that only the rows grow.
 SETTINGS = (
     "data.source=clicks",

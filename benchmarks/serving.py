@@ -7,6 +7,7 @@ from pathlib import Path
 
 import mlflow
 import torch
+from mlflow.models import infer_signature
 
 from benchmarks.bench import Bench, prepared_of
 from benchmarks.comparing import Comparison, in_turn, rate, steady_rate
@@ -32,7 +33,7 @@ def serving(bench: Bench) -> Iterator[Comparison]:
     model = mlflow.pyfunc.load_model(bench.criteo.register().model_uri, model_config={"device": bench.device})
     network, size = model.unwrap_python_model().predictor.network, Runtime.batch_size
 
-    raw, rows = context.resolved(context.result_of(IngestManifest).sources["train"].table), min(bench.rows, 2_000_000)
+    raw, rows = context.resolved(context.result_of(IngestManifest).sources["train"].table), min(bench.rows, 1_000_000)
     source, output = str(bench.folder / "to_score"), bench.folder / "scores"
     raw.read(context.spark).limit(rows).repartition(4).write.format("delta").mode("overwrite").save(source)
     few = context.spark.read.format("delta").load(source).sample(0.001, seed=0)
@@ -45,17 +46,24 @@ def serving(bench: Bench) -> Iterator[Comparison]:
         "limit": partial(steady_rate, size, forward),
     }
     rates = in_turn(sides, rounds=bench.rounds)
-    yield Comparison("score on Spark", "the dense layers' forward pass", rates["ours"], rates["limit"], 0.6)
+    yield Comparison("score on Spark", "the dense layers' forward pass", rates["ours"], rates["limit"], 0.75)
 
+    request = (
+        criteo_rows(1).drop_columns("label").to_pandas().fillna(0.0).astype({f"I{n}": float for n in range(1, 14)})
+    )
+    request = request.astype({name: str for name in request if name.startswith("C")})
     with tempfile.TemporaryDirectory() as folder:
         code, saved = Path(folder, "nothing.py"), Path(folder, "model")
         code.write_text(_NOTHING)
-        mlflow.pyfunc.save_model(saved, python_model=str(code), signature=model.metadata.signature, pip_requirements=[])
+        mlflow.pyfunc.save_model(
+            saved, python_model=str(code), signature=infer_signature(request, [0.0]), pip_requirements=[]
+        )
         nothing = mlflow.pyfunc.load_model(str(saved))
-    request = criteo_rows(1).drop_columns("label").to_pydict()
+    # With fixed types, MLflow takes a dict of one row only if its values are not lists.
+    row = request.iloc[0].to_dict()
     sides = {
-        name: partial(steady_rate, 1, partial(pyfunc.predict, request), seconds=1)
+        name: partial(steady_rate, 1, partial(pyfunc.predict, row), seconds=1)
         for name, pyfunc in (("ours", model), ("nothing", nothing))
     }
     rates = in_turn(sides, rounds=3 * bench.rounds)
-    yield Comparison("predict on one row", "a pyfunc that does nothing", rates["ours"], rates["nothing"], 1 / 3)
+    yield Comparison("predict on one row", "a typed pyfunc that does nothing", rates["ours"], rates["nothing"], 1 / 2)

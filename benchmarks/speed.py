@@ -7,28 +7,33 @@ import typer
 
 from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison, verdicts
-from benchmarks.preparing import prepare
+from benchmarks.preparing import prepare, text_to_rows
 from benchmarks.reading import readers
+from benchmarks.retrieval import recommend
 from benchmarks.serving import serving
 from benchmarks.training import two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
-GROUPS = {group.__name__: group for group in (prepare, readers, wide_deep, two_tower, serving)}
+GROUPS = {group.__name__: group for group in (text_to_rows, prepare, readers, wide_deep, two_tower, serving, recommend)}
 
 
 def main(
     only: list[str] | None = None,
-    rows: int = 5_000_000,
+    rows: int = 2_000_000,
+    text_rows: int = 10_000_000,
     rounds: int = 3,
     device: str = "cpu",
     folder: Path | None = None,
 ) -> None:
-    """`only` names groups: prepare, readers, wide_deep, two_tower or serving. A `folder` keeps the data."""
+    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, serving or recommend.
+
+    `text_rows` are for the first, and `rows` for the other groups on Criteo's rows. A `folder` keeps the data.
+    """
     # As a rank does, and for the baselines too.
     keep_freed_memory()
     comparisons: list[Comparison] = []
     with tempfile.TemporaryDirectory() as scratch:
-        bench = Bench((folder or Path(scratch)).absolute(), rows, rounds, device)
+        bench = Bench((folder or Path(scratch)).absolute(), rows, text_rows, rounds, device)
         bench.folder.mkdir(exist_ok=True)
         for name in only or GROUPS:
             comparisons += GROUPS[name](bench)

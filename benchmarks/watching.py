@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 CHECKOUT = Path(__file__).parent.parent
+ROLES = ("driver", "JVM", "worker", "rank")
 os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 
 
@@ -19,11 +20,15 @@ os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 class Watched:
     seconds: float
     peaks: Counter[str]
-    """The most resident bytes of any one process, for `driver`, `JVM`, `worker` and `rank`."""
+    """The most resident bytes of any one process, for each of `ROLES`."""
 
 
 def rec_spark(*arguments: object, cwd: Path) -> Watched:
-    command = [sys.executable, "-m", "rec_spark", *map(str, arguments)]
+    return watch_python("-m", "rec_spark", *arguments, cwd=cwd)
+
+
+def watch_python(*arguments: object, cwd: Path) -> Watched:
+    command = [sys.executable, *map(str, arguments)]
     started, peaks = time.perf_counter(), Counter[str]()
     with psutil.Popen(command, cwd=cwd, stdout=sys.stderr) as driver:
         while driver.poll() is None:

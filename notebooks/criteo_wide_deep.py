@@ -4,7 +4,7 @@
 # MAGIC
 # MAGIC The classic recipe, on raw tab-separated logs. The source may be a glob, such as `criteo/day_*.gz`.
 # MAGIC
-# MAGIC Install rec_spark on the cluster first, as `docs/clusters.md` says.
+# MAGIC Install rec_spark on the cluster first, as `docs/install.md` says.
 
 # COMMAND ----------
 

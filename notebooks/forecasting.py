@@ -5,7 +5,7 @@
 # MAGIC NHITS and an LSTM are trained on daily sales, and compared with a seasonal naive forecast.
 # MAGIC This needs the extra `forecast`. `conf/forecast.yaml` names the columns.
 # MAGIC
-# MAGIC Install rec_spark on the cluster first, as `docs/clusters.md` says.
+# MAGIC Install rec_spark on the cluster first, as `docs/install.md` says.
 
 # COMMAND ----------
 

@@ -5,7 +5,7 @@
 # MAGIC Rows that share a `userId` form one list, which stays in one batch on one rank while the tables are sharded.
 # MAGIC `docs/sharding.md` shows why that reorders nothing.
 # MAGIC
-# MAGIC Install rec_spark on the cluster first, as `docs/clusters.md` says.
+# MAGIC Install rec_spark on the cluster first, as `docs/install.md` says.
 
 # COMMAND ----------
 

@@ -5,7 +5,7 @@
 # MAGIC BERT is fine-tuned on a file with `sentence` and `label`. This needs the extra `text`.
 # MAGIC Only the driver has to reach the Hugging Face Hub.
 # MAGIC
-# MAGIC Install rec_spark on the cluster first, as `docs/clusters.md` says.
+# MAGIC Install rec_spark on the cluster first, as `docs/install.md` says.
 
 # COMMAND ----------
 

@@ -5,7 +5,7 @@
 # MAGIC A tower for the user and a tower for the item learn whether a rating is above the mean.
 # MAGIC Put GroupLens's `learning-from-sets-2019.zip`, or any file with `userId`, `movieId` and `rating`, in the volume.
 # MAGIC
-# MAGIC Install rec_spark on the cluster first, as `docs/clusters.md` says.
+# MAGIC Install rec_spark on the cluster first, as `docs/install.md` says.
 
 # COMMAND ----------
 

@@ -17,6 +17,7 @@ from rec_spark.config import Config
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Variant
 from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import Columns
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
@@ -140,6 +141,10 @@ class CanScore(Protocol):
     @abstractmethod
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
         """Return the source's rows unchanged, with their scores in the column `name`. An unreadable row's is null."""
+
+    @abstractmethod
+    def score_here(self, columns: Columns, bundle: Bundle, runtime: Runtime, *, name: str) -> Columns | None:
+        """Return the columns that `score` adds, computed in this process, or None if the model needs Spark."""
 
 
 @runtime_checkable

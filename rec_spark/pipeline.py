@@ -29,7 +29,7 @@ from rec_spark.stages.gate import promote
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.outputs import refuse_harmful_output
 from rec_spark.stages.prepare import prepare
-from rec_spark.stages.score import score
+from rec_spark.stages.score import score, score_without_spark
 from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
@@ -190,6 +190,10 @@ class Pipeline:
         destination = self._destination(output, partition, {"--input": rows})
         with _stage("score"):
             bundle_and_version = model_for_inference(context, model, checkpoint)
+            if destination is None and group is None and top is None:
+                scored = score_without_spark(family, rows, bundle_and_version, runtime, name=column)
+                if scored is not None:
+                    return scored
             numbered = to_spark(context.spark, rows, numbered=True)
             scored = score(context, family, numbered, bundle_and_version, runtime, name=column, group=group, top=top)
             return self._deliver(scored, destination, rows)

@@ -182,7 +182,10 @@ def cuda_patches(gpu, gpu_count):
         **dict.fromkeys(["set_rng_state_all", "manual_seed_all", "empty_cache"]),
     }
     functions = {name: partial(lambda answer, *_, **__: answer, answer) for name, answer in answers.items()}
-    host_generator = torch.Generator
+    host_generator, empty = torch.Generator, torch.empty
+
+    def pinnable_empty(*shape, pin_memory=False, **options):
+        return placed(empty(*shape, **options), "pinned") if pin_memory else empty(*shape, **options)
 
     def record_stream(tensor, stream):
         assert tensor.is_cuda, "record_stream was called on a tensor on the host"
@@ -197,6 +200,7 @@ def cuda_patches(gpu, gpu_count):
             default_generators=[torch.default_generator] * gpu_count,
         ),
         mock.patch.object(Tensor, "pin_memory", lambda tensor: placed(tensor.clone(), "pinned")),
+        mock.patch.object(torch, "empty", pinnable_empty),
         mock.patch.object(Tensor, "record_stream", record_stream),
         mock.patch.object(torch, "Generator", lambda device=None: host_generator()),
         mock.patch.object(torch._C, "_cuda_clearCublasWorkspaces", lambda: None, create=True),

@@ -200,6 +200,7 @@ def test_what_spark_submit_was_given_is_kept():
         "spark.sql.extensions": "org.iceberg.Extensions,com.nvidia.Rapids,io.delta.sql.DeltaSparkSessionExtension",
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.legacy.parquet.nanosAsLong": "true",
+        "spark.sql.codegen.hugeMethodLimit": "8000",
     }
     assert DELTA_SETTINGS.items() <= settings_to_add({}, verbose=True).items()
 

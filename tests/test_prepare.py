@@ -18,7 +18,7 @@ from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import assign_in_order
-from rec_spark.recommenders import fitting
+from rec_spark.recommenders import counting, fitting
 from rec_spark.recommenders.encoding import encode
 from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
@@ -190,8 +190,15 @@ def fitted(spark, tmp_path_factory):
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumn("y", F.lit(1.0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitting, "KEYS_PER_SHARD", 10)
+        patch.setattr(counting, "IDS_PER_BUCKET", 500)
         fitting.fit_features(
-            frame, features, label="y", min_count=1, folder=str(folder), scratch=str(folder / "scratch")
+            frame,
+            features,
+            label="y",
+            min_count=1,
+            max_rows=len(rows),
+            folder=str(folder),
+            scratch=str(folder / "scratch"),
         )
     return str(folder), rows
 
@@ -232,7 +239,9 @@ def test_spark_and_the_served_model_encode_alike_and_no_index_leaves_its_table(s
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumns({SPLIT: F.lit("train"), ROW_HASH: F.lit(0)})
     request = pd.DataFrame([{name: [row[name] for row in rows] for name in features.columns}])
 
-    on_spark = encode(frame, features, folder=folder, targets={"label": F.lit(1)}, list_key=None, seed=0).toArrow()
+    on_spark = (
+        encode(frame, features, folder=folder, targets={"label": F.lit(1)}, list_key=None, seed=0).frame().toArrow()
+    )
     served = encoder.encode(request_columns(request, features.columns, lists=features.list_columns))
 
     for name, values in served.items():

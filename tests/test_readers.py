@@ -1,6 +1,7 @@
+import io
 from collections import Counter
 from importlib.util import find_spec
-from itertools import islice
+from itertools import islice, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rec_spark import RecSparkError
+from rec_spark import RecSparkError, storage
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import pack
 from rec_spark.readers.parquet import read_with_arrow, read_with_petastorm, row_groups
@@ -70,6 +71,49 @@ def test_a_large_row_group_is_shuffled_in_runs_that_keep_each_row_whole(tmp_path
         np.testing.assert_equal(np.sort(np.concatenate([batch["row"] for batch in batches])), rows)
         assert all(np.array_equal(batch["bag"], batch["row"].repeat(batch["row"] % 3)) for batch in batches)
     assert len(np.intersect1d(epochs[0][0]["row"], epochs[1][0]["row"])) < 100
+
+
+@pytest.mark.parametrize("cores", [1, 4])
+def test_neighbours_in_one_epoch_are_not_neighbours_in_the_next_on_any_number_of_cores(tmp_path, cores):
+    assignment = assign_in_order(numbered_files(tmp_path, [20_000, 50, 9000]), ranks=1, batch_size=2048)
+
+    def rows(epoch, cores):
+        reading = {"types": {"row": "int32"}, "reader": read_with_arrow, "shuffle": [epoch], "cores": cores}
+        return np.concatenate([batch.columns["row"] for batch in read_batches(assignment, rank=0, **reading)]).tolist()
+
+    first, second = rows(0, cores), rows(1, cores)
+
+    assert first == rows(0, 1)
+    # By chance, each row group of 300 keeps about one pair.
+    assert len(set(pairwise(first)) & set(pairwise(second))) < len(first) / 200
+
+
+@given(rows=st.integers(1, 500), ranks=st.integers(1, 8), batch_size=st.integers(1, 20))
+def test_ranks_have_equal_batches_in_every_step_but_the_last(rows, ranks, batch_size):
+    assignment = assign_in_order([RowGroup("a", 0, rows)], ranks=ranks, batch_size=batch_size)
+
+    for step in range(assignment.steps - 1):
+        assert len({assignment.size(rank, step) for rank in range(ranks)}) == 1
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_an_epoch_fetches_each_row_group_of_an_object_store_once(tmp_path, reader, monkeypatch):
+    path = write_rows(tmp_path / "a.parquet", random_rows(FEATURES, 400_000), FEATURES, row_group_size=100_000)
+    content = storage.read_bytes(path)
+    fetched = []
+
+    class CountedFile(io.BytesIO):
+        def read(self, size=-1):
+            fetched.append(len(data := super().read(size)))
+            return data
+
+    monkeypatch.setattr(storage, "open_file", lambda path, cache_type: CountedFile(content))
+    assignment = assign_in_order(row_groups(["s3://lake/a.parquet"]), ranks=1, batch_size=50_000)
+    batches = list(read_batches(assignment, rank=0, types=column_types(FEATURES, weighted=False), reader=reader))
+
+    assert sum(len(batch.columns["label"]) for batch in batches) == 400_000
+    # The rest is the footer, which each row group needs.
+    assert 0.9 * len(content) < sum(fetched) < len(content) + 6 * 2**16 + 50_000
 
 
 def test_a_rank_with_no_rows_still_takes_the_step(tmp_path):

@@ -6,12 +6,13 @@ from pathlib import Path
 import mlflow
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import requests
 import torch
 from pyspark.sql import functions as F
 
-from rec_spark import RecSparkError
+from rec_spark import Pipeline, RecSparkError
 from rec_spark.bundle.manifest import Tile, Weights
 from rec_spark.bundle.tiles import write_tile
 from rec_spark.cli import main
@@ -236,3 +237,18 @@ def test_a_format_from_a_later_release_is_refused_by_name(tmp_path):
         RecSparkError, match=r"^\S+ is in format 99, and this release of rec_spark reads formats up to 2"
     ):
         Weights.read(str(tmp_path / "manifest.json"))
+
+
+@pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+def test_a_small_frame_is_scored_without_starting_spark_and_as_spark_scores_it(movies, library, monkeypatch):
+    rows = library.DataFrame({"note": ["a", None, "c"], "userId": [1, 2, 10**6], "movieId": ["31", None, "7"]})
+    on_spark = movies.pipeline.score(rows, column="liked")
+    monkeypatch.setattr("rec_spark.stages.score.would_start_local_session", lambda: True)
+    monkeypatch.setattr("rec_spark.workspace.context.get_session", None)
+
+    here = Pipeline.from_yaml(movies.conf).score(rows, column="liked")
+
+    assert (list(here.columns), list(here.dtypes)) == (list(on_spark.columns), list(on_spark.dtypes))
+    assert list(here["liked"]) == pytest.approx(list(on_spark["liked"]), abs=1e-6)
+    assert list(here["liked_model_version"]) == list(on_spark["liked_model_version"])
+    assert list(rows.columns) == ["note", "userId", "movieId"]

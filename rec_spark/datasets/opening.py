@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
@@ -14,12 +15,21 @@ from rec_spark.datasets.new_files import NewFiles
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.frames import to_spark
 from rec_spark.lake.joins import SideTable
-from rec_spark.sources.identity import POSITION, RowKey, with_identity
+from rec_spark.lake.parquet import stored
+from rec_spark.sources.identity import (
+    KEY_HASH,
+    POSITION,
+    RowKey,
+    has_line_numbers,
+    values_hash,
+    with_identity,
+    with_identity_from_keys,
+)
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import require, with_names_spelled_as
+from rec_spark.sources.parsing import FAULT, require, with_names_spelled_as
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
-from rec_spark.sources.rejects import RejectCounts
+from rec_spark.sources.rejects import RejectCounts, audit
 from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.context import Context
 
@@ -34,6 +44,7 @@ class OpenedSource:
     limit: int | None = None
     period: Period | None = None
     """The time range already applied to `frame`. None for file sources, which are filtered after ingest."""
+    _keys: DataFrame | None = None
 
     @property
     def rows(self) -> DataFrame:
@@ -50,17 +61,35 @@ class OpenedSource:
 
     @cached_property
     def audit(self) -> RejectCounts:
+        if self._keys is not None and not self.condition:
+            return audit(self._keys, F.col(FAULT), source=self.source.name)
         # A source with no identity needs a digest, to tell later whether its rows have changed.
         return self._selected.reject_counts(source=self.source.name, with_digest=self.source.identity is None)
 
-    def identified(self, key: RowKey, *, earlier: DataFrame | None) -> DataFrame:
+    def scan_keys(self, key: RowKey, *, scratch: str) -> None:
+        """Store each row's key, position and fault, if its reader numbers lines.
+
+        From those few bytes a row, `audit` needs no pass of its own, and `identified` no shuffle of whole rows.
+        """
+        if has_line_numbers(self.frame) and not (key.is_explicit or self.limit):
+            key_hash = values_hash(self.frame, key.columns, self.source.value_format)
+            keys = self.frame.select(key_hash.alias(KEY_HASH), POSITION, self._parse(self.frame).fault.alias(FAULT))
+            self._keys = stored(keys, f"{scratch}/keys")
+
+    def identified(self, key: RowKey, *, earlier: DataFrame | None, scratch: str) -> DataFrame:
         """Return the readable rows with their identities.
 
         Rows are numbered before `data.where` or a fault leaves any out, so that their identities depend on neither.
         """
-        rows = self.rows if self.limit else self.frame
-        numbered = with_identity(rows, key, self.source.value_format, earlier=earlier)
-        return self._parse(numbered).where(self.condition).readable()
+        value_format = self.source.value_format
+        if self._keys is None:
+            numbered = with_identity(self.rows if self.limit else self.frame, key, value_format, earlier=earlier)
+        else:
+            keys = self._keys.drop(FAULT)
+            numbered = with_identity_from_keys(self.frame, key, value_format, keys, earlier=earlier, scratch=scratch)
+        parsed = self._parse(numbered).where(self.condition)
+        # Only a source with an identity is sure to give the rows that were audited.
+        return parsed.typed() if self.source.identity and not (self.audit.rejected or self.limit) else parsed.readable()
 
     @cached_property
     def _selected(self) -> ParsedRows:

@@ -19,7 +19,7 @@ class Encoder:
     def __init__(self, folder: str) -> None:
         local_folder = storage.local_copy(folder)
         self.features = FittedFeatures.read(str(local_folder / FILE_NAME))
-        self._vocabulary = Vocabulary(local_folder, part_bits=self.features.part_bits, parts=self.features.parts)
+        self.vocabulary = Vocabulary(local_folder, part_bits=self.features.part_bits, parts=self.features.parts)
         # These features, by their positions, have text keys. The other id features are bucketized numbers.
         self._keyed_features = {
             position: feature for position, feature in enumerate(self.features.ids) if feature.kind != "buckets"
@@ -68,10 +68,10 @@ class Encoder:
         hashes = hash_keys(keys, self._salts[feature_of_key])
         bucket_counts = self._hash_bucket_counts[feature_of_key]
         if not bucket_counts.any():
-            return self._vocabulary.look_up(keys, hashes)
+            return self.vocabulary.look_up(keys, hashes)
         indices = (FIRST_INDEX + hashes % np.maximum(bucket_counts, 1)).astype(np.int32)
         unhashed = np.flatnonzero(bucket_counts == 0)
-        indices[unhashed] = self._vocabulary.look_up(keys.take(unhashed), hashes[unhashed])
+        indices[unhashed] = self.vocabulary.look_up(keys.take(unhashed), hashes[unhashed])
         return indices
 
     def _encode_numbers(self, columns: Columns) -> Encoded:

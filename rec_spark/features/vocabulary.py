@@ -32,7 +32,7 @@ def write_shard(folder: str, number: int, entries: pa.Table) -> None:
 
 class _Shard:
     def __init__(self, path: Path) -> None:
-        entries = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+        entries = self.entries = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
         self.hashes: np.ndarray = entries["hash"].to_numpy()
         self.indices: np.ndarray = entries["index"].to_numpy()
         self.keys: pa.Array = entries["key"]
@@ -71,3 +71,13 @@ class Vocabulary:
             if shard is not None:
                 indices[in_shard] = shard.look_up(keys.take(in_shard).cast(pa.large_string()), hashes[in_shard])
         return indices
+
+    def entries_of(self, part: int, *, part_bits: int) -> pa.Table:
+        """Return the entries that belong to one shard of a vocabulary with `part_bits`."""
+        first_hash = part << (HASH_BITS - part_bits)
+        last_hash = first_hash + 2 ** (HASH_BITS - part_bits) - 1
+        pieces = [
+            shard.entries[np.searchsorted(shard.hashes, first_hash) : np.searchsorted(shard.hashes, last_hash, "right")]
+            for shard in self._shards.values()
+        ]
+        return pa.Table.from_batches(pieces, SCHEMA)

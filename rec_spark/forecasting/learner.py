@@ -14,6 +14,7 @@ from rec_spark.forecasting.windows import ForecastMetrics, Panel
 from rec_spark.readers.batches import Batch
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
+from rec_spark.training.pinning import pinned
 
 
 class ForecastLearner(Learner):
@@ -48,7 +49,7 @@ class ForecastLearner(Learner):
         last_cuts = np.where(lengths > 2 * network.horizon, lengths - network.horizon, lengths - 1)
         cuts = generator.integers(np.clip(last_cuts // 2, 1, network.input_size), last_cuts + 1)
         windows, mask = panel.windows(window_series, cuts, network.input_size, network.horizon)
-        tensors = self.pinned({"windows": windows, "mask": mask})
+        tensors = pinned({"windows": windows, "mask": mask}, self.device)
         return series_count, tensors["windows"], tensors["mask"]
 
     def feed(self, batches: Iterable[Any]) -> Iterator[Any]:

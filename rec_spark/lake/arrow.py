@@ -1,6 +1,9 @@
 """Helpers for running Arrow code over a frame's partitions with `mapInArrow`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,11 +12,53 @@ from pyspark.sql import functions as F
 
 from rec_spark.lake.columns import column
 
+BatchFunction = Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]]
+
 TOTALS = "position long, value double"
 """The schema of the batches that `totals_batch` makes."""
 
+BLOCKS = "bucket int, block binary"
+"""The schema of the batches that `blocks_batch` makes. Spark shuffles a block of many rows as cheaply as one row."""
+
+SHORT_ROWS = {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)}
+"""The setting for rows of ids and numbers. It stops Spark from measuring every column of a batch after each row."""
+
 _LARGE_BATCH_ROWS = 200_000
 _LARGE_BATCH_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True)
+class ArrowMap:
+    """A `mapInArrow` to which more steps can be added. Between two of Spark's own, every row would visit the JVM."""
+
+    rows: DataFrame
+    function: BatchFunction
+    schema: str
+
+    def frame(self) -> DataFrame:
+        return self.rows.mapInArrow(self.function, self.schema)
+
+    def then(self, function: BatchFunction, schema: str) -> "ArrowMap":
+        first = self.function
+        return ArrowMap(self.rows, lambda batches: function(first(batches)), schema)
+
+
+def blocks_batch(blocks: Mapping[int, Any]) -> pa.RecordBatch:
+    """Return a row of `BLOCKS` for each bucket. A block is any object that has a buffer."""
+    contents = pa.array([memoryview(block).cast("B") for block in blocks.values()], pa.binary())
+    return pa.record_batch([pa.array(blocks.keys(), pa.int32()), contents], ["bucket", "block"])
+
+
+def shuffled_blocks(blocks: DataFrame, task_count: int) -> DataFrame:
+    """Bring each bucket's blocks together, as `blocks_by_bucket` needs them."""
+    return blocks.repartition(task_count, "bucket").sortWithinPartitions("bucket")
+
+
+def blocks_by_bucket(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.Buffer]]]:
+    """Yield each bucket with its blocks, which are read only as they are asked for."""
+    rows = (row for batch in batches for row in zip(batch["bucket"].to_pylist(), batch["block"], strict=True))
+    for bucket, bucket_rows in groupby(rows, key=lambda row: row[0]):
+        yield bucket, (block.as_buffer() for _, block in bucket_rows)
 
 
 def with_positional_names(frame: DataFrame, columns: Iterable[str | Column]) -> DataFrame:

@@ -9,9 +9,12 @@ import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 
+from rec_spark.config.data import SPLITS
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
-from rec_spark.lake.arrow import whole_lists
+from rec_spark.lake.arrow import ArrowMap, whole_lists
+from rec_spark.lake.block_shuffle import shuffled_in_blocks
+from rec_spark.lake.session import with_settings
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.readers.packing import pack, unpack
 from rec_spark.readers.parquet import row_groups
@@ -24,10 +27,13 @@ SORT_SCHEMA = f"{PARTITION} string, order long, key long"
 QUERIES = "queries"
 CANDIDATES = "candidates"
 CATALOGUE = "catalogue"
-# These bound a reader's memory, since it holds up to three files at once.
+_PARTITIONS = (*SPLITS, QUERIES, CANDIDATES, CATALOGUE)
+# These bound a reader's memory, since it holds a few files at once.
 _BYTES_PER_FILE = 48 * 2**20
 _MOST_ROWS_PER_FILE = 500_000
 _FILES_PER_TASK = 4
+# Spark gives buckets to tasks by a hash, so small ones are shared out more evenly.
+_BUCKETS_PER_FILE = 4
 USUAL_BAG_SIZE = 16
 
 
@@ -42,7 +48,7 @@ def sort_columns(seed: int, list_key: Column | None = None) -> dict[str, Column]
 
 
 def write_encoded(
-    encoded: DataFrame,
+    encoded: DataFrame | ArrowMap,
     location: str,
     *,
     rows: int,
@@ -53,16 +59,25 @@ def write_encoded(
 
     `rows` is the number of rows, and `values_per_cell` is roughly how many numbers a binary cell holds.
     """
-    bytes_per_row = sum(4 * values_per_cell if data_type == "binary" else 4 for _, data_type in encoded.dtypes)
+    frame = encoded.frame() if isinstance(encoded, ArrowMap) else encoded
+    types = [data_type for _, data_type in frame.dtypes]
+    bytes_per_row = sum(4 * values_per_cell if data_type == "binary" else 4 for data_type in types)
     rows_per_file = min(math.ceil(_BYTES_PER_FILE / bytes_per_row), _MOST_ROWS_PER_FILE)
-    shuffled = encoded.repartition(math.ceil(rows / rows_per_file / _FILES_PER_TASK), "key")
-    shuffled = shuffled.sortWithinPartitions(PARTITION, "key", "order").drop("order")
+    file_count = math.ceil(rows / rows_per_file)
+    tasks = math.ceil(file_count / _FILES_PER_TASK)
+    # A bucket of blocks must fit in memory, so only rows of a known size are shuffled that way.
+    if isinstance(encoded, ArrowMap) and tasks > 1 and not list_length and "binary" not in types:
+        shuffled = shuffled_in_blocks(encoded, _PARTITIONS, buckets=_BUCKETS_PER_FILE * file_count, tasks=tasks)
+    else:
+        shuffled = frame.repartition(tasks, "key").sortWithinPartitions(PARTITION, "key", "order").drop("order")
     if list_length:
         *stored_names, _key = shuffled.columns
         schema = ", ".join(f"{name} {'string' if name == PARTITION else 'binary'}" for name in stored_names)
         shuffled = shuffled.mapInArrow(_pack_lists, schema)
     options = tables.PLAIN_FILES | {"maxRecordsPerFile": str(math.ceil(rows_per_file / (list_length or 1)))}
-    return tables.overwrite(shuffled.drop("key"), location, partition_by=PARTITION, options=options)
+    # With a file open for each partition, Spark does not sort the rows again.
+    with with_settings(frame.sparkSession, {"spark.sql.maxConcurrentOutputFileWriters": str(len(_PARTITIONS) + 1)}):
+        return tables.overwrite(shuffled.drop("key"), location, partition_by=PARTITION, options=options)
 
 
 def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -1,6 +1,7 @@
 """Convert pandas and polars frames to Spark, and convert results back."""
 
 import sys
+from collections.abc import Mapping
 from os import PathLike
 from typing import Any
 
@@ -62,6 +63,27 @@ def to_input_library(rows: Any, result: DataFrame) -> Any:
     for name, values in new_columns.items():
         kept.insert(len(kept.columns), name, values.array)
     return kept
+
+
+def is_in_memory(rows: object) -> bool:
+    """Whether these rows are a pandas or a polars frame."""
+    return isinstance(rows, pd.DataFrame) or (_is_polars(rows) and len(rows.shape) == 2)  # type: ignore[attr-defined]
+
+
+def to_arrow(rows: Any, name: str) -> pa.Array:
+    """Return a column of a pandas or polars frame in the type that Spark would get."""
+    values = _for_spark(rows[name])
+    return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+
+
+def with_arrow_columns(rows: Any, columns: Mapping[str, pa.Array]) -> Any:
+    """Return a copy of a pandas or polars frame with more columns."""
+    if _is_polars(rows):
+        return rows.hstack(sys.modules["polars"].from_arrow(pa.table(dict(columns))))
+    result = rows.copy()
+    for name, values in columns.items():
+        result.insert(len(result.columns), name, values.to_numpy(zero_copy_only=False))
+    return result
 
 
 def _is_polars(rows: object) -> bool:

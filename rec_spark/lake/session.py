@@ -30,8 +30,13 @@ _TIME_SETTINGS = {
     "spark.sql.legacy.parquet.nanosAsLong": "true",
 }
 _PACKAGES = "spark.jars.packages"
-# The code that Spark generates for a wide row is larger than the JVM will JIT-compile by default.
-_JAVA_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:-DontCompileHugeMethods -XX:+UseTransparentHugePages"
+# The JVM never compiles a method above 8,000 bytes, which the code for a whole stage of wide rows would be.
+_SPEED_SETTINGS = {"spark.sql.codegen.hugeMethodLimit": "8000"}
+_JAVA_OPTIONS = (
+    "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseTransparentHugePages "
+    # Spark checks for nulls and stays within bounds itself, so Arrow need not do so for every value.
+    "-Darrow.enable_unsafe_memory_access=true -Darrow.enable_null_check_for_get=false"
+)
 
 
 def delta_package() -> str:
@@ -71,9 +76,14 @@ def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSes
     return spark
 
 
+def would_start_local_session() -> bool:
+    has_other_spark = is_on_databricks() or {"SPARK_REMOTE", "PYSPARK_GATEWAY_PORT"} & os.environ.keys()
+    return not has_other_spark and SparkSession.getActiveSession() is None
+
+
 def settings_to_add(submitted: Mapping[str, str], *, verbose: bool) -> dict[str, str]:
     """Return what to add to the settings that spark-submit was given. None of those is replaced."""
-    defaults = DELTA_SETTINGS | _TIME_SETTINGS | ({} if verbose else {"spark.log.level": "OFF"})
+    defaults = DELTA_SETTINGS | _TIME_SETTINGS | _SPEED_SETTINGS | ({} if verbose else {"spark.log.level": "OFF"})
     settings = {key: value for key, value in defaults.items() if key not in submitted}
     extensions = [name.strip() for name in submitted.get(_EXTENSIONS, "").split(",") if name.strip()]
     return settings | {_EXTENSIONS: ",".join(dict.fromkeys([*extensions, DELTA_SETTINGS[_EXTENSIONS]]))}
@@ -88,12 +98,16 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
     all_settings = {
         **DELTA_SETTINGS,
         **_TIME_SETTINGS,
+        **_SPEED_SETTINGS,
         "spark.master": "local[*]",
         "spark.app.name": "rec_spark",
         "spark.driver.memory": f"{memory_mb}m",
         "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
         # Parquet fills this much of a dictionary before it gives up on a column of rare ids.
         "spark.hadoop.parquet.dictionary.page.size": str(2**17),
+        # A Python worker's arrays would otherwise go back to the kernel after each batch, and be faulted in again.
+        "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(2**25),
+        "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(2**27),
         "spark.log.level": "WARN" if verbose else "OFF",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",

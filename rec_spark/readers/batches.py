@@ -1,12 +1,16 @@
 """Read the rows that are assigned to a rank as batches."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rec_spark.features.keys import offsets_of
 from rec_spark.readers.packing import unpack
@@ -15,11 +19,7 @@ from rec_spark.readers.plan import RankAssignment, Slice
 
 Item = TypeVar("Item")
 
-# The stored rows are in a random order already. So where batches and row groups are large, rows are shuffled in runs
-# that fill a cache line, which is several times faster.
-_SHUFFLE_RUN_LENGTH = 16
-_LARGE_BATCH = 1024
-_LARGE_ROW_GROUP = 2**17
+_MOST_READING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -38,15 +38,15 @@ def read_batches(
     reader: Reader,
     first_step: int = 0,
     shuffle: Sequence[int] | None = None,
+    cores: int = 1,
 ) -> Iterator[Batch]:
     """Yield a rank's batch for each step from `first_step`. `shuffle` seeds the order of rows within a row group.
 
-    At most three row groups are in memory: the current one, the next one, and the remainder of the previous one.
+    Up to four row groups are read at once, one on each of `cores`. Those, the current one and the remainder of the
+    previous one are in memory. The threads are our own, since `OMP_NUM_THREADS=1` leaves Arrow's pool just one.
     """
-    blocks = prefetch_in_thread(
-        _read_slice(row_slice, list(types), reader, shuffle, batch_size=assignment.batch_size)
-        for row_slice in assignment.unread(rank, first_step)
-    )
+    read = partial(_read_slice, columns=list(types), reader=reader, shuffle=shuffle)
+    blocks = _map_in_threads(read, assignment.unread(rank, first_step), threads=min(cores, _MOST_READING_THREADS))
     block: Block = {}
     block_size = 0
     offset = 0
@@ -65,9 +65,7 @@ def read_batches(
         yield _concatenate(pieces, types)
 
 
-def _read_slice(
-    row_slice: Slice, columns: list[str], reader: Reader, shuffle: Sequence[int] | None, *, batch_size: int
-) -> Block:
+def _read_slice(row_slice: Slice, *, columns: list[str], reader: Reader, shuffle: Sequence[int] | None) -> Block:
     group, start, stop = row_slice
     try:
         block = reader(group, columns)
@@ -75,24 +73,25 @@ def _read_slice(
         raise missing_file_error(group.file) from None
     if shuffle is None:
         return {name: values[start:stop] for name, values in block.items()}
-    run_length = _SHUFFLE_RUN_LENGTH if batch_size >= _LARGE_BATCH and group.rows >= _LARGE_ROW_GROUP else 1
-    order = np.random.default_rng([*shuffle, group.number, group.rows]).permutation(group.rows // run_length)
-    return {name: _reorder_runs(block.pop(name), order, run_length)[start:stop] for name in columns}
+    order = np.random.default_rng([*shuffle, group.number, group.rows]).permutation(group.rows)
+    indices = pa.array(order[start:stop].astype(np.int32))
+    # Arrow's `take` releases the GIL, and reuses the pages that it frees.
+    taken = {name: pc.take(block.pop(name), indices, boundscheck=False) for name in columns}
+    return {name: values if pa.types.is_binary(values.type) else values.to_numpy() for name, values in taken.items()}
 
 
-def _reorder_runs(
-    values: np.ndarray | pa.BinaryArray, order: np.ndarray, run_length: int
-) -> np.ndarray | pa.BinaryArray:
-    """Permute the runs of `run_length` consecutive values by `order`. Values after the last whole run stay last."""
-    if not isinstance(values, np.ndarray):
-        return values.take(_reorder_runs(np.arange(len(values)), order, run_length))
-    # Arrow reuses the pages that it frees. NumPy's would have to be faulted in again, which costs more than the copy.
-    result = np.frombuffer(pa.allocate_buffer(values.nbytes), values.dtype)
-    end_of_runs = len(order) * run_length
-    runs = values[:end_of_runs].reshape(-1, run_length)
-    runs.take(order, axis=0, out=result[:end_of_runs].reshape(-1, run_length), mode="wrap")
-    result[end_of_runs:] = values[end_of_runs:]
-    return result
+def _map_in_threads(function: Callable[[Slice], Block], slices: Iterable[Slice], *, threads: int) -> Iterator[Block]:
+    """Yield the results in order, while the next `threads` of them are being computed."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        futures = (pool.submit(function, row_slice) for row_slice in slices)
+        pending = deque(islice(futures, threads))
+        while pending:
+            block = pending.popleft().result()
+            pending.extend(islice(futures, 1))
+            yield block
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _concatenate(pieces: list[Block], types: Mapping[str, str]) -> Batch:

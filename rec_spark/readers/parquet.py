@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -18,13 +19,16 @@ from rec_spark.readers.plan import RowGroup
 Block = dict[str, np.ndarray | pa.BinaryArray]
 Reader = Callable[[RowGroup, Sequence[str]], Block]
 
+# A file ends with the length of its footer, and `PAR1`.
+_TRAILER_BYTES = 8
+
 
 def row_groups(files: Sequence[str]) -> list[RowGroup]:
     """List the files' row groups that are not empty, from their footers."""
 
     def groups_of(path: str) -> list[RowGroup]:
         try:
-            with storage.open_file(path) as file:
+            with _open(path) as file:
                 footer = pq.read_metadata(file)
         except FileNotFoundError:
             raise missing_file_error(path) from None
@@ -42,9 +46,9 @@ def missing_file_error(path: str) -> RecSparkError:
 
 
 def read_with_arrow(group: RowGroup, columns: Sequence[str]) -> Block:
-    open_file = storage.open_file if storage.is_url(group.file) else pa.OSFile
-    with open_file(group.file) as file:
-        table = pq.ParquetFile(file, pre_buffer=True).read_row_group(group.number, columns=list(columns))
+    with _open(group.file) as file:
+        parquet = pq.ParquetFile(file, pre_buffer=not storage.is_on_disk(group.file))
+        table = parquet.read_row_group(group.number, columns=list(columns), use_threads=False)
     arrays = dict(zip(table.column_names, table.combine_chunks().to_batches()[0].columns, strict=True))
     return {name: array if pa.types.is_binary(array.type) else array.to_numpy() for name, array in arrays.items()}
 
@@ -56,8 +60,7 @@ def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
     with tempfile.TemporaryDirectory() as folder:
         local_path = os.path.join(folder, "rows.parquet")
         if storage.is_url(group.file):
-            filesystem, name = storage.locate(group.file)
-            filesystem.get_file(name, local_path)
+            _download_row_group(group, local_path)
         else:
             os.symlink(group.file, local_path)
         # With as many shards as row groups, and no shuffling, shard k is row group k.
@@ -74,6 +77,26 @@ def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
     return {
         name: pa.array(arrays[name], pa.binary()) if arrays[name].dtype == object else arrays[name] for name in columns
     }
+
+
+def _open(path: str) -> Any:
+    # Arrow asks for just the ranges that it needs, and fsspec would read 50 MB past each.
+    return storage.open_file(path, cache_type="none") if storage.is_url(path) else pa.OSFile(path)
+
+
+def _download_row_group(group: RowGroup, local_path: str) -> None:
+    """Copy a file's footer and one of its row groups. The other row groups are holes."""
+    with _open(group.file) as source, open(local_path, "wb") as target:
+        footer = pq.read_metadata(source)
+        row_group = footer.row_group(group.number)
+        chunks = [row_group.column(index) for index in range(row_group.num_columns)]
+        starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+        end = max(start + chunk.total_compressed_size for start, chunk in zip(starts, chunks, strict=True))
+        file_size = source.seek(0, os.SEEK_END)
+        for start, stop in ((min(starts), end), (file_size - footer.serialized_size - _TRAILER_BYTES, file_size)):
+            source.seek(start)
+            target.seek(start)
+            target.write(source.read(stop - start))
 
 
 def choose_reader(name: str) -> Reader:

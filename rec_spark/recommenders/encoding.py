@@ -16,7 +16,7 @@ from rec_spark.features import layout
 from rec_spark.features.encoder import columns_of, shared_encoder
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.lake.arrow import TOTALS, collect_totals, large_batches, totals_batch, with_positional_names
+from rec_spark.lake.arrow import TOTALS, ArrowMap, collect_totals, large_batches, totals_batch, with_positional_names
 from rec_spark.lake.encoded_table import PARTITION, SORT_SCHEMA, sort_columns
 from rec_spark.readers.packing import pack, unpack
 from rec_spark.tasks.task import LABEL
@@ -43,7 +43,7 @@ def encode(
     list_key: Column | None,
     seed: int,
     key_lists: Mapping[str, Column] | None = None,
-) -> DataFrame:
+) -> ArrowMap:
     """Return the encoded feature columns of `rows`, then the `targets`, the packed `key_lists` and the sort keys."""
     bags = layout.bag_columns(features)
     types = layout.column_types(features)
@@ -54,7 +54,7 @@ def encode(
     passed_through = {name: value.cast("float") for name, value in targets.items()}
     passed_through |= {**key_lists, **sort_columns(seed, list_key)}
     inputs = with_positional_names(rows, [*features.columns, *passed_through.values()])
-    return inputs.mapInArrow(partial(_encode, folder, list(types), list(passed_through)), schema)
+    return ArrowMap(inputs, partial(_encode, folder, list(types), list(passed_through)), schema)
 
 
 def split_totals(encoded: DataFrame, *, id_columns: Sequence[str]) -> dict[str, SplitTotals]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import DoubleType, StructField
@@ -19,7 +20,7 @@ from rec_spark.datasets.splitting import split_rows
 from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanPlanSharding, CanRetrieve, CanScore, Family, Interface
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
@@ -212,6 +213,12 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         return _with_scores(
             rows.frame, inputs, bundle, runtime, keep=rows.source_columns, name=name, skip=rows.unreadable
         )
+
+    def score_here(self, columns: Columns, bundle: Bundle, runtime: Runtime, *, name: str) -> Columns | None:
+        if trend_of(bundle):
+            # The trend is first brought up to date from the ingested rows.
+            return None
+        return {name: pa.array(WorkerModel(RECOMMENDER, bundle, runtime)().scores(columns))}
 
     def recommend(
         self,

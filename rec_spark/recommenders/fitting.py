@@ -1,21 +1,20 @@
 """Fitting the features on the training split: vocabularies, numeric scaling and bucket boundaries."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 
-import pyarrow as pa
-from pyspark.sql import Column, DataFrame, SparkSession, Window
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.config.features import Categorical, Features, Numeric
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
-from rec_spark.features.hashing import HASH_BITS
 from rec_spark.features.moments import Moments, bounds, fit_numeric
-from rec_spark.features.vocabulary import FIRST_INDEX, SCHEMA, shard_file_name, write_shard
+from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake.columns import column
 from rec_spark.recommenders.counting import IdCounts, count_ids
+from rec_spark.recommenders.numbering import write_vocabulary
 
 # The vocabulary is written in shards, and a task holds a whole shard in memory while it writes it.
 KEYS_PER_SHARD = 1_000_000
@@ -29,20 +28,17 @@ def fit_features(
     *,
     label: str,
     min_count: int,
+    max_rows: int,
     folder: str,
     scratch: str,
     parent_folder: str | None = None,
 ) -> tuple[FittedFeatures, Moments]:
     """Fit the features on `rows` and store them in `folder`. Return them, and the moments of the label.
 
+    `max_rows` is a bound on the number of rows, by which the work is divided.
     For a warm start, the features in `parent_folder` keep their indices, scaling and buckets, and only gain new ids.
     """
-    parent = None
-    known_entries = None
-    if parent_folder:
-        parent = FittedFeatures.read(storage.join(parent_folder, FILE_NAME))
-        if parent.parts:
-            known_entries = _read_vocabulary(rows.sparkSession, parent_folder, parent.parts)
+    parent = FittedFeatures.read(storage.join(parent_folder, FILE_NAME)) if parent_folder else None
 
     entries = features.id_entries
     counts = count_ids(
@@ -52,7 +48,9 @@ def fit_features(
         [*features.numeric, Numeric(column=label, log=False)],
         min_counts=[entry.min_count or min_count for entry in entries],
         scratch=scratch,
-        known=known_entries,
+        max_rows=max_rows,
+        parent_folder=parent_folder,
+        min_bucket_bits=parent.part_bits if parent else 0,
     )
     *numeric_statistics, label_statistics = counts.statistics
     row_count = int(label_statistics.plain.rows)
@@ -67,11 +65,17 @@ def fit_features(
     ]
 
     vocabulary_size = sum(feature.rows - FIRST_INDEX for feature in ids if not feature.hashed)
-    part_bits = math.ceil(math.log2(max(vocabulary_size / KEYS_PER_SHARD, 1)))
-    vocabulary = _assign_indices(counts.entries, first_free_indices, [feature.rows for feature in ids])
-    if known_entries is not None:
-        vocabulary = vocabulary.unionByName(known_entries)
-    shard_numbers = _write_vocabulary(vocabulary, part_bits, folder) if vocabulary_size else []
+    part_bits = min(math.ceil(math.log2(max(vocabulary_size / KEYS_PER_SHARD, 1))), counts.bucket_bits)
+    shard_numbers = []
+    if vocabulary_size:
+        shard_numbers = write_vocabulary(
+            counts,
+            first_free_indices=first_free_indices,
+            table_sizes=[feature.rows for feature in ids],
+            part_bits=part_bits,
+            folder=folder,
+            parent_folder=parent_folder,
+        )
 
     null_shares = {feature.name: feature.null_share for feature in numeric}
     if parent:
@@ -109,58 +113,6 @@ def _sized_id_features(
         null_share = counts.nulls[index] / row_count
         features.append(declared.model_copy(update={"rows": table_rows, "null_share": null_share}))
     return features
-
-
-def with_rank_by_count(entries: DataFrame) -> DataFrame:
-    """Add `rank`, which starts at 0 within each feature and orders the ids by descending count, then by hash.
-
-    A single window over a feature would send all its ids to one task. Instead, the ids are ranked within blocks that
-    share a count and the first bits of their hash, and only the sizes of the blocks are summed in one task.
-    """
-    block = ["feature", "count", "block"]
-    blocked = entries.withColumn("block", F.shiftright("hash", HASH_BITS - 8))
-    blocks_so_far = (
-        Window.partitionBy("feature").orderBy(F.desc("count"), "block").rowsBetween(Window.unboundedPreceding, 0)
-    )
-    sizes = blocked.groupBy(*block).agg(F.count("*").alias("size"))
-    starts = sizes.select(*block, (F.sum("size").over(blocks_so_far) - F.col("size")).alias("start"))
-    rank_in_block = F.row_number().over(Window.partitionBy(*block).orderBy("hash", "key")) - 1
-    rank = F.col("start") + rank_in_block
-    return blocked.join(starts, block, "inner").select(*entries.columns, rank.alias("rank"))
-
-
-def _assign_indices(entries: DataFrame, first_free_indices: list[int], table_sizes: list[int]) -> DataFrame:
-    """Give each entry a row of its feature's embedding table, most frequent first, and drop those that do not fit."""
-
-    def by_feature(values: list[int]) -> Column:
-        # The extra element gives the array a type when there are no id features.
-        return F.get(F.array(*map(F.lit, [*values, 0])), "feature")
-
-    indexed = with_rank_by_count(entries).withColumn("index", F.col("rank") + by_feature(first_free_indices))
-    return indexed.where(F.col("index") < by_feature(table_sizes)).select(*SCHEMA.names)
-
-
-def _read_vocabulary(spark: SparkSession, folder: str, shard_numbers: tuple[int, ...]) -> DataFrame:
-    def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        spark_schema = SCHEMA.set(SCHEMA.get_field_index("key"), pa.field("key", pa.string()))
-        for batch in batches:
-            for index in batch["id"].to_pylist():
-                with storage.open_file(storage.join(folder, shard_file_name(shard_numbers[index]))) as file:
-                    yield from pa.ipc.open_file(file).read_all().cast(spark_schema).to_batches(100_000)
-
-    task_per_shard = spark.range(len(shard_numbers), numPartitions=len(shard_numbers))
-    return task_per_shard.mapInArrow(read, "hash long, feature int, key string, index int")
-
-
-def _write_vocabulary(entries: DataFrame, part_bits: int, folder: str) -> list[int]:
-    """Shard the entries by the first `part_bits` bits of their hash. Return the numbers of the shards written."""
-    sharded = entries.withColumn("part", F.shiftright("hash", HASH_BITS - part_bits))
-
-    def store_shard(shard: pa.Table) -> pa.Table:
-        write_shard(folder, shard["part"][0].as_py(), shard)
-        return shard.select(["part"]).slice(0, 1)
-
-    return sorted(row["part"] for row in sharded.groupBy("part").applyInArrow(store_shard, "part long").collect())
 
 
 def _bucket_features(rows: DataFrame, entries: Sequence[Numeric], null_shares: dict[str, float]) -> list[IdFeature]:

@@ -1,9 +1,12 @@
 """The `prepare` stage of a recommender: fit the features on the training split, and write the encoded table."""
 
+from contextlib import AbstractContextManager
+
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from rec_spark import storage
+from rec_spark.config.features import Features
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import SplitRows
@@ -13,6 +16,8 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table, tables
+from rec_spark.lake.arrow import SHORT_ROWS
+from rec_spark.lake.session import with_settings
 from rec_spark.lake.splits import SPLIT
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
@@ -52,12 +57,13 @@ def prepare(
     declared = config.features_among(rows.columns)
     training = rows.in_split("train")
     weight = normalized_weight(config.label, training)
-    with context.scratch() as scratch:
+    with context.scratch() as scratch, _settings_for(context, config, declared):
         features, label_moments = fit_features(
             training.withColumn(_ONE, F.lit(1.0)),
             declared,
             label=config.label.column or _ONE,
             min_count=config.model.MIN_COUNT,
+            max_rows=ingested.max_total_rows,
             folder=folder,
             scratch=scratch,
             parent_folder=parent_folder,
@@ -125,13 +131,14 @@ def prepare(
     )
     # The history is the only multi-hot feature whose length is known in advance.
     bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
-    table = encoded_table.write_encoded(
-        encoded,
-        context.table_to_write("encoded"),
-        rows=ingested.max_total_rows,
-        list_length=list_length,
-        values_per_cell=bag_size,
-    )
+    with _settings_for(context, config, declared):
+        table = encoded_table.write_encoded(
+            encoded,
+            context.table_to_write("encoded"),
+            rows=ingested.max_total_rows,
+            list_length=list_length,
+            values_per_cell=bag_size,
+        )
     id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
     stored_rows = table.read(context.spark)
     totals = split_totals(stored_rows, id_columns=id_columns)
@@ -165,6 +172,11 @@ def prepare(
         defaults_edition=EDITION,
         report=_feature_reports(features, totals["validation"]),
     )
+
+
+def _settings_for(context: Context, config: RecommenderConfig, features: Features) -> AbstractContextManager[None]:
+    has_lists = features.multi_hot or features.history or not config.label.column
+    return with_settings(context.spark, {} if has_lists else SHORT_ROWS)
 
 
 def _with_history_rule(features: FittedFeatures, rule: HistoryRule, folder: str) -> FittedFeatures:

@@ -7,7 +7,7 @@ import json
 from functools import partial
 
 import numpy as np
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.features.fitted import Columns
@@ -20,7 +20,6 @@ from rec_spark.past.events import Events
 from rec_spark.past.profiles import favourite_items
 from rec_spark.past.trend import SHARE
 from rec_spark.recommenders.catalogue import write_items
-from rec_spark.recommenders.fitting import with_rank_by_count
 from rec_spark.recommenders.top_k import read_catalogue, top_k_frame
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.runtime import SEEN
@@ -102,7 +101,7 @@ def _fit_als(events: Events, *, width: int, folder: str) -> DataFrame:
         hashed = counts.withColumns(
             {"feature": F.lit(0), "hash": F.shiftrightunsigned(F.xxhash64("key"), 64 - HASH_BITS)}
         )
-        return with_rank_by_count(hashed).select("key", F.col("rank").cast("int").alias("id"), SHARE)
+        return _with_rank_by_count(hashed).select("key", F.col("rank").cast("int").alias("id"), SHARE)
 
     users = with_integer_ids(user)
     items = with_integer_ids(item)
@@ -122,3 +121,21 @@ def _fit_als(events: Events, *, width: int, folder: str) -> DataFrame:
 
     write_items(with_factors(items, model.itemFactors, item), [item, _FACTORS], vectors, folder)
     return with_factors(users, model.userFactors, user)
+
+
+def _with_rank_by_count(entries: DataFrame) -> DataFrame:
+    """Add `rank`, which starts at 0 within each feature and orders the ids by descending count, then by hash.
+
+    A single window over a feature would send all its ids to one task. Instead, the ids are ranked within blocks that
+    share a count and the first bits of their hash, and only the sizes of the blocks are summed in one task.
+    """
+    block = ["feature", "count", "block"]
+    blocked = entries.withColumn("block", F.shiftright("hash", HASH_BITS - 8))
+    blocks_so_far = (
+        Window.partitionBy("feature").orderBy(F.desc("count"), "block").rowsBetween(Window.unboundedPreceding, 0)
+    )
+    sizes = blocked.groupBy(*block).agg(F.count("*").alias("size"))
+    starts = sizes.select(*block, (F.sum("size").over(blocks_so_far) - F.col("size")).alias("start"))
+    rank_in_block = F.row_number().over(Window.partitionBy(*block).orderBy("hash", "key")) - 1
+    rank = F.col("start") + rank_in_block
+    return blocked.join(starts, block, "inner").select(*entries.columns, rank.alias("rank"))

@@ -1,6 +1,6 @@
 """Score raw columns: encode them, look up their embeddings, and run the network."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +19,8 @@ from rec_spark.serving.devices import to_device, torch_device
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
 from rec_spark.tasks import task_for
+
+_ROWS_PER_ENCODING = 65_536
 
 
 def count_rows(columns: Columns) -> int:
@@ -60,15 +62,25 @@ class Scorer:
         """Run `forward`, which is the network or one of its towers, on raw columns, a batch at a time."""
         row_count = count_rows(columns)
         columns = self.with_all_columns(columns)
-        results = []
-        for start in range(0, row_count, self.batch_size):
-            size = min(self.batch_size, row_count - start)
-            batch = columns
-            if size < row_count:
-                batch = {name: values.slice(start, size) for name, values in columns.items()}
-            embeddings, numeric = self.inputs(self.encoder.encode(batch), size)
-            results.append(forward(embeddings, numeric).cpu().numpy())
+        results = [forward(*self.inputs(*batch)).cpu().numpy() for batch in self._encoded_batches(columns, row_count)]
         return np.concatenate(results)
+
+    def _encoded_batches(self, columns: Columns, row_count: int) -> Iterator[tuple[layout.Encoded, int]]:
+        """Yield each batch with its size. Many are encoded at once, so that an id that repeats is looked up once."""
+        if row_count <= self.batch_size:
+            yield self.encoder.encode(columns), row_count
+            return
+        bags = layout.bag_columns(self.encoder.features)
+        chunk_size = max(_ROWS_PER_ENCODING // self.batch_size, 1) * self.batch_size
+        for chunk_start in range(0, row_count, chunk_size):
+            size = min(chunk_size, row_count - chunk_start)
+            encoded = self.encoder.encode({name: values.slice(chunk_start, size) for name, values in columns.items()})
+            offsets = {name: np.concatenate([[0], np.cumsum(encoded[lengths])]) for name, lengths in bags.items()}
+            for start in range(0, size, self.batch_size):
+                stop = min(start + self.batch_size, size)
+                batch = {name: values[start:stop] for name, values in encoded.items()}
+                batch |= {name: encoded[name][offsets[name][start] : offsets[name][stop]] for name in bags}
+                yield batch, stop - start
 
     def with_all_columns(self, columns: Columns) -> Columns:
         """Return the model's columns, with nulls for those that are absent, such as the other tower's."""

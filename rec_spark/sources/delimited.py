@@ -9,7 +9,7 @@ from functools import reduce
 from io import TextIOWrapper
 from typing import IO
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
@@ -20,13 +20,13 @@ from rec_spark.lake.columns import column, normalized_name, refuse_repeated_name
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, load, partition_columns
 from rec_spark.sources.identity import with_file_position
-from rec_spark.sources.parsing import FAULT, UNCLOSED_QUOTE
+from rec_spark.sources.parsing import FAULT, FIELD_TOO_LONG, MAX_FIELD, UNCLOSED_QUOTE, not_text_in, wrong_field_count
 from rec_spark.sources.sniffing import FileLayout, not_in_encoding, open_text, sniff
+from rec_spark.sources.unquoted import WHITE_SPACE, split_lines, text_schema
 
 # Spark's multi-line mode allows line breaks in quoted fields, but reads each file in a single task. A file below this
 # size loses nothing by that, so it is not worth a scan to find out whether it needs the mode.
 _SMALL_FILE = 32 * 2**20
-MAX_FIELD = 10_000_000
 
 
 def read_delimited(
@@ -52,7 +52,20 @@ def read_delimited(
         raise RecSparkError(f"Some files of {folder} have decimal commas and some have points. Ingest them apart.")
 
     frames = []
-    for (layout, partitions), paths in _group_by_layout(folder, layouts, data, cache).items():
+    groups = _group_by_layout(folder, layouts, data, cache)
+    is_large = not is_preview and sum(file.size for file in files) >= _SMALL_FILE
+    # Spark's text reader calls its own column `value`.
+    has_clash = any("value" in map(normalized_name, partitions) for _, partitions in groups)
+    is_unquoted = (
+        is_large
+        and not has_clash
+        and not any(_has_quotes(spark, files, paths, data.quote, cache) for paths in groups.values() if data.quote)
+    )
+    for (layout, partitions), paths in groups.items():
+        if is_unquoted:
+            lines = load(_text_reader(spark, layout, data.quote).schema(text_schema(partitions)), folder, paths)
+            frames.append(split_lines(lines, layout, encoding=data.encoding, with_position=with_position))
+            continue
         if data.quote and not layout.is_multiline:
             is_multiline = is_preview or _needs_multiline(spark, files, paths, layout, data.quote, cache)
             layout = replace(layout, is_multiline=is_multiline)
@@ -83,6 +96,22 @@ def _group_by_layout(
     return groups
 
 
+def _has_quotes(spark: SparkSession, files: list[File], paths: list[str], quote: str, cache: Cache) -> bool:
+    """Scan the paths up to the first quote, or read the answer of an earlier scan."""
+
+    def write_answer(answer: IO[bytes]) -> None:
+        quoted_lines = load(spark.read.format("text"), "", paths).where(F.col("value").contains(quote))
+        answer.write(b"no" if quoted_lines.isEmpty() else b"yes")
+
+    return storage.read_bytes(cache.staged((files, paths, quote), "has_quotes", write_answer)) == b"yes"
+
+
+def _text_reader(spark: SparkSession, layout: FileLayout, quote: str) -> DataFrameReader:
+    """Return a reader that ends lines where `_read` does."""
+    reader = spark.read.format("text")
+    return reader.option("lineSep", "\n") if quote and layout.has_line_feeds else reader
+
+
 def _needs_multiline(
     spark: SparkSession, files: list[File], paths: list[str], layout: FileLayout, quote: str, cache: Cache
 ) -> bool:
@@ -96,13 +125,10 @@ def _needs_multiline(
 
 def _any_line_leaves_quote_open(spark: SparkSession, paths: list[str], layout: FileLayout, quote: str) -> bool:
     """Scan the files in parallel as plain text, and stop at the first line that ends inside a quoted field."""
-    reader = spark.read.format("text")
-    if layout.has_line_feeds:
-        reader = reader.option("lineSep", "\n")
     line = F.col("value")
     # Most lines have no quote at all, and never reach the regular expression.
     ends_in_quotes = line.contains(quote) & line.rlike(_open_quote_pattern(layout.separator, quote))
-    return not load(reader, "", paths).where(ends_in_quotes).isEmpty()
+    return not load(_text_reader(spark, layout, quote), "", paths).where(ends_in_quotes).isEmpty()
 
 
 def _open_quote_pattern(separator: str, quote: str) -> str:
@@ -170,6 +196,11 @@ def _read(
     rows = load(reader, folder, paths)
     if with_position:
         rows = with_file_position(rows)
+    if len(layout.separator) > 1:
+        # With such a delimiter, Spark's parser leaves white space after a field, and so the carriage return of a CRLF.
+        rows = rows.withColumns(
+            {name: F.nullif(F.btrim(column(name), F.lit(WHITE_SPACE)), F.lit("")) for name in layout.names}
+        )
     text = F.concat_ws("", *map(column, layout.names))
     longest_field = F.greatest(F.lit(0), *(F.length(column(name)) for name in layout.names))
     # Counting bytes is cheap, and spares nearly every row the count of its characters.
@@ -178,9 +209,9 @@ def _read(
         F.when(column(FAULT).isNotNull() & text.contains("\n"), F.lit(UNCLOSED_QUOTE))
         .when(
             column(FAULT).isNotNull(),
-            F.concat(F.lit(f"it does not have {len(layout.names)} fields: "), F.btrim(column(FAULT), F.lit("\r\n"))),
+            F.concat(F.lit(wrong_field_count(len(layout.names))), F.btrim(column(FAULT), F.lit("\r\n"))),
         )
-        .when(is_too_long, F.lit(f"a field has more than the limit of {MAX_FIELD:,} characters"))
-        .when(text.contains("\ufffd"), F.lit(f"it is not text in {data.encoding}; set data.encoding"))
+        .when(is_too_long, F.lit(FIELD_TOO_LONG))
+        .when(text.contains("\ufffd"), F.lit(not_text_in(data.encoding)))
     )
     return rows_where(rows, text != "").withColumn(FAULT, fault)

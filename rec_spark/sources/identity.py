@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from rec_spark.lake.columns import as_text, column, normalized_name, optimizer_barrier
+from rec_spark.lake.parquet import stored
 from rec_spark.records import Record
 from rec_spark.sources.parsing import ValueFormat, as_number
 from rec_spark.sources.times import parse_time
@@ -17,6 +18,7 @@ OCCURRENCE = "_rec_spark_occurrence"
 POSITION = "_rec_spark_position"
 """The column that orders the blocks of a source's files. The order stays the same when rows are appended."""
 
+_START = "_rec_spark_start"
 _ROWS_TO_CHOOSE_KEY = 100_000
 
 
@@ -67,8 +69,9 @@ def canonical_id(frame: DataFrame, name: str) -> Column:
 def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], value_format: ValueFormat) -> RowKey:
     """Choose the first candidate that has as many distinct values in the first rows as the last, widest one."""
     hashes = frame.select(*(values_hash(frame, columns, value_format) for columns in candidates))
-    sample = hashes.toDF(*(f"hash{index}" for index in range(len(candidates)))).limit(_ROWS_TO_CHOOSE_KEY).toArrow()
-    distinct_counts = [len(hash_column.unique()) for hash_column in sample.columns]
+    # `take` reads one partition after another until it has enough, while any other action would start on all of them.
+    sample = hashes.take(_ROWS_TO_CHOOSE_KEY)
+    distinct_counts = [len({row[index] for row in sample}) for index in range(len(candidates))]
     first_sufficient = distinct_counts.index(distinct_counts[-1])
     return RowKey(columns=tuple(candidates[first_sufficient]))
 
@@ -87,11 +90,49 @@ def with_identity(
     numbered = keyed.withColumn(OCCURRENCE, occurrence).drop(POSITION)
     if earlier is None:
         return numbered
-    start = "_rec_spark_start"
-    starts = earlier.groupBy(KEY_HASH).agg((F.max(OCCURRENCE) + 1).alias(start))
-    continued = F.col(OCCURRENCE) + F.coalesce(F.col(start), F.lit(0))
-    joined = numbered.join(starts, KEY_HASH, "left").withColumn(OCCURRENCE, continued)
+    continued = F.col(OCCURRENCE) + F.coalesce(F.col(_START), F.lit(0))
+    joined = numbered.join(_next_occurrences(earlier), KEY_HASH, "left").withColumn(OCCURRENCE, continued)
     return joined.select(*map(column, numbered.columns))
+
+
+def has_line_numbers(frame: DataFrame) -> bool:
+    """Whether `POSITION` tells each row apart, and is the same on every read."""
+    return POSITION in frame.columns and "line" in frame.schema[POSITION].dataType.names  # type: ignore[attr-defined]
+
+
+def with_identity_from_keys(
+    frame: DataFrame,
+    key: RowKey,
+    value_format: ValueFormat,
+    keys: DataFrame,
+    *,
+    earlier: DataFrame | None,
+    scratch: str,
+) -> DataFrame:
+    """Do what `with_identity` does, given every row's `KEY_HASH` and `POSITION` in `keys`.
+
+    Only the keys that repeat are sorted. They are usually few enough to broadcast, so the rows need no shuffle.
+    """
+    # Nearly all keys differ, so counting them before the shuffle would only cost time.
+    by_key = keys.repartition(KEY_HASH).groupBy(KEY_HASH).count()
+    repeated = by_key.where(F.col("count") > 1).select(KEY_HASH, F.lit(0).cast("long").alias(_START))
+    if earlier is not None:
+        continued = by_key.join(_next_occurrences(earlier), KEY_HASH, "left")
+        continued = continued.where((F.col("count") > 1) | F.col(_START).isNotNull())
+        repeated = continued.select(KEY_HASH, F.coalesce(F.col(_START), F.lit(0)).alias(_START))
+    occurrence = F.row_number().over(Window.partitionBy(KEY_HASH).orderBy(POSITION)) - 1 + F.col(_START)
+    numbered = keys.join(stored(repeated, f"{scratch}/repeated"), KEY_HASH).withColumn(OCCURRENCE, occurrence)
+    later_occurrences = stored(numbered.where(F.col(OCCURRENCE) > 0).select(POSITION, OCCURRENCE), f"{scratch}/numbers")
+
+    keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, value_format))
+    if later_occurrences.isEmpty():
+        return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
+    joined = keyed.join(later_occurrences, POSITION, "left").withColumn(OCCURRENCE, F.coalesce(OCCURRENCE, F.lit(0)))
+    return joined.select(*(column(name) for name in keyed.columns if name != POSITION), OCCURRENCE)
+
+
+def _next_occurrences(earlier: DataFrame) -> DataFrame:
+    return earlier.groupBy(KEY_HASH).agg((F.max(OCCURRENCE) + 1).alias(_START))
 
 
 def row_id() -> Column:

@@ -40,6 +40,10 @@ class ParsedRows:
         """Return the rows that have no fault, with their columns typed."""
         return rows_where(self.frame, self.fault.isNull()).select(*self._typed_columns())
 
+    def typed(self) -> DataFrame:
+        """Return every row with its columns typed. Where none has a fault, this spares parsing each value twice."""
+        return self.frame.select(*self._typed_columns())
+
     def where(self, condition: str | None) -> "ParsedRows":
         """Keep the rows whose typed values meet an SQL condition. The rows themselves stay untyped.
 

@@ -15,7 +15,10 @@ from rec_spark.sources.times import parse_time
 FAULT = "_rec_spark_fault"
 """The column in which a reader says why it could not parse a row. It is null for a good row."""
 UNCLOSED_QUOTE = "a quote is never closed, so this row takes in the lines after it; mend it, or set data.quote to ''"
+MAX_FIELD = 10_000_000
+FIELD_TOO_LONG = f"a field has more than the limit of {MAX_FIELD:,} characters"
 
+_MOST_EXACT_DIGITS = 15
 _MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
 _SPLIT_BY_SPELLING = {
     "train": "train",
@@ -35,6 +38,15 @@ class ValueFormat:
 
     decimal: str | None = None
     time_format: str | None = None
+
+
+def wrong_field_count(expected: int) -> str:
+    """Return the start of a line's fault, which the line itself follows."""
+    return f"it does not have {expected} fields: "
+
+
+def not_text_in(encoding: str) -> str:
+    return f"it is not text in {encoding}; set data.encoding"
 
 
 def as_number(frame: DataFrame, name: str, value_format: ValueFormat) -> Column:
@@ -113,7 +125,10 @@ def _number(text: Column, kind: Kind, decimal: str | None) -> Column:
         is_grouped = text.contains(thousands) & text.rlike(grouped_digits)
         text = F.when(is_grouped, F.translate(text, thousands, "")).otherwise(text)
     with_decimal_point = F.translate(text, ",.", ".,") if decimal == "," else text
-    number = with_decimal_point.try_cast("double")
+    # Spark parses a whole number several times as fast as a double.
+    could_be_whole = (F.octet_length(text) <= _MOST_EXACT_DIGITS) & ~with_decimal_point.contains(".")
+    whole_number = F.when(could_be_whole, with_decimal_point.try_cast("long").cast("double"))
+    number = F.coalesce(whole_number, with_decimal_point.try_cast("double"))
     if kind == "number":
         return number
     return F.coalesce(number, text.try_cast("boolean").cast("double"))

@@ -31,9 +31,16 @@ _REJECTS = "tables/rejects"
 # The years 1982 to 2064, as a spreadsheet numbers their days.
 _SPREADSHEET_DAYS = range(30_000, 60_000)
 _MICROS_PER_SECOND = 10**6
+# Statistics are slow to keep, and only those of the time, which is written first, let `data.window` skip files.
+_RAW_OPTIONS = {"delta.dataSkippingNumIndexedCols": "1"}
 
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
+    with context.scratch() as scratch:
+        return _ingest(context, force=force, scratch=scratch)
+
+
+def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
     config = context.config
     last = context.last_manifest(IngestManifest)
     arrivals = NewFiles(context, None if force else last)
@@ -55,6 +62,11 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     to_store = dict(opened)
     if kept and not arrivals.new:
         del to_store["train"]
+    settled = last.row_key if last else None
+    key = settle_row_key(config, main.frame, main.required_columns, main.source.value_format, settled=settled)
+    for role, source in to_store.items():
+        if key and role in SPLITS:
+            source.scan_keys(key, scratch=f"{scratch}/{role}")
     # Every source is checked before any is written, so that a bad one leaves the good tables as they were.
     rejects = _write_rejects(context, list(to_store.values()), kept, main_name=main.source.name)
     for role, source in to_store.items():
@@ -65,10 +77,11 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     for side_table in side_tables:
         side_table.require_unique_keys()
 
-    settled = last.row_key if last else None
-    key = settle_row_key(config, main.frame, main.required_columns, main.source.value_format, settled=settled)
     earlier = {"train": kept.sources["train"]} if kept else {}
-    stored = {role: _store(context, role, source, earlier.get(role), key) for role, source in to_store.items()}
+    stored = {
+        role: _store(context, role, source, earlier.get(role), key, scratch=f"{scratch}/{role}")
+        for role, source in to_store.items()
+    }
     sources = earlier | stored
     ingested = IngestManifest(
         settings=IngestManifest.settings_fingerprint(config),
@@ -173,7 +186,13 @@ def _write_rejects(
 
 
 def _store(
-    context: Context, role: str, opened: OpenedSource, earlier: IngestedSource | None, key: RowKey | None
+    context: Context,
+    role: str,
+    opened: OpenedSource,
+    earlier: IngestedSource | None,
+    key: RowKey | None,
+    *,
+    scratch: str,
 ) -> IngestedSource:
     """Write a source's rows to its table, after those of `earlier` if there are any, or pin a Delta source."""
     audit = opened.audit
@@ -185,14 +204,13 @@ def _store(
     # A limit may select different rows on each read, so with a limit even a Delta source is copied.
     if table is None or data.limit:
         earlier_rows = _read(context, earlier.table) if earlier else None
-        rows = opened.identified(key, earlier=earlier_rows) if key else opened.readable
+        rows = opened.identified(key, earlier=earlier_rows, scratch=scratch) if key else opened.readable
         if role in SPLITS:
             rows = sampled(rows, context.config, opened.required_columns, key)
         path = context.table_to_write("raw" if role == "train" else f"raw_{role}")
-        # Delta keeps statistics for only the first columns, and `data.window` needs those of the time to skip files.
         time_first = sorted(rows.columns, key=lambda name: name != context.config.time_column)
         rows = rows.select(*map(column, time_first))
-        table = tables.append(rows, path) if earlier else tables.overwrite(rows, path)
+        table = tables.append(rows, path) if earlier else tables.overwrite(rows, path, options=_RAW_OPTIONS)
     elif key and not key.is_explicit:
         frame = opened.frame if key.has_time else opened.source.frame
         keys = frame.select(values_hash(frame, key.columns, opened.source.value_format).alias(KEY_HASH))

@@ -1,21 +1,27 @@
 """`score`: add the model's score to every row of a source."""
 
 from dataclasses import replace
+from typing import Any
 
+import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn
 from rec_spark.datasets.inference_inputs import VERSION, open_input, with_version
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanScore
 from rec_spark.lake.columns import column, normalized_name
+from rec_spark.lake.frames import is_in_memory, to_arrow, with_arrow_columns
+from rec_spark.lake.session import would_start_local_session
 from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.sources.parsing import require
 from rec_spark.workspace.context import Context
 
 RANK = "rank"
+# Up to here, one process is done before Spark would have started.
+_MAX_ROWS_WITHOUT_SPARK = 100_000
 
 
 def score(
@@ -35,8 +41,7 @@ def score(
             raise RecSparkError("--top keeps the best rows of each group, so it needs --group.")
     bundle, version = model
     source = open_input(context, rows, family.required_inputs(bundle), optional=(group,) if group else ())
-    # One table can hold the scores of several models, so each score column has its own version column.
-    version_column = VERSION if name == "score" else f"{name}_{VERSION}"
+    version_column = _version_column(name)
     new_columns = [name, version_column]
     if group:
         new_columns.append(RANK)
@@ -62,3 +67,41 @@ def score(
         if top:
             scored = scored.where(F.col(RANK) <= top)
     return with_version(scored, version, name=version_column)
+
+
+def score_without_spark(family: CanScore, rows: Any, model: tuple[Bundle, str], runtime: Runtime, *, name: str) -> Any:
+    """Score a small pandas or polars frame in this process, or return None if that takes a join or any parsing.
+
+    Where Spark is running already it is used, since its driver may have no room for the model.
+    """
+    if not (is_in_memory(rows) and 0 < len(rows) <= _MAX_ROWS_WITHOUT_SPARK and would_start_local_session()):
+        return None
+    bundle, version = model
+    existing_names = {normalized_name(str(label)) for label in rows.columns}
+    required_columns = family.required_inputs(bundle)
+    has_every_input = all(required.name in rows.columns for required in required_columns)
+    if not has_every_input or len(existing_names) < len(rows.columns):
+        return None
+    columns = {required.name: to_arrow(rows, required.name) for required in required_columns}
+    if not all(_needs_no_parsing(columns[required.name].type, required) for required in required_columns):
+        return None
+    added = family.score_here(columns, bundle, runtime, name=name)
+    if added is None:
+        return None
+    added = {**added, _version_column(name): pa.repeat(version, len(rows))}
+    # The other path has the message for a name that is taken.
+    return None if existing_names & set(map(normalized_name, added)) else with_arrow_columns(rows, added)
+
+
+def _needs_no_parsing(arrow_type: pa.DataType, required: RequiredColumn) -> bool:
+    is_number = pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
+    if required.kind in NUMBER_KINDS:
+        return is_number
+    if required.kind == "ids" and (pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)):
+        return True
+    return is_number or arrow_type in (pa.string(), pa.large_string())
+
+
+def _version_column(score_column: str) -> str:
+    """One table can hold the scores of several models, so each score column has its own version column."""
+    return VERSION if score_column == "score" else f"{score_column}_{VERSION}"

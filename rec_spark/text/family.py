@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql.types import DoubleType, LongType, StringType, StructField
 
@@ -14,6 +15,7 @@ from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanScore, Family, Interface
+from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.serving.runtime import Runtime
@@ -107,7 +109,7 @@ class TextClassifiers(Family[TextConfig], CanScore):
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
         model_input = inference_input(self.context, source, self.required_inputs(bundle))
-        prediction_column = "prediction" if name == "score" else f"{name}_prediction"
+        prediction_column = _prediction_column(name)
         if prediction_column in map(str.lower, model_input.source_columns):
             raise RecSparkError(
                 f"{source.name} has a column named {prediction_column!r} already. Name the new one with --column."
@@ -122,6 +124,14 @@ class TextClassifiers(Family[TextConfig], CanScore):
             score_column=name,
             skip=model_input.unreadable,
         )
+
+    def score_here(self, columns: Columns, bundle: Bundle, runtime: Runtime, *, name: str) -> Columns:
+        classes, scores = WorkerModel(TEXT_PREDICTOR, bundle, runtime)().classify(columns)
+        return {_prediction_column(name): pa.array(classes), name: pa.array(scores)}
+
+
+def _prediction_column(score_column: str) -> str:
+    return "prediction" if score_column == "score" else f"{score_column}_prediction"
 
 
 def _with_classes(

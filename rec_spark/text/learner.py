@@ -13,6 +13,7 @@ from rec_spark.text.metrics import ClassMetrics
 from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, padded
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
+from rec_spark.training.pinning import pinned
 
 
 class TextLearner(Learner):
@@ -44,7 +45,7 @@ class TextLearner(Learner):
             arrays = padded(self.spec, np.array([self.spec.pad]), np.array([0]), np.array([1]))
         arrays[LABEL] = columns[LABEL].astype(np.int64)
         arrays[WEIGHT] = columns[WEIGHT]
-        return self.pinned(arrays)
+        return pinned(arrays, self.device)
 
     def summed_loss(self, inputs: dict[str, Tensor]) -> Tensor:
         return (cross_entropy(self._logits(inputs), inputs[LABEL], reduction="none") * inputs[WEIGHT]).sum()

@@ -33,6 +33,8 @@ class Hardware:
     gpu_memory: int = 0
     gpu_numbers: tuple[int, ...] = ()
     """The CUDA device index of each rank's GPU. On executors that is 0 for all."""
+    cores: int = 1
+    """This rank's share of its host's cores."""
 
 
 def detect_hardware(device: torch.device) -> Hardware:
@@ -47,15 +49,17 @@ def detect_hardware(device: torch.device) -> Hardware:
     ranks_on_host = [hosts.count(host) for host in hosts]
     # TorchRec's planner assumes that every host has the same number of ranks, and that they are consecutive.
     is_consecutive = all(host == hosts[rank - rank % ranks_on_host[0]] for rank, host in enumerate(hosts))
+    cores = max(_cores() // ranks_on_host[dist.get_rank()], 1)
     if device.type == "cpu":
         # torchrun leaves each rank one thread.
-        torch.set_num_threads(max(_cores() // ranks_on_host[dist.get_rank()], 1))
+        torch.set_num_threads(cores)
     return Hardware(
         ranks=len(hosts),
         ranks_per_host=ranks_on_host[0] if is_consecutive and len(set(ranks_on_host)) == 1 else 1,
         host_memory=min(memory // ranks for memory, ranks in zip(host_memory, ranks_on_host, strict=True)),
         gpu_memory=min(gpu_memories),
         gpu_numbers=gpu_numbers,
+        cores=cores,
     )
 
 

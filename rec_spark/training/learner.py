@@ -1,7 +1,7 @@
 """What the Lightning module needs from a model of any family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -83,15 +83,6 @@ class Learner(nn.Module, ABC):
     @abstractmethod
     def collate(self, batch: Batch, *, seed: Seed | None) -> Any:
         """Turn a batch into tensors on the host. This runs in a thread, and has a seed only in training."""
-
-    def pinned(self, arrays: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-        """Copy arrays into tensors on the host, from which a copy to this rank's device makes nothing wait."""
-        on_gpu = self.device.type == "cuda"
-        if on_gpu:
-            # Pinning memory in the reader's thread would otherwise open a context on GPU 0.
-            torch.cuda.set_device(self.device)
-        tensors = {name: torch.from_numpy(np.require(array, requirements=("C", "W"))) for name, array in arrays.items()}
-        return {name: tensor.pin_memory() for name, tensor in tensors.items()} if on_gpu else tensors
 
     def feed(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Move collated batches to the device."""

@@ -78,7 +78,8 @@ class TrainingModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         step = self.resumed.step
-        self.learner.configure(self.root_device, detect_hardware(self.root_device))
+        hardware = detect_hardware(self.root_device)
+        self.learner.configure(self.root_device, hardware)
         self.schedule = Schedule(
             self.job,
             self.learner,
@@ -86,6 +87,7 @@ class TrainingModule(LightningModule):
             ranks=self.trainer.world_size,
             step=step,
             position=self.position,
+            cores=hardware.cores,
         )
         # Lightning has no public way to start its counters anywhere but at zero.
         epoch_loop = self.trainer.fit_loop.epoch_loop

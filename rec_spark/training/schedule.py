@@ -26,7 +26,10 @@ class Step:
 class Schedule:
     """The remaining steps of a run that has taken `step` steps and has read up to `position`."""
 
-    def __init__(self, job: Job, learner: Learner, *, rank: int, ranks: int, step: int, position: Position) -> None:
+    def __init__(
+        self, job: Job, learner: Learner, *, rank: int, ranks: int, step: int, position: Position, cores: int = 1
+    ) -> None:
+        self._cores = cores
         self._job = job
         self._learner = learner
         self._rank = rank
@@ -67,7 +70,11 @@ class Schedule:
             validation_pass.collate(batch)
             for validation_pass in self._validation
             for batch in read_batches(
-                validation_pass.assignment, rank=validation_pass.rank, types=validation_pass.types, reader=self._reader
+                validation_pass.assignment,
+                rank=validation_pass.rank,
+                types=validation_pass.types,
+                reader=self._reader,
+                cores=self._cores,
             )
         )
         return prefetch_in_thread(batches, ahead=_BATCHES_AHEAD)
@@ -92,6 +99,7 @@ class Schedule:
                 reader=self._reader,
                 first_step=remainder.first_step,
                 shuffle=(seed, remainder.assigned_at.epoch),
+                cores=self._cores,
             )
             for step_in_epoch, batch in enumerate(batches, remainder.first_step):
                 inputs = self._learner.collate(batch, seed=Seed(seed, step, self._rank))

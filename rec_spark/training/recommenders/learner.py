@@ -1,6 +1,7 @@
 """What the two learners of recommenders share: sharded embedding tables under a network that every rank copies."""
 
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -26,7 +27,7 @@ from rec_spark.training.recommenders.input_pipeline import InputPipeline, Overla
 from rec_spark.training.recommenders.kernels import gpu_fault
 from rec_spark.training.recommenders.sharding import plan_tables
 from rec_spark.training.recommenders.tables import initialize_tables, require_same_shapes, warm_start_tables
-from rec_spark.training.recommenders.tensor_batch import TensorBatch, drop_ids, to_tensors
+from rec_spark.training.recommenders.tensor_batch import Collator, IdDropout, TensorBatch
 from rec_spark.training.shards import ShardedTables
 from rec_spark.training.strategy import TorchRecStrategy
 
@@ -88,9 +89,12 @@ class RecommenderLearner(Learner):
         return reports
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
-        if seed is not None and self.job.train.id_dropout:
-            batch = drop_ids(batch, self.features, share=self.job.train.id_dropout, seed=seed)
-        return to_tensors(batch, self.features, self._tables, pin=self.pinned)
+        share = self.job.train.id_dropout
+        return self._collator.collate(batch, IdDropout(share, seed) if share and seed is not None else None)
+
+    @cached_property
+    def _collator(self) -> Collator:
+        return Collator(self.features, self._tables, device=self.device)
 
     def feed(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         return self._input_pipeline.prefetch(batches)

@@ -18,6 +18,7 @@ from rec_spark.tasks.next_item import EXCLUDED_KEYS, ITEM_KEYS, ITEM_SHARE, TIME
 from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Seed, ValidationPass
+from rec_spark.training.pinning import pinned
 from rec_spark.training.recommenders.learner import RecommenderLearner
 from rec_spark.training.recommenders.tensor_batch import TensorBatch
 from rec_spark.training.recommenders.top_k_validation import KeyLists, TopKValidation
@@ -86,7 +87,7 @@ class RetrievalLearner(RecommenderLearner):
         }
         if TIME_QUANTILE in columns:
             arrays["times"] = batch.columns[TIME_QUANTILE]
-        inputs.tensors |= self.pinned(arrays)
+        inputs.tensors |= pinned(arrays, self.device)
         inputs.positive_count = positive_count
         return inputs
 

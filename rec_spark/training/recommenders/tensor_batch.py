@@ -1,8 +1,8 @@
 """Turning the reader's batches into tensors."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -12,10 +12,12 @@ from torchrec.streamable import Pipelineable
 
 from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.layout import Encoded
 from rec_spark.features.vocabulary import NULL_INDEX, UNKNOWN_INDEX
 from rec_spark.models.network import Table
 from rec_spark.readers.batches import Batch
 from rec_spark.tasks.task import LABEL, WEIGHT
+from rec_spark.training.pinning import host_tensor, pinned
 
 
 @dataclass
@@ -51,59 +53,104 @@ class TensorBatch(Pipelineable):
         return self.ids.lengths().view(len(self.ids.keys()), -1)[table_index, : self.row_count]
 
 
-def drop_ids(batch: Batch, features: FittedFeatures, *, share: float, seed: Sequence[int]) -> Batch:
-    """Replace a share of the ids with the unknown id, so that its row is trained.
+class IdDropout(NamedTuple):
+    """Replaces a share of the ids with the unknown id, so that its row is trained."""
 
-    If a feature has no nulls in training, half of its dropped ids become null, so that the null row is trained too.
-    """
-    names = [layout.ids_column(position) for position in range(len(features.ids))]
-    if not names:
-        return batch
-    generator = np.random.default_rng(seed)
-    ids = np.concatenate([batch.columns[name] for name in names])
-    ends = np.cumsum([len(batch.columns[name]) for name in names])
-    # Drawing the few positions is much cheaper than a draw for every id.
-    positions = generator.choice(len(ids), generator.binomial(len(ids), share), replace=False, shuffle=False)
-    feature_lacks_nulls = np.array([not feature.null_share for feature in features.ids])
-    lacks_nulls = feature_lacks_nulls[np.searchsorted(ends, positions, "right")]
-    ids[positions] = np.where(lacks_nulls & (generator.random(len(positions)) < 0.5), NULL_INDEX, UNKNOWN_INDEX)
-    dropped = {name: ids[end - len(batch.columns[name]) : end] for name, end in zip(names, ends.tolist(), strict=True)}
-    return Batch(batch.columns | dropped, batch.lengths)
+    share: float
+    seed: Sequence[int]
 
 
-def to_tensors(
-    batch: Batch,
-    features: FittedFeatures,
-    tables: Sequence[Table],
-    *,
-    pin: Callable[[Mapping[str, np.ndarray]], dict[str, Tensor]],
-) -> TensorBatch:
-    columns = batch.columns
-    row_count = len(columns[LABEL])
-    arrays = {"numeric": layout.numeric_matrix(columns, features, row_count), "labels": columns[LABEL]}
-    if WEIGHT in columns:
-        arrays["weights"] = columns[WEIGHT]
-    pair_count = 0
-    if LABEL in batch.lengths:
-        arrays["list_lengths"] = batch.lengths[LABEL].astype(np.int64)
-        pair_count = int(np.square(arrays["list_lengths"]).sum())
-    if not tables:
-        return TensorBatch(pin(arrays), None, row_count, pair_count)
+class Collator:
+    """Copies a batch's columns straight into the tensors that the device will get."""
 
-    # FBGEMM's CUDA kernels cannot be launched on no rows, so an empty batch looks up one row that is then dropped.
-    lengths = np.ones((len(tables), max(row_count, 1)), np.int32)
-    ids = [np.full(1, NULL_INDEX, np.int32)] * len(tables)
-    if row_count:
-        ids = [columns[layout.ids_column(table.position)] for table in tables]
-        for index, table in enumerate(tables):
-            if (counts := columns.get(layout.lengths_column(table.position))) is not None:
-                lengths[index] = counts
-    id_tensors = pin({"values": np.concatenate(ids), "lengths": lengths.ravel()})
-    jagged = KeyedJaggedTensor(
-        [table.name for table in tables],
-        id_tensors["values"],
-        lengths=id_tensors["lengths"],
-        stride=lengths.shape[1],
-        length_per_key=[len(table_ids) for table_ids in ids],
-    )
-    return TensorBatch(pin(arrays), jagged, row_count, pair_count)
+    def __init__(self, features: FittedFeatures, tables: Sequence[Table], *, device: torch.device) -> None:
+        self._features = features
+        self._device = device
+        self._table_names = [table.name for table in tables]
+        self._positions = np.array([table.position for table in tables], int)
+        self._id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
+        self._bags = {
+            index: layout.lengths_column(table.position)
+            for index, table in enumerate(tables)
+            if features.ids[table.position].kind == "multi_hot"
+        }
+        self._lacks_nulls = np.array([not feature.null_share for feature in features.ids])
+        self._ones = torch.empty(0, dtype=torch.int32)
+
+    def collate(self, batch: Batch, dropout: IdDropout | None) -> TensorBatch:
+        columns = batch.columns
+        row_count = len(columns[LABEL])
+        arrays = {
+            name: columns[column] for name, column in (("labels", LABEL), ("weights", WEIGHT)) if column in columns
+        }
+        pair_count = 0
+        if LABEL in batch.lengths:
+            arrays["list_lengths"] = batch.lengths[LABEL].astype(np.int64)
+            pair_count = int(np.square(arrays["list_lengths"]).sum())
+        tensors = pinned(arrays, self._device)
+        tensors["numeric"] = host_tensor((row_count, len(self._features.numeric)), torch.float32, self._device)
+        if self._features.numeric:
+            numbers = [columns[layout.number_column(position)] for position in range(len(self._features.numeric))]
+            tensors["numeric"].numpy()[:] = np.stack(numbers).T
+        ids = self._jagged_ids(columns, row_count, dropout) if self._table_names else None
+        return TensorBatch(tensors, ids, row_count, pair_count)
+
+    def _jagged_ids(self, columns: Encoded, row_count: int, dropout: IdDropout | None) -> KeyedJaggedTensor:
+        ids_of_features = [columns[name] for name in self._id_columns]
+        if not row_count:
+            # FBGEMM's CUDA kernels cannot be launched on no rows, so one is looked up and then dropped.
+            ids_of_features = [np.full(1, NULL_INDEX, np.int32)] * len(ids_of_features)
+        feature_sizes = np.array([len(ids) for ids in ids_of_features])
+        table_sizes = feature_sizes[self._positions]
+        values = host_tensor((int(table_sizes.sum()),), torch.int32, self._device)
+        np.concatenate([ids_of_features[position] for position in self._positions], out=values.numpy())
+        if dropout and row_count:
+            self._drop_ids(values.numpy(), feature_sizes, dropout)
+        return KeyedJaggedTensor(
+            self._table_names,
+            values,
+            lengths=self._lengths(columns, row_count),
+            stride=max(row_count, 1),
+            length_per_key=table_sizes.tolist(),
+        )
+
+    def _lengths(self, columns: Encoded, row_count: int) -> Tensor:
+        """Return how many ids each row has in each table: [T * B]."""
+        size = len(self._table_names) * max(row_count, 1)
+        if not (self._bags and row_count):
+            # Batches share these, since nothing writes to them.
+            if len(self._ones) < size:
+                self._ones = host_tensor((size,), torch.int32, self._device).fill_(1)
+            return self._ones[:size]
+        lengths = host_tensor((size,), torch.int32, self._device)
+        by_table = lengths.numpy().reshape(-1, row_count)
+        by_table[:] = 1
+        for index, name in self._bags.items():
+            by_table[index] = columns[name]
+        return lengths
+
+    def _drop_ids(self, values: np.ndarray, feature_sizes: np.ndarray, dropout: IdDropout) -> None:
+        """Drop an id from every table of its feature at once.
+
+        If a feature has no nulls in training, half of its dropped ids become null, so that the null row is trained too.
+        """
+        generator = np.random.default_rng(dropout.seed)
+        feature_ends = np.cumsum(feature_sizes)
+        id_count = int(feature_ends[-1])
+        # Drawing the few positions is much cheaper than a draw for every id.
+        dropped = generator.choice(id_count, generator.binomial(id_count, dropout.share), replace=False, shuffle=False)
+        features = np.searchsorted(feature_ends, dropped, "right")
+        becomes_null = self._lacks_nulls[features] & (generator.random(len(dropped)) < 0.5)
+        replacements = np.where(becomes_null, NULL_INDEX, UNKNOWN_INDEX)
+        offsets = dropped - (feature_ends - feature_sizes)[features]
+        table_sizes = feature_sizes[self._positions]
+        table_starts = np.cumsum(table_sizes) - table_sizes
+        # A feature has a table in each part of a network that reads it, such as the wide and the deep one.
+        remaining = np.arange(len(self._positions))
+        while len(remaining):
+            positions, firsts = np.unique(self._positions[remaining], return_index=True)
+            start_of_feature = np.full(len(feature_sizes), -1)
+            start_of_feature[positions] = table_starts[remaining[firsts]]
+            starts = start_of_feature[features]
+            values[(starts + offsets)[starts >= 0]] = replacements[starts >= 0]
+            remaining = np.delete(remaining, firsts)

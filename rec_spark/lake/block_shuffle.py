@@ -1,0 +1,66 @@
+"""Shuffle encoded rows of a fixed width in blocks. Spark would serialize and sort them one at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+
+from rec_spark.lake.arrow import BLOCKS, ArrowMap, blocks_batch, blocks_by_bucket, shuffled_blocks
+
+_ROWS_PER_BATCH = 16_384
+
+
+def shuffled_in_blocks(encoded: ArrowMap, partitions: tuple[str, ...], *, buckets: int, tasks: int) -> DataFrame:
+    """Return the rows in buckets by their keys, each sorted by partition and key. A task holds one bucket at a time.
+
+    The rows have columns of `int` and `float`, then one of `partitions`, and then `order` and `key`, which are dropped.
+    """
+    *stored_fields, _order, _key = encoded.schema.split(", ")
+    shuffle = _BlockShuffle([field.split() for field in stored_fields], partitions, buckets)
+    blocks = encoded.then(shuffle.pack, BLOCKS).frame()
+    return shuffled_blocks(blocks, tasks).mapInArrow(shuffle.unpack, ", ".join(stored_fields))
+
+
+@dataclass(frozen=True)
+class _BlockShuffle:
+    """A block is a matrix of 32-bit words. Each row has its numbers, its partition's number, and its key's halves."""
+
+    fields: list[list[str]]
+    partitions: tuple[str, ...]
+    bucket_count: int
+
+    def pack(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        for batch in batches:
+            *numbers, partition, _order, key = batch.columns
+            keys = key.to_numpy()
+            buckets = (keys % self.bucket_count).astype(np.min_scalar_type(self.bucket_count))
+            order = np.argsort(buckets, kind="stable")
+            columns = [values.to_numpy().view(np.int32) for values in numbers]
+            columns.append(pc.index_in(partition, pa.array(self.partitions)).to_numpy())
+            columns += [(keys >> 32).astype(np.int32), keys.astype(np.int32)]
+            rows = _transposed(np.stack(columns)).take(order, axis=0)
+            blocks = np.split(rows, np.cumsum(np.bincount(buckets))[:-1])
+            yield blocks_batch({bucket: block for bucket, block in enumerate(blocks) if len(block)})
+
+    def unpack(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+        names = [name for name, _ in self.fields]
+        for _, blocks in blocks_by_bucket(batches):
+            rows = np.concatenate([np.frombuffer(block, np.int32) for block in blocks]).reshape(-1, len(names) + 2)
+            partitions, high_halves, low_halves = rows[:, -3:].T
+            keys = (high_halves.astype(np.int64) << 32) | low_halves.astype(np.uint32)
+            order = np.argsort(keys)
+            order = order[np.argsort(partitions[order].astype(np.int8), kind="stable")]
+            for start in range(0, len(order), _ROWS_PER_BATCH):
+                *numbers, partition, _, _ = _transposed(rows.take(order[start : start + _ROWS_PER_BATCH], axis=0))
+                arrays = [
+                    values.view(np.float32) if sql_type == "float" else values
+                    for values, (_, sql_type) in zip(numbers, self.fields, strict=False)
+                ]
+                yield pa.record_batch([*arrays, pa.array(self.partitions).take(partition)], names)
+
+
+def _transposed(matrix: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(matrix.T)
