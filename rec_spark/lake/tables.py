@@ -48,6 +48,7 @@ _CHANGES_ROWS = "operation NOT LIKE 'VACUUM%' AND operation NOT LIKE '%SET TBLPR
 _COLUMN_MAPPING = "delta.columnMapping.mode"
 _MILLIS_PER_HOUR = 3_600_000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_COMMIT = re.compile(r"\d{20}\.json")
 _TOO_OLD = "TIME_TRAVEL_BEYOND_DELETED_FILE_RETENTION"
 _NO_SUCH_VERSION = re.compile(
     "NOT_FOUND|DOES_NOT_EXIST|MISSING_DELTA_TABLE|NO_COMMITS|NO_RECREATABLE_HISTORY|Cannot time travel|TIME_TRAVEL"
@@ -115,6 +116,11 @@ def exists(spark: SparkSession, location: str, *, in_catalog: bool = False) -> b
 
 
 def latest(spark: SparkSession, location: str, *, in_catalog: bool = False) -> Snapshot:
+    if not in_catalog and storage.is_on_disk(location):
+        # Listing the log saves a Spark job. A mounted store may list a folder as it was a moment ago.
+        commits = filter(_COMMIT.fullmatch, storage.children(storage.join(location, "_delta_log")))
+        if newest_commit := max(commits, default=None):
+            return Snapshot(location=location, version=int(newest_commit.removesuffix(".json")))
     newest = spark.sql(f"DESCRIBE HISTORY {_identifier(location, in_catalog)} LIMIT 1").collect()[0]
     return Snapshot(location=location, version=newest["version"], in_catalog=in_catalog)
 
