@@ -18,7 +18,7 @@ test-slow: .venv/installed .venv/azurite/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m slow
 
 test-latest: .venv-latest/installed
-	.venv-latest/bin/pytest $(IN_PARALLEL) -m "core and not slow"
+	.venv-latest/bin/pytest $(IN_PARALLEL) -m "(core and not slow) or latest"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -24,13 +24,13 @@ from rec_spark.sources.identity import OCCURRENCE, POSITION, has_line_numbers
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
-pytestmark = pytest.mark.core
 FIELD = st.sampled_from(
     [b"", b"7", b" 007 ", b"1.5", b"a b", "Zoë".encode(), b"\xff", b"x\ry", b"\x01", b"'", b"\\", b"#"]
 )
 SMALL_SPLITS = {"spark.sql.files.maxPartitionBytes": "150", "spark.sql.execution.arrow.maxRecordsPerBatch": "3"}
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(("separator", "line_end"), [(b",", b"\r\n"), (b"\t", b"\n"), (b"::", b"\r\n")])
 @settings(max_examples=3, phases=[Phase.generate])
 @given(lines=st.lists(st.lists(FIELD, max_size=4), min_size=30, max_size=40))
@@ -59,6 +59,7 @@ def test_arrow_splits_lines_into_the_rows_and_faults_that_sparks_reader_gives(
     assert rows(by_arrow=True) == rows(by_arrow=False)
 
 
+@pytest.mark.slow
 def test_a_large_folders_identical_rows_get_the_numbers_that_a_small_ones_get(spark, tmp_path, monkeypatch):
     nights = ["a,x,1,first\nb,x,2,\na,x,1,second\nc,x,bad,\n" * 3, "d,x,1,\na,x,1,third\n"]
 
@@ -119,6 +120,7 @@ def test_ids_are_numbered_by_count_and_hash_in_any_number_of_buckets_and_a_warm_
     assert len(Encoder(parent).features.parts) > 2
 
 
+@pytest.mark.core
 def test_rows_that_are_shuffled_in_blocks_arrive_whole_in_their_splits_in_bounded_files_and_in_no_order(
     spark, tmp_path, monkeypatch
 ):

@@ -1,6 +1,7 @@
 """What Spark, Delta and Hadoop do on a cluster, and not by default on a laptop."""
 
 import os
+import sys
 import time
 from contextlib import contextmanager
 
@@ -16,9 +17,9 @@ from rec_spark.sources.reader import SourceReader
 from rec_spark.stages import placement
 from rec_spark.stages.ingest import ingest
 from rec_spark.synthetic.ratings import generate_ratings
+from tests.commands import run
 from tests.configs import context_of, ratings_config
 
-pytestmark = pytest.mark.core
 DAY = 86_400
 
 
@@ -44,6 +45,7 @@ def default_file_system_elsewhere(spark):
         hadoop.set("fs.defaultFS", "file:///")
 
 
+@pytest.mark.latest
 def test_a_nightly_job_with_another_default_file_system_reads_only_new_files_and_recommends_a_week_after_clean(
     spark, in_process, tmp_path, capsys
 ):
@@ -74,6 +76,7 @@ def write_versions(spark, folder, *row_counts):
         rows.write.format("delta").mode("overwrite").save(str(folder))
 
 
+@pytest.mark.latest
 def test_an_old_tables_needed_version_outlives_a_vacuum_by_weeks_and_an_unneeded_one_is_freed(spark, tmp_path):
     write_versions(spark, tmp_path, 1, 2, 3)
     age_logs(spark, tmp_path, days=20)
@@ -85,6 +88,7 @@ def test_an_old_tables_needed_version_outlives_a_vacuum_by_weeks_and_an_unneeded
     assert len(list(tmp_path.glob("*.parquet"))) == 1
 
 
+@pytest.mark.latest
 def test_a_vacuum_keeps_files_for_the_hours_that_it_asks_for_whatever_the_tables_own_retention(spark, tmp_path):
     write_versions(spark, tmp_path, 1, 2)
     (first_file,) = tables.Snapshot(location=str(tmp_path), version=0).read(spark).inputFiles()
@@ -97,6 +101,7 @@ def test_a_vacuum_keeps_files_for_the_hours_that_it_asks_for_whatever_the_tables
     assert (orphan.exists(), storage.exists(storage.absolute(first_file))) == (False, True)
 
 
+@pytest.mark.latest
 def test_inference_reads_a_source_whose_pinned_version_is_too_old(spark, tmp_path):
     from rec_spark.datasets.inference_inputs import tables_for_inference
 
@@ -115,6 +120,7 @@ def test_inference_reads_a_source_whose_pinned_version_is_too_old(spark, tmp_pat
     assert tables_for_inference(context).table("train").count() == 2
 
 
+@pytest.mark.core
 def test_the_files_of_each_split_are_its_own_whatever_the_session_says_of_skipping_and_compaction(spark, tmp_path):
     rows = spark.range(30, numPartitions=3).selectExpr("id", "if(id % 3 = 0, 'test', 'train') as split")
     settings = {
@@ -233,3 +239,13 @@ def test_a_relative_workspace_is_refused_in_cluster_deploy_mode(spark, tmp_path,
 
     with pytest.raises(RecSparkError, match="each job starts in a new folder"):
         _ = context.spark
+
+
+def test_in_a_notebook_messages_still_go_to_standard_error(tmp_path):
+    script = """
+import builtins
+builtins.get_ipython = type("ZMQInteractiveShell", (), {})
+from rec_spark.terminal import say
+say("a message")
+"""
+    assert run(sys.executable, "-c", script, cwd=tmp_path) == "a message\n"

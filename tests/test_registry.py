@@ -17,6 +17,8 @@ from rec_spark.workspace.tracking import Tracking
 from tests.configs import ratings_config
 from tests.ranks import launch_here
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def pipeline(spark, tmp_path_factory):

@@ -172,3 +172,13 @@ def test_early_stopping_waits_out_the_plateau_before_an_interaction_is_learned(t
 
     assert impatient.metrics["auroc"] < 0.6
     assert waiting.metrics["auroc"] > 0.9
+
+
+def test_the_export_reads_no_checkpoint_if_the_last_step_is_the_best(tmp_path, monkeypatch):
+    make_job(tmp_path, max_steps=3, reader="arrow")
+    monkeypatch.setattr("rec_spark.training.shards.read_into", None)
+
+    outcome = train_here(tmp_path)
+
+    exported, saved = (whole_weights(tmp_path / folder) for folder in (outcome.weights, "checkpoints/step-000000003"))
+    torch.testing.assert_close(exported, saved, atol=0, rtol=0)

@@ -1,6 +1,7 @@
 """Check that a cluster's executors have rec_spark, and share the workspace with the driver."""
 
 import json
+import time
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.session import is_connect
 
 _MOST_TASKS = 64
+_SECONDS_FOR_MARKER = 5
 _SHARE_IT = "Set `workspace` to a place that every host shares: a volume, an object store or a network file system."
 
 
@@ -28,7 +30,7 @@ def probe_executors(spark: SparkSession, folder: str, *, slots: int | None = Non
     probe_folder = storage.join(folder, f"probe-{uuid.uuid4().hex[:12]}")
     marker = storage.join(probe_folder, "driver")
 
-    # Spark sends this function by value, and it names no global of ours, so it also runs where rec_spark is missing.
+    # Spark sends this function by value, and it names no module of ours, so it also runs where rec_spark is missing.
     def probe(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         import socket
 
@@ -38,6 +40,10 @@ def probe_executors(spark: SparkSession, folder: str, *, slots: int | None = Non
             from rec_spark import installation, storage
 
             versions = dict(installation.installed_versions())
+            # A mounted store may show one host's new file to another a moment later.
+            deadline = time.monotonic() + _SECONDS_FOR_MARKER
+            while not storage.exists(marker) and time.monotonic() < deadline:
+                time.sleep(0.2)
             storage.read_bytes(marker)
             storage.open_file(storage.join(probe_folder, str(task)), "wb").close()
         except ImportError as error:
