@@ -18,6 +18,7 @@ from rec_spark import __version__
 from rec_spark.errors import RecSparkError
 from rec_spark.installation import require_spark
 from rec_spark.serving.runtime import Runtime
+from rec_spark.starter.choices import Roles, Task
 from rec_spark.terminal import say
 
 if TYPE_CHECKING:
@@ -268,6 +269,10 @@ def plan(
     typer.echo(pipeline.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory))
 
 
+def _column_of(role: str) -> object:
+    return typer.Option(metavar="COLUMN", help=f"This column holds {role}.")
+
+
 @app.command()
 def init(
     source: Annotated[
@@ -276,14 +281,25 @@ def init(
     output: Annotated[
         str | None, typer.Option(metavar="CONF", help="Write the config here. By default it is named after FILE.")
     ] = None,
+    task: Annotated[Task | None, typer.Option(help="Write a config for this task.")] = None,
+    user: Annotated[str | None, _column_of("the user")] = None,
+    item: Annotated[str | None, _column_of("the item")] = None,
+    label: Annotated[str | None, _column_of("the click, rating, grade or class")] = None,
+    time: Annotated[str | None, _column_of("the time")] = None,
+    group: Annotated[str | None, _column_of("the list to rank, such as a query's id")] = None,
+    text: Annotated[str | None, _column_of("the text to classify")] = None,
+    series: Annotated[str | None, _column_of("the id of the time series")] = None,
+    target: Annotated[str | None, _column_of("the number to forecast")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Inspect a data source and write a first config for it. Use --set for the keys that say how to read the source."""
+    """Inspect a data source and write a first config for it. The task and the columns' roles are guessed unless they
+    are given. Use --set for the keys that say how to read the source."""
     require_spark()
     from rec_spark.config.load import parse_overrides
-    from rec_spark.starter import write_config
+    from rec_spark.starter.writing import write_config
 
-    path = write_config(source, output, parse_overrides(overrides or []))
+    roles = Roles(user=user, item=item, label=label, time=time, group=group, text=text, series=series, target=target)
+    path = write_config(source, output, parse_overrides(overrides or []), roles, task)
     typer.echo(path.read_text(encoding="utf-8"), nl=False)
     say(f"This config was written to {path}.")
 

@@ -188,7 +188,7 @@ class Pipeline:
         if not isinstance(family, CanScore):
             raise self._unsupported("score")
         destination = self._destination(output, partition, {"--input": rows})
-        with _stage("score"):
+        with _stage("score"), self._context.in_time_zone():
             bundle_and_version = model_for_inference(context, model, checkpoint)
             if destination is None and group is None and top is None:
                 scored = score_without_spark(family, rows, bundle_and_version, runtime, name=column)
@@ -219,7 +219,7 @@ class Pipeline:
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("recommend")
         destination = self._destination(output, partition, {"--queries": queries, "--candidates": candidates})
-        with _stage("recommend"):
+        with _stage("recommend"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             recommendations = family.recommend(
                 bundle,
@@ -251,7 +251,7 @@ class Pipeline:
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("give vectors")
         destination = self._destination(output, None, {"--input": rows})
-        with _stage("vectors"):
+        with _stage("vectors"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             compute_vectors = family.query_vectors if side == "query" else family.candidate_vectors
             vectors = compute_vectors(bundle, Runtime(device), self._to_spark(rows))
@@ -275,7 +275,7 @@ class Pipeline:
         if not isinstance(family, CanForecast):
             raise self._unsupported("forecast")
         destination = self._destination(output, partition, {"--input": history, "--future": future})
-        with _stage("forecast"):
+        with _stage("forecast"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             forecasts = family.forecast(
                 bundle, Runtime(device), history=self._to_spark(history), future=self._to_spark(future)
@@ -325,6 +325,7 @@ class Pipeline:
                 self._context.require_lock = require_lock
                 self._is_locked = True
                 stack.callback(setattr, self, "_is_locked", False)
+                stack.enter_context(self._context.in_time_zone())
             self._context.require_lock()
             yield
 

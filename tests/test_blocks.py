@@ -1,5 +1,6 @@
 """The paths that large data takes give what the plain paths give."""
 
+import threading
 from collections import Counter
 
 import numpy as np
@@ -14,7 +15,7 @@ from rec_spark.datasets.opening import open_sources
 from rec_spark.features import counts
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.hashing import hash_keys, salt_of
-from rec_spark.lake import encoded_table
+from rec_spark.lake import encoded_table, read_ahead
 from rec_spark.lake.arrow import ArrowMap
 from rec_spark.lake.session import with_settings
 from rec_spark.readers.parquet import read_with_arrow
@@ -143,3 +144,18 @@ def test_rows_that_are_shuffled_in_blocks_arrive_whole_in_their_splits_in_bounde
     assert sorted(first["test"]) == list(range(0, 1000, 10))
     assert sorted(first["train"]) == [row for row in range(1000) if row % 10]
     assert 0.4 < np.mean(np.diff(first["train"]) > 0) < 0.6
+
+
+def test_a_worker_whose_write_waits_for_it_to_read_goes_on_and_keeps_its_rows_in_order(monkeypatch):
+    monkeypatch.setattr(read_ahead, "_PATIENCE_SECONDS", 0.02)
+    has_read_all = threading.Event()
+
+    def batches():
+        yield from (pa.record_batch([[number]], ["n"]) for number in range(5))
+        has_read_all.set()
+
+    results = read_ahead.reading_ahead_when_blocked(lambda rows: rows)(batches())
+    first = next(results)
+
+    assert has_read_all.wait(60)
+    assert [batch["n"][0].as_py() for batch in (first, *results)] == [0, 1, 2, 3, 4]

@@ -30,6 +30,8 @@ def test_score_gives_back_a_pandas_frames_own_columns_exactly(movies):
             "month": pd.period_range("2024-01", periods=4, freq="M"),
             "tags": [[1, "a"], [], None, [2]],
             7: None,
+            "Tags": [[1], 2, None, {"a": 1}],
+            "nothing": [[], [], [], []],
         }
     ).set_axis(pd.MultiIndex.from_arrays([list("bbaa"), [2, 2, 1, 0]], names=["x", "y"]))
     plain = pd.DataFrame({"userId": ["1", "1", "2", None], "movieId": [31, 31, 7, 3]})
@@ -68,8 +70,6 @@ def test_a_long_id_beside_a_null_comes_back_whole_from_a_series(spark):
     ("rows", "message"),
     [
         (pd.Series([1]), "The Series has no name"),
-        (pd.DataFrame([[1, 2]], columns=["a", "a"]), "more than one column named 'a'"),
-        (pd.DataFrame({"tags": [[1], 2]}), "'tags' mixes lists and single values"),
         (pd.DataFrame(), "has no columns"),
         (pd.Index([1]), "and not Index"),
         (pl.LazyFrame({"a": [1]}), "and not LazyFrame"),
@@ -78,3 +78,15 @@ def test_a_long_id_beside_a_null_comes_back_whole_from_a_series(spark):
 def test_rows_that_are_no_table_get_a_message(spark, rows, message):
     with pytest.raises(RecSparkError, match=message):
         to_spark(spark, rows)
+
+
+def test_a_column_that_is_null_in_every_row_is_written_to_a_table_and_to_a_csv_file(movies, tmp_path):
+    rows = pd.DataFrame({"userId": None, "movieId": [31, 7], "note": [" padded ", 'a "b", c']})
+
+    scores = movies.pipeline.score(rows, tmp_path / "out.csv").score
+    movies.pipeline.score(rows, tmp_path / "table")
+
+    for output in ("out.csv", "table"):
+        again = movies.pipeline.score(tmp_path / output, column="again").toPandas().sort_values("note")
+        assert (again.userId.tolist(), again.note.tolist()) == ([None, None], rows.note.tolist())
+        assert again.again.tolist() == pytest.approx(scores.tolist())

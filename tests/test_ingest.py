@@ -139,13 +139,6 @@ def test_a_window_of_a_delta_source_reads_no_file_of_an_earlier_day(spark, tmp_p
     assert sorted(row.userId for row in rows_in_window) == expected
 
 
-def test_a_window_over_a_spreadsheets_day_numbers_is_refused(spark, tmp_path):
-    (tmp_path / "a.csv").write_text("userId,movieId,rating,day\n1,1,5,45304\n1,2,3,45400\n")
-
-    with pytest.raises(RecSparkError, match="day has numbers such as 45400, which may be a spreadsheet's days"):
-        ingest(context_of(ratings_config(tmp_path, tmp_path / "a.csv", data={"time": "day", "window": "3d"})))
-
-
 def test_a_folders_files_are_read_once_within_the_window_and_all_again_if_one_changes(spark, tmp_path):
     context = context_of(ratings_config(tmp_path, tmp_path / "in", data={"time": "day", "window": "3d"}))
 

@@ -4,7 +4,6 @@ import gzip
 import json
 import threading
 import zipfile
-from datetime import UTC, datetime
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -13,11 +12,8 @@ import pytest
 from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
-from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.opening import open_sources
 from rec_spark.sources import delimited, sniffing
-from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import ValueFormat
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core
@@ -230,27 +226,6 @@ def test_svmlight_lines_become_dense_columns_in_lists(spark, tmp_path, sizes):
 
     assert [(row.label, row.f1, row.f2, row.f3) for row in rows] == [(2, 0.5, 0, -100), (0, 0, 0.25, 0), (1, 0, 0, 0)]
     assert rows[0].qid != rows[1].qid == rows[2].qid
-
-
-def test_times_are_read_in_every_spelling_that_has_one_meaning(spark):
-    spellings = ["1706659200", "1706659200.0", "1706659200000", "1706659200000000000", "20240131", "2024-01-31"]
-    spellings += ["2024-01-31T01:00:00+01:00", "2024/1/31 0:00", "31.01.2024", "31 Jan 2024", "January 31, 2024"]
-    frame = spark.createDataFrame([(text,) for text in [*spellings, "01/02/2024", "soon"]], "at string")
-    required_columns = [RequiredColumn("at", "time", "data.time")]
-
-    detected = ParsedRows(frame, required_columns, ValueFormat())
-    declared = ParsedRows(frame, required_columns, ValueFormat(time_format="d/M/yyyy"))
-    *good, ambiguous, bad = frame.select(
-        F.unix_seconds(detected.values["at"]).alias("seconds"),
-        detected.fault.alias("fault"),
-        F.unix_seconds(declared.values["at"]).alias("declared_seconds"),
-    ).collect()
-
-    expected = (datetime(2024, 1, 31, tzinfo=UTC).timestamp(), None)
-    assert [(row.seconds, row.fault) for row in good] == [expected] * len(spellings)
-    assert "its day or its month first; set data.time_format" in ambiguous.fault
-    assert ambiguous.declared_seconds == datetime(2024, 2, 1, tzinfo=UTC).timestamp()
-    assert bad.fault == "at 'soon' is not a time; set data.time_format"
 
 
 def test_a_field_past_the_limit_is_rejected_and_a_long_one_within_it_is_read(spark, tmp_path):

@@ -1,8 +1,15 @@
 """`rec-spark init`."""
 
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
 import pytest
 import yaml
 
+from rec_spark import Pipeline
 from rec_spark.cli import main
 from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
@@ -18,6 +25,7 @@ def here(spark, tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_the_config_for_a_spreadsheets_export_runs(here, in_process):
     rows = RATINGS.rename(columns={"userId": "User ID", "movieId": "product.id", "rating": "Rating"})
     rows = rows.assign(
@@ -77,3 +85,144 @@ def test_columns_that_tell_nothing_are_named(here, capsys):
 
     assert main(["init", "a.csv"]) == 1
     assert "None of p, q reads as a label" in capsys.readouterr().err
+
+
+def written(source, *options):
+    assert main(["init", source, "--output", "conf.yaml", *options]) == 0
+    return yaml.safe_load(Path("conf.yaml").read_text())
+
+
+def test_recboles_types_are_followed_and_a_time_gives_a_split_by_time(here):
+    names = {
+        "userId": "user_id:token",
+        "movieId": "item_id:token",
+        "rating": "rating:float",
+        "timestamp": "timestamp:float",
+    }
+    rows = RATINGS.rename(columns=names).assign(**{"tags:token_seq": ["a b", "c"] * 1000, "shop:token": [1, 2] * 1000})
+    rows.to_csv("shop.inter", sep="\t", index=False)
+
+    settings = written("shop.inter")
+
+    assert (settings["data"]["time"], settings["split"]) == ("timestamp:float", {"method": "time"})
+    assert settings["features"] == {
+        "categorical": ["user_id:token", "item_id:token", "shop:token"],
+        "multi_hot": [{"column": "tags:token_seq", "separator": " "}],
+    }
+
+
+def test_nothing_of_a_review_but_who_wrote_it_about_what_is_a_feature(here):
+    names = {"userId": "reviewerID", "movieId": "asin", "rating": "overall", "timestamp": "unixReviewTime"}
+    texts = [f"it was as good as number {row}" for row in range(2000)]
+    rows = RATINGS.rename(columns=names).assign(reviewText=texts, verified=[True, False] * 1000)
+    rows.assign(style=[{"Size": "S"}, {"Size": "M"}] * 1000).to_json("reviews.json", orient="records", lines=True)
+
+    settings = written("reviews.json")
+
+    assert (settings["model"]["query"], settings["model"]["candidate"]) == (["reviewerID"], ["asin"])
+    assert "# Left out, as part of the review: style.Size, verified." in Path("conf.yaml").read_text()
+
+
+def test_letor_is_known_by_its_lines_and_ranked_by_its_queries(here):
+    Path("train.txt").write_text("".join(f"{row % 3} qid:{row // 5} 1:0.{row} 2:{row % 7} #doc\n" for row in range(50)))
+
+    settings = written("train.txt")
+
+    assert settings["label"] == {"column": "label", "group": "qid"}
+    assert (settings["features"], settings["model"]["loss"]) == ({"numeric": ["f1", "f2"]}, "listnet")
+
+
+def test_a_stores_sales_are_forecast_by_store_and_a_store_with_a_gap_is_left_out(here):
+    days = pd.date_range("2024-01-01", periods=40)[::-1]
+    rows = pd.DataFrame([(store, day) for day in days for store in (1, 2, 3)], columns=["Store", "Date"])
+    rows.assign(StateHoliday=["0", "0", "a", "0"] * 30, Sales=np.arange(120) % 11).drop(index=50).to_csv(
+        "a.csv", index=False
+    )
+
+    settings = written("a.csv")
+
+    assert settings["series"] == {
+        "id": "Store",
+        "time": "Date",
+        "target": "Sales",
+        "frequency": "D",
+        "season": 7,
+        "horizon": 7,
+    }
+    assert settings["data"]["where"] == "CAST(`Store` AS STRING) NOT IN ('3')"
+
+
+def test_an_order_log_is_not_a_forecast_and_its_repeats_are_noticed(here):
+    names = {"userId": "CustomerID", "movieId": "StockCode", "rating": "Quantity", "timestamp": "InvoiceDate"}
+    pd.concat([RATINGS, RATINGS]).rename(columns=names).to_csv("orders.csv", index=False)
+
+    settings = written("orders.csv")
+
+    assert (settings["data"]["repeats"], settings["model"]["loss"]) == (True, "softmax")
+
+
+def test_the_task_and_the_roles_can_be_given(here, capsys):
+    RATINGS.set_axis(["who", "what", "rating", "when"], axis=1).to_parquet("a.parquet")
+
+    assert main(["init", "a.parquet", "--task", "retrieval", "--user", "who"]) == 1
+    assert "--task retrieval needs --item" in capsys.readouterr().err
+    settings = written("a.parquet", "--task", "retrieval", "--user", "who", "--item", "what", "--time", "when")
+
+    assert "label" not in settings
+    assert (settings["model"]["query"], settings["data"]["time"]) == (["who"], "when")
+
+
+def drawn_table(draw, layout):
+    """Return a table in a layout, with drawn names and spellings, holes, and columns that could trip a guess."""
+    count = 240
+    steps = [row // 4 if layout == "sales" else row for row in range(count)]
+    times = pd.Timestamp("2024-03-01") + pd.to_timedelta(steps, draw.choice("Dh"))
+    spelling = draw.choice(["%Y-%m-%d %H:%M", "%d/%m/%Y %H:%M", "%y%m%d%H", "%s"])
+    columns = {draw.choice(["timestamp", "Date", "event time"]): times.strftime(spelling)}
+
+    def some(values, holes=0.0):
+        return [None if draw.random() < holes else draw.choice(values) for _ in range(count)]
+
+    if layout == "sales":
+        columns |= {draw.choice(["Store", "site"]): [row % 4 for row in range(count)], "Sales": some(range(50))}
+    elif layout == "lists":
+        columns |= {"qid": [row // 8 for row in range(count)], "relevance": some(range(4))}
+    else:
+        columns[draw.choice(["user_id", "Customer ID"])] = some(range(12), draw.choice([0, 0.05]))
+        columns[draw.choice(["item", "asin"])] = some(["007", "a-1", "b", "c", "d", "e"])
+    if layout == "labelled":
+        labels = draw.choice([(0, 1), (-1, 1), (True, False), (1, 2.5, 5), ("yes", "no")])
+        columns[draw.choice(["click", "rating"])] = some(labels, draw.choice([0, 0.1]))
+    extras = {
+        "price (€)": some([1.5, 20, "NA"]),
+        "member": some([True, False], 0.2),
+        "tags": some([["a", "b"], [], ["c"]], 0.1),
+        "embedding": some([[0.5, 0.25], [0.75, 1.5]]),
+        "device": some([{"kind": "phone"}, {"kind": "desk"}]),
+        "why?": some("ab"),
+        "no: #": some(["1.0", "1.10", "x y z w v"]),
+        "empty": [None] * count,
+        "row": range(count),
+        "${HOME}": some("ab"),
+    }
+    return pd.DataFrame(columns | {name: extras[name] for name in ["member", *draw.sample(sorted(extras), 5)]})
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))])
+def test_whatever_init_writes_ingest_and_prepare_accept(here, seed):
+    draw = random.Random(seed)
+    table = drawn_table(draw, ["labelled", "events", "sales", "lists"][seed % 4])
+    source = f"rows.{['csv', 'jsonl', 'parquet'][seed % 3]}"
+    if source.endswith("csv"):
+        table.to_csv(source, index=False, sep=draw.choice(",;\t"))
+    elif source.endswith("jsonl"):
+        table.to_json(source, orient="records", lines=True)
+    else:
+        table.astype({name: str for name in ["price (€)"] if name in table}).to_parquet(source)
+
+    written(source)
+    pipeline = Pipeline.from_yaml("conf.yaml")
+    pipeline.ingest()
+    pipeline.prepare()
+
+    assert json.loads(Path("work/rows/prepare.json").read_text())["rows"]["train"]

@@ -5,13 +5,16 @@ import math
 import re
 from datetime import date
 from typing import Annotated, Any, ClassVar, Literal, Self
+from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rec_spark.config.section import Section, as_list
+from rec_spark.errors import suggestion
 from rec_spark.records import added
 
 Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielens", "svmlight"]
+TimeUnit = Literal["s", "ms", "us", "ns", "d", "spreadsheet"]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 SPLITS = ("train", "validation", "test")
@@ -51,7 +54,21 @@ class ReadOptions(Section):
     decimal: Literal[".", ","] | None = None
     """The decimal mark of a text file, `.` or `,`. By default it is detected from the first rows."""
     time_format: str | None = None
-    """A Spark datetime pattern, such as `d/M/yyyy`. Set it if the format of the times is ambiguous."""
+    """A Spark datetime pattern, such as `d/M/yyyy`, or a `strftime` pattern, such as `%d/%m/%Y`. Set it if the format
+    of the times is ambiguous."""
+    time_unit: TimeUnit | None = added(None, in_format=2)
+    """What a time that is a number counts since 1970: `s`, `ms`, `us`, `ns` or `d` for days. `spreadsheet` is for the
+    day numbers of Excel and its like. By default the unit follows from the size of the column's numbers."""
+    time_zone: str | None = added(None, in_format=2)
+    """The zone of times that name none, and in which days begin, such as `Europe/Berlin`. The default is that of the
+    Spark session, which is UTC in one that rec_spark starts."""
+
+    @field_validator("time_zone")
+    @classmethod
+    def _check_time_zone(cls, zone: str | None) -> str | None:
+        if zone is not None and zone not in (zones := available_timezones()):
+            raise ValueError(f"{zone!r} is not a time zone such as UTC or Europe/Berlin.{suggestion(zone, zones)}")
+        return zone
 
     @field_validator("encoding")
     @classmethod
@@ -70,6 +87,8 @@ class ReadOptions(Section):
     def _check_columns_are_named(self) -> Self:
         if self.header is False and not self.columns and self.format not in ("criteo", "movielens"):
             raise ValueError("a file with no header needs `columns`, to name its fields")
+        if self.time_format and self.time_unit:
+            raise ValueError("give either `time_format` or `time_unit`")
         return self
 
 
@@ -98,7 +117,7 @@ class Data(ReadOptions):
     `source`."""
     joins: tuple[Join, ...] = ()
     """A list of side tables, which are joined for training and again by `score` and `recommend`. Each takes its own
-    reading options, from `format` to `time_format`."""
+    reading options, from `format` to `time_zone`. A side table may also supply the time or the label."""
     time: str | None = None
     """The column that holds each row's time. If another setting needs a time, the default is `timestamp`."""
     window: str | None = None

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
 from rec_spark.config.section import Section
-from rec_spark.config.series import Series
+from rec_spark.config.series import DEFAULT_ID, ONLY_SERIES, Series
 from rec_spark.config.train import DenseTrain
 from rec_spark.metrics.definitions import FORECAST_METRICS, Metric
 
@@ -109,6 +109,10 @@ class ForecastConfig(Config):
     @property
     def wide_series(self) -> Series | None:
         return self.series if self.series.layout == "wide" else None
+
+    @property
+    def implied_columns(self) -> dict[str, str]:
+        return {DEFAULT_ID: ONLY_SERIES} if self.series.id == DEFAULT_ID else {}
 
     @property
     def number_patterns(self) -> list[str]:

@@ -125,6 +125,11 @@ class Config(Section):
         return None
 
     @property
+    def implied_columns(self) -> dict[str, str]:
+        """The columns that a source may lack, each with the value that every row then has."""
+        return {}
+
+    @property
     def number_patterns(self) -> list[str]:
         """The names or globs of the numeric columns, from which a text file's decimal mark is detected."""
         return names_of(self.required_columns(), kinds=NUMBER_KINDS)

@@ -7,6 +7,9 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from rec_spark.config.section import Section, as_list
 
+DEFAULT_ID = "unique_id"
+ONLY_SERIES = "all"
+"""The id of the series in rows that have no id column."""
 UNITS = ("s", "min", "h", "D", "B", "W", "M", "Q", "Y")
 _UNIT_ALIASES = {"H": "h", "d": "D", "w": "W", "MS": "M", "ME": "M", "QS": "Q", "QE": "Q", "YS": "Y", "YE": "Y"}
 Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
@@ -15,8 +18,8 @@ Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 class Series(Section):
     """This section says which columns form the time series, and how far ahead they are forecast."""
 
-    id: str = "unique_id"
-    """The column that identifies a row's series."""
+    id: str = DEFAULT_ID
+    """The column that identifies a row's series. A source with only one series needs none."""
     time: str = "ds"
     """The column that holds a row's time: an integer, a date or a timestamp."""
     target: str = "y"

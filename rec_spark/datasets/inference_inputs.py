@@ -9,15 +9,11 @@ from pyspark.sql import functions as F
 from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
 from rec_spark.datasets.ingested import IngestedTables
-from rec_spark.datasets.opening import (
-    as_side_tables,
-    checked_side_source,
-    open_side_source,
-    required_of_source,
-    source_reader,
-)
+from rec_spark.datasets.opening import checked_side_source, source_reader
+from rec_spark.datasets.side_tables import open_side_source, required_of_source
 from rec_spark.lake.columns import column, rows_where
 from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.names import own_columns, with_implied_columns
 from rec_spark.lake.tables import VersionGoneError, latest
 from rec_spark.sources.formulas import unescaped
 from rec_spark.sources.parsed_rows import ParsedRows
@@ -25,6 +21,7 @@ from rec_spark.sources.parsing import FAULT, require
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import IngestManifest
 
 VERSION = "model_version"
 
@@ -53,7 +50,10 @@ def open_input(
     numbers = context.config.number_patterns + names_of(required_columns, kinds=NUMBER_KINDS)
     source = source_reader(context, wanted=wanted, numbers=numbers, refresh=True).for_other_source().open(rows)
     if source.format == "csv" and _is_our_output(context, str(rows), source.frame.columns):
-        return replace(source, frame=unescaped(source.frame))
+        source = replace(source, frame=unescaped(source.frame))
+    ingested = context.last_manifest(IngestManifest)
+    for name in names_of(required_columns, kinds=("time",)):
+        source = source.with_time_settled(name, earlier=ingested.time_forms.get("train") if ingested else None)
     return source
 
 
@@ -68,7 +68,7 @@ def inference_input(
 
     Those come from the side tables, or else from the table that `known` returns.
     """
-    frame = source.frame
+    frame = with_implied_columns(source.frame, context.config.implied_columns)
     required_names = names_of(required_columns)
     side_tables = []
     if not set(required_names) <= set(frame.columns):
@@ -77,7 +77,7 @@ def inference_input(
     if known and not set(names_of(required_here)) <= set(frame.columns):
         side_tables.append(known())
         required_here = required_of_source(frame, required_columns, side_tables)
-    require(frame, required_here, source=source.name)
+    require(frame, required_here, source=source.name, is_delimited=source.is_delimited)
 
     rows = ParsedRows(frame, required_here, source.value_format)
     _check_rejects(rows, source=source.name, max_rejected=context.config.data.max_rejected)
@@ -86,7 +86,7 @@ def inference_input(
             _check_join(frame, side_table)
     return InferenceInput(
         frame=with_side_tables(frame, side_tables, required_names),
-        source_columns=[name for name in frame.columns if name != FAULT],
+        source_columns=[name for name in own_columns(frame) if name != FAULT],
         values={name: rows.values.get(name, name) for name in required_names},
         unreadable=rows.fault.isNotNull(),
     )
@@ -121,6 +121,11 @@ def production_rows(context: Context, required_columns: list[RequiredColumn]) ->
     return replace(ingested, side_tables=side_tables).every_row(also=required_columns)
 
 
+def known_by_id(context: Context, frame: DataFrame, name: str) -> SideTable:
+    """Return what the ingested rows tell of each id in a column, as a side table."""
+    return SideTable("the ingested rows", frame, [name], context.ingested_for_inference().any_spelling([name]))
+
+
 def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> DataFrame:
     return frame.select(*map(column, frame.columns), F.lit(version).alias(name))
 
@@ -136,7 +141,7 @@ def current_side_tables(context: Context, required_columns: list[RequiredColumn]
         counts.require_at_most(data.max_rejected)
         if counts.rejected:
             warn(f"{counts.rejected:,} rows of {counts.source} cannot be read. In one, {counts.example}.")
-    return as_side_tables(opened_joins, data.joins)
+    return [opened_join.as_side_table() for opened_join in opened_joins]
 
 
 def _check_rejects(rows: ParsedRows, *, source: str, max_rejected: float) -> None:

@@ -1,6 +1,6 @@
 """Read the ingested tables as a config asks for them: typed, filtered, sampled and joined."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,13 +10,16 @@ from pyspark.sql import functions as F
 from rec_spark.config import Config
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
 from rec_spark.config.data import SPLITS
+from rec_spark.datasets.side_tables import required_of_side_table
 from rec_spark.lake.columns import as_text, column, rows_where
+from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
 from rec_spark.sources import identity
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import ValueFormat, with_names_spelled_as
+from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Timeline
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
@@ -53,7 +56,7 @@ class IngestedTables:
         `also` are columns that another model reads. They are typed if they can be, and never cause a row's rejection.
         """
         config = self.context.config
-        value_format = ValueFormat(config.data.decimal, config.data.time_format)
+        value_format = self.value_format(role)
         required_columns = config.required_columns(self.columns(), main=role == "train")
         frame = self._identified(role, value_format)
         frame = with_names_spelled_as(frame, names_of([*also, *required_columns]), source=role)
@@ -69,6 +72,7 @@ class IngestedTables:
         # A row is hashed before the joins, so that it keeps its split when a side table changes.
         frame = self._with_hashes(frame, source_columns)
         frame = with_side_tables(frame, self._side_tables(required_columns), names_of([*required_columns, *also]))
+        frame = with_ids_respelled(frame, self.ingested.id_forms)
         typed_names = names_of(required_columns)
         extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
         if extra_columns:
@@ -87,7 +91,16 @@ class IngestedTables:
             frame = identity.with_delta_position(frame)
         config = self.context.config
         wanted = [*names_of(config.required_columns()), *join_key_names(config)]
-        return with_names_spelled_as(frame, wanted, source=snapshot.location)
+        frame = with_names_spelled_as(frame, wanted, source=snapshot.location)
+        return with_implied_columns(frame, config.implied_columns) if role in SPLITS else frame
+
+    def value_format(self, role: str = "train") -> ValueFormat:
+        return ValueFormat.declared_in(self.context.config.data, time=self.ingested.time_forms.get(role))
+
+    def timeline(self, frame: DataFrame) -> Timeline:
+        """Return the timeline of rows of the main source's table."""
+        config = self.context.config
+        return Timeline(frame, str(config.time_column), config.data, self.value_format().time)
 
     def side_columns(self, key: Sequence[str]) -> list[str]:
         """Return the columns that come only from side tables with exactly this key."""
@@ -105,7 +118,7 @@ class IngestedTables:
         def within_period(frame: DataFrame) -> DataFrame:
             if role != "train" or not config.time_column:
                 return frame
-            return Timeline(frame, config.time_column, config.data).within(self.ingested.period)
+            return self.timeline(frame).within(self.ingested.period)
 
         table = self.table(role)
         if key is None or (source.is_copy and KEY_HASH in table.columns):
@@ -140,29 +153,15 @@ class IngestedTables:
         for index, join in enumerate(self.context.config.data.joins):
             table = self.table(f"join{index}")
             table_columns = required_of_side_table(table, join.key, required_columns)
-            parsed = ParsedRows(table, table_columns, ValueFormat(join.decimal, join.time_format))
-            side_tables.append(SideTable(join.source, parsed.readable(), join.key))
+            parsed = ParsedRows(table, table_columns, ValueFormat.declared_in(join))
+            side_tables.append(
+                SideTable(join.source, parsed.readable(), join.key, self.ingested.any_spelling(join.key))
+            )
         return side_tables
 
 
 def join_key_names(config: Config) -> list[str]:
     return [name for join in config.data.joins for name in join.key]
-
-
-def required_of_side_table(
-    table: DataFrame, key: Collection[str], required_columns: list[RequiredColumn]
-) -> list[RequiredColumn]:
-    """Return the columns to take from a side table: its key, and the required features that it has.
-
-    It may not supply a label or a time, because one that it lacked for some key would go missing unnoticed.
-    """
-    key_columns = [RequiredColumn(name, "key", "data.joins") for name in key]
-    features = [
-        required_column
-        for required_column in _present_in(table, required_columns)
-        if required_column.kind in ("id", "ids", "text", "number") and required_column.name not in key
-    ]
-    return key_columns + features
 
 
 def union(frames: list[DataFrame]) -> DataFrame:

@@ -1,11 +1,13 @@
 """Incremental ingest: find the files that are new since the last ingest, so that only those are read."""
 
 from rec_spark.config.root import LabelledConfig
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake import tables
 from rec_spark.lake.columns import normalized_name
 from rec_spark.sources.files import File, partition_columns
 from rec_spark.sources.identity import KEY_HASH
 from rec_spark.sources.periods import Timeline
+from rec_spark.sources.times import settled_form
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, fingerprint
 
@@ -69,7 +71,9 @@ class NewFiles:
         if not (config.data.window or config.data.as_of) or None in times:
             return files
         distinct_times = self._context.spark.createDataFrame([(time,) for time in set(times)], "time string")
-        timeline = Timeline(distinct_times, "time", config.data)
+        earlier = self._last.time_forms.get("train") if self._last else None
+        form = settled_form(distinct_times, "time", TimeForm.declared_in(config.data), earlier=earlier)
+        timeline = Timeline(distinct_times, "time", config.data, form)
         times_in_period = {row.time for row in timeline.within(timeline.period()).collect()}
         return [file for file, time in zip(files, times, strict=True) if time in times_in_period]
 

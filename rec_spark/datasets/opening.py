@@ -1,6 +1,6 @@
 """Open a config's sources, and check that they have the columns that it requires."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -10,11 +10,22 @@ from pyspark.sql import functions as F
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import join_key_names, required_of_side_table
+from rec_spark.datasets.ingested import join_key_names
 from rec_spark.datasets.new_files import NewFiles
+from rec_spark.datasets.side_tables import (
+    advising_keys_of_join,
+    borrowed_names,
+    open_side_source,
+    required_of_side_table,
+    required_of_source,
+    with_keys_of_join,
+)
 from rec_spark.errors import RecSparkError
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.frames import to_spark
-from rec_spark.lake.joins import SideTable
+from rec_spark.lake.ids import survey_ids
+from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.parquet import stored
 from rec_spark.sources.identity import (
     KEY_HASH,
@@ -26,7 +37,7 @@ from rec_spark.sources.identity import (
     with_identity_from_keys,
 )
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import FAULT, require, with_names_spelled_as
+from rec_spark.sources.parsing import FAULT, require
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
 from rec_spark.sources.rejects import RejectCounts, audit
@@ -44,6 +55,10 @@ class OpenedSource:
     limit: int | None = None
     period: Period | None = None
     """The time range already applied to `frame`. None for file sources, which are filtered after ingest."""
+    borrows: bool = False
+    """Whether `frame` has columns of a side table, such as the time."""
+    join_key: Sequence[str] = ()
+    """The key, if this is a side table."""
     _keys: DataFrame | None = None
 
     @property
@@ -64,7 +79,18 @@ class OpenedSource:
         if self._keys is not None and not self.condition:
             return audit(self._keys, F.col(FAULT), source=self.source.name)
         # A source with no identity needs a digest, to tell later whether its rows have changed.
-        return self._selected.reject_counts(source=self.source.name, with_digest=self.source.identity is None)
+        counts = self._selected.reject_counts(source=self.source.name, with_digest=self.source.identity is None)
+        if self.join_key and counts.example:
+            return replace(counts, example=with_keys_of_join(counts.example))
+        return counts
+
+    def as_side_table(self) -> SideTable:
+        return SideTable(self.source.name, self.readable, self.join_key, self._keys_in_any_spelling)
+
+    @cached_property
+    def _keys_in_any_spelling(self) -> list[str]:
+        surveys = survey_ids(self.readable, self.join_key)
+        return [name for name in self.join_key if name not in surveys or surveys[name].form != "decimal"]
 
     def scan_keys(self, key: RowKey, *, scratch: str) -> None:
         """Store each row's key, position and fault, if its reader numbers lines.
@@ -112,13 +138,19 @@ def source_reader(
 
 
 def open_sources(
-    context: Context, *, new_files: NewFiles | None = None, refresh: bool = False
+    context: Context,
+    *,
+    new_files: NewFiles | None = None,
+    refresh: bool = False,
+    time_forms: Mapping[str, TimeForm] | None = None,
 ) -> dict[str, OpenedSource]:
     """Return the config's sources by role: `train`, `validation`, `test`, then `join0` and so on.
 
-    If the main source is files, `new_files` chooses which of them to read. By default all are read.
+    If the main source is files, `new_files` chooses which of them to read. By default all are read. Where a source's
+    times fit several forms, its form in `time_forms` decides, or else that of the main source.
     """
     config, data = context.config, context.config.data
+    time_forms = time_forms or {}
     main = data.source if context.source is None else to_spark(context.spark, context.source)
     if main is None:
         raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
@@ -131,64 +163,64 @@ def open_sources(
         main_source = wide_to_long(main_source, config.wide_series)
     side_sources = [open_side_source(reader, join) for join in data.joins]
     columns = _column_names([main_source, *side_sources])
-    opened_joins = [
-        checked_side_source(source, join, config.required_columns(columns))
-        for source, join in zip(side_sources, data.joins, strict=True)
-    ]
-    side_tables = as_side_tables(opened_joins, data.joins)
+    borrowed = borrowed_names(main_source.frame, config.required_columns(columns))
+    opened_joins = {}
+    for index, (source, join) in enumerate(zip(side_sources, data.joins, strict=True)):
+        with advising_keys_of_join():
+            if config.time_column in borrowed:
+                source = source.with_time_settled(config.time_column, earlier=time_forms.get(f"join{index}"))
+        opened_joins[f"join{index}"] = checked_side_source(
+            source, join, config.required_columns(columns), also=borrowed
+        )
 
-    def checked(source: Source, *, is_main: bool) -> OpenedSource:
+    def checked(source: Source, *, is_main: bool, earlier: TimeForm | None) -> OpenedSource:
         required_columns = config.required_columns(columns, main=is_main)
         frame = with_names_spelled_as(source.frame, names_of(required_columns), source=source.name)
-        required_columns = required_of_source(frame, required_columns, side_tables)
-        require(frame, required_columns, source=source.name)
+        source = replace(source, frame=frame).with_time_settled(config.time_column, earlier=earlier)
+        source, join_keys = _with_borrowed_columns(source, required_columns, opened_joins.values())
+        frame = with_implied_columns(source.frame, config.implied_columns)
+        side_tables = [opened_join.as_side_table() for opened_join in opened_joins.values()]
+        required_columns = required_of_source(frame, required_columns, side_tables) + join_keys
+        require(frame, required_columns, source=source.name, is_delimited=source.is_delimited)
         period = None
         if is_main and config.time_column and not source.is_files:
-            timeline = Timeline(frame, config.time_column, data)
+            timeline = Timeline(frame, config.time_column, data, source.value_format.time)
             period = timeline.period()
             frame = timeline.within(period)
-        return OpenedSource(source, frame, required_columns, data.where, data.limit, period)
+        return OpenedSource(source, frame, required_columns, data.where, data.limit, period, borrows=bool(join_keys))
 
-    opened = {"train": checked(main_source, is_main=True)}
+    opened = {"train": checked(main_source, is_main=True, earlier=time_forms.get("train"))}
     for role, location in (("validation", data.validation), ("test", data.test)):
         if location is not None:
-            opened[role] = checked(row_reader.for_other_source().open(location), is_main=False)
-    for index, opened_join in enumerate(opened_joins):
-        opened[f"join{index}"] = opened_join
-    return opened
+            source = row_reader.for_other_source().open(location)
+            opened[role] = checked(source, is_main=False, earlier=opened["train"].source.value_format.time)
+    return opened | opened_joins
 
 
-def open_side_source(reader: SourceReader, join: Join) -> Source:
-    """Open the source of a join, with the join's read options in place of the reader's."""
-    return replace(reader, data=join).open(join.source)
+def checked_side_source(
+    source: Source, join: Join, required_columns: list[RequiredColumn], *, also: Collection[str] = ()
+) -> OpenedSource:
+    """Check that a join's source has the key, and that the columns it supplies have usable types."""
+    required_columns = required_of_side_table(source.frame, join.key, required_columns, also=also)
+    with advising_keys_of_join():
+        require(source.frame, required_columns, source=source.name, is_delimited=source.is_delimited)
+    return OpenedSource(source, source.frame, required_columns, join_key=join.key)
 
 
-def checked_side_source(source: Source, join: Join, required_columns: list[RequiredColumn]) -> OpenedSource:
-    """Check that a join's source has the key, and that the features it supplies have usable types."""
-    required_columns = required_of_side_table(source.frame, join.key, required_columns)
-    require(source.frame, required_columns, source=source.name)
-    return OpenedSource(source, source.frame, required_columns)
-
-
-def as_side_tables(opened: list[OpenedSource], joins: tuple[Join, ...]) -> list[SideTable]:
-    return [
-        SideTable(opened_join.source.name, opened_join.readable, join.key)
-        for opened_join, join in zip(opened, joins, strict=True)
-    ]
-
-
-def required_of_source(
-    frame: DataFrame, required_columns: list[RequiredColumn], side_tables: list[SideTable]
-) -> list[RequiredColumn]:
-    """Return the columns that `frame` itself must have: those that no side table supplies, and the keys to join by."""
-    for side_table in reversed(side_tables):
-        offered_names = names_of(required_of_side_table(side_table.frame, side_table.key, required_columns))
-        if joined_names := side_table.columns_for(offered_names, frame.columns):
-            required_columns = [
-                required_column for required_column in required_columns if required_column.name not in joined_names
-            ]
-            required_columns += [RequiredColumn(name, "id", "data.joins") for name in side_table.key]
-    return required_columns
+def _with_borrowed_columns(
+    source: Source, required_columns: list[RequiredColumn], opened_joins: Iterable[OpenedSource]
+) -> tuple[Source, list[RequiredColumn]]:
+    """Join the time, the label and their like from the side tables. Return the source, and the keys that it took."""
+    names = borrowed_names(source.frame, required_columns)
+    side_tables = [opened_join.as_side_table() for opened_join in opened_joins]
+    suppliers = [side_table for side_table in side_tables if side_table.columns_for(names, source.frame.columns)]
+    if not suppliers:
+        return source, []
+    frame = with_side_tables(source.frame, side_tables, names)
+    keys = [RequiredColumn(name, "id", "data.joins") for side_table in suppliers for name in side_table.key]
+    require(frame, keys, source=source.name)
+    # These are no longer the rows of a table that could be pinned.
+    return replace(source, frame=frame, snapshot=None), keys
 
 
 def _open_main_source(reader: SourceReader, main: "str | DataFrame", new_files: NewFiles | None) -> Source:

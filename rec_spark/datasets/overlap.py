@@ -21,7 +21,7 @@ from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.splits import ROW_ID, SPLIT
 from rec_spark.sources.identity import KeyColumn, present_in, values_hash
 from rec_spark.sources.parsing import ValueFormat
-from rec_spark.sources.periods import Period, Timeline
+from rec_spark.sources.periods import Period
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestedSource, IngestManifest, PrepareManifest, SplitParameters
 from rec_spark.workspace.model_copies import RegisteredModel
@@ -43,10 +43,19 @@ def rows_as_ingested_for(context: Context, model: RegisteredModel) -> IngestedTa
         for role, table in lineage.delta_versions.items()
         if role != "encoded"
     }
-    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources=sources, row_key=lineage.row_key)
+    ingested = IngestManifest(
+        settings="",
+        inputs="",
+        reading="",
+        rows=0,
+        sources=sources,
+        row_key=lineage.row_key,
+        time_forms=lineage.time_forms,
+    )
     period = lineage.period
     if period is None and config.time_column:
-        period = Timeline(IngestedTables(earlier, ingested).table("train"), config.time_column, config.data).period()
+        stored = IngestedTables(earlier, ingested)
+        period = stored.timeline(stored.table("train")).period()
     return IngestedTables(earlier, ingested.model_copy(update={"period": period or Period()}))
 
 
@@ -122,7 +131,7 @@ def _matching_rows(
     also = [RequiredColumn(key_column.name, "id", "split.key") for key_column in shared_columns]
 
     def with_values_hash(frame: DataFrame, frame_config: LabelledConfig) -> DataFrame:
-        value_format = ValueFormat(frame_config.data.decimal, frame_config.data.time_format)
+        value_format = ValueFormat.declared_in(frame_config.data)
         return frame.withColumn(_VALUES_HASH, values_hash(frame, shared_columns, value_format))
 
     earlier_config = config.as_stored(model.settings)

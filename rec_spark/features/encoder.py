@@ -65,13 +65,13 @@ class Encoder:
 
     def _look_up(self, keys: pa.StringArray, feature_of_key: np.ndarray) -> np.ndarray:
         """Return each key's row in its embedding table: its hash bucket, or else its index in the vocabulary."""
-        hashes = hash_keys(keys, self._salts[feature_of_key])
+        salts = self._salts[feature_of_key]
         bucket_counts = self._hash_bucket_counts[feature_of_key]
         if not bucket_counts.any():
-            return self.vocabulary.look_up(keys, hashes)
-        indices = (FIRST_INDEX + hashes % np.maximum(bucket_counts, 1)).astype(np.int32)
+            return self.vocabulary.look_up_any_spelling(keys, salts)
+        indices = (FIRST_INDEX + hash_keys(keys, salts) % np.maximum(bucket_counts, 1)).astype(np.int32)
         unhashed = np.flatnonzero(bucket_counts == 0)
-        indices[unhashed] = self.vocabulary.look_up(keys.take(unhashed), hashes[unhashed])
+        indices[unhashed] = self.vocabulary.look_up_any_spelling(keys.take(unhashed), salts[unhashed])
         return indices
 
     def _encode_numbers(self, columns: Columns) -> Encoded:

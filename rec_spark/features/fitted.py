@@ -1,10 +1,11 @@
 """The features as fitted on the training split. This and the vocabulary are all the state that the encoder has."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import AliasChoices, ConfigDict, Field
 
 from rec_spark.config.features import Categorical, Cross, History, MultiHot
@@ -46,17 +47,26 @@ class IdFeature(Record):
     """The feature whose vocabulary and table this one uses, as a history uses those of the item id."""
     rule: HistoryRule | None = added(None, in_format=2)
     """Only a history has one, and in format 1 it has none."""
+    canonical_columns: tuple[str, ...] = added((), in_format=2)
+    """The columns whose ids are respelled first. A single id with a vocabulary needs no such step, since it is looked
+    up in each of its spellings."""
+    parses_lists: bool = added(False, in_format=2)
+    """Whether text such as `['folk', 'rock']` is a list. In format 1 it was one id."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
 
     @classmethod
-    def declared_by(cls, entry: Categorical) -> "IdFeature":
-        """Return the feature before it is fitted. If its options limit the table's size, `rows` is that limit."""
+    def declared_by(cls, entry: Categorical, *, verbatim: Collection[str] = ()) -> "IdFeature":
+        """Return the feature before it is fitted. If its options limit the table's size, `rows` is that limit.
+
+        In the `verbatim` columns, "1.0" and "1" are different ids.
+        """
         kind: IdKind = "categorical"
         if isinstance(entry, Cross):
             kind = "cross"
         elif isinstance(entry, MultiHot):
             kind = "multi_hot"
+        is_looked_up = kind == "categorical" and not entry.hash_buckets
         return cls(
             name=entry.name,
             kind=kind,
@@ -65,6 +75,8 @@ class IdFeature(Record):
             dim=entry.dim,
             hashed=entry.hash_buckets is not None,
             separator=entry.separator if isinstance(entry, MultiHot) else "|",
+            canonical_columns=() if is_looked_up else tuple(name for name in entry.sources if name not in verbatim),
+            parses_lists=kind == "multi_hot",
         )
 
     def as_history(self) -> "IdFeature":
@@ -75,23 +87,28 @@ class IdFeature(Record):
             "kind": "multi_hot",
             "null_share": 0.0,
             "shares": self.name,
+            "canonical_columns": (History.NAME,) if self.canonical_columns else (),
         }
         return self.model_copy(update=changes)
 
     def keys(self, columns: Columns) -> tuple[pa.StringArray, np.ndarray | None]:
         """Return the feature's ids as text and, for a multi-hot feature, how many each row has."""
         if self.kind == "multi_hot":
-            ids, lengths = keys.bags(columns[self.name], self.name, self.separator)
+            ids, lengths = keys.bags(columns[self.name], self.name, self.separator, parses_lists=self.parses_lists)
+            ids = self._respelled(ids, self.name)
             if self.rule is None or self.shares is None:
                 return ids, lengths
             own_items = None if self.rule.keeps_own_item else keys.id_text(columns[self.shares], self.shares)
             return keys.bags(
                 keys.last_ids(ids, lengths, self.rule.length, without=own_items), self.name, self.separator
             )
-        texts = [keys.id_text(columns[column], column) for column in self.columns]
+        texts = [self._respelled(keys.id_text(columns[column], column), column) for column in self.columns]
         if self.kind == "cross":
             return keys.crossed(texts), None
         return texts[0], None
+
+    def _respelled(self, ids: pa.StringArray, column: str) -> pa.StringArray:
+        return keys.canonical(ids) if column in self.canonical_columns else ids
 
 
 class NumericFeature(Record):
@@ -148,7 +165,8 @@ def numbers(values: pa.Array, column: str) -> np.ndarray:
     """Convert a column to float64, with NaN for null."""
     try:
         if pa.types.is_string(values.type) or pa.types.is_large_string(values.type):
-            values = keys.id_text(values, column)
+            values = keys.canonical(keys.id_text(values, column))
+            values = pc.replace_substring(pc.replace_substring(values, "true", "1"), "false", "0")
         if values.type != pa.float64():
             values = values.cast(pa.float64(), safe=False)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:

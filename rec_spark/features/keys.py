@@ -1,12 +1,19 @@
 """Convert raw values to keys: the canonical text by which ids are compared. Empty text and NaN become null."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from rec_spark.errors import RecSparkError
+from rec_spark.features.lists import flattened, is_list, parsed_lists, refuse_decimals
 
 MAX_IDS_PER_ROW = 100_000
+WHOLE_WITH_POINT = r"^(0|-?[1-9]\d*)\.0$"
+"""Matches an integer as pandas writes it in a column that has a blank. The group is the integer."""
+CAPITALIZED_BOOLEANS = ("True", "False", "TRUE", "FALSE")
+_BOOLEANS = pa.array(["true", "false", *CAPITALIZED_BOOLEANS])
 _NULL_TEXT = pa.scalar(None, pa.string())
 
 
@@ -34,6 +41,31 @@ def id_text(values: pa.Array, column: str) -> pa.StringArray:
     return text
 
 
+def canonical(ids: pa.StringArray) -> pa.StringArray:
+    """Return the ids as a typed column would spell them: "7.0" becomes "7", and "True" becomes "true"."""
+    if pc.any(pc.ends_with(ids, ".0")).as_py():
+        ids = pc.replace_substring_regex(ids, WHOLE_WITH_POINT, r"\1")
+    is_boolean = pc.is_in(ids, _BOOLEANS)
+    return pc.if_else(is_boolean, pc.ascii_lower(ids), ids) if pc.any(is_boolean).as_py() else ids
+
+
+def other_spellings(ids: pa.StringArray) -> Iterator[tuple[np.ndarray, pa.StringArray]]:
+    """Yield the positions of ids that can be spelled in another way, and that spelling.
+
+    A model that does not know an id as it is given may know one of these.
+    """
+    plain = canonical(ids)
+    spellings = [(pc.not_equal(plain, ids), lambda values: values)]
+    is_whole = pc.ascii_is_decimal(pc.ascii_ltrim(ids, "-"))
+    spellings.append((is_whole, lambda values: pc.binary_join_element_wise(values, ".0", "")))
+    is_boolean = pc.is_in(ids, _BOOLEANS)
+    spellings += [(is_boolean, pc.ascii_capitalize), (is_boolean, pc.ascii_upper)]
+    for applies, respell in spellings:
+        if pc.any(applies).as_py():
+            positions = pc.indices_nonzero(applies).to_numpy().astype(np.int64)
+            yield positions, respell(plain.take(positions))
+
+
 def _float_text(values: pa.Array, column: str) -> pa.StringArray:
     numbers = values.to_numpy(zero_copy_only=False)
     inexact = np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
@@ -58,13 +90,21 @@ def crossed(columns: list[pa.StringArray]) -> pa.StringArray:
     return pc.if_else(pc.equal(keys, all_null_key), _NULL_TEXT, keys)
 
 
-def bags(values: pa.Array, column: str, separator: str) -> tuple[pa.StringArray, np.ndarray]:
-    """Return all the rows' ids, flat, and how many each row has. A row with no ids gets a single null."""
-    if pa.types.is_nested(values.type) and not pa.types.is_struct(values.type) and not pa.types.is_map(values.type):
-        lists = values
-        ids = id_text(values.flatten(), column)
+def bags(
+    values: pa.Array, column: str, separator: str, *, parses_lists: bool = False
+) -> tuple[pa.StringArray, np.ndarray]:
+    """Return all the rows' ids, flat, and how many each row has. A row with no ids gets a single null.
+
+    With `parses_lists`, text such as `['folk', 'rock']` is a list, and a list of decimals is refused.
+    """
+    if is_list(values.type):
+        lists = flattened(values)
+        if parses_lists:
+            refuse_decimals(lists.flatten(), column)
+        ids = id_text(lists.flatten(), column)
     else:
-        lists = pc.split_pattern(id_text(values, column), separator)
+        text = id_text(values, column)
+        lists = parsed_lists(text, column, separator) if parses_lists else pc.split_pattern(text, separator)
         ids = id_text(pc.utf8_trim_whitespace(lists.flatten()), column)
     list_lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     longest = list_lengths.max(initial=0)
@@ -87,7 +127,11 @@ def last_ids(ids: pa.StringArray, lengths: np.ndarray, count: int, *, without: p
     row_of_id = np.repeat(np.arange(len(lengths)), lengths)
     is_kept = np.arange(len(ids)) >= np.cumsum(lengths)[row_of_id] - count
     if without is not None:
-        is_kept &= pc.not_equal(ids, without.take(row_of_id)).fill_null(True).to_numpy(zero_copy_only=False)
+        is_kept &= (
+            pc.not_equal(canonical(ids), canonical(without).take(row_of_id))
+            .fill_null(True)
+            .to_numpy(zero_copy_only=False)
+        )
     offsets = np.searchsorted(row_of_id[is_kept], np.arange(len(lengths) + 1)).astype(np.int32)
     return pa.ListArray.from_arrays(offsets, ids.filter(pa.array(is_kept)))
 

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rec_spark import storage
-from rec_spark.features.hashing import HASH_BITS
+from rec_spark.features.hashing import HASH_BITS, hash_keys
+from rec_spark.features.keys import other_spellings
 
 NULL_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
 SCHEMA = pa.schema([("hash", pa.int64()), ("feature", pa.int32()), ("key", pa.large_string()), ("index", pa.int32())])
@@ -70,6 +71,18 @@ class Vocabulary:
             shard = self._shards.get(int(hashes[in_shard[0]]) >> self._shift)
             if shard is not None:
                 indices[in_shard] = shard.look_up(keys.take(in_shard).cast(pa.large_string()), hashes[in_shard])
+        return indices
+
+    def look_up_any_spelling(self, keys: pa.StringArray, salts: np.ndarray) -> np.ndarray:
+        """Return the index of each key as it is spelled, or else in another spelling, or else `UNKNOWN_INDEX`."""
+        indices = self.look_up(keys, hash_keys(keys, salts))
+        unknown = np.flatnonzero(indices == UNKNOWN_INDEX)
+        if not len(unknown):
+            return indices
+        for positions, respelled in other_spellings(keys.take(unknown)):
+            rows = unknown[positions]
+            found = self.look_up(respelled, hash_keys(respelled, salts[rows]))
+            indices[rows] = np.where(indices[rows] == UNKNOWN_INDEX, found, indices[rows])
         return indices
 
     def entries_of(self, part: int, *, part_bits: int) -> pa.Table:

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
@@ -12,10 +11,11 @@ from rec_spark.config.forecast import ForecastConfig
 from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.family import CanForecast, Family, Interface
+from rec_spark.forecasting.calendar import steps_from
 from rec_spark.forecasting.evaluation import FORECAST_PREDICTOR, compare_with_champion, measure_with_baseline
 from rec_spark.forecasting.frames import map_series
 from rec_spark.forecasting.preparation import prepare
-from rec_spark.forecasting.series import SeriesSpec, forecast_columns, model_names, spec_of, steps_from
+from rec_spark.forecasting.series import SeriesSpec, forecast_columns, model_names, spec_of
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.serving.runtime import Runtime
@@ -41,14 +41,14 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
         rows = IngestedTables(self.context, ingested).rows()
-        return prepare(self.context, self.config.series, rows, row_count=ingested.rows, folder=folder)
+        return prepare(self.context, self.config.series, rows, ingested=ingested, folder=folder)
 
     def prepare_refit(
         self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
         series = self.config.series.model_copy(update={"validation": 0, "test": 0})
         rows = IngestedTables(self.context, ingested).rows()
-        return prepare(self.context, series, rows, row_count=ingested.rows, folder=folder)
+        return prepare(self.context, series, rows, ingested=ingested, folder=folder)
 
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
@@ -74,7 +74,8 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         }
         for name in forecast_columns(list(trained.fits)):
             outputs[name] = "double"
-        return Interface(series.columns, outputs, _example_request(spec_of(self.context.bundle(trained))))
+        example = _example_request(spec_of(self.context.bundle(trained)))
+        return Interface(series.columns, outputs, example, optional=list(self.config.implied_columns))
 
     def forecast(
         self, bundle: Bundle, runtime: Runtime, *, history: "str | DataFrame | None", future: "str | DataFrame | None"
@@ -84,15 +85,11 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         value_columns = forecast_columns(model_names(bundle))
         rows = self._rows_to_forecast_from(spec, history, future)
 
-        time_type = _time_type(spec)
-        types = [rows.schema[series.id].dataType.simpleString(), time_type, *["double"] * len(value_columns)]
+        types = [rows.schema[series.id].dataType.simpleString(), _time_type(spec), *["double"] * len(value_columns)]
         model = WorkerModel(self.PREDICTOR, bundle, runtime)
         forecasts = map_series(
             rows, series, lambda columns: model().next_steps(columns), types, max_tasks=model.max_tasks(rows)
         )
-        if time_type == "timestamp_ntz":
-            _, time_column, *_ = forecasts.columns
-            forecasts = forecasts.withColumn(time_column, F.col(time_column).cast("timestamp"))
         return forecasts.toDF(series.id, series.time, *value_columns)
 
     def _rows_to_forecast_from(
@@ -129,7 +126,7 @@ def _time_type(spec: SeriesSpec) -> str:
     """Return the Spark type of the times that the predictor gives."""
     if spec.whole_days:
         return "date"
-    return "timestamp_ntz" if spec.series.has_dates else "long"
+    return "timestamp" if spec.series.has_dates else "long"
 
 
 def _example_request(spec: SeriesSpec) -> dict[str, list[object]]:

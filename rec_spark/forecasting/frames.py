@@ -9,18 +9,15 @@ from pyspark.sql import functions as F
 from rec_spark.config.series import Series
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import in_at_most, sorted_by_key, whole_lists, with_positional_names
+from rec_spark.lake.arrow import in_at_most, map_batches, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
 
 STEPS_LEFT = "_rec_spark_steps_left"
 
 
 def series_inputs(series: Series) -> dict[str, Column]:
-    """Return the columns that a worker reads.
-
-    Times are passed as wall-clock times in the session's time zone, so daylight saving does not change a day's length.
-    """
-    time = column(series.time).cast("timestamp_ntz" if series.has_dates else "long")
+    """Return the columns that a worker reads. Times arrive as instants, marked with the session's zone."""
+    time = column(series.time).cast("timestamp" if series.has_dates else "long")
     return {name: time if name == series.time else column(name) for name in series.columns}
 
 
@@ -54,4 +51,4 @@ def map_series(
             yield pa.record_batch(apply(columns_of(batch, input_names)), result_names)
 
     rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), series_key(frame, series)]))
-    return in_at_most(max_tasks, rows).mapInArrow(map_partition, schema)
+    return map_batches(in_at_most(max_tasks, rows), map_partition, schema)

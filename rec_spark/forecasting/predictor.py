@@ -10,6 +10,7 @@ import torch
 from rec_spark import storage
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
 from rec_spark.bundle.tensors import read_tensors
+from rec_spark.config.series import DEFAULT_ID, ONLY_SERIES
 from rec_spark.features.fitted import Columns
 from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.series import forecast_columns, spec_of, split_series
@@ -48,9 +49,11 @@ class ForecastPredictor:
     def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
         series = self.spec.series
         names = [series.id, series.time, *forecast_columns(list(self.networks))]
-        arrays = self.next_steps(request_columns(request, series.columns))
+        arrays = self.next_steps(self._read(request))
         if not arrays:
             return pd.DataFrame(columns=names)
+        if pa.types.is_timestamp(arrays[1].type):
+            arrays[1] = arrays[1].cast(pa.timestamp("us", self.spec.time_form.zone))
         return pa.table(arrays, names).to_pandas(date_as_object=False, coerce_temporal_nanoseconds=True)
 
     def next_steps(self, columns: Columns) -> list[pa.Array]:
@@ -63,6 +66,8 @@ class ForecastPredictor:
         times = pa.array(np.concatenate([one_series.next_times for one_series in all_series]))
         if self.spec.whole_days:
             times = times.cast(pa.date32())
+        elif series.has_dates:
+            times = times.cast(pa.timestamp("us", "UTC"))
 
         panel = Panel.of([one_series.values for one_series in all_series])
         series_indices, cuts = panel.held_out_cuts(series.horizon, series.horizon)
@@ -74,3 +79,10 @@ class ForecastPredictor:
         if len(forecasts) > 1:
             arrays += forecasts
         return arrays
+
+    def _read(self, request: pd.DataFrame) -> Columns:
+        series = self.spec.series
+        if series.id != DEFAULT_ID or series.id in request.columns:
+            return request_columns(request, series.columns)
+        columns = request_columns(request, series.columns[1:])
+        return columns | {series.id: pa.repeat(ONLY_SERIES, len(columns[series.time]))}

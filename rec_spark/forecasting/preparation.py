@@ -12,18 +12,22 @@ from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import hash_keys
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.frames import STEPS_LEFT, map_series, with_steps_left
 from rec_spark.forecasting.series import FILE_NAME, VALUES, SeriesSpec, min_length_to_train, split_series
 from rec_spark.lake import encoded_table
 from rec_spark.lake.columns import as_text, column
 from rec_spark.readers.packing import pack
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import FeatureReport, PreparedData
+from rec_spark.workspace.manifests import FeatureReport, IngestManifest, PreparedData
 
 MAX_STEPS = 10_000_000
+_NAMES_OF_UTC = ("UTC", "Etc/UTC", "GMT", "Z", "+00:00")
 
 
-def prepare(context: Context, series: Series, rows: DataFrame, *, row_count: int, folder: str) -> PreparedData:
+def prepare(
+    context: Context, series: Series, rows: DataFrame, *, ingested: IngestManifest, folder: str
+) -> PreparedData:
     lengths = rows.groupBy(as_text(rows, series.id).alias("name")).count()
     summary = lengths.agg(F.count("*"), F.max("count"), F.max_by("name", "count"))
     series_count, longest_length, longest_name = summary.collect()[0]
@@ -31,9 +35,11 @@ def prepare(context: Context, series: Series, rows: DataFrame, *, row_count: int
         raise RecSparkError(f"The series {longest_name} has {longest_length:,} rows, and the limit is {MAX_STEPS:,}.")
 
     spec, report = _fit(series, rows)
+    if series.has_dates:
+        spec = spec.model_copy(update={"time_form": _time_form(context, ingested)})
     spec.write(storage.join(folder, FILE_NAME))
     encoded = map_series(rows, series, partial(_encode, spec), ["binary", "string", "long", "long"])
-    numbers_per_series = row_count / series_count * len(spec.channels)
+    numbers_per_series = ingested.rows / series_count * len(spec.channels)
     table = encoded_table.write_encoded(
         encoded.toDF(VALUES, encoded_table.PARTITION, "order", "key"),
         context.table_to_write("encoded"),
@@ -45,6 +51,12 @@ def prepare(context: Context, series: Series, rows: DataFrame, *, row_count: int
     for split_name, step_count in series.held_out.items():
         split_sizes[split_name] = series_count if step_count else 0
     return PreparedData(table=table, rows=split_sizes, report=report)
+
+
+def _time_form(context: Context, ingested: IngestManifest) -> TimeForm:
+    zone = context.spark.conf.get("spark.sql.session.timeZone")
+    form = ingested.time_forms.get("train", TimeForm())
+    return form.model_copy(update={"zone": None if zone in _NAMES_OF_UTC else zone})
 
 
 def _fit(series: Series, rows: DataFrame) -> tuple[SeriesSpec, tuple[FeatureReport, ...]]:

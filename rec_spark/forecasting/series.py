@@ -1,12 +1,9 @@
 """Group long rows into whole series, and validate them. Spark and the served model run the same code."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
@@ -14,15 +11,15 @@ from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, numbers
 from rec_spark.features.keys import id_text
-from rec_spark.records import Document
+from rec_spark.features.time_forms import TimeForm
+from rec_spark.forecasting.calendar import Calendar, read_times
+from rec_spark.records import Document, added
 
 FILE_NAME = "series.json"
 # The column of the encoded table that holds a series' packed values.
 VALUES = "steps"
 # A value of this magnitude or more, after scaling, counts as missing.
 _MAX_MAGNITUDE = 1e18
-_MONTHS_PER_UNIT = {"M": 1, "Q": 3, "Y": 12}
-_TIMEDELTA_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "D": "days", "W": "weeks"}
 
 
 class SeriesSpec(Document):
@@ -33,6 +30,8 @@ class SeriesSpec(Document):
     """Each covariate's mean and standard deviation."""
     whole_days: bool = False
     """Whether every time is a date."""
+    time_form: TimeForm = added(TimeForm(), in_format=2)
+    """How the training rows wrote their times, which a request may do too, and the zone if it is not UTC."""
 
     @property
     def channels(self) -> list[str]:
@@ -48,7 +47,7 @@ class OneSeries:
     values: np.ndarray
     """The steps up to the last target, [T, channels]. With `ahead`, a horizon of future covariates follows them."""
     next_times: np.ndarray
-    """With `ahead`, the times of the steps to forecast."""
+    """With `ahead`, the times of the steps to forecast. Whole days are dates, and other times are in UTC."""
 
 
 def spec_of(bundle: Bundle) -> SeriesSpec:
@@ -81,7 +80,7 @@ def split_series(spec: SeriesSpec, columns: Columns, *, min_length: int, ahead: 
     if names.null_count:
         raise RecSparkError(f"{series.id} is empty in {names.null_count} row(s).")
     name_codes = names.dictionary_encode().indices.to_numpy()
-    times = _parse_times(series, columns[series.time])
+    times, calendar = read_times(series, columns[series.time], spec.time_form, whole_days=spec.whole_days)
     means, deviations = np.array([spec.scaling.get(name, (0, 1)) for name in spec.channels]).T
     values = (np.stack([numbers(columns[name], name) for name in spec.channels], axis=1) - means) / deviations
     values[~(np.abs(values) < _MAX_MAGNITUDE)] = np.nan
@@ -93,14 +92,16 @@ def split_series(spec: SeriesSpec, columns: Columns, *, min_length: int, ahead: 
     for rows in np.split(order, np.flatnonzero(np.diff(name_codes[order])) + 1):
         name = names[rows[0]].as_py()
         try:
-            steps, next_times = _validated_steps(spec, times[rows], values[rows], min_length, steps_ahead)
+            steps, next_times = _validated_steps(spec, calendar, times[rows], values[rows], min_length, steps_ahead)
         except RecSparkError as error:
             raise RecSparkError(f"The series {name} {error}.") from None
+        if spec.whole_days:
+            next_times = calendar.local(next_times)
         yield OneSeries(name, int(rows[0]), steps, next_times)
 
 
 def _validated_steps(
-    spec: SeriesSpec, times: np.ndarray, values: np.ndarray, min_length: int, steps_ahead: int
+    spec: SeriesSpec, calendar: Calendar, times: np.ndarray, values: np.ndarray, min_length: int, steps_ahead: int
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return one series' values from its first target on, and the times of the steps after its last target.
 
@@ -109,7 +110,9 @@ def _validated_steps(
     series = spec.series
     repeated = np.flatnonzero(times[1:] == times[:-1])
     if len(repeated):
-        raise RecSparkError(f"has more than one row at {_format_time(series, times[repeated[0]])}")
+        raise RecSparkError(
+            f"has more than one row at {calendar.shown(times[repeated[0]])}. Check series.id and data.time_zone"
+        )
     target_rows = np.flatnonzero(~np.isnan(values[:, 0]))
     if len(target_rows) < min_length:
         raise RecSparkError(
@@ -123,11 +126,7 @@ def _validated_steps(
     if series.future:
         stop += steps_ahead
     times, values = times[start:stop], values[start:stop]
-    expected_times = steps_from(series, times[:2], history_length + steps_ahead)
-    mismatches = np.flatnonzero(times != expected_times[: len(times)])
-    if len(mismatches):
-        missing_time = _format_time(series, expected_times[mismatches[0]])
-        raise RecSparkError(f"has a gap: at the frequency {series.frequency}, it needs a row at {missing_time}")
+    expected_times = calendar.continued(times, history_length + steps_ahead)
 
     steps = np.full((history_length + steps_ahead, values.shape[1]), np.nan, np.float32)
     steps[: len(values)] = values
@@ -143,46 +142,5 @@ def _validated_steps(
         missing = np.flatnonzero(np.isnan(required_values))
         if len(missing):
             description = f"its future covariate {name}" if missing[0] >= history_length else name
-            raise RecSparkError(f"lacks {description} at {_format_time(series, expected_times[missing[0]])}")
+            raise RecSparkError(f"lacks {description} at {calendar.shown(expected_times[missing[0]])}")
     return np.nan_to_num(steps), expected_times[history_length:]
-
-
-def _format_time(series: Series, time: np.generic) -> str:
-    return str(pd.Timestamp(time)).removesuffix(" 00:00:00") if series.has_dates else str(time)
-
-
-def _parse_times(series: Series, values: pa.Array) -> np.ndarray:
-    if not series.has_dates:
-        floats = numbers(values, series.time)
-        if (floats != np.floor(floats)).any():
-            raise RecSparkError(f"{series.time} must hold a whole number in every row.")
-        return np.nan_to_num(floats).astype(np.int64)
-    try:
-        if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
-            raise ValueError("they are numbers")
-        times = pd.DatetimeIndex(pd.to_datetime(values.to_pandas(), format="ISO8601")).tz_localize(None)
-    except (ValueError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise RecSparkError(f"{series.time} must hold dates or times in ISO 8601: {cause}") from None
-    if times.isna().any():
-        raise RecSparkError(f"{series.time} must hold a time in every row.")
-    return times.as_unit("us").to_numpy()
-
-
-def steps_from(series: Series, first_times: np.ndarray, count: int) -> np.ndarray:
-    """Return `count` times at the series' frequency, starting at the first of `first_times`."""
-    first = first_times[0]
-    if isinstance(series.frequency, int):
-        return first + np.arange(count) * series.frequency
-    digits, unit = re.findall(r"\d+|\D+", series.frequency)
-    multiple = int(digits)
-    if unit in _TIMEDELTA_UNITS:
-        return first + np.arange(count) * pd.Timedelta(**{_TIMEDELTA_UNITS[unit]: multiple}).as_unit("us").to_numpy()
-    if unit == "B":
-        step = pd.offsets.BusinessDay(multiple)
-    elif pd.DatetimeIndex(first_times).is_month_end.all():
-        # Months, quarters and years may be dated by their first days or by their last.
-        step = pd.offsets.MonthEnd(multiple * _MONTHS_PER_UNIT[unit])
-    else:
-        step = pd.DateOffset(months=multiple * _MONTHS_PER_UNIT[unit])
-    return pd.date_range(pd.Timestamp(first), periods=count, freq=step, unit="us").to_numpy()

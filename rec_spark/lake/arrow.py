@@ -1,6 +1,6 @@
 """Helpers for running Arrow code over a frame's partitions with `mapInArrow`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
 
 from rec_spark.lake.columns import column
-
-BatchFunction = Callable[[Iterable[pa.RecordBatch]], Iterable[pa.RecordBatch]]
+from rec_spark.lake.read_ahead import BatchFunction, reading_ahead_when_blocked
 
 TOTALS = "position long, value double"
 """The schema of the batches that `totals_batch` makes."""
@@ -27,6 +27,11 @@ _LARGE_BATCH_ROWS = 200_000
 _LARGE_BATCH_BYTES = 64 * 2**20
 
 
+def map_batches(frame: DataFrame, function: BatchFunction, schema: StructType | str) -> DataFrame:
+    """Call `mapInArrow` with a function whose input and output can both be large."""
+    return frame.mapInArrow(reading_ahead_when_blocked(function), schema)
+
+
 @dataclass(frozen=True)
 class ArrowMap:
     """A `mapInArrow` to which more steps can be added. Between two of Spark's own, every row would visit the JVM."""
@@ -36,7 +41,7 @@ class ArrowMap:
     schema: str
 
     def frame(self) -> DataFrame:
-        return self.rows.mapInArrow(self.function, self.schema)
+        return map_batches(self.rows, self.function, self.schema)
 
     def then(self, function: BatchFunction, schema: str) -> "ArrowMap":
         first = self.function

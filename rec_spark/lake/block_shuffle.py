@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import DataFrame
 
-from rec_spark.lake.arrow import BLOCKS, ArrowMap, blocks_batch, blocks_by_bucket, shuffled_blocks
+from rec_spark.lake.arrow import BLOCKS, ArrowMap, blocks_batch, blocks_by_bucket, map_batches, shuffled_blocks
 
 _ROWS_PER_BATCH = 16_384
 
@@ -21,7 +21,7 @@ def shuffled_in_blocks(encoded: ArrowMap, partitions: tuple[str, ...], *, bucket
     *stored_fields, _order, _key = encoded.schema.split(", ")
     shuffle = _BlockShuffle([field.split() for field in stored_fields], partitions, buckets)
     blocks = encoded.then(shuffle.pack, BLOCKS).frame()
-    return shuffled_blocks(blocks, tasks).mapInArrow(shuffle.unpack, ", ".join(stored_fields))
+    return map_batches(shuffled_blocks(blocks, tasks), shuffle.unpack, ", ".join(stored_fields))
 
 
 @dataclass(frozen=True)

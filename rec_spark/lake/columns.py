@@ -1,11 +1,8 @@
 """Spark column expressions that every package uses."""
 
-from collections.abc import Sequence
-
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.errors import RecSparkError
 from rec_spark.lake.tables import quoted
 
 
@@ -41,12 +38,6 @@ def optimizer_barrier(number: Column) -> Column:
 def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
     """Filter by a condition over many columns, behind an `optimizer_barrier`."""
     return frame.where(optimizer_barrier(condition.cast("int")) == 1)
-
-
-def refuse_repeated_names(names: Sequence[str], source: str) -> None:
-    normalized_names = [normalized_name(name) for name in names]
-    if repeated := [name for name in names if normalized_names.count(normalized_name(name)) > 1]:
-        raise RecSparkError(f"{source} has more than one column named {repeated[0]!r}. Rename one.")
 
 
 def normalized_name(name: str) -> str:

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 from rec_spark.config.data import SPLITS
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
-from rec_spark.lake.arrow import ArrowMap, whole_lists
+from rec_spark.lake.arrow import ArrowMap, map_batches, whole_lists
 from rec_spark.lake.block_shuffle import shuffled_in_blocks
 from rec_spark.lake.session import with_settings
 from rec_spark.lake.splits import ROW_HASH, SPLIT
@@ -73,7 +73,7 @@ def write_encoded(
     if list_length:
         *stored_names, _key = shuffled.columns
         schema = ", ".join(f"{name} {'string' if name == PARTITION else 'binary'}" for name in stored_names)
-        shuffled = shuffled.mapInArrow(_pack_lists, schema)
+        shuffled = map_batches(shuffled, _pack_lists, schema)
     options = tables.PLAIN_FILES | {"maxRecordsPerFile": str(math.ceil(rows_per_file / (list_length or 1)))}
     # With a file open for each partition, Spark does not sort the rows again.
     with with_settings(frame.sparkSession, {"spark.sql.maxConcurrentOutputFileWriters": str(len(_PARTITIONS) + 1)}):

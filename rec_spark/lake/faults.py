@@ -14,6 +14,7 @@ PIN_AGAIN = (
     "and then run this again."
 )
 _MISSING_FILE = re.compile(r"(?:FILE_NOT_EXIST\][^\n]*? file|FileNotFoundException: File) (\S*/[^\n]*?\.parquet)")
+_DAMAGED_FILE = re.compile(r"(?:FAILED_READ_FILE[\w.]*|CANNOT_READ_FILE_FOOTER)\][^\n]*? file:? (\S+?)\.? ")
 
 
 @contextmanager
@@ -30,10 +31,15 @@ def short_spark_errors(doing: str) -> Iterator[None]:
                 f"The file {missing[1]} is gone, as happens when a Delta table is vacuumed after its version was "
                 f"pinned. {PIN_AGAIN}"
             ) from error
-        raise RecSparkError(f"Spark failed while {doing}: {_root_cause(text)}") from error
+        if damaged := _DAMAGED_FILE.search(text):
+            raise RecSparkError(
+                f"The file {damaged[1]} is damaged, or is not in the format that its name or data.format gives: "
+                f"{root_cause(text)}"
+            ) from error
+        raise RecSparkError(f"Spark failed while {doing}: {root_cause(text)}") from error
 
 
-def _root_cause(text: str) -> str:
+def root_cause(text: str) -> str:
     python_errors = re.findall(r"^\w[\w.]*(?:Error|Exception): .*", text, re.MULTILINE)
     java_causes = re.findall(r"^(?:Caused by)?: (?:[\w$]+\.)*(.*)", text, re.MULTILINE)
     if python_errors and "Traceback" in text:
@@ -42,4 +48,4 @@ def _root_cause(text: str) -> str:
         cause = java_causes[-1]
     else:
         cause = next(iter(text.strip().splitlines()), "")
-    return re.sub(r" ?SQLSTATE.*", "", cause)[:600]
+    return re.sub(r"\[[A-Z_.]+\] | ?SQLSTATE.*", "", cause)[:600]

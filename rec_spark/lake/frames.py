@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from pyspark.errors import PySparkTypeError
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_type
 
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, refuse_repeated_names
+from rec_spark.lake.columns import column, normalized_name
+from rec_spark.lake.names import is_numbered_from
+from rec_spark.lake.tables import is_storable
 
 INPUT_POSITION = "_rec_spark_place"
 """A row's position in a pandas or polars frame, whose order Spark does not keep."""
@@ -29,11 +30,12 @@ def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str 
     names = list(map(str, rows.columns))
     if not names:
         raise RecSparkError("The DataFrame has no columns.")
-    refuse_repeated_names(names, "The DataFrame")
-    table = pa.table([_for_spark(rows[label]) for label in rows.columns], names)
+    arrays = [_for_spark(values) for values in (rows if _is_polars(rows) else (each for _, each in rows.items()))]
     if numbered:
-        table = table.append_column(INPUT_POSITION, [np.arange(len(rows))])
-    return spark.createDataFrame(table)
+        arrays.append(pa.array(np.arange(len(rows))))
+        names.append(INPUT_POSITION)
+    # The frame's own names may repeat, which matters only if the config uses them.
+    return spark.createDataFrame(pa.table(arrays, [f"c{index}" for index in range(len(names))])).toDF(*names)
 
 
 def to_input_library(rows: Any, result: DataFrame) -> Any:
@@ -51,7 +53,9 @@ def to_input_library(rows: Any, result: DataFrame) -> Any:
     rows = _as_frame(rows)
     names = result.columns[: len(rows.columns)]
     added = result.select(*map(column, result.columns[len(names) :]))
-    labels = [label if str(label) == name else name for label, name in zip(rows.columns, names, strict=True)]
+    labels = [
+        label if _is_same_column(name, str(label)) else name for label, name in zip(rows.columns, names, strict=True)
+    ]
     if is_polars:
         new_columns = _to_polars(added).sort(INPUT_POSITION)
         kept = rows[new_columns[INPUT_POSITION]].rename(dict(zip(rows.columns, labels, strict=True)))
@@ -86,6 +90,11 @@ def with_arrow_columns(rows: Any, columns: Mapping[str, pa.Array]) -> Any:
     return result
 
 
+def _is_same_column(name: str, label: str) -> bool:
+    """Whether a column has kept its name, but for the config's spelling of it or a number that makes it distinct."""
+    return normalized_name(name) == normalized_name(label) or is_numbered_from(name, label)
+
+
 def _is_polars(rows: object) -> bool:
     polars = sys.modules.get("polars")
     return polars is not None and isinstance(rows, polars.DataFrame | polars.Series)
@@ -113,29 +122,29 @@ def _for_spark(values: Any) -> "pa.Array | pa.ChunkedArray":
             array = array.cast(array.type.value_type)
         if pa.types.is_unsigned_integer(array.type):
             array = array.cast(pa.int64())
-        if pa.types.is_duration(array.type):
-            array = array.cast(pa.duration("us"), safe=False)
         if array.type == pa.float16():
             array = pa.array(values.to_numpy().astype(np.float32), from_pandas=True)
-        from_arrow_type(array.type)  # This raises an error if Spark has no such type.
-    except (pa.ArrowException, OverflowError, PySparkTypeError):
+        # This raises an error if Spark has no such type.
+        if not is_storable(from_arrow_type(array.type)) and array.type != pa.null():
+            return _text_array(values)
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
         return _text_array(values)
     return array
 
 
 def _text_array(values: Any) -> pa.Array:
     texts = [_as_text(value) for value in values.to_list()]
-    are_lists = {isinstance(text, list) for text in texts if text is not None}
-    if len(are_lists) > 1:
-        raise RecSparkError(f"The column {values.name!r} mixes lists and single values. Make every value a list.")
-    return pa.array(texts, pa.list_(pa.string()) if True in are_lists else pa.string())
+    if not any(isinstance(text, list) for text in texts):
+        return pa.array(texts, pa.string())
+    # A single value among lists is a list of one.
+    return pa.array([[text] if isinstance(text, str) else text for text in texts], pa.list_(pa.string()))
 
 
 def _as_text(value: Any, *, in_list: bool = False) -> Any:
     """Return a value as the encoder spells an id, so that 7, 7.0 and "7" are equal."""
     if isinstance(value, list | tuple | np.ndarray):
         return str(value) if in_list else [_as_text(element, in_list=True) for element in value]
-    if pd.isna(value):
+    if pd.api.types.is_scalar(value) and pd.isna(value):
         return None
     is_exact_integer = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return str(int(value) if is_exact_integer else value)

@@ -26,6 +26,7 @@ from rec_spark.lake.arrow import (
     collect_totals,
     in_at_most,
     large_batches,
+    map_batches,
     sorted_by_key,
     totals_batch,
     whole_lists,
@@ -107,7 +108,9 @@ def with_predictions(
             masked = [pc.if_else(skipped, pa.scalar(None), prediction) for prediction in predictions]
             yield pa.record_batch([*kept, *masked], result_names)
 
-    return in_at_most(max_tasks, sent).mapInArrow(predict_batches, schema).toDF(*keep, *(field.name for field in added))
+    return map_batches(in_at_most(max_tasks, sent), predict_batches, schema).toDF(
+        *keep, *(field.name for field in added)
+    )
 
 
 def sum_totals(

@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.ids import canonical
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,8 @@ class SideTable:
     name: str
     frame: DataFrame
     key: Sequence[str]
+    any_spelling: Collection[str] = ()
+    """The columns of the key in which "7.0" matches 7, and "True" matches true."""
 
     def columns_for(self, wanted: Collection[str], present: Collection[str]) -> list[str]:
         """Return the `wanted` columns that this table adds to rows that already have the `present` columns."""
@@ -38,10 +41,14 @@ class SideTable:
         return rows.join(self.frame.select(*self._keys()), self._matches(rows), "left_anti").count()
 
     def _keys(self) -> list[Column]:
-        return [as_text(self.frame, name).alias(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
+        return [self._text(self.frame, name).alias(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
 
     def _matches(self, rows: DataFrame) -> list[Column]:
-        return [as_text(rows, name) == F.col(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
+        return [self._text(rows, name) == F.col(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
+
+    def _text(self, frame: DataFrame, name: str) -> Column:
+        is_respelled = name in self.any_spelling and dict(frame.dtypes)[name] == "string"
+        return canonical(column(name)) if is_respelled else as_text(frame, name)
 
 
 def with_side_tables(rows: DataFrame, side_tables: Sequence[SideTable], wanted: Collection[str]) -> DataFrame:

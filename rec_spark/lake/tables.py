@@ -14,7 +14,7 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, DataFrameReader, DataFrameWriter, Row, SparkSession
 from pyspark.sql import functions as F
-from pyspark.sql.types import ArrayType, DataType, MapType, StructType
+from pyspark.sql.types import ArrayType, DataType, MapType, NumericType, StructType, UserDefinedType
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
@@ -46,6 +46,7 @@ _EXACT_VACUUM = {
 }
 _CHANGES_ROWS = "operation NOT LIKE 'VACUUM%' AND operation NOT LIKE '%SET TBLPROPERTIES' AND operation != 'OPTIMIZE'"
 _COLUMN_MAPPING = "delta.columnMapping.mode"
+_STORABLE_TYPES = ("string", "binary", "boolean", "date", "timestamp", "timestamp_ntz", "variant", "char", "varchar")
 _MILLIS_PER_HOUR = 3_600_000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _COMMIT = re.compile(r"\d{20}\.json")
@@ -130,6 +131,24 @@ def table_id(spark: SparkSession, table: Snapshot) -> str:
     return _detail(spark, table.location, in_catalog=table.in_catalog)["id"]
 
 
+def is_storable(data_type: DataType) -> bool:
+    """Whether a Delta table can have a column of this type. It cannot have intervals, or nulls with no type."""
+    if isinstance(data_type, StructType):
+        names = {field.name.casefold() for field in data_type} - {""}
+        return 0 < len(names) == len(data_type) and all(is_storable(field.dataType) for field in data_type)
+    if isinstance(data_type, MapType):
+        return is_storable(data_type.keyType) and is_storable(data_type.valueType)
+    if isinstance(data_type, ArrayType):
+        return is_storable(data_type.elementType)
+    return isinstance(data_type, NumericType | UserDefinedType) or data_type.typeName() in _STORABLE_TYPES
+
+
+def storable(frame: DataFrame) -> DataFrame:
+    """Turn each column that Delta could not store into text."""
+    names = [field.name for field in frame.schema if not is_storable(field.dataType)]
+    return frame.withColumns({name: F.col(quoted(name)).cast("string") for name in names}) if names else frame
+
+
 def overwrite(
     frame: DataFrame, location: str, *, partition_by: str | None = None, options: Mapping[str, Any] | None = None
 ) -> Snapshot:
@@ -149,15 +168,17 @@ def replace_rows(
     options: Mapping[str, Any] | None = None,
 ) -> None:
     """Create a table, or replace its rows and its schema, in one commit."""
+    frame = storable(frame)
     writer = frame.write.mode("overwrite").option("overwriteSchema", True).options(**(options or {}))
-    writer = writer.options(**_allow_column_names(frame, location, in_catalog=in_catalog))
+    writer = writer.options(**_allow_columns(frame, location, in_catalog=in_catalog))
     if partition_by:
         writer = writer.partitionBy(partition_by).option("partitionOverwriteMode", "static")
     _save(writer, location, in_catalog=in_catalog)
 
 
 def append(frame: DataFrame, location: str) -> Snapshot:
-    _allow_column_names(frame, location, in_catalog=False)
+    frame = storable(frame)
+    _allow_columns(frame, location, in_catalog=False)
     _save(frame.write.mode("append").option("mergeSchema", True), location, in_catalog=False)
     return latest(frame.sparkSession, location)
 
@@ -169,7 +190,8 @@ def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, colu
         raise RecSparkError(
             f"{storage.without_secrets(location)} has no column {column!r} for --partition. Choose another output."
         )
-    _allow_column_names(frame, location, in_catalog=in_catalog)
+    frame = storable(frame)
+    _allow_columns(frame, location, in_catalog=in_catalog)
     # Written in hexadecimal, the value cannot inject SQL.
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
     writer = frame.write.mode("overwrite").options(replaceWhere=condition, mergeSchema=True)
@@ -235,11 +257,16 @@ def _detail(spark: SparkSession, location: str, *, in_catalog: bool) -> Row:
     return spark.sql(f"DESCRIBE DETAIL {_identifier(location, in_catalog)}").collect()[0]
 
 
-def _allow_column_names(frame: DataFrame, location: str, *, in_catalog: bool) -> dict[str, str]:
-    """Turn on column mapping in an existing table if the frame needs it, and return the options for a new one."""
+def _allow_columns(frame: DataFrame, location: str, *, in_catalog: bool) -> dict[str, str]:
+    """Turn on what the frame's names and types need in an existing table, and return the options for a new one."""
+    spark = frame.sparkSession
+    if "timestamp_ntz" in frame.schema.simpleString() and exists(spark, location, in_catalog=in_catalog):
+        detail = _detail(spark, location, in_catalog=in_catalog)
+        if detail["format"] == "delta" and "timestampNtz" not in detail["tableFeatures"]:
+            feature = "'delta.feature.timestampNtz' = 'supported'"
+            spark.sql(f"ALTER TABLE {_identifier(location, in_catalog)} SET TBLPROPERTIES ({feature})")
     if not _needs_column_mapping(frame.schema):
         return {}
-    spark = frame.sparkSession
     mode = None
     if exists(spark, location, in_catalog=in_catalog):
         # A writer's option counts only when it creates the table.

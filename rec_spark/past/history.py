@@ -13,7 +13,7 @@ from pyspark.sql.types import ArrayType, StringType, StructType
 from rec_spark.config.features import History
 from rec_spark.features.fitted import HistoryRule
 from rec_spark.features.keys import id_text
-from rec_spark.lake.arrow import sorted_by_key, whole_lists, with_positional_names
+from rec_spark.lake.arrow import map_batches, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 
@@ -72,7 +72,7 @@ def with_history(frame: DataFrame, history: HistoryView, *, time: str) -> DataFr
                 yield pa.record_batch([*kept.slice(start, len(histories)).columns, histories], output_names)
 
     by_user_and_time = sorted_by_key(rows, time_column, row_hash_column)
-    return by_user_and_time.mapInArrow(add_history, schema).toDF(*frame.columns, History.NAME)
+    return map_batches(by_user_and_time, add_history, schema).toDF(*frame.columns, History.NAME)
 
 
 def _earlier_items(

@@ -20,6 +20,7 @@ from rec_spark.config.features import Numeric
 from rec_spark.features import counts
 from rec_spark.features.encoder import columns_of, shared_encoder
 from rec_spark.features.fitted import IdFeature, numbers
+from rec_spark.features.hashing import salt_of
 from rec_spark.features.moments import ColumnStatistics, measure
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.lake.arrow import (
@@ -27,6 +28,7 @@ from rec_spark.lake.arrow import (
     blocks_batch,
     blocks_by_bucket,
     large_batches,
+    map_batches,
     shuffled_blocks,
     with_positional_names,
 )
@@ -94,8 +96,8 @@ def count_ids(
     names = list(dict.fromkeys(id_columns + [entry.name for entry in numeric]))
     counter = _Counter(names, ids, numeric, min_counts, bucket_bits, scratch, parent_folder)
 
-    blocks = with_positional_names(rows, names).mapInArrow(counter.count, BLOCKS)
-    classes = shuffled_blocks(blocks, 2**bucket_bits).mapInArrow(counter.add_up, _CLASSES_SCHEMA)
+    blocks = map_batches(with_positional_names(rows, names), counter.count, BLOCKS)
+    classes = map_batches(shuffled_blocks(blocks, 2**bucket_bits), counter.add_up, _CLASSES_SCHEMA)
     classes = stored(classes, storage.join(scratch, "classes"))
     sizes = dict(map(tuple, classes.groupBy("feature").agg(F.sum("size")).collect()))
     summary = counter.empty_summary()
@@ -154,9 +156,9 @@ class _Counter:
         if self.parent_folder is None or not totals.num_rows:
             return totals
         vocabulary = shared_encoder(self.parent_folder).vocabulary
-        return totals.filter(
-            vocabulary.look_up(totals["key"].combine_chunks(), totals["hash"].to_numpy()) == UNKNOWN_INDEX
-        )
+        salts = np.array([salt_of(feature.name) for feature in self.ids], np.uint64)[totals["feature"].to_numpy()]
+        keys = totals["key"].combine_chunks().cast(pa.string())
+        return totals.filter(vocabulary.look_up_any_spelling(keys, salts) == UNKNOWN_INDEX)
 
     def _write(self, bucket: int, content: bytes | pa.Buffer) -> None:
         with storage.atomic_write(_bucket_file(self.scratch, bucket)) as file:

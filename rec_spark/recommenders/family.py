@@ -13,7 +13,7 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
-from rec_spark.datasets.inference_inputs import inference_input, tables_for_inference
+from rec_spark.datasets.inference_inputs import inference_input, known_by_id, tables_for_inference
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
@@ -257,7 +257,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         """Return each user's current history, built from all the ingested rows."""
         rows = tables_for_inference(self.context).every_row()
         events = Events(rows, history.user, history.item, self.config.time_column, row_weight(self.config.label))
-        return SideTable("the ingested rows", user_profiles(events, [], history=history).drop(SEEN), [history.user])
+        return known_by_id(self.context, user_profiles(events, [], history=history).drop(SEEN), history.user)
 
 
 def _with_scores(

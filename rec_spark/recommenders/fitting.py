@@ -1,7 +1,7 @@
 """Fitting the features on the training split: vocabularies, numeric scaling and bucket boundaries."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -32,18 +32,21 @@ def fit_features(
     folder: str,
     scratch: str,
     parent_folder: str | None = None,
+    verbatim: Collection[str] = (),
 ) -> tuple[FittedFeatures, Moments]:
     """Fit the features on `rows` and store them in `folder`. Return them, and the moments of the label.
 
     `max_rows` is a bound on the number of rows, by which the work is divided.
     For a warm start, the features in `parent_folder` keep their indices, scaling and buckets, and only gain new ids.
+    In the `verbatim` columns, "1.0" and "1" are different ids.
     """
     parent = FittedFeatures.read(storage.join(parent_folder, FILE_NAME)) if parent_folder else None
 
     entries = features.id_entries
+    declared = [IdFeature.declared_by(entry, verbatim=verbatim) for entry in entries]
     counts = count_ids(
         rows,
-        [IdFeature.declared_by(entry) for entry in entries],
+        declared,
         # The label is measured in the same pass, as one more numeric column.
         [*features.numeric, Numeric(column=label, log=False)],
         min_counts=[entry.min_count or min_count for entry in entries],
@@ -58,7 +61,7 @@ def fit_features(
         raise RecSparkError("No rows are left to train on. Check `split`, data.where and data.sample.")
 
     first_free_indices = [parent.ids[index].rows if parent else FIRST_INDEX for index in range(len(entries))]
-    ids = _sized_id_features(entries, counts, first_free_indices, row_count=row_count)
+    ids = _sized_id_features(entries, declared, counts, first_free_indices, row_count=row_count)
     numeric = [
         fit_numeric(entry, statistics, rows=row_count)
         for entry, statistics in zip(features.numeric, numeric_statistics, strict=True)
@@ -94,12 +97,16 @@ def fit_features(
 
 
 def _sized_id_features(
-    entries: Sequence[Categorical], counts: IdCounts, first_free_indices: Sequence[int], *, row_count: int
+    entries: Sequence[Categorical],
+    unsized: Sequence[IdFeature],
+    counts: IdCounts,
+    first_free_indices: Sequence[int],
+    *,
+    row_count: int,
 ) -> list[IdFeature]:
     """Return each entry's feature, with the size of its embedding table and its share of nulls."""
     features = []
-    for index, (entry, first_free) in enumerate(zip(entries, first_free_indices, strict=True)):
-        declared = IdFeature.declared_by(entry)
+    for index, (entry, declared, first_free) in enumerate(zip(entries, unsized, first_free_indices, strict=True)):
         table_rows = first_free + counts.sizes[index]
         if declared.hashed:
             table_rows = declared.rows

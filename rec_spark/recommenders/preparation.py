@@ -17,6 +17,7 @@ from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table, tables
 from rec_spark.lake.arrow import SHORT_ROWS
+from rec_spark.lake.ids import verbatim_columns
 from rec_spark.lake.session import with_settings
 from rec_spark.lake.splits import SPLIT
 from rec_spark.past.events import Events
@@ -67,6 +68,7 @@ def prepare(
             folder=folder,
             scratch=scratch,
             parent_folder=parent_folder,
+            verbatim=verbatim_columns(ingested.id_forms),
         )
     threshold = threshold_of(config, training, label_moments) if config.task.has_label else None
     label = label_column(config, threshold)

@@ -14,7 +14,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
+from rec_spark.datasets.inference_inputs import inference_input, known_by_id, open_input, production_rows
 from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
@@ -147,7 +147,7 @@ class Retrieval:
         if queries is None:
             return self._known_users.select(*map(column, names_of(required_columns)))
         return self._read_input(
-            queries, required_columns, lambda: SideTable("the ingested rows", self._known_users, [self.user_column])
+            queries, required_columns, lambda: known_by_id(self.context, self._known_users, self.user_column)
         )
 
     def _bundle_for(self, candidates: "str | DataFrame | None") -> Bundle:
@@ -159,7 +159,7 @@ class Retrieval:
         events = self._events([self.item_column], needs_time=trend is not None)
         features = [name for name in self.candidate_columns[1:] if name in events.frame.columns]
         known = item_shares(events, half_life=trend.half_life if trend else None, features=features)
-        known_items = SideTable("the ingested rows", materialized(known, f"{scratch}/known"), [self.item_column])
+        known_items = known_by_id(self.context, materialized(known, f"{scratch}/known"), self.item_column)
         required_columns = required_for(features_of(self.bundle), self.candidate_columns)
         items = self._read_input(candidates, required_columns, lambda: known_items)
         items = known_items.joined_to(items.where(column(self.item_column).isNotNull()), [SHARE])

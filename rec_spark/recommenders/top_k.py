@@ -15,7 +15,7 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import in_at_most, repartition_evenly, with_positional_names
+from rec_spark.lake.arrow import in_at_most, map_batches, repartition_evenly, with_positional_names
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, ItemShard, SearchResults
 
@@ -66,7 +66,7 @@ def top_k_frame(
 
     partitioned = in_at_most(max_tasks, repartition_evenly(with_positional_names(queries, names)))
     schema = ", ".join(f"{name} {sql_type}" for name, sql_type in zip(result_names, types, strict=True))
-    return partitioned.mapInArrow(search, schema).toDF(*keep, catalogue.column, "rank", "score")
+    return map_batches(partitioned, search, schema).toDF(*keep, catalogue.column, "rank", "score")
 
 
 def faiss_index(queries: DataFrame, model: WorkerModel, *, top: int) -> tuple[FaissIndex, float]:

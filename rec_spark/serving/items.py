@@ -1,5 +1,6 @@
 """A catalogue's item vectors, stored in memory-mapped shards that a host's processes share."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from rec_spark import storage
 from rec_spark.features.hashing import hash_keys
-from rec_spark.features.keys import id_text
+from rec_spark.features.keys import id_text, other_spellings
 from rec_spark.metrics.top_k import blend_weights
 from rec_spark.records import Document, Record, added
 
@@ -86,6 +87,24 @@ class ItemShard:
         positions = np.searchsorted(self._hashes, hashes)
         matches = np.flatnonzero(self._hashes.take(positions, mode="clip") == hashes)
         return matches, positions[matches]
+
+
+def catalogue_hashes(ids: pa.Array, shards: Sequence[ItemShard]) -> np.ndarray:
+    """Return the hash of each id, in the spelling that the shards have, such as "7" for "7.0"."""
+
+    def is_missing(hashes: np.ndarray) -> np.ndarray:
+        missing = np.ones(len(hashes), bool)
+        for shard in shards:
+            missing[shard.find(hashes)[0]] = False
+        return missing
+
+    hashes = id_hashes(ids)
+    unknown = np.flatnonzero(is_missing(hashes))
+    for positions, respelled in other_spellings(id_text(ids.take(unknown), "An item")):
+        other_hashes = id_hashes(respelled)
+        is_found = ~is_missing(other_hashes)
+        hashes[unknown[positions[is_found]]] = other_hashes[is_found]
+    return hashes
 
 
 class ExcludedPairs(NamedTuple):

@@ -15,7 +15,7 @@ from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.metrics.top_k import blend_weights
 from rec_spark.models.retriever import Retriever
-from rec_spark.serving.items import FaissIndex, SearchResults, id_hashes
+from rec_spark.serving.items import FaissIndex, SearchResults, catalogue_hashes
 from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import SEEN, Runtime, check_top
@@ -61,7 +61,7 @@ class RecommenderPredictor(Scorer):
         if self.trend is None:
             return affinities
         searcher = self._require_searcher()
-        hashes = id_hashes(columns[searcher.catalogue.column])
+        hashes = catalogue_hashes(columns[searcher.catalogue.column], searcher.parts)
         shares = np.zeros(len(hashes))
         for shard in searcher.parts:
             rows, positions = shard.find(hashes)

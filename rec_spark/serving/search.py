@@ -13,7 +13,15 @@ from torch import Tensor
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.serving.approximate import approximate_top_k
-from rec_spark.serving.items import FILE_NAME, Catalogue, ExcludedPairs, FaissIndex, ItemShard, SearchResults, id_hashes
+from rec_spark.serving.items import (
+    FILE_NAME,
+    Catalogue,
+    ExcludedPairs,
+    FaissIndex,
+    ItemShard,
+    SearchResults,
+    catalogue_hashes,
+)
 
 # This many scores are held at once: few enough for a CPU's cache, or enough to keep a GPU busy.
 _SCORES_PER_BLOCK = {"cpu": 2**22, "cuda": 2**28}
@@ -45,7 +53,7 @@ class Searcher:
         query_count = len(queries)
         if by_popularity is None:
             by_popularity = np.zeros(query_count, bool)
-        seen_queries, seen_hashes = _flatten_seen(seen, query_count)
+        seen_queries, seen_hashes = _flatten_seen(seen, query_count, self.parts)
 
         # These hold the best results so far. A position counts through all the shards, in order.
         scores = torch.empty(query_count, 0)
@@ -120,14 +128,14 @@ class Searcher:
         return pa.concat_arrays(ids_by_shard).take(original_order)
 
 
-def _flatten_seen(seen: pa.Array | None, query_count: int) -> tuple[np.ndarray, np.ndarray]:
+def _flatten_seen(seen: pa.Array | None, query_count: int, shards: list[ItemShard]) -> tuple[np.ndarray, np.ndarray]:
     """Return the query's index and the id's hash for every seen item."""
     if seen is None or seen.null_count >= query_count:
         return np.empty(0, np.int64), np.empty(0, np.int64)
     if not pa.types.is_nested(seen.type):
         raise RecSparkError("seen must hold a list of item ids for each row.")
     lengths = seen.value_lengths().fill_null(0).to_numpy()
-    return np.repeat(np.arange(query_count), lengths), id_hashes(seen.flatten())
+    return np.repeat(np.arange(query_count), lengths), catalogue_hashes(seen.flatten(), shards)
 
 
 @torch.inference_mode()

@@ -16,7 +16,7 @@ from pyspark.sql.types import StringType, StructField, StructType
 from rec_spark import storage
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, normalized_name, refuse_repeated_names, rows_where
+from rec_spark.lake.columns import column, normalized_name, rows_where
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, load, partition_columns
 from rec_spark.sources.identity import with_file_position
@@ -37,13 +37,17 @@ def read_delimited(
     *,
     wanted: Collection[str],
     numbers: Collection[str],
+    used: Collection[str],
     cache: Cache,
     with_position: bool = False,
     is_preview: bool = False,
 ) -> tuple[DataFrame, str | None]:
-    """Return the files' rows with a `FAULT` column, and their decimal mark. Files may differ in column order."""
+    """Return the files' rows with a `FAULT` column, and their decimal mark.
+
+    Files may differ in the order of their columns, and in those that are not `used`.
+    """
     with ThreadPoolExecutor(16) as pool:
-        sniffed = pool.map(lambda file: sniff(file.path, data, wanted=wanted, numbers=numbers), files)
+        sniffed = pool.map(lambda file: sniff(file.path, data, wanted=wanted, numbers=numbers, used=used), files)
         layouts = {file: layout for file, layout in zip(files, sniffed, strict=True) if layout}
     if not layouts:
         raise RecSparkError(f"{files[0].path} is empty.")
@@ -70,7 +74,7 @@ def read_delimited(
             is_multiline = is_preview or _needs_multiline(spark, files, paths, layout, data.quote, cache)
             layout = replace(layout, is_multiline=is_multiline)
         frames.append(_read(spark, folder, paths, layout, partitions, data, with_position=with_position))
-    rows = reduce(lambda left, right: left.unionByName(right), frames)
+    rows = reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), frames)
     return rows, next(iter(decimal_marks), None)
 
 
@@ -80,10 +84,8 @@ def _group_by_layout(
     """Group the paths that Spark can read in one call, because they share a layout and partition columns."""
     groups: dict[tuple[FileLayout, tuple[str, ...]], list[str]] = {}
     first_file, first_layout = next(iter(layouts.items()))
-    first_names = set(map(normalized_name, first_layout.names))
     for file, layout in layouts.items():
-        refuse_repeated_names(layout.names, file.path)
-        if differing := set(map(normalized_name, layout.names)) ^ first_names:
+        if differing := _used_names(layout) ^ _used_names(first_layout):
             raise RecSparkError(f"{first_file.path} and {file.path} differ in the column {min(differing)!r}.")
         path = _path_for_spark(file, layout, data, cache)
         if path != file.path and partition_columns(folder, file.path):
@@ -94,6 +96,10 @@ def _group_by_layout(
         shared_layout = replace(layout, lines_above=0, decimal=None, is_multiline=is_multiline)
         groups.setdefault((shared_layout, tuple(partition_columns(folder, path))), []).append(path)
     return groups
+
+
+def _used_names(layout: FileLayout) -> set[str]:
+    return {normalized_name(layout.names[index]) for index in layout.checked}
 
 
 def _has_quotes(spark: SparkSession, files: list[File], paths: list[str], quote: str, cache: Cache) -> bool:
@@ -158,7 +164,7 @@ def _path_for_spark(file: File, layout: FileLayout, data: ReadOptions, cache: Ca
     def write(copy: IO[bytes]) -> None:
         target = TextIOWrapper(copy, encoding="utf-8")
         try:
-            with open_text(file.path, data) as source:
+            with open_text(file.path, data, errors="replace") as source:
                 for _ in itertools.islice(source, layout.lines_above):
                     pass
                 shutil.copyfileobj(source, target)
@@ -202,9 +208,12 @@ def _read(
             {name: F.nullif(F.btrim(column(name), F.lit(WHITE_SPACE)), F.lit("")) for name in layout.names}
         )
     text = F.concat_ws("", *map(column, layout.names))
-    longest_field = F.greatest(F.lit(0), *(F.length(column(name)) for name in layout.names))
+    checked = [column(layout.names[index]) for index in layout.checked]
+    checked_text = F.concat_ws("", *checked)
+    longest_field = F.greatest(F.lit(0), F.lit(0), *map(F.length, checked))
     # Counting bytes is cheap, and spares nearly every row the count of its characters.
-    is_too_long = (F.octet_length(text) > MAX_FIELD) & (longest_field > MAX_FIELD)
+    is_too_long = (F.octet_length(checked_text) > MAX_FIELD) & (longest_field > MAX_FIELD)
+    is_undecoded = F.lit(False) if layout.has_replacement_character else checked_text.contains("\ufffd")
     fault = (
         F.when(column(FAULT).isNotNull() & text.contains("\n"), F.lit(UNCLOSED_QUOTE))
         .when(
@@ -212,6 +221,6 @@ def _read(
             F.concat(F.lit(wrong_field_count(len(layout.names))), F.btrim(column(FAULT), F.lit("\r\n"))),
         )
         .when(is_too_long, F.lit(FIELD_TOO_LONG))
-        .when(text.contains("\ufffd"), F.lit(not_text_in(data.encoding)))
+        .when(is_undecoded, F.lit(not_text_in(data.encoding)))
     )
     return rows_where(rows, text != "").withColumn(FAULT, fault)

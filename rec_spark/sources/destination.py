@@ -80,17 +80,11 @@ class Destination:
 
 def _write_csv(frame: DataFrame, path: str, parts_folder: str) -> None:
     """Let Spark's tasks write part files in parallel, and then concatenate them into one file."""
-    cells = frame.select(*(_csv_cell(field).alias(f"c{index}") for index, field in enumerate(frame.schema)))
+    lines = frame.select(F.concat_ws(",", *(F.coalesce(_csv_cell(field), F.lit("")) for field in frame.schema)))
     header = io.StringIO()
     csv.writer(header, lineterminator="\n").writerow(map(escaped_name, frame.columns))
     try:
-        cells.write.csv(
-            storage.for_spark(parts_folder),
-            escape='"',
-            emptyValue="",
-            ignoreLeadingWhiteSpace=False,
-            ignoreTrailingWhiteSpace=False,
-        )
+        lines.write.text(storage.for_spark(parts_folder))
         part_names = [name for name in storage.children(parts_folder) if name.startswith("part-")]
         with storage.atomic_write(path) as file:
             file.write(header.getvalue().encode())
@@ -109,9 +103,17 @@ def _partition_order(shard_file_name: str) -> tuple[int, str]:
 def _csv_cell(field: T.StructField) -> Column:
     value = column(field.name)
     if isinstance(field.dataType, T.StringType):
-        return escaped_text(value)
+        return _quoted(escaped_text(value))
     if isinstance(field.dataType, T.ArrayType | T.MapType | T.StructType):
-        return F.to_json(value)
+        return _quoted(F.to_json(value))
     if isinstance(field.dataType, T.BinaryType):
-        return F.base64(value)
-    return value
+        return _quoted(F.base64(value))
+    if isinstance(field.dataType, T.TimestampType | T.TimestampNTZType):
+        return F.to_csv(F.struct(value))
+    return _quoted(value.cast("string")) if isinstance(field.dataType, T.UserDefinedType) else value.cast("string")
+
+
+def _quoted(text: Column) -> Column:
+    """Quote as Spark's CSV writer does, and also where white space at either end would be lost on reading."""
+    in_quotes = F.concat(F.lit('"'), F.replace(text, F.lit('"'), F.lit('""')), F.lit('"'))
+    return F.when(text.rlike(r'[,"\r\n]|^[\x00-\x20]|[\x00-\x20]$'), in_quotes).otherwise(text)

@@ -19,11 +19,12 @@ from rec_spark.sources.downloads import RATINGS_FILES
 
 _FORMATS: dict[str, Format] = {
     r"u\.data|u[1-5ab]\.(base|test)|ratings\.dat": "movielens",
-    r".*\.(csv|tsv|tab|psv)": "csv",
+    r".*\.(csv|tsv|tab|psv|inter)": "csv",
     r".*\.(parquet|pq)": "parquet",
     r".*\.(json|jsonl|ndjson)": "json",
     r".*\.(svm|svmlight|libsvm|letor)": "svmlight",
 }
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 COMPRESSED = re.compile(r"\.(gz|bz2)$")
 
 

@@ -141,13 +141,18 @@ def row_id() -> Column:
 
 def with_delta_position(table: DataFrame) -> DataFrame:
     """Add `POSITION` to a Delta table that was just read. Its older files come first."""
-    fields = ("file_modification_time", "file_path", "file_block_start")
-    return table.withColumn(POSITION, F.struct(*(F.col(f"_metadata.{field}") for field in fields)))
+    return _with_position(table, ("file_modification_time", "file_path", "file_block_start"))
 
 
 def with_file_position(files: DataFrame) -> DataFrame:
     """Add `POSITION` to rows that were just read from files. It orders them by path, then by offset within the file."""
-    return files.withColumn(POSITION, F.struct("_metadata.file_path", "_metadata.file_block_start"))
+    return _with_position(files, ("file_path", "file_block_start"))
+
+
+def _with_position(frame: DataFrame, fields: Sequence[str]) -> DataFrame:
+    # The source may have a column of that name too.
+    metadata = frame.metadataColumn("_metadata")
+    return frame.withColumn(POSITION, F.struct(*(metadata.getField(field).alias(field) for field in fields)))
 
 
 def content_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
@@ -167,6 +172,6 @@ def _canonical(frame: DataFrame, key_column: KeyColumn, value_format: ValueForma
         # Single precision makes a float column equal to the text or the double that it was converted from.
         return F.coalesce(as_number(frame, name, value_format).cast("float"), F.lit(float("nan")).cast("float"))
     if key_column.kind == "time":
-        time, _ = parse_time(column(name), frame.schema[name].dataType, value_format.time_format)
+        time, _ = parse_time(column(name), frame.schema[name].dataType, value_format.time)
         return F.coalesce(F.unix_micros(time), F.lit(-1))
     return F.coalesce(canonical_id(frame, name), F.lit(""))

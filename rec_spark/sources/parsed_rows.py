@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn
+from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, rows_where
+from rec_spark.lake.faults import root_cause
 from rec_spark.sources.parsing import FAULT, ValueFormat, parse_columns
 from rec_spark.sources.rejects import RejectCounts, audit
 
@@ -60,7 +63,10 @@ class ParsedRows:
         )
         meets_condition = F.coalesce(F.expr(condition), F.col(_REASON).isNotNull())
         is_kept = F.when(F.col(_IS_MALFORMED), True).otherwise(meets_condition)
-        return replace(self, frame=rows_where(typed_and_raw, is_kept).select(f"{_RAW_ROW}.*"))
+        try:
+            return replace(self, frame=rows_where(typed_and_raw, is_kept).select(f"{_RAW_ROW}.*"))
+        except AnalysisException as error:
+            raise RecSparkError(f"data.where cannot be applied: {root_cause(str(error))}") from None
 
     def reject_counts(self, *, source: str, with_digest: bool = False) -> RejectCounts:
         """Count all the rows and the unreadable ones, in one Spark job."""

@@ -1,6 +1,6 @@
 """Find the columns that a pipeline requires, give them types, and say why a row is unreadable."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame
@@ -8,8 +8,12 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn
+from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.lake.columns import column, is_internal, normalized_name, refuse_repeated_names
+from rec_spark.features.lists import NOT_A_FEATURE
+from rec_spark.features.time_forms import TimeForm
+from rec_spark.lake.columns import column, is_internal
+from rec_spark.lake.names import field_paths
 from rec_spark.sources.times import parse_time
 
 FAULT = "_rec_spark_fault"
@@ -19,7 +23,8 @@ MAX_FIELD = 10_000_000
 FIELD_TOO_LONG = f"a field has more than the limit of {MAX_FIELD:,} characters"
 
 _MOST_EXACT_DIGITS = 15
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "-", "?")
+_EACH_BY_ITSELF = TimeForm()
+MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?")
 _SPLIT_BY_SPELLING = {
     "train": "train",
     "training": "train",
@@ -37,7 +42,11 @@ class ValueFormat:
     """How a source writes its numbers and times."""
 
     decimal: str | None = None
-    time_format: str | None = None
+    time: TimeForm = _EACH_BY_ITSELF
+
+    @classmethod
+    def declared_in(cls, options: ReadOptions, *, time: TimeForm | None = None) -> "ValueFormat":
+        return cls(options.decimal, time or TimeForm.declared_in(options))
 
 
 def wrong_field_count(expected: int) -> str:
@@ -56,23 +65,23 @@ def as_number(frame: DataFrame, name: str, value_format: ValueFormat) -> Column:
     return column(name).try_cast("double")
 
 
-def with_names_spelled_as(frame: DataFrame, wanted: Collection[str], *, source: str) -> DataFrame:
-    """Rename each column whose name differs from one of `wanted` only in letter case or spacing."""
-    refuse_repeated_names(frame.columns, source)
-    spellings = {normalized_name(name): name for name in wanted}
-    return frame.toDF(*(spellings.get(normalized_name(name), name) for name in frame.columns))
-
-
-def require(frame: DataFrame, required_columns: Sequence[RequiredColumn], *, source: str) -> None:
+def require(
+    frame: DataFrame, required_columns: Sequence[RequiredColumn], *, source: str, is_delimited: bool = False
+) -> None:
     """Raise an error if a required column is missing, or has a type that it cannot be parsed from."""
     types = {field.name: field.dataType for field in frame.schema if not is_internal(field.name)}
     for required_column in required_columns:
         name, config_key = required_column.name, required_column.key
         if name not in types:
-            hint = suggestion(name, types) or " If it has no header, name its columns in data.columns."
-            raise RecSparkError(f"{config_key} names {name!r}, but {source} has {listing(types)}.{hint}")
-        if not isinstance(types[name], _allowed_types(required_column.kind)):
-            raise RecSparkError(f"{config_key} names {name!r}, which in {source} is {types[name].simpleString()}.")
+            names = [path for other, data_type in types.items() for path in field_paths(other, data_type)]
+            hint = suggestion(name, names)
+            if is_delimited and not any(other.name in types for other in required_columns):
+                hint += " If it has no header, name its columns in data.columns."
+            raise RecSparkError(f"{config_key} names {name!r}, but {source} has {listing(names)}.{hint}")
+        if advice := _type_advice(required_column, types[name]):
+            raise RecSparkError(
+                f"{config_key} names {name!r}, which in {source} is {types[name].simpleString()}. {advice}"
+            )
 
 
 def parse_columns(
@@ -93,7 +102,7 @@ def parse_columns(
             values[name] = _number(raw, kind, value_format.decimal) if is_text else raw.cast("double")
             checks = _number_checks(raw, values[name], kind, is_text=is_text)
         elif kind == "time":
-            values[name], checks = parse_time(raw, types[name], value_format.time_format)
+            values[name], checks = parse_time(raw, types[name], value_format.time)
         elif kind == "part":
             values[name] = _split_name(raw)
             checks = [(values[name].isNull(), "is not train, validation or test")]
@@ -104,12 +113,22 @@ def parse_columns(
     return values, F.coalesce(*faults)
 
 
-def _allowed_types(kind: Kind) -> tuple[type, ...]:
-    if kind in NUMBER_KINDS:
-        return (T.NumericType, T.StringType, T.BooleanType, T.NullType)
-    if kind == "ids":
-        return (T.AtomicType, T.NullType, T.ArrayType)
-    return (T.AtomicType, T.NullType)
+def _type_advice(required_column: RequiredColumn, data_type: T.DataType) -> str | None:
+    """Say what to do with a column whose type does not suit its kind, or return None if it does."""
+    kind, element_type = required_column.kind, data_type
+    while isinstance(element_type, T.ArrayType):
+        element_type = element_type.elementType
+    if isinstance(element_type, T.StructType):
+        return f"Name one of its fields: {listing(field_paths(required_column.name, element_type))}."
+    if isinstance(element_type, T.MapType):
+        return f"Name one of its keys, as {required_column.name}.KEY."
+    if isinstance(data_type, T.ArrayType) and kind != "ids":
+        if kind in NUMBER_KINDS or isinstance(element_type, T.FractionalType):
+            return NOT_A_FEATURE
+        return "It must have one value in each row. A list of ids belongs in features.multi_hot."
+    if kind in NUMBER_KINDS and not isinstance(data_type, T.NumericType | T.StringType | T.BooleanType | T.NullType):
+        return "It must hold numbers."
+    return None if isinstance(element_type, T.AtomicType | T.NullType) else "It must hold text or numbers."
 
 
 def _split_name(raw: Column) -> Column:
@@ -130,14 +149,14 @@ def _number(text: Column, kind: Kind, decimal: str | None) -> Column:
     whole_number = F.when(could_be_whole, with_decimal_point.try_cast("long").cast("double"))
     number = F.coalesce(whole_number, with_decimal_point.try_cast("double"))
     if kind == "number":
-        return number
+        return F.coalesce(number, F.when(F.lower(text) == "true", 1.0).when(F.lower(text) == "false", 0.0))
     return F.coalesce(number, text.try_cast("boolean").cast("double"))
 
 
 def _number_checks(raw: Column, value: Column, kind: Kind, *, is_text: bool) -> list[tuple[Column, str]]:
     """Return each condition under which a number is rejected, with its reason."""
     if kind == "number":
-        unreadable = raw.isNotNull() & value.isNull() & ~F.lower(F.trim(raw)).isin(*_MISSING)
+        unreadable = raw.isNotNull() & value.isNull() & ~F.lower(F.trim(raw)).isin(*MISSING_NUMBERS)
         return [(unreadable, "is not a number")] if is_text else []
     hint = "; for dates, set series.frequency to such as D" if kind == "step" else ""
     checks = [(value.isNull() | ~(F.abs(value) < float("inf")), "is not a number" + hint)]

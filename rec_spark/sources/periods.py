@@ -10,10 +10,11 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from rec_spark.config.data import Data, seconds
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.records import Record
-from rec_spark.sources.times import parse_time
+from rec_spark.sources.times import TIME_TYPES, parse_time
 
 _MICROS_PER_DAY = 86_400 * 10**6
 _FEW_FILES = 8
@@ -35,6 +36,7 @@ class Timeline:
     name: str
     """The name of the time column."""
     data: Data
+    form: TimeForm
 
     @property
     def micros(self) -> Column:
@@ -48,10 +50,12 @@ class Timeline:
         data_type = self.frame.schema[self.name].dataType
         raw = column(self.name)
         inside = (self._parsed >= start) & (self._parsed < end)
-        if isinstance(data_type, T.TimestampType | T.TimestampNTZType | T.DateType):
+        if isinstance(data_type, TIME_TYPES):
             return self.frame.where(inside | raw.isNull())
         rows = self.frame.where(inside | self._parsed.isNull())
-        if isinstance(data_type, T.NumericType) and not self.data.time_format:
+        form = self.form
+        counts_from_1970 = not (form.pattern or form.compact or form.unit in ("d", "spreadsheet"))
+        if isinstance(data_type, T.NumericType) and (counts_from_1970 or form.compact == "yyyyMMdd"):
             return rows.where(_pushdown_filter(raw, period) | raw.isNull())
         return rows
 
@@ -86,7 +90,7 @@ class Timeline:
 
     @property
     def _parsed(self) -> Column:
-        time, _ = parse_time(column(self.name), self.frame.schema[self.name].dataType, self.data.time_format)
+        time, _ = parse_time(column(self.name), self.frame.schema[self.name].dataType, self.form)
         return time
 
 

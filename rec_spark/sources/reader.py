@@ -7,20 +7,29 @@ from dataclasses import dataclass, field, replace
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.config.data import Format, ReadOptions
 from rec_spark.errors import RecSparkError
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake import tables
-from rec_spark.lake.columns import column
+from rec_spark.lake.names import with_names_spelled_as
 from rec_spark.lake.tables import Snapshot, VersionGoneError
 from rec_spark.sources import downloads
 from rec_spark.sources.delimited import read_delimited
-from rec_spark.sources.files import File, format_of, is_catalog_table, list_files, load, refuse_table_files
-from rec_spark.sources.identity import with_file_position
-from rec_spark.sources.parsing import FAULT, ValueFormat, with_names_spelled_as
+from rec_spark.sources.files import (
+    WORKBOOK_SUFFIXES,
+    File,
+    format_of,
+    is_catalog_table,
+    list_files,
+    refuse_table_files,
+)
+from rec_spark.sources.json_files import read_json_files
+from rec_spark.sources.parquet_files import read_parquet_files
+from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
+from rec_spark.sources.times import settled_form
 from rec_spark.terminal import say
 
 _TABLE_FORMATS = ("delta", "table")
@@ -44,6 +53,17 @@ class Source:
     def is_files(self) -> bool:
         """Whether the rows are read from plain files, and not from a table or a DataFrame."""
         return self.format is not None
+
+    @property
+    def is_delimited(self) -> bool:
+        return self.format == "csv"
+
+    def with_time_settled(self, name: str | None, *, earlier: TimeForm | None) -> "Source":
+        """Settle the form of the time column, if the source has it. If its values fit several, `earlier` decides."""
+        if name is None or name not in self.frame.columns:
+            return self
+        form = settled_form(self.frame, name, self.value_format.time, earlier=earlier)
+        return replace(self, value_format=replace(self.value_format, time=form))
 
 
 @dataclass(frozen=True)
@@ -126,11 +146,18 @@ class SourceReader:
         paths = [file.path for file in files]
         decimal = None
         if located.format == "parquet":
-            frame = load(self.spark.read.format("parquet").option("mergeSchema", True), located.path, paths)
-            if self.with_position:
-                frame = with_file_position(frame)
+            frame = read_parquet_files(
+                self.spark, located.path, paths, used=self._used, numbers=self.numbers, with_position=self.with_position
+            )
         elif located.format == "json":
-            frame = self._json(located.path, paths)
+            frame = read_json_files(
+                self.spark,
+                located.path,
+                paths,
+                encoding=self.data.encoding,
+                used=self._used,
+                with_position=self.with_position,
+            )
         elif located.format == "svmlight":
             frame = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
         else:
@@ -142,6 +169,7 @@ class SourceReader:
                 self.data.model_copy(update={"format": located.format, "quote": quote}),
                 wanted=self.wanted,
                 numbers=self.numbers,
+                used=self._used,
                 cache=self._cache,
                 with_position=self.with_position,
                 is_preview=self.is_preview,
@@ -160,6 +188,11 @@ class SourceReader:
             raise
 
     @property
+    def _used(self) -> list[str]:
+        """The names and globs of the columns whose faults matter."""
+        return [*self.wanted, *self.numbers]
+
+    @property
     def _cache(self) -> downloads.Cache:
         return downloads.Cache(self.cache, self.refresh, self.fresh_copies)
 
@@ -172,7 +205,7 @@ class SourceReader:
         decimal: str | None = None,
         snapshot: Snapshot | None = None,
     ) -> Source:
-        value_format = ValueFormat(decimal or self.data.decimal, self.data.time_format)
+        value_format = ValueFormat(decimal or self.data.decimal, TimeForm.declared_in(self.data))
         return Source(name, with_names_spelled_as(frame, self.wanted, source=name), value_format, identity, snapshot)
 
     def _table(self, name: str) -> Source:
@@ -213,6 +246,10 @@ class SourceReader:
 
     def _file_format(self, files: list[File]) -> Format:
         """Go by `data.format`, then by the files' names, then by `fallback_format`. The default is CSV."""
+        if workbook := next((file for file in files if file.name.lower().endswith(WORKBOOK_SUFFIXES)), None):
+            raise RecSparkError(
+                f"{workbook.path} is a spreadsheet's workbook. Save the sheet as CSV, and name that file."
+            )
         if self.data.format and self.data.format not in _TABLE_FORMATS:
             return self.data.format
         by_name = format_of(files)
@@ -220,20 +257,3 @@ class SourceReader:
         if by_name == "csv" and self.fallback_format == "criteo":
             return "criteo"
         return by_name or self.fallback_format or "csv"
-
-    def _json(self, folder: str, paths: list[str]) -> DataFrame:
-        """Read files that have one JSON object on each line, or one array of objects each."""
-        with storage.open_file(paths[0], compression="infer") as file:
-            is_array = file.read(4096).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"[")
-        reader = self.spark.read.format("json").options(multiLine=is_array, columnNameOfCorruptRecord=FAULT)
-        frame = load(reader, folder, paths)
-        if frame.columns == [FAULT]:
-            raise RecSparkError(f"{paths[0]} is neither an array of JSON objects, nor one object on each line.")
-        if self.with_position:
-            frame = with_file_position(frame)
-        if FAULT not in frame.columns:
-            return frame
-        # Spark refuses a query that reads only the corrupt-record column, so this one reads another column too.
-        other = next(name for name in frame.columns if name != FAULT)
-        note = F.when(column(other).isNull(), "it is not valid JSON: ").otherwise("it is not a whole JSON object: ")
-        return frame.withColumn(FAULT, F.concat(note, column(FAULT)))

@@ -26,7 +26,7 @@ class RejectCounts:
 
     def require_at_most(self, share: float, *, advice: str = "") -> None:
         # A row with an unclosed quote may have swallowed any number of others, so even one is too many.
-        if self.rejected > share * self.rows or self.example == UNCLOSED_QUOTE:
+        if self.rejected > share * self.rows or (self.example or "").startswith(UNCLOSED_QUOTE.partition(";")[0]):
             raise RecSparkError(
                 f"{self.rejected:,} of the {self.rows:,} rows of {self.source} cannot be read, and data.max_rejected "
                 f"allows {share:.1%}. In one, {self.example}.{advice}"

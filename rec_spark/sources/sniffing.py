@@ -2,18 +2,27 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from io import TextIOWrapper
 
 from rec_spark import storage
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import normalized_name
+from rec_spark.lake.names import distinct_names, matches
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_CHARACTERS = 2**18
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_WORKBOOK_ADVICE = "Save the sheet as CSV, and name that file."
+_BINARY_FORMATS = {
+    b"PK\x03\x04": f"an Excel workbook or a zip archive. {_WORKBOOK_ADVICE} The name of an archive must end in .zip.",
+    b"\xd0\xcf\x11\xe0": f"an Excel workbook. {_WORKBOOK_ADVICE}",
+    b"PAR1": "a Parquet file. Set data.format to parquet.",
+    b"\x1f\x8b": "compressed with gzip, so its name must end in .gz.",
+}
 _MOST_TITLE_LINES = 100
 _CRITEO = ("label", *(f"I{number}" for number in range(1, 14)), *(f"C{number}" for number in range(1, 27)))
 # The columns of formats that have no header. Criteo's test file has no label.
@@ -35,6 +44,10 @@ class FileLayout:
     """Whether a quoted field may hold a line break. `sniff` sets it if the file's first lines have one."""
     has_line_feeds: bool
     """False if the lines end in a carriage return alone."""
+    checked: tuple[int, ...]
+    """The positions of the columns that are used. Only a fault in one of these rejects a row."""
+    has_replacement_character: bool
+    """Whether U+FFFD is part of the file's text. Otherwise it marks bytes that are not in the file's encoding."""
 
 
 @dataclass(frozen=True)
@@ -46,16 +59,20 @@ class _SplitLine:
     fields: list[str]
 
 
-def open_text(path: str, data: ReadOptions) -> TextIOWrapper:
+def open_text(path: str, data: ReadOptions, *, errors: str) -> TextIOWrapper:
     encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
-    return storage.open_text(path, encoding=encoding)
+    text = storage.open_text(path, encoding=encoding)
+    text.reconfigure(errors=errors)
+    return text
 
 
 def not_in_encoding(path: str, data: ReadOptions) -> RecSparkError:
     return RecSparkError(f"{path} is not text in {data.encoding}. Set data.encoding, such as to cp1252 or utf-16.")
 
 
-def sniff(path: str, data: ReadOptions, *, wanted: Collection[str], numbers: Collection[str]) -> FileLayout | None:
+def sniff(
+    path: str, data: ReadOptions, *, wanted: Collection[str], numbers: Collection[str], used: Collection[str]
+) -> FileLayout | None:
     """Return the file's layout, or None if it is empty. The header is the line that has the most `wanted` names."""
     lines, has_line_feeds = _read_head(path, data)
     candidates = _candidate_lines(lines, data)
@@ -67,8 +84,12 @@ def sniff(path: str, data: ReadOptions, *, wanted: Collection[str], numbers: Col
     def wanted_count(line: _SplitLine) -> int:
         return len(wanted_names & set(map(normalized_name, line.fields)))
 
-    # A tie goes to the line with the most fields, and then to the earliest.
-    best = max(candidates, key=lambda line: (wanted_count(line), len(line.fields), -line.index))
+    # A tie goes to the shape that most lines have, then to the line with the most fields, and then to the earliest.
+    shapes = Counter((line.separator, len(line.fields)) for line in candidates if len(line.fields) > 1)
+    best = max(
+        candidates,
+        key=lambda line: (wanted_count(line), shapes[line.separator, len(line.fields)], len(line.fields), -line.index),
+    )
     looks_like_header = data.header is not False and wanted_count(best) > 0
     declared_names = [data.columns] if data.columns else _KNOWN_COLUMNS.get(data.format or "", [])
     replaces_header = bool(data.header and data.columns)
@@ -83,26 +104,41 @@ def sniff(path: str, data: ReadOptions, *, wanted: Collection[str], numbers: Col
     lines_above = best.index if has_header else candidates[0].index
     first_row_index = lines_above + 1 if has_header else lines_above
     rows = _split_lines(lines[first_row_index:], best.separator, data.quote)
+    checked = tuple(index for index, name in enumerate(names) if matches(name, used))
+    texts = [row[index] for row in rows if len(row) == len(names) for index in checked]
+    if not all(any(matches(name, [pattern]) for name in names) for pattern in wanted if not pattern.isascii()):
+        texts += names
+    if any(map(_UNDECODED.search, texts)):
+        raise not_in_encoding(path, data)
     return FileLayout(
         separator=best.separator,
-        names=names,
+        names=tuple(distinct_names([_UNDECODED.sub("\ufffd", name) for name in names], used, source=path)),
         has_header=has_header,
         lines_above=lines_above,
         decimal=data.decimal or _decimal_mark(_numeric_fields(rows, names, numbers), path),
         is_multiline=any("\n" in field for row in rows for field in row),
         has_line_feeds=has_line_feeds,
+        checked=checked,
+        has_replacement_character=any("\ufffd" in text for text in texts),
     )
 
 
 def _read_head(path: str, data: ReadOptions) -> tuple[list[str], bool]:
     """Return the file's first lines, and whether they end in line feeds."""
+    with storage.open_file(path, compression="infer") as raw_file:
+        start = raw_file.read(4)
+    for signature, description in _BINARY_FORMATS.items():
+        if start.startswith(signature):
+            raise RecSparkError(f"{path} is {description}")
     try:
-        with open_text(path, data) as file:
+        with open_text(path, data, errors="surrogateescape") as file:
             lines = file.readlines(_HEAD_CHARACTERS)
             has_line_feeds = file.newlines != "\r"
     except UnicodeError:
         raise not_in_encoding(path, data) from None
-    if any("\0" in line for line in lines):
+    except EOFError:
+        raise RecSparkError(f"{path} is cut short. Copy or compress it again.") from None
+    if any("\0" in line for line in lines[:1]):
         raise not_in_encoding(path, data)
     return lines, has_line_feeds
 
@@ -139,11 +175,7 @@ def _first_line_that_fits(
 
 def _numeric_fields(rows: list[list[str]], names: tuple[str, ...], numbers: Collection[str]) -> list[str]:
     """Return the rows' fields in the columns that `numbers` names or matches."""
-    # Only `*` and `?` are wildcards, so a bracket is escaped.
-    globs = [normalized_name(name).replace("[", "[[]") for name in numbers]
-    indices = [
-        index for index, name in enumerate(names) if any(fnmatchcase(normalized_name(name), glob) for glob in globs)
-    ]
+    indices = [index for index, name in enumerate(names) if matches(name, numbers)]
     return [row[index] for row in rows if len(row) == len(names) for index in indices]
 
 

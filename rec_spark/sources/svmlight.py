@@ -14,6 +14,7 @@ from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
+from rec_spark.lake.arrow import map_batches
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, list_files, load
 from rec_spark.sources.parsing import FAULT
@@ -62,7 +63,7 @@ def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[
             f"{files[0].path} has the feature {last:,}, and the limit is {MAX_FEATURES:,} dense features."
         )
     features = ", ".join(f"f{index} double" for index in range(first, last + 1))
-    return parsed.mapInArrow(partial(_to_dense, first, last), f"label string, qid string, {FAULT} string, {features}")
+    return map_batches(parsed, partial(_to_dense, first, last), f"label string, qid string, {FAULT} string, {features}")
 
 
 def _to_dense(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -14,7 +14,7 @@ from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
 from rec_spark.features.keys import offsets_of
-from rec_spark.lake.arrow import with_positional_names
+from rec_spark.lake.arrow import map_batches, with_positional_names
 from rec_spark.sources.identity import POSITION
 from rec_spark.sources.parsing import FAULT, FIELD_TOO_LONG, MAX_FIELD, not_text_in, wrong_field_count
 from rec_spark.sources.sniffing import FileLayout
@@ -35,7 +35,7 @@ def split_lines(lines: DataFrame, layout: FileLayout, *, encoding: str, with_pos
         types.append(_POSITION_TYPE)
     schema = ", ".join(f"r{index} {sql_type}" for index, sql_type in enumerate(types))
     splitter = _LineSplitter(layout, encoding, with_position)
-    return with_positional_names(lines, [*sent, *partitions]).mapInArrow(splitter.split, schema).toDF(*names)
+    return map_batches(with_positional_names(lines, [*sent, *partitions]), splitter.split, schema).toDF(*names)
 
 
 def text_schema(partitions: Iterable[str]) -> T.StructType:
@@ -92,10 +92,13 @@ class _LineSplitter:
 
         # A later fault replaces an earlier one.
         faults = pa.nulls(len(lines), pa.string())
-        if "\ufffd".encode() in text:
-            faults = pc.if_else(pc.match_substring(lines, "\ufffd"), not_text_in(self.encoding), faults)
-        if sizes.max(initial=0) > MAX_FIELD:
-            longest = pc.max_element_wise(*map(pc.utf8_length, fields)).fill_null(0)
+        checked = [fields[index] for index in self.layout.checked]
+        if "\ufffd".encode() in text and not self.layout.has_replacement_character:
+            for field in checked:
+                is_undecoded = pc.match_substring(field, "\ufffd").fill_null(False)
+                faults = pc.if_else(is_undecoded, not_text_in(self.encoding), faults)
+        if checked and sizes.max(initial=0) > MAX_FIELD:
+            longest = pc.max_element_wise(*map(pc.utf8_length, checked)).fill_null(0)
             faults = pc.if_else(pc.greater(longest, MAX_FIELD), FIELD_TOO_LONG, faults)
         if has_wrong_count.any():
             reasons = pc.binary_join_element_wise(wrong_field_count(column_count), pc.ascii_trim(lines, "\r\n"), "")

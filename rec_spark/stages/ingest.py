@@ -7,30 +7,30 @@ from functools import reduce
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark.config.columns import names_of
 from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
+from rec_spark.datasets.id_forms import settle_id_forms
 from rec_spark.datasets.ingested import IngestedTables, sampled
 from rec_spark.datasets.new_files import NewFiles
-from rec_spark.datasets.opening import OpenedSource, as_side_tables, open_sources
+from rec_spark.datasets.opening import OpenedSource, open_sources
 from rec_spark.datasets.row_keys import settle_row_key
 from rec_spark.errors import RecSparkError
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake import tables
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.tables import quoted
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
-from rec_spark.sources.parsing import ValueFormat
-from rec_spark.sources.periods import Period, Timeline
+from rec_spark.sources.periods import Period
 from rec_spark.sources.rejects import rejected_rows
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestedSource, IngestManifest, fingerprint, new_id
 
 _REJECTS = "tables/rejects"
-# The years 1982 to 2064, as a spreadsheet numbers their days.
-_SPREADSHEET_DAYS = range(30_000, 60_000)
-_MICROS_PER_SECOND = 10**6
+_MICROS_UP_TO_1973 = 10**14
 # Statistics are slow to keep, and only those of the time, which is written first, let `data.window` skip files.
 _RAW_OPTIONS = {"delta.dataSkippingNumIndexedCols": "1"}
 
@@ -44,7 +44,7 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
     config = context.config
     last = context.last_manifest(IngestManifest)
     arrivals = NewFiles(context, None if force else last)
-    opened = open_sources(context, new_files=arrivals, refresh=force)
+    opened = open_sources(context, new_files=arrivals, refresh=force, time_forms=last.time_forms if last else None)
     inputs = fingerprint([_identity(source) for source in opened.values()])
     # A manifest in format 1 holds an older fingerprint, which does not mean that the sources have changed.
     if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
@@ -54,10 +54,15 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
     # `kept` is the last ingest if its table is kept, with only the new files appended.
     kept = last if arrivals.known else None
     main = opened["train"]
+    time_forms = _time_forms(context, opened)
     if kept:
         stored_types = _read(context, kept.sources["train"].table).drop(KEY_HASH, OCCURRENCE).dtypes
-        if set(stored_types) != set(main.readable.dtypes):
+        has_same_types = set(stored_types) == set(tables.storable(main.readable).dtypes)
+        # What the earlier rows took from a side table may have changed since.
+        if main.borrows or not has_same_types or kept.time_forms.get("train") != time_forms.get("train"):
             return ingest(context, force=True)
+    for role, form in time_forms.items():
+        say(f"{config.time_column} in {opened[role].source.name} is read as {form.description}.")
 
     to_store = dict(opened)
     if kept and not arrivals.new:
@@ -73,7 +78,7 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         source.audit.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
         if source.audit.rows == source.audit.rejected and not (kept and role == "train"):
             raise _no_rows_error(context, source)
-    side_tables = as_side_tables([source for role, source in opened.items() if role not in SPLITS], config.data.joins)
+    side_tables = [source.as_side_table() for role, source in opened.items() if role not in SPLITS]
     for side_table in side_tables:
         side_table.require_unique_keys()
 
@@ -92,9 +97,11 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         files=arrivals.known + arrivals.new,
         rows=sources["train"].rows,
         row_key=key,
+        time_forms=time_forms,
     )
     if config.time_column:
         ingested = _within_period(context, ingested, main, config.time_column)
+    ingested = ingested.model_copy(update={"id_forms": settle_id_forms(IngestedTables(context, ingested))})
     if last and _is_backfill(context, ingested.period, last.production or last):
         say("This is a backfill, so `recommend` and `forecast` go on reading the later rows.")
         ingested = ingested.model_copy(update={"production": last.production or last})
@@ -110,11 +117,21 @@ def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
     stored = IngestedTables(context, ingested)
     if ingested.row_key or not isinstance(config, LabelledConfig):
         return ingested
-    value_format = ValueFormat(config.data.decimal, config.data.time_format)
-    key = settle_row_key(
-        config, stored.table("train"), config.required_columns(stored.columns()), value_format, settled=None
-    )
-    return context.write_manifest(ingested.model_copy(update={"id": new_id(), "row_key": key}))
+    required_columns = config.required_columns(stored.columns())
+    key = settle_row_key(config, stored.table("train"), required_columns, stored.value_format(), settled=None)
+    update = {"id": new_id(), "row_key": key, "id_forms": settle_id_forms(stored)}
+    return context.write_manifest(ingested.model_copy(update=update))
+
+
+def _time_forms(context: Context, opened: dict[str, OpenedSource]) -> dict[str, TimeForm]:
+    """Return the form of each source whose times are numbers, or text in any form that needs a choice."""
+    forms = {}
+    for role, source in opened.items():
+        form = source.source.value_format.time
+        has_time = context.config.time_column in names_of(source.required_columns, kinds=("time",))
+        if has_time and (form.pattern or form.unit or form.compact or form.first):
+            forms[role] = form
+    return forms
 
 
 def _identity(opened: OpenedSource) -> object:
@@ -138,10 +155,11 @@ def _is_backfill(context: Context, period: Period, production: IngestManifest) -
         return False
     if production.newest is not None:
         return production.newest >= period.end
-    table = IngestedTables(context, production).table("train")
+    stored = IngestedTables(context, production)
+    table = stored.table("train")
     if time not in table.columns:
         return False
-    later_rows = Timeline(table, time, data).within(Period(start=period.end, end=tomorrow()))
+    later_rows = stored.timeline(table).within(Period(start=period.end, end=tomorrow()))
     return not later_rows.dropna(subset=quoted(time)).isEmpty()
 
 
@@ -237,8 +255,8 @@ def _within_period(context: Context, ingested: IngestManifest, main: OpenedSourc
     """Return the manifest with its period, the number of rows within that period, and the time of the newest."""
     period = main.period
     if period is None:
-        table = _read(context, ingested.sources["train"].table)
-        period = Timeline(table, time, context.config.data).period()
+        stored = IngestedTables(context, ingested)
+        period = stored.timeline(stored.table("train")).period()
     ingested = ingested.model_copy(update={"period": period})
     rows = IngestedTables(context, ingested).rows()
     micros = F.unix_micros(column(time))
@@ -247,13 +265,12 @@ def _within_period(context: Context, ingested: IngestManifest, main: OpenedSourc
     row_count, oldest, newest = rows.agg(F.count("*"), F.min(micros), latest).collect()[0]
     if not row_count:
         raise _no_rows_error(context, main)
+    form = main.source.value_format.time
+    if form.unit and not form.is_unit_declared and oldest >= 0 and newest < _MICROS_UP_TO_1973:
+        warn(
+            f"{time} has small numbers, so they are taken for seconds from some start. That keeps their order. If they "
+            "mean something else, set data.time_unit or data.time_format."
+        )
     if period != Period():
-        oldest_seconds = oldest // _MICROS_PER_SECOND
-        newest_seconds = newest // _MICROS_PER_SECOND
-        if oldest_seconds in _SPREADSHEET_DAYS and newest_seconds in _SPREADSHEET_DAYS:
-            raise RecSparkError(
-                f"{time} has numbers such as {newest_seconds}, which may be a spreadsheet's days and not seconds "
-                "since 1970. data.window and data.as_of need to know, so save the column as dates."
-            )
         say(f"{row_count:,} rows lie within the period.")
     return ingested.model_copy(update={"rows": row_count, "newest": newest})

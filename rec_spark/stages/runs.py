@@ -95,6 +95,7 @@ def trained_model(
             period=ingested.period,
             row_key=ingested.row_key,
             split=prepared.split,
+            time_forms={role: form for role, form in ingested.time_forms.items() if not ingested.sources[role].is_copy},
         ),
     )
     items_folder = storage.join(best.run, f"items-{new_id()}")

@@ -16,7 +16,7 @@ from rec_spark.datasets.weights import normalized_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.lake import encoded_table
-from rec_spark.lake.arrow import with_positional_names
+from rec_spark.lake.arrow import map_batches, with_positional_names
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import SPLIT
 from rec_spark.readers.packing import pack
@@ -140,7 +140,7 @@ def _tokenize(config: TextConfig, frame: DataFrame, classes: Classes, *, weight:
 
     inputs = with_positional_names(frame, [*text_columns, label_text(config, frame), *passed_through.values()])
     schema = f"{TOKENS} binary, {SEGMENTS} binary, {LABEL} int, {WEIGHT} float, {encoded_table.SORT_SCHEMA}"
-    return inputs.mapInArrow(tokenize_partition, schema)
+    return map_batches(inputs, tokenize_partition, schema)
 
 
 def _report(config: TextConfig, counts: list[_SplitCounts]) -> tuple[FeatureReport, ...]:

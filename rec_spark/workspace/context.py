@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
@@ -13,7 +13,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.executors import probe_executors, require_shared
-from rec_spark.lake.session import get_session, is_local
+from rec_spark.lake.session import get_session, is_local, with_settings
 from rec_spark.lake.tables import Snapshot
 from rec_spark.terminal import say
 from rec_spark.workspace.manifests import IngestManifest, Manifest, TrainedModel, new_id
@@ -68,6 +68,11 @@ class Context:
         other = self.with_config(self.config)
         other._table_prefix = prefix
         return other
+
+    def in_time_zone(self) -> AbstractContextManager[None]:
+        """Make `data.time_zone` the session's zone for a block, so that days begin where the user's do."""
+        zone = self.config.data.time_zone
+        return with_settings(self.spark, {"spark.sql.session.timeZone": zone}) if zone else nullcontext()
 
     @contextmanager
     def scratch(self) -> Iterator[str]:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import uuid
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 from pydantic import ConfigDict, Field
@@ -11,6 +12,8 @@ from pydantic_core import to_jsonable_python
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
+from rec_spark.features.time_forms import TimeForm
+from rec_spark.lake.ids import IdForm
 from rec_spark.lake.tables import Snapshot
 from rec_spark.records import Document, Record, added
 from rec_spark.sources.identity import RowKey
@@ -88,6 +91,14 @@ class IngestManifest(Manifest):
     """What identifies a row. None for a forecaster, and in format 1, where all of a row's values identified it."""
     production: "IngestManifest | None" = added(None, in_format=2)
     """If this ingest is a backfill, the ingest of later rows that inference continues to read."""
+    time_forms: dict[str, TimeForm] = added({}, in_format=2)
+    """By role, how each source that has the time column writes it."""
+    id_forms: dict[str, IdForm] | None = added(None, in_format=2)
+    """The text columns whose ids have a form. None in format 1, where every id was taken as it was spelled."""
+
+    def any_spelling(self, names: Iterable[str]) -> list[str]:
+        """Return those of the columns in which "7.0" is the id 7."""
+        return [] if self.id_forms is None else [name for name in names if self.id_forms.get(name) != "decimal"]
 
     @property
     def max_total_rows(self) -> int:
@@ -223,6 +234,8 @@ class Lineage(Record):
     """With the period, the row key and the config, this determines which rows of the pinned tables were trained on."""
     before_refit: dict[str, str] = added({}, in_format=2)
     """For a refit, the folders in the workspace of the model that was chosen and measured."""
+    time_forms: dict[str, TimeForm] = added({}, in_format=2)
+    """By role, how the pinned tables that ingest did not copy write their times."""
 
 
 class TrainedModel(Record):

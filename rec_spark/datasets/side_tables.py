@@ -1,0 +1,74 @@
+"""Open the side tables of `data.joins`, and decide which columns they supply."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from pyspark.sql import DataFrame
+
+from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.data import Join, ReadOptions
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.joins import SideTable
+from rec_spark.sources.reader import Source, SourceReader
+
+_FEATURE_KINDS = ("id", "ids", "text", "number")
+_READING_KEY = re.compile(rf"\bdata\.({'|'.join(ReadOptions.model_fields)})\b")
+
+
+def with_keys_of_join(message: str) -> str:
+    """Reword advice on how to read a source for a side table, which has reading keys of its own."""
+    return _READING_KEY.sub(r"`\1` in its entry of data.joins", message)
+
+
+@contextmanager
+def advising_keys_of_join() -> Iterator[None]:
+    try:
+        yield
+    except RecSparkError as error:
+        raise RecSparkError(with_keys_of_join(str(error))) from None
+
+
+def open_side_source(reader: SourceReader, join: Join) -> Source:
+    """Open the source of a join, with the join's read options in place of the reader's."""
+    with advising_keys_of_join():
+        return replace(reader, data=join).open(join.source)
+
+
+def required_of_side_table(
+    table: DataFrame, key: Collection[str], required_columns: list[RequiredColumn], *, also: Collection[str] = ()
+) -> list[RequiredColumn]:
+    """Return the columns to take from a side table: its key, the required features that it has, and any of `also`."""
+    key_columns = [RequiredColumn(name, "key", "data.joins") for name in key]
+    supplied = [
+        required_column
+        for required_column in required_columns
+        if required_column.name in table.columns
+        and required_column.name not in key
+        and (required_column.kind in _FEATURE_KINDS or required_column.name in also)
+    ]
+    return key_columns + supplied
+
+
+def borrowed_names(frame: DataFrame, required_columns: list[RequiredColumn]) -> list[str]:
+    """Return the columns that every row must have a value in, such as the time or the label, and that the frame lacks.
+
+    Ingest joins them at once, so that a row which has no match is rejected like any other that lacks them.
+    """
+    essential = [required_column for required_column in required_columns if required_column.kind not in _FEATURE_KINDS]
+    return [name for name in names_of(essential) if name not in frame.columns]
+
+
+def required_of_source(
+    frame: DataFrame, required_columns: list[RequiredColumn], side_tables: Sequence[SideTable]
+) -> list[RequiredColumn]:
+    """Return the columns that `frame` itself must have: those that no side table supplies, and the keys to join by."""
+    for side_table in reversed(side_tables):
+        offered_names = names_of(required_of_side_table(side_table.frame, side_table.key, required_columns))
+        if joined_names := side_table.columns_for(offered_names, frame.columns):
+            required_columns = [
+                required_column for required_column in required_columns if required_column.name not in joined_names
+            ]
+            required_columns += [RequiredColumn(name, "id", "data.joins") for name in side_table.key]
+    return required_columns

@@ -1,0 +1,150 @@
+"""The times of a series' steps: reading them, finding a gap, and continuing them across a change of the clocks."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from rec_spark.config.series import Series
+from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import numbers
+from rec_spark.features.keys import id_text
+from rec_spark.features.time_forms import DAY_AND_MONTH, SPREADSHEET_DAY_OF_1970, TimeForm, strftime_pattern
+
+_MONTHS_PER_UNIT = {"M": 1, "Q": 3, "Y": 12}
+_TIMEDELTA_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "D": "days", "W": "weeks"}
+_HOUR = np.timedelta64(1, "h")
+_OFFSET = r"(?i)(:\d\d[.\d]*) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"
+
+
+@dataclass(frozen=True)
+class Calendar:
+    """Times are integers, or else instants as NumPy times in UTC."""
+
+    series: Series
+    zone: str = "UTC"
+    """The zone whose clocks the steps may follow."""
+
+    def local(self, times: np.ndarray) -> np.ndarray:
+        if self.zone == "UTC":
+            return times
+        return pd.DatetimeIndex(times).tz_localize("UTC").tz_convert(self.zone).tz_localize(None).to_numpy()
+
+    def instants(self, local_times: np.ndarray) -> np.ndarray:
+        """Read local times as Spark does: a repeated hour as its first, and a skipped one as the next."""
+        if self.zone == "UTC":
+            return local_times
+        are_first = np.ones(len(local_times), bool)
+        zoned = pd.DatetimeIndex(local_times).tz_localize(
+            self.zone, ambiguous=are_first, nonexistent=pd.Timedelta(_HOUR)
+        )
+        return zoned.tz_convert(None).as_unit("us").to_numpy()
+
+    def shown(self, time: np.generic) -> str:
+        if not self.series.has_dates:
+            return str(time)
+        return str(pd.Timestamp(self.local(np.array([time]))[0])).removesuffix(" 00:00:00")
+
+    def continued(self, times: np.ndarray, count: int) -> np.ndarray:
+        """Return sorted `times` and the steps after them, `count` in all, or raise an error at a gap."""
+        local = self.local(times)
+        expected = steps_from(self.series, local[:2], max(count, 2))
+        drift = local - expected[: len(times)]
+        step = expected[1] - expected[0]
+        if not self.series.has_dates:
+            is_regular, later = drift == 0, expected[len(times) :]
+        elif step > _HOUR:
+            # Steps of local days move by an hour in any other zone, and steps of exact hours do so in the local one.
+            is_regular = np.isin(np.abs(drift), [0 * _HOUR, _HOUR])
+            later = self.instants(expected[len(times) :] + drift[-1])
+        else:
+            # A log may have one row for an hour that the clocks repeat.
+            is_regular = np.append(True, (np.diff(times) == step) | (np.diff(local) == step))
+            later = times[-1] + step * np.arange(1, count - len(times) + 1)
+            expected = np.append(local[0], self.local(times[:-1] + step))
+        if not is_regular.all():
+            missing_time = self.instants(expected[np.flatnonzero(~is_regular)[:1]])[0]
+            raise RecSparkError(
+                f"has a gap: at the frequency {self.series.frequency}, it needs a row at {self.shown(missing_time)}. "
+                "Add a row for each missing step, with 0 where nothing was sold, or check series.frequency and "
+                "data.time_zone"
+            )
+        return np.concatenate([times, later])[:count]
+
+
+def read_times(series: Series, values: pa.Array, form: TimeForm, *, whole_days: bool) -> tuple[np.ndarray, Calendar]:
+    """Return a column's times, which may be typed, in ISO 8601, or in the `form` that the training rows had."""
+    if not series.has_dates:
+        floats = numbers(values, series.time)
+        if (floats != np.floor(floats)).any():
+            raise RecSparkError(f"{series.time} must hold a whole number in every row.")
+        return np.nan_to_num(floats).astype(np.int64), Calendar(series)
+    own_zone = values.type.tz if pa.types.is_timestamp(values.type) else None
+    calendar = Calendar(series, form.zone or own_zone or "UTC")
+    try:
+        local, instants = _local_times_and_instants(values, form, series.time)
+    except (ValueError, TypeError, OverflowError) as error:
+        cause = str(error).splitlines()[0]
+        raise RecSparkError(f"{series.time} must hold times in ISO 8601, or as in training: {cause}") from None
+    if local.isna().any():
+        raise RecSparkError(f"{series.time} must hold a time in every row.")
+    # A model of whole days takes midnight in any zone for that day.
+    is_local = instants.isna() | (whole_days and (local == local.dt.normalize()).all())
+    as_local = calendar.instants(local.dt.as_unit("us").to_numpy())
+    return np.where(is_local, as_local, instants.dt.as_unit("us").to_numpy()), calendar
+
+
+def _local_times_and_instants(values: pa.Array, form: TimeForm, name: str) -> tuple[pd.Series, pd.Series]:
+    """Return each time as it is written and, if it names a zone or counts from 1970, as a time in UTC."""
+    if pa.types.is_temporal(values.type) or pa.types.is_null(values.type):
+        times = pd.to_datetime(values.to_pandas())
+        return times.dt.tz_localize(None), times.dt.tz_convert(None) if times.dt.tz else _no_times(times)
+    text = id_text(values, name).to_pandas().str.strip()
+    if text.str.match(r"\d{4}-\d\d-\d\d", na=True).all() and not text.empty:
+        options: dict[str, object] = {"format": "ISO8601"}
+    elif pattern := form.pattern or form.compact:
+        if form.compact:
+            text = text.str.removesuffix(".0").str.zfill(len(form.compact))
+        times = pd.to_datetime(text, format=strftime_pattern(pattern), utc=True).dt.tz_convert(None)
+        return times, times.where(text.str.contains(_OFFSET.replace("(:", "(?::", 1), na=False))
+    elif form.unit in ("d", "spreadsheet"):
+        days = pd.to_numeric(text) - (SPREADSHEET_DAY_OF_1970 if form.unit == "spreadsheet" else 0)
+        return pd.to_datetime(days, unit="D").dt.round("s"), _no_times(text)
+    elif form.unit:
+        times = pd.to_datetime(pd.to_numeric(text), unit=form.unit)
+        return times, times
+    elif text.str.match(DAY_AND_MONTH, na=False).any() and not form.first:
+        raise ValueError("they may have the day or the month first")
+    elif pd.to_numeric(text, errors="coerce").notna().any():
+        raise ValueError("they are numbers")
+    else:
+        starts_with_year = text.str.match(r"\d{4}", na=True).all()
+        options = {"format": "mixed", "dayfirst": form.first != "month" and not starts_with_year}
+    without_offsets = text.str.replace(_OFFSET, r"\1", regex=True)
+    instants = pd.to_datetime(text.where(text != without_offsets), utc=True, **options).dt.tz_convert(None)
+    return pd.to_datetime(without_offsets, **options), instants
+
+
+def _no_times(like: pd.Series) -> pd.Series:
+    return pd.Series(pd.NaT, like.index, "datetime64[us]")
+
+
+def steps_from(series: Series, first_times: np.ndarray, count: int) -> np.ndarray:
+    """Return `count` times at the series' frequency, starting at the first of `first_times`."""
+    first = first_times[0]
+    if isinstance(series.frequency, int):
+        return first + np.arange(count) * series.frequency
+    digits, unit = re.findall(r"\d+|\D+", series.frequency)
+    multiple = int(digits)
+    if unit in _TIMEDELTA_UNITS:
+        return first + np.arange(count) * pd.Timedelta(**{_TIMEDELTA_UNITS[unit]: multiple}).as_unit("us").to_numpy()
+    if unit == "B":
+        step = pd.offsets.BusinessDay(multiple)
+    elif pd.DatetimeIndex(first_times).is_month_end.all():
+        # Months, quarters and years may be dated by their first days or by their last.
+        step = pd.offsets.MonthEnd(multiple * _MONTHS_PER_UNIT[unit])
+    else:
+        step = pd.DateOffset(months=multiple * _MONTHS_PER_UNIT[unit])
+    return pd.date_range(pd.Timestamp(first), periods=count, freq=step, unit="us").to_numpy()

@@ -1,0 +1,161 @@
+"""Draft the config of a recommender or of a text classifier."""
+
+import re
+from typing import Any
+
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.columns import column
+from rec_spark.lake.tables import quoted
+from rec_spark.starter.choices import Roles, Task
+from rec_spark.starter.columns import FREE_TEXT, Guess, guess_feature, squashed
+from rec_spark.starter.draft import Draft
+from rec_spark.starter.roles import is_numeric_label
+from rec_spark.starter.sample import Sample
+
+# With fewer distinct times than this, a tenth of the rows cannot be held out twice.
+_FEWEST_TIMES = 10
+# Above this share of repeated pairs of a user and an item, repeats are a habit and not a fault of the log.
+_REPEAT_SHARE = 0.1
+_MOST_CLASSES = 1000
+
+
+def draft_text_classifier(draft: Draft, sample: Sample, roles: Roles) -> None:
+    label = str(roles.label)
+    classes = sample.values(label).value_counts()
+    if not 2 <= len(classes) <= _MOST_CLASSES or classes.iloc[1] < 2:
+        raise RecSparkError(
+            f"{label} has {len(classes):,} values, which do not look like classes. Name another --label."
+        )
+    _keep_rows_with(draft, sample, label, is_number=False)
+    draft.set("label", f"{label} holds each text's class.", column=label)
+    time = _draft_split(draft, sample, roles.time)
+    draft.set("features", f"{roles.text} holds the text.", text=[roles.text])
+    others = [name for name in sample.types if name not in (label, roles.text, time)]
+    draft.leave_out("features", dict.fromkeys(others, "a text classifier reads only text"))
+    reason = "There are texts with classes. `pretrained` can be any Hugging Face model, or a local folder."
+    draft.set("model", reason, type="text_classifier", pretrained="google-bert/bert-base-cased")
+
+
+def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) -> None:
+    label = None if task == Task.RETRIEVAL else str(roles.label)
+    group = roles.group if task == Task.RANKING else None
+    if label:
+        _draft_label(draft, sample, label, group)
+    time = _draft_split(draft, sample, roles.time)
+
+    user_and_item = [name for name in (roles.user, roles.item) if name and name != group]
+    guesses = {name: guess_feature(sample, name) for name in sample.types if name not in (label, group, time)}
+    is_review_dump = len(user_and_item) == 2 and any(_is_review(name, guess) for name, guess in guesses.items())
+    for name, guess in guesses.items():
+        if name in user_and_item:
+            guesses[name] = Guess("categorical")
+        elif guess.kind and not label:
+            guesses[name] = Guess(None, "a fact of the event, perhaps, and not of the user or the item")
+        elif guess.kind and is_review_dump:
+            guesses[name] = Guess(None, "part of the review")
+    features = _draft_features(draft, guesses)
+
+    if group:
+        reason = f"The rows of each {group} form a list, which the model learns to order."
+        draft.set("model", reason, type="dlrm", loss="listnet")
+    elif len(user_and_item) == 2 and features == set(user_and_item):
+        reason = f"{roles.user} is the user and {roles.item} the item. Two towers also work with `rec-spark recommend`."
+        draft.set("model", reason, type="two_tower", query=[roles.user], candidate=[roles.item])
+    else:
+        reason = "It takes any features. Other types are dlrm, dcn, and two_tower, which needs `query` and `candidate`."
+        draft.set("model", reason, type="wide_deep")
+    if not label:
+        draft.set("model", "There is no label, so each row counts as a positive.", loss="softmax")
+        _draft_events(draft, sample, user_and_item)
+
+
+def _is_review(name: str, guess: Guess) -> bool:
+    return guess.reason == FREE_TEXT and bool(re.search("review|text|summary|comment", squashed(name)))
+
+
+def _draft_label(draft: Draft, sample: Sample, label: str, group: str | None) -> None:
+    if not is_numeric_label(sample, label) or sample.values(label).nunique() < 2:
+        raise RecSparkError(f"{label} must hold at least two numbers to be a label. Name another --label.")
+    _keep_rows_with(draft, sample, label, is_number=True)
+    numbers = sample.numbers(label)
+    values = {0, 1} if numbers is None else set(numbers)
+    if group:
+        _keep_rows_with(draft, sample, group, is_number=False)
+        if sample.texts.groupby(group)[label].nunique().max() < 2 or not 0 <= min(values) <= max(values) <= 100:
+            raise RecSparkError(f"To rank, {label} must hold grades from 0 to 100 that differ within a {group}.")
+        draft.set("label", f"{label} is the grade of a row within its {group}.", column=label, group=group)
+    elif values == {0, 1}:
+        draft.set("label", f"The model predicts {label}.", column=label)
+    elif len(values) == 2:
+        draft.set("label", f"The higher value of {label} counts as 1.", column=label, binarize=float(max(values)))
+    else:
+        reason = f"{label} counts as 1 at or above its mean. Set `binarize` to a number for another threshold."
+        draft.set("label", reason, column=label, binarize="mean")
+
+
+def _keep_rows_with(draft: Draft, sample: Sample, name: str, *, is_number: bool) -> None:
+    numbers = sample.numbers(name) if is_number else None
+    if missing := len(sample.texts) - len(sample.values(name) if numbers is None else numbers):
+        share = missing / len(sample.texts)
+        draft.keep_rows(f"{quoted(name)} IS NOT NULL", f"The {share:.1%} of the rows with no {name} are left out.")
+
+
+def _draft_split(draft: Draft, sample: Sample, time: str | None) -> str | None:
+    """Split by time if the column allows it. Return the column if it is a time, and so no feature."""
+    if time is None:
+        draft.set(
+            "split", "No column reads as a time. If one is, name it with --time, and split by it.", method="random"
+        )
+        return None
+    try:
+        times, form = sample.times(time)
+    except RecSparkError as error:
+        draft.set("split", f"The split is random, since {error}", method="random")
+        return time
+    is_small = form.unit == "s" and not form.is_unit_declared and times.max().year == 1970
+    if is_small and squashed(time) not in ("timestamp", "ts"):
+        reason = f"{time} has small numbers. If they count from one start, add --set data.time_unit=s, or d for days."
+        draft.set("split", reason, method="random")
+        return None
+    if times.count() < len(sample.values(time)):
+        reason = f"Not every {time} can be read as a time. To split by it, add --set data.time_format=PATTERN."
+    elif not _has_many_times(sample, time):
+        reason = f"{time} has too few values to split by."
+    else:
+        _keep_rows_with(draft, sample, time, is_number=False)
+        draft.set("data", f"{time} is each row's time, read as {form.description}.", time=time)
+        draft.set("split", "The model will be used on later rows, so it is measured on the latest.", method="time")
+        return time
+    draft.set("split", reason, method="random")
+    return time
+
+
+def _has_many_times(sample: Sample, time: str) -> bool:
+    if sample.values(time).nunique() >= _FEWEST_TIMES or sample.is_whole:
+        return sample.values(time).nunique() >= _FEWEST_TIMES
+    # The first rows of a sorted log may all be of one day.
+    return sample.source.frame.select(column(time)).distinct().limit(_FEWEST_TIMES).count() == _FEWEST_TIMES
+
+
+def _draft_features(draft: Draft, guesses: dict[str, Guess]) -> set[str]:
+    features: dict[str, list[Any]] = {}
+    for name, guess in guesses.items():
+        if guess.kind:
+            entry = name if guess.separator == "|" else {"column": name, "separator": guess.separator}
+            features.setdefault(guess.kind, []).append(entry)
+    if not features:
+        reasons = "; ".join(f"{name} is {guess.reason}" for name, guess in guesses.items()) or "there is no other"
+        raise RecSparkError(f"No column can be a feature: {reasons}.")
+    draft.set("features", "Keep only the features that are known at the moment of scoring.", **features)
+    draft.leave_out("features", {name: guess.reason for name, guess in guesses.items() if not guess.kind})
+    return {name for name, guess in guesses.items() if guess.kind}
+
+
+def _draft_events(draft: Draft, sample: Sample, user_and_item: list[str]) -> None:
+    for name in user_and_item:
+        _keep_rows_with(draft, sample, name, is_number=False)
+    share = sample.texts[user_and_item].dropna().duplicated().mean()
+    if share > _REPEAT_SHARE:
+        draft.set(
+            "data", f"In {share:.0%} of the rows a user has an item again, so it may be recommended.", repeats=True
+        )

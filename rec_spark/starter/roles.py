@@ -1,0 +1,138 @@
+"""Find the role of each column from the names that this field's data sets use, and the task from the roles."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, replace
+
+from pyspark.sql import types as T
+
+from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.sources.times import TIME_TYPES
+from rec_spark.starter.choices import Roles, Task
+from rec_spark.starter.columns import FREE_TEXT, guess_feature, squashed
+from rec_spark.starter.sample import Sample
+
+# Each role's patterns match a name's letters and digits, and an earlier pattern is preferred.
+_PEOPLE = "user|customer|member|visitor|reviewer|client|account|shopper|listener|buyer|player"
+_THINGS = "item|movie|film|product|article|track|song|artist|book|video|business|news|ad|game|anime|recipe|content|prop"
+_USER = ("userid|uid", f"({_PEOPLE})(id|no)", _PEOPLE, "session(id)?")
+_ITEM = ("itemid|iid", f"({_THINGS})(id|no)|sku|asin|isbn|stockcode", f"{_THINGS}|parentasin")
+_LABEL = (
+    "label",
+    "(is|has)?click(ed|bool)?",
+    "(book|user)?rating|overall|stars|relevance|grade",
+    "(is)?(liked?|converted|attributed)|conversion|purchased|target|class|sentiment",
+)
+_GROUP = ("qid|query(id)?|(srch|search|list|slate)id",)
+_TEXT = ("text|sentence|review(text)?|comment(text)?|body|message|tweet|content",)
+_TARGET = ("y", "(weekly|daily|monthly|unit|total)?sales|demand|units(sold)?|quantity|qty", "value|target|count|load")
+_TIME = (
+    r"(unix)?(event|created|order|invoice|review|transaction|click|purchase|sales?)?(time(stamp)?|date(time)?|at)"
+    r"(ms|s|utc)?|ts|ds|tdat|hour|day|week|month|year"
+)
+_YES_OR_NO = {"yes", "no", "y", "n", "t", "f"}
+_NEEDS = {
+    Task.CLICK: ("label",),
+    Task.RETRIEVAL: ("user", "item"),
+    Task.RANKING: ("label", "group"),
+    Task.FORECAST: ("time", "target"),
+    Task.TEXT: ("label", "text"),
+}
+
+
+def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles, Task]:
+    """Return the roles and the task. What the user has given always stands."""
+    taken = {name for name in asdict(given).values() if name}
+    for option, name in asdict(given).items():
+        if name and not _has_single_values(sample, name):
+            cause = "which has a list or a record in each row." if name in sample.types else ""
+            cause = cause or f"but the columns are {listing(sample.types)}.{suggestion(name, sample.types)}"
+            raise RecSparkError(f"--{option} names {name!r}, {cause}")
+
+    def find(patterns: tuple[str, ...], fits: Callable[[str], object] = bool) -> str | None:
+        names = (name for name in _named_like(sample, patterns) if name not in taken)
+        return next((name for name in names if _has_single_values(sample, name) and fits(name)), None)
+
+    def varies(name: str) -> bool:
+        return sample.values(name).nunique() > 1
+
+    free_texts = [name for name in sample.types if guess_feature(sample, name).reason == FREE_TEXT]
+    text = given.text or find(_TEXT, free_texts.__contains__) or next(iter(free_texts), None)
+    roles = Roles(
+        user=given.user or find(_USER, varies),
+        item=given.item or find(_ITEM, lambda name: varies(name) and name != text),
+        group=given.group or find(_GROUP, lambda name: not sample.values(name).is_unique),
+        text=text,
+        series=given.series,
+        target=given.target or find(_TARGET, lambda name: sample.numbers(name) is not None),
+    )
+    may_be_class = text is not None and not (roles.user and roles.item)
+    label = given.label or find(_LABEL, lambda name: varies(name) and (may_be_class or is_numeric_label(sample, name)))
+    roles = replace(roles, label=label, time=given.time or _find_time(sample, taken))
+    if not (roles.target or roles.label or roles.user):
+        numeric = [
+            name for name in sample.types if name != roles.time and guess_feature(sample, name).kind == "numeric"
+        ]
+        roles = replace(roles, target=numeric[0] if len(numeric) == 1 else None)
+
+    task = task or _task_of(sample, roles, given)
+    if missing := [f"--{role}" for role in _NEEDS[task] if getattr(roles, role) is None]:
+        raise RecSparkError(f"--task {task} needs {' and '.join(missing)}, to name one of {listing(sample.types)}.")
+    return roles, task
+
+
+def is_numeric_label(sample: Sample, name: str) -> bool:
+    return sample.numbers(name) is not None or set(sample.values(name).str.lower()) <= _YES_OR_NO
+
+
+def _named_like(sample: Sample, patterns: tuple[str, ...]) -> Iterator[str]:
+    return (name for pattern in patterns for name in sample.types if re.fullmatch(pattern, squashed(name)))
+
+
+def _has_single_values(sample: Sample, name: str) -> bool:
+    return isinstance(sample.types.get(name), T.AtomicType)
+
+
+def _find_time(sample: Sample, taken: set[str]) -> str | None:
+    """Of the columns that are named or typed like a time, return the one with the most distinct values."""
+    typed = [name for name, data_type in sample.types.items() if isinstance(data_type, TIME_TYPES)]
+    named = [name for name in _named_like(sample, (_TIME,)) if _has_single_values(sample, name)]
+    candidates = [name for name in named or typed if name not in taken and len(sample.values(name))]
+
+    def merit(name: str) -> tuple[bool, int]:
+        # The hour of the day or the month of the year is a small number.
+        numbers = sample.numbers(name)
+        return numbers is None or bool(numbers.median() > 10_000), sample.values(name).nunique()
+
+    return max(candidates, key=merit, default=None)
+
+
+def _task_of(sample: Sample, roles: Roles, given: Roles) -> Task:
+    has_user_and_item = bool(roles.user and roles.item)
+    has_label = roles.label not in (None, roles.target) or (roles.label and sample.values(roles.label).nunique() == 2)
+    if given.series or given.target:
+        return Task.FORECAST
+    if roles.label and roles.group:
+        return Task.RANKING
+    if given.text or (roles.label and roles.text and not has_user_and_item and len(sample.types) <= 6):
+        return Task.TEXT
+    if roles.time and roles.target and not has_label and not has_user_and_item:
+        return Task.FORECAST
+    if roles.label:
+        return Task.CLICK if is_numeric_label(sample, roles.label) else Task.TEXT
+    if has_user_and_item:
+        return Task.RETRIEVAL
+    raise RecSparkError(_advice(sample))
+
+
+def _advice(sample: Sample) -> str:
+    lists = [name for name in _named_like(sample, _USER + _ITEM) if not _has_single_values(sample, name)]
+    if lists:
+        return f"{lists[0]} has a list in each row, and a config needs a row for each user and item. Explode the list."
+    advice = (
+        f"None of {listing(sample.types)} reads as a label, as a user and an item, or as a time and a target. "
+        "Name them with --label, with --user and --item, or with --time and --target."
+    )
+    if sample.source.is_delimited:
+        advice += " If the file has no header, name its columns with --set 'data.columns=[userId, itemId, rating]'."
+    return advice

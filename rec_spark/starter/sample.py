@@ -1,0 +1,108 @@
+"""The first rows of a source, which is opened with no config to say what it holds."""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+from pydantic import ValidationError
+from pyspark.sql import DataFrame
+from pyspark.sql import types as T
+
+from rec_spark import storage
+from rec_spark.config.data import ReadOptions
+from rec_spark.config.load import describe_validation_error
+from rec_spark.errors import RecSparkError
+from rec_spark.features.time_forms import TimeForm
+from rec_spark.lake.columns import column, is_internal
+from rec_spark.lake.names import field_paths, with_names_spelled_as
+from rec_spark.lake.session import get_session
+from rec_spark.sources.parsing import FAULT, MISSING_NUMBERS
+from rec_spark.sources.reader import Source, SourceFiles, SourceReader
+from rec_spark.sources.times import parse_time, settled_form
+
+SAMPLE_SIZE = 50_000
+# These formats have no header and often no suffix, so they are known by their first line.
+_FIRST_LINES = {
+    "criteo": rb"[01](\t-?\d*){13}(\t[0-9a-f]*){26}\r?\n?",
+    "svmlight": rb"[-+]?[\d.]+( +qid:\S+)?( +\d+:\S+)+\s*(#.*)?\s*",
+    "json": rb"""(\xef\xbb\xbf)?\s*\{\s*["'].*\s*""",
+}
+
+
+@dataclass(frozen=True)
+class Sample:
+    source: Source
+    """The whole source, in which each field of a struct is a column too."""
+    read_options: dict[str, Any]
+    types: dict[str, T.DataType]
+    texts: pd.DataFrame
+    """The first readable rows, with every value as text."""
+
+    @property
+    def is_whole(self) -> bool:
+        return len(self.texts) < SAMPLE_SIZE
+
+    def values(self, name: str) -> pd.Series:
+        return self.texts[name].dropna()
+
+    def numbers(self, name: str) -> pd.Series | None:
+        """Return a column's values as numbers, without the missing ones, or None if any is not a number."""
+        values = self.values(name).str.strip().str.lower()
+        values = values[~values.isin(MISSING_NUMBERS)].replace({"true": "1", "false": "0"})
+        numbers = pd.to_numeric(values.str.replace(",", "."), errors="coerce")
+        is_plain = isinstance(self.types[name], T.NumericType | T.StringType | T.BooleanType)
+        return numbers if is_plain and len(numbers) and numbers.notna().all() else None
+
+    def times(self, name: str) -> tuple[pd.Series, TimeForm]:
+        """Return a column's times, which are null where they cannot be read, and its form."""
+        frame = self.source.frame
+        form = settled_form(frame, name, self.source.value_format.time)
+        time, _ = parse_time(column(name), self.types[name], form)
+        micros = self._readable.select(time.cast("timestamp_ntz")).limit(SAMPLE_SIZE).toArrow().column(0)
+        return micros.to_pandas(), form
+
+    @cached_property
+    def _readable(self) -> DataFrame:
+        return _without_faults(self.source.frame)
+
+
+def read_sample(location: str, read_options: Mapping[str, Any], *, wanted: Collection[str]) -> Sample:
+    """Open a source, whose columns are spelled as in `wanted`."""
+    try:
+        options = ReadOptions.model_validate(read_options)
+    except ValidationError as error:
+        raise RecSparkError(describe_validation_error(error)) from None
+    spark = get_session(paths=[location])
+    reader = SourceReader(spark, options, storage.absolute("work/_downloads"), wanted, is_preview=True)
+    located = reader.locate(location)
+    detected = {}
+    if isinstance(located, SourceFiles):
+        if options.format is None and located.format == "csv" and (file_format := _format_by_first_line(located)):
+            detected = {"format": file_format}
+            reader = replace(reader, data=options.model_copy(update=detected))
+        located = reader.open(location)
+
+    names = [path for field in located.frame.schema for path in field_paths(field.name, field.dataType)]
+    names = [name for name in names if not is_internal(name)]
+    frame = with_names_spelled_as(located.frame, [name for name in names if "." in name], source=located.name)
+    types = {name: frame.schema[name].dataType for name in names if name in frame.columns}
+    as_text = [column(name).cast("string").alias(f"c{index}") for index, name in enumerate(types)]
+    texts = _without_faults(frame).select(*as_text).limit(SAMPLE_SIZE).toArrow().to_pandas()
+    if texts.empty:
+        raise RecSparkError(f"{located.name} has no rows that can be read.")
+    return Sample(
+        replace(located, frame=frame), {**detected, **read_options}, types, texts.set_axis(list(types), axis=1)
+    )
+
+
+def _without_faults(frame: DataFrame) -> DataFrame:
+    return frame.where(column(FAULT).isNull()) if FAULT in frame.columns else frame
+
+
+def _format_by_first_line(files: SourceFiles) -> str | None:
+    with storage.open_file(files.files[0].path, compression="infer") as file:
+        line = file.readline(2**20)
+    return next((name for name, pattern in _FIRST_LINES.items() if re.fullmatch(pattern, line)), None)

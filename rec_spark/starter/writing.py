@@ -1,0 +1,52 @@
+"""Write the config that `init` has drafted, once it is known to fit the source."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from rec_spark import storage
+from rec_spark.config.forecast import ForecastConfig
+from rec_spark.config.load import parse_config
+from rec_spark.datasets.opening import open_sources
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.faults import short_spark_errors
+from rec_spark.starter.choices import Roles, Task
+from rec_spark.starter.draft import Draft
+from rec_spark.starter.forecaster import draft_forecaster, leave_out_faulty_series
+from rec_spark.starter.labelled import draft_recommender, draft_text_classifier
+from rec_spark.starter.roles import settle_roles
+from rec_spark.starter.sample import read_sample
+from rec_spark.workspace.context import Context
+
+
+def write_config(
+    source: str, output: str | None, overrides: Mapping[str, Any], given: Roles, task: Task | None
+) -> Path:
+    """Write a config for `source` and return its path. `overrides` are keys of `data` that say how to read it."""
+    stem = Path(storage.without_secrets(source)).name.split(".")[0]
+    name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_") or "model"
+    path = Path(output or f"{name}.yaml")
+    if path.exists():
+        raise RecSparkError(f"{path} exists already. Choose another with --output.")
+    read_options = {key.removeprefix("data."): value for key, value in overrides.items()}
+    with short_spark_errors(f"reading {storage.without_secrets(source)}"):
+        sample = read_sample(source, read_options, wanted=[column for column in asdict(given).values() if column])
+        roles, task = settle_roles(sample, given, task)
+        draft = Draft({"name": name, "data": {"source": source, **sample.read_options}})
+        if task == Task.FORECAST:
+            draft_forecaster(draft, sample, roles)
+        elif task == Task.TEXT:
+            draft_text_classifier(draft, sample, roles)
+        else:
+            draft_recommender(draft, sample, roles, task)
+
+        config = parse_config(draft.sections)
+        if isinstance(config, ForecastConfig):
+            leave_out_faulty_series(draft, config)
+        elif sample.is_whole:
+            open_sources(Context(config))["train"].audit.require_at_most(config.data.max_rejected)
+    header = f"# The task is {task}; --task chooses another. Run it with `rec-spark run {path.name}`.\n"
+    path.write_text(header + draft.to_yaml(), encoding="utf-8")
+    return path
