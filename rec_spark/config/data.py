@@ -93,7 +93,9 @@ class ReadOptions(Section):
 
 
 class Join(ReadOptions):
-    """A side table, such as a table of users or items, whose columns can be used as features."""
+    """A side table, such as a table of users or items, whose columns can be used as features. Its entry also takes the
+    reading keys `format`, `member`, `version`, `separator`, `header`, `columns`, `encoding`, `quote`, `decimal`,
+    `time_format`, `time_unit` and `time_zone`, and inherits none from `data` but the zone."""
 
     source: str
     """A file, folder, glob, URL, Delta path or table. It must have only one row for each key."""
@@ -126,7 +128,8 @@ class Data(ReadOptions):
     as_of: date | None = None
     """Ignore the rows that are later than this day. The flag `--as-of` sets this key."""
     where: str | None = None
-    """A Spark SQL condition that filters the rows. It can use only the source's own columns."""
+    """A Spark SQL condition that filters the rows. It can use the source's own columns, and a time or a label that a
+    side table supplies."""
     sample: Annotated[float, Field(gt=0, le=1)] | None = None
     """The fraction of the rows to keep, chosen by a hash. Lists and time series are kept or dropped whole."""
     limit: PositiveInt | None = None

@@ -44,7 +44,9 @@ def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) ->
     time = _draft_split(draft, sample, roles.time)
 
     user_and_item = [name for name in (roles.user, roles.item) if name and name != group]
-    guesses = {name: guess_feature(sample, name) for name in sample.types if name not in (label, group, time)}
+    # The baselines and the row key take the first two ids for the user and the item.
+    names = [name for name in (*user_and_item, *sample.types) if name not in (label, group, time)]
+    guesses = {name: guess_feature(sample, name) for name in names}
     is_review_dump = len(user_and_item) == 2 and any(_is_review(name, guess) for name, guess in guesses.items())
     for name, guess in guesses.items():
         if name in user_and_item:
