@@ -30,6 +30,13 @@ def test_spark_and_arrow_respell_the_same_ids(spark):
     assert keys.canonical(pa.array(list(respelled))).to_pylist() == list(respelled.values())
 
 
+def test_of_a_large_table_only_the_columns_that_could_have_a_form_are_surveyed(spark):
+    columns = {"hex": ["0af3", "77c1", "1234"], "number": ["1", "2", "x"], "flag": ["True", None, "NA"]}
+    frame = spark.createDataFrame(pa.table(columns | {"mixed": ["a", "b", "7.0"], "typed": [1, 2, 3]}))
+
+    assert ids.could_have_form(frame, frame.columns) == ["number", "flag", "mixed"]
+
+
 def test_a_vocabulary_finds_an_id_as_it_is_spelled_before_any_other_spelling(tmp_path):
     # The first release stored ids as their files spelled them.
     known = pa.array(["7", "7.0", "8.0", "9", "True", "false"])

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from rec_spark.config.columns import names_of
 from rec_spark.datasets.ingested import IngestedTables, join_key_names
-from rec_spark.lake.ids import IdForm, IdSurvey, survey_ids
+from rec_spark.lake.ids import IdForm, IdSurvey, could_have_form, survey_ids
 from rec_spark.terminal import say, warn
 
+_ROWS_WORTH_A_LOOK_FIRST = 200_000
 _MESSAGES = {"integer": 'In {}, an id such as "7.0" is read as 7.', "boolean": 'In {}, "True" is read as true.'}
 
 
@@ -16,11 +17,12 @@ def settle_id_forms(stored: IngestedTables) -> dict[str, IdForm]:
     id_columns = names_of(config.required_columns(stored.columns()), kinds=("id", "ids", "key"))
     names = list(dict.fromkeys([*id_columns, *join_key_names(config)]))
     surveys: dict[str, IdSurvey] = defaultdict(IdSurvey)
-    for role in stored.ingested.sources:
+    for role, source in stored.ingested.sources.items():
         table = stored.table(role)
         if role == "train" and config.time_column:
             table = stored.timeline(table).within(stored.ingested.period)
-        for name, survey in survey_ids(table, names).items():
+        is_large = source.rows > _ROWS_WORTH_A_LOOK_FIRST
+        for name, survey in survey_ids(table, could_have_form(table, names) if is_large else names).items():
             surveys[name] += survey
 
     for name, survey in surveys.items():

@@ -1,5 +1,6 @@
 """How a text column spells its ids. Whether "7.0" is the id 7 depends on the whole column."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,6 +16,8 @@ IdForm = Literal["integer", "boolean", "decimal"]
 A `decimal` column has ids such as "1.10", so that its "1.0" and "1" stay apart. Any other column has no form."""
 
 _MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None", "\\N")
+_COULD_BE_TYPED = re.compile(r"^(-?[\d.]+|true|false)$", re.IGNORECASE)
+_FIRST_ROWS = 2000
 # The kinds of value, as bits.
 _WHOLE_WITH_POINT, _DECIMAL, _CAPITALIZED_BOOLEAN, _OTHER = 1, 2, 4, 8
 
@@ -50,6 +53,19 @@ def survey_ids(frame: DataFrame, names: Sequence[str]) -> dict[str, IdSurvey]:
     aggregates = [F.struct(F.bit_or(name), F.count_if(F.col(name).isNull())) for name in kinds.columns]
     row_count, *surveys = kinds.agg(F.count("*"), *aggregates).collect()[0]
     return {name: IdSurvey(bits or 0, missing, row_count) for name, (bits, missing) in zip(names, surveys, strict=True)}
+
+
+def could_have_form(frame: DataFrame, names: Sequence[str]) -> list[str]:
+    """Return the text columns that are worth a survey: all but those whose first rows are mostly words or hashes."""
+    names = [name for name in names if dict(frame.dtypes).get(name) == "string"]
+    first_rows = frame.select(*map(column, names)).take(_FIRST_ROWS) if names else []
+    worth_survey = []
+    for index, name in enumerate(names):
+        values = [row[index] for row in first_rows if row[index] is not None]
+        plain_words = [text for text in values if not (text in _MISSING or _COULD_BE_TYPED.search(text))]
+        if 2 * len(plain_words) <= len(values) or any("." in text for text in values):
+            worth_survey.append(name)
+    return worth_survey
 
 
 def with_ids_respelled(frame: DataFrame, forms: Mapping[str, IdForm] | None) -> DataFrame:
