@@ -1,6 +1,8 @@
 """The data and the pipelines that the comparisons of speed share."""
 
+import os
 import statistics
+import subprocess
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -73,3 +75,11 @@ def training_rate(pipeline: Pipeline) -> float:
         f"Then {waiting:.1%} of the time was spent waiting for data."
     )
     return statistics.median(point.value for point in rates)
+
+
+def seconds_of_peer(bench: Bench, environment: str, script: str, *inputs: str) -> float:
+    """Run a peer in a process of its own, which prints its seconds."""
+    output = bench.folder / script.removesuffix(".py")
+    command = [CHECKOUT / environment / "bin/python", CHECKOUT / "benchmarks/peers" / script, output, *inputs]
+    variables = os.environ | {"PYTHONPATH": str(CHECKOUT / ".venv-peers/shared")}
+    return float(subprocess.check_output(list(map(str, command)), env=variables).splitlines()[-1])

@@ -1,14 +1,12 @@
 """`ingest` and `prepare`, against one machine's best tools and against Spark ML and NVTabular. Each side runs once."""
 
-import os
-import subprocess
 from collections.abc import Iterator
 
 import yaml
 
-from benchmarks.bench import Bench
+from benchmarks.bench import Bench, seconds_of_peer
 from benchmarks.comparing import Comparison, rate
-from benchmarks.watching import CHECKOUT, ROLES, watch_python
+from benchmarks.watching import ROLES, watch_python
 from rec_spark.terminal import table_text
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
@@ -39,7 +37,7 @@ def text_to_rows(bench: Bench) -> Iterator[Comparison]:
         watched = watch_python("-c", _BOTH_STAGES, cwd=folder)
         measurements.append((rows, round(watched.seconds), *(watched.peaks[role] // 10**6 for role in ROLES[:3])))
     print(table_text(("rows", "seconds", *(f"{role} MB" for role in ROLES[:3])), measurements), flush=True)
-    theirs = _seconds_of_peer(bench, ".venv", "with_duckdb.py", str(bench.clicks(rows)))
+    theirs = seconds_of_peer(bench, ".venv", "with_duckdb.py", str(bench.clicks(rows)))
     yield Comparison("ingest and prepare", "pyarrow and DuckDB", rows / watched.seconds, rows / theirs, 1 / 3)
 
 
@@ -50,15 +48,7 @@ def prepare(bench: Bench) -> Iterator[Comparison]:
     files = [uri.removeprefix("file:") for uri in raw.read(context.spark).inputFiles()]
 
     ours = rate(bench.rows, lambda: bench.criteo.prepare(force=True))
-    spark_ml = bench.rows / _seconds_of_peer(bench, ".venv", "with_spark_ml.py", *files)
+    spark_ml = bench.rows / seconds_of_peer(bench, ".venv", "with_spark_ml.py", *files)
     yield Comparison("prepare", "Spark ML's StringIndexer", ours, spark_ml, 3)
-    nvtabular = bench.rows / _seconds_of_peer(bench, ".venv-peers/nvtabular", "with_nvtabular.py", *files)
+    nvtabular = bench.rows / seconds_of_peer(bench, ".venv-peers/nvtabular", "with_nvtabular.py", *files)
     yield Comparison("prepare", "NVTabular on the CPU", ours, nvtabular, 5)
-
-
-def _seconds_of_peer(bench: Bench, environment: str, script: str, *inputs: str) -> float:
-    """Run a peer in a process of its own, which prints its seconds."""
-    output = bench.folder / script.removesuffix(".py")
-    command = [CHECKOUT / environment / "bin/python", CHECKOUT / "benchmarks/peers" / script, output, *inputs]
-    variables = os.environ | {"PYTHONPATH": str(CHECKOUT / ".venv-peers/shared")}
-    return float(subprocess.check_output(list(map(str, command)), env=variables).splitlines()[-1])

@@ -11,10 +11,11 @@ from benchmarks.preparing import prepare, text_to_rows
 from benchmarks.reading import readers
 from benchmarks.retrieval import recommend
 from benchmarks.serving import serving
-from benchmarks.training import two_tower, wide_deep
+from benchmarks.training import sasrec, two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
-GROUPS = {group.__name__: group for group in (text_to_rows, prepare, readers, wide_deep, two_tower, serving, recommend)}
+_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend)
+GROUPS = {group.__name__: group for group in _GROUPS}
 
 
 def main(
@@ -25,7 +26,7 @@ def main(
     device: str = "cpu",
     folder: Path | None = None,
 ) -> None:
-    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, serving or recommend.
+    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving or recommend.
 
     `text_rows` are for the first, and `rows` for the other groups on Criteo's rows. A `folder` keeps the data.
     """

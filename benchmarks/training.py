@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from benchmarks.bench import Bench, prepared_of, training_rate
+from benchmarks.bench import Bench, prepared_of, seconds_of_peer, training_rate
 from benchmarks.comparing import Comparison, in_turn, steady_rate
 from benchmarks.watching import CHECKOUT
 from rec_spark import Pipeline
@@ -57,6 +57,35 @@ def two_tower(bench: Bench) -> Iterator[Comparison]:
     pipeline = Pipeline.from_yaml(CHECKOUT / "conf/two_tower.yaml", overrides=overrides)
     pipeline.ingest()
     yield from _compare(bench, "two-tower training", pipeline, {_DENSE_ALONE: 0.5, _PLAIN: 1})
+
+
+def sasrec(bench: Bench) -> Iterator[Comparison]:
+    """The events have the shape of MovieLens 1M's: 3,700 items, and histories of about 165 with a long tail."""
+    generator, source = np.random.default_rng(0), bench.folder / "histories.parquet"
+    users = np.repeat(np.arange(2000), 20 + generator.exponential(145, 2000).astype(int))
+    if not source.exists():
+        columns = {"user": users, "item": generator.integers(3700, size=len(users))}
+        pd.DataFrame(columns | {"timestamp": 10**9 + np.arange(len(users))}).to_parquet(source)
+    batch_size = 2048
+    pipeline = Pipeline(
+        {
+            "name": "sasrec",
+            "workspace": str(bench.folder),
+            "data": {"source": str(source)},
+            "split": {"method": "last_n", "validation": 0, "test": 0},
+            "features": {"categorical": ["item"], "history": {"column": "item", "by": "user", "length": 200}},
+            "model": {"type": "sasrec", "recency": "none"},
+            "train": {"batch_size": batch_size, "max_steps": 250, "processes": 1, "accelerator": "cpu"},
+        }
+    )
+    pipeline.ingest()
+    pipeline.prepare()
+    sides = {
+        "ours": lambda: training_rate(pipeline),
+        "replay": lambda: 1 / seconds_of_peer(bench, ".venv", "with_replay.py", str(source), str(batch_size)),
+    }
+    rates = in_turn(sides, rounds=bench.rounds)
+    yield Comparison("SASRec training", "RePlay's SASRec", rates["ours"], rates["replay"], 1)
 
 
 def _compare(bench: Bench, work: str, pipeline: Pipeline, targets: dict[str, float]) -> Iterator[Comparison]:

@@ -52,6 +52,8 @@ class Interface:
     """A request of made-up values, since the registry must hold no real row."""
     optional: Collection[str] = ()
     params: Mapping[str, int] = field(default_factory=dict)
+    packages: Sequence[str] = ()
+    """The packages that this model needs, besides those of its family."""
 
 
 class Family(ABC, Generic[FamilyConfig]):

@@ -9,6 +9,7 @@ from torch import nn
 
 from rec_spark.testing import NetworkContract, RetrieverContract
 from rec_spark.testing.rows import FEATURES, interacting_rows
+from rec_spark.testing.sequence_contract import SequenceContract
 from tests.outside_ranker import Factorization
 from tests.outside_retriever import MatrixFactorization
 
@@ -27,6 +28,23 @@ class TestDcn(NetworkContract):
 
 class TestTwoTower(RetrieverContract):
     model = {"type": "two_tower"}
+
+
+class TestDin(NetworkContract):
+    model = {"type": "din"}
+    feature_sets = ["a history"]
+
+
+class TestSasRec(SequenceContract):
+    model = {"type": "sasrec"}
+
+
+class TestSasRecWithSampledNegatives(SequenceContract):
+    model = {"type": "sasrec", "negatives": 12}
+
+
+class TestHstu(SequenceContract):
+    model = {"type": "hstu"}
 
 
 class TestOutsideRanker(NetworkContract):

@@ -20,6 +20,8 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import TieredTable
 from rec_spark.stages.distributor import ranks_by_host
 from rec_spark.testing.jobs import make_job, train_here
+from rec_spark.testing.rows import WITH_HISTORY as WITH_WHOLE_HISTORY
+from rec_spark.testing.rows import ordered_events
 from rec_spark.training.hosts import Hardware, detect_hardware
 from rec_spark.training.job import OUTCOME, Outcome
 from rec_spark.training.recommenders.kernels import gpu_fault
@@ -45,6 +47,13 @@ JOBS = {
         "make_rows": implicit_rows,
         "weighted": True,
     },
+    "sasrec": {
+        "optimizer": "sgd",
+        "features": WITH_WHOLE_HISTORY,
+        "model": {"type": "sasrec", "candidate": ["item"], "dim": 8, "dropout": 0},
+        "make_rows": ordered_events,
+    },
+    "din": {"optimizer": "sgd", "features": WITH_WHOLE_HISTORY, "model": {"type": "din", "dim": 8, "layers": [16]}},
 }
 ON_GPUS = {
     "ranker-table_wise": {"sharding": "table_wise"},
@@ -54,6 +63,8 @@ ON_GPUS = {
     "adagrad-mixed-driver": {"sharding": {"user": "row_wise", "item": "column_wise", "tiny": "host_memory"}},
     "lists-auto": {},
     "retriever-row_wise": {"sharding": "row_wise"},
+    "sasrec-row_wise": {"sharding": "row_wise"},
+    "din-row_wise": {"sharding": "row_wise"},
 }
 
 

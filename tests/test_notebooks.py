@@ -18,6 +18,7 @@ TINY = {"width": 8, "windows": 8}
 # The source, more settings, and the rows of the table that is displayed.
 RUNS = {
     "two_tower": ("ratings.csv", {}, 20 * 10),
+    "next_item": ("ratings.csv", {"evaluate.als": False, "train.refit": False}, 20 * 10),
     "criteo_wide_deep": ("day_0", {"model.layers": [8]}, 600),
     "listwise_dlrm": ("ratings.csv", {}, 20 * 5),
     "forecasting": (

@@ -1,5 +1,7 @@
 """Nothing that is computed from the past sees its own row or a later one, and every path computes the same."""
 
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -7,7 +9,7 @@ import pytest
 from pyspark.sql import functions as F
 
 from rec_spark.config.features import History
-from rec_spark.features.fitted import HistoryRule, IdFeature
+from rec_spark.features.fitted import FittedFeatures, HistoryRule, IdFeature
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
@@ -16,6 +18,8 @@ from rec_spark.past.trend import choose_half_life, item_shares
 from rec_spark.recommenders.targets import earlier_events
 
 HISTORY = History(column="item", by="user", length=3)
+IDS = tuple(IdFeature(name=name, kind="categorical", columns=(name,), rows=11) for name in ("item", "label"))
+WITHOUT_RULE = FittedFeatures(ids=(IDS[0], IDS[0].as_history()), numeric=())
 
 
 def random_events(seed, count=240):
@@ -48,7 +52,7 @@ def as_the_model_reads(rule, history, item):
 def test_training_batch_inference_and_a_request_give_a_row_the_same_history(spark, seed, repeats):
     rows = random_events(seed)
     rule = HistoryRule(length=3, min_label=1, keeps_own_item=repeats)
-    view = HistoryView.of(HISTORY, rule, label="label")
+    view = HistoryView.of(HISTORY, FittedFeatures(ids=IDS, numeric=()).with_history(HISTORY, rule), label="label")
     events = events_of(spark, rows)
 
     in_training = with_history(events.frame, view, time="at").collect()
@@ -69,11 +73,47 @@ def test_training_batch_inference_and_a_request_give_a_row_the_same_history(spar
             assert as_the_model_reads(rule, as_of[row.second].get(row.user), row.item) == expected
 
 
+def test_an_events_attributes_and_time_stay_beside_its_item_on_every_path(spark):
+    rows = random_events(3)
+    section = History(column="item", by="user", length=3, attributes="label", times=True)
+    features = FittedFeatures(ids=IDS, numeric=()).with_history(section, HistoryRule(length=3))
+    view, events = HistoryView.of(section, features, label=None), events_of(spark, rows)
+
+    in_training = with_history(events.frame, view, time="at").collect()
+    latest = user_profiles(events, [], history=view).collect()
+
+    def lists(some):
+        return [some.item.tolist(), some.label.astype(str).tolist(), some.second.tolist()]
+
+    for row in latest:
+        assert [row[name] for name in view.columns] == lists(rows[rows.user == row.user][-3:])
+    for row in in_training:
+        earlier = rows[(rows.user == row.user) & (rows.second < row.second)]
+        expected = lists(earlier[-3:][earlier[-3:].item != row.item])
+        request = {name: pa.array([values]) for name, values in zip(view.columns, lists(earlier), strict=True)}
+        request["item"] = pa.array([row.item])
+        as_served = [feature.values_of_events(request)[0].drop_null().to_pylist() for feature in features.ids[3:]]
+        assert [row[name] for name in view.columns] == expected
+        assert as_served == expected[1:]
+
+
+def test_windows_predict_each_event_but_a_users_first_exactly_once(spark):
+    rows = random_events(4).assign(item=lambda rows: np.arange(len(rows)).astype(str))
+    rule = HistoryRule(length=7, keeps_own_item=True, user="user")
+    view = HistoryView.of(HISTORY, FittedFeatures(ids=IDS, numeric=()).with_history(HISTORY, rule), label=None)
+
+    windows = with_history(events_of(spark, rows).frame, view, time="at", in_windows=True).collect()
+
+    steps = [step for row in windows for step in pairwise([*row.history, row.item])]
+    assert sorted(steps) == sorted(step for _, items in rows.groupby("user").item for step in pairwise(items))
+    assert max(len(row.history) for row in windows) == 7
+
+
 def test_a_model_of_format_1_keeps_every_row_in_its_history_but_never_a_held_out_one(spark):
     rows = random_events(2)
     rows[SPLIT] = np.where(rows[ROW_HASH] % 3 == 0, "test", "train")
 
-    actual = with_history(events_of(spark, rows).frame, HistoryView.of(HISTORY, None, label="label"), time="at")
+    actual = with_history(events_of(spark, rows).frame, HistoryView.of(HISTORY, WITHOUT_RULE, label="label"), time="at")
 
     for row in actual.collect():
         earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[SPLIT] == "train")]
@@ -119,7 +159,7 @@ def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark)
     users = user_profiles(
         Events(frame.withColumn(ROW_HASH, F.lit(0)), "user", "item", "at", F.lit(1.0)),
         ["user", "device", "age", "history"],
-        history=HistoryView.of(History(column="item", by="user", length=2), None, label=None),
+        history=HistoryView.of(History(column="item", by="user", length=2), WITHOUT_RULE, label=None),
         is_held_out=F.col("held_out"),
         static=["age"],
     )

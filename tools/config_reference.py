@@ -24,8 +24,9 @@ _DEFAULTS_LINK = "[by model](#each-models-defaults)"
 _DEFAULTS_INTRODUCTION = f"""These keys have different defaults in different models.
 A dash means that the model does not take the key. `min_count` is a key of an entry of `features`.
 
-`two_tower` uses the `softmax` loss when the config has no `label.column`. The other recommenders' columns are for a
-config with a label and no `label.group`. The forecasters' columns are for a horizon of {_HORIZON} and no season.
+`two_tower` uses the `softmax` loss when the config has no `label.column`. `sasrec` and `hstu` always do. The other
+recommenders' columns are for a config with a label and no `label.group`.
+The forecasters' columns are for a horizon of {_HORIZON} and no season.
 
 For a recommender, [some defaults then follow from the data](training.md#defaults-that-follow-from-the-data): the batch
 size, the tables' learning rate, `eval_every` with `patience`, and `l2`.
@@ -33,6 +34,7 @@ size, the tables' learning rate, `eval_every` with `patience`, and `l2`.
 
 # The smallest valid config of each kind. These must set no key whose default is to be shown.
 _RECOMMENDER = {"features": {"categorical": ["user", "item"]}}
+_HISTORY = {"features": {"categorical": ["item"], "history": {"column": "item", "by": "user"}}}
 _LABEL = {"label": {"column": "label"}}
 _TWO_TOWER = {"model": {"type": "two_tower", "query": ["user"], "candidate": ["item"]}}
 _SERIES = {"series": {"frequency": 1, "horizon": _HORIZON}}
@@ -42,6 +44,9 @@ _MINIMAL_CONFIGS: dict[str, dict[str, Any]] = {
     "wide_deep": {**_RECOMMENDER, **_LABEL, "model": {"type": "wide_deep"}},
     "dlrm": {**_RECOMMENDER, **_LABEL, "model": {"type": "dlrm"}},
     "dcn": {**_RECOMMENDER, **_LABEL, "model": {"type": "dcn"}},
+    "din": {**_HISTORY, **_LABEL, "model": {"type": "din"}},
+    "sasrec": {**_HISTORY, "model": {"type": "sasrec"}},
+    "hstu": {**_HISTORY, "model": {"type": "hstu"}},
     "nhits": {**_SERIES, "model": {"type": "nhits"}},
     "lstm": {**_SERIES, "model": {"type": "lstm"}},
     "text_classifier": {
@@ -80,6 +85,8 @@ _TOPICS = [
     Topic("Any entry of `features`", features.Entry),
     Topic("An entry of `features.categorical` or `features.crosses`", features.Categorical, features.Entry),
     Topic("An entry of `features.multi_hot`", features.MultiHot, features.Categorical),
+    Topic("An entry of `features.text`", features.Text, features.Categorical),
+    Topic("An entry of `features.vector`", features.Vector, features.Entry),
     Topic("An entry of `features.numeric`", features.Numeric, features.Entry),
     Topic("`features.history`", features.History),
     Topic("`model`, for a recommender", model.ModelOptions),

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# An `id`, `ids`, `text` or `number` may be null in a row. A row with a null of any other kind cannot be used.
+# An `id`, `ids`, `text`, `vector` or `number` may be null in a row. A row with a null of another kind is unusable.
 # A `part` is the name of a split.
-Kind = Literal["id", "ids", "text", "number", "label", "binary", "amount", "step", "time", "part", "key"]
+Kind = Literal["id", "ids", "text", "vector", "number", "label", "binary", "amount", "step", "time", "part", "key"]
 NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step")
 
 
@@ -16,6 +16,25 @@ class RequiredColumn:
     name: str
     kind: Kind
     key: str
+
+
+@dataclass(frozen=True)
+class VectorColumn(RequiredColumn):
+    length: int | None = None
+
+
+@dataclass(frozen=True)
+class Condition(RequiredColumn):
+    """A column that no source has, and that an SQL condition computes."""
+
+    sql: str
+
+
+MEETS_HISTORY_CONDITION = "_rec_spark_in_history"
+
+
+def history_condition(sql: str | None) -> list[RequiredColumn]:
+    return [Condition(MEETS_HISTORY_CONDITION, "id", "features.history.where", sql)] if sql else []
 
 
 def is_glob(name: str) -> bool:

@@ -3,11 +3,12 @@
 from fnmatch import fnmatchcase
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from rec_spark.config.columns import is_glob
-from rec_spark.config.section import Section
+from rec_spark.config.section import Section, as_list
 from rec_spark.errors import RecSparkError, listing
+from rec_spark.records import added
 
 Width = Annotated[int, Field(gt=0, multiple_of=4, le=2048)]
 # Indices are 32-bit, and the first two are reserved.
@@ -83,6 +84,20 @@ class Cross(Categorical):
         return self
 
 
+class Text(Categorical):
+    """A column of free text. By default each word gets an embedding, and the rarer words count for more."""
+
+    pretrained: str | None = None
+    """A Hugging Face sentence encoder, or a local folder, to use instead. It stays frozen."""
+
+
+class Vector(Entry):
+    """A column of arrays of floats, such as image embeddings. A learned projection gives them the width `dim`."""
+
+    length: Annotated[int, Field(gt=0, le=16_384)] | None = None
+    """The number of floats in each array. By default it is the most common length in the first rows."""
+
+
 class Numeric(Entry):
     """A column of numbers. Its values are filled, clipped, log-transformed and normalized, in that order."""
 
@@ -118,6 +133,7 @@ class History(Section):
     """The feature `history` is the mean embedding of the user's earlier items. It shares the items' table."""
 
     NAME: ClassVar[str] = "history"
+    TIMES: ClassVar[str] = "history_time"
 
     column: str
     """The column that identifies the item. It must be a categorical feature."""
@@ -125,6 +141,17 @@ class History(Section):
     """The column that identifies the user."""
     length: Annotated[int, Field(gt=0, le=1000)] = 50
     """The maximum number of items in a history. The most recent items are kept."""
+    attributes: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    """Other categorical features to keep of each event, such as the item's brand. Each becomes a feature named
+    `history_<column>`."""
+    where: str | None = added(None, in_format=2)
+    """A Spark SQL condition that a row must also meet to enter a history, such as `event = 'purchase'`."""
+    times: bool = added(False, in_format=2)
+    """Whether to keep the events' times too, as `history_time`. `hstu` then learns a bias for the time between two."""
+
+    @classmethod
+    def name_for(cls, attribute: str) -> str:
+        return f"{cls.NAME}_{attribute}"
 
 
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
@@ -141,6 +168,10 @@ class Features(Section):
     """The columns that hold a list of ids in each row."""
     crosses: tuple[Cross, ...] = ()
     """The feature crosses. Each is a list of columns whose values are combined into one id."""
+    text: tuple[Text, ...] = added((), in_format=2)
+    """The columns that hold free text, such as a description."""
+    vector: tuple[Vector, ...] = added((), in_format=2)
+    """The columns that hold an array of floats."""
     history: History | None = None
     """Adds the user's earlier items to each row, as a feature named `history`."""
 
@@ -154,21 +185,32 @@ class Features(Section):
     def names(self) -> list[str]:
         names = [entry.name for entry in self.entries]
         if self.history:
-            names.append(History.NAME)
+            names += [History.NAME, *map(History.name_for, self.history.attributes)]
         return names
 
     @property
     def entries(self) -> tuple[Entry, ...]:
-        return self.id_entries + self.numeric
+        return self.id_entries + self.frozen_entries + self.numeric
 
     @property
     def id_entries(self) -> tuple[Categorical, ...]:
         """The entries whose values are ids, in the order of their embedding tables."""
-        return self.categorical + self.crosses + self.multi_hot
+        words = tuple(entry for entry in self.text if not entry.pretrained)
+        return self.categorical + self.crosses + self.multi_hot + words
+
+    @property
+    def frozen_entries(self) -> tuple[Text | Vector, ...]:
+        """The entries whose values are vectors that training does not change."""
+        return (*(entry for entry in self.text if entry.pretrained), *self.vector)
+
+    @property
+    def content_names(self) -> list[str]:
+        return [entry.name for entry in (*self.text, *self.vector)]
 
     def expanded(self, columns: list[str]) -> "Features":
         """Return these features with one column per entry. A glob matches the `columns` that no entry names."""
-        named = {name for entry in self.categorical + self.multi_hot + self.numeric for name in entry.sources}
+        keys = ("categorical", "numeric", "multi_hot", "text", "vector")
+        named = {name for key in keys for entry in getattr(self, key) for name in entry.sources}
 
         def matching_columns(key: str, pattern: str) -> list[str]:
             if not is_glob(pattern) or pattern in columns:
@@ -186,11 +228,11 @@ class Features(Section):
                 for column in matching_columns(key, pattern)
             )
 
-        keys = ("categorical", "numeric", "multi_hot")
         features = self.model_copy(update={key: expand(key, getattr(self, key)) for key in keys})
         names = features.names
-        if self.history and self.history.column not in [entry.name for entry in features.categorical]:
-            raise RecSparkError(f"features.history names {self.history.column!r}, which is not a categorical feature.")
+        for name in (self.history.column, *self.history.attributes) if self.history else ():
+            if name not in [entry.name for entry in features.categorical]:
+                raise RecSparkError(f"features.history names {name!r}, which is not a categorical feature.")
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise RecSparkError(
                 f"features names {listing(repeated)} more than once. To embed a numeric column too, give it `buckets`."

@@ -64,7 +64,7 @@ def _config_class(settings: dict[str, Any]) -> type[Config]:
     if "series" in settings or model_type in FORECASTERS:
         return ForecastConfig
     features = settings.get("features")
-    if model_type in TEXT_MODELS or (isinstance(features, dict) and "text" in features):
+    if model_type in TEXT_MODELS or (model_type is None and isinstance(features, dict) and "text" in features):
         return TextConfig
     return RecommenderConfig
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from rec_spark.config.data import seconds
-from rec_spark.config.features import Width
+from rec_spark.config.features import History, Width
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.records import added
@@ -28,9 +28,14 @@ class ModelOptions(Section):
 
     # The default of a feature's `min_count`.
     MIN_COUNT: ClassVar[int] = 2
+    # Whether the model needs `features.history`, with the earlier events on a row's own item left in it.
+    ATTENDS_TO_HISTORY: ClassVar[bool] = False
+    # Whether the model's query is the history alone, and it learns from windows of each user's events.
+    IS_SEQUENTIAL: ClassVar[bool] = False
 
     type: str
-    """The network: `two_tower`, `wide_deep`, `dlrm`, `dcn`, or the import path of your own class."""
+    """The network: `two_tower`, `wide_deep`, `dlrm`, `dcn`, `din`, `sasrec`, `hstu`, or the import path of your own
+    class."""
     dim: Width = 16
     """The width of the embedding tables, which must be a multiple of 4."""
     layers: Layers = (256, 128)
@@ -54,7 +59,7 @@ class ModelOptions(Section):
         return {}
 
     def used_features(self, names: list[str]) -> list[str]:
-        """Return the features that the model reads, settings the `names` of all the config's features."""
+        """Return the features that the model reads, given the `names` of all the config's features."""
         return names
 
     def retrieval_sides(self) -> Sides | None:
@@ -108,6 +113,8 @@ class TwoTowerOptions(RetrieverOptions):
     """A two-tower model scores a row by the dot product of a query MLP's output and a candidate MLP's."""
 
     IMPLICIT_FEEDBACK_DEFAULTS: ClassVar[dict[str, Any]] = {"dim": 64, "layers": (), "l2": 0.06}
+    # A sum of words' embeddings tells similar texts apart only if it is wide.
+    CONTENT_DEFAULTS: ClassVar[dict[str, Any]] = {"dim": 256, "l2": 0.02}
 
     dim: Width = 32
     """The width of the embedding tables, which must be a multiple of 4."""
@@ -129,6 +136,69 @@ class TwoTowerOptions(RetrieverOptions):
             for key in self.IMPLICIT_FEEDBACK_DEFAULTS.keys() - self.model_fields_set:
                 self._resolve(key, self.IMPLICIT_FEEDBACK_DEFAULTS[key])
         return self
+
+
+class SequenceOptions(RetrieverOptions):
+    """`sasrec` and `hstu` predict a user's next item from the earlier ones, in their order. They need
+    `features.history`, and no label."""
+
+    ATTENDS_TO_HISTORY = True
+    IS_SEQUENTIAL = True
+
+    query: Names = (History.NAME,)
+    """The query is always the history."""
+    candidate: Names
+    """The item, which is `features.history.column`."""
+    dim: Width = 64
+    """The width of the items' table and of the blocks, which must be a multiple of 4."""
+    layers: Layers = (64,)
+    """The widths of the hidden layers in each block of `sasrec`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.2
+    """The dropout rate in training."""
+    loss: LossName = "softmax"
+    """The loss is always the softmax."""
+    negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
+    """The number of negatives that are sampled uniformly for each batch. By default the softmax is over all the items
+    if there are up to 8,192, and otherwise 2,048 are sampled."""
+    blocks: PositiveInt = 2
+    """The number of attention blocks."""
+    heads: PositiveInt = 2
+    """The number of attention heads, which must divide `dim`."""
+
+    @model_validator(mode="after")
+    def _check_shape(self) -> Self:
+        if self.query != (History.NAME,) or len(self.candidate) != 1 or task_for(self.loss).has_label:
+            raise ValueError(f"{self.type} has the history as its query, one candidate column, and the softmax loss")
+        if self.dim % self.heads:
+            raise ValueError(f"heads is {self.heads}, which does not divide dim, {self.dim}")
+        return self
+
+    def train_defaults(self) -> dict[str, Any]:
+        return {"learning_rate": 0.003, "warmup_steps": 0.02, "decay": "linear", "patience": 5}
+
+    def used_features(self, names: list[str]) -> list[str]:
+        return names
+
+
+class HstuOptions(SequenceOptions):
+    """HSTU has gated attention with no softmax and no MLP, and scores an item by a cosine."""
+
+    layers: tuple[()] = ()
+    """HSTU has no hidden layers."""
+    temperature: PositiveFloat = 0.05
+    """The temperature, by which the cosine is divided."""
+
+
+class DinOptions(ModelOptions):
+    """The Deep Interest Network weighs each item of `features.history` by its bearing on the row's own item."""
+
+    ATTENDS_TO_HISTORY = True
+
+    attention_layers: Layers = (64,)
+    """The widths of the hidden layers of the MLP that gives each earlier item its weight."""
+
+    def train_defaults(self) -> dict[str, Any]:
+        return {"embedding_learning_rate": 0.05}
 
 
 class WideDeepOptions(ModelOptions):
@@ -177,6 +247,9 @@ BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "wide_deep": (WideDeepOptions, "rec_spark.models.wide_deep:WideDeep"),
     "dlrm": (DlrmOptions, "rec_spark.models.dlrm:Dlrm"),
     "dcn": (DcnOptions, "rec_spark.models.dcn:Dcn"),
+    "din": (DinOptions, "rec_spark.models.din:Din"),
+    "sasrec": (SequenceOptions, "rec_spark.models.sasrec:SasRec"),
+    "hstu": (HstuOptions, "rec_spark.models.hstu:Hstu"),
 }
 FORECASTERS = ("nhits", "lstm")
 TEXT_MODELS = ("text_classifier",)

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from rec_spark.config.columns import Kind, RequiredColumn, is_glob
+from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn, history_condition, is_glob
 from rec_spark.config.features import Features
-from rec_spark.config.model import ModelOptions, RetrieverOptions, parse_options
+from rec_spark.config.model import BUILT_IN, ModelOptions, RetrieverOptions, TwoTowerOptions, parse_options
 from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, LabelledConfig, Variant
 from rec_spark.config.section import Section, as_list
 from rec_spark.errors import RecSparkError, listing, suggestion
@@ -15,7 +15,13 @@ from rec_spark.records import added
 from rec_spark.tasks import IMPLICIT_FEEDBACK_LOSS, task_for
 from rec_spark.tasks.task import Task
 
-_FEATURE_KINDS: dict[str, Kind] = {"categorical": "id", "crosses": "id", "multi_hot": "ids", "numeric": "number"}
+_FEATURE_KINDS: dict[str, Kind] = {
+    "categorical": "id",
+    "crosses": "id",
+    "multi_hot": "ids",
+    "numeric": "number",
+    "text": "text",
+}
 
 
 Cutoff = Annotated[int, Field(gt=0, le=10_000)]
@@ -30,7 +36,7 @@ class Evaluate(Section):
     by: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
     """Columns by which the metrics are broken down. Each column's 20 most frequent values are shown apart."""
     als: bool = False
-    """For implicit feedback, whether to train and measure Spark's ALS too, at the same width. If this is not set, it
+    """For implicit feedback, whether to train and measure Spark's ALS too. If this is not set, it
     is done for up to two million training rows."""
 
     @property
@@ -59,8 +65,23 @@ class RecommenderConfig(LabelledConfig):
             return settings | {"model": {"loss": IMPLICIT_FEEDBACK_LOSS} | model}
         return settings
 
+    @model_validator(mode="before")
+    @classmethod
+    def _default_candidate_of_sequence_model(cls, settings: Any) -> Any:
+        model, features = settings.get("model"), settings.get("features")
+        if not isinstance(model, dict) or not isinstance(features, dict):
+            return settings
+        options_class, _ = BUILT_IN.get(str(model.get("type")), (ModelOptions, ""))
+        if options_class.ATTENDS_TO_HISTORY and not features.get("history"):
+            raise ValueError(f"{model['type']} needs features.history, such as {{column: itemId, by: userId}}")
+        if options_class.IS_SEQUENTIAL and isinstance(features["history"], dict):
+            return settings | {"model": {"candidate": [features["history"].get("column")]} | model}
+        return settings
+
     @model_validator(mode="after")
-    def _resolve_train_defaults(self) -> Self:
+    def _resolve_defaults(self) -> Self:
+        if isinstance(self.model, TwoTowerOptions) and self.has_item_content and not self.task.has_label:
+            self._resolve("model", self.model.with_defaults(self.model.CONTENT_DEFAULTS))
         self._resolve("train", self.train.with_defaults(self.model.train_defaults()))
         return self
 
@@ -68,6 +89,12 @@ class RecommenderConfig(LabelledConfig):
     def _check_sections_agree(self) -> Self:
         label = self.label
         task = self.task
+        history = self.features.history
+        sources = [name for entry in self.features.entries for name in entry.sources]
+        if self.model.IS_SEQUENTIAL and (label.weight or not history or len(sources) > 1 + len(history.attributes)):
+            raise ValueError(
+                f"{self.model.type} takes no label.weight, and no feature but the item and features.history.attributes"
+            )
         if not label.column and (task.has_label or self.model.retrieval_sides() is None):
             raise ValueError(
                 "label.column is missing. Only a two_tower model, or another retriever, with `loss: softmax` does "
@@ -82,7 +109,6 @@ class RecommenderConfig(LabelledConfig):
             raise ValueError("a half-life in model.recency needs data.time, and implicit feedback with no label")
         if task.has_lists and not label.group:
             raise ValueError(f"model.loss is {self.model.loss}, which ranks lists. Set label.group to form them")
-        sources = [name for entry in self.features.entries for name in entry.sources]
         if label.column in sources:
             raise ValueError(f"{label.column!r} is the label, so it cannot be a feature too")
         if self.time_column in sources:
@@ -94,7 +120,7 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def task(self) -> Task:
-        return task_for(self.model.loss, has_lists=bool(self.label.group))
+        return task_for(self.model.loss, has_lists=bool(self.label.group), is_sequential=self.model.IS_SEQUENTIAL)
 
     @property
     def recency(self) -> str:
@@ -115,6 +141,20 @@ class RecommenderConfig(LabelledConfig):
         return super().time_column
 
     @property
+    def conditions(self) -> list[RequiredColumn]:
+        return history_condition(self.features.history.where if self.features.history else None)
+
+    @property
+    def has_item_content(self) -> bool:
+        """Whether a retriever can place an item by its text or its vector alone."""
+        sides = self.model.retrieval_sides()
+        return sides is not None and not set(sides.candidate).isdisjoint(self.features.content_names)
+
+    @property
+    def keeps_source_order(self) -> bool:
+        return self.model.IS_SEQUENTIAL
+
+    @property
     def max_list_length(self) -> int:
         return self.label.max_list_length or self.task.max_list_length
 
@@ -128,6 +168,10 @@ class RecommenderConfig(LabelledConfig):
                 for entry in getattr(features, key)
                 for name in entry.sources
             ]
+        for entry in features.vector:
+            required_columns += [
+                VectorColumn(name, "vector", "features.vector", entry.length) for name in entry.sources
+            ]
         if features.history:
             required_columns.append(RequiredColumn(features.history.by, "id", "features.history.by"))
             # The main source's time column is already among its target columns.
@@ -137,7 +181,9 @@ class RecommenderConfig(LabelledConfig):
 
     def preparation(self) -> object:
         model = (self.model.MIN_COUNT, self.max_list_length, self.model.retrieval_sides())
-        settings = (self.label, self.split, self.features, model, self.train.init_from)
+        settings: tuple[object, ...] = (self.label, self.split, self.features, model, self.train.init_from)
+        if self.model.ATTENDS_TO_HISTORY:
+            settings = (*settings, {"is_sequential": self.model.IS_SEQUENTIAL})
         return settings if self.recency == "auto" else (*settings, self.recency)
 
     def variants(self) -> dict[str, Variant]:
@@ -159,6 +205,8 @@ class RecommenderConfig(LabelledConfig):
         categorical = [entry.name for entry in self.features_among(columns).categorical]
         if self.split.by:
             return self.split.by
+        if self.model.IS_SEQUENTIAL and self.features.history:
+            return self.features.history.by
         sides = self.model.retrieval_sides()
         if sides and sides.query[0] in categorical and not is_format_1:
             return sides.query[0]
@@ -169,7 +217,7 @@ class RecommenderConfig(LabelledConfig):
         features = self.features_among(columns)
         ids = [entry.name for entry in features.categorical]
         sides = self.model.retrieval_sides()
-        if sides and self.can_retrieve(features):
+        if sides and self.can_retrieve(features) and not self.model.IS_SEQUENTIAL:
             return sides.query[0], sides.candidate[0]
         if features.history:
             return features.history.by, features.history.column
@@ -180,7 +228,9 @@ class RecommenderConfig(LabelledConfig):
         # A user's own class may have been edited or removed since. The rows do not depend on it, so a built-in type
         # stands in for it.
         stored_model = settings["model"]
-        if "query" in stored_model and "candidate" in stored_model:
+        if stored_model["type"] in BUILT_IN and BUILT_IN[stored_model["type"]][0].IS_SEQUENTIAL:
+            model = {"type": stored_model["type"]}
+        elif "query" in stored_model and "candidate" in stored_model:
             model = {"type": "two_tower", "query": stored_model["query"], "candidate": stored_model["candidate"]}
         else:
             model = {"type": "dlrm"}
@@ -214,7 +264,8 @@ class RecommenderConfig(LabelledConfig):
             return {column for name in side for column in columns_by_feature.get(name, ())}
 
         categorical = {entry.name for entry in features.categorical}
-        sides_start_with_ids = sides.query[0] in categorical and sides.candidate[0] in categorical
+        has_query_id = self.model.IS_SEQUENTIAL or sides.query[0] in categorical
+        sides_start_with_ids = has_query_id and sides.candidate[0] in categorical
         sides_are_disjoint = columns_of(sides.query).isdisjoint(columns_of(sides.candidate))
         # The history is the only feature that has no entry.
         candidate_has_no_history = all(name in columns_by_feature for name in sides.candidate)

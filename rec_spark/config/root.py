@@ -125,6 +125,16 @@ class Config(Section):
         return None
 
     @property
+    def conditions(self) -> list[RequiredColumn]:
+        """The columns to compute for every ingested row."""
+        return []
+
+    @property
+    def keeps_source_order(self) -> bool:
+        """Whether rows of one instant follow each other as they do in the source. Otherwise a hash orders them."""
+        return False
+
+    @property
     def implied_columns(self) -> dict[str, str]:
         """The columns that a source may lack, each with the value that every row then has."""
         return {}

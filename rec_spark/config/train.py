@@ -78,6 +78,9 @@ class Train(Section):
     the embeddings of rare ids move less."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """The fraction of ids that training replaces with the unknown id, so that its embedding is learned."""
+    item_dropout: Annotated[float, Field(ge=0, lt=1)] = added(0.0, in_format=2)
+    """For a retriever, the fraction of the rows in which the item's id is hidden, so that its other features learn to
+    place a new item. It is 0.5 if the candidate has a text or a vector."""
     warmup_steps: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
     """The length of the warm-up, in which both learning rates rise from zero. It is a number of steps or, if below 1, a
     fraction of all the steps."""
@@ -175,6 +178,7 @@ class DenseTrain(Train):
         "embedding_learning_rate",
         "embedding_epsilon",
         "id_dropout",
+        "item_dropout",
         "sharding",
         "overlap",
         "export",

@@ -8,16 +8,16 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config import Config
-from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
+from rec_spark.config.columns import NUMBER_KINDS, Condition, RequiredColumn, names_of
 from rec_spark.config.data import SPLITS
 from rec_spark.datasets.side_tables import required_of_side_table
-from rec_spark.lake.columns import as_text, column, rows_where
+from rec_spark.lake.columns import as_text, column, is_internal, rows_where
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
 from rec_spark.sources import identity
-from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey
+from rec_spark.sources.identity import KEY_HASH, SOURCE_ORDER, RowKey
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Timeline
@@ -47,7 +47,7 @@ class IngestedTables:
     def columns(self) -> list[str]:
         """Return the names of the columns of the main source and the side tables."""
         roles = [role for role in self.ingested.sources if role not in HELD_OUT_SPLITS]
-        names = [name for role in roles for name in self.table(role).columns if name not in (KEY_HASH, OCCURRENCE)]
+        names = [name for role in roles for name in self.table(role).columns if not is_internal(name)]
         return list(dict.fromkeys(names))
 
     def rows(self, role: str = "train", *, also: Sequence[RequiredColumn] = ()) -> DataFrame:
@@ -77,6 +77,9 @@ class IngestedTables:
         extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
         if extra_columns:
             frame = frame.withColumns(ParsedRows(frame, extra_columns, value_format).values)
+        conditions = {each.name: each for each in (*config.conditions, *also) if isinstance(each, Condition)}
+        for name, condition in conditions.items():
+            frame = frame.withColumn(name, F.coalesce(F.expr(condition.sql), F.lit(False)))
         return frame
 
     def every_row(self, *, also: Sequence[RequiredColumn] = ()) -> DataFrame:
@@ -141,6 +144,9 @@ class IngestedTables:
         if group and group in frame.columns:
             hashes[LIST_HASH] = _list_hash(frame, group, key)
         hashed = frame.withColumns(hashes)
+        if SOURCE_ORDER in frame.columns:
+            # It is `ROW_HASH` that orders the rows of one instant.
+            return hashed.withColumn(ROW_HASH, F.col(SOURCE_ORDER))
         if key is None or not key.is_explicit:
             return hashed.withColumn(ROW_HASH, F.col(ROW_ID))
         content_hash = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())

@@ -30,6 +30,7 @@ from rec_spark.lake.parquet import stored
 from rec_spark.sources.identity import (
     KEY_HASH,
     POSITION,
+    SOURCE_ORDER,
     RowKey,
     has_line_numbers,
     values_hash,
@@ -102,17 +103,22 @@ class OpenedSource:
             keys = self.frame.select(key_hash.alias(KEY_HASH), POSITION, self._parse(self.frame).fault.alias(FAULT))
             self._keys = stored(keys, f"{scratch}/keys")
 
-    def identified(self, key: RowKey, *, earlier: DataFrame | None, scratch: str) -> DataFrame:
+    def identified(
+        self, key: RowKey, *, earlier: DataFrame | None, scratch: str, with_order: bool = False
+    ) -> DataFrame:
         """Return the readable rows with their identities.
 
         Rows are numbered before `data.where` or a fault leaves any out, so that their identities depend on neither.
         """
         value_format = self.source.value_format
+        frame = self.rows if self.limit else self.frame
+        if with_order:
+            frame = frame.withColumn(SOURCE_ORDER, F.monotonically_increasing_id())
         if self._keys is None:
-            numbered = with_identity(self.rows if self.limit else self.frame, key, value_format, earlier=earlier)
+            numbered = with_identity(frame, key, value_format, earlier=earlier)
         else:
             keys = self._keys.drop(FAULT)
-            numbered = with_identity_from_keys(self.frame, key, value_format, keys, earlier=earlier, scratch=scratch)
+            numbered = with_identity_from_keys(frame, key, value_format, keys, earlier=earlier, scratch=scratch)
         parsed = self._parse(numbered).where(self.condition)
         # Only a source with an identity is sure to give the rows that were audited.
         return parsed.typed() if self.source.identity and not (self.audit.rejected or self.limit) else parsed.readable()

@@ -13,7 +13,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.joins import SideTable
 from rec_spark.sources.reader import Source, SourceReader
 
-_FEATURE_KINDS = ("id", "ids", "text", "number")
+_FEATURE_KINDS = ("id", "ids", "text", "vector", "number")
 _READING_KEY = re.compile(rf"\bdata\.({'|'.join(ReadOptions.model_fields)})\b")
 
 

@@ -66,12 +66,20 @@ def split_rows(
         user = config.user_column(columns, is_format_1=is_format_1)
         if user is None or (user == config.group and whole_lists):
             raise RecSparkError("split.by must name the user's column, and one user must have several rows or lists.")
-        main = splits.with_last_rows_held_out(main, sizes, user=user, time=time, whole_lists=whole_lists)
+        main = splits.with_last_rows_held_out(
+            main, sizes, user=user, time=time, whole_lists=whole_lists, is_ordered=config.keeps_source_order
+        )
     else:
         main = main.withColumn(SPLIT, column(str(split.column)))
 
     frames = [main, *(rows.withColumn(SPLIT, F.lit(role)) for role, rows in held_out_sources.items())]
-    kept_names = {*names_of([*config.required_columns(columns), *also]), SPLIT, ROW_ID, ROW_HASH, LIST_HASH}
+    kept_names = {
+        *names_of([*config.required_columns(columns), *config.conditions, *also]),
+        SPLIT,
+        ROW_ID,
+        ROW_HASH,
+        LIST_HASH,
+    }
     frame = union([rows.select(*(column(name) for name in rows.columns if name in kept_names)) for rows in frames])
     for folder in parameters.moved_to_training:
         frame = _with_rows_moved_to_training(frame, read_parquet(context.spark, context.path(folder)))

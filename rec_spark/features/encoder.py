@@ -9,7 +9,9 @@ from rec_spark import storage
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, LARGEST_NUMBER, Columns, FittedFeatures, numbers
 from rec_spark.features.hashing import hash_keys, salt_of
+from rec_spark.features.histories import seconds_since_first
 from rec_spark.features.layout import Encoded
+from rec_spark.features.vectors import VectorStore
 from rec_spark.features.vocabulary import FIRST_INDEX, NULL_INDEX, Vocabulary
 
 
@@ -20,9 +22,16 @@ class Encoder:
         local_folder = storage.local_copy(folder)
         self.features = FittedFeatures.read(str(local_folder / FILE_NAME))
         self.vocabulary = Vocabulary(local_folder, part_bits=self.features.part_bits, parts=self.features.parts)
-        # These features, by their positions, have text keys. The other id features are bucketized numbers.
+        # These features, by their positions, have text keys.
         self._keyed_features = {
-            position: feature for position, feature in enumerate(self.features.ids) if feature.kind != "buckets"
+            position: feature
+            for position, feature in enumerate(self.features.ids)
+            if feature.kind not in ("buckets", "vector") and not feature.is_times
+        }
+        self.vector_stores = {
+            position: VectorStore(local_folder, position, feature)
+            for position, feature in enumerate(self.features.ids)
+            if feature.kind == "vector"
         }
         keyed = self._keyed_features.values()
         self._salts = np.array([salt_of(feature.shares or feature.name) for feature in keyed], np.uint64)
@@ -39,6 +48,13 @@ class Encoder:
             encoded |= self._encode_ids(columns)
         if self.features.numeric:
             encoded |= self._encode_numbers(columns)
+        for position, store in self.vector_stores.items():
+            encoded[layout.ids_column(position)] = store.indices(columns[self.features.ids[position].name])
+        for position, feature in enumerate(self.features.ids):
+            if feature.is_times:
+                times, lengths = feature.values_of_events(columns)
+                encoded[layout.ids_column(position)] = seconds_since_first(times, lengths, feature.name)
+                encoded[layout.lengths_column(position)] = lengths
         return encoded
 
     def _encode_ids(self, columns: Columns) -> Encoded:

@@ -1,6 +1,6 @@
 """The features as fitted on the training split. This and the vocabulary are all the state that the encoder has."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -8,14 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import AliasChoices, ConfigDict, Field
 
-from rec_spark.config.features import Categorical, Cross, History, MultiHot
+from rec_spark.config.features import Categorical, Cross, History, MultiHot, Text
 from rec_spark.errors import RecSparkError
-from rec_spark.features import keys
+from rec_spark.features import histories, keys
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.records import Document, Record, added
 
 Columns = Mapping[str, pa.Array]
-IdKind = Literal["categorical", "cross", "multi_hot", "buckets"]
+IdKind = Literal["categorical", "cross", "multi_hot", "buckets", "vector"]
 
 FILE_NAME = "features.json"
 # Larger magnitudes are clipped to this, so that their moments stay finite.
@@ -30,6 +30,11 @@ class HistoryRule(Record):
     """Only rows with at least this label are events. With implicit feedback every row is one."""
     keeps_own_item: bool = False
     """Whether a row's history may hold the row's own item, as it may with `data.repeats`."""
+    user: str | None = added(None, in_format=2)
+    """For a sequence model, the column of the user, which is no feature. Its events of one instant have an order."""
+    counts_as_seen: bool = added(False, in_format=2)
+    """Whether the items of a request's history are left out of its top items."""
+    where: str | None = added(None, in_format=2)
 
 
 class IdFeature(Record):
@@ -52,6 +57,16 @@ class IdFeature(Record):
     up in each of its spellings."""
     parses_lists: bool = added(False, in_format=2)
     """Whether text such as `['folk', 'rock']` is a list. In format 1 it was one id."""
+    is_words: bool = added(False, in_format=2)
+    """Whether this multi-hot feature's ids are the words of a text."""
+    history_item: str | None = added(None, in_format=2)
+    """For the attributes or the times of a history's events, the column of their items."""
+    length: int = added(0, in_format=2)
+    """For a frozen vector, its number of floats. Its ids then index a store of vectors, and not a table."""
+    pretrained: str | None = added(None, in_format=2)
+    """The encoder that gives a text its frozen vector."""
+    parts: tuple[int, ...] = added((), in_format=2)
+    """The numbers of the store's shards."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
 
@@ -64,7 +79,7 @@ class IdFeature(Record):
         kind: IdKind = "categorical"
         if isinstance(entry, Cross):
             kind = "cross"
-        elif isinstance(entry, MultiHot):
+        elif isinstance(entry, MultiHot | Text):
             kind = "multi_hot"
         is_looked_up = kind == "categorical" and not entry.hash_buckets
         return cls(
@@ -76,23 +91,37 @@ class IdFeature(Record):
             hashed=entry.hash_buckets is not None,
             separator=entry.separator if isinstance(entry, MultiHot) else "|",
             canonical_columns=() if is_looked_up else tuple(name for name in entry.sources if name not in verbatim),
-            parses_lists=kind == "multi_hot",
+            parses_lists=isinstance(entry, MultiHot),
+            is_words=isinstance(entry, Text),
         )
 
-    def as_history(self) -> "IdFeature":
-        """Return the history feature, which is a list of this feature's ids and shares its embedding table."""
+    @property
+    def is_times(self) -> bool:
+        return self.history_item is not None and self.shares is None
+
+    @property
+    def has_own_table(self) -> bool:
+        return not (self.shares or self.is_times or self.kind == "vector")
+
+    def as_history(self, name: str = History.NAME) -> "IdFeature":
+        """Return a feature that is a list of this feature's ids, and shares its embedding table."""
         changes = {
-            "name": History.NAME,
-            "columns": (History.NAME,),
+            "name": name,
+            "columns": (name,),
             "kind": "multi_hot",
             "null_share": 0.0,
             "shares": self.name,
-            "canonical_columns": (History.NAME,) if self.canonical_columns else (),
+            "canonical_columns": (name,) if self.canonical_columns else (),
         }
         return self.model_copy(update=changes)
 
     def keys(self, columns: Columns) -> tuple[pa.StringArray, np.ndarray | None]:
         """Return the feature's ids as text and, for a multi-hot feature, how many each row has."""
+        if self.is_words:
+            return keys.bags(keys.words(columns[self.name], self.name), self.name, self.separator)
+        if self.history_item:
+            values, lengths = self.values_of_events(columns)
+            return self._respelled(keys.id_text(values, self.name), self.name), lengths
         if self.kind == "multi_hot":
             ids, lengths = keys.bags(columns[self.name], self.name, self.separator, parses_lists=self.parses_lists)
             ids = self._respelled(ids, self.name)
@@ -106,6 +135,13 @@ class IdFeature(Record):
         if self.kind == "cross":
             return keys.crossed(texts), None
         return texts[0], None
+
+    def values_of_events(self, columns: Columns) -> tuple[pa.Array, np.ndarray]:
+        """Return an attribute or the time of each event that stays in the history, and how many each row has."""
+        assert self.rule is not None
+        without = None if self.rule.keeps_own_item else columns[str(self.history_item)]
+        history = columns[History.NAME]
+        return histories.aligned(columns[self.name], history, name=self.name, length=self.rule.length, without=without)
 
     def _respelled(self, ids: pa.StringArray, column: str) -> pa.StringArray:
         return keys.canonical(ids) if column in self.canonical_columns else ids
@@ -150,15 +186,46 @@ class FittedFeatures(Document):
     def columns_of(self, features: Iterable[str]) -> list[str]:
         """Return the raw columns that the named features read."""
         sources = {feature.name: feature.columns for feature in self.ids}
+        if self.history:
+            sources |= dict.fromkeys(self.history_columns, tuple(self.history_columns))
         return list(dict.fromkeys(column for name in features for column in sources.get(name, (name,))))
+
+    def with_history(self, history: History, rule: HistoryRule) -> "FittedFeatures":
+        """Append the history's items, then its attributes, and last its times."""
+        by_name = {feature.name: feature for feature in self.ids}
+        beside_items = {"rule": rule, "history_item": history.column}
+        ids = [by_name[history.column].as_history().model_copy(update={"rule": rule})]
+        for attribute in history.attributes:
+            ids.append(by_name[attribute].as_history(History.name_for(attribute)).model_copy(update=beside_items))
+        if history.times:
+            times = IdFeature(name=History.TIMES, kind="multi_hot", columns=(History.TIMES,), rows=FIRST_INDEX)
+            ids.append(times.model_copy(update=beside_items))
+        return self.model_copy(update={"ids": (*self.ids, *ids)})
+
+    def columns_of_side(self, features: Sequence[str]) -> list[str]:
+        """Return the raw columns of a retriever's side, with its id first. A history stands for its user."""
+        history = self.history
+        is_sequence = history is not None and features[0] == history.name
+        user = history.rule.user if history and history.rule and is_sequence else None
+        return [user, *self.columns_of(features)] if user else self.columns_of(features)
 
     @property
     def history(self) -> IdFeature | None:
         return next((feature for feature in self.ids if feature.shares), None)
 
     @property
+    def history_columns(self) -> list[str]:
+        """The history's items, and then any attributes and times. They are computed, and not read from a source."""
+        return [feature.name for feature in self.ids if feature.shares or feature.is_times]
+
+    @property
     def list_columns(self) -> list[str]:
-        return [feature.name for feature in self.ids if feature.kind == "multi_hot"]
+        """The columns that may have a list in each row."""
+        return [
+            feature.name
+            for feature in self.ids
+            if feature.kind in ("multi_hot", "vector") and not (feature.is_words or feature.pretrained)
+        ]
 
 
 def numbers(values: pa.Array, column: str) -> np.ndarray:

@@ -10,6 +10,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.lists import flattened, is_list, parsed_lists, refuse_decimals
 
 MAX_IDS_PER_ROW = 100_000
+MAX_WORDS = 512
 WHOLE_WITH_POINT = r"^(0|-?[1-9]\d*)\.0$"
 """Matches an integer as pandas writes it in a column that has a blank. The group is the integer."""
 CAPITALIZED_BOOLEANS = ("True", "False", "TRUE", "FALSE")
@@ -120,6 +121,13 @@ def bags(
     positions = np.zeros(len(is_placeholder), np.int64)
     positions[~is_placeholder] = valid_positions
     return ids.take(pa.array(positions, mask=is_placeholder)), lengths.astype(np.int32)
+
+
+def words(values: pa.Array, column: str) -> pa.ListArray:
+    """Cut each text into its first words, in lower case. Each Chinese character counts as a word."""
+    text = pc.utf8_lower(pc.utf8_normalize(id_text(values, column), "NFKD"))
+    text = pc.replace_substring_regex(text, r"(\p{Han})", r" \1 ")
+    return pc.list_slice(pc.split_pattern_regex(text, r"[^\pL\pN\pM]+"), 0, MAX_WORDS, return_fixed_size_list=False)
 
 
 def last_ids(ids: pa.StringArray, lengths: np.ndarray, count: int, *, without: pa.StringArray | None) -> pa.ListArray:

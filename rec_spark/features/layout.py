@@ -17,6 +17,11 @@ def lengths_column(position: int) -> str:
     return f"lengths{position}"
 
 
+def vectors_column(position: int) -> str:
+    """Name a frozen feature's vectors, [rows, length]. They are added to a batch, and never stored in a table."""
+    return f"vectors{position}"
+
+
 def number_column(position: int) -> str:
     return f"number{position}"
 

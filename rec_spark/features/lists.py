@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from rec_spark.errors import RecSparkError
 
-NOT_A_FEATURE = "A vector is not a feature: give each of its numbers a column in features.numeric, or leave it out."
+VECTOR_ADVICE = "An array of floats belongs in features.vector."
 
 _ELEMENT = re.compile(r"""\s*(?:u?('(?:[^'\\]|\\.)*')|("(?:[^"\\]|\\.)*")|([^,\[\]]+))""")
 _NUMBERS = re.compile(r"[-+\d.e\s]+")
@@ -79,4 +79,4 @@ def _offsets(lists: pa.Array) -> np.ndarray:
 
 
 def _decimal_error(number: object, column: str) -> RecSparkError:
-    return RecSparkError(f"{column} holds numbers such as {number}, but features.multi_hot is for ids. {NOT_A_FEATURE}")
+    return RecSparkError(f"{column} holds numbers such as {number}, but features.multi_hot is for ids. {VECTOR_ADVICE}")

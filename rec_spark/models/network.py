@@ -4,15 +4,15 @@ Shapes use B for the rows of a batch, N for the numeric features, F for the feat
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
 from rec_spark.config.model import ModelOptions, network_class
 from rec_spark.features.fitted import FittedFeatures
 
-# [B, D] for each table, by the name that `Network.add_table` gave it.
+# [B, D] for each table, by the name that `Network.add_table` gave it, and what `Network.add_sequence` describes.
 Embeddings = Mapping[str, Tensor]
 
 
@@ -30,11 +30,22 @@ class Table:
     """The standard deviation of its first weights."""
     shares: str | None = None
     """The name of the table whose weights this one reads, if it has none of its own."""
+    lookup: Literal["pooled", "sequence", "words", "vector", "times"] = "pooled"
+    """What the network gets: the mean of a row's ids' rows, each of those rows, or their sum weighted by the words'
+    rarity. A frozen vector's projection and a history's times are inputs too, but have no rows."""
+
+    @property
+    def has_rows(self) -> bool:
+        return self.lookup not in ("vector", "times")
+
+    @property
+    def mask_name(self) -> str:
+        return f"{self.name}_mask"
 
 
 def tables_with_weights(tables: Mapping[str, Table]) -> dict[str, Table]:
     """Return the tables that do not share another's weights."""
-    return {name: table for name, table in tables.items() if not table.shares}
+    return {name: table for name, table in tables.items() if table.has_rows and not table.shares}
 
 
 class Network(nn.Module):
@@ -48,11 +59,12 @@ class Network(nn.Module):
         self.features = features
         self.tables: dict[str, Table] = {}
         self._main_tables: dict[str, str] = {}
+        self.projections = nn.ModuleDict()
 
     @property
     def id_features(self) -> list[str]:
-        """The features that can have a table: categorical, crossed, multi-hot and bucketed."""
-        return [feature.name for feature in self.features.ids]
+        """The features that can have a table: categorical, crossed, multi-hot, bucketed, texts and vectors."""
+        return [feature.name for feature in self.features.ids if not feature.is_times]
 
     @property
     def numeric_features(self) -> list[str]:
@@ -84,9 +96,44 @@ class Network(nn.Module):
             self._main_tables[feature] = name
         if width % 4:
             raise ValueError(f"FBGEMM needs a width that is a multiple of 4, but the table of {feature} has {width}")
-        self.tables[name] = Table(
-            name, feature, position, fitted.rows, width, init_std, shared.name if shared else None
+        table = Table(name, feature, position, fitted.rows, width, init_std, shared.name if shared else None)
+        if fitted.is_words:
+            table = replace(table, lookup="words")
+        if fitted.kind == "vector":
+            table = replace(table, lookup="vector")
+            self.projections[name] = projection = nn.Linear(fitted.length, width, bias=False)
+            nn.init.normal_(projection.weight, std=init_std / fitted.length**0.5)
+        self.tables[name] = table
+        return name
+
+    def main_table(self, feature: str) -> str | None:
+        """Return the name of a feature's table of width `dim`, if the network has asked for one."""
+        return self._main_tables.get(feature)
+
+    def add_sequence(self, feature: str) -> tuple[str, str]:
+        """Ask for a history or a multi-hot feature unpooled, from its main table. Return the names of two inputs.
+
+        The first is [B, L, D], oldest first, with zeros after a row's last id. L is the longest row of the batch. The
+        second is the mask [B, L], which is True at the ids. A row with no ids has the null id.
+        """
+        position = self.id_features.index(feature)
+        fitted = self.features.ids[position]
+        if fitted.kind != "multi_hot":
+            raise ValueError(f"{feature} has one id in each row, so it is no sequence")
+        main = self.tables[self.add_table(fitted.shares or feature)]
+        name = f"table{len(self.tables)}"
+        self.tables[name] = replace(
+            main, name=name, feature=feature, position=position, shares=main.name, lookup="sequence"
         )
+        return name, self.tables[name].mask_name
+
+    def add_times(self) -> str | None:
+        """Ask for the history's times, [B, L], in seconds since its first event. Return None if it has none."""
+        position = len(self.features.ids) - 1
+        if not self.features.ids[position].is_times:
+            return None
+        name = f"table{len(self.tables)}"
+        self.tables[name] = Table(name, self.features.ids[position].name, position, 0, 1, 0, lookup="times")
         return name
 
     def initialize_output_bias(self, logit: float) -> None:

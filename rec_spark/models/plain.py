@@ -11,6 +11,7 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.layout import Encoded
 from rec_spark.models.network import Embeddings, build_network, tables_with_weights
+from rec_spark.models.unpooled import arrange, assemble
 from rec_spark.tasks.task import LABEL
 
 
@@ -33,8 +34,15 @@ class PlainModel(nn.Module):
 
     def inputs(self, encoded: Encoded) -> tuple[Embeddings, Tensor]:
         row_count = len(encoded[LABEL])
-        embeddings = {}
+        embeddings: dict[str, Tensor] = {}
         for name, table in self.network.tables.items():
+            if table.lookup != "pooled":
+                distinct_ids, arrays = arrange(table, encoded)
+                weights = self.bags[table.shares or name].get_parameter("weight") if table.has_rows else None
+                rows = None if weights is None else weights[torch.tensor(distinct_ids).long()]
+                tensors = {key: torch.tensor(array) for key, array in arrays.items()}
+                embeddings |= assemble(self.network, table, rows, tensors, row_count)
+                continue
             lengths = encoded.get(layout.lengths_column(table.position), np.ones(row_count, int))
             ids = torch.tensor(encoded[layout.ids_column(table.position)]).long()
             offsets = torch.tensor(np.cumsum(lengths) - lengths).long()

@@ -10,8 +10,9 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, StringType, StructType
 
+from rec_spark.config.columns import MEETS_HISTORY_CONDITION
 from rec_spark.config.features import History
-from rec_spark.features.fitted import HistoryRule
+from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.keys import id_text
 from rec_spark.lake.arrow import map_batches, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
@@ -29,53 +30,113 @@ class HistoryView:
     length: int
     is_event: Column
     keeps_own_item: bool
+    is_sequence: bool = False
+    """Whether events of one instant follow each other, in the order of `ROW_HASH`, and so see the ones before them."""
+    attributes: tuple[str, ...] = ()
+    has_times: bool = False
+    where: str | None = None
+    is_applied_by_model: bool = True
+    """Whether the model itself cuts a history, and leaves out the row's own item. In format 1 it did not."""
 
     @classmethod
-    def of(cls, history: History, rule: HistoryRule | None, *, label: str | None) -> "HistoryView":
+    def of(cls, history: History, features: FittedFeatures, *, label: str | None) -> "HistoryView":
         """A model with no stored rule was trained on histories of all rows, whatever their labels."""
         is_event = column(history.column).isNotNull()
+        rule = features.history.rule if features.history else None
         if rule is None:
-            return cls(history.by, history.column, history.length, is_event, keeps_own_item=False)
+            return cls(history.by, history.column, history.length, is_event, False, is_applied_by_model=False)
         if label is not None and rule.min_label is not None:
             is_event &= F.coalesce(column(label) >= rule.min_label, F.lit(False))
-        return cls(history.by, history.column, rule.length, is_event, rule.keeps_own_item)
+        if rule.where:
+            is_event &= F.col(MEETS_HISTORY_CONDITION)
+        return cls(
+            history.by,
+            history.column,
+            rule.length,
+            is_event,
+            rule.keeps_own_item,
+            is_sequence=bool(rule.user),
+            attributes=tuple(feature.shares for feature in features.ids if feature.history_item and feature.shares),
+            has_times=any(feature.is_times for feature in features.ids),
+            where=rule.where,
+        )
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the lists that make up a history."""
+        return [History.NAME, *map(History.name_for, self.attributes), *([History.TIMES] if self.has_times else [])]
+
+    def values_beside_item(self, frame: DataFrame, time: str) -> list[Column]:
+        """Return an event's value for each of `columns` but the first."""
+        times = [F.unix_seconds(column(time))] if self.has_times else []
+        return [*(as_text(frame, name) for name in self.attributes), *times]
 
 
-def with_history(frame: DataFrame, history: HistoryView, *, time: str) -> DataFrame:
-    """Add each row's history: the user's latest training events from strictly earlier times."""
+def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_windows: bool = False) -> DataFrame:
+    """Add each row's history: the user's latest training events from strictly earlier times.
+
+    With `in_windows`, only the rows that `_window_ends` picks are returned, so each event is stored about once.
+    """
     user = as_text(frame, history.user)
     item = column(history.item)
     # Rows with no user have no history. They are spread by their own hash, so that they do not all go to one task.
     user_key = F.when(user.isNull(), F.col(ROW_HASH)).otherwise(F.xxhash64(user))
     is_event = (F.col(SPLIT) == "train") & user.isNotNull() & history.is_event
+    beside_item = history.values_beside_item(frame, time)
     rows = with_positional_names(
-        frame, [*frame.columns, item, is_event, F.unix_micros(column(time)), F.col(ROW_HASH), user_key]
+        frame, [*frame.columns, *beside_item, item, is_event, F.unix_micros(column(time)), F.col(ROW_HASH), user_key]
     )
-    *kept_columns, item_column, is_event_column, time_column, row_hash_column, _ = rows.columns
+    *_, item_column, is_event_column, time_column, row_hash_column, _ = rows.columns
+    kept_columns = rows.columns[: len(frame.columns)]
+    other_columns = rows.columns[len(kept_columns) :][: len(beside_item)]
     schema = StructType(rows.schema.fields[: len(kept_columns)]).add(History.NAME, ArrayType(StringType()))
+    for name in other_columns:
+        schema = schema.add(name, ArrayType(rows.schema[name].dataType))
     output_names = schema.names
     # A Spark column cannot travel to the workers, so the function below must not refer to `history`.
     item_name, length, keeps_own_item = history.item, history.length, history.keeps_own_item
+    is_sequence = history.is_sequence
 
     def add_history(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch, rows_per_user in whole_lists(batches):
-            chunks = _earlier_items(
-                id_text(batch[item_column], item_name),
-                batch[is_event_column].to_numpy(zero_copy_only=False),
-                batch[time_column].to_numpy(),
+            is_event = batch[is_event_column].to_numpy(zero_copy_only=False)
+            is_wanted = _window_ends(is_event, rows_per_user, length) if in_windows else np.ones(len(is_event), bool)
+            items = id_text(batch[item_column], item_name)
+            chunks = _earlier_events(
+                items,
+                is_event,
+                np.arange(batch.num_rows) if is_sequence else batch[time_column].to_numpy(),
                 rows_per_user,
                 length,
                 keeps_own_item=keeps_own_item,
+                wanted_rows=np.flatnonzero(is_wanted),
             )
             kept = batch.select(kept_columns)
-            for start, histories in zip(range(0, batch.num_rows, _ROWS_PER_CHUNK), chunks, strict=True):
-                yield pa.record_batch([*kept.slice(start, len(histories)).columns, histories], output_names)
+            if in_windows:
+                kept = kept.filter(pa.array(is_wanted))
+            for start, (offsets, events) in zip(range(0, kept.num_rows, _ROWS_PER_CHUNK), chunks, strict=True):
+                values = [items, *(batch[name] for name in other_columns)]
+                lists = [pa.ListArray.from_arrays(offsets, each.take(events)) for each in values]
+                yield pa.record_batch([*kept.slice(start, len(offsets) - 1).columns, *lists], output_names)
 
     by_user_and_time = sorted_by_key(rows, time_column, row_hash_column)
-    return map_batches(by_user_and_time, add_history, schema).toDF(*frame.columns, History.NAME)
+    return map_batches(by_user_and_time, add_history, schema).toDF(*frame.columns, *history.columns)
 
 
-def _earlier_items(
+def _window_ends(is_event: np.ndarray, rows_per_user: np.ndarray, length: int) -> np.ndarray:
+    """Pick each user's newest event, every `length`-th event before it, and the row that follows the newest.
+
+    A user's first event is never picked, since nothing predicts it. The rows must be sorted by user and then by time.
+    """
+    ends = np.cumsum(rows_per_user)
+    events_so_far = np.concatenate([[0], np.cumsum(is_event)])
+    earlier_count = events_so_far[:-1] - np.repeat(events_so_far[ends - rows_per_user], rows_per_user)
+    later_count = np.repeat(events_so_far[ends], rows_per_user) - events_so_far[1:]
+    follows_newest = ~is_event & np.roll(is_event, 1) & (later_count == 0)
+    return (earlier_count > 0) & ((is_event & (later_count % length == 0)) | follows_newest)
+
+
+def _earlier_events(
     items: pa.Array,
     is_event: np.ndarray,
     times: np.ndarray,
@@ -83,25 +144,31 @@ def _earlier_items(
     max_length: int,
     *,
     keeps_own_item: bool,
-) -> Iterator[pa.Array]:
-    """Yield the rows' histories, a chunk of rows at a time. The rows must be sorted by user and then by time."""
+    wanted_rows: np.ndarray,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the wanted rows' histories, a chunk at a time: the lists' offsets, and the rows that are their events.
+
+    The rows must be sorted by user and then by time.
+    """
     positions = np.arange(len(items))
     first_of_user = np.repeat(np.cumsum(rows_per_user) - rows_per_user, rows_per_user)
     starts_new_time = (positions == first_of_user) | (times != np.roll(times, 1))
     first_at_same_time = np.maximum.accumulate(np.where(starts_new_time, positions, 0))
     # A row's history is a slice of the events, which stops before the first row that has the same user and time.
-    events = items.filter(pa.array(is_event))
+    events = np.flatnonzero(is_event)
     events_before = np.cumsum(is_event) - is_event
     stops = events_before[first_at_same_time]
     sizes = np.minimum(stops - events_before[first_of_user], max_length)
-    for start in range(0, len(items), _ROWS_PER_CHUNK):
-        chunk = slice(start, start + _ROWS_PER_CHUNK)
+    for start in range(0, len(wanted_rows), _ROWS_PER_CHUNK):
+        chunk = wanted_rows[start : start + _ROWS_PER_CHUNK]
         chunk_sizes = sizes[chunk]
         # The chunk's histories are laid end to end, and `row_of` gives the row that each of their items belongs to.
         row_of = np.repeat(np.arange(len(chunk_sizes)), chunk_sizes)
         shifts = stops[chunk] - np.cumsum(chunk_sizes)
         earlier = events.take(np.arange(len(row_of)) + shifts[row_of])
-        is_kept = pc.not_equal(earlier, items.take(start + row_of)).fill_null(True).to_numpy(zero_copy_only=False)
+        is_kept = (
+            pc.not_equal(items.take(earlier), items.take(chunk[row_of])).fill_null(True).to_numpy(zero_copy_only=False)
+        )
         is_kept = is_kept | keeps_own_item
         offsets = np.searchsorted(row_of[is_kept], np.arange(len(chunk_sizes) + 1)).astype(np.int32)
-        yield pa.ListArray.from_arrays(offsets, earlier.filter(pa.array(is_kept)))
+        yield offsets, earlier[is_kept]

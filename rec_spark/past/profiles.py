@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
-from rec_spark.config.features import History
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import ROW_HASH
 from rec_spark.past.events import Events, latest
@@ -31,14 +30,15 @@ def user_profiles(
     exempt from this, because they depend on the user alone.
     """
     time = events.time
-    features = [name for name in features if name != events.user and not (history and name == History.NAME)]
+    features = [name for name in features if name != events.user and not (history and name in history.columns)]
     rows = events.frame.where(column(events.user).isNotNull())
     by_user = Window.partitionBy(column(events.user))
     is_known = F.lit(True) if is_held_out is None else ~is_held_out
     is_past = is_known
     if is_held_out is not None and time:
-        first_held_out = F.min(F.when(is_held_out, column(time))).over(by_user)
-        is_past = is_known & F.coalesce(column(time) < first_held_out, F.lit(True))
+        order = F.struct(column(time), ROW_HASH) if history and history.is_sequence else column(time)
+        first_held_out = F.min(F.when(is_held_out, order)).over(by_user)
+        is_past = is_known & F.coalesce(order < first_held_out, F.lit(True))
     rows = rows.withColumn(_IS_PAST, is_past)
     aggregates = [
         *latest([name for name in features if name in static], time=time),
@@ -51,9 +51,10 @@ def user_profiles(
         is_event = F.col(_IS_PAST) & history.is_event
         newest_first = by_user.orderBy(is_event.desc(), column(str(time)).desc(), F.desc(ROW_HASH))
         rows = rows.withColumn(_RECENCY_RANK, F.when(is_event, F.row_number().over(newest_first)))
-        event = F.struct(_RECENCY_RANK, as_text(rows, history.item).alias("item"))
-        recent = F.collect_list(F.when(F.col(_RECENCY_RANK) <= history.length, event))
-        aggregates.append(F.sort_array(recent, asc=False).getField("item").alias(History.NAME))
+        values = [as_text(rows, history.item), *history.values_beside_item(rows, str(time))]
+        event = F.struct(_RECENCY_RANK, *(value.alias(f"value{index}") for index, value in enumerate(values)))
+        recent = F.sort_array(F.collect_list(F.when(F.col(_RECENCY_RANK) <= history.length, event)), asc=False)
+        aggregates += [recent.getField(f"value{index}").alias(name) for index, name in enumerate(history.columns)]
     return rows.groupBy(column(events.user)).agg(*aggregates)
 
 
@@ -67,3 +68,14 @@ def favourite_items(events: Events, *, count: int, most_recent: bool = False) ->
     ranked = pairs.dropna(subset=["user", "item"]).withColumn("rank", F.row_number().over(best_first))
     items = F.sort_array(F.collect_list(F.struct("rank", "item"))).getField("item")
     return ranked.where(F.col("rank") <= count).groupBy("user").agg(items.alias("items"))
+
+
+def successors(events: Events, *, count: int) -> DataFrame:
+    """Return `item` and `items`, as text: the items that users have most often had right after each item."""
+    in_order = Window.partitionBy(events.user_text).orderBy(column(str(events.time)), ROW_HASH)
+    with_user = events.frame.where(column(events.user).isNotNull())
+    steps = with_user.select(events.item_text.alias("item"), F.lead(events.item_text).over(in_order).alias("next"))
+    most_often_first = Window.partitionBy("item").orderBy(F.desc("count"), F.xxhash64("next"))
+    ranked = steps.dropna().groupBy("item", "next").count().withColumn("rank", F.row_number().over(most_often_first))
+    items = F.sort_array(F.collect_list(F.struct("rank", "next"))).getField("next")
+    return ranked.where(F.col("rank") <= count).groupBy("item").agg(items.alias("items"))

@@ -18,7 +18,7 @@ from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.events import Events
 from rec_spark.past.trend import SHARE, item_shares, time_span
-from rec_spark.recommenders.stored_model import side_columns
+from rec_spark.recommenders.stored_model import features_of, side_columns
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue, Trend, write_shard
 from rec_spark.serving.runtime import Runtime
@@ -95,7 +95,21 @@ def trending_items(
     return items, Trend(half_life=half_life, weight=weight, min_share=rarest / 2, newest=round(newest * 1e6))
 
 
-def with_trend_as_of(bundle: Bundle, events: Events, trend: Trend, *, scratch: str, runtime: Runtime) -> Bundle:
+def with_trend_as_of(
+    bundle: Bundle, events: Events, trend: Trend, *, scratch: str, runtime: Runtime, later: Events | None = None
+) -> Bundle:
     """Return the bundle with the catalogue and the trend of these events. Nothing is trained."""
     items, trend = trending_items(bundle, events, half_life=trend.half_life, weight=trend.weight, scratch=scratch)
+    if later:
+        items = with_new_items(bundle, items, later)
     return with_items(bundle, items, storage.join(scratch, "items"), trend=trend, runtime=runtime)
+
+
+def with_new_items(bundle: Bundle, items: DataFrame, events: Events) -> DataFrame:
+    """If the model can place an item by its content, add the events' other items, with a share of 0."""
+    item, *features = side_columns(bundle, "candidate")
+    if not any(feature.is_words or feature.length for feature in features_of(bundle).ids if feature.name in features):
+        return items
+    all_items = item_shares(events, features=features).withColumn(SHARE, F.lit(0.0))
+    known = items.select(column(item).alias("_rec_spark_known"))
+    return items.unionByName(all_items.join(known, column(item) == F.col("_rec_spark_known"), "left_anti"))

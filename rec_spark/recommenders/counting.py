@@ -36,9 +36,9 @@ from rec_spark.lake.encoded_table import USUAL_BAG_SIZE
 from rec_spark.lake.parquet import stored
 
 # A task holds one bucket's distinct ids. A bucket has about this many occurrences of ids, and so no more ids than that.
-IDS_PER_BUCKET = 10_000_000
+IDS_PER_BUCKET = 4_000_000
 # Blocks are merged whenever they have this many entries more than the ids so far, which bounds the memory used.
-_ENTRIES_PER_MERGE = 3_000_000
+_ENTRIES_PER_MERGE = 1_000_000
 _CLASSES_SCHEMA = "feature int, count long, size long, bucket int"
 # The blocks of this bucket hold each task's `_Summary`, as JSON.
 _SUMMARIES = -1

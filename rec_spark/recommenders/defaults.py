@@ -23,6 +23,9 @@ _HARMLESS_RARE_FEATURES = 4
 # Validation may stall or worsen for about this long, until a network finds its first interactions.
 _PLATEAU_STEPS = 1500
 _MANY_ROWS = 1_000_000
+# A sequence model's validation gains little once it has predicted this many events, and each event costs much.
+_EVENTS_OF_SEQUENCE_RUN = 10_000_000
+_FEWEST_SEQUENCE_EPOCHS = 5
 
 
 def with_data_defaults(
@@ -63,7 +66,7 @@ def batch_size(row_count: int, *, compares_rows: bool) -> int:
 
 
 def rare_feature_count(row_count: int, features: FittedFeatures) -> int:
-    return sum(row_count < _ROWS_PER_DENSE_ID * feature.rows for feature in features.ids if not feature.shares)
+    return sum(row_count < _ROWS_PER_DENSE_ID * feature.rows for feature in features.ids if feature.has_own_table)
 
 
 def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedFeatures) -> dict[str, Any]:
@@ -75,6 +78,11 @@ def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedF
     if rare_features > _HARMLESS_RARE_FEATURES and train.embedding_optimizer != "sgd":
         rate = train.embedding_learning_rate * (_HARMLESS_RARE_FEATURES / rare_features) ** 1.5
         defaults["embedding_learning_rate"] = float(f"{rate:.2g}")
+    if config.model.IS_SEQUENTIAL and not train.max_steps:
+        epochs = round(_EVENTS_OF_SEQUENCE_RUN / row_count)
+        defaults["epochs"] = min(max(epochs, _FEWEST_SEQUENCE_EPOCHS), train.DEFAULT_EPOCHS)
+    if config.has_item_content:
+        defaults["item_dropout"] = 0.5
     if "patience" not in train.model_fields_set:
         defaults["min_steps"] = _PLATEAU_STEPS
     # On much data the best checkpoint often comes within the first epoch or two.

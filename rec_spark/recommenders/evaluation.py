@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.columns import RequiredColumn, history_condition
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.ingested import IngestedTables
@@ -47,6 +47,8 @@ from rec_spark.workspace.manifests import EvaluationResults, IngestManifest, Pre
 
 # By default, ALS is trained only on up to this many rows.
 _MAX_ALS_ROWS = 2_000_000
+# Its time grows with the cube of the width.
+_MAX_ALS_WIDTH = 64
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,12 @@ class Evaluation:
             if not self.config.time_column:
                 raise RecSparkError("its history needs data.time")
             # The history is not read from the source. It is built from the rows, which needs the user's column.
-            columns = [required for required in columns if required.name != History.NAME]
+            columns = [required for required in columns if required.name not in history.columns]
             columns.append(RequiredColumn(history.user, "id", "features.history.by"))
         if not self.is_brief:
             columns += [RequiredColumn(name, "id", "evaluate.by") for name in self.config.evaluate.by]
-        rows = split_rows(self.context, self.config, self.ingested, self.prepared.split, also=columns)
+        also = columns + history_condition(history.where if history else None)
+        rows = split_rows(self.context, self.config, self.ingested, self.prepared.split, also=also)
         require(rows.frame, columns, source="the data")
         return rows
 
@@ -147,7 +150,7 @@ class Evaluation:
             return EvaluationResults(methods={name: {} for name in [*bundles, "baseline"]})
 
         popularity = materialized(item_shares(earlier), f"{scratch}/popularity")
-        lists = {name: self._lists_of(bundle, users, earlier, f"{scratch}/{name}") for name, bundle in bundles.items()}
+        lists = {name: self._lists_of(bundle, users, events, f"{scratch}/{name}") for name, bundle in bundles.items()}
         if not self.is_brief:
             lists |= self._baseline_lists(users, earlier, popularity, scratch)
         lists = {name: materialized(frame, f"{scratch}/lists-{name}") for name, frame in lists.items()}
@@ -169,12 +172,13 @@ class Evaluation:
         }
         return results.model_copy(update=details)
 
-    def _lists_of(self, bundle: Bundle, users: DataFrame, earlier: Events, scratch: str) -> DataFrame:
+    def _lists_of(self, bundle: Bundle, users: DataFrame, events: Events, scratch: str) -> DataFrame:
+        earlier = earlier_events(events, self.split_name)
         if trend := trend_of(bundle):
             if earlier.time is None:
                 raise RecSparkError("its trend needs data.time")
             # The stored trend includes the held-out rows.
-            bundle = with_trend_as_of(bundle, earlier, trend, scratch=scratch, runtime=Runtime())
+            bundle = with_trend_as_of(bundle, earlier, trend, scratch=scratch, runtime=Runtime(), later=events)
         top = max(self.config.evaluate.cutoffs)
         search = partial(_search, WorkerModel(RECOMMENDER, bundle, Runtime()), top)
         results = top_k_frame(users, search, read_catalogue(str(bundle.items)), top=top, keep=[earlier.user])
@@ -192,10 +196,14 @@ class Evaluation:
             lists["trending"] = top_baselines.most_shared(users, earlier.user, shares, top=top)
         if config.data.repeats:
             lists["buy_it_again"] = top_baselines.buy_it_again(users, earlier, shares, top=top)
+        if config.model.IS_SEQUENTIAL:
+            lists["after_last_item"] = top_baselines.after_last_item(users, earlier, shares, top=top)
         if self._wants_als():
             training = earlier.where(F.col(SPLIT) == "train")
             training = replace(training, weight=normalized_weight(config.label, training.frame))
-            lists["als"] = top_baselines.als(users, training, top=top, width=config.model.dim, scratch=scratch)
+            lists["als"] = top_baselines.als(
+                users, training, top=top, width=min(config.model.dim, _MAX_ALS_WIDTH), scratch=scratch
+            )
         return lists
 
     def _wants_als(self) -> bool:

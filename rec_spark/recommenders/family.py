@@ -28,7 +28,7 @@ from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
 from rec_spark.past.profiles import user_profiles
-from rec_spark.recommenders.catalogue import trending_items, with_items
+from rec_spark.recommenders.catalogue import trending_items, with_items, with_new_items
 from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
 from rec_spark.recommenders.evaluation import Evaluation
 from rec_spark.recommenders.labels import label_column
@@ -112,14 +112,19 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         if prepared.catalogue is None:
             return False
         context, config = self.context, self.config
-        if prepared.recency is None or not prepared.recency.is_used:
-            items = context.resolved(prepared.catalogue).read(context.spark)
+        has_trend = prepared.recency is not None and prepared.recency.is_used
+        items = context.resolved(prepared.catalogue).read(context.spark)
+        if not has_trend and not config.has_item_content:
             with_items(bundle, items, folder, trend=None, runtime=Runtime())
             return True
-        # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it again without them.
         rows = IngestedTables(context, context.result_of(IngestManifest)).every_row()
         user, item = (side_columns(bundle, side)[0] for side in ("query", "candidate"))
-        events = Events(rows, user, item, config.time_column, row_weight(config.label))
+        time = config.time_column if config.time_column in rows.columns else None
+        events = Events(rows, user, item, time, row_weight(config.label))
+        if prepared.recency is None or not has_trend:
+            with_items(bundle, with_new_items(bundle, items, events), folder, trend=None, runtime=Runtime())
+            return True
+        # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it again without them.
         weight = validation_metrics.get(TREND_WEIGHT, 1.0)
         with context.scratch() as scratch:
             items, trend = trending_items(
@@ -181,18 +186,22 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         bundle = self.context.bundle(trained)
         features = features_of(bundle)
         columns = features.columns
-        optional = {features.history.name} if features.history else set()
+        optional = set(features.history_columns)
         numeric_names = {feature.name for feature in features.numeric}
         example: dict[str, list[object]] = {
             name: [0.0, 1.0] if name in numeric_names else ["example-1", "example-2"]
             for name in columns
             if name not in optional
         }
+        for feature in features.ids:
+            if feature.length and not feature.pretrained:
+                example[feature.name] = [[1.0] * feature.length] * 2
+        packages = ("transformers", "tokenizers") if any(feature.pretrained for feature in features.ids) else ()
         if not bundle.items:
-            return Interface(columns, {None: "double"}, example, optional)
+            return Interface(columns, {None: "double"}, example, optional, packages=packages)
         # A request for the top items has only the query's features.
-        optional |= {SEEN, *side_columns(bundle, "candidate")}
-        return Interface([*columns, SEEN], {None: "double"}, example, optional, {"top": 0})
+        optional |= {SEEN, *(set(columns) - set(side_columns(bundle, "query")))}
+        return Interface([*columns, SEEN], {None: "double"}, example, optional, {"top": 0}, packages)
 
     def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
         features = features_of(bundle)
@@ -205,7 +214,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         known = (lambda: self._histories(history)) if history else None
         rows = inference_input(self.context, source, self.required_inputs(bundle), known=known)
         inputs: Mapping[str, Column | str] = rows.values
-        if history and not history.keeps_own_item and History.NAME not in rows.source_columns:
+        if history and not history.is_applied_by_model and History.NAME not in rows.source_columns:
             # As in training, a row's own item is left out of its history.
             item = as_text(rows.frame, history.item)
             other_items = F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))

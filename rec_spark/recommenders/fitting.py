@@ -34,7 +34,7 @@ def fit_features(
     parent_folder: str | None = None,
     verbatim: Collection[str] = (),
 ) -> tuple[FittedFeatures, Moments]:
-    """Fit the features on `rows` and store them in `folder`. Return them, and the moments of the label.
+    """Fit the ids and the numbers on `rows`, and store them in `folder`. Return them, and the label's moments.
 
     `max_rows` is a bound on the number of rows, by which the work is divided.
     For a warm start, the features in `parent_folder` keep their indices, scaling and buckets, and only gain new ids.
@@ -88,9 +88,6 @@ def fit_features(
                 ids.append(feature.model_copy(update={"null_share": null_shares[feature.name]}))
     else:
         ids += _bucket_features(rows, [entry for entry in features.numeric if entry.buckets], null_shares)
-    if features.history:
-        item_feature = next(feature for feature in ids if feature.name == features.history.column)
-        ids.append(item_feature.as_history())
     fitted = FittedFeatures(ids=tuple(ids), numeric=tuple(numeric), part_bits=part_bits, parts=tuple(shard_numbers))
     fitted.write(storage.join(folder, FILE_NAME))
     return fitted, label_statistics.plain

@@ -7,7 +7,6 @@ from functools import reduce
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.encoded_table import CANDIDATES, CATALOGUE, QUERIES
@@ -66,7 +65,7 @@ def implicit_rows(
     users = users_with_targets(
         events, "validation", query_columns, history=history, static=static, repeats=config.data.repeats
     )
-    if set(query_columns) <= {events.user, History.NAME}:
+    if set(query_columns) <= {events.user, *(history.columns if history else ())}:
         # The model knows nothing of these users, so they get the same list from every checkpoint.
         users = users.where(HAS_PAST)
     queries = users.orderBy(F.xxhash64(column(events.user))).limit(MAX_QUERIES)

@@ -38,6 +38,8 @@ class OneHot:
 
         blocks = []
         for position, known_ids in enumerate(self.ids):
+            if self.features.ids[position].is_times:
+                continue
             ids = encoded[layout.ids_column(position)]
             lengths = encoded.get(layout.lengths_column(position), np.ones(row_count, np.int32))
             rows = np.repeat(np.arange(row_count), lengths)

@@ -2,7 +2,7 @@
 
 from contextlib import AbstractContextManager
 
-from pyspark.sql import Column
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
@@ -26,6 +26,7 @@ from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.defaults import EDITION
 from rec_spark.recommenders.encoding import SplitTotals, encode, split_totals
 from rec_spark.recommenders.fitting import fit_features
+from rec_spark.recommenders.frozen_vectors import store_vectors
 from rec_spark.recommenders.implicit_rows import implicit_rows
 from rec_spark.recommenders.labels import (
     label_column,
@@ -70,6 +71,11 @@ def prepare(
             parent_folder=parent_folder,
             verbatim=verbatim_columns(ingested.id_forms),
         )
+        frozen = [
+            store_vectors(rows.frame, entry, position, folder=folder, scratch=scratch)
+            for position, entry in enumerate(declared.frozen_entries, len(features.ids))
+        ]
+        features = features.model_copy(update={"ids": (*features.ids, *frozen)})
     threshold = threshold_of(config, training, label_moments) if config.task.has_label else None
     label = label_column(config, threshold)
     list_length = mean_list_length(config, rows, label, weight)
@@ -82,12 +88,23 @@ def prepare(
 
     frame = rows.frame
     history = None
+    is_sequential = config.model.IS_SEQUENTIAL
     if declared.history:
         min_label = (relevant if threshold is None else threshold) if config.task.has_label else None
-        rule = HistoryRule(length=declared.history.length, min_label=min_label, keeps_own_item=config.data.repeats)
-        features = _with_history_rule(features, rule, folder)
-        history = HistoryView.of(declared.history, rule, label=config.label.column)
-        frame = with_history(frame, history, time=str(config.time_column))
+        rule = HistoryRule(
+            length=declared.history.length,
+            min_label=min_label,
+            keeps_own_item=config.data.repeats or config.model.ATTENDS_TO_HISTORY,
+            user=declared.history.by if is_sequential else None,
+            counts_as_seen=is_sequential and not config.data.repeats,
+            where=declared.history.where,
+        )
+        features = features.with_history(declared.history, rule)
+        history = HistoryView.of(declared.history, features, label=config.label.column)
+        if is_sequential:
+            frame = frame.where(history.is_event | (F.col(SPLIT) != "train"))
+        frame = with_history(frame, history, time=str(config.time_column), in_windows=is_sequential)
+    features.write(storage.join(folder, FILE_NAME))
 
     targets = {LABEL: label}
     if config.label.weight:
@@ -99,7 +116,9 @@ def prepare(
     if sides and config.can_retrieve(declared):
         item, *item_features = features.columns_of(sides.candidate)
         time = config.time_column if config.time_column in rows.frame.columns else None
-        events = Events(rows.frame, sides.query[0], item, time, weight)
+        query_columns = features.columns_of_side(sides.query)
+        user = query_columns[0]
+        events = Events(rows.frame, user, item, time, weight)
         items = item_shares(events.where(F.col(SPLIT) == "train"), features=item_features)
         catalogue = tables.overwrite(items, context.table_to_write("catalogue"))
         if not config.task.has_label:
@@ -113,7 +132,7 @@ def prepare(
                 events,
                 frame,
                 items,
-                query_columns=features.columns_of(sides.query),
+                query_columns=query_columns,
                 history=history,
                 static=IngestedTables(context, ingested).side_columns([events.user]),
                 recency=recency,
@@ -137,13 +156,20 @@ def prepare(
         table = encoded_table.write_encoded(
             encoded,
             context.table_to_write("encoded"),
-            rows=ingested.max_total_rows,
+            rows=ingested.max_total_rows // encoded_table.USUAL_BAG_SIZE + 1
+            if is_sequential
+            else ingested.max_total_rows,
             list_length=list_length,
             values_per_cell=bag_size,
         )
     id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
     stored_rows = table.read(context.spark)
     totals = split_totals(stored_rows, id_columns=id_columns)
+    row_counts = {split_name: totals[split_name].row_count for split_name in totals}
+    window_length = None
+    if is_sequential:
+        window_length = _mean_window_length(stored_rows, features)
+        row_counts = dict.fromkeys(row_counts, 0) | dict(map(tuple, rows.frame.groupBy(SPLIT).count().collect()))
     if label_mean is None:
         label_mean = totals["train"].label_sum / totals["train"].row_count
 
@@ -161,12 +187,13 @@ def prepare(
         relevant=relevant,
         weighted=bool(config.label.weight),
         list_length=list_length,
+        window_length=window_length,
     )
     _print_summary(config, label_statistics, features)
     return PreparedData(
         table=table,
         label=label_statistics,
-        rows={split_name: totals[split_name].row_count for split_name in totals},
+        rows=row_counts,
         split=rows.parameters,
         catalogue=catalogue,
         recency=recency,
@@ -176,24 +203,25 @@ def prepare(
     )
 
 
+def _mean_window_length(encoded: DataFrame, features: FittedFeatures) -> float:
+    lengths_column, *_ = layout.bag_columns(features).values()
+    training = encoded.where(F.col(encoded_table.PARTITION) == "train")
+    mean_length = training.agg(F.avg(lengths_column)).collect()[0][0]
+    if mean_length is None:
+        raise RecSparkError("No user has two training rows, so there is no order to learn. Check features.history.by.")
+    return mean_length
+
+
 def _settings_for(context: Context, config: RecommenderConfig, features: Features) -> AbstractContextManager[None]:
-    has_lists = features.multi_hot or features.history or not config.label.column
+    has_lists = features.multi_hot or features.history or features.content_names or not config.label.column
     return with_settings(context.spark, {} if has_lists else SHORT_ROWS)
-
-
-def _with_history_rule(features: FittedFeatures, rule: HistoryRule, folder: str) -> FittedFeatures:
-    """Store the features again with the history's rule, which depends on the label's statistics."""
-    ids = tuple(feature.model_copy(update={"rule": rule}) if feature.shares else feature for feature in features.ids)
-    features = features.model_copy(update={"ids": ids})
-    features.write(storage.join(folder, FILE_NAME))
-    return features
 
 
 def _feature_reports(features: FittedFeatures, validation: SplitTotals) -> tuple[FeatureReport, ...]:
     ids = [
         FeatureReport(
             name=feature.name,
-            kind=feature.kind,
+            kind="text" if feature.is_words or feature.pretrained else feature.kind,
             cardinality=feature.rows - FIRST_INDEX,
             null_share=feature.null_share,
             unknown_share=unknown_count / id_count if id_count else None,
@@ -201,6 +229,7 @@ def _feature_reports(features: FittedFeatures, validation: SplitTotals) -> tuple
         for feature, id_count, unknown_count in zip(
             features.ids, validation.id_counts, validation.unknown_counts, strict=True
         )
+        if not feature.is_times
     ]
     numeric = [
         FeatureReport(

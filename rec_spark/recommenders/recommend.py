@@ -12,7 +12,6 @@ from pyspark.sql.types import ArrayType, FloatType, StructField
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn, names_of
-from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import inference_input, known_by_id, open_input, production_rows
 from rec_spark.datasets.weights import row_weight
@@ -127,7 +126,7 @@ class Retrieval:
     def _known_users(self) -> DataFrame:
         """The profile of every user in the ingested rows, including the held-out rows."""
         history = history_of(self.bundle, self.config.features.history, label=self.config.label.column)
-        source_columns = [name for name in self.query_columns if not history or name != History.NAME]
+        source_columns = [name for name in self.query_columns if not history or name not in history.columns]
         return user_profiles(self._events(source_columns), self.query_columns, history=history)
 
     def _events(self, columns: list[str], *, needs_time: bool = False) -> Events:

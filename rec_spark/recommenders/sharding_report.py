@@ -5,7 +5,7 @@ import logging
 from rec_spark.config.columns import is_glob
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature, NumericFeature
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule, IdFeature, NumericFeature
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import PrepareManifest
@@ -17,7 +17,7 @@ def sharding_report(
     """Return the sharding plan as text. `gpu_memory` is for one GPU and `host_memory` for one host, both in GB."""
     logging.getLogger().addFilter(_is_not_fbgemm_noise)
     # This is the only code outside a training rank that imports TorchRec.
-    from rec_spark.models.network import build_network
+    from rec_spark.models.network import build_network, tables_with_weights
     from rec_spark.training.hosts import Hardware
     from rec_spark.training.recommenders.sharding import RESERVED, plan_tables
 
@@ -33,7 +33,7 @@ def sharding_report(
         sized_by = "features' limits"
     hardware = Hardware(gpus, per_host, int(host_memory * 1e9 / per_host), int(gpu_memory * 1e9))
     tables = build_network(config.model.model_dump(), features).tables
-    if not tables:
+    if not tables_with_weights(tables):
         return "The model has no embedding tables, so there is nothing to shard."
     verdict = f"Sized by the {sized_by}, the tables fit on {gpus} GPU(s) of {gpu_memory:g} GB"
     plan = plan_tables(tables, config.train, hardware)
@@ -63,6 +63,9 @@ def _features_at_size_limits(config: RecommenderConfig) -> FittedFeatures:
             ids.append(
                 IdFeature(name=entry.name, kind="buckets", columns=entry.sources, rows=table_rows, dim=entry.dim)
             )
-    if features.history:
-        ids += [feature.as_history() for feature in ids if feature.name == features.history.column]
-    return FittedFeatures(ids=tuple(ids), numeric=tuple(NumericFeature(name=entry.name) for entry in features.numeric))
+    for frozen in features.frozen_entries:
+        # A frozen vector has no table, so its length does not matter here.
+        ids.append(IdFeature(name=frozen.name, kind="vector", columns=frozen.sources, rows=0, dim=frozen.dim, length=1))
+    fitted = FittedFeatures(ids=tuple(ids), numeric=tuple(NumericFeature(name=each.name) for each in features.numeric))
+    history = features.history
+    return fitted.with_history(history, HistoryRule(length=history.length)) if history else fitted

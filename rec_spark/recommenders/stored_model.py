@@ -2,7 +2,7 @@
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
-from rec_spark.config.columns import Kind, RequiredColumn
+from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn
 from rec_spark.config.features import History
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.past.history import HistoryView
@@ -19,13 +19,19 @@ def required_for(features: FittedFeatures, columns: list[str]) -> list[RequiredC
     kinds: dict[str, Kind] = dict.fromkeys(features.list_columns, "ids")
     for feature in features.numeric:
         kinds[feature.name] = "number"
-    return [RequiredColumn(name, kinds.get(name, "id"), "The model") for name in columns]
+    lengths = {feature.name: feature.length for feature in features.ids if feature.length and not feature.pretrained}
+    return [
+        VectorColumn(name, "vector", "The model", lengths[name])
+        if name in lengths
+        else RequiredColumn(name, kinds.get(name, "id"), "The model")
+        for name in columns
+    ]
 
 
 def side_columns(bundle: Bundle, side: str) -> list[str]:
     """Return the source columns of a retriever's `query` or `candidate` side, with its id first."""
     options = Weights.read(storage.join(bundle.weights, MANIFEST)).model
-    return features_of(bundle).columns_of(options[side])
+    return features_of(bundle).columns_of_side(options[side])
 
 
 def trend_of(bundle: Bundle) -> Trend | None:
@@ -34,7 +40,7 @@ def trend_of(bundle: Bundle) -> Trend | None:
 
 def history_of(bundle: Bundle, history: History | None, *, label: str | None) -> HistoryView | None:
     """Return how the model's history is formed, if it has one. `history` is the section of its config."""
-    feature = features_of(bundle).history
-    if feature is None or history is None:
+    features = features_of(bundle)
+    if features.history is None or history is None:
         return None
-    return HistoryView.of(history, feature.rule, label=label)
+    return HistoryView.of(history, features, label=label)

@@ -1,4 +1,4 @@
-"""The lists that a retriever must beat: popular items, trending items, buy-it-again, and Spark's ALS.
+"""The lists to beat: popular or trending items, buy-it-again, what follows the last item, and Spark's ALS.
 
 Each function returns `user`, `item` and `rank`, with the ids as text.
 """
@@ -10,6 +10,7 @@ import numpy as np
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from rec_spark.config.features import History
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import HASH_BITS
 from rec_spark.lake.arrow import task_count
@@ -17,7 +18,7 @@ from rec_spark.lake.columns import as_text
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.session import checkpoints_in
 from rec_spark.past.events import Events
-from rec_spark.past.profiles import favourite_items
+from rec_spark.past.profiles import favourite_items, successors
 from rec_spark.past.trend import SHARE
 from rec_spark.recommenders.catalogue import write_items
 from rec_spark.recommenders.top_k import read_catalogue, top_k_frame
@@ -26,6 +27,7 @@ from rec_spark.serving.runtime import SEEN
 
 # A shared list is made this much longer at most, to leave room for the items that a user has seen.
 _MAX_SEEN = 10_000
+_SPARE_SUCCESSORS = 500
 _FACTORS = "_rec_spark_factors"
 
 
@@ -40,6 +42,15 @@ def buy_it_again(users: DataFrame, events: Events, shares: DataFrame, *, top: in
     joined = users.join(favourites, as_text(users, events.user) == F.col("_rec_spark_user"), "left")
     own_items = F.coalesce(F.col("_rec_spark_items"), F.array().cast("array<string>"))
     return _ranked(joined, events.user, F.array_union(own_items, _shared_list(users, shares, top)), top)
+
+
+def after_last_item(users: DataFrame, events: Events, shares: DataFrame, *, top: int) -> DataFrame:
+    """Give each user the items that most often follow their last one, and then those with the greatest `SHARE`."""
+    following = successors(events, count=top + _SPARE_SUCCESSORS).toDF("_rec_spark_last", "_rec_spark_items")
+    joined = users.join(following, F.try_element_at(History.NAME, F.lit(-1)) == F.col("_rec_spark_last"), "left")
+    next_items = F.coalesce(F.col("_rec_spark_items"), F.array().cast("array<string>"))
+    items = F.array_except(F.array_union(next_items, _shared_list(users, shares, top)), SEEN)
+    return _ranked(joined, events.user, items, top)
 
 
 def als(users: DataFrame, training: Events, *, top: int, width: int, scratch: str) -> DataFrame:

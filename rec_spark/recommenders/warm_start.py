@@ -50,18 +50,20 @@ def _describe_declared(features: Features) -> dict[str, Any]:
         "features.numeric": [entry.name for entry in features.numeric],
         "the features with buckets": [(entry.name, entry.dim) for entry in features.numeric if entry.buckets],
         "features.history": features.history.column if features.history else None,
+        "the frozen vectors": [(entry.name, getattr(entry, "pretrained", None)) for entry in features.frozen_entries],
         **{f"the clip of {entry.name}": bounds(entry) for entry in features.numeric},
     }
 
 
 def _describe_fitted(features: FittedFeatures) -> dict[str, Any]:
     """Return the same aspects as `_describe_declared`, for features that are already fitted."""
-    declared_ids = [feature for feature in features.ids if feature.kind != "buckets" and not feature.shares]
+    declared_ids = [feature for feature in features.ids if feature.kind != "buckets" and feature.has_own_table]
     bucketized = [feature for feature in features.ids if feature.kind == "buckets"]
     return _describe_ids(declared_ids) | {
         "features.numeric": [feature.name for feature in features.numeric],
         "the features with buckets": [(feature.name, feature.dim) for feature in bucketized],
         "features.history": features.history.shares if features.history else None,
+        "the frozen vectors": [(feature.name, feature.pretrained) for feature in features.ids if feature.length],
         **{f"the clip of {feature.name}": (feature.low, feature.high) for feature in features.numeric},
     }
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from rec_spark import storage
 from rec_spark.features.hashing import hash_keys
+from rec_spark.features.keyed_store import KeyedRows, vector_column, write_keyed_rows
 from rec_spark.features.keys import id_text, other_spellings
 from rec_spark.metrics.top_k import blend_weights
 from rec_spark.records import Document, Record, added
@@ -62,31 +63,17 @@ def id_hashes(ids: pa.Array) -> np.ndarray:
 
 def write_shard(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vectors: np.ndarray) -> None:
     """Write one shard, sorted by the hash of the id for binary search. `shares` measure the items' popularity."""
-    hashes = id_hashes(ids)
-    flat_vectors = pa.array(np.ascontiguousarray(vectors, np.float32).ravel())
-    vector_column = pa.FixedSizeListArray.from_arrays(flat_vectors, vectors.shape[1])
-    columns = [ids, hashes, shares.astype(np.float32), vector_column]
-    shard = pa.record_batch(columns, ["id", "hash", "share", "vector"]).take(np.argsort(hashes))
-    path = storage.join(folder, shard_file_name(number))
-    with storage.atomic_write(path) as file, pa.ipc.new_file(file, shard.schema) as writer:
-        writer.write_batch(shard)
+    columns = [ids, id_hashes(ids), shares.astype(np.float32), vector_column(vectors)]
+    shard = pa.record_batch(columns, ["id", "hash", "share", "vector"])
+    write_keyed_rows(storage.join(folder, shard_file_name(number)), shard)
 
 
-class ItemShard:
+class ItemShard(KeyedRows):
     def __init__(self, folder: Path, number: int) -> None:
-        items = pa.ipc.open_file(pa.memory_map(str(folder / shard_file_name(number)))).get_batch(0)
+        super().__init__(folder / shard_file_name(number))
         self.number = number
-        self.size = items.num_rows
-        self.ids: pa.Array = items["id"]
-        self.shares: np.ndarray = items["share"].to_numpy()
-        self.vectors: np.ndarray = items["vector"].values.to_numpy().reshape(self.size, -1)
-        self._hashes: np.ndarray = items["hash"].to_numpy()
-
-    def find(self, hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the indices of the hashes whose items are in this shard, and those items' positions in it."""
-        positions = np.searchsorted(self._hashes, hashes)
-        matches = np.flatnonzero(self._hashes.take(positions, mode="clip") == hashes)
-        return matches, positions[matches]
+        self.ids: pa.Array = self.rows["id"]
+        self.shares: np.ndarray = self.rows["share"].to_numpy()
 
 
 def catalogue_hashes(ids: pa.Array, shards: Sequence[ItemShard]) -> np.ndarray:

@@ -12,7 +12,8 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import Columns
-from rec_spark.features.vocabulary import FIRST_INDEX
+from rec_spark.features.keys import bags
+from rec_spark.features.vocabulary import FIRST_INDEX, NULL_INDEX
 from rec_spark.metrics.top_k import blend_weights
 from rec_spark.models.retriever import Retriever
 from rec_spark.serving.items import FaissIndex, SearchResults, catalogue_hashes
@@ -33,7 +34,7 @@ class RecommenderPredictor(Scorer):
         features = self.encoder.features
         self.searcher = Searcher(bundle.items, self.device) if bundle.items else None
         self.trend = self.searcher.catalogue.trend if self.searcher else None
-        self._optional_columns = [features.history.name] if features.history else []
+        self._optional_columns = features.history_columns
         self._list_columns = [*features.list_columns, SEEN]
 
     def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> list[float] | list[list[Any]]:
@@ -45,14 +46,14 @@ class RecommenderPredictor(Scorer):
         if SEEN in request.columns:
             names.append(SEEN)
         columns = self._read(request, names)
-        query_count = len(columns[names[0]])
+        query_count = count_rows(columns)
         if query_count * top > MAX_RESULTS:
             raise RecSparkError(
                 f"The request asks for {query_count * top:,} items, and the limit is {MAX_RESULTS:,}. Use `recommend`."
             )
         if not query_count:
             return []
-        results = self.best_items(columns, top)
+        results = self.best_items(self._with_history_as_seen(columns), top)
         offsets = np.searchsorted(results.queries, np.arange(query_count + 1)).astype(np.int32)
         return pa.ListArray.from_arrays(offsets, results.ids).to_pylist()
 
@@ -93,6 +94,14 @@ class RecommenderPredictor(Scorer):
             )
         return replace(results, scores=self.from_logits(logits))
 
+    def _with_history_as_seen(self, columns: Columns) -> Columns:
+        history = self.encoder.features.history
+        if SEEN in columns or not (history and history.rule and history.rule.counts_as_seen):
+            return columns
+        ids, lengths = bags(columns[history.name], history.name, history.separator)
+        offsets = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+        return {**columns, SEEN: pa.ListArray.from_arrays(offsets, ids)}
+
     def _require_searcher(self) -> Searcher:
         if self.searcher is None:
             raise RecSparkError(
@@ -124,7 +133,10 @@ class RecommenderPredictor(Scorer):
         return sides.query
 
     def _read(self, request: pd.DataFrame, names: list[str]) -> Columns:
-        names_to_read = [name for name in names if name not in self._optional_columns or name in request.columns]
+        # The first is never optional, since a sequence model's query has nothing but the history.
+        names_to_read = names[:1] + [
+            name for name in names[1:] if name not in self._optional_columns or name in request
+        ]
         return request_columns(request, names_to_read, lists=self._list_columns)
 
     def _is_cold(self, columns: Columns) -> np.ndarray:
@@ -134,7 +146,9 @@ class RecommenderPredictor(Scorer):
         encoded = self.encoder.encode(self.with_all_columns(columns))
         is_cold = np.ones(count_rows(columns), bool)
         for position, id_feature in enumerate(features.ids):
-            if id_feature.name in query_features:
+            if id_feature.name in query_features and id_feature.kind == "vector":
+                is_cold &= encoded[layout.ids_column(position)] == NULL_INDEX
+            elif id_feature.name in query_features:
                 indices = encoded[layout.ids_column(position)]
                 lengths = encoded.get(layout.lengths_column(position))
                 if lengths is not None:

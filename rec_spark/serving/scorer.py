@@ -10,17 +10,24 @@ from torch import Tensor
 from rec_spark import storage
 from rec_spark.bundle.code import stored_class
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
+from rec_spark.bundle.sentence_encoder import embed_texts
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import Columns
+from rec_spark.features.keys import id_text
+from rec_spark.features.vectors import as_matrix, encoder_folder_name
+from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Embeddings, build_network, tables_with_weights
+from rec_spark.models.unpooled import arrange, assemble
 from rec_spark.serving.devices import to_device, torch_device
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
 from rec_spark.tasks import task_for
 
 _ROWS_PER_ENCODING = 65_536
+# Attention needs memory for the square of each sequence's length.
+_MOST_SEQUENCES_PER_BATCH = 256
 
 
 def count_rows(columns: Columns) -> int:
@@ -30,6 +37,7 @@ def count_rows(columns: Columns) -> int:
 class Scorer:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self.encoder = Encoder(bundle.features)
+        self._features_folder = bundle.features
         self._columns = self.encoder.features.columns
         self.device = torch_device(runtime.device)
         self.batch_size = runtime.batch_size
@@ -39,6 +47,8 @@ class Scorer:
         self.network = build_network(weights.model, self.encoder.features, network_type=network_type)
         self.network.load_state_dict(read_tensors(str(folder / DENSE)))
         self.network.to(self.device).eval()
+        if any(table.lookup == "sequence" for table in self.network.tables.values()):
+            self.batch_size = min(self.batch_size, _MOST_SEQUENCES_PER_BATCH)
         cache_share = runtime.cache_share if self.device.type == "cuda" else 0.0
         self.tables: dict[str, TieredTable] = {}
         for name, table in tables_with_weights(self.network.tables).items():
@@ -68,19 +78,35 @@ class Scorer:
     def _encoded_batches(self, columns: Columns, row_count: int) -> Iterator[tuple[layout.Encoded, int]]:
         """Yield each batch with its size. Many are encoded at once, so that an id that repeats is looked up once."""
         if row_count <= self.batch_size:
-            yield self.encoder.encode(columns), row_count
+            yield self._encode(columns), row_count
             return
         bags = layout.bag_columns(self.encoder.features)
         chunk_size = max(_ROWS_PER_ENCODING // self.batch_size, 1) * self.batch_size
         for chunk_start in range(0, row_count, chunk_size):
             size = min(chunk_size, row_count - chunk_start)
-            encoded = self.encoder.encode({name: values.slice(chunk_start, size) for name, values in columns.items()})
+            encoded = self._encode({name: values.slice(chunk_start, size) for name, values in columns.items()})
             offsets = {name: np.concatenate([[0], np.cumsum(encoded[lengths])]) for name, lengths in bags.items()}
             for start in range(0, size, self.batch_size):
                 stop = min(start + self.batch_size, size)
                 batch = {name: values[start:stop] for name, values in encoded.items()}
                 batch |= {name: encoded[name][offsets[name][start] : offsets[name][stop]] for name in bags}
                 yield batch, stop - start
+
+    def _encode(self, columns: Columns) -> layout.Encoded:
+        """Encode the rows, and add their frozen vectors. The encoder runs only on texts that training did not see."""
+        encoded = self.encoder.encode(columns)
+        for position, store in self.encoder.vector_stores.items():
+            feature = self.encoder.features.ids[position]
+            if not feature.pretrained:
+                encoded[layout.vectors_column(position)] = as_matrix(columns[feature.name], feature)
+                continue
+            indices = encoded[layout.ids_column(position)]
+            vectors = encoded[layout.vectors_column(position)] = store.gather(indices)
+            if len(new_rows := np.flatnonzero(indices == UNKNOWN_INDEX)):
+                texts = id_text(columns[feature.name].take(new_rows), feature.name).dictionary_encode()
+                folder = storage.join(self._features_folder, encoder_folder_name(position))
+                vectors[new_rows] = embed_texts(folder, texts.dictionary.to_pylist())[texts.indices.to_numpy()]
+        return encoded
 
     def with_all_columns(self, columns: Columns) -> Columns:
         """Return the model's columns, with nulls for those that are absent, such as the other tower's."""
@@ -89,10 +115,16 @@ class Scorer:
 
     def inputs(self, encoded: layout.Encoded, row_count: int) -> tuple[Embeddings, Tensor]:
         """Return the network's arguments for encoded rows: the embeddings and the numeric features."""
-        embeddings = {}
+        embeddings: dict[str, Tensor] = {}
         for name, table in self.network.tables.items():
-            ids = encoded[layout.ids_column(table.position)]
-            lengths = encoded.get(layout.lengths_column(table.position))
-            embeddings[name] = self.tables[table.shares or name].look_up(ids, lengths)
+            stored = self.tables.get(table.shares or name)
+            if stored and table.lookup == "pooled":
+                ids = encoded[layout.ids_column(table.position)]
+                embeddings[name] = stored.look_up(ids, encoded.get(layout.lengths_column(table.position)))
+            else:
+                distinct_ids, arrays = arrange(table, encoded)
+                tensors = {key: to_device(array, self.device) for key, array in arrays.items()}
+                rows = stored.look_up(distinct_ids, None) if stored else None
+                embeddings |= assemble(self.network, table, rows, tensors, row_count)
         numeric = layout.numeric_matrix(encoded, self.encoder.features, row_count)
         return embeddings, to_device(numeric, self.device)

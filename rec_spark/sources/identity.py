@@ -15,6 +15,8 @@ from rec_spark.sources.times import parse_time
 
 KEY_HASH = "_rec_spark_key"
 OCCURRENCE = "_rec_spark_occurrence"
+SOURCE_ORDER = "_rec_spark_order"
+"""A number that rises from row to row within a block of a file. Only a sequence model's raw table has it."""
 POSITION = "_rec_spark_position"
 """The column that orders the blocks of a source's files. The order stays the same when rows are appended."""
 

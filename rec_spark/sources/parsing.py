@@ -1,5 +1,6 @@
 """Find the columns that a pipeline requires, give them types, and say why a row is unreadable."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -7,10 +8,10 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn
+from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, VectorColumn
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.features.lists import NOT_A_FEATURE
+from rec_spark.features.lists import VECTOR_ADVICE
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths
@@ -23,6 +24,8 @@ MAX_FIELD = 10_000_000
 FIELD_TOO_LONG = f"a field has more than the limit of {MAX_FIELD:,} characters"
 
 _MOST_EXACT_DIGITS = 15
+_MOST_CHARACTERS_SHOWN = 100
+_ROWS_TO_SETTLE_LENGTH = 1000
 _EACH_BY_ITSELF = TimeForm()
 MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?")
 _SPLIT_BY_SPELLING = {
@@ -103,13 +106,16 @@ def parse_columns(
             checks = _number_checks(raw, values[name], kind, is_text=is_text)
         elif kind == "time":
             values[name], checks = parse_time(raw, types[name], value_format.time)
+        elif isinstance(required_column, VectorColumn):
+            values[name], checks = _vector(frame, required_column)
         elif kind == "part":
             values[name] = _split_name(raw)
             checks = [(values[name].isNull(), "is not train, validation or test")]
-        if kind != "number":
+        if kind not in ("number", "vector"):
             faults.append(F.when(raw.isNull(), F.lit(f"{name} is empty")))
         for failed, reason in checks:
-            faults.append(F.when(failed, F.concat(F.lit(f"{name} '"), raw.cast("string"), F.lit(f"' {reason}"))))
+            shown = F.substring(raw.cast("string"), 1, _MOST_CHARACTERS_SHOWN)
+            faults.append(F.when(failed, F.concat(F.lit(f"{name} '"), shown, F.lit(f"' {reason}"))))
     return values, F.coalesce(*faults)
 
 
@@ -118,17 +124,39 @@ def _type_advice(required_column: RequiredColumn, data_type: T.DataType) -> str 
     kind, element_type = required_column.kind, data_type
     while isinstance(element_type, T.ArrayType):
         element_type = element_type.elementType
+    if kind == "vector":
+        is_array = isinstance(data_type, T.ArrayType) and isinstance(data_type.elementType, T.NumericType | T.NullType)
+        is_usable = is_array or isinstance(data_type, T.StringType | T.NullType)
+        return None if is_usable else "It must hold arrays of numbers, or text such as [0.1, 0.2]."
     if isinstance(element_type, T.StructType):
         return f"Name one of its fields: {listing(field_paths(required_column.name, element_type))}."
     if isinstance(element_type, T.MapType):
         return f"Name one of its keys, as {required_column.name}.KEY."
     if isinstance(data_type, T.ArrayType) and kind != "ids":
         if kind in NUMBER_KINDS or isinstance(element_type, T.FractionalType):
-            return NOT_A_FEATURE
+            return VECTOR_ADVICE
         return "It must have one value in each row. A list of ids belongs in features.multi_hot."
     if kind in NUMBER_KINDS and not isinstance(data_type, T.NumericType | T.StringType | T.BooleanType | T.NullType):
         return "It must hold numbers."
     return None if isinstance(element_type, T.AtomicType | T.NullType) else "It must hold text or numbers."
+
+
+def _vector(frame: DataFrame, required_column: VectorColumn) -> tuple[Column, list[tuple[Column, str]]]:
+    raw = column(required_column.name)
+    elements = raw
+    if isinstance(frame.schema[required_column.name].dataType, T.StringType):
+        # NumPy writes no commas.
+        elements = F.split(F.regexp_replace(raw, r"^[\[\s]+|[\]\s]+$", ""), r"[\s,]+")
+    vector = elements.try_cast("array<float>")
+    length = required_column.length
+    if length is None:
+        first_lengths = frame.where(raw.isNotNull()).select(F.size(vector)).take(_ROWS_TO_SETTLE_LENGTH)
+        length = statistics.mode([size for (size,) in first_lengths] or [0])
+    is_finite = F.forall(vector, lambda number: F.coalesce(F.abs(number) < float("inf"), F.lit(False)))
+    return vector, [
+        (raw.isNotNull() & (F.size(vector) != length), f"does not have {length} numbers, which features.vector needs"),
+        (~is_finite, "has NaN, an infinity, or something that is not a number"),
+    ]
 
 
 def _split_name(raw: Column) -> Column:

@@ -31,6 +31,10 @@ _BASELINES = {
         "buy-it-again",
         "Add features.history to the query, and try a larger model.dim or a lower model.l2.",
     ),
+    "after_last_item": (
+        "what follows the last item",
+        "Train for more train.epochs, or try a larger model.dim or a lower model.dropout.",
+    ),
     "als": ("ALS", "Run `rec-spark tune` over model.l2, model.dim and train.embedding_learning_rate."),
 }
 

@@ -22,7 +22,7 @@ from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.tables import quoted
-from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, RowKey, values_hash
+from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, SOURCE_ORDER, RowKey, values_hash
 from rec_spark.sources.periods import Period
 from rec_spark.sources.rejects import rejected_rows
 from rec_spark.terminal import say, warn
@@ -56,10 +56,11 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
     main = opened["train"]
     time_forms = _time_forms(context, opened)
     if kept:
-        stored_types = _read(context, kept.sources["train"].table).drop(KEY_HASH, OCCURRENCE).dtypes
+        stored_types = _read(context, kept.sources["train"].table).drop(KEY_HASH, OCCURRENCE, SOURCE_ORDER).dtypes
         has_same_types = set(stored_types) == set(tables.storable(main.readable).dtypes)
-        # What the earlier rows took from a side table may have changed since.
-        if main.borrows or not has_same_types or kept.time_forms.get("train") != time_forms.get("train"):
+        # What the earlier rows took from a side table may have changed since, and all vectors need one length.
+        has_vectors = names_of(main.required_columns, kinds=("vector",))
+        if main.borrows or has_vectors or not has_same_types or kept.time_forms.get("train") != time_forms.get("train"):
             return ingest(context, force=True)
     for role, form in time_forms.items():
         say(f"{config.time_column} in {opened[role].source.name} is read as {form.description}.")
@@ -222,7 +223,10 @@ def _store(
     # A limit may select different rows on each read, so with a limit even a Delta source is copied.
     if table is None or data.limit:
         earlier_rows = _read(context, earlier.table) if earlier else None
-        rows = opened.identified(key, earlier=earlier_rows, scratch=scratch) if key else opened.readable
+        rows = opened.readable
+        if key:
+            with_order = context.config.keeps_source_order
+            rows = opened.identified(key, earlier=earlier_rows, scratch=scratch, with_order=with_order)
         if role in SPLITS:
             rows = sampled(rows, context.config, opened.required_columns, key)
         path = context.table_to_write("raw" if role == "train" else f"raw_{role}")

@@ -141,7 +141,8 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
     package = Path(rec_spark.__file__).parent
     model = trained.to_register
     interface = family.interface(model)
-    requirements = [f"{name}=={Version(installed_version(name)).public}" for name in _PACKAGES + family.PACKAGES]
+    packages = (*_PACKAGES, *family.PACKAGES, *interface.packages)
+    requirements = [f"{name}=={Version(installed_version(name)).public}" for name in packages]
     metadata = {
         "family": context.config.FAMILY,
         # The first release knows a model's family only by this path.

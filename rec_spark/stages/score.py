@@ -95,6 +95,8 @@ def score_without_spark(family: CanScore, rows: Any, model: tuple[Bundle, str], 
 
 def _needs_no_parsing(arrow_type: pa.DataType, required: RequiredColumn) -> bool:
     is_number = pa.types.is_integer(arrow_type) or pa.types.is_floating(arrow_type)
+    if required.kind == "vector":
+        return False
     if required.kind in NUMBER_KINDS:
         return is_number
     if required.kind == "ids" and (pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type)):

@@ -82,7 +82,12 @@ def _guess_list(values: pd.Series, data_type: T.DataType) -> Guess:
     while isinstance(data_type, T.ArrayType):
         data_type = data_type.elementType
     if isinstance(data_type, T.FractionalType) or values.str.contains(r"[\[, ]-?\d*\.\d+(?:[eE]-?\d+)?[\], ]").any():
-        return Guess(None, "a vector of numbers")
+        return Guess("vector") if _are_vectors(values) else Guess(None, "lists of numbers that differ in length")
     if not isinstance(data_type, T.StringType | T.IntegralType) or values.str.contains("{", regex=False).any():
         return Guess(None, "a list of records")
     return Guess("multi_hot")
+
+
+def _are_vectors(values: pd.Series) -> bool:
+    is_flat_and_finite = values.str.fullmatch(r"\[[-+\d.eE,\s]+\]").all()
+    return bool(is_flat_and_finite) and values.str.count(r"[^\[\],\s]+").nunique() == 1

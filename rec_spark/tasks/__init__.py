@@ -7,7 +7,7 @@ from typing import Literal
 
 from rec_spark.tasks.binary import Binary
 from rec_spark.tasks.graded_list import LISTMLE, LISTNET, PAIRWISE, POINTWISE, GradedList
-from rec_spark.tasks.next_item import NextItem
+from rec_spark.tasks.next_item import NextItem, NextItemInSequence
 from rec_spark.tasks.task import Task
 
 LossName = Literal["bce", "listnet", "listmle", "pairwise", "softmax"]
@@ -23,6 +23,8 @@ _TASKS: dict[LossName, Task] = {
 _TASKS_OVER_LISTS: dict[LossName, Task] = _TASKS | {"bce": GradedList(POINTWISE)}
 
 
-def task_for(loss: LossName, *, has_lists: bool = False) -> Task:
+def task_for(loss: LossName, *, has_lists: bool = False, is_sequential: bool = False) -> Task:
     """Return the task that `model.loss` stands for. `has_lists` says whether `label.group` is set."""
+    if is_sequential:
+        return NextItemInSequence()
     return _TASKS_OVER_LISTS[loss] if has_lists else _TASKS[loss]

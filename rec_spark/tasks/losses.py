@@ -3,11 +3,15 @@
 Shapes use B for rows and L for lists. Nothing here pads, loops over lists or reads a value back from the device.
 """
 
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
+
+_QUERIES_PER_PIECE = 512
 
 
 @dataclass(frozen=True)
@@ -104,3 +108,44 @@ def sampled_softmax(
         duplicates.diagonal().fill_(False)
         right = torch.arange(len(queries), device=queries.device)
         return cross_entropy(logits.masked_fill_(duplicates, -torch.inf), right, reduction="none")
+
+
+def full_softmax(queries: Tensor, items: Tensor, targets: Tensor) -> Tensor:
+    """Return the summed cross-entropy of each query's target among all the items: [B, D], [M, D], [B] -> []."""
+    return _FullSoftmax.apply(queries, items, targets)
+
+
+class _FullSoftmax(torch.autograd.Function):
+    """Takes the gradients along with the loss, a few queries at a time, so that the logits are never all in memory."""
+
+    @staticmethod
+    def forward(context: Any, queries: Tensor, items: Tensor, targets: Tensor) -> Tensor:
+        losses, query_gradients, item_gradients = [], [], torch.zeros_like(items)
+        for piece, right in zip(queries.split(_QUERIES_PER_PIECE), targets.split(_QUERIES_PER_PIECE), strict=True):
+            logits = piece @ items.T
+            errors = logits.softmax(dim=1, dtype=logits.dtype)
+            probabilities = errors.gather(1, right[:, None])
+            losses.append(-probabilities.float().clamp(min=torch.finfo(torch.float32).tiny).log().sum())
+            errors.scatter_(1, right[:, None], probabilities - 1)
+            query_gradients.append(errors @ items)
+            item_gradients += errors.T @ piece
+        context.save_for_backward(torch.cat(query_gradients).to(queries.dtype), item_gradients)
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(context: Any, *scales: Tensor) -> tuple[Tensor, Tensor, None]:
+        query_gradients, item_gradients = context.saved_tensors
+        return query_gradients * scales[0], item_gradients * scales[0], None
+
+
+def uniformly_sampled_softmax(
+    queries: Tensor, items: Tensor, targets: Tensor, negatives: Tensor, *, catalogue_size: int
+) -> Tensor:
+    """Estimate `full_softmax` from `negatives` [K], which like `targets` [B] are positions in `items` [M, D].
+
+    Each negative stands for its share of the catalogue, and is left out for a query whose target it is.
+    """
+    right = (queries * items.index_select(0, targets)).sum(dim=1, keepdim=True).float()
+    wrong = (queries @ items.index_select(0, negatives).T).float() + math.log(catalogue_size / len(negatives))
+    logits = torch.cat([right, wrong.masked_fill(targets[:, None] == negatives, -torch.inf)], dim=1)
+    return cross_entropy(logits, torch.zeros_like(targets), reduction="sum")

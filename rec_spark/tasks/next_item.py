@@ -64,3 +64,9 @@ class NextItem(Task):
         if chance >= 1:
             return False
         return metrics[f"recall_at_{top}"] < chance + 3 * math.sqrt(chance * (1 - chance) / users)
+
+
+class NextItemInSequence(NextItem):
+    """A training row is a window of a user's events, and each position of it predicts the next."""
+
+    learner = "rec_spark.training.recommenders.sequence_learner:SequenceLearner"

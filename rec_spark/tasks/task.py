@@ -9,7 +9,7 @@ import numpy as np
 
 from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.definitions import Metric
-from rec_spark.records import Record
+from rec_spark.records import Record, added
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,6 +33,12 @@ class LabelStatistics(Record):
     weighted: bool = False
     list_length: float | None = None
     """The mean number of rows in a list, if rows form lists."""
+    window_length: float | None = added(None, in_format=2)
+    """For a sequence model, the mean number of events that a window predicts."""
+
+    @property
+    def rows_per_stored_row(self) -> float:
+        return self.list_length or self.window_length or 1
 
 
 @dataclass(frozen=True)

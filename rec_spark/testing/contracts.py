@@ -24,6 +24,7 @@ from rec_spark.testing.rows import (
     FEATURES,
     ITEM_IDS,
     USER_IDS,
+    WITH_HISTORY,
     interacting_events,
     interacting_rows,
     random_rows,
@@ -31,11 +32,13 @@ from rec_spark.testing.rows import (
 from rec_spark.training.job import Outcome
 
 _VALIDATION_ROWS = 500
+_FEATURE_SETS = FEATURE_SETS | {"a history": WITH_HISTORY}
 _AWKWARD_REQUEST: dict[str, list[Any]] = {
     "user": ["1", "never seen", None],
     "item": [5, 6, None],
     "tiny": ["a", "", "b"],
     "tags": [["x", "y"], [], None],
+    "history": [["5", "never seen", "7"], [], None],
     "price": [0.5, None, float("inf")],
     "age": [1.0, -2.0, float("nan")],
 }
@@ -56,7 +59,8 @@ class NetworkContract:
     train: ClassVar[dict[str, Any]] = {}
     """Keys of the `train` section to change."""
     feature_sets: ClassVar[Sequence[str]] = tuple(FEATURE_SETS)
-    """Which of `all kinds`, `no numbers` and `only numbers` the network supports."""
+    """Which of `all kinds`, `no numbers` and `only numbers` the network supports. One that needs a history has only
+    `a history`."""
 
     def model_section(self, features: FittedFeatures) -> dict[str, Any]:
         """Return the `model` section for these features. Override this if your options name features."""
@@ -69,7 +73,7 @@ class NetworkContract:
     @pytest.fixture(scope="class")
     @classmethod
     def trained(cls, feature_set: str, tmp_path_factory: pytest.TempPathFactory) -> TrainedModel:
-        return cls()._train(tmp_path_factory.mktemp("run"), FEATURE_SETS[feature_set], epochs=4)
+        return cls()._train(tmp_path_factory.mktemp("run"), _FEATURE_SETS[feature_set], epochs=4)
 
     def test_it_learns_a_planted_signal(self, trained: TrainedModel) -> None:
         assert trained.outcome.metrics["auroc"] > 0.9
@@ -110,7 +114,7 @@ class NetworkContract:
     @pytest.mark.parametrize("row_count", [0, 5])
     def test_every_parameter_gets_a_gradient_as_ddp_requires(self, feature_set: str, row_count: int) -> None:
         """A rank may have no rows in an epoch's last step, and still takes part in the backward pass."""
-        features = FEATURE_SETS[feature_set]
+        features = _FEATURE_SETS[feature_set]
         plain = PlainModel(self.model_section(features), features)
 
         logits = plain(random_rows(features, row_count))
@@ -123,6 +127,8 @@ class NetworkContract:
     @property
     def _features(self) -> FittedFeatures:
         """The richest features that the network supports. They start with a user and an item."""
+        if "a history" in self.feature_sets:
+            return WITH_HISTORY
         return FEATURES if "all kinds" in self.feature_sets else FEATURE_SETS["no numbers"]
 
     def _train(self, run: Path, features: FittedFeatures, *, loss: str = "bce", **settings: Any) -> TrainedModel:

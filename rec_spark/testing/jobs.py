@@ -43,7 +43,7 @@ def make_job(
     """Write a job, its features and its rows into the folder `run`. `sizes` are the rows of each training file."""
     features.write(str(run / "features" / FILE_NAME))
     options = parse_options(model or {"type": "wide_deep", "dim": 8, "layers": [16]})
-    task = task_for(options.loss, has_lists=bool(list_length))
+    task = task_for(options.loss, has_lists=bool(list_length), is_sequential=options.IS_SEQUENTIAL)
 
     def write_file(name: str, row_count: int, seed: int) -> list[RowGroup]:
         lists = None

@@ -6,8 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rec_spark.config.features import History
 from rec_spark.features import layout
-from rec_spark.features.fitted import FittedFeatures, IdFeature, NumericFeature
+from rec_spark.features.fitted import FittedFeatures, HistoryRule, IdFeature, NumericFeature
 from rec_spark.features.layout import Encoded
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.readers.packing import pack
@@ -29,6 +30,9 @@ FEATURE_SETS = {
     "no numbers": FEATURES.model_copy(update={"numeric": ()}),
     "only numbers": FittedFeatures(ids=(), numeric=(NumericFeature(name="price"), NumericFeature(name="age"))),
 }
+_HISTORY = History(column="item", by="user", length=6)
+WITH_HISTORY = FEATURES.with_history(_HISTORY, HistoryRule(length=_HISTORY.length, keeps_own_item=True))
+HISTORY_IDS, HISTORY_LENGTHS = layout.ids_column(len(FEATURES.ids)), layout.lengths_column(len(FEATURES.ids))
 USER_IDS, ITEM_IDS = layout.ids_column(0), layout.ids_column(1)
 
 
@@ -69,6 +73,25 @@ def interacting_events(features: FittedFeatures, row_count: int, *, seed: int = 
     items = encoded[ITEM_IDS] // 2 * 2 + encoded[USER_IDS] % 2
     item_count = features.ids[1].rows - FIRST_INDEX
     return encoded | {ITEM_IDS: items, ITEM_SHARE: np.full(row_count, 1 / item_count, np.float32)}
+
+
+def ordered_events(features: FittedFeatures, row_count: int, *, seed: int = 0) -> Encoded:
+    """Return windows of `WITH_HISTORY` in which a user goes round the items in one direction or the other.
+
+    The direction, and so the next item, shows only in the order of the history's items.
+    """
+    generator = np.random.default_rng([seed, 1])
+    item_count = features.ids[1].rows - FIRST_INDEX
+    lengths = generator.integers(2, _HISTORY.length + 1, row_count, dtype=np.int32)
+    starts, directions = generator.integers(item_count, size=row_count), generator.choice([-1, 1], row_count)
+    steps = np.arange(_HISTORY.length + 1)
+    items = (FIRST_INDEX + (starts[:, None] + directions[:, None] * steps) % item_count).astype(np.int32)
+    return random_rows(features, row_count, seed=seed) | {
+        HISTORY_IDS: items[steps < lengths[:, None]],
+        HISTORY_LENGTHS: lengths,
+        ITEM_IDS: items[np.arange(row_count), lengths],
+        ITEM_SHARE: np.full(row_count, 1 / item_count, np.float32),
+    }
 
 
 def write_rows(

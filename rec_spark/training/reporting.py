@@ -74,7 +74,7 @@ class MetricEvents(Callback):
         # Only now has the device finished the steps.
         self._stop_clock()
         module.require_finite(loss, "The loss")
-        self._events.rows_per_second = self._row_count * (module.job.label.list_length or 1) / self._seconds
+        self._events.rows_per_second = self._row_count * module.job.label.rows_per_stored_row / self._seconds
         values = {
             "train/loss": loss,
             "train/learning_rate": self._learning_rate,

@@ -107,9 +107,9 @@ class IngestManifest(Manifest):
 
     @classmethod
     def read_options_fingerprint(cls, config: Config) -> str:
-        return fingerprint(
-            config.data.model_dump(exclude=config.data.AFTER_INGEST), config.required_columns(), config.number_patterns
-        )
+        data = config.data.model_dump(exclude=config.data.AFTER_INGEST)
+        order = ["keeps_source_order"] if config.keeps_source_order else []
+        return fingerprint(data, config.required_columns(), config.number_patterns, *order)
 
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:

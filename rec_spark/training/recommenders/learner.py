@@ -15,7 +15,9 @@ from rec_spark.config.train import ExportType
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.features.vectors import VectorStore
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
+from rec_spark.models.unpooled import assemble
 from rec_spark.readers.batches import Batch
 from rec_spark.records import format_needed_by
 from rec_spark.tasks import task_for
@@ -41,14 +43,20 @@ class RecommenderLearner(Learner):
         self.network = build_network(job.model, self.features, network_type=stored_class(job.model["type"], job.code))
         self.task = task_for(self.network.options.loss, has_lists=bool(job.label.list_length))
         self.column_types = self.task.target_columns(weighted=job.label.weighted) | layout.column_types(self.features)
-        self.batch_size = max(round(job.train.batch_size / (job.label.list_length or 1)), 1)
+        self.batch_size = max(round(job.train.batch_size / job.label.rows_per_stored_row), 1)
         self.sharded_tables: ShardedTables | None = None
         """None until `initialize`, and for a network that has no tables."""
-        self._tables = list(self.network.tables.values())
+        self._tables = [table for table in self.network.tables.values() if table.has_rows]
         self._multi_hot_tables = {
             index: table.name
             for index, table in enumerate(self._tables)
-            if self.features.ids[table.position].kind == "multi_hot"
+            if self.features.ids[table.position].kind == "multi_hot" and table.lookup == "pooled"
+        }
+        self._unpooled = [table for table in self.network.tables.values() if table.lookup != "pooled"]
+        self._vector_stores = {
+            position: VectorStore(storage.local_copy(job.features), position, feature)
+            for position, feature in enumerate(self.features.ids)
+            if feature.kind == "vector"
         }
         self._learning_rate_factor = 1.0
 
@@ -89,12 +97,19 @@ class RecommenderLearner(Learner):
         return reports
 
     def collate(self, batch: Batch, *, seed: Seed | None) -> TensorBatch:
-        share = self.job.train.id_dropout
-        return self._collator.collate(batch, IdDropout(share, seed) if share and seed is not None else None)
+        train, columns = self.job.train, dict(batch.columns)
+        for position, store in self._vector_stores.items():
+            columns[layout.vectors_column(position)] = store.gather(columns[layout.ids_column(position)])
+        dropout = None
+        if seed is not None and (train.id_dropout or train.item_dropout):
+            sides = self.network.options.retrieval_sides()
+            item_table = self.network.main_table(sides.candidate[0]) if sides else None
+            dropout = IdDropout(train.id_dropout, seed, item_table, train.item_dropout)
+        return self._collator.collate(Batch(columns, batch.lengths), dropout)
 
     @cached_property
     def _collator(self) -> Collator:
-        return Collator(self.features, self._tables, device=self.device)
+        return Collator(self.features, list(self.network.tables.values()), device=self.device)
 
     def feed(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         return self._input_pipeline.prefetch(batches)
@@ -102,6 +117,12 @@ class RecommenderLearner(Learner):
     def embed(self, inputs: TensorBatch) -> Embeddings:
         """Look up each table's rows, [B, D]. The tables sum a row's ids, so multi-hot features are averaged here."""
         embeddings = self._input_pipeline.look_up(inputs)
+        if self._unpooled:
+            assembled: dict[str, torch.Tensor] = {}
+            for table in self._unpooled:
+                assembled |= assemble(self.network, table, embeddings.get(table.name), inputs.tensors, inputs.row_count)
+            # An unpooled table may have more bags than the batch has rows, and then every table has.
+            embeddings = {name: rows[: inputs.row_count] for name, rows in embeddings.items()} | assembled
         for index, name in self._multi_hot_tables.items():
             embeddings[name] = embeddings[name] / inputs.lengths(index)[:, None]
         return embeddings

@@ -1,6 +1,6 @@
 """Turning the reader's batches into tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -15,6 +15,7 @@ from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.layout import Encoded
 from rec_spark.features.vocabulary import NULL_INDEX, UNKNOWN_INDEX
 from rec_spark.models.network import Table
+from rec_spark.models.unpooled import arrange
 from rec_spark.readers.batches import Batch
 from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.training.pinning import host_tensor, pinned
@@ -58,6 +59,10 @@ class IdDropout(NamedTuple):
 
     share: float
     seed: Sequence[int]
+    item_table: str | None = None
+    item_share: float = 0.0
+    """A further share that is replaced in the items' main table. An item keeps its bias, or else its rare words would
+    learn its popularity, and pass that on to new items."""
 
 
 class Collator:
@@ -65,6 +70,8 @@ class Collator:
 
     def __init__(self, features: FittedFeatures, tables: Sequence[Table], *, device: torch.device) -> None:
         self._features = features
+        self._without_rows = [table for table in tables if not table.has_rows]
+        tables = [table for table in tables if table.has_rows]
         self._device = device
         self._table_names = [table.name for table in tables]
         self._positions = np.array([table.position for table in tables], int)
@@ -74,6 +81,7 @@ class Collator:
             for index, table in enumerate(tables)
             if features.ids[table.position].kind == "multi_hot"
         }
+        self._unpooled = {index: table for index, table in enumerate(tables) if table.lookup != "pooled"}
         self._lacks_nulls = np.array([not feature.null_share for feature in features.ids])
         self._ones = torch.empty(0, dtype=torch.int32)
 
@@ -93,7 +101,39 @@ class Collator:
             numbers = [columns[layout.number_column(position)] for position in range(len(self._features.numeric))]
             tensors["numeric"].numpy()[:] = np.stack(numbers).T
         ids = self._jagged_ids(columns, row_count, dropout) if self._table_names else None
+        if ids is not None and self._unpooled:
+            ids, arranged = self._with_ids_unpooled(ids, columns, row_count)
+            tensors |= pinned(arranged, self._device)
+        for table in self._without_rows:
+            tensors |= pinned(arrange(table, columns)[1], self._device)
         return TensorBatch(tensors, ids, row_count, pair_count)
+
+    def single_ids(self, ids_by_table: Mapping[str, np.ndarray]) -> KeyedJaggedTensor:
+        """Ask these tables for the row of each id, and the other tables for nothing."""
+        values = [ids_by_table.get(name, np.empty(0, np.int32)) for name in self._table_names]
+        return self._with_empty_bags(values, [np.ones_like(ids) for ids in values])
+
+    def _with_ids_unpooled(
+        self, pooled: KeyedJaggedTensor, columns: Encoded, row_count: int
+    ) -> tuple[KeyedJaggedTensor, dict[str, np.ndarray]]:
+        """Give each distinct id of an unpooled table a bag of its own, so that the pooled lookup returns its row."""
+        values = np.split(pooled.values().numpy(), np.cumsum(pooled.length_per_key())[:-1])
+        lengths = list(pooled.lengths().numpy().reshape(len(values), -1))
+        arranged: dict[str, np.ndarray] = {}
+        for index, table in self._unpooled.items():
+            values[index], arrays = arrange(table, columns, values[index] if row_count else None)
+            lengths[index] = np.ones(len(values[index]), np.int32)
+            arranged |= arrays
+        return self._with_empty_bags(values, lengths), arranged
+
+    def _with_empty_bags(self, values: list[np.ndarray], lengths: list[np.ndarray]) -> KeyedJaggedTensor:
+        """Join the tables' bags. Every table must have as many as the others, so some get empty ones."""
+        bag_count = max(1, *map(len, lengths))
+        all_lengths = np.concatenate([np.pad(sizes, (0, bag_count - len(sizes))) for sizes in lengths])
+        arrays = {"values": np.concatenate(values).astype(np.int32), "lengths": all_lengths.astype(np.int32)}
+        return KeyedJaggedTensor(
+            self._table_names, **pinned(arrays, self._device), stride=bag_count, length_per_key=list(map(len, values))
+        )
 
     def _jagged_ids(self, columns: Encoded, row_count: int, dropout: IdDropout | None) -> KeyedJaggedTensor:
         ids_of_features = [columns[name] for name in self._id_columns]
@@ -154,3 +194,7 @@ class Collator:
             starts = start_of_feature[features]
             values[(starts + offsets)[starts >= 0]] = replacements[starts >= 0]
             remaining = np.delete(remaining, firsts)
+        if dropout.item_table and dropout.item_share:
+            index = self._table_names.index(dropout.item_table)
+            items = values[table_starts[index] :][: table_sizes[index]]
+            items[generator.random(len(items)) < dropout.item_share] = UNKNOWN_INDEX
