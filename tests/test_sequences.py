@@ -1,10 +1,13 @@
 """Sequence models and DIN, against an averaged history, plain PyTorch and each other's paths."""
 
+import sys
+
 import mlflow
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.bundle.tiles import whole_weights
@@ -18,6 +21,7 @@ from rec_spark.testing.sequence_contract import share_of_next_items_found
 from rec_spark.training.job import JOB, Job, Outcome
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import TrainManifest
+from tests.commands import run
 from tests.plain import cross_entropy_sum, joined, training_steps
 from tests.ranks import torchrun
 
@@ -111,9 +115,9 @@ def two_ranks(tmp_path_factory):
 @pytest.mark.parametrize("sharding", ["table_wise", "column_wise"])
 @pytest.mark.parametrize("kind", MODELS)
 def test_two_ranks_end_with_the_weights_of_plain_pytorch(two_ranks, kind, sharding):
-    run = two_ranks / f"fit-{kind}-{sharding}"
-    job = Job.read(str(run / JOB))
-    plain = PlainModel(job.model, WITH_HISTORY, whole_weights(run / "initial"))
+    folder = two_ranks / f"fit-{kind}-{sharding}"
+    job = Job.read(str(folder / JOB))
+    plain = PlainModel(job.model, WITH_HISTORY, whole_weights(folder / "initial"))
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.02)
     summed_loss = cross_entropy_sum if kind == "din" else next_item_sum
 
@@ -122,7 +126,7 @@ def test_two_ranks_end_with_the_weights_of_plain_pytorch(two_ranks, kind, shardi
         (sum(summed_loss(plain, rows) for rows in batches) / len(joined(batches)[LABEL])).backward()
         optimizer.step()
 
-    trained = whole_weights(run / Outcome.read(str(run / "outcome.json")).weights)
+    trained = whole_weights(folder / Outcome.read(str(folder / "outcome.json")).weights)
     torch.testing.assert_close(trained, dict(plain.weights()), atol=1e-4, rtol=1e-3)
 
 
@@ -175,7 +179,10 @@ def test_the_pyfunc_recommend_and_validation_give_the_same_lists(spark, in_proce
     assert (validated["ndcg_at_10"], result.metrics["ndcg_at_10"]) == pytest.approx((ndcg, ndcg))
     # Of the two items that follow a user's last one, the user has seen one.
     assert result.metrics["after_last_item_ndcg_at_10"] == 1
-    assert len(model.predict({"history": [[3, 4]]}, params={"top": 1})) == 1
+    # A new process has no Spark session yet when it opens the model.
+    (tmp_path / "conf.yaml").write_text(yaml.safe_dump(next_item_config(tmp_path, "sasrec")))
+    run(sys.executable, "-m", "rec_spark", "recommend", "conf.yaml", "--top", "5", "--output", "a.csv", cwd=tmp_path)
+    assert len(pd.read_csv(tmp_path / "a.csv")) == len(recommended)
 
 
 @pytest.mark.slow

@@ -28,38 +28,43 @@ class HistoryView:
     user: str
     item: str
     length: int
-    is_event: Column
     keeps_own_item: bool
     is_sequence: bool = False
     """Whether events of one instant follow each other, in the order of `ROW_HASH`, and so see the ones before them."""
     attributes: tuple[str, ...] = ()
     has_times: bool = False
     where: str | None = None
+    label: str | None = None
+    min_label: float | None = None
     is_applied_by_model: bool = True
     """Whether the model itself cuts a history, and leaves out the row's own item. In format 1 it did not."""
 
     @classmethod
     def of(cls, history: History, features: FittedFeatures, *, label: str | None) -> "HistoryView":
         """A model with no stored rule was trained on histories of all rows, whatever their labels."""
-        is_event = column(history.column).isNotNull()
         rule = features.history.rule if features.history else None
         if rule is None:
-            return cls(history.by, history.column, history.length, is_event, False, is_applied_by_model=False)
-        if label is not None and rule.min_label is not None:
-            is_event &= F.coalesce(column(label) >= rule.min_label, F.lit(False))
-        if rule.where:
-            is_event &= F.col(MEETS_HISTORY_CONDITION)
+            return cls(history.by, history.column, history.length, keeps_own_item=False, is_applied_by_model=False)
         return cls(
             history.by,
             history.column,
             rule.length,
-            is_event,
             rule.keeps_own_item,
             is_sequence=bool(rule.user),
             attributes=tuple(feature.shares for feature in features.ids if feature.history_item and feature.shares),
             has_times=any(feature.is_times for feature in features.ids),
             where=rule.where,
+            label=label,
+            min_label=rule.min_label,
         )
+
+    @property
+    def is_event(self) -> Column:
+        # This is no field, since a column cannot be made before Spark has started.
+        is_event = column(self.item).isNotNull()
+        if self.label is not None and self.min_label is not None:
+            is_event &= F.coalesce(column(self.label) >= self.min_label, F.lit(False))
+        return is_event & F.col(MEETS_HISTORY_CONDITION) if self.where else is_event
 
     @property
     def columns(self) -> list[str]:
@@ -93,22 +98,20 @@ def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_window
     for name in other_columns:
         schema = schema.add(name, ArrayType(rows.schema[name].dataType))
     output_names = schema.names
-    # A Spark column cannot travel to the workers, so the function below must not refer to `history`.
-    item_name, length, keeps_own_item = history.item, history.length, history.keeps_own_item
-    is_sequence = history.is_sequence
+    length = history.length
 
     def add_history(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch, rows_per_user in whole_lists(batches):
             is_event = batch[is_event_column].to_numpy(zero_copy_only=False)
             is_wanted = _window_ends(is_event, rows_per_user, length) if in_windows else np.ones(len(is_event), bool)
-            items = id_text(batch[item_column], item_name)
+            items = id_text(batch[item_column], history.item)
             chunks = _earlier_events(
                 items,
                 is_event,
-                np.arange(batch.num_rows) if is_sequence else batch[time_column].to_numpy(),
+                np.arange(batch.num_rows) if history.is_sequence else batch[time_column].to_numpy(),
                 rows_per_user,
                 length,
-                keeps_own_item=keeps_own_item,
+                keeps_own_item=history.keeps_own_item,
                 wanted_rows=np.flatnonzero(is_wanted),
             )
             kept = batch.select(kept_columns)
