@@ -62,7 +62,9 @@ class Source:
         """Settle the form of the time column, if the source has it. If its values fit several, `earlier` decides."""
         if name is None or name not in self.frame.columns:
             return self
-        form = settled_form(self.frame, name, self.value_format.time, earlier=earlier)
+        form = settled_form(
+            self.frame, name, self.value_format.time, earlier=earlier, is_delta=self.snapshot is not None
+        )
         return replace(self, value_format=replace(self.value_format, time=form))
 
 

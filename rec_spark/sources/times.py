@@ -36,7 +36,9 @@ _YEARS_1_TO_9999 = (-62_135_596_800, 253_402_300_799)
 _YEARS_1990_TO_2099 = (631_152_000, 4_102_444_800)
 
 
-def settled_form(frame: DataFrame, name: str, declared: TimeForm, *, earlier: TimeForm | None = None) -> TimeForm:
+def settled_form(
+    frame: DataFrame, name: str, declared: TimeForm, *, earlier: TimeForm | None = None, is_delta: bool = False
+) -> TimeForm:
     """Settle a column's form from its first values or, if they leave it open, from all of them."""
     data_type = frame.schema[name].dataType
     if isinstance(data_type, TIME_TYPES):
@@ -44,6 +46,11 @@ def settled_form(frame: DataFrame, name: str, declared: TimeForm, *, earlier: Ti
     if declared.pattern:
         _check_pattern(frame, declared.pattern)
         return declared
+    if is_delta and isinstance(data_type, T.IntegralType):
+        # Delta answers this from its log, so the files outside `data.window` stay unread.
+        ends = frame.agg(F.min(column(name)), F.max(column(name))).collect()[0]
+        if time_forms.is_conclusive({str(ends[0] or 0): 1}):
+            return time_forms.settle(declared, Counter(map(str, ends)), column=name, earlier=earlier)
     texts = frame.select(_as_text(column(name), data_type).alias("text"))
     first_rows = texts.take(_VALUES_TO_SETTLE)
     counts: dict[str, int] = Counter(text for (text,) in first_rows if text)
