@@ -61,3 +61,6 @@ if __name__ == "__main__":
         else:
             built(folder)
             fit(str(folder))
+    # A rank that exits while its peer is still in a collective can abort.
+    dist.barrier()
+    dist.destroy_process_group()

@@ -11,7 +11,7 @@ from rec_spark.config import Config
 from rec_spark.config.columns import NUMBER_KINDS, Condition, RequiredColumn, names_of
 from rec_spark.config.data import SPLITS
 from rec_spark.datasets.side_tables import required_of_side_table
-from rec_spark.lake.columns import as_text, column, is_internal, rows_where
+from rec_spark.lake.columns import as_text, column, is_internal, rows_where, with_columns
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
@@ -75,8 +75,7 @@ class IngestedTables:
         frame = with_ids_respelled(frame, self.ingested.id_forms)
         typed_names = names_of(required_columns)
         extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
-        if extra_columns:
-            frame = frame.withColumns(ParsedRows(frame, extra_columns, value_format).values)
+        frame = with_columns(frame, ParsedRows(frame, extra_columns, value_format).values)
         conditions = {each.name: each for each in (*config.conditions, *also) if isinstance(each, Condition)}
         for name, condition in conditions.items():
             frame = frame.withColumn(name, F.coalesce(F.expr(condition.sql), F.lit(False)))

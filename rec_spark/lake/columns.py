@@ -1,5 +1,7 @@
 """Spark column expressions that every package uses."""
 
+from collections.abc import Mapping
+
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -43,3 +45,8 @@ def rows_where(frame: DataFrame, condition: Column) -> DataFrame:
 def normalized_name(name: str) -> str:
     """Return a column's name in a form for comparison, which ignores letter case and spacing."""
     return " ".join(name.casefold().split())
+
+
+def with_columns(frame: DataFrame, columns: Mapping[str, Column]) -> DataFrame:
+    """Call `withColumns`, which over Spark Connect refuses to add none."""
+    return frame.withColumns(dict(columns)) if columns else frame

@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.features.keys import CAPITALIZED_BOOLEANS, WHOLE_WITH_POINT
-from rec_spark.lake.columns import column
+from rec_spark.lake.columns import column, with_columns
 
 IdForm = Literal["integer", "boolean", "decimal"]
 """An `integer` column has ids such as "7.0", and a `boolean` one such as "True", which are respelled as they are read.
@@ -71,7 +71,7 @@ def could_have_form(frame: DataFrame, names: Sequence[str]) -> list[str]:
 def with_ids_respelled(frame: DataFrame, forms: Mapping[str, IdForm] | None) -> DataFrame:
     names = [name for name, type_name in frame.dtypes if type_name == "string" and name in (forms or {})]
     respelled = {name: canonical(column(name)) for name in names if forms and forms[name] != "decimal"}
-    return frame.withColumns(respelled) if respelled else frame
+    return with_columns(frame, respelled)
 
 
 def verbatim_columns(forms: Mapping[str, IdForm] | None) -> list[str]:

@@ -16,7 +16,7 @@ from pyspark.sql.pandas.types import from_arrow_type
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.lake.columns import as_text, normalized_name
+from rec_spark.lake.columns import as_text, normalized_name, with_columns
 from rec_spark.lake.names import distinct_names, matches
 from rec_spark.lake.tables import is_storable, quoted
 from rec_spark.sources.files import load
@@ -45,7 +45,7 @@ def read_parquet_files(
         if with_position:
             frame = with_file_position(frame)
         times = [name for name in nanoseconds if types.get(name) == "bigint" and name not in numbers]
-        return frame.withColumns({name: F.timestamp_micros(F.expr(f"{quoted(name)} div 1000")) for name in times})
+        return with_columns(frame, {name: F.timestamp_micros(F.expr(f"{quoted(name)} div 1000")) for name in times})
 
     with suppress(PySparkException, Py4JJavaError):
         return read(paths, None, _nanosecond_columns(paths[0]))
@@ -134,5 +134,5 @@ def _union(frames: list[DataFrame]) -> DataFrame:
                 are_lists = all(type_name.startswith("array") for type_name in column_types)
                 text = as_text(frame, name)
                 as_texts[name] = text if are_lists else text.cast("string")
-        aligned.append(frame.withColumns(as_texts))
+        aligned.append(with_columns(frame, as_texts))
     return reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), aligned)
