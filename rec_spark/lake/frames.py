@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.pandas.types import from_arrow_type
 
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, normalized_name
+from rec_spark.lake.columns import column, normalized_name, with_columns
 from rec_spark.lake.names import is_numbered_from
 from rec_spark.lake.tables import is_storable
 
@@ -157,7 +157,7 @@ def _to_polars(frame: DataFrame) -> Any:
 def _to_pandas(frame: DataFrame) -> pd.DataFrame:
     # `toPandas` turns an integer column with a null into floats, which rounds long ids. Sent as text, they stay exact.
     integers = [field.name for field in frame.schema if field.dataType.simpleString() == "bigint"]
-    table: Any = frame.withColumns({name: column(name).cast("string") for name in integers}).toPandas()
+    table: Any = with_columns(frame, {name: column(name).cast("string") for name in integers}).toPandas()
     for name in integers:
         exact = pd.array([None if pd.isna(text) else int(text) for text in table[name]], dtype="Int64")
         table[name] = exact if exact.isna().any() else exact.to_numpy("int64")
