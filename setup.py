@@ -53,6 +53,7 @@ setup(
         "safetensors>=0.5",
         "scikit-learn>=1.3",
         "scipy>=1.11",
+        "sqlglot>=30,<31",
         "typer>=0.16",
     ],
     extras_require={

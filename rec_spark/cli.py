@@ -169,13 +169,23 @@ def recommend(
     index: Annotated[
         str, typer.Option(help="Search with this index: exact, or faiss for a large catalogue.")
     ] = "exact",
+    where: Annotated[
+        str | None,
+        typer.Option(metavar="CONDITION", help="Recommend only what meets this condition on item. and query. columns."),
+    ] = None,
+    max_per: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN=N", help="Allow at most N items with one value of this column. This option can be repeated."
+        ),
+    ] = None,
     model: Model = None,
     partition: Partition = None,
     device: Device = Runtime.device,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write each user's top items, using a retriever."""
+    """Write each user's top items, using a retriever or two stages."""
     _pipeline(conf, overrides, verbose).recommend(
         output,
         top=top,
@@ -183,9 +193,35 @@ def recommend(
         candidates=candidates,
         keep_seen=keep_seen,
         index=index,
+        where=where,
+        max_per=max_per,
         model=model,
         partition=partition,
         device=device,
+    )
+
+
+@app.command()
+def similar(
+    conf: Conf,
+    output: Output,
+    top: Annotated[int, typer.Option(metavar="K", help="Find this many items for each item.")] = 10,
+    items: Annotated[
+        str | None,
+        typer.Option(metavar="SRC", help="Find them for the items in this source. The default is all items."),
+    ] = None,
+    candidates: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Choose from the items in this source. The default is all items.")
+    ] = None,
+    model: Model = None,
+    partition: Partition = None,
+    device: Device = Runtime.device,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write each item's nearest items, using a retriever."""
+    _pipeline(conf, overrides, verbose).similar(
+        output, top=top, items=items, candidates=candidates, model=model, partition=partition, device=device
     )
 
 
@@ -241,6 +277,34 @@ def promote(
 ) -> None:
     """Move the alias to a version by hand. This is also the way to roll back."""
     _pipeline(conf, overrides, verbose).promote(version)
+
+
+@app.command()
+def refresh(conf: Conf, overrides: Overrides = None, verbose: Verbose = False) -> None:
+    """Update what the champion carries, as a new version. New rows are ingested, and nothing is trained."""
+    _pipeline(conf, overrides, verbose).refresh()
+
+
+@app.command()
+def forget(
+    conf: Conf,
+    rows: Annotated[str, typer.Option("--input", metavar="SRC", help="Forget the ids in every column of this source.")],
+    purge: Annotated[
+        bool, typer.Option("--purge", help="Also delete the old versions, runs and copies that hold them, for good.")
+    ] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Purge without asking first.")] = False,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Erase ids from the tables and from the served model. No later ingest brings them back."""
+
+    def is_confirmed(_: list[str]) -> bool:
+        try:
+            return yes or typer.confirm("This cannot be undone. Purge them?", err=True)
+        except typer.Abort:
+            return False
+
+    _pipeline(conf, overrides, verbose).forget(rows, purge=purge, confirm=is_confirmed)
 
 
 @app.command()

@@ -18,6 +18,7 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Variant
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
+from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
@@ -51,7 +52,7 @@ class Interface:
     example: Mapping[str, list[object]]
     """A request of made-up values, since the registry must hold no real row."""
     optional: Collection[str] = ()
-    params: Mapping[str, int] = field(default_factory=dict)
+    params: Mapping[str, int | str | bool] = field(default_factory=dict)
     packages: Sequence[str] = ()
     """The packages that this model needs, besides those of its family."""
 
@@ -86,6 +87,10 @@ class Family(ABC, Generic[FamilyConfig]):
         self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
         """Do as `prepare` did for `prepared`, with the same meaning of the label, but hold no row out."""
+
+    def earlier_models(self, ingested: IngestManifest, split: SplitParameters) -> list[Context]:
+        """Return the contexts of the models that must be trained before `prepare`. Each has its rows ingested."""
+        return []
 
     def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
         """Return the config's models, with any defaults that follow from the prepared data."""
@@ -151,7 +156,7 @@ class CanScore(Protocol):
 
 @runtime_checkable
 class CanRetrieve(Protocol):
-    """A family with the commands `recommend` and `vectors`. Where no rows are given, all known ones are used."""
+    """A family with the commands `recommend`, `similar` and `vectors`. By default they use all the known rows."""
 
     @abstractmethod
     def recommend(
@@ -164,8 +169,21 @@ class CanRetrieve(Protocol):
         candidates: "str | DataFrame | None",
         keep_seen: bool,
         index: str,
+        rules: Rules | None,
     ) -> DataFrame:
         """Return each query's best items, with `rank` and `score`."""
+
+    @abstractmethod
+    def similar(
+        self,
+        bundle: Bundle,
+        runtime: Runtime,
+        *,
+        top: int,
+        items: "str | DataFrame | None",
+        candidates: "str | DataFrame | None",
+    ) -> DataFrame:
+        """Return each item's nearest items, with `rank` and `score`."""
 
     @abstractmethod
     def query_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
@@ -174,6 +192,19 @@ class CanRetrieve(Protocol):
     @abstractmethod
     def candidate_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
         """Return each item's id and `vector`."""
+
+
+@runtime_checkable
+class CanRevise(Protocol):
+    """A family whose registered models can be changed with no training, by `refresh` and `forget`."""
+
+    @abstractmethod
+    def with_carried(self, bundle: Bundle, folder: str) -> Bundle:
+        """Return the bundle with its trend and all that `serving.carry` names as of now. New files go in `folder`."""
+
+    @abstractmethod
+    def interface_of(self, bundle: Bundle) -> Interface:
+        """Describe what a model with these files takes and returns."""
 
 
 @runtime_checkable

@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from os import PathLike
@@ -16,12 +16,13 @@ from rec_spark.config.load import load_config, parse_config
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
-from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanScore, family_of
+from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanRevise, CanScore, family_of
 from rec_spark.installation import has_nvidia_driver, installed_versions, torchrec_fault
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
 from rec_spark.result import Result
-from rec_spark.serving.runtime import Runtime
+from rec_spark.serving.rules import MaxPer, Rules
+from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.sources.destination import Destination
 from rec_spark.stages.clean import clean
 from rec_spark.stages.evaluate import evaluate
@@ -34,7 +35,13 @@ from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.locking import exclusive
-from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest
+from rec_spark.workspace.manifests import (
+    EvaluateManifest,
+    IngestManifest,
+    PrepareManifest,
+    RefitManifest,
+    TrainManifest,
+)
 from rec_spark.workspace.model_copies import model_for_inference
 
 Path = str | PathLike[str]
@@ -45,9 +52,9 @@ Rows = Any
 class Pipeline:
     """Runs the stages of one config, on the active SparkSession or on a new local one.
 
-    `score`, `recommend`, `vectors` and `forecast` use the version with the pipeline's alias, or the MLflow URI `model`.
-    They return a lazy Spark frame, or a pandas or polars frame if the input was one. With `output` they also write the
-    result there. With `partition`, in the form `column=value`, they replace only that partition of the output.
+    `score`, `recommend`, `similar`, `vectors` and `forecast` use the version with the pipeline's alias, or the MLflow
+    URI `model`. They return a lazy Spark frame, or a pandas or polars frame if the input was one. With `output` they
+    also write the result there. With `partition`, in the form `column=value`, they replace only that partition.
     """
 
     def __init__(
@@ -118,6 +125,8 @@ class Pipeline:
             if evaluated and evaluated.inputs != registered.inputs:
                 # The last evaluation was of a different model.
                 evaluated = None
+            refitted = context.last_manifest(RefitManifest) if context.result_of(TrainManifest).refit else None
+            turnover = (refitted or context.result_of(PrepareManifest)).turnover
             result = Result(
                 model_uri=registered.model_uri,
                 tracking_uri=storage.without_secrets(context.tracking.uri),
@@ -130,6 +139,9 @@ class Pipeline:
                 reason=registered.reason,
                 drift=context.result_of(PrepareManifest).drift,
                 unmatched=context.result_of(IngestManifest).unmatched,
+                ids_added={name: each.added for name, each in turnover.items()},
+                ids_retired={name: each.retired for name, each in turnover.items()},
+                importances=evaluated.importances if evaluated else {},
             )
             context.require_lock()
             result.write(context.path("summary.json"))
@@ -156,6 +168,33 @@ class Pipeline:
         """Move the alias to a version, bypassing the gate. This is also the way to roll back."""
         with _stage("promote"):
             promote(self._context, version)
+
+    def refresh(self) -> str:
+        """Ingest, and register the champion again with what it carries as of now. Return the new version's URI."""
+        from rec_spark.stages.refresh import refresh
+
+        family = family_of(self._context)
+        if not isinstance(family, CanRevise):
+            raise self._unsupported("be refreshed")
+        with self._locked():
+            self.ingest()
+            with _stage("refresh"):
+                return f"models:/{self._context.tracking.model_name}/{refresh(self._context, family)}"
+
+    def forget(self, rows: Rows, *, purge: bool = False, confirm: Callable[[list[str]], bool] | None = None) -> None:
+        """Erase the ids in `rows`, whose columns are id columns, from the tables and from the served model.
+
+        `purge` also deletes, for good, every earlier table version, run and registered version that holds them. If
+        `confirm` is given, it first gets the list of those, and nothing changes unless it returns True.
+        """
+        from rec_spark.stages.forget import forget
+
+        family = family_of(self._context)
+        if not isinstance(family, CanRevise):
+            raise self._unsupported("forget ids")
+        self._context.other_paths += [rows] if isinstance(rows, str) else []
+        with self._locked(), _stage("forget"):
+            forget(self._context, family, self._to_spark(rows), purge=purge, confirm=confirm)
 
     def clean(self, *, keep: int = 3) -> None:
         """Delete old runs and table versions, except the last `keep` and those that a model with an alias needs."""
@@ -207,14 +246,19 @@ class Pipeline:
         candidates: Rows = None,
         keep_seen: bool = False,
         index: str = "exact",
+        where: str | None = None,
+        max_per: MaxPer = None,
         model: str | None = None,
         partition: str | None = None,
         device: str = Runtime.device,
     ) -> Any:
         """Return the `top` items for each user.
 
-        `queries` and `candidates` default to all users and all items. `index` is `exact` or `faiss`.
+        `queries` and `candidates` default to all users and all items. `index` is `exact` or `faiss`. `where` is a
+        condition on `item.` and `query.` columns, and `max_per`, such as `{"brand": 2}`, caps the items of one group.
         """
+        check_top(top)
+        rules = Rules.of(where, max_per)
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("recommend")
@@ -229,8 +273,33 @@ class Pipeline:
                 candidates=self._to_spark(candidates),
                 keep_seen=keep_seen,
                 index=index,
+                rules=rules,
             )
             return self._deliver(with_version(recommendations, version), destination, queries)
+
+    def similar(
+        self,
+        output: Path | None = None,
+        *,
+        top: int = 10,
+        items: Rows = None,
+        candidates: Rows = None,
+        model: str | None = None,
+        partition: str | None = None,
+        device: str = Runtime.device,
+    ) -> Any:
+        """Return the `top` nearest of the `candidates` for each of `items`. Both default to all items."""
+        check_top(top)
+        family = family_of(self._context)
+        if not isinstance(family, CanRetrieve):
+            raise self._unsupported("find similar items")
+        destination = self._destination(output, partition, {"--items": items, "--candidates": candidates})
+        with _stage("similar"), self._context.in_time_zone():
+            bundle, version = model_for_inference(self._context, model)
+            nearest = family.similar(
+                bundle, Runtime(device), top=top, items=self._to_spark(items), candidates=self._to_spark(candidates)
+            )
+            return self._deliver(with_version(nearest, version), destination, items)
 
     def vectors(
         self,

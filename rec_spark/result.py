@@ -29,6 +29,12 @@ class Result(Document):
     """For each feature, how its null and unknown shares have changed since the previous run."""
     unmatched: dict[str, int]
     """For each side table, the number of rows that have no match in it."""
+    ids_added: dict[str, int] = added({}, in_format=2)
+    """In a warm start, the number of ids that each feature has gained."""
+    ids_retired: dict[str, int] = added({}, in_format=2)
+    """In a warm start, the number of each feature's ids that have given up their rows."""
+    importances: dict[str, float] = added({}, in_format=2)
+    """For a ranker, how much worse its first validation metric gets on the held-out rows if a feature is shuffled."""
 
     def _repr_html_(self) -> str:
         names = [name.removeprefix("baseline_") for name in self.metrics if name.startswith("baseline_")]

@@ -26,6 +26,11 @@ class TestDcn(NetworkContract):
     model = {"type": "dcn"}
 
 
+class TestMmoeWithPrivateExperts(NetworkContract):
+    model = {"type": "mmoe", "experts": 2, "private_experts": 1}
+    feature_sets = ["all kinds"]
+
+
 class TestTwoTower(RetrieverContract):
     model = {"type": "two_tower"}
 

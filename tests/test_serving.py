@@ -96,7 +96,7 @@ def test_a_request_past_the_limit_is_refused():
 
 
 def test_the_model_has_signatures_and_an_example_and_no_pickle(model, folder):
-    assert model.metadata.get_input_schema().required_input_names() == ["userId"]
+    assert model.metadata.get_input_schema().input_names() == ["userId", "movieId", "seen"]
     assert model.metadata.get_output_schema().numpy_types() == [np.float64]
     assert len(model.predict(model.input_example)) == 2
     assert not [path for path in Path(folder).rglob("*") if path.suffix in (".pkl", ".pickle", ".pt", ".ckpt")]

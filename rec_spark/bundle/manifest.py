@@ -21,18 +21,40 @@ class Bundle(Record):
     """A retriever's catalogue of item vectors."""
     other_models: tuple[str, ...] = ()
     """The weights of the models that were trained beside this one, and did less well."""
+    retrievers: tuple["Bundle", ...] = added((), in_format=2)
+    """The retrievers that propose a two-stage model's candidates."""
+    proposals: str | None = added(None, in_format=2)
+    """What its other sources know of the items."""
+    carried: str | None = added(None, in_format=2)
+    """A keyed store of side tables and of the past."""
 
     def folders(self) -> dict[str, str]:
         """Return the folders by their names among a registered model's artifacts."""
-        other_models = {f"rival{number}": folder for number, folder in enumerate(self.other_models)}
-        return self.model_dump(exclude={"other_models"}, exclude_none=True) | other_models
+        folders = self.model_dump(exclude={"other_models", "retrievers"}, exclude_none=True)
+        folders |= {f"rival{number}": folder for number, folder in enumerate(self.other_models)}
+        for number, retriever in enumerate(self.retrievers):
+            folders |= {f"retriever{number}_{name}": folder for name, folder in retriever.folders().items()}
+        return folders
 
     @classmethod
     def of(cls, folders: Mapping[str, str]) -> "Bundle":
         """Build a bundle from a registered model's artifacts. This is the inverse of `folders`."""
         other_models = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
         named = {name: folder for name, folder in folders.items() if name in cls.model_fields}
-        return cls.model_validate({**named, "other_models": other_models})
+        retrievers: list[Bundle] = []
+        while (prefix := f"retriever{len(retrievers)}_") + "weights" in folders:
+            own = {name.removeprefix(prefix): folder for name, folder in folders.items() if name.startswith(prefix)}
+            retrievers.append(cls.of(own))
+        return cls.model_validate({**named, "other_models": other_models, "retrievers": tuple(retrievers)})
+
+
+class FirstStage(Record):
+    """The folders from which candidates are proposed."""
+
+    proposals: str
+    retrievers: tuple[Bundle, ...]
+    carried: str | None = None
+    """Where rules find the items' columns."""
 
 
 class Tile(Record):

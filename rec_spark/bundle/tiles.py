@@ -114,10 +114,25 @@ class _NpyFile:
         header = io.BytesIO(storage.read_range(path, 0, _MAX_HEADER_BYTES))
         npy.read_magic(header)
         (_, self._width), _, self.dtype = npy.read_array_header_1_0(header)
-        self._data_start = header.tell()
+        self.data_start = header.tell()
 
     def read(self, rows: slice) -> np.ndarray:
-        start, stop = (self._data_start + row * self._width * self.dtype.itemsize for row in (rows.start, rows.stop))
+        start, stop = (self.data_start + row * self._width * self.dtype.itemsize for row in (rows.start, rows.stop))
         # A bytearray makes the array writable, which torch expects.
         data = bytearray(storage.read_range(self._path, start, stop))
         return np.frombuffer(data, self.dtype).reshape(-1, self._width)
+
+
+def zero_rows(folder: str, table: str, tiles: Sequence[Tile], rows: np.ndarray) -> None:
+    """Overwrite some rows of a stored table with zeros, in its weights, its scales and its accumulators."""
+    for tile in tiles:
+        inside = rows[(rows >= tile.row) & (rows < tile.row + tile.rows)] - tile.row
+        paths = [storage.join(folder, tile.file(table, content)) for content in ("weights", "scales", "accumulator")]
+        for path in filter(storage.exists, paths if len(inside) else ()):
+            original = _NpyFile(path)
+            with storage.atomic_write(path) as file:
+                file.write(storage.read_range(path, 0, original.data_start))
+                for chunk in _row_chunks(0, tile.rows, tile.width):
+                    numbers = original.read(chunk)
+                    numbers[inside[(inside >= chunk.start) & (inside < chunk.stop)] - chunk.start] = 0
+                    file.write(numbers.tobytes())

@@ -5,8 +5,13 @@ from typing import Literal
 
 # An `id`, `ids`, `text`, `vector` or `number` may be null in a row. A row with a null of another kind is unusable.
 # A `part` is the name of a split.
-Kind = Literal["id", "ids", "text", "vector", "number", "label", "binary", "amount", "step", "time", "part", "key"]
-NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step")
+# A `label` is any number. Among several labels, each may be missing, and is then of a kind in `OPTIONAL_KINDS`.
+Kind = Literal[
+    "id", "ids", "text", "vector", "number", "label", "binary", "amount", "step", "time", "part", "key",
+    "optional_label", "optional_binary",
+]  # fmt: skip
+OPTIONAL_KINDS: dict[Kind, Kind] = {"optional_label": "label", "optional_binary": "binary"}
+NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step", *OPTIONAL_KINDS)
 
 
 @dataclass(frozen=True)

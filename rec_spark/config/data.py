@@ -12,6 +12,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 from rec_spark.config.section import Section, as_list
 from rec_spark.errors import suggestion
 from rec_spark.records import added
+from rec_spark.tasks.several_labels import LabelTask
 
 Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielens", "svmlight"]
 TimeUnit = Literal["s", "ms", "us", "ns", "d", "spreadsheet"]
@@ -166,6 +167,8 @@ class Label(Section):
     binarize: Literal["mean"] | float | None = None
     """A threshold that turns the label into 1 at or above it, and 0 below it. `mean` uses the exact mean of the
     training split."""
+    task: LabelTask = added("binary", in_format=2)
+    """For a recommender, `regression` predicts the column's number itself, such as a rating."""
     weight: str | None = None
     """The column of sample weights, which apply to the loss, the metrics and the baselines. Only their ratios matter.
     The weight of a list is the mean weight of its rows."""
@@ -177,6 +180,27 @@ class Label(Section):
     max_list_length: PositiveInt | None = None
     """The maximum number of rows in a list. A longer list is an error. The default is 10,000, or 2,000 with the
     `pairwise` loss."""
+
+
+class LabelEntry(Section):
+    """An entry of `labels` is a column's name, or a mapping with these keys. A row may lack any of the labels."""
+
+    column: str
+    """The column that holds the label."""
+    task: LabelTask = "binary"
+    """`binary` predicts the probability of a 1, and `regression` the number itself."""
+    binarize: Literal["mean"] | float | None = None
+    """As `label.binarize`."""
+    loss_weight: Annotated[float, Field(ge=0)] = 1.0
+    """The weight of this label's loss. That of a regression is half the squared error of the standardized label."""
+    score_weight: float | None = None
+    """The weight of this label's prediction in `score`, which is their sum. If no entry sets one, `score` is the first
+    label's prediction."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, settings: Any) -> Any:
+        return {"column": settings} if isinstance(settings, str) else settings
 
 
 class Split(Section):

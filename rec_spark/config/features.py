@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from rec_spark.config.columns import is_glob
+from rec_spark.config.data import seconds
 from rec_spark.config.section import Section, as_list
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.records import added
@@ -56,14 +57,21 @@ class Categorical(Entry):
     """The minimum number of times that a value must occur in the training split to enter the vocabulary. Rarer values
     are treated as unknown."""
     max_size: TableSize | None = None
-    """The maximum size of the vocabulary. The most frequent values are kept."""
+    """The maximum size of the vocabulary. The most frequent values are kept. In a warm start with `data.time`, a
+    new value takes the row of the stalest one that has not occurred since the parent model's rows."""
+    max_idle: str | None = added(None, in_format=2)
+    """A value that has not occurred for this long, such as `30d`, leaves the vocabulary, and a new one gets its row."""
     hash_buckets: TableSize | None = None
     """Hash the values into this many rows of the embedding table, instead of keeping a vocabulary."""
 
     @model_validator(mode="after")
     def _check_hashed_or_counted(self) -> Self:
-        if self.hash_buckets and (self.min_count or self.max_size):
-            raise ValueError("`hash_buckets` keeps no vocabulary, so `min_count` and `max_size` do not apply")
+        if self.hash_buckets and (self.min_count or self.max_size or self.max_idle):
+            raise ValueError(
+                "`hash_buckets` keeps no vocabulary, so `min_count` and `max_size` do not apply, nor `max_idle`"
+            )
+        if self.max_idle is not None and not seconds(self.max_idle):
+            raise ValueError("`max_idle` must be longer than zero")
         return self
 
 
@@ -154,6 +162,32 @@ class History(Section):
         return f"{cls.NAME}_{attribute}"
 
 
+class Count(Section):
+    """Counts give a ranker a key's earlier events: how many, how long ago, and the rate of each label."""
+
+    by: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
+    """The column, or the list of columns, whose values are the key."""
+    refresh: str | None = None
+    """How stale the counts may be at inference, such as `1d`. A training row sees them as they were at the start of
+    its period of this length. The default follows from the span of the held-out rows."""
+    windows: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
+    """The lengths of time over which events are counted, besides all time. Each must be a multiple of `refresh`. By
+    default there are up to four that suit the data's span."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_names(cls, settings: Any) -> Any:
+        return {"by": settings} if isinstance(settings, str | list | tuple) else settings
+
+    @model_validator(mode="after")
+    def _check_durations(self) -> Self:
+        if not all(seconds(duration) for duration in (*self.windows, self.refresh or "1s")):
+            raise ValueError("`refresh` and `windows` must be longer than zero")
+        if self.refresh and any(seconds(window) % seconds(self.refresh) for window in self.windows):
+            raise ValueError(f"each of `windows` must be a multiple of `refresh`, which is {self.refresh}")
+        return self
+
+
 AnyEntry = TypeVar("AnyEntry", bound=Entry)
 
 
@@ -174,11 +208,18 @@ class Features(Section):
     """The columns that hold an array of floats."""
     history: History | None = None
     """Adds the user's earlier items to each row, as a feature named `history`."""
+    counts: tuple[Count, ...] = added((), in_format=2)
+    """The keys, such as the user, the item or the pair, whose earlier events are counted."""
+    numeric_bins: Annotated[int, Field(ge=0, le=256)] | None = added(None, in_format=2)
+    """A ranker also reads each number as a piecewise-linear encoding over this many quantile bins. The default is 16
+    with `counts`, `candidates` or `labels`, and otherwise 0."""
 
     @model_validator(mode="after")
     def _check_not_empty(self) -> Self:
-        if not self.entries:
+        if not self.entries and not self.counts:
             raise ValueError("name at least one feature")
+        if len({frozenset(count.by) for count in self.counts}) < len(self.counts):
+            raise ValueError("`counts` has the same key twice")
         return self
 
     @property

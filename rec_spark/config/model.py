@@ -32,10 +32,12 @@ class ModelOptions(Section):
     ATTENDS_TO_HISTORY: ClassVar[bool] = False
     # Whether the model's query is the history alone, and it learns from windows of each user's events.
     IS_SEQUENTIAL: ClassVar[bool] = False
+    # Whether the network returns [B, T] when there are T > 1 labels.
+    TAKES_SEVERAL_LABELS: ClassVar[bool] = False
 
     type: str
-    """The network: `two_tower`, `wide_deep`, `dlrm`, `dcn`, `din`, `sasrec`, `hstu`, or the import path of your own
-    class."""
+    """The network: `two_tower`, `wide_deep`, `dlrm`, `dcn`, `din`, `mmoe`, `sasrec`, `hstu`, or the import path of
+    your own class."""
     dim: Width = 16
     """The width of the embedding tables, which must be a multiple of 4."""
     layers: Layers = (256, 128)
@@ -193,6 +195,7 @@ class DinOptions(ModelOptions):
     """The Deep Interest Network weighs each item of `features.history` by its bearing on the row's own item."""
 
     ATTENDS_TO_HISTORY = True
+    TAKES_SEVERAL_LABELS = True
 
     attention_layers: Layers = (64,)
     """The widths of the hidden layers of the MLP that gives each earlier item its weight."""
@@ -203,6 +206,8 @@ class DinOptions(ModelOptions):
 
 class WideDeepOptions(ModelOptions):
     """Wide & Deep adds the outputs of a linear model and an MLP."""
+
+    TAKES_SEVERAL_LABELS = True
 
     wide: tuple[str, ...] | None = None
     """The features of the linear model. By default it uses all the features."""
@@ -221,6 +226,8 @@ class WideDeepOptions(ModelOptions):
 
 class DlrmOptions(ModelOptions):
     """DLRM takes the dot product of every pair of embeddings, and then applies an MLP."""
+
+    TAKES_SEVERAL_LABELS = True
 
     bottom_layers: Layers = (64,)
     """The widths of the hidden layers of the bottom MLP, which projects the numeric features to the width `dim`."""
@@ -241,6 +248,24 @@ class DcnOptions(DlrmOptions):
     """The rank of each cross layer's weight matrix."""
 
 
+class MmoeOptions(ModelOptions):
+    """In the multi-gate mixture of experts, each label has its own mixture of several MLPs, and its own tower."""
+
+    TAKES_SEVERAL_LABELS = True
+
+    layers: Annotated[Layers, Field(min_length=1)] = (128, 64)
+    """The widths of each expert's layers."""
+    experts: PositiveInt = 4
+    """The number of experts that all the labels share."""
+    private_experts: NonNegativeInt = 0
+    """The number of further experts that each label has to itself, as in PLE."""
+    tower_layers: Layers = (32,)
+    """The widths of the hidden layers of each label's tower."""
+
+    def train_defaults(self) -> dict[str, Any]:
+        return {"embedding_learning_rate": 0.02}
+
+
 # Each type's options and network. The options are defined here so that a config is checked without importing torch.
 BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "two_tower": (TwoTowerOptions, "rec_spark.models.two_tower:TwoTower"),
@@ -248,6 +273,7 @@ BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "dlrm": (DlrmOptions, "rec_spark.models.dlrm:Dlrm"),
     "dcn": (DcnOptions, "rec_spark.models.dcn:Dcn"),
     "din": (DinOptions, "rec_spark.models.din:Din"),
+    "mmoe": (MmoeOptions, "rec_spark.models.mmoe:Mmoe"),
     "sasrec": (SequenceOptions, "rec_spark.models.sasrec:SasRec"),
     "hstu": (HstuOptions, "rec_spark.models.hstu:Hstu"),
 }

@@ -2,17 +2,21 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
 
+from rec_spark.config.candidates import Candidates, CandidateSource
 from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn, history_condition, is_glob
+from rec_spark.config.data import Join, Label, LabelEntry
 from rec_spark.config.features import Features
 from rec_spark.config.model import BUILT_IN, ModelOptions, RetrieverOptions, TwoTowerOptions, parse_options
-from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, LabelledConfig, Variant
+from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, PROPOSALS_ROLE, LabelledConfig, Variant
 from rec_spark.config.section import Section, as_list
+from rec_spark.config.serving import Serving
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.metrics.definitions import Metric
+from rec_spark.metrics.definitions import CANDIDATE_RECALL, Metric, top_k_metrics
 from rec_spark.records import added
-from rec_spark.tasks import IMPLICIT_FEEDBACK_LOSS, task_for
+from rec_spark.tasks import CANDIDATES_LOSS, IMPLICIT_FEEDBACK_LOSS, task_for
+from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.tasks.task import Task
 
 _FEATURE_KINDS: dict[str, Kind] = {
@@ -22,7 +26,8 @@ _FEATURE_KINDS: dict[str, Kind] = {
     "numeric": "number",
     "text": "text",
 }
-
+_DEFAULT_NUMERIC_BINS = 16
+PROPOSAL_SCORE = "score"
 
 Cutoff = Annotated[int, Field(gt=0, le=10_000)]
 
@@ -51,18 +56,31 @@ class RecommenderConfig(LabelledConfig):
 
     FAMILY = "recommender"
     FAMILY_NAME = "A recommender"
+    CAN_REGRESS = True
 
     features: Features
     model: Annotated[SerializeAsAny[ModelOptions], BeforeValidator(parse_options)]
     evaluate: Evaluate = Evaluate()
+    labels: tuple[LabelEntry, ...] = added((), in_format=2)
+    candidates: Candidates | None = added(None, in_format=2)
+    serving: Serving = added(Serving(), in_format=2)
 
     @model_validator(mode="before")
     @classmethod
     def _default_loss_without_label(cls, settings: Any) -> Any:
         label = settings.get("label", {})
         model = settings.get("model")
-        if isinstance(label, dict) and not label.get("column") and isinstance(model, dict):
-            return settings | {"model": {"loss": IMPLICIT_FEEDBACK_LOSS} | model}
+        if isinstance(label, dict) and not (label.get("column") or settings.get("labels")) and isinstance(model, dict):
+            loss = CANDIDATES_LOSS if settings.get("candidates") else IMPLICIT_FEEDBACK_LOSS
+            return settings | {"model": {"loss": loss} | model}
+        return settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_split_of_candidates(cls, settings: Any) -> Any:
+        candidates = settings.get("candidates")
+        if isinstance(candidates, dict) and "horizon" in candidates and "split" not in settings:
+            return settings | {"split": {"method": "time", "validation": candidates["horizon"], "test": "0d"}}
         return settings
 
     @model_validator(mode="before")
@@ -86,6 +104,60 @@ class RecommenderConfig(LabelledConfig):
         return self
 
     @model_validator(mode="after")
+    def _check_labels(self) -> Self:
+        if not self.declared_labels:
+            return self
+        if self.label.group or self.model.loss != "bce":
+            raise ValueError(
+                "`labels` and a regression have their own losses, so they take no label.group or model.loss"
+            )
+        if not self.labels:
+            return self
+        first = self.labels[0]
+        if self.label.column not in (None, first.column):
+            raise ValueError("give either `labels` or label.column")
+        if len({label.metric_suffix.lower() for label in self.declared_labels}) < len(self.labels):
+            raise ValueError("`labels` names one column twice, or two that differ only in punctuation or letter case")
+        if any(entry.task == "regression" and entry.binarize is not None for entry in self.labels):
+            raise ValueError("a regression in `labels` takes no `binarize`")
+        if not any(entry.loss_weight for entry in self.labels):
+            raise ValueError("every `loss_weight` in `labels` is 0, so nothing would be learned")
+        if len(self.labels) > 1 and not self.model.TAKES_SEVERAL_LABELS:
+            raise ValueError(f"{self.model.type} gives one score for each row. For several labels, choose such as mmoe")
+        # A history keeps the rows in which the first label is positive.
+        self._resolve("label", self.label.with_defaults({"column": first.column}))
+        return self
+
+    @model_validator(mode="after")
+    def _check_candidates(self) -> Self:
+        if self.model.retrieval_sides() and (self.candidates or self.features.counts):
+            raise ValueError(
+                f"`candidates` and features.counts are for a ranker, such as dcn. {self.model.type} can be one of the "
+                "sources in candidates.from"
+            )
+        if not (candidates := self.candidates):
+            return self
+        if self.label != Label() or self.labels or not self.task.has_label:
+            raise ValueError(
+                "with `candidates`, the label is whether the query went on to take the item. So leave out `label`, "
+                "`labels` and `loss: softmax`, and choose the events with data.where"
+            )
+        if self.split.method != "time" or self.data.validation or self.data.test:
+            raise ValueError("`candidates` needs `split.method: time`, and no data.validation or data.test")
+        if not self.data.repeats and any(source.type == "repeats" for source in candidates.sources):
+            raise ValueError("the source `repeats` proposes what a query has had, so it needs `data.repeats: true`")
+        if (total := sum(source.top for source in candidates.sources)) > self.max_list_length:
+            raise ValueError(f"the sources propose up to {total:,} items, and the limit is {self.max_list_length:,}")
+        if self.data.joins and set(self.serving.carry) == {"past"}:
+            raise ValueError("the candidates' features come from the side tables, so serving.carry needs `joins` too")
+        history = self.features.history
+        if history and (history.by, history.column) != (candidates.query, candidates.item):
+            raise ValueError("with `candidates`, features.history must be of the query's items")
+        if len(self._history_conditions) > 1:
+            raise ValueError("the histories of the ranker and of its retrievers can have only one `where` between them")
+        return self
+
+    @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
         label = self.label
         task = self.task
@@ -95,7 +167,7 @@ class RecommenderConfig(LabelledConfig):
             raise ValueError(
                 f"{self.model.type} takes no label.weight, and no feature but the item and features.history.attributes"
             )
-        if not label.column and (task.has_label or self.model.retrieval_sides() is None):
+        if not (label.column or self.candidates) and (task.has_label or self.model.retrieval_sides() is None):
             raise ValueError(
                 "label.column is missing. Only a two_tower model, or another retriever, with `loss: softmax` does "
                 "without one"
@@ -107,10 +179,12 @@ class RecommenderConfig(LabelledConfig):
             )
         if self.recency not in ("auto", "none") and (task.has_label or not self.time_column):
             raise ValueError("a half-life in model.recency needs data.time, and implicit feedback with no label")
-        if task.has_lists and not label.group:
+        if task.has_lists and not (label.group or self.candidates):
             raise ValueError(f"model.loss is {self.model.loss}, which ranks lists. Set label.group to form them")
-        if label.column in sources:
-            raise ValueError(f"{label.column!r} is the label, so it cannot be a feature too")
+        sources += [name for count in self.features.counts for name in count.by]
+        for name in self.label_columns:
+            if name in sources:
+                raise ValueError(f"{name!r} is the label, so it cannot be a feature too")
         if self.time_column in sources:
             raise ValueError(f"{self.time_column!r} is the rows' time, so it cannot be a feature too. Copy the column")
         if not any(map(is_glob, sources)):
@@ -120,7 +194,89 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def task(self) -> Task:
-        return task_for(self.model.loss, has_lists=bool(self.label.group), is_sequential=self.model.IS_SEQUENTIAL)
+        has_lists = bool(self.label.group or self.candidates)
+        return task_for(
+            self.model.loss, has_lists=has_lists, is_sequential=self.model.IS_SEQUENTIAL, labels=self.declared_labels
+        )
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [entry.column for entry in self.labels] or ([self.label.column] if self.label.column else [])
+
+    @property
+    def declared_labels(self) -> tuple[FittedLabel, ...]:
+        """The entries of `labels`, or the one label of a regression, before they are fitted."""
+        if not self.labels and self.label.task == "regression":
+            return (FittedLabel(column=str(self.label.column), kind="regression"),)
+        is_blend = any(entry.score_weight is not None for entry in self.labels)
+        return tuple(
+            FittedLabel(
+                column=entry.column,
+                kind=entry.task,
+                loss_weight=entry.loss_weight,
+                score_weight=entry.score_weight or 0.0 if is_blend else float(index == 0),
+            )
+            for index, entry in enumerate(self.labels)
+        )
+
+    @property
+    def numeric_bins(self) -> int:
+        if self.features.numeric_bins is not None:
+            return self.features.numeric_bins
+        return _DEFAULT_NUMERIC_BINS if self.features.counts or self.candidates or self.labels else 0
+
+    @property
+    def retriever_configs(self) -> dict[str, "RecommenderConfig"]:
+        """The config of each retriever among the sources of candidates, by the source's name."""
+        sources = self.candidates.sources if self.candidates else ()
+        return {source.label: self._retriever_config(source) for source in sources if source.is_retriever}
+
+    def _retriever_config(self, source: CandidateSource) -> "RecommenderConfig":
+        assert self.candidates is not None
+        inherited = self.train.model_dump(include=self.train.PLACEMENT - {"sharding"} | {"seed"}, exclude_unset=True)
+        settings = self.candidates.retriever_sections(source) | {
+            "name": self.name,
+            "workspace": self.workspace,
+            "data": self.data.model_copy(update={"time": self.time_column}),
+            "split": {"method": "time", "validation": "0d", "test": "0d"},
+            "train": inherited | source.train,
+        }
+        try:
+            config = RecommenderConfig.model_validate(settings)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join([source.label, *map(str, fault["loc"])])
+            raise ValueError(f"in candidates.from, {where}: {fault['msg'].removeprefix('Value error, ')}") from None
+        if config.user_and_item([]) != (self.candidates.query, self.candidates.item):
+            raise ValueError(f"the sides of {source.label} must start with candidates.query and candidates.item")
+        return config
+
+    @property
+    def proposal_tables(self) -> dict[str, tuple[Join, list[RequiredColumn]]]:
+        if not self.candidates:
+            return {}
+        key = (self.candidates.query, self.candidates.item)
+        optional = [
+            RequiredColumn(PROPOSAL_SCORE, "number", "candidates.from"),
+            RequiredColumn(str(self.time_column), "time", "candidates.from"),
+        ]
+        return {
+            PROPOSALS_ROLE + source.label: (
+                Join(source=source.source, key=key, time_zone=self.data.time_zone),
+                optional,
+            )
+            for source in self.candidates.sources
+            if source.source
+        }
+
+    @property
+    def carried_parts(self) -> tuple[str, ...]:
+        return tuple(sorted(set(self.serving.carry)))
+
+    @property
+    def guarded_metrics(self) -> tuple[Metric, ...]:
+        gate = self.mlflow.gate
+        return self.task.metric_of_each_label if gate and gate.no_label_worse and not self.candidates else ()
 
     @property
     def recency(self) -> str:
@@ -132,17 +288,25 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def evaluation_metrics(self) -> tuple[Metric, ...]:
+        if self.candidates:
+            return *top_k_metrics(self.evaluate.cutoffs), CANDIDATE_RECALL
         return self.task.evaluation_metrics(self.evaluate.cutoffs)
 
     @property
     def time_column(self) -> str | None:
-        if self.features.history:
+        features = self.features
+        if features.history or features.counts or any(entry.max_idle for entry in features.id_entries):
             return super().time_column or DEFAULT_TIME_COLUMN
         return super().time_column
 
     @property
     def conditions(self) -> list[RequiredColumn]:
-        return history_condition(self.features.history.where if self.features.history else None)
+        return history_condition(next(iter(self._history_conditions), None))
+
+    @property
+    def _history_conditions(self) -> set[str]:
+        histories = [config.features.history for config in (self, *self.retriever_configs.values())]
+        return {history.where for history in histories if history and history.where}
 
     @property
     def has_item_content(self) -> bool:
@@ -152,7 +316,7 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def keeps_source_order(self) -> bool:
-        return self.model.IS_SEQUENTIAL
+        return self.model.IS_SEQUENTIAL or any(config.keeps_source_order for config in self.retriever_configs.values())
 
     @property
     def max_list_length(self) -> int:
@@ -161,7 +325,19 @@ class RecommenderConfig(LabelledConfig):
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         features = self.features if columns is None else self.features_among(columns)
         label_kind: Kind = "label" if self.label.binarize is not None else self.task.label_kind
-        required_columns = self.required_target_columns(label_kind, main=main)
+        required_columns = self.required_target_columns(
+            "label" if self.label.task == "regression" else label_kind, main=main
+        )
+        if self.labels:
+            required_columns = [each for each in required_columns if each.key != "label.column"]
+        for label in self.labels:
+            is_binary = label.task == "binary" and label.binarize is None
+            required_columns.append(
+                RequiredColumn(label.column, "optional_binary" if is_binary else "optional_label", "labels")
+            )
+        if self.candidates:
+            ids = (self.candidates.query, self.candidates.item)
+            required_columns += [RequiredColumn(name, "id", "candidates") for name in ids]
         for key, kind in _FEATURE_KINDS.items():
             required_columns += [
                 RequiredColumn(name, kind, f"features.{key}")
@@ -174,9 +350,14 @@ class RecommenderConfig(LabelledConfig):
             ]
         if features.history:
             required_columns.append(RequiredColumn(features.history.by, "id", "features.history.by"))
-            # The main source's time column is already among its target columns.
-            if not main:
-                required_columns.append(RequiredColumn(str(self.time_column), "time", "data.time"))
+        required_columns += [
+            RequiredColumn(name, "id", "features.counts") for count in features.counts for name in count.by
+        ]
+        # The main source's time column is already among its target columns.
+        if (features.history or features.counts) and not main:
+            required_columns.append(RequiredColumn(str(self.time_column), "time", "data.time"))
+        for config in self.retriever_configs.values():
+            required_columns += [each for each in config.required_columns(columns) if each not in required_columns]
         return required_columns
 
     def preparation(self) -> object:
@@ -184,6 +365,8 @@ class RecommenderConfig(LabelledConfig):
         settings: tuple[object, ...] = (self.label, self.split, self.features, model, self.train.init_from)
         if self.model.ATTENDS_TO_HISTORY:
             settings = (*settings, {"is_sequential": self.model.IS_SEQUENTIAL})
+        if self.labels or self.candidates:
+            settings = (*settings, self.labels, self.candidates, self.train.seed if self.candidates else None)
         return settings if self.recency == "auto" else (*settings, self.recency)
 
     def variants(self) -> dict[str, Variant]:
@@ -217,6 +400,8 @@ class RecommenderConfig(LabelledConfig):
         features = self.features_among(columns)
         ids = [entry.name for entry in features.categorical]
         sides = self.model.retrieval_sides()
+        if self.candidates:
+            return self.candidates.query, self.candidates.item
         if sides and self.can_retrieve(features) and not self.model.IS_SEQUENTIAL:
             return sides.query[0], sides.candidate[0]
         if features.history:
@@ -241,7 +426,7 @@ class RecommenderConfig(LabelledConfig):
     def features_among(self, columns: list[str]) -> Features:
         """Expand the features' globs against a source's columns, and check the keys that refer to features."""
         label = self.label
-        reserved = (label.column, label.weight, label.group, self.time_column, self.split.column)
+        reserved = (*self.label_columns, label.weight, label.group, self.time_column, self.split.column)
         available = [name for name in columns if name not in reserved and not name.startswith("_rec_spark")]
         features = self.features.expanded(available)
         self._check_named_features_exist(features.names)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from pydantic import field_validator, model_validator
 
 from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, names_of
-from rec_spark.config.data import Data, Label, Split
+from rec_spark.config.data import Data, Join, Label, Split
 from rec_spark.config.section import Section
 from rec_spark.config.series import Series
 from rec_spark.config.tracking import Mlflow
@@ -19,6 +19,8 @@ from rec_spark.metrics.definitions import Metric, metric_named
 # The name of the variant, in a config that trains only one model.
 ONLY_MODEL = "model"
 DEFAULT_TIME_COLUMN = "timestamp"
+# Followed by its name, this is the role of a user's own table of candidates among the ingested sources.
+PROPOSALS_ROLE = "candidates_"
 _CREDENTIAL_NAME = re.compile("token|secret|password|credential|key", re.IGNORECASE)
 
 
@@ -105,6 +107,11 @@ class Config(Section):
         return _chosen_metric(self._gate_metric_name, self.evaluation_metrics)
 
     @property
+    def guarded_metrics(self) -> tuple[Metric, ...]:
+        """The metrics in which a new version must be no worse than the champion, whatever it gains in others."""
+        return ()
+
+    @property
     def _gate_metric_name(self) -> str | None:
         return self.mlflow.gate.metric if self.mlflow.gate else None
 
@@ -128,6 +135,16 @@ class Config(Section):
     def conditions(self) -> list[RequiredColumn]:
         """The columns to compute for every ingested row."""
         return []
+
+    @property
+    def carried_parts(self) -> tuple[str, ...]:
+        """What the registered model holds besides its weights."""
+        return ()
+
+    @property
+    def proposal_tables(self) -> dict[str, tuple[Join, list[RequiredColumn]]]:
+        """By role, the user's own tables of candidates, each with the columns that are read if it has them."""
+        return {}
 
     @property
     def keeps_source_order(self) -> bool:
@@ -157,8 +174,16 @@ class Config(Section):
 class LabelledConfig(Config):
     """A config whose rows are divided into splits, and may each have a label."""
 
+    CAN_REGRESS: ClassVar[bool] = False
+
     label: Label = Label()
     split: Split = Split()
+
+    @model_validator(mode="after")
+    def _check_label_task(self) -> Self:
+        if self.label.task == "regression" and (not self.CAN_REGRESS or self.label.binarize is not None):
+            raise ValueError("`label.task: regression` is for a recommender, and takes no label.binarize")
+        return self
 
     @property
     def group(self) -> str | None:

@@ -25,13 +25,17 @@ class Section(BaseModel):
     def _refuse_unknown_keys(cls, settings: Any) -> Any:
         if isinstance(settings, dict):
             for key in settings:
-                if key not in cls.model_fields:
+                if key not in cls.known_keys():
                     raise ValueError(cls.explain_unknown(str(key)))
         return settings
 
     @classmethod
+    def known_keys(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
     def explain_unknown(cls, key: str) -> str:
-        hint = suggestion(key, cls.model_fields) or f" The keys are {listing(cls.model_fields, most=40)}."
+        hint = suggestion(key, cls.known_keys()) or f" The keys are {listing(cls.known_keys(), most=40)}."
         return f"there is no key {key!r}.{hint}"
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:

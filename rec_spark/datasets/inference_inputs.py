@@ -1,6 +1,6 @@
 """Read and type the rows to run a trained model on, and join them to the current side tables."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from pyspark.sql import Column, DataFrame
@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
+from rec_spark.datasets.forgotten import without_forgotten
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.opening import checked_side_source, source_reader
 from rec_spark.datasets.side_tables import open_side_source, required_of_source
@@ -62,11 +63,11 @@ def inference_input(
     source: Source,
     required_columns: list[RequiredColumn],
     *,
-    known: Callable[[], SideTable] | None = None,
+    known: Callable[[], Sequence[SideTable]] | None = None,
 ) -> InferenceInput:
     """Type a source's rows, and add the required columns that it lacks.
 
-    Those come from the side tables, or else from the table that `known` returns.
+    Those come from the side tables, or else from the tables that `known` returns.
     """
     frame = with_implied_columns(source.frame, context.config.implied_columns)
     required_names = names_of(required_columns)
@@ -75,14 +76,14 @@ def inference_input(
         side_tables = current_side_tables(context, required_columns)
     required_here = required_of_source(frame, required_columns, side_tables)
     if known and not set(names_of(required_here)) <= set(frame.columns):
-        side_tables.append(known())
+        side_tables += known()
         required_here = required_of_source(frame, required_columns, side_tables)
     require(frame, required_here, source=source.name, is_delimited=source.is_delimited)
 
     rows = ParsedRows(frame, required_here, source.value_format)
     _check_rejects(rows, source=source.name, max_rejected=context.config.data.max_rejected)
     for side_table in side_tables:
-        if side_table.columns_for(required_names, frame.columns):
+        if side_table.columns_for(required_names, frame.columns) and not side_table.is_computed:
             _check_join(frame, side_table)
     return InferenceInput(
         frame=with_side_tables(frame, side_tables, required_names),
@@ -141,7 +142,8 @@ def current_side_tables(context: Context, required_columns: list[RequiredColumn]
         counts.require_at_most(data.max_rejected)
         if counts.rejected:
             warn(f"{counts.rejected:,} rows of {counts.source} cannot be read. In one, {counts.example}.")
-    return [opened_join.as_side_table() for opened_join in opened_joins]
+    side_tables = [opened_join.as_side_table() for opened_join in opened_joins]
+    return [replace(table, frame=without_forgotten(context, table.frame)) for table in side_tables]
 
 
 def _check_rejects(rows: ParsedRows, *, source: str, max_rejected: float) -> None:

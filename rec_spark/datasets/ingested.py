@@ -10,7 +10,10 @@ from pyspark.sql import functions as F
 from rec_spark.config import Config
 from rec_spark.config.columns import NUMBER_KINDS, Condition, RequiredColumn, names_of
 from rec_spark.config.data import SPLITS
+from rec_spark.config.root import PROPOSALS_ROLE
+from rec_spark.datasets.forgotten import without_forgotten
 from rec_spark.datasets.side_tables import required_of_side_table
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import as_text, column, is_internal, rows_where, with_columns
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
@@ -46,7 +49,7 @@ class IngestedTables:
 
     def columns(self) -> list[str]:
         """Return the names of the columns of the main source and the side tables."""
-        roles = [role for role in self.ingested.sources if role not in HELD_OUT_SPLITS]
+        roles = [role for role in self.ingested.sources if role == "train" or is_join(role)]
         names = [name for role in roles for name in self.table(role).columns if not is_internal(name)]
         return list(dict.fromkeys(names))
 
@@ -71,7 +74,7 @@ class IngestedTables:
 
         # A row is hashed before the joins, so that it keeps its split when a side table changes.
         frame = self._with_hashes(frame, source_columns)
-        frame = with_side_tables(frame, self._side_tables(required_columns), names_of([*required_columns, *also]))
+        frame = with_side_tables(frame, self.typed_side_tables(required_columns), names_of([*required_columns, *also]))
         frame = with_ids_respelled(frame, self.ingested.id_forms)
         typed_names = names_of(required_columns)
         extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
@@ -94,6 +97,8 @@ class IngestedTables:
         config = self.context.config
         wanted = [*names_of(config.required_columns()), *join_key_names(config)]
         frame = with_names_spelled_as(frame, wanted, source=snapshot.location)
+        if not self.ingested.sources[role].is_copy:
+            frame = without_forgotten(self.context, frame)
         return with_implied_columns(frame, config.implied_columns) if role in SPLITS else frame
 
     def value_format(self, role: str = "train") -> ValueFormat:
@@ -108,8 +113,21 @@ class IngestedTables:
         """Return the columns that come only from side tables with exactly this key."""
         joins = self.context.config.data.joins
         roles = [f"join{index}" for index, join in enumerate(joins) if list(join.key) == list(key)]
-        elsewhere = {name for role in self.ingested.sources if role not in roles for name in self.table(role).columns}
+        others = [role for role in self.ingested.sources if role not in roles and (role in SPLITS or is_join(role))]
+        elsewhere = {name for role in others for name in self.table(role).columns}
         return [name for role in roles for name in self.table(role).columns if name not in elsewhere]
+
+    def proposal_tables(self) -> dict[str, DataFrame]:
+        """Return the user's own tables of candidates, by their sources' names."""
+        roles = [role for role in self.ingested.sources if role.startswith(PROPOSALS_ROLE)]
+        return {role.removeprefix(PROPOSALS_ROLE): self._typed_proposals(role) for role in roles}
+
+    def _typed_proposals(self, role: str) -> DataFrame:
+        table = self.table(role)
+        _, optional = self.context.config.proposal_tables[role]
+        return ParsedRows(
+            table, _present_in(table, optional), ValueFormat(time=self.ingested.time_forms.get(role, TimeForm()))
+        ).readable()
 
     def _identified(self, role: str, value_format: ValueFormat) -> DataFrame:
         """Return a source's rows within the period, adding their identities if ingest did not store them."""
@@ -151,7 +169,7 @@ class IngestedTables:
         content_hash = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())
         return hashed.withColumn(ROW_HASH, F.xxhash64(F.col(ROW_ID), content_hash))
 
-    def _side_tables(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
+    def typed_side_tables(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
         if self.side_tables is not None:
             return self.side_tables
         side_tables = []
@@ -163,6 +181,10 @@ class IngestedTables:
                 SideTable(join.source, parsed.readable(), join.key, self.ingested.any_spelling(join.key))
             )
         return side_tables
+
+
+def is_join(role: str) -> bool:
+    return role.startswith("join")
 
 
 def join_key_names(config: Config) -> list[str]:

@@ -200,7 +200,24 @@ def open_sources(
         if location is not None:
             source = row_reader.for_other_source().open(location)
             opened[role] = checked(source, is_main=False, earlier=opened["train"].source.value_format.time)
-    return opened | opened_joins
+    return opened | opened_joins | open_proposal_tables(context, time_forms)
+
+
+def open_proposal_tables(context: Context, time_forms: Mapping[str, TimeForm]) -> dict[str, OpenedSource]:
+    """Return the user's own tables of candidates, by role."""
+    opened = {}
+    for role, (options, optional) in context.config.proposal_tables.items():
+        wanted = [*options.key, *names_of(optional)]
+        reader = source_reader(context, wanted=wanted, numbers=names_of(optional, kinds=("number",)))
+        source = open_side_source(reader, options)
+        source = source.with_time_settled(
+            context.config.time_column, earlier=time_forms.get(role, time_forms.get("train"))
+        )
+        required_columns = [RequiredColumn(name, "key", "candidates") for name in options.key]
+        required_columns += [each for each in optional if each.name in source.frame.columns]
+        require(source.frame, required_columns, source=source.name, is_delimited=source.is_delimited)
+        opened[role] = OpenedSource(source, source.frame, required_columns)
+    return opened
 
 
 def checked_side_source(

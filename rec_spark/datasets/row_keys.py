@@ -56,8 +56,8 @@ def _candidate_keys(frame: DataFrame, required_columns: Sequence[RequiredColumn]
         if required_column.key.startswith("features.") and required_column.kind in ("id", "text")
     ]
     # The first two ids are usually the user and the item.
-    narrowest = named_by("data.time", "label.group", "split.by", "data.joins") + id_features[:2]
-    with_label = narrowest + named_by("label.column")
+    narrowest = named_by("data.time", "label.group", "split.by", "data.joins", "candidates") + id_features[:2]
+    with_label = narrowest + named_by("label.column", "labels")
     return [_key_columns(candidate) for candidate in (narrowest, with_label, usable) if candidate]
 
 

@@ -36,18 +36,14 @@ class Encoder:
         keyed = self._keyed_features.values()
         self._salts = np.array([salt_of(feature.shares or feature.name) for feature in keyed], np.uint64)
         self._hash_bucket_counts = np.array([feature.rows - FIRST_INDEX if feature.hashed else 0 for feature in keyed])
-        # Each numeric setting is held as a column vector, so that all the features are transformed at once.
-        self._numeric_settings = {
-            key: np.array([[getattr(feature, key)] for feature in self.features.numeric])
-            for key in ("low", "high", "log", "fill", "mean", "deviation", "bound")
-        }
+        self._numeric_settings = _numeric_settings(self.features)
 
     def encode(self, columns: Columns) -> Encoded:
         encoded: Encoded = {}
         if self._keyed_features:
             encoded |= self._encode_ids(columns)
         if self.features.numeric:
-            encoded |= self._encode_numbers(columns)
+            encoded |= encode_numbers(self.features, columns, self._numeric_settings)
         for position, store in self.vector_stores.items():
             encoded[layout.ids_column(position)] = store.indices(columns[self.features.ids[position].name])
         for position, feature in enumerate(self.features.ids):
@@ -56,6 +52,14 @@ class Encoder:
                 encoded[layout.ids_column(position)] = seconds_since_first(times, lengths, feature.name)
                 encoded[layout.lengths_column(position)] = lengths
         return encoded
+
+    def indices_of(self, name: str, ids: pa.Array) -> np.ndarray:
+        """Return the row of each id in the table of one categorical feature."""
+        number, feature = next(
+            (number, each) for number, each in enumerate(self._keyed_features.values()) if each.name == name
+        )
+        keys, _ = feature.keys({name: ids})
+        return self._look_up(keys.fill_null(""), np.full(len(keys), number))
 
     def _encode_ids(self, columns: Columns) -> Encoded:
         encoded: Encoded = {}
@@ -90,23 +94,32 @@ class Encoder:
         indices[unhashed] = self.vocabulary.look_up_any_spelling(keys.take(unhashed), salts[unhashed])
         return indices
 
-    def _encode_numbers(self, columns: Columns) -> Encoded:
-        names = [feature.name for feature in self.features.numeric]
-        settings = self._numeric_settings
-        clipped = np.clip(np.stack([numbers(columns[name], name) for name in names]), settings["low"], settings["high"])
-        missing = ~np.isfinite(clipped)
-        clipped = np.clip(clipped, -LARGEST_NUMBER, LARGEST_NUMBER)
-        values = np.where(settings["log"], signed_log(clipped), clipped)
-        values = np.where(missing, settings["fill"], values)
-        values = np.clip((values - settings["mean"]) / settings["deviation"], -settings["bound"], settings["bound"])
 
-        encoded = {layout.number_column(position): row for position, row in enumerate(values.astype(np.float32))}
-        for position, feature in enumerate(self.features.ids):
-            if feature.kind == "buckets":
-                row = names.index(feature.name)
-                buckets = FIRST_INDEX + np.searchsorted(feature.boundaries, clipped[row], side="right")
-                encoded[layout.ids_column(position)] = np.where(missing[row], NULL_INDEX, buckets).astype(np.int32)
-        return encoded
+def _numeric_settings(features: FittedFeatures) -> dict[str, np.ndarray]:
+    """Return each numeric setting as a column vector, so that all the features are transformed at once."""
+    keys = ("low", "high", "log", "fill", "mean", "deviation", "bound")
+    return {key: np.array([[getattr(feature, key)] for feature in features.numeric]) for key in keys}
+
+
+def encode_numbers(
+    features: FittedFeatures, columns: Columns, settings: dict[str, np.ndarray] | None = None
+) -> Encoded:
+    names = [feature.name for feature in features.numeric]
+    settings = settings or _numeric_settings(features)
+    clipped = np.clip(np.stack([numbers(columns[name], name) for name in names]), settings["low"], settings["high"])
+    missing = ~np.isfinite(clipped)
+    clipped = np.clip(clipped, -LARGEST_NUMBER, LARGEST_NUMBER)
+    values = np.where(settings["log"], signed_log(clipped), clipped)
+    values = np.where(missing, settings["fill"], values)
+    values = np.clip((values - settings["mean"]) / settings["deviation"], -settings["bound"], settings["bound"])
+
+    encoded = {layout.number_column(position): row for position, row in enumerate(values.astype(np.float32))}
+    for position, feature in enumerate(features.ids):
+        if feature.kind == "buckets":
+            row = names.index(feature.name)
+            buckets = FIRST_INDEX + np.searchsorted(feature.boundaries, clipped[row], side="right")
+            encoded[layout.ids_column(position)] = np.where(missing[row], NULL_INDEX, buckets).astype(np.int32)
+    return encoded
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:

@@ -11,8 +11,11 @@ from pydantic import AliasChoices, ConfigDict, Field
 from rec_spark.config.features import Categorical, Cross, History, MultiHot, Text
 from rec_spark.errors import RecSparkError
 from rec_spark.features import histories, keys
+from rec_spark.features.fitted_candidates import FittedCandidates
+from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.records import Document, Record, added
+from rec_spark.tasks.several_labels import FittedLabel
 
 Columns = Mapping[str, pa.Array]
 IdKind = Literal["categorical", "cross", "multi_hot", "buckets", "vector"]
@@ -35,6 +38,13 @@ class HistoryRule(Record):
     counts_as_seen: bool = added(False, in_format=2)
     """Whether the items of a request's history are left out of its top items."""
     where: str | None = added(None, in_format=2)
+
+
+class Turnover(Record):
+    """How many ids a fit has given a row, and how many of its parent's have given theirs up."""
+
+    added: int
+    retired: int
 
 
 class IdFeature(Record):
@@ -67,6 +77,8 @@ class IdFeature(Record):
     """The encoder that gives a text its frozen vector."""
     parts: tuple[int, ...] = added((), in_format=2)
     """The numbers of the store's shards."""
+    turnover: Turnover | None = added(None, in_format=2)
+    """If there is one, the vocabulary has each id's count and the time that it was last seen."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
 
@@ -165,6 +177,8 @@ class NumericFeature(Record):
     )
     """The limit on the result's magnitude. It is far beyond any training value, and stops outliers from overflowing."""
     null_share: float = 0.0
+    quantiles: tuple[float, ...] = added((), in_format=2)
+    """The edges of the bins of its piecewise-linear encoding, as encoded values."""
 
 
 class FittedFeatures(Document):
@@ -176,12 +190,28 @@ class FittedFeatures(Document):
     """How many of a hash's leading bits choose its shard of the vocabulary."""
     parts: tuple[int, ...] = ()
     """The numbers of the vocabulary's shards that hold any entry."""
+    labels: tuple[FittedLabel, ...] = added((), in_format=2)
+    """The entries of `labels`, or the one label of a regression."""
+    scores_each_label: bool = added(False, in_format=2)
+    """Whether each label's prediction is an output of its own, as it is with `labels`."""
+    counts: tuple[FittedCount, ...] = added((), in_format=2)
+    candidates: FittedCandidates | None = added(None, in_format=2)
 
     @property
     def columns(self) -> list[str]:
         """The raw columns that the features read."""
         names = [column for feature in self.ids for column in feature.columns]
         return list(dict.fromkeys(names + [feature.name for feature in self.numeric]))
+
+    @property
+    def computed_numbers(self) -> list[str]:
+        """The numeric features that no source has: the counts, and the candidates' ranks and scores."""
+        counted = [name for count in self.counts for name in count.columns]
+        return counted + (self.candidates.columns if self.candidates else [])
+
+    @property
+    def count_keys(self) -> list[str]:
+        return list(dict.fromkeys(name for count in self.counts for name in count.by))
 
     def columns_of(self, features: Iterable[str]) -> list[str]:
         """Return the raw columns that the named features read."""

@@ -91,6 +91,17 @@ def crossed(columns: list[pa.StringArray]) -> pa.StringArray:
     return pc.if_else(pc.equal(keys, all_null_key), _NULL_TEXT, keys)
 
 
+def uncrossed(keys: pa.StringArray, count: int) -> list[pa.StringArray]:
+    """Return the `count` values from which `crossed` made each key."""
+    columns: list[list[bytes]] = [[] for _ in range(count)]
+    for key in keys.cast(pa.binary()).to_pylist():
+        *lengths, rest = key.split(b":", count)
+        for values, length in zip(columns, map(int, lengths), strict=True):
+            values.append(rest[:length])
+            rest = rest[length + 1 :]
+    return [pa.array(values, pa.binary()).cast(pa.string()) for values in columns]
+
+
 def bags(
     values: pa.Array, column: str, separator: str, *, parses_lists: bool = False
 ) -> tuple[pa.StringArray, np.ndarray]:

@@ -80,3 +80,11 @@ def _offsets(lists: pa.Array) -> np.ndarray:
 
 def _decimal_error(number: object, column: str) -> RecSparkError:
     return RecSparkError(f"{column} holds numbers such as {number}, but features.multi_hot is for ids. {VECTOR_ADVICE}")
+
+
+def flat_values(lists: pa.Array, value_type: pa.DataType) -> tuple[np.ndarray, pa.Array]:
+    """Return the row of each value of a column of lists, and the values. The column may be all null."""
+    if not is_list(lists.type):
+        return np.empty(0, np.int64), pa.array([], value_type)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return np.repeat(np.arange(len(lists)), lengths), lists.flatten().cast(value_type)

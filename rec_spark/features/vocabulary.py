@@ -16,6 +16,9 @@ from rec_spark.features.keys import other_spellings
 
 NULL_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
 SCHEMA = pa.schema([("hash", pa.int64()), ("feature", pa.int32()), ("key", pa.large_string()), ("index", pa.int32())])
+# A vocabulary whose ids can retire also has these. `last_seen` is in microseconds, and `is_new` marks a row that the
+# parent model did not have, or had for another id.
+ACTIVITY_SCHEMA = pa.schema([*SCHEMA, ("count", pa.int64()), ("last_seen", pa.int64()), ("is_new", pa.bool_())])
 
 
 def shard_file_name(number: int) -> str:
@@ -23,10 +26,11 @@ def shard_file_name(number: int) -> str:
 
 
 def write_shard(folder: str, number: int, entries: pa.Table) -> None:
-    entries = entries.select(SCHEMA.names).cast(SCHEMA).sort_by("hash").combine_chunks()
+    schema = ACTIVITY_SCHEMA if "last_seen" in entries.column_names else SCHEMA
+    entries = entries.select(schema.names).cast(schema).sort_by("hash").combine_chunks()
     with (
         storage.atomic_write(storage.join(folder, shard_file_name(number))) as file,
-        pa.ipc.new_file(file, SCHEMA) as writer,
+        pa.ipc.new_file(file, schema) as writer,
     ):
         writer.write_table(entries)
 
@@ -69,7 +73,7 @@ class Vocabulary:
         shard_numbers = hashes[order] >> self._shift
         for in_shard in np.split(order, np.flatnonzero(np.diff(shard_numbers)) + 1):
             shard = self._shards.get(int(hashes[in_shard[0]]) >> self._shift)
-            if shard is not None:
+            if shard is not None and len(shard.hashes):
                 indices[in_shard] = shard.look_up(keys.take(in_shard).cast(pa.large_string()), hashes[in_shard])
         return indices
 
@@ -93,4 +97,23 @@ class Vocabulary:
             shard.entries[np.searchsorted(shard.hashes, first_hash) : np.searchsorted(shard.hashes, last_hash, "right")]
             for shard in self._shards.values()
         ]
-        return pa.Table.from_batches(pieces, SCHEMA)
+        return pa.Table.from_batches([piece.select(SCHEMA.names) for piece in pieces], SCHEMA)
+
+    def activity_in(self, part: int) -> pa.Table:
+        """Return a shard's entries in `ACTIVITY_SCHEMA`, with nulls for what it does not record."""
+        return with_activity_columns(pa.Table.from_batches([self._shards[part].entries]))
+
+    def new_indices(self, feature: int) -> np.ndarray:
+        """Return the rows of a feature's table that are marked `is_new`."""
+        tables = map(self.activity_in, self._shards)
+        rows = [
+            table["index"].filter(pc.and_(pc.equal(table["feature"], feature), table["is_new"])) for table in tables
+        ]
+        return np.concatenate([np.empty(0, np.int64), *(each.to_numpy() for each in rows)])
+
+
+def with_activity_columns(entries: pa.Table) -> pa.Table:
+    for field in ACTIVITY_SCHEMA:
+        if field.name not in entries.column_names:
+            entries = entries.append_column(field, [pa.nulls(entries.num_rows, field.type)])
+    return entries

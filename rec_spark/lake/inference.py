@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,6 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructField, StructType
 
-from rec_spark.bundle.manifest import Bundle
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import (
@@ -33,16 +32,19 @@ from rec_spark.lake.arrow import (
     with_positional_names,
 )
 from rec_spark.lake.gpus import device_of_task, max_gpu_tasks
+from rec_spark.records import Record
 from rec_spark.serving.runtime import Runtime
+
+Files = TypeVar("Files", bound=Record)
 
 
 @dataclass(frozen=True)
-class WorkerModel:
+class WorkerModel(Generic[Files]):
     """A model that a worker can load. The driver never imports its class, and so needs no torch."""
 
     kind: str
     """The import path of a class that takes a bundle and a runtime."""
-    bundle: Bundle
+    bundle: Files
     runtime: Runtime
 
     def __call__(self) -> Any:
@@ -58,7 +60,7 @@ class WorkerModel:
 
 
 @lru_cache(maxsize=3)
-def _loaded(kind: str, bundle: Bundle, runtime: Runtime) -> Any:
+def _loaded(kind: str, bundle: Record, runtime: Runtime) -> Any:
     return resolve_name(kind)(bundle, runtime)
 
 

@@ -1,7 +1,7 @@
 """Join side tables, such as those of user and item attributes."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -18,6 +18,10 @@ class SideTable:
     key: Sequence[str]
     any_spelling: Collection[str] = ()
     """The columns of the key in which "7.0" matches 7, and "True" matches true."""
+    is_computed: bool = False
+    """Whether it comes from the events, so that its keys are unique, and a key that it lacks is merely new."""
+    holds_ids_of: Mapping[str, str] = field(default_factory=dict)
+    """For a column whose values are the ids of a column with another name, that name."""
 
     def columns_for(self, wanted: Collection[str], present: Collection[str]) -> list[str]:
         """Return the `wanted` columns that this table adds to rows that already have the `present` columns."""

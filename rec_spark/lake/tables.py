@@ -122,7 +122,7 @@ def latest(spark: SparkSession, location: str, *, in_catalog: bool = False) -> S
         commits = filter(_COMMIT.fullmatch, storage.children(storage.join(location, "_delta_log")))
         if newest_commit := max(commits, default=None):
             return Snapshot(location=location, version=int(newest_commit.removesuffix(".json")))
-    newest = spark.sql(f"DESCRIBE HISTORY {_identifier(location, in_catalog)} LIMIT 1").collect()[0]
+    newest = spark.sql(f"DESCRIBE HISTORY {identifier(location, in_catalog)} LIMIT 1").collect()[0]
     return Snapshot(location=location, version=newest["version"], in_catalog=in_catalog)
 
 
@@ -200,7 +200,7 @@ def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, colu
 
 def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[int]) -> None:
     """Delete the files of the versions that are older than both the last `keep` writes and every `needed` version."""
-    table = _identifier(location, False)
+    table = identifier(location, False)
     # The first release made its tables with Delta's default retention.
     if not RETENTION.items() <= _detail(spark, location, in_catalog=False)["properties"].items():
         properties = ", ".join(f"'{key}' = '{value}'" for key, value in RETENTION.items())
@@ -250,11 +250,11 @@ def _save(writer: DataFrameWriter, location: str, *, in_catalog: bool) -> None:
 
 
 def _history(spark: SparkSession, location: str, *, in_catalog: bool) -> DataFrame:
-    return spark.sql(f"DESCRIBE HISTORY {_identifier(location, in_catalog)}")
+    return spark.sql(f"DESCRIBE HISTORY {identifier(location, in_catalog)}")
 
 
 def _detail(spark: SparkSession, location: str, *, in_catalog: bool) -> Row:
-    return spark.sql(f"DESCRIBE DETAIL {_identifier(location, in_catalog)}").collect()[0]
+    return spark.sql(f"DESCRIBE DETAIL {identifier(location, in_catalog)}").collect()[0]
 
 
 def _allow_columns(frame: DataFrame, location: str, *, in_catalog: bool) -> dict[str, str]:
@@ -264,13 +264,13 @@ def _allow_columns(frame: DataFrame, location: str, *, in_catalog: bool) -> dict
         detail = _detail(spark, location, in_catalog=in_catalog)
         if detail["format"] == "delta" and "timestampNtz" not in detail["tableFeatures"]:
             feature = "'delta.feature.timestampNtz' = 'supported'"
-            spark.sql(f"ALTER TABLE {_identifier(location, in_catalog)} SET TBLPROPERTIES ({feature})")
+            spark.sql(f"ALTER TABLE {identifier(location, in_catalog)} SET TBLPROPERTIES ({feature})")
     if not _needs_column_mapping(frame.schema):
         return {}
     mode = None
     if exists(spark, location, in_catalog=in_catalog):
         # A writer's option counts only when it creates the table.
-        table = _identifier(location, in_catalog)
+        table = identifier(location, in_catalog)
         detail = _detail(spark, location, in_catalog=in_catalog)
         mode = detail["properties"].get(_COLUMN_MAPPING)
         if detail["format"] == "delta" and mode in (None, "none"):
@@ -289,5 +289,5 @@ def _needs_column_mapping(data_type: DataType) -> bool:
     return isinstance(data_type, ArrayType) and _needs_column_mapping(data_type.elementType)
 
 
-def _identifier(location: str, in_catalog: bool) -> str:
+def identifier(location: str, in_catalog: bool) -> str:
     return table_name(location) if in_catalog else f"delta.{quoted(storage.for_spark(location))}"

@@ -27,6 +27,9 @@ def metric_named(name: str, metrics: Iterable[Metric]) -> Metric:
 
 
 BINARY_METRICS = (minimized("log_loss"), maximized("auroc"))
+REGRESSION_METRICS = (minimized("rmse"), minimized("mae"))
+# With several labels, this is the loss that training minimizes.
+WEIGHTED_LOSS = minimized("weighted_loss")
 NDCG_CUTOFFS = (10, 1, 5, 20)
 LIST_METRICS = (
     *(maximized(f"ndcg_at_{cutoff}") for cutoff in NDCG_CUTOFFS),
@@ -43,6 +46,8 @@ RETRIEVAL_VALIDATION_METRICS = (
     maximized("recall_at_10"),
     SOFTMAX_LOSS,
 )
+# The share of a query's targets that are proposed at all.
+CANDIDATE_RECALL = maximized("candidate_recall")
 CALIBRATION_ERROR = minimized("calibration_error")
 FORECAST_METRICS = (minimized("mase"), minimized("smape"), minimized("mae"), minimized("rmse"))
 CLASS_METRICS = (maximized("mcc"), maximized("accuracy"), maximized("f1"), minimized("log_loss"))

@@ -22,15 +22,15 @@ class Dcn(Network):
             nn.Sequential(nn.Linear(width, rank, bias=False), nn.Linear(rank, width))
             for _ in range(options.cross_layers)
         )
-        self.top = mlp(width, [*options.layers, 1], dropout=options.dropout)
+        self.top = mlp(width, [*options.layers, self.label_count], dropout=options.dropout)
         self.biases = Biases(self, self.id_features if options.biases else ())
 
-    def initialize_output_bias(self, logit: float) -> None:
+    def initialize_output_bias(self, logit: float | list[float]) -> None:
         set_last_bias(self.top, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """[B, D] for each table, and [B, N] -> logits [B]."""
+        """[B, D] for each table, and [B, N] -> logits [B], or [B, T]."""
         crossed = inputs = torch.cat(self.bottom(embeddings, numeric), dim=1)  # [B, F * D]
         for layer in self.crosses:
             crossed = inputs * layer(crossed) + crossed
-        return self.top(crossed)[:, 0] + self.biases(embeddings)
+        return self.top(crossed).squeeze(1) + self.biases(embeddings)

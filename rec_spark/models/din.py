@@ -24,13 +24,13 @@ class Din(Network):
         self.inputs = ConcatenatedFeatures(self, others)
         width = sum(self.tables[table].width for table in self.item)
         self.attention = mlp(4 * width, [*options.attention_layers, 1])
-        self.top = mlp(self.inputs.width + 2 * width, [*options.layers, 1], dropout=options.dropout)
+        self.top = mlp(self.inputs.width + 2 * width, [*options.layers, self.label_count], dropout=options.dropout)
 
-    def initialize_output_bias(self, logit: float) -> None:
+    def initialize_output_bias(self, logit: float | list[float]) -> None:
         set_last_bias(self.top, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """[B, L, D] for the history, [B, D] for each other table, and [B, N] -> logits [B]."""
+        """[B, L, D] for the history, [B, D] for each other table, and [B, N] -> logits [B], or [B, T]."""
         # An item is its id and its attributes, side by side.
         history = torch.cat([embeddings[table] for table in self.history], dim=2)
         item = torch.cat([embeddings[table] for table in self.item], dim=1)
@@ -38,4 +38,4 @@ class Din(Network):
         # As in the paper there is no softmax, so the sum shows how strong the interest is. Padding is zero.
         weights = self.attention(torch.cat([history, query, history - query, history * query], dim=2))  # [B, L, 1]
         interest = (weights * history).sum(dim=1)
-        return self.top(torch.cat([self.inputs(embeddings, numeric), interest, interest * item], dim=1))[:, 0]
+        return self.top(torch.cat([self.inputs(embeddings, numeric), interest, interest * item], dim=1)).squeeze(1)

@@ -24,15 +24,15 @@ class Dlrm(Network):
         count = len(self.bottom.widths)
         first, second = torch.triu_indices(count, count, offset=1)
         self.register_buffer("pairs", first * count + second, persistent=False)
-        self.top = mlp(self.bottom.widths[0] + len(first), [*options.layers, 1], dropout=options.dropout)
+        self.top = mlp(self.bottom.widths[0] + len(first), [*options.layers, self.label_count], dropout=options.dropout)
         self.biases = Biases(self, self.id_features if options.biases else ())
 
-    def initialize_output_bias(self, logit: float) -> None:
+    def initialize_output_bias(self, logit: float | list[float]) -> None:
         set_last_bias(self.top, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """[B, D] for each table, and [B, N] -> logits [B]."""
+        """[B, D] for each table, and [B, N] -> logits [B], or [B, T]."""
         vectors = torch.stack(self.bottom(embeddings, numeric), dim=1)  # [B, F, D]
         products = torch.bmm(vectors, vectors.transpose(1, 2)).flatten(1).index_select(1, self.pairs)
         # With no numeric features, the first table's embedding takes their vector's place.
-        return self.top(torch.cat([vectors[:, 0], products], dim=1))[:, 0] + self.biases(embeddings)
+        return self.top(torch.cat([vectors[:, 0], products], dim=1)).squeeze(1) + self.biases(embeddings)

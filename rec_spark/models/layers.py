@@ -1,10 +1,12 @@
 """Layers that several networks share."""
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from rec_spark.features.fitted import NumericFeature
 from rec_spark.models.network import Embeddings, Network
 
 # The outer knots lie this many standard deviations from the mean.
@@ -31,6 +33,33 @@ def mlp(inputs: int, widths: Sequence[int], *, dropout: float = 0.0) -> nn.Seque
     return nn.Sequential(*layers, nn.Linear(inputs, widths[-1]))
 
 
+class PiecewiseLinear(nn.Module):
+    """Gives the numbers, and how far each has passed through each of its quantile bins (Gorishniy and others, 2022).
+
+    A layer on top can then learn any curve of a number, as a tree can. Without quantiles this changes nothing.
+    """
+
+    sources: Tensor
+    starts: Tensor
+    lengths: Tensor
+
+    def __init__(self, features: Sequence[NumericFeature]) -> None:
+        super().__init__()
+        bins = [(index, *edges) for index, feature in enumerate(features) for edges in pairwise(feature.quantiles)]
+        sources, starts, ends = torch.tensor(bins, dtype=torch.float32).view(-1, 3).T
+        self.register_buffer("sources", sources.long(), persistent=False)
+        self.register_buffer("starts", starts.contiguous(), persistent=False)
+        self.register_buffer("lengths", ends - starts, persistent=False)
+        self.width = len(features) + len(bins)
+
+    def forward(self, numbers: Tensor) -> Tensor:
+        """[B, N] -> [B, width]."""
+        if not len(self.sources):
+            return numbers
+        shares = numbers.index_select(1, self.sources).sub_(self.starts).div_(self.lengths).clamp_(0, 1)
+        return torch.cat([numbers, shares.sub_(0.5)], dim=1)
+
+
 class ConcatenatedFeatures(nn.Module):
     """Concatenates the embeddings and the numbers of some features."""
 
@@ -42,14 +71,14 @@ class ConcatenatedFeatures(nn.Module):
         self.tables = [network.add_table(name) for name in network.id_features if name in features]
         positions = [position for position, name in enumerate(network.numeric_features) if name in features]
         self.register_buffer("numeric", torch.tensor(positions, dtype=torch.long), persistent=False)
-        self.numeric_width = len(positions) * (knots or 1)
+        self.binned = PiecewiseLinear([network.features.numeric[position] for position in positions])
+        self.numeric_width = len(positions) * knots or self.binned.width
         self.width = sum(network.tables[table].width for table in self.tables) + self.numeric_width
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """[B, D] for each table, and [B, N] -> [B, width]."""
         numbers = numeric.index_select(1, self.numeric)
-        if self.knots:
-            numbers = knot_weights(numbers, self.knots)
+        numbers = knot_weights(numbers, self.knots) if self.knots else self.binned(numbers)
         return torch.cat([*(embeddings[table] for table in self.tables), numbers], dim=1)
 
 
@@ -59,11 +88,16 @@ class Biases(nn.Module):
     def __init__(self, network: Network, features: Collection[str]) -> None:
         super().__init__()
         # FBGEMM has no table narrower than 4, so a row's number is the sum of four.
-        self.tables = [network.add_table(name, width=4, init_std=0) for name in network.id_features if name in features]
+        self.label_count = network.label_count
+        names = [name for name in network.id_features if name in features]
+        self.tables = [network.add_table(name, width=4 * self.label_count, init_std=0) for name in names]
 
     def forward(self, embeddings: Embeddings) -> Tensor | float:
-        """[B, 4] for each table -> [B]."""
-        return torch.cat([embeddings[table] for table in self.tables], dim=1).sum(dim=1) if self.tables else 0.0
+        """[B, 4 * T] for each table -> [B], or [B, T] for several labels."""
+        if not self.tables:
+            return 0.0
+        rows = torch.cat([embeddings[table] for table in self.tables], dim=1)
+        return rows.sum(dim=1) if self.label_count == 1 else rows.unflatten(1, (-1, self.label_count)).sum(dim=1)
 
 
 class Bottom(nn.Module):
@@ -74,14 +108,15 @@ class Bottom(nn.Module):
         self.tables = [network.add_table(name) for name in network.id_features]
         self.widths = [network.tables[table].width for table in self.tables]
         self.dense = None
+        self.binned = PiecewiseLinear(network.features.numeric)
         if network.numeric_features:
-            self.dense = mlp(len(network.numeric_features), [*hidden, network.options.dim]).append(nn.ReLU())
+            self.dense = mlp(self.binned.width, [*hidden, network.options.dim]).append(nn.ReLU())
             self.widths.insert(0, network.options.dim)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> list[Tensor]:
         """Return one vector [B, D] for each of `widths`."""
         vectors = [embeddings[table] for table in self.tables]
-        return vectors if self.dense is None else [self.dense(numeric), *vectors]
+        return vectors if self.dense is None else [self.dense(self.binned(numeric)), *vectors]
 
 
 def knot_weights(numbers: Tensor, knots: int) -> Tensor:
@@ -95,6 +130,6 @@ def knot_weights(numbers: Tensor, knots: int) -> Tensor:
 
 
 @torch.no_grad()
-def set_last_bias(layers: nn.Sequential, value: float) -> None:
+def set_last_bias(layers: nn.Sequential, value: float | list[float]) -> None:
     """Set the bias of the last layer of an `mlp`."""
-    layers.get_parameter(f"{len(layers) - 1}.bias").fill_(value)
+    layers.get_parameter(f"{len(layers) - 1}.bias").copy_(torch.tensor(value))

@@ -71,6 +71,11 @@ class Network(nn.Module):
         """The columns of `numeric`, in order."""
         return [feature.name for feature in self.features.numeric]
 
+    @property
+    def label_count(self) -> int:
+        """T, the number of logits that each row needs."""
+        return max(len(self.features.labels), 1)
+
     def add_table(
         self, feature: str, *, width: int | None = None, init_std: float = 0.02, spread: float | None = None
     ) -> str:
@@ -136,11 +141,14 @@ class Network(nn.Module):
         self.tables[name] = Table(name, self.features.ids[position].name, position, 0, 1, 0, lookup="times")
         return name
 
-    def initialize_output_bias(self, logit: float) -> None:
-        """Make the untrained network predict about this logit, which is the prior's. By default this does nothing."""
+    def initialize_output_bias(self, logit: Any) -> None:
+        """Make the untrained network predict about the prior's logit. By default this does nothing.
+
+        It is a float, or for several labels a list of floats.
+        """
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """Score each row: [B, D] for each table, and [B, N] -> logits [B]."""
+        """Score each row: [B, D] for each table, and [B, N] -> logits [B], or [B, T] for several labels."""
         raise NotImplementedError
 
 

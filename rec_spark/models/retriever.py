@@ -18,6 +18,8 @@ class Retriever(Network):
 
     Options: ClassVar[type[RetrieverOptions]] = RetrieverOptions
     options: RetrieverOptions
+    BIAS_COLUMNS: ClassVar[int] = 0
+    """How many of a vector's last columns only carry biases, which `similar` leaves out."""
 
     def query_vectors(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
         """Encode the features of `options.query`: [B, D] for each table, and [B, N] -> [B, V]."""

@@ -54,6 +54,7 @@ class TwoTower(Retriever):
 
     Options = TwoTowerOptions
     options: TwoTowerOptions
+    BIAS_COLUMNS = 2
 
     def __init__(self, options: TwoTowerOptions, features: FittedFeatures) -> None:
         super().__init__(options, features)

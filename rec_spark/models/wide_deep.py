@@ -23,16 +23,17 @@ class WideDeep(Network):
         deep = options.deep or [name for name in everything if name not in wide_crosses] or everything
 
         self.inputs = ConcatenatedFeatures(self, deep)
-        self.deep = mlp(self.inputs.width, [*options.layers, 1], dropout=options.dropout)
+        self.deep = mlp(self.inputs.width, [*options.layers, self.label_count], dropout=options.dropout)
         self.biases = Biases(self, wide)
-        self.slopes = nn.Parameter(torch.zeros(len(features.numeric)))
+        self.slopes = nn.Parameter(torch.zeros(self.label_count, len(features.numeric)).squeeze(0))
         is_wide = torch.tensor([float(name in wide) for name in self.numeric_features])
         self.register_buffer("is_wide", is_wide, persistent=False)
 
-    def initialize_output_bias(self, logit: float) -> None:
+    def initialize_output_bias(self, logit: float | list[float]) -> None:
         set_last_bias(self.deep, logit)
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> Tensor:
-        """[B, D] for each table, and [B, N] -> logits [B]."""
-        wide = self.biases(embeddings) + (numeric * (self.slopes * self.is_wide)).sum(dim=1)
-        return wide + self.deep(self.inputs(embeddings, numeric))[:, 0]
+        """[B, D] for each table, and [B, N] -> logits [B], or [B, T]."""
+        slopes = torch.atleast_2d(self.slopes * self.is_wide)  # [T, N]
+        wide = self.biases(embeddings) + (numeric[:, None] * slopes).sum(dim=2).squeeze(1)
+        return wide + self.deep(self.inputs(embeddings, numeric)).squeeze(1)

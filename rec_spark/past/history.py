@@ -12,7 +12,7 @@ from pyspark.sql.types import ArrayType, StringType, StructType
 
 from rec_spark.config.columns import MEETS_HISTORY_CONDITION
 from rec_spark.config.features import History
-from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.fitted import FittedFeatures, HistoryRule
 from rec_spark.features.keys import id_text
 from rec_spark.lake.arrow import map_batches, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
@@ -56,6 +56,19 @@ class HistoryView:
             where=rule.where,
             label=label,
             min_label=rule.min_label,
+        )
+
+    @classmethod
+    def declared(cls, history: History, rule: HistoryRule) -> "HistoryView":
+        """Return the view of a history of events with no label, before any feature is fitted."""
+        return cls(
+            history.by,
+            history.column,
+            rule.length,
+            rule.keeps_own_item,
+            attributes=history.attributes,
+            has_times=history.times,
+            where=rule.where,
         )
 
     @property

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +16,13 @@ from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.events import Events
 from rec_spark.past.trend import SHARE, item_shares, time_span
-from rec_spark.recommenders.stored_model import features_of, side_columns
-from rec_spark.recommenders.top_k import RECOMMENDER
-from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue, Trend, write_shard
+from rec_spark.recommenders.stored_model import has_content, side_columns
+from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue
+from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, NEW_ITEMS, Catalogue, Trend, write_shard
 from rec_spark.serving.runtime import Runtime
 
 
@@ -108,8 +110,27 @@ def with_trend_as_of(
 def with_new_items(bundle: Bundle, items: DataFrame, events: Events) -> DataFrame:
     """If the model can place an item by its content, add the events' other items, with a share of 0."""
     item, *features = side_columns(bundle, "candidate")
-    if not any(feature.is_words or feature.length for feature in features_of(bundle).ids if feature.name in features):
+    if not has_content(bundle):
         return items
     all_items = item_shares(events, features=features).withColumn(SHARE, F.lit(0.0))
     known = items.select(column(item).alias("_rec_spark_known"))
     return items.unionByName(all_items.join(known, column(item) == F.col("_rec_spark_known"), "left_anti"))
+
+
+def write_items_without_events(bundle: Bundle, events: Events, side_tables: Sequence[SideTable], folder: str) -> None:
+    """Beside the catalogue in `folder`, store the items that only a side table has, for `similar`."""
+    catalogue, columns = read_catalogue(folder), side_columns(bundle, "candidate")
+    item = catalogue.column
+    table = next((table for table in side_tables if list(table.key) == [item]), None)
+    if table is None:
+        return
+    with_events = events.frame.select(column(item), F.lit(1.0).alias(SHARE)).distinct()
+    ids = (
+        replace(table, frame=with_events)
+        .joined_to(table.frame.select(column(item)), [SHARE])
+        .where(F.col(SHARE).isNull())
+    )
+    items = with_side_tables(ids, side_tables, columns).withColumn(item, column(item).try_cast(catalogue.id_type))
+    items = items.where(column(item).isNotNull())
+    if set(columns) <= set(items.columns) and not items.isEmpty():
+        with_items(bundle, items, storage.join(folder, NEW_ITEMS), trend=catalogue.trend, runtime=Runtime())

@@ -1,6 +1,6 @@
 """Measuring recommenders on a held-out split: rankers by their scores, and retrievers by their top-k lists."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -8,38 +8,52 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.columns import RequiredColumn, history_condition
+from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.data import seconds
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.datasets.weights import effective_rows, normalized_weight, row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import Columns
-from rec_spark.lake.columns import as_text
+from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures
+from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.encoded_table import partition_row_groups
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.session import is_connect
 from rec_spark.lake.splits import SPLIT
+from rec_spark.past.counts import with_all_counts
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders import top_baselines
 from rec_spark.recommenders.breakdowns import Breakdown, with_breakdowns
 from rec_spark.recommenders.catalogue import with_trend_as_of
+from rec_spark.recommenders.cutoffs import end_of
 from rec_spark.recommenders.examples import example_lists
-from rec_spark.recommenders.labels import label_column
+from rec_spark.recommenders.importance import permutation_importance
+from rec_spark.recommenders.labels import encoded_labels
 from rec_spark.recommenders.linear_baseline import LinearModel, fit_linear_model
-from rec_spark.recommenders.row_metrics import measure_rows
-from rec_spark.recommenders.stored_model import features_of, history_of, required_for, side_columns, trend_of
+from rec_spark.recommenders.proposed_lists import ProposedLists
+from rec_spark.recommenders.row_metrics import Measured, measure_rows
+from rec_spark.recommenders.stored_model import (
+    conditions_of,
+    features_of,
+    history_of,
+    required_of_events,
+    side_columns,
+    trend_of,
+)
 from rec_spark.recommenders.targets import USER_WEIGHT, WANTED, earlier_events, users_with_targets
 from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue, top_k_frame
 from rec_spark.recommenders.top_metrics import measure_lists, measure_variety
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
+from rec_spark.tasks import task_for
 from rec_spark.tasks.next_item import NextItem
+from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.tasks.task import ScoringTask
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
@@ -67,36 +81,44 @@ class Evaluation:
         history = history_of(first_bundle, history_section, label=self.config.label.column)
         rows = self.rows_for(first_bundle, history)
         task = self.config.task
-        if isinstance(task, ScoringTask):
-            return self._measure_scores(task, rows, bundles, history)
-        if not first_bundle.items:
-            raise RecSparkError("it cannot rank a catalogue")
+        is_two_stage = features_of(first_bundle).candidates is not None
         with self.context.scratch() as scratch:
+            if isinstance(task, ScoringTask) and not self.config.candidates:
+                if is_two_stage:
+                    raise RecSparkError("it has two stages, and this model scores single rows")
+                return self._measure_scores(rows, bundles, history, scratch)
+            if not (first_bundle.items or is_two_stage):
+                raise RecSparkError("it cannot rank a catalogue")
             return self._measure_top_k(rows, bundles, history, scratch)
 
     def rows_for(self, bundle: Bundle, history: HistoryView | None) -> SplitRows:
-        features = features_of(bundle)
-        columns = required_for(features, features.columns)
+        columns = required_of_events(bundle)
+        if (history or features_of(bundle).counts) and not self.config.time_column:
+            raise RecSparkError("its history or its counts need data.time")
         if history:
-            if not self.config.time_column:
-                raise RecSparkError("its history needs data.time")
-            # The history is not read from the source. It is built from the rows, which needs the user's column.
-            columns = [required for required in columns if required.name not in history.columns]
             columns.append(RequiredColumn(history.user, "id", "features.history.by"))
         if not self.is_brief:
             columns += [RequiredColumn(name, "id", "evaluate.by") for name in self.config.evaluate.by]
-        also = columns + history_condition(history.where if history else None)
+        also = columns + conditions_of(bundle)
         rows = split_rows(self.context, self.config, self.ingested, self.prepared.split, also=also)
         require(rows.frame, columns, source="the data")
         return rows
 
-    def held_out(self, rows: SplitRows, history: HistoryView | None) -> DataFrame:
+    def held_out(self, rows: SplitRows, bundle: Bundle, history: HistoryView | None) -> DataFrame:
+        """Return the held-out rows with their histories and counts, to which they themselves never add."""
+        time = str(self.config.time_column)
+        earlier = rows.in_split(*{"train", "validation"} - {self.split_name})
         if history:
-            rows = replace(rows, frame=with_history(rows.frame, history, time=str(self.config.time_column)))
-        return rows.in_split(self.split_name)
+            rows = replace(rows, frame=with_history(rows.frame, history, time=time))
+        counts = features_of(bundle).counts
+        return (
+            with_all_counts(rows.in_split(self.split_name), earlier, counts, time=time)
+            if counts
+            else rows.in_split(self.split_name)
+        )
 
     def _measure_scores(
-        self, task: ScoringTask, rows: SplitRows, bundles: Mapping[str, Bundle], history: HistoryView | None
+        self, rows: SplitRows, bundles: Mapping[str, Bundle], history: HistoryView | None, scratch: str
     ) -> EvaluationResults:
         config = self.config
         first_bundle = next(iter(bundles.values()))
@@ -105,20 +127,39 @@ class Evaluation:
         if config.label.weight:
             row_count = effective_rows(rows.in_split(self.split_name), weight)
         user, item = config.user_and_item(rows.columns)
-        held_out, breakdowns = self._with_breakdowns(self.held_out(rows, history), rows, user, item)
-        return measure_rows(
-            held_out,
-            features_of(first_bundle).columns,
+        features = features_of(first_bundle)
+        labels = FittedFeatures.read(self.context.path(self.prepared.features, FILE_NAME)).labels
+        if _label_kinds(features.labels) != _label_kinds(labels):
+            raise RecSparkError("it predicts other labels")
+        task = task_for(config.model.loss, has_lists=config.task.has_lists, labels=labels)
+        assert isinstance(task, ScoringTask)
+        held_out = self.held_out(rows, first_bundle, history)
+        if (history or features.counts) and not self.is_brief:
+            held_out = materialized(held_out, f"{scratch}/held-out")
+        measured = Measured(
+            encoded_labels(config, labels, self.prepared.label.threshold),
+            weight,
+            task,
+            self.prepared.label,
+            rows.list_key,
+        )
+        sliced, breakdowns = self._with_breakdowns(held_out, rows, user, item)
+        linear = None if self.is_brief or task.has_lists else self._linear_model(first_bundle)
+        results = measure_rows(
+            sliced,
+            features.columns,
             bundles,
-            label=label_column(config, self.prepared.label.threshold),
-            weight=weight,
-            task=task,
-            statistics=self.prepared.label,
-            list_key=rows.list_key,
+            measured,
             effective_row_count=row_count,
             breakdowns=breakdowns,
-            linear=None if self.is_brief or task.has_lists else self._linear_model(first_bundle),
+            linear=linear,
         )
+        if self.is_brief:
+            return results
+        importances = permutation_importance(
+            held_out, first_bundle, measured, row_count=self.prepared.rows[self.split_name]
+        )
+        return results.model_copy(update={"importances": importances})
 
     def _linear_model(self, bundle: Bundle) -> LinearModel | None:
         row_groups = partition_row_groups(self.context.spark, self.context.resolved(self.prepared.table))
@@ -131,15 +172,30 @@ class Evaluation:
         """Rank the whole catalogue for each user, as of the start of the held-out split."""
         config, cutoffs = self.config, self.config.evaluate.cutoffs
         first_name, first_bundle = next(iter(bundles.items()))
-        query_columns = side_columns(first_bundle, "query")
+        candidates = features_of(first_bundle).candidates
+        query_columns = [candidates.query] if candidates else side_columns(first_bundle, "query")
+        item = candidates.item if candidates else side_columns(first_bundle, "candidate")[0]
         time = config.time_column if config.time_column in rows.frame.columns else None
-        item = side_columns(first_bundle, "candidate")[0]
-        events = Events(rows.frame, query_columns[0], item, time, row_weight(config.label))
+        frame = materialized(rows.frame, f"{scratch}/events") if candidates else rows.frame
+        events = Events(frame, query_columns[0], item, time, row_weight(config.label))
+        cutoff = 0
+        if candidates or config.candidates:
+            cutoff = end_of(
+                earlier_events(events, self.split_name).frame, str(time), self.prepared.split, self.split_name
+            )
+        if config.candidates:
+            horizon_end = cutoff + seconds(config.candidates.horizon) * 10**6
+            events = events.where(F.unix_micros(column(str(time))) <= horizon_end)
         earlier = earlier_events(events, self.split_name)
         tables = IngestedTables(self.context, self.ingested)
         static = tables.side_columns([events.user])
         users = users_with_targets(
-            events, self.split_name, query_columns, history=history, static=static, repeats=config.data.repeats
+            events,
+            self.split_name,
+            query_columns,
+            history=None if candidates else history,
+            static=static,
+            repeats=config.data.repeats,
         )
         users = materialized(users, f"{scratch}/users")
         if users.isEmpty():
@@ -150,7 +206,16 @@ class Evaluation:
             return EvaluationResults(methods={name: {} for name in [*bundles, "baseline"]})
 
         popularity = materialized(item_shares(earlier), f"{scratch}/popularity")
-        lists = {name: self._lists_of(bundle, users, events, f"{scratch}/{name}") for name, bundle in bundles.items()}
+        proposed = None
+        if candidates:
+            proposed = ProposedLists.of(
+                tables, first_bundle, earlier, users, cutoff=cutoff, history=history, scratch=scratch
+            )
+            lists = proposed.lists(bundles, top=max(cutoffs), with_sources=not self.is_brief)
+        else:
+            lists = {
+                name: self._lists_of(bundle, users, events, f"{scratch}/{name}") for name, bundle in bundles.items()
+            }
         if not self.is_brief:
             lists |= self._baseline_lists(users, earlier, popularity, scratch)
         lists = {name: materialized(frame, f"{scratch}/lists-{name}") for name, frame in lists.items()}
@@ -162,11 +227,21 @@ class Evaluation:
         could_be_luck = NextItem().could_be_luck(
             results.methods[first_name],
             top=cutoffs[0],
-            items=read_catalogue(str(first_bundle.items)).size,
+            items=popularity.count() if candidates else read_catalogue(str(first_bundle.items)).size,
             users=effective_rows(users, F.col(USER_WEIGHT)),
         )
+        recalls = proposed.recalls(targets, bundles) if proposed else {}
+        importances = {}
+        if proposed and not self.is_brief:
+            importances = proposed.importances(
+                events.where(F.col(SPLIT) == self.split_name), config.task, self.prepared.label
+            )
         details = {
-            "methods": {name: metrics | variety.get(name, {}) for name, metrics in results.methods.items()},
+            "importances": importances,
+            "methods": {
+                name: metrics | variety.get(name, {}) | recalls.get(name, {})
+                for name, metrics in results.methods.items()
+            },
             "could_be_luck": could_be_luck,
             "examples": () if self.is_brief else example_lists(tables, users, earlier, lists[first_name]),
         }
@@ -194,6 +269,8 @@ class Evaluation:
         if self.prepared.recency:
             shares = item_shares(earlier, half_life=self.prepared.recency.half_life)
             lists["trending"] = top_baselines.most_shared(users, earlier.user, shares, top=top)
+        elif config.candidates and config.data.repeats:
+            shares = item_shares(earlier, half_life=seconds(config.candidates.horizon) / 4)
         if config.data.repeats:
             lists["buy_it_again"] = top_baselines.buy_it_again(users, earlier, shares, top=top)
         if config.model.IS_SEQUENTIAL:
@@ -202,7 +279,11 @@ class Evaluation:
             training = earlier.where(F.col(SPLIT) == "train")
             training = replace(training, weight=normalized_weight(config.label, training.frame))
             lists["als"] = top_baselines.als(
-                users, training, top=top, width=min(config.model.dim, _MAX_ALS_WIDTH), scratch=scratch
+                users,
+                training,
+                top=top,
+                width=_MAX_ALS_WIDTH if config.candidates else min(config.model.dim, _MAX_ALS_WIDTH),
+                scratch=scratch,
             )
         return lists
 
@@ -211,7 +292,8 @@ class Evaluation:
             return self.config.evaluate.als
         # Not every Spark Connect server has Spark ML, and not every Databricks runtime can checkpoint into a volume.
         may_fail = is_connect(self.context.spark) or self.context.workspace.startswith("/Volumes/")
-        if self.prepared.rows["train"] > _MAX_ALS_ROWS or may_fail:
+        row_count = self.ingested.rows if self.config.candidates else self.prepared.rows["train"]
+        if row_count > _MAX_ALS_ROWS or may_fail:
             say("ALS is not among the baselines here. To add it, set `evaluate.als: true`.")
             return False
         return True
@@ -238,3 +320,8 @@ class Evaluation:
 
 def _search(model: WorkerModel, top: int, columns: Columns) -> SearchResults:
     return model().best_items(columns, top)
+
+
+def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:
+    """One binary label gives the same scores whether `label` or `labels` names it."""
+    return [(label.column, label.kind) for label in labels if len(labels) > 1 or label.kind != "binary"]

@@ -1,6 +1,7 @@
 """The recommender family, through which the stages reach everything that is specific to recommenders."""
 
 from collections.abc import Mapping
+from functools import partial
 
 import pyarrow as pa
 from pyspark.sql import Column, DataFrame
@@ -13,34 +14,44 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
-from rec_spark.datasets.inference_inputs import inference_input, known_by_id, tables_for_inference
+from rec_spark.datasets.inference_inputs import inference_input
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.family import CanPlanSharding, CanRetrieve, CanScore, Family, Interface
+from rec_spark.family import CanPlanSharding, CanRetrieve, CanRevise, CanScore, Family, Interface
 from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import WorkerModel, with_predictions
-from rec_spark.lake.joins import SideTable
 from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.past.events import Events
-from rec_spark.past.history import HistoryView
-from rec_spark.past.profiles import user_profiles
-from rec_spark.recommenders.catalogue import trending_items, with_items, with_new_items
+from rec_spark.recommenders.carrying import with_carried
+from rec_spark.recommenders.catalogue import trending_items, with_items, with_new_items, write_items_without_events
+from rec_spark.recommenders.count_settings import refuse_taken_names
+from rec_spark.recommenders.cutoffs import choose_cutoffs, retriever_contexts
 from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
 from rec_spark.recommenders.evaluation import Evaluation
+from rec_spark.recommenders.inference import Present
 from rec_spark.recommenders.labels import label_column
 from rec_spark.recommenders.preparation import prepare
 from rec_spark.recommenders.recommend import Retrieval
 from rec_spark.recommenders.sharding_report import sharding_report
-from rec_spark.recommenders.stored_model import features_of, history_of, required_for, side_columns, trend_of
+from rec_spark.recommenders.signature import interface_of, score_names
+from rec_spark.recommenders.stored_model import (
+    features_of,
+    required_for,
+    required_of_events,
+    side_columns,
+    trend_of,
+)
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.recommenders.warm_start import architecture_differences
-from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.serving.rules import Rules
+from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import show_table
+from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     EvaluationResults,
     IngestManifest,
@@ -55,7 +66,7 @@ _EXAMPLE_LABEL = "_rec_spark_label"
 _EXAMPLE_SCORE = "_rec_spark_score"
 
 
-class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanSharding):
+class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, CanPlanSharding):
     PREDICTOR = RECOMMENDER
 
     @property
@@ -89,6 +100,17 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             refit_of=prepared,
         )
 
+    def earlier_models(self, ingested: IngestManifest, split: SplitParameters) -> list[Context]:
+        context, config = self.context, self.config
+        if not config.retriever_configs:
+            return []
+        cutoffs = choose_cutoffs(config, split_rows(context, config, ingested, split))
+        return [
+            part
+            for cutoff in (*cutoffs.training, cutoffs.last)
+            for part in retriever_contexts(context, config, ingested, cutoff)
+        ]
+
     def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
         features = FittedFeatures.read(self.context.path(prepared.features, FILE_NAME))
         parent_options = None
@@ -100,7 +122,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         features = self.config.features_among(IngestedTables(self.context, ingested).columns())
         parent_options = Weights.read(storage.join(parent.weights, MANIFEST)).model
         options = self.config.model.with_defaults(inherited_options(self.config, parent_options))
-        if changes := architecture_differences(parent_options, features_of(parent), options, features):
+        if changes := architecture_differences(parent_options, features_of(parent), options, self.config, features):
             raise RecSparkError(
                 f"train.init_from names a model of another architecture: {'; '.join(changes)}. "
                 "To start cold, run once with --set train.init_from=null."
@@ -117,20 +139,23 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         if not has_trend and not config.has_item_content:
             with_items(bundle, items, folder, trend=None, runtime=Runtime())
             return True
-        rows = IngestedTables(context, context.result_of(IngestManifest)).every_row()
+        tables = IngestedTables(context, context.result_of(IngestManifest))
+        rows = tables.every_row()
         user, item = (side_columns(bundle, side)[0] for side in ("query", "candidate"))
         time = config.time_column if config.time_column in rows.columns else None
         events = Events(rows, user, item, time, row_weight(config.label))
         if prepared.recency is None or not has_trend:
             with_items(bundle, with_new_items(bundle, items, events), folder, trend=None, runtime=Runtime())
-            return True
-        # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it again without them.
-        weight = validation_metrics.get(TREND_WEIGHT, 1.0)
-        with context.scratch() as scratch:
-            items, trend = trending_items(
-                bundle, events, half_life=prepared.recency.half_life, weight=weight, scratch=scratch
-            )
-            with_items(bundle, items, folder, trend=trend, runtime=Runtime())
+        else:
+            # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it without them.
+            weight = validation_metrics.get(TREND_WEIGHT, 1.0)
+            with context.scratch() as scratch:
+                items, trend = trending_items(
+                    bundle, events, half_life=prepared.recency.half_life, weight=weight, scratch=scratch
+                )
+                with_items(bundle, items, folder, trend=trend, runtime=Runtime())
+        if config.has_item_content:
+            write_items_without_events(bundle, events, tables.typed_side_tables(required_of_events(bundle)), folder)
         return True
 
     def measure(
@@ -165,13 +190,13 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
-        if not self.config.task.has_label:
+        if not self.config.task.has_label or self.config.candidates or self.config.labels:
             return
         evaluation = Evaluation(self.context, self.config, ingested, prepared, split_name, is_brief=True)
-        history = self._history_of(bundle)
+        history = Present(self.context, self.config, bundle).history
         names = features_of(bundle).columns
         shown_columns = names[:4]
-        sample = evaluation.held_out(evaluation.rows_for(bundle, history), history).limit(5)
+        sample = evaluation.held_out(evaluation.rows_for(bundle, history), bundle, history).limit(5)
         sample = sample.withColumn(_EXAMPLE_LABEL, label_column(self.config, prepared.label.threshold))
         inputs = {name: name for name in names}
         scored = _with_scores(
@@ -183,35 +208,27 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         show_table((*shown_columns, "expected", "predicted"), examples)
 
     def interface(self, trained: TrainedModel) -> Interface:
-        bundle = self.context.bundle(trained)
-        features = features_of(bundle)
-        columns = features.columns
-        optional = set(features.history_columns)
-        numeric_names = {feature.name for feature in features.numeric}
-        example: dict[str, list[object]] = {
-            name: [0.0, 1.0] if name in numeric_names else ["example-1", "example-2"]
-            for name in columns
-            if name not in optional
-        }
-        for feature in features.ids:
-            if feature.length and not feature.pretrained:
-                example[feature.name] = [[1.0] * feature.length] * 2
-        packages = ("transformers", "tokenizers") if any(feature.pretrained for feature in features.ids) else ()
-        if not bundle.items:
-            return Interface(columns, {None: "double"}, example, optional, packages=packages)
-        # A request for the top items has only the query's features.
-        optional |= {SEEN, *(set(columns) - set(side_columns(bundle, "query")))}
-        return Interface([*columns, SEEN], {None: "double"}, example, optional, {"top": 0}, packages)
+        return interface_of(self.context.bundle(trained))
+
+    def interface_of(self, bundle: Bundle) -> Interface:
+        return interface_of(bundle)
+
+    def with_carried(self, bundle: Bundle, folder: str) -> Bundle:
+        return with_carried(self.context, self.config, bundle, folder)
 
     def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
         features = features_of(bundle)
-        return required_for(features, features.columns)
+        return required_for(features, list(dict.fromkeys([*features.columns, *features.count_keys])))
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
         if trend_of(bundle):
             bundle = Retrieval(self.context, self.config, bundle, runtime).with_current_trend()
-        history = self._history_of(bundle)
-        known = (lambda: self._histories(history)) if history else None
+        features, present = features_of(bundle), Present(self.context, self.config, bundle)
+        refuse_taken_names(score_names(features, name)[:-1], source.frame.columns)
+        history = present.history
+        known = None
+        if history or features.computed_numbers:
+            known = partial(present.tables_to_score, source.frame, runtime, source=source.name)
         rows = inference_input(self.context, source, self.required_inputs(bundle), known=known)
         inputs: Mapping[str, Column | str] = rows.values
         if history and not history.is_applied_by_model and History.NAME not in rows.source_columns:
@@ -227,7 +244,8 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         if trend_of(bundle):
             # The trend is first brought up to date from the ingested rows.
             return None
-        return {name: pa.array(WorkerModel(RECOMMENDER, bundle, runtime)().scores(columns))}
+        scores = WorkerModel(RECOMMENDER, bundle, runtime)().all_scores(columns, name)
+        return {each: pa.array(values) for each, values in scores.items()}
 
     def recommend(
         self,
@@ -239,9 +257,35 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
         candidates: "str | DataFrame | None",
         keep_seen: bool,
         index: str,
+        rules: Rules | None,
     ) -> DataFrame:
+        if index not in ("exact", "faiss"):
+            raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
+        if features_of(bundle).candidates:
+            if index != "exact":
+                raise RecSparkError(
+                    "A two-stage model's retrievers search exactly, as they did in training. Leave out --index."
+                )
+            present = Present(self.context, self.config, bundle)
+            return present.recommend(
+                runtime, top=top, queries=queries, items=candidates, keep_seen=keep_seen, rules=rules
+            )
         retrieval = Retrieval(self.context, self.config, bundle, runtime)
-        return retrieval.recommend(top, queries=queries, candidates=candidates, keep_seen=keep_seen, index=index)
+        return retrieval.recommend(
+            top, queries=queries, candidates=candidates, keep_seen=keep_seen, index=index, rules=rules
+        )
+
+    def similar(
+        self,
+        bundle: Bundle,
+        runtime: Runtime,
+        *,
+        top: int,
+        items: "str | DataFrame | None",
+        candidates: "str | DataFrame | None",
+    ) -> DataFrame:
+        retriever = bundle.retrievers[0] if bundle.retrievers else bundle
+        return Retrieval(self.context, self.config, retriever, runtime).similar(top, items=items, candidates=candidates)
 
     def query_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
         return Retrieval(self.context, self.config, bundle, runtime).query_vectors(rows)
@@ -259,15 +303,6 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanPlanShar
             host_memory=host_memory,
         )
 
-    def _history_of(self, bundle: Bundle) -> HistoryView | None:
-        return history_of(bundle, self.config.features.history, label=self.config.label.column)
-
-    def _histories(self, history: HistoryView) -> SideTable:
-        """Return each user's current history, built from all the ingested rows."""
-        rows = tables_for_inference(self.context).every_row()
-        events = Events(rows, history.user, history.item, self.config.time_column, row_weight(self.config.label))
-        return known_by_id(self.context, user_profiles(events, [], history=history).drop(SEEN), history.user)
-
 
 def _with_scores(
     frame: DataFrame,
@@ -281,11 +316,11 @@ def _with_scores(
 ) -> DataFrame:
     """Return the columns `keep`, and the model's score as `name`. An input that is a str names an unchanged column."""
     model = WorkerModel(RECOMMENDER, bundle, runtime)
-    added = [StructField(name, DoubleType())]
+    added = [StructField(each, DoubleType()) for each in score_names(features_of(bundle), name)]
     return with_predictions(
         frame,
         inputs,
-        lambda columns: [model().scores(columns)],
+        lambda columns: list(model().all_scores(columns).values()),
         keep=keep,
         added=added,
         skip=skip,

@@ -20,6 +20,7 @@ from rec_spark.recommenders.numbering import write_vocabulary
 KEYS_PER_SHARD = 1_000_000
 # Indices are 32-bit integers.
 _MAX_TABLE_ROWS = 2**31 - 1
+_NEVER_ENOUGH = 2**62
 
 
 def fit_features(
@@ -33,12 +34,13 @@ def fit_features(
     scratch: str,
     parent_folder: str | None = None,
     verbatim: Collection[str] = (),
+    skipped: Collection[int] = (),
 ) -> tuple[FittedFeatures, Moments]:
     """Fit the ids and the numbers on `rows`, and store them in `folder`. Return them, and the label's moments.
 
     `max_rows` is a bound on the number of rows, by which the work is divided.
     For a warm start, the features in `parent_folder` keep their indices, scaling and buckets, and only gain new ids.
-    In the `verbatim` columns, "1.0" and "1" are different ids.
+    In the `verbatim` columns, "1.0" and "1" are different ids. The features at the positions `skipped` gain no ids.
     """
     parent = FittedFeatures.read(storage.join(parent_folder, FILE_NAME)) if parent_folder else None
 
@@ -49,7 +51,9 @@ def fit_features(
         declared,
         # The label is measured in the same pass, as one more numeric column.
         [*features.numeric, Numeric(column=label, log=False)],
-        min_counts=[entry.min_count or min_count for entry in entries],
+        min_counts=[
+            _NEVER_ENOUGH if index in skipped else entry.min_count or min_count for index, entry in enumerate(entries)
+        ],
         scratch=scratch,
         max_rows=max_rows,
         parent_folder=parent_folder,

@@ -1,6 +1,8 @@
 """The training split's labels: the binarization threshold, their mean, and checks that there is something to learn."""
 
 import math
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from pyspark.sql import Column, DataFrame
@@ -12,7 +14,9 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.moments import Moments
 from rec_spark.lake.columns import column
 from rec_spark.lake.splits import SPLIT
+from rec_spark.past.counts import label_value
 from rec_spark.past.trend import SHARE
+from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.terminal import warn
 
 # The gain in NDCG is 2**label - 1, so grades must stay small.
@@ -27,19 +31,62 @@ def label_column(config: RecommenderConfig, threshold: float | None) -> Column:
     return label if threshold is None else (label >= threshold).cast("double")
 
 
-def threshold_of(config: RecommenderConfig, training: DataFrame, labels: Moments) -> float | None:
+def encoded_labels(config: RecommenderConfig, labels: Sequence[FittedLabel], threshold: float | None) -> list[Column]:
+    """Return the value of each of the task's label columns. A missing label is NaN."""
+    return [F.coalesce(label_value(label), F.lit(math.nan)) for label in labels] or [label_column(config, threshold)]
+
+
+def fit_labels(
+    config: RecommenderConfig, training: DataFrame, weight: Column, *, thresholds: Sequence[float | None] | None = None
+) -> tuple[FittedLabel, ...]:
+    """Return each label with its threshold, and with its weighted mean and deviation once that is applied."""
+    labels = config.declared_labels or (FittedLabel(column=str(config.label.column)),)
+    declared = [entry.binarize for entry in config.labels] or [config.label.binarize]
+    binarize = declared if thresholds is None else thresholds
+    is_grade = config.task.has_lists
+    labels = tuple(
+        label.model_copy(
+            update={"threshold": threshold_of(label.column, setting, training, moments, is_grade=is_grade)}
+        )
+        for label, setting, moments in zip(labels, binarize, _moments(training, labels, F.lit(1.0)), strict=True)
+    )
+    fitted = []
+    for label, moments in zip(labels, _moments(training, labels, weight), strict=True):
+        if not moments.deviation:
+            raise RecSparkError(
+                f"Every training row with any weight has the same {label.column}, so there is nothing to learn."
+            )
+        fitted.append(label.model_copy(update={"mean": moments.mean, "deviation": moments.deviation}))
+    return tuple(fitted)
+
+
+def _moments(training: DataFrame, labels: Sequence[FittedLabel], weight: Column) -> list[Moments]:
+    aggregates = []
+    for label in labels:
+        value = F.when(weight > 0, label_value(label))
+        mean = F.sum(value * weight) / F.sum(F.when(value.isNotNull(), weight))
+        squares = F.var_pop(value) * F.count(value)
+        aggregates.append(F.array(F.count(value), mean, squares, F.lit(0.0), F.min(value), F.max(value)))
+    moments = [Moments(*fields) for fields in training.agg(*aggregates).collect()[0]]
+    for label, each in zip(labels, moments, strict=True):
+        if not each.rows:
+            raise RecSparkError(f"No training row has a value of {label.column}. Check `split` and data.where.")
+    return moments
+
+
+def threshold_of(
+    name: str, binarize: Literal["mean"] | float | None, training: DataFrame, labels: Moments, *, is_grade: bool
+) -> float | None:
     """Return the value at which the label is binarized, if it is."""
-    name = config.label.column
-    binarize = config.label.binarize
     if labels.minimum == labels.maximum:
         raise RecSparkError(f"Every training row has {name} {labels.minimum:g}, so there is nothing to learn.")
-    threshold = _exact_mean(training, str(name), labels) if binarize == "mean" else binarize
+    threshold = _exact_mean(training, name, labels) if binarize == "mean" else binarize
     if threshold is not None and not labels.minimum < threshold <= labels.maximum:
         raise RecSparkError(
             f"label.binarize is {threshold:g}, but {name} runs from {labels.minimum:g} to {labels.maximum:g}, "
             "so every row would get the same label."
         )
-    if threshold is None and labels.maximum > _MAX_GRADE:
+    if is_grade and threshold is None and labels.maximum > _MAX_GRADE:
         raise RecSparkError(
             f"{name} goes up to {labels.maximum:g}, and a grade may be {_MAX_GRADE} at most. Scale it down."
         )

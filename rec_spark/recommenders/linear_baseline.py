@@ -1,9 +1,9 @@
-"""Logistic regression on the model's own features, as the baseline that a practitioner would try first."""
+"""Logistic or ridge regression on the model's own features, as the baseline that a practitioner would try first."""
 
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from rec_spark.features.layout import Encoded
 from rec_spark.readers.batches import read_batches
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import RowGroup, assign_in_order
-from rec_spark.tasks.binary import Binary
+from rec_spark.tasks.several_labels import FittedLabel, SeveralLabels
 from rec_spark.tasks.task import LABEL, WEIGHT
 
 if TYPE_CHECKING:
@@ -54,41 +54,71 @@ class OneHot:
 class LinearModel:
     one_hot: OneHot
     coefficients: np.ndarray
-    intercept: float
+    """A column for each label."""
+    intercepts: np.ndarray
 
     def logits(self, encoded: Encoded, row_count: int) -> np.ndarray:
-        return self.one_hot.matrix(encoded, row_count) @ self.coefficients + self.intercept
+        logits = self.one_hot.matrix(encoded, row_count) @ self.coefficients + self.intercepts
+        return logits if len(self.intercepts) > 1 else logits[:, 0]
+
+
+class _Examples(NamedTuple):
+    matrix: "csr_matrix"
+    labels: np.ndarray
+    weights: np.ndarray
 
 
 def fit_linear_model(
     features: FittedFeatures, training: Sequence[RowGroup], validation: Sequence[RowGroup], *, weighted: bool
 ) -> LinearModel | None:
-    """Fit it with the L2 penalty that has the lowest log loss on validation. A sample with one label gives None."""
+    """Fit each label with the L2 penalty that is best on validation. A sample with a constant label gives None."""
+    task = SeveralLabels(features.labels or [FittedLabel(column=LABEL)])
+    types = task.target_columns(weighted=weighted) | layout.column_types(features)
+    samples = [_sample(groups, types) for groups in (training, validation) if groups]
+    ids = [np.unique(samples[0][layout.ids_column(position)]) for position in range(len(features.ids))]
+    one_hot = OneHot(features, ids)
+    matrices = [one_hot.matrix(rows, len(rows[LABEL])) for rows in samples]
+    fits = []
+    for label, name in zip(task.labels, task.label_columns, strict=True):
+        examples = []
+        for rows, matrix in zip(samples, matrices, strict=True):
+            known = np.isfinite(rows[name])
+            examples.append(_Examples(matrix[known], rows[name][known], rows.get(WEIGHT, np.ones(len(known)))[known]))
+        if len(np.unique(examples[0].labels)) < 2:
+            return None
+        fits.append(_fit(*examples, is_regression=label.kind == "regression"))
+    coefficients, intercepts = zip(*fits, strict=True)
+    return LinearModel(one_hot, np.column_stack(coefficients), np.array(intercepts))
+
+
+def _fit(training: _Examples, held_out: _Examples | None = None, *, is_regression: bool) -> tuple[np.ndarray, float]:
     from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
+    from sklearn.linear_model import LogisticRegression, Ridge
 
-    types = Binary().target_columns(weighted=weighted) | layout.column_types(features)
-    rows = _sample(training, types)
-    if rows[LABEL].min() == rows[LABEL].max():
-        return None
-    one_hot = OneHot(features, [np.unique(rows[layout.ids_column(position)]) for position in range(len(features.ids))])
-    matrix = one_hot.matrix(rows, len(rows[LABEL]))
-    regression = LogisticRegression(max_iter=200, warm_start=True)
+    logistic = LogisticRegression(max_iter=200, warm_start=True)
 
-    def fit(inverse_penalty: float) -> LinearModel:
+    def fit(inverse_penalty: float) -> tuple[np.ndarray, float]:
+        model = Ridge(alpha=1 / inverse_penalty) if is_regression else logistic.set_params(C=inverse_penalty)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            regression.set_params(C=inverse_penalty).fit(matrix, rows[LABEL], sample_weight=rows.get(WEIGHT))
-        return LinearModel(one_hot, regression.coef_[0].copy(), float(regression.intercept_[0]))
+            model.fit(training.matrix, training.labels, sample_weight=training.weights)
+        return model.coef_.ravel().copy(), float(np.squeeze(model.intercept_))
 
-    if not validation:
+    if held_out is None:
         return fit(_DEFAULT_INVERSE_PENALTY)
-    held_out = _sample(validation, types)
-
-    def validation_loss(model: LinearModel) -> float:
-        logits = model.logits(held_out, len(held_out[LABEL]))
-        return float(np.sum(held_out.get(WEIGHT, 1.0) * (np.logaddexp(0, logits) - held_out[LABEL] * logits)))
-
-    return min(map(fit, _INVERSE_PENALTIES), key=validation_loss)
+    best, best_loss = None, np.inf
+    for inverse_penalty in _INVERSE_PENALTIES:
+        coefficients, intercept = fit(inverse_penalty)
+        logits = held_out.matrix @ coefficients + intercept
+        losses = (
+            np.square(logits - held_out.labels) if is_regression else np.logaddexp(0, logits) - held_out.labels * logits
+        )
+        loss = held_out.weights @ losses
+        # Once a weaker penalty is worse, the still weaker ones are too, and they take the longest to fit.
+        if best and loss > best_loss:
+            break
+        best, best_loss = (coefficients, intercept), loss
+    assert best is not None
+    return best
 
 
 def _sample(groups: Sequence[RowGroup], types: dict[str, str]) -> Encoded:

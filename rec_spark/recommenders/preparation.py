@@ -1,11 +1,12 @@
 """The `prepare` stage of a recommender: fit the features on the training split, and write the encoded table."""
 
-from contextlib import AbstractContextManager
+from dataclasses import replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
+from rec_spark.config.data import SPLITS
 from rec_spark.config.features import Features
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.ingested import IngestedTables
@@ -13,36 +14,34 @@ from rec_spark.datasets.splitting import SplitRows
 from rec_spark.datasets.weights import normalized_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table, tables
-from rec_spark.lake.arrow import SHORT_ROWS
-from rec_spark.lake.ids import verbatim_columns
-from rec_spark.lake.session import with_settings
-from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.arrow import ArrowMap
+from rec_spark.lake.parquet import materialized
+from rec_spark.lake.splits import LIST_HASH, SPLIT
+from rec_spark.past.counts import with_all_counts
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE, item_shares
+from rec_spark.recommenders.candidate_lists import GRADE, TAKEN_GRADE, candidate_lists
 from rec_spark.recommenders.defaults import EDITION
 from rec_spark.recommenders.encoding import SplitTotals, encode, split_totals
-from rec_spark.recommenders.fitting import fit_features
-from rec_spark.recommenders.frozen_vectors import store_vectors
 from rec_spark.recommenders.implicit_rows import implicit_rows
 from rec_spark.recommenders.labels import (
+    encoded_labels,
     label_column,
     least_relevant,
     mean_list_length,
     threshold_of,
     weighted_label_mean,
 )
+from rec_spark.recommenders.model_inputs import Fitting, history_rule
 from rec_spark.recommenders.recency import settle_recency
 from rec_spark.tasks.task import LABEL, WEIGHT, LabelStatistics
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import FeatureReport, IngestManifest, PreparedData
-
-# A constant column that stands in for the label when the feedback is implicit.
-_ONE = "_rec_spark_one"
+from rec_spark.workspace.manifests import FeatureReport, IngestManifest, PreparedData, PrepareManifest
 
 
 def prepare(
@@ -53,34 +52,76 @@ def prepare(
     ingested: IngestManifest,
     folder: str,
     parent_folder: str | None,
-    refit_of: PreparedData | None = None,
+    refit_of: PrepareManifest | None = None,
 ) -> PreparedData:
     """Fit the features into `folder` and encode the rows. A warm start extends the features in `parent_folder`."""
+    with context.scratch() as scratch:
+        job = Fitting(context, config, ingested, folder, scratch, parent_folder, refit_of)
+        return _prepare_candidates(job, rows) if config.candidates else _prepare_rows(job, rows)
+
+
+def _prepare_candidates(job: Fitting, events: SplitRows) -> PreparedData:
+    context, config = job.context, job.config
+    declared = config.features_among(events.columns)
+    counts = job.counts(events, ())
+    rule = history_rule(config, None)
+    history = HistoryView.declared(declared.history, rule) if declared.history and rule else None
+    rows, candidates, retrievers = candidate_lists(
+        context, config, events, job.ingested, counts=counts, history=history, scratch=job.scratch
+    )
+    row_counts = dict.fromkeys(SPLITS, 0) | dict(map(tuple, events.frame.groupBy(SPLIT).count().collect()))
+    lists = rows.in_split("train").agg(F.count("*"), F.count_distinct(LIST_HASH), F.avg(GRADE)).collect()[0]
+    row_counts["train"], list_count, mean_grade = lists
+    features, _ = job.features(rows, declared, counts=counts, candidates=candidates, max_rows=2 * row_counts["train"])
+    if declared.history and rule:
+        features = features.with_history(declared.history, rule)
+    features.write(storage.join(job.folder, FILE_NAME))
+    encoded = encode(
+        rows.frame,
+        features,
+        folder=job.folder,
+        targets={LABEL: F.col(GRADE)},
+        list_key=rows.list_key,
+        seed=config.split.seed,
+    )
+    label = LabelStatistics(mean=mean_grade, top=TAKEN_GRADE, list_length=row_counts["train"] / list_count)
+    table, totals = _write(
+        job, encoded, features, declared, rows=2 * row_counts["train"], list_length=label.list_length
+    )
+    _print_summary(config, label, features)
+    return PreparedData(
+        table=table,
+        label=label,
+        rows=row_counts,
+        split=rows.parameters,
+        defaults_edition=EDITION,
+        retrievers=retrievers,
+        report=_feature_reports(features, totals["validation"]),
+        turnover=job.turnover(features),
+    )
+
+
+def _prepare_rows(job: Fitting, rows: SplitRows) -> PreparedData:
+    context, config, ingested, folder, refit_of = job.context, job.config, job.ingested, job.folder, job.refit_of
     declared = config.features_among(rows.columns)
+    weight = normalized_weight(config.label, rows.in_split("train"))
+    labels = job.labels(rows.in_split("train"), weight)
+    if counts := job.counts(rows, labels):
+        counted = with_all_counts(rows.frame, rows.in_split("train"), counts, time=str(config.time_column))
+        rows = replace(rows, frame=materialized(counted, f"{job.scratch}/counted"))
     training = rows.in_split("train")
-    weight = normalized_weight(config.label, training)
-    with context.scratch() as scratch, _settings_for(context, config, declared):
-        features, label_moments = fit_features(
-            training.withColumn(_ONE, F.lit(1.0)),
-            declared,
-            label=config.label.column or _ONE,
-            min_count=config.model.MIN_COUNT,
-            max_rows=ingested.max_total_rows,
-            folder=folder,
-            scratch=scratch,
-            parent_folder=parent_folder,
-            verbatim=verbatim_columns(ingested.id_forms),
+    features, label_moments = job.features(rows, declared, counts=counts, max_rows=ingested.max_total_rows)
+    if config.declared_labels:
+        features = features.model_copy(update={"labels": labels, "scores_each_label": bool(config.labels)})
+    threshold = labels[0].threshold if labels else None
+    if config.task.has_label and not labels:
+        threshold = threshold_of(
+            str(config.label.column), config.label.binarize, training, label_moments, is_grade=True
         )
-        frozen = [
-            store_vectors(rows.frame, entry, position, folder=folder, scratch=scratch)
-            for position, entry in enumerate(declared.frozen_entries, len(features.ids))
-        ]
-        features = features.model_copy(update={"ids": (*features.ids, *frozen)})
-    threshold = threshold_of(config, training, label_moments) if config.task.has_label else None
     label = label_column(config, threshold)
     list_length = mean_list_length(config, rows, label, weight)
-    label_mean = None
-    if config.label.weight and config.task.has_label:
+    label_mean = labels[0].mean if labels else None
+    if config.label.weight and config.task.has_label and not labels:
         label_mean = weighted_label_mean(config, training, label, weight)
 
     is_graded = threshold is None and config.task.has_lists
@@ -89,16 +130,9 @@ def prepare(
     frame = rows.frame
     history = None
     is_sequential = config.model.IS_SEQUENTIAL
-    if declared.history:
-        min_label = (relevant if threshold is None else threshold) if config.task.has_label else None
-        rule = HistoryRule(
-            length=declared.history.length,
-            min_label=min_label,
-            keeps_own_item=config.data.repeats or config.model.ATTENDS_TO_HISTORY,
-            user=declared.history.by if is_sequential else None,
-            counts_as_seen=is_sequential and not config.data.repeats,
-            where=declared.history.where,
-        )
+    has_positives = config.task.has_label and not (labels and labels[0].kind == "regression")
+    rule = history_rule(config, (relevant if threshold is None else threshold) if has_positives else None)
+    if declared.history and rule:
         features = features.with_history(declared.history, rule)
         history = HistoryView.of(declared.history, features, label=config.label.column)
         if is_sequential:
@@ -106,7 +140,7 @@ def prepare(
         frame = with_history(frame, history, time=str(config.time_column), in_windows=is_sequential)
     features.write(storage.join(folder, FILE_NAME))
 
-    targets = {LABEL: label}
+    targets = dict(zip(config.task.label_columns, encoded_labels(config, features.labels, threshold), strict=True))
     if config.label.weight:
         targets[WEIGHT] = weight
     key_lists: dict[str, Column] = {}
@@ -150,21 +184,11 @@ def prepare(
         list_key=rows.list_key,
         seed=config.split.seed,
     )
-    # The history is the only multi-hot feature whose length is known in advance.
-    bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
-    with _settings_for(context, config, declared):
-        table = encoded_table.write_encoded(
-            encoded,
-            context.table_to_write("encoded"),
-            rows=ingested.max_total_rows // encoded_table.USUAL_BAG_SIZE + 1
-            if is_sequential
-            else ingested.max_total_rows,
-            list_length=list_length,
-            values_per_cell=bag_size,
-        )
-    id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
+    most_rows = (
+        ingested.max_total_rows // encoded_table.USUAL_BAG_SIZE + 1 if is_sequential else ingested.max_total_rows
+    )
+    table, totals = _write(job, encoded, features, declared, rows=most_rows, list_length=list_length)
     stored_rows = table.read(context.spark)
-    totals = split_totals(stored_rows, id_columns=id_columns)
     row_counts = {split_name: totals[split_name].row_count for split_name in totals}
     window_length = None
     if is_sequential:
@@ -200,7 +224,28 @@ def prepare(
         has_validation_queries=has_queries,
         defaults_edition=EDITION,
         report=_feature_reports(features, totals["validation"]),
+        turnover=job.turnover(features),
     )
+
+
+def _write(
+    job: Fitting,
+    encoded: ArrowMap,
+    features: FittedFeatures,
+    declared: Features,
+    *,
+    rows: int,
+    list_length: float | None,
+) -> tuple[tables.Snapshot, dict[str, SplitTotals]]:
+    # The history is the only multi-hot feature whose length is known in advance.
+    bag_size = max(declared.history.length if declared.history else 0, encoded_table.USUAL_BAG_SIZE)
+    with job.spark_settings(declared):
+        location = job.context.table_to_write("encoded")
+        table = encoded_table.write_encoded(
+            encoded, location, rows=rows, list_length=list_length, values_per_cell=bag_size
+        )
+    id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
+    return table, split_totals(table.read(job.context.spark), id_columns=id_columns)
 
 
 def _mean_window_length(encoded: DataFrame, features: FittedFeatures) -> float:
@@ -210,11 +255,6 @@ def _mean_window_length(encoded: DataFrame, features: FittedFeatures) -> float:
     if mean_length is None:
         raise RecSparkError("No user has two training rows, so there is no order to learn. Check features.history.by.")
     return mean_length
-
-
-def _settings_for(context: Context, config: RecommenderConfig, features: Features) -> AbstractContextManager[None]:
-    has_lists = features.multi_hot or features.history or features.content_names or not config.label.column
-    return with_settings(context.spark, {} if has_lists else SHORT_ROWS)
 
 
 def _feature_reports(features: FittedFeatures, validation: SplitTotals) -> tuple[FeatureReport, ...]:
@@ -246,7 +286,10 @@ def _print_summary(config: RecommenderConfig, label: LabelStatistics, features: 
     # Only the network knows which embedding tables it needs. It is imported late because it imports torch.
     from rec_spark.models.network import build_network, tables_with_weights
 
-    if label.threshold is not None:
+    for each in features.labels if features.scores_each_label else ():
+        rule = "" if each.threshold is None else f" is 1 from {each.threshold:.10g} up, and"
+        say(f"The label {each.column}{rule} has the mean {each.mean:.4g} in training.")
+    if label.threshold is not None and not features.scores_each_label:
         say(
             f"The label is 1 where {config.label.column} is at least {label.threshold:.10g}, "
             f"as in {label.mean:.1%} of training."

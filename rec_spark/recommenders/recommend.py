@@ -1,8 +1,7 @@
-"""The commands `recommend` and `vectors`, which apply a retriever to every user or item."""
+"""The commands `recommend`, `similar` and `vectors`, which apply a retriever to every user or item."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,14 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.inference_inputs import inference_input, known_by_id, open_input, production_rows
+from rec_spark.datasets.inference_inputs import (
+    current_side_tables,
+    inference_input,
+    known_by_id,
+    open_input,
+    production_rows,
+)
+from rec_spark.datasets.ingested import union
 from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
@@ -21,13 +27,22 @@ from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.events import Events
-from rec_spark.past.profiles import user_profiles
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.catalogue import with_items, with_trend_as_of
-from rec_spark.recommenders.stored_model import features_of, history_of, required_for, side_columns, trend_of
+from rec_spark.recommenders.known import Known
+from rec_spark.recommenders.rule_columns import store_item_columns, with_query_columns
+from rec_spark.recommenders.stored_model import (
+    features_of,
+    has_content,
+    history_of,
+    required_for,
+    side_columns,
+    trend_of,
+)
 from rec_spark.recommenders.top_k import RECOMMENDER, faiss_index, read_catalogue, top_k_frame
 from rec_spark.serving.items import ItemShard
-from rec_spark.serving.runtime import SEEN, Runtime, check_top
+from rec_spark.serving.rules import Rules
+from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
@@ -60,13 +75,15 @@ class Retrieval:
         candidates: "str | DataFrame | None",
         keep_seen: bool,
         index: str,
+        rules: Rules | None = None,
     ) -> DataFrame:
-        check_top(top)
-        if index not in ("exact", "faiss"):
-            raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
-        bundle = self._bundle_for(candidates)
-        model = WorkerModel(RECOMMENDER, bundle, self.runtime)
         users = self._users(queries, with_seen=not (keep_seen or self.config.data.repeats))
+        item_store = None
+        if rules:
+            users = with_query_columns(self.context, users, self.user_column, rules, given=queries)
+            item_store = store_item_columns(self.context, self.item_column, rules, given=candidates)
+        bundle = self._bundle_for(candidates).model_copy(update={"carried": item_store})
+        model = WorkerModel(RECOMMENDER, bundle, self.runtime)
         approximate = None
         if index == "faiss":
             approximate, recall = faiss_index(users, model, top=top)
@@ -76,7 +93,7 @@ class Retrieval:
                 self.context.tracking.log_values(run, {"index/recall": recall})
         return top_k_frame(
             users,
-            lambda columns: model().best_items(columns, top, approximate=approximate),
+            lambda columns: model().best_items(columns, top, approximate=approximate, rules=rules),
             read_catalogue(str(bundle.items)),
             top=top,
             keep=[self.user_column],
@@ -95,8 +112,46 @@ class Retrieval:
             added=[StructField("vector", ArrayType(FloatType()))],
         )
 
+    def similar(self, top: int, *, items: "str | DataFrame | None", candidates: "str | DataFrame | None") -> DataFrame:
+        bundle, item = self.bundle, self.item_column
+        required_columns = required_for(features_of(bundle), self.candidate_columns)
+        if candidates is None and has_content(bundle):
+            frames = [
+                table.frame
+                for table in current_side_tables(self.context, required_columns)
+                if list(table.key) == [item]
+            ]
+            ids = union([frame.select(column(item)) for frame in (self._events([item]).frame, *frames)])
+            candidates = ids.distinct()
+        if candidates is not None:
+            bundle = self._bundle_for(candidates)
+        if items is None:
+            rows = self._stored_items(str(bundle.items)).select(column(item))
+        else:
+            rows = self._read_input(
+                items,
+                required_columns,
+                lambda: [
+                    Known(self._events(self.candidate_columns), self.context.ingested_for_inference()).latest_of(
+                        item, self.candidate_columns[1:]
+                    )
+                ],
+            )
+        model = WorkerModel(RECOMMENDER, bundle, self.runtime)
+        catalogue = read_catalogue(str(bundle.items)).model_copy(update={"column": f"similar_{item}"})
+        return top_k_frame(
+            rows,
+            lambda columns: model().similar_items(columns, top),
+            catalogue,
+            top=top,
+            keep=[item],
+            max_tasks=model.max_tasks(rows),
+        )
+
     def candidate_vectors(self, candidates: "str | DataFrame | None") -> DataFrame:
-        folder = str(self._bundle_for(candidates).items)
+        return self._stored_items(str(self._bundle_for(candidates).items))
+
+    def _stored_items(self, folder: str) -> DataFrame:
         catalogue = read_catalogue(folder)
 
         def read(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -109,7 +164,7 @@ class Retrieval:
         vectors = task_per_shard.mapInArrow(read, f"item {catalogue.id_type}, vector array<float>")
         return vectors.toDF(catalogue.column, "vector")
 
-    def with_current_trend(self) -> Bundle:
+    def with_current_trend(self, folder: str | None = None) -> Bundle:
         """Return the model's bundle, with its trend brought up to the newest ingested row if it has a trend."""
         trend = trend_of(self.bundle)
         # A job that only scores may have no ingested rows.
@@ -119,15 +174,15 @@ class Retrieval:
         if newest is not None and newest <= (trend.newest or 0):
             return self.bundle
         events = self._events(self.candidate_columns, needs_time=True)
-        scratch = self.context.path("scratch", new_id())
+        scratch = folder or self.context.path("scratch", new_id())
         return with_trend_as_of(self.bundle, events, trend, scratch=scratch, runtime=self.runtime)
 
-    @cached_property
-    def _known_users(self) -> DataFrame:
-        """The profile of every user in the ingested rows, including the held-out rows."""
+    def profiles(self, *, with_seen: bool) -> SideTable:
+        """Return the profile of every user in the ingested rows, including the held-out rows."""
         history = history_of(self.bundle, self.config.features.history, label=self.config.label.column)
         source_columns = [name for name in self.query_columns if not history or name not in history.columns]
-        return user_profiles(self._events(source_columns), self.query_columns, history=history)
+        known = Known(self._events(source_columns), self.context.ingested_for_inference())
+        return known.profiles(self.query_columns, history, with_seen=with_seen)
 
     def _events(self, columns: list[str], *, needs_time: bool = False) -> Events:
         """Return all the ingested rows, with these columns of the model's."""
@@ -144,9 +199,9 @@ class Retrieval:
         if with_seen:
             required_columns.append(RequiredColumn(SEEN, "ids", "recommend"))
         if queries is None:
-            return self._known_users.select(*map(column, names_of(required_columns)))
+            return self.profiles(with_seen=with_seen).frame.select(*map(column, names_of(required_columns)))
         return self._read_input(
-            queries, required_columns, lambda: known_by_id(self.context, self._known_users, self.user_column)
+            queries, required_columns, lambda: [replace(self.profiles(with_seen=with_seen), is_computed=False)]
         )
 
     def _bundle_for(self, candidates: "str | DataFrame | None") -> Bundle:
@@ -160,12 +215,12 @@ class Retrieval:
         known = item_shares(events, half_life=trend.half_life if trend else None, features=features)
         known_items = known_by_id(self.context, materialized(known, f"{scratch}/known"), self.item_column)
         required_columns = required_for(features_of(self.bundle), self.candidate_columns)
-        items = self._read_input(candidates, required_columns, lambda: known_items)
+        items = self._read_input(candidates, required_columns, lambda: [known_items])
         items = known_items.joined_to(items.where(column(self.item_column).isNotNull()), [SHARE])
         return with_items(self.bundle, items, f"{scratch}/items", trend=trend, runtime=self.runtime)
 
     def _read_input(
-        self, rows: "str | DataFrame", required_columns: list[RequiredColumn], known: Callable[[], SideTable]
+        self, rows: "str | DataFrame", required_columns: list[RequiredColumn], known: Callable[[], list[SideTable]]
     ) -> DataFrame:
         """Return one row per id of a source. A feature that it lacks comes from a side table, or else from `known`."""
         source = open_input(self.context, rows, required_columns)

@@ -1,6 +1,7 @@
 """Evaluating models that score held-out rows, or rank held-out lists."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -29,21 +30,28 @@ _DRAW = "_rec_spark_draw"
 _GROUP = "_rec_spark_group"
 
 
+class Measured(NamedTuple):
+    """What the scores of held-out rows are compared with, and how."""
+
+    labels: Sequence[Column]
+    weight: Column
+    task: ScoringTask
+    statistics: LabelStatistics
+    list_key: Column | None
+
+
 def measure_rows(
     frame: DataFrame,
     feature_columns: list[str],
     bundles: Mapping[str, Bundle],
+    measured: Measured,
     *,
-    label: Column,
-    weight: Column,
-    task: ScoringTask,
-    statistics: LabelStatistics,
-    list_key: Column | None,
     effective_row_count: float,
     breakdowns: Sequence[Breakdown] = (),
     linear: LinearModel | None = None,
 ) -> EvaluationResults:
     """Evaluate each bundle and the baselines. The charts and the test against chance are for the first bundle."""
+    label_columns, weight, task, statistics, list_key = measured
     metrics = task.metric_accumulator(statistics)
     compact = task.metric_accumulator(statistics, is_compact=True)
     models = [WorkerModel(RECOMMENDER, bundle, Runtime()) for bundle in bundles.values()]
@@ -53,7 +61,7 @@ def measure_rows(
     cell_shape = (sum(cell_counts.values()), compact.size + 1)
 
     def add(totals: np.ndarray, columns: Columns, lengths: np.ndarray | None) -> None:
-        labels, weights = columns[_LABEL].to_numpy(), columns[_WEIGHT].to_numpy()
+        labels, weights = labels_of(columns), columns[_WEIGHT].to_numpy()
         logits = [model().logits(columns) for model in models]
         logits.append(task.baseline_logits(statistics, columns[_DRAW].to_numpy()))
         if linear:
@@ -67,7 +75,7 @@ def measure_rows(
 
     inputs: dict[str, Column | str] = {name: name for name in [*feature_columns, *cell_counts]}
     inputs |= {
-        _LABEL: label.cast("float"),
+        **label_inputs(label_columns),
         _WEIGHT: weight,
         _DRAW: uniform_draw(F.col(ROW_HASH), "order"),
         _GROUP: F.pmod(F.xxhash64(F.col(ROW_HASH) if list_key is None else list_key, F.lit("group")), F.lit(GROUPS)),
@@ -88,6 +96,16 @@ def measure_rows(
         charts=_charts(*BinaryMetrics().curves(totals[0, : metrics.size])) if has_curves else (),
         could_be_luck=task.could_be_luck(first, statistics, rows=effective_row_count),
     )
+
+
+def label_inputs(labels: Sequence[Column]) -> dict[str, Column]:
+    return {f"{_LABEL}{index}": label.cast("float") for index, label in enumerate(labels)}
+
+
+def labels_of(columns: Columns) -> np.ndarray:
+    """Return the values of `label_inputs`: [B], or [B, T] for several labels."""
+    labels = [values.to_numpy() for name, values in columns.items() if name.startswith(_LABEL)]
+    return np.column_stack(labels) if len(labels) > 1 else labels[0]
 
 
 def _rows_by_value(values: pa.Array, count: int) -> list[np.ndarray]:

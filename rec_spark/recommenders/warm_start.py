@@ -4,6 +4,7 @@ from typing import Any
 
 from rec_spark.config.features import Features
 from rec_spark.config.model import ModelOptions
+from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.features.fitted import FittedFeatures, IdFeature
 from rec_spark.features.moments import bounds
 from rec_spark.features.vocabulary import FIRST_INDEX
@@ -13,12 +14,21 @@ _TRAINING_ONLY_OPTIONS = {"dropout", "l2", "list_weight", "negatives", "recency"
 
 
 def architecture_differences(
-    earlier_model: dict[str, Any], earlier: FittedFeatures, model: ModelOptions, features: Features
+    earlier_model: dict[str, Any],
+    earlier: FittedFeatures,
+    model: ModelOptions,
+    config: RecommenderConfig,
+    features: Features,
 ) -> list[str]:
     """Return a message for each way in which the config's architecture differs from the earlier model's."""
     messages = _option_differences(earlier_model, model)
     before = _describe_fitted(earlier)
-    for aspect, value in _describe_declared(features).items():
+    declared = _describe_declared(features) | {
+        "features.counts": [count.by for count in features.counts],
+        "labels": [(label.column, label.kind) for label in config.declared_labels],
+        "candidates.from": [source.label for source in config.candidates.sources] if config.candidates else [],
+    }
+    for aspect, value in declared.items():
         if aspect in before and before[aspect] != value:
             messages.append(f"{aspect} was {before[aspect]}, and is {value}")
     return messages
@@ -60,7 +70,12 @@ def _describe_fitted(features: FittedFeatures) -> dict[str, Any]:
     declared_ids = [feature for feature in features.ids if feature.kind != "buckets" and feature.has_own_table]
     bucketized = [feature for feature in features.ids if feature.kind == "buckets"]
     return _describe_ids(declared_ids) | {
-        "features.numeric": [feature.name for feature in features.numeric],
+        "features.numeric": [
+            feature.name for feature in features.numeric if feature.name not in features.computed_numbers
+        ],
+        "features.counts": [count.by for count in features.counts],
+        "labels": [(label.column, label.kind) for label in features.labels],
+        "candidates.from": [source.name for source in features.candidates.sources] if features.candidates else [],
         "the features with buckets": [(feature.name, feature.dim) for feature in bucketized],
         "features.history": features.history.shares if features.history else None,
         "the frozen vectors": [(feature.name, feature.pretrained) for feature in features.ids if feature.length],

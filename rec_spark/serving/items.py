@@ -1,7 +1,7 @@
 """A catalogue's item vectors, stored in memory-mapped shards that a host's processes share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from rec_spark.metrics.top_k import blend_weights
 from rec_spark.records import Document, Record, added
 
 FILE_NAME = "items.json"
+# A subfolder for the items that have content but no event. Only `similar` searches it.
+NEW_ITEMS = "new"
 ITEMS_PER_SHARD = 250_000
 
 
@@ -125,3 +127,10 @@ class SearchResults:
     ranks: np.ndarray
     ids: pa.Array
     scores: np.ndarray
+    positions: np.ndarray = field(default_factory=lambda: np.empty(0, int))
+    """Where a search found each item in its catalogue."""
+
+
+def ranks_within(queries: np.ndarray) -> np.ndarray:
+    """Number the results of each query from 1. They must be sorted by query."""
+    return np.arange(1, len(queries) + 1) - np.searchsorted(queries, queries)

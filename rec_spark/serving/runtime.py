@@ -7,6 +7,8 @@ from rec_spark.errors import RecSparkError
 
 # The column of item ids that are left out of a query's results.
 SEEN = "seen"
+# The column of item ids that a query has had since the past that the model carries, oldest first.
+EVENTS = "events"
 MAX_TOP = 10_000
 
 

@@ -47,6 +47,7 @@ class Scorer:
         self.network = build_network(weights.model, self.encoder.features, network_type=network_type)
         self.network.load_state_dict(read_tensors(str(folder / DENSE)))
         self.network.to(self.device).eval()
+        self.task = task_for(self.network.options.loss, labels=self.encoder.features.labels)
         if any(table.lookup == "sequence" for table in self.network.tables.values()):
             self.batch_size = min(self.batch_size, _MOST_SEQUENCES_PER_BATCH)
         cache_share = runtime.cache_share if self.device.type == "cuda" else 0.0
@@ -61,21 +62,30 @@ class Scorer:
             return np.empty(0)
         return self.from_logits(self.logits(columns))
 
+    def all_scores(self, columns: Columns, name: str = "score") -> dict[str, np.ndarray]:
+        """Return the score as `name`, after that of each of `labels` as `<name>_<column>`."""
+        logits = self.logits(columns) if count_rows(columns) else np.empty((0, self.network.label_count))
+        by_label = (
+            self.task.scores_by_label(logits.astype(np.float64)) if self.encoder.features.scores_each_label else {}
+        )
+        scores = self.from_logits(logits).reshape(len(logits))
+        return {f"{name}_{column}": values for column, values in by_label.items()} | {name: scores}
+
     def from_logits(self, logits: np.ndarray) -> np.ndarray:
-        return task_for(self.network.options.loss).link(logits.astype(np.float64))
+        return self.task.link(logits.astype(np.float64))
 
     def logits(self, columns: Columns) -> np.ndarray:
-        return self.apply(self.network, columns)
+        return self.task.rescaled(self.apply(self.network, columns))
 
     @torch.inference_mode()
     def apply(self, forward: Callable[[Embeddings, Tensor], Tensor], columns: Columns) -> np.ndarray:
         """Run `forward`, which is the network or one of its towers, on raw columns, a batch at a time."""
         row_count = count_rows(columns)
         columns = self.with_all_columns(columns)
-        results = [forward(*self.inputs(*batch)).cpu().numpy() for batch in self._encoded_batches(columns, row_count)]
+        results = [forward(*self.inputs(*batch)).cpu().numpy() for batch in self.encoded_batches(columns, row_count)]
         return np.concatenate(results)
 
-    def _encoded_batches(self, columns: Columns, row_count: int) -> Iterator[tuple[layout.Encoded, int]]:
+    def encoded_batches(self, columns: Columns, row_count: int) -> Iterator[tuple[layout.Encoded, int]]:
         """Yield each batch with its size. Many are encoded at once, so that an id that repeats is looked up once."""
         if row_count <= self.batch_size:
             yield self._encode(columns), row_count

@@ -4,6 +4,9 @@ Shapes use B for queries, M for the items of a shard, D for a vector's width and
 """
 
 import warnings
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,29 +15,64 @@ from torch import Tensor
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import Columns
 from rec_spark.serving.approximate import approximate_top_k
 from rec_spark.serving.items import (
     FILE_NAME,
+    NEW_ITEMS,
     Catalogue,
     ExcludedPairs,
     FaissIndex,
     ItemShard,
     SearchResults,
     catalogue_hashes,
+    ranks_within,
 )
+from rec_spark.serving.rules import AppliedRules, CappedList
 
 # This many scores are held at once: few enough for a CPU's cache, or enough to keep a GPU busy.
 _SCORES_PER_BLOCK = {"cpu": 2**22, "cuda": 2**28}
 _GROUP_SIZE = 32
 
 
+Allowed = Callable[[int], np.ndarray]
+"""Gives the mask of the items that a query may get, by the query's index. It spans all the shards, in order."""
+
+
 class Searcher:
-    def __init__(self, folder: str, device: torch.device) -> None:
+    def __init__(self, folder: str, device: torch.device, *, with_new_items: bool = False) -> None:
         local_folder = storage.local_copy(folder)
         self.catalogue = Catalogue.read(str(local_folder / FILE_NAME))
         self.parts = [ItemShard(local_folder, number) for number in self.catalogue.parts]
+        if with_new_items and (new_items := Catalogue.read_if_present(str(local_folder / NEW_ITEMS / FILE_NAME))):
+            self.parts += [ItemShard(local_folder / NEW_ITEMS, number) for number in new_items.parts]
+        self.parts = [shard for shard in self.parts if shard.size]
+        self._starts = np.cumsum([0, *(shard.size for shard in self.parts)])
+        self.size = int(self._starts[-1])
         self._device = device
         self._device_cache: dict[tuple[int, bool], Tensor] = {}
+
+    @cached_property
+    def ids(self) -> pa.Array:
+        return pa.concat_arrays([shard.ids for shard in self.parts])
+
+    def positions_of(self, ids: pa.Array) -> np.ndarray:
+        """Return each item's position, which counts through all the shards, or -1."""
+        hashes = catalogue_hashes(ids, self.parts)
+        positions = np.full(len(ids), -1)
+        for shard, start in zip(self.parts, self._starts, strict=False):
+            rows, found = shard.find(hashes)
+            positions[rows] = start + found
+        return positions
+
+    def rows_at(self, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the items' vectors and shares, which are NaN at the position -1."""
+        vectors = np.full((len(positions), self.parts[0].vectors.shape[1]), np.nan, np.float32)
+        shares = np.full(len(positions), np.nan, np.float32)
+        for shard, start in zip(self.parts, self._starts, strict=False):
+            rows = np.flatnonzero((positions >= start) & (positions < start + shard.size))
+            vectors[rows], shares[rows] = shard.vectors[positions[rows] - start], shard.shares[positions[rows] - start]
+        return vectors, shares
 
     def search(
         self,
@@ -44,11 +82,13 @@ class Searcher:
         seen: pa.Array | None = None,
         by_popularity: np.ndarray | None = None,
         approximate: FaissIndex | None = None,
+        allowed: Allowed | None = None,
+        scales: np.ndarray | None = None,
     ) -> SearchResults:
         """Return each query's `top` best items.
 
         `seen` holds a list of item ids to leave out for each query. Where the mask `by_popularity` is true, a query's
-        score for an item is the item's share of the training rows.
+        score for an item is the item's share of the training rows. `scales` has a factor for each item's scores.
         """
         query_count = len(queries)
         if by_popularity is None:
@@ -58,34 +98,84 @@ class Searcher:
         # These hold the best results so far. A position counts through all the shards, in order.
         scores = torch.empty(query_count, 0)
         positions = torch.empty(query_count, 0, dtype=torch.long)
-        shard_starts = np.cumsum([0, *(shard.size for shard in self.parts)])
-        for shard, shard_start in zip(self.parts, shard_starts, strict=False):
+        for index, shard in enumerate(self.parts):
+            span = slice(*self._starts[index : index + 2])
             matches, seen_positions = shard.find(seen_hashes)
-            excluded = ExcludedPairs(seen_queries[matches], seen_positions)
+            limits = _Limits(ExcludedPairs(seen_queries[matches], seen_positions), allowed, span, scales)
             shard_top = min(top, shard.size)
             shard_scores, shard_positions = self._search_shard(
-                shard, queries, shard_top, excluded, by_popularity=by_popularity, approximate=approximate
+                index, queries, shard_top, limits, by_popularity=by_popularity, approximate=approximate
             )
             scores = torch.cat([scores, shard_scores], 1)
-            positions = torch.cat([positions, shard_positions + shard_start], 1)
+            positions = torch.cat([positions, shard_positions + span.start], 1)
             if scores.shape[1] > shard_top:
                 scores, best = scores.topk(min(top, scores.shape[1]))
                 positions = positions.gather(1, best)
 
         query_indices, rank_indices = np.nonzero(np.isfinite(scores.numpy()))
+        found = positions.numpy()[query_indices, rank_indices]
         return SearchResults(
-            queries=query_indices,
-            ranks=rank_indices + 1,
-            ids=self._ids_at(positions.numpy()[query_indices, rank_indices], shard_starts),
-            scores=scores.numpy()[query_indices, rank_indices],
+            query_indices, rank_indices + 1, self._ids_at(found), scores.numpy()[query_indices, rank_indices], found
+        )
+
+    def search_within(
+        self,
+        rules: AppliedRules,
+        columns: Columns,
+        queries: np.ndarray,
+        top: int,
+        *,
+        seen: pa.Array | None,
+        by_popularity: np.ndarray,
+        approximate: FaissIndex | None = None,
+    ) -> SearchResults:
+        """Return the items that filtering each query's full ranking by the rules would leave.
+
+        With caps, each round searches again without the groups that a list has filled.
+        """
+        if not rules.groups:
+            allowed = partial(rules.allowed, columns)
+            return self.search(
+                queries, top, seen=seen, by_popularity=by_popularity, approximate=approximate, allowed=allowed
+            )
+        lists = [CappedList(rules, top) for _ in range(len(queries))]
+        scores: list[list[float]] = [[] for _ in lists]
+        pending = np.arange(len(queries))
+        depth = 3 * top
+
+        def still_allowed(index: int) -> np.ndarray:
+            return lists[pending[index]].without_refused(rules.allowed(columns, pending[index]))
+
+        while len(pending):
+            results = self.search(
+                queries[pending],
+                depth,
+                seen=None if seen is None else seen.take(pending),
+                by_popularity=by_popularity[pending],
+                approximate=approximate,
+                allowed=still_allowed,
+            )
+            for query, position, score in zip(
+                pending[results.queries].tolist(), results.positions.tolist(), results.scores.tolist(), strict=True
+            ):
+                if lists[query].offer(position):
+                    scores[query].append(score)
+            has_more = np.bincount(results.queries, minlength=len(pending)) == depth
+            pending = pending[has_more & ~np.array([lists[query].is_full for query in pending])]
+        lengths = np.array([len(each.items) for each in lists], int)
+        positions = np.array([item for each in lists for item in each.items], int)
+        flat_scores = np.array([score for each in scores for score in each], np.float32)
+        query_indices = np.repeat(np.arange(len(lists)), lengths)
+        return SearchResults(
+            query_indices, ranks_within(query_indices), self._ids_at(positions), flat_scores, positions
         )
 
     def _search_shard(
         self,
-        shard: ItemShard,
+        index: int,
         queries: np.ndarray,
         top: int,
-        excluded: ExcludedPairs,
+        limits: "_Limits",
         *,
         by_popularity: np.ndarray,
         approximate: FaissIndex | None,
@@ -95,21 +185,33 @@ class Searcher:
         positions = torch.zeros(len(queries), top, dtype=torch.long)
         needs_exact_search = ~by_popularity
         if approximate and needs_exact_search.any():
-            scores, positions = approximate_top_k(approximate, shard, queries, top, excluded)
-            # A heavy user may have seen nearly all that FAISS returns. Such a query falls back on exact search.
+            allowed = limits.masks(np.arange(len(queries)))
+            scores, positions = approximate_top_k(
+                approximate, self.parts[index], queries, top, limits.excluded, allowed
+            )
+            # A query may have seen, or be barred from, nearly all that FAISS returns. It falls back on exact search.
             needs_exact_search &= scores[:, -1].isinf().numpy()
         for is_selected, use_shares in ((needs_exact_search, False), (by_popularity, True)):
             if is_selected.any():
                 # The dot product of the vector [1] with an item's share is that share.
                 vectors = np.ones((is_selected.sum(), 1), np.float32) if use_shares else queries[is_selected]
-                items = self._items_on_device(shard, use_shares=use_shares)
+                found = exact_top_k(
+                    vectors,
+                    self._items_on_device(index, use_shares=use_shares),
+                    top,
+                    limits.excluded.among(is_selected),
+                    allowed=limits.masks(np.flatnonzero(is_selected)),
+                    scales=None if limits.scales is None else limits.scales[limits.span],
+                )
+                if is_selected.all():
+                    return found
                 mask = torch.from_numpy(is_selected)
-                scores[mask], positions[mask] = exact_top_k(vectors, items, top, excluded.among(is_selected))
+                scores[mask], positions[mask] = found
         return scores, positions
 
-    def _items_on_device(self, shard: ItemShard, *, use_shares: bool) -> Tensor:
+    def _items_on_device(self, index: int, *, use_shares: bool) -> Tensor:
         """Return a shard's vectors [M, D], or its shares [M, 1]. Each is copied to the device only once."""
-        key = (shard.number, use_shares)
+        key, shard = (index, use_shares), self.parts[index]
         if key not in self._device_cache:
             # Torch warns that the memory-mapped array is not writable, but it is only ever read.
             with warnings.catch_warnings(action="ignore", category=UserWarning):
@@ -117,7 +219,10 @@ class Searcher:
             self._device_cache[key] = items.to(self._device)
         return self._device_cache[key]
 
-    def _ids_at(self, positions: np.ndarray, shard_starts: np.ndarray) -> pa.Array:
+    def _ids_at(self, positions: np.ndarray) -> pa.Array:
+        if len(self.parts) == 1:
+            return self.parts[0].ids.take(positions)
+        shard_starts = self._starts
         shard_indices = np.searchsorted(shard_starts, positions, side="right") - 1
         ids_by_shard = [
             shard.ids.take(positions[shard_indices == index] - shard_starts[index])
@@ -126,6 +231,20 @@ class Searcher:
         # The inverse of the permutation that groups the positions by shard restores their order.
         original_order = np.argsort(np.argsort(shard_indices, kind="stable"))
         return pa.concat_arrays(ids_by_shard).take(original_order)
+
+
+class _Limits(NamedTuple):
+    """What a search of one shard leaves out, and how it scales the scores."""
+
+    excluded: ExcludedPairs
+    allowed: Allowed | None
+    span: slice
+    scales: np.ndarray | None
+
+    def masks(self, query_indices: np.ndarray) -> Allowed | None:
+        """Return the masks within the shard, for a search with only these queries."""
+        allowed = self.allowed
+        return None if allowed is None else lambda row: allowed(query_indices[row])[self.span]
 
 
 def _flatten_seen(seen: pa.Array | None, query_count: int, shards: list[ItemShard]) -> tuple[np.ndarray, np.ndarray]:
@@ -139,7 +258,15 @@ def _flatten_seen(seen: pa.Array | None, query_count: int, shards: list[ItemShar
 
 
 @torch.inference_mode()
-def exact_top_k(queries: np.ndarray, items: Tensor, top: int, excluded: ExcludedPairs) -> tuple[Tensor, Tensor]:
+def exact_top_k(
+    queries: np.ndarray,
+    items: Tensor,
+    top: int,
+    excluded: ExcludedPairs,
+    *,
+    allowed: Allowed | None = None,
+    scales: np.ndarray | None = None,
+) -> tuple[Tensor, Tensor]:
     """Find each query's best items: queries [B, D], items [M, D] -> scores [B, K], positions [B, K].
 
     Sorting dominates the cost, so items are put in groups, and only the K groups with the greatest maxima are sorted.
@@ -161,6 +288,11 @@ def exact_top_k(queries: np.ndarray, items: Tensor, top: int, excluded: Excluded
     for start in range(0, len(queries), block_size):
         block = query_vectors[start : start + block_size]
         scores = torch.mm(block, items.T, out=buffer[: len(block)])
+        if scales is not None:
+            scores *= torch.from_numpy(scales).to(device)
+        if allowed:
+            masks = np.stack([allowed(row) for row in range(start, start + len(block))])
+            scores.masked_fill_(torch.from_numpy(~masks).to(device), -torch.inf)
         in_block = slice(*np.searchsorted(excluded.queries, [start, start + block_size]))
         scores[excluded_queries[in_block] - start, excluded_items[in_block]] = -torch.inf
         if group_count:

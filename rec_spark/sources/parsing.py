@@ -8,7 +8,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
-from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, VectorColumn
+from rec_spark.config.columns import NUMBER_KINDS, OPTIONAL_KINDS, Kind, RequiredColumn, VectorColumn
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.features.lists import VECTOR_ADVICE
@@ -103,7 +103,11 @@ def parse_columns(
         if kind in NUMBER_KINDS:
             is_text = isinstance(types[name], T.StringType)
             values[name] = _number(raw, kind, value_format.decimal) if is_text else raw.cast("double")
-            checks = _number_checks(raw, values[name], kind, is_text=is_text)
+            checks = _number_checks(raw, values[name], OPTIONAL_KINDS.get(kind, kind), is_text=is_text)
+            if kind in OPTIONAL_KINDS:
+                is_given = raw.isNotNull() & ~F.lower(F.trim(raw.cast("string"))).isin(*MISSING_NUMBERS)
+                values[name] = F.when(is_given, values[name])
+                checks = [(is_given & failed, reason) for failed, reason in checks]
         elif kind == "time":
             values[name], checks = parse_time(raw, types[name], value_format.time)
         elif isinstance(required_column, VectorColumn):
@@ -111,7 +115,7 @@ def parse_columns(
         elif kind == "part":
             values[name] = _split_name(raw)
             checks = [(values[name].isNull(), "is not train, validation or test")]
-        if kind not in ("number", "vector"):
+        if kind not in ("number", "vector", *OPTIONAL_KINDS):
             faults.append(F.when(raw.isNull(), F.lit(f"{name} is empty")))
         for failed, reason in checks:
             shown = F.substring(raw.cast("string"), 1, _MOST_CHARACTERS_SHOWN)
@@ -189,7 +193,12 @@ def _number_checks(raw: Column, value: Column, kind: Kind, *, is_text: bool) -> 
     hint = "; for dates, set series.frequency to such as D" if kind == "step" else ""
     checks = [(value.isNull() | ~(F.abs(value) < float("inf")), "is not a number" + hint)]
     if kind == "binary":
-        checks.append((~value.isin(0, 1), "is not 0 or 1; set label.binarize to mean, or to a threshold"))
+        checks.append(
+            (
+                ~value.isin(0, 1),
+                "is not 0 or 1; set label.binarize to mean, or to a threshold, or label.task to regression",
+            )
+        )
     if kind == "step":
         checks.append((value != F.rint(value), "is not a whole number"))
     if kind == "amount":

@@ -11,7 +11,7 @@ from rec_spark.stages.attempts import Attempt, stored_attempts
 from rec_spark.stages.prepare import SPLITS_FOLDER
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
-from rec_spark.workspace.context import Context
+from rec_spark.workspace.context import CARRIED_FOLDER, RETRIEVERS_FOLDER, Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainManifest
 from rec_spark.workspace.model_copies import RegisteredModel, model_with_alias
 
@@ -30,8 +30,24 @@ def clean(context: Context, *, keep: int) -> None:
     attempts = stored_attempts(context)
     started_runs = _started_runs(context)
     needed_runs = _latest_runs(context, started_runs, keep) | _runs_of_models(context, aliased_models, attempts)
+    # A warm start and the gate use the model as it was before its refit.
+    chosen_folders = [folder for model in aliased_models for folder in model.lineage.before_refit.values()]
+    needed_runs |= {posixpath.dirname(folder) for folder in chosen_folders if folder.startswith("runs/")}
     if trained:
         needed_runs |= {fit.run for model in (trained, trained.to_register) for fit in model.fits.values()}
+    refitted = context.last_manifest(RefitManifest)
+    retrievers = [
+        bundle for each in (prepared, refitted, trained and trained.to_register) if each for bundle in each.retrievers
+    ]
+    needed_runs |= {posixpath.dirname(bundle.weights) for bundle in retrievers}
+    # A retriever that has not finished may resume. The others' manifests would name runs that are about to go.
+    unfinished = [f"{RETRIEVERS_FOLDER}/{key}" for key in storage.children(context.path(RETRIEVERS_FOLDER))]
+    _remove_all_except(
+        context,
+        RETRIEVERS_FOLDER,
+        {folder for folder in unfinished if not storage.exists(context.path(folder, "train.json"))}
+        & _recently_used(context, RETRIEVERS_FOLDER),
+    )
     for path, attempt in attempts.items():
         if attempt.run not in needed_runs:
             context.require_lock()
@@ -40,9 +56,7 @@ def clean(context: Context, *, keep: int) -> None:
 
     jobs = [Job.read(context.path(run, JOB)) for run in needed_runs if run in started_runs]
     needed_features = {f"features/{posixpath.basename(job.features)}" for job in jobs}
-    needed_features |= {
-        manifest.features for manifest in (prepared, trained, context.last_manifest(RefitManifest)) if manifest
-    }
+    needed_features |= {manifest.features for manifest in (prepared, trained, refitted) if manifest}
     removed_count += _remove_all_except(context, "features", needed_features)
 
     needed_splits = {folder for model in aliased_models for folder in model.lineage.split.moved_to_training}
@@ -54,7 +68,10 @@ def clean(context: Context, *, keep: int) -> None:
     if prepared and prepared.parent:
         needed_copies.add(prepared.parent.folder)
     removed_count += _remove_all_except(context, "served", needed_copies)
-    removed_count += _remove_all_except(context, "scratch", _recently_used(context, "scratch"))
+    for folder in ("scratch", CARRIED_FOLDER):
+        removed_count += _remove_all_except(
+            context, folder, _recently_used(context, folder) | {posixpath.dirname(each) for each in chosen_folders}
+        )
 
     _vacuum_tables(context, _needed_snapshots(aliased_models, ingested, prepared), keep)
     say(f"Removed {removed_count} old folder(s), and the files of old table versions.")

@@ -20,7 +20,7 @@ from rec_spark.workspace.manifests import (
 _BASELINES = {
     "baseline": ("the baseline", "Check the label and the split, and add features or rows."),
     "linear": (
-        "logistic regression",
+        "the linear model",
         "Try a lower train.embedding_learning_rate, a higher min_count or fewer layers, or run `rec-spark tune`.",
     ),
     "trending": (
@@ -37,6 +37,7 @@ _BASELINES = {
     ),
     "als": ("ALS", "Run `rec-spark tune` over model.l2, model.dim and train.embedding_learning_rate."),
 }
+_TWO_STAGE_ADVICE = "Add features.counts for the query, the item and the pair, or raise candidates.cutoffs."
 
 
 def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
@@ -57,6 +58,11 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
         show_table(*metric_table(evaluation, split_name))
         if evaluation.slices:
             show_table(*slice_table(evaluation, config.gate_metric.name))
+        if evaluation.importances:
+            show_table(
+                ("feature", f"cost in {config.validation_metrics[0].name} if shuffled"),
+                list(evaluation.importances.items())[:15],
+            )
         family_of(context).show_examples(ingested, prepared, split_name, context.bundle(trained))
         _warn_of_losses(evaluation, config.gate_metric)
 
@@ -73,7 +79,11 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
 
 def _warn_of_losses(evaluation: EvaluationResults, metric: Metric) -> None:
     methods = evaluation.methods
-    for method, (description, advice) in _BASELINES.items():
+    sources = {
+        name: (name.replace("_alone", " alone"), _TWO_STAGE_ADVICE) for name in methods if name.endswith("_alone")
+    }
+    for method, (description, advice) in (_BASELINES | sources).items():
+        advice = _TWO_STAGE_ADVICE if sources else advice
         if metric.name not in methods.get(method, {}) or improvement(methods, metric, over=method) > 0:
             continue
         figures = f"{methods['model'].get(metric.name, float('nan')):.4f} against {methods[method][metric.name]:.4f}"

@@ -71,6 +71,10 @@ def _beats_champion(
         f"on the {split_name} rows that neither trained on, its {metric.name} is {model_value:.4f}, and that of "
         f"{described} is {champion_value:.4f}, with a min_delta of {min_delta:g}"
     )
+    for guarded in context.config.guarded_metrics:
+        if guarded.name in methods["champion"] and improvement(methods, guarded, over="champion") < 0:
+            values = f"{methods['model'][guarded.name]:.4f} against {methods['champion'][guarded.name]:.4f}"
+            return False, f"its {guarded.name} is worse, {values}; {reason}"
     return improvement(methods, metric, over="champion") >= min_delta, reason
 
 

@@ -10,8 +10,9 @@ from pyspark.sql import functions as F
 from rec_spark.config.columns import names_of
 from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
+from rec_spark.datasets.forgotten import forgotten_in, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.id_forms import settle_id_forms
-from rec_spark.datasets.ingested import IngestedTables, sampled
+from rec_spark.datasets.ingested import IngestedTables, is_join, sampled
 from rec_spark.datasets.new_files import NewFiles
 from rec_spark.datasets.opening import OpenedSource, open_sources
 from rec_spark.datasets.row_keys import settle_row_key
@@ -32,7 +33,7 @@ from rec_spark.workspace.manifests import IngestedSource, IngestManifest, finger
 _REJECTS = "tables/rejects"
 _MICROS_UP_TO_1973 = 10**14
 # Statistics are slow to keep, and only those of the time, which is written first, let `data.window` skip files.
-_RAW_OPTIONS = {"delta.dataSkippingNumIndexedCols": "1"}
+RAW_OPTIONS = {"delta.dataSkippingNumIndexedCols": "1"}
 
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
@@ -79,7 +80,7 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         source.audit.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
         if source.audit.rows == source.audit.rejected and not (kept and role == "train"):
             raise _no_rows_error(context, source)
-    side_tables = [source.as_side_table() for role, source in opened.items() if role not in SPLITS]
+    side_tables = [source.as_side_table() for role, source in opened.items() if is_join(role)]
     for side_table in side_tables:
         side_table.require_unique_keys()
 
@@ -100,6 +101,9 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         row_key=key,
         time_forms=time_forms,
     )
+    if forgotten := forgotten_in(context):
+        say("The rows of forgotten ids are left out.")
+        ingested = ingested.model_copy(update={"forgotten": kept.forgotten if kept else forgotten.fingerprint})
     if config.time_column:
         ingested = _within_period(context, ingested, main, config.time_column)
     ingested = ingested.model_copy(update={"id_forms": settle_id_forms(IngestedTables(context, ingested))})
@@ -201,7 +205,9 @@ def _write_rejects(
         return None
     empty = context.spark.createDataFrame([], "source string, reason string, row string")
     rejects = reduce(lambda left, right: left.unionByName(right), frames, empty)
-    return context.relative(tables.overwrite(rejects, context.table_to_write("rejects")))
+    return context.relative(
+        tables.overwrite(rejects_without_forgotten(context, rejects), context.table_to_write("rejects"))
+    )
 
 
 def _store(
@@ -229,10 +235,11 @@ def _store(
             rows = opened.identified(key, earlier=earlier_rows, scratch=scratch, with_order=with_order)
         if role in SPLITS:
             rows = sampled(rows, context.config, opened.required_columns, key)
+        rows = without_forgotten(context, rows)
         path = context.table_to_write("raw" if role == "train" else f"raw_{role}")
         time_first = sorted(rows.columns, key=lambda name: name != context.config.time_column)
         rows = rows.select(*map(column, time_first))
-        table = tables.append(rows, path) if earlier else tables.overwrite(rows, path, options=_RAW_OPTIONS)
+        table = tables.append(rows, path) if earlier else tables.overwrite(rows, path, options=RAW_OPTIONS)
     elif key and not key.is_explicit:
         frame = opened.frame if key.has_time else opened.source.frame
         keys = frame.select(values_hash(frame, key.columns, opened.source.value_format).alias(KEY_HASH))

@@ -4,6 +4,7 @@ from rec_spark import storage
 from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.overlap import UnknownTrainingRows, write_overlap
 from rec_spark.family import family_of
+from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.ingest import with_row_key
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.workspace.context import Context
@@ -43,23 +44,23 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
         family.check_parent(parent_bundle, ingested)
         split = _split_for_warm_start(context, ingested, parent_model)
 
+    train_earlier_models(context, ingested, split, force=force)
     folder = f"features/{new_id()}"
     data = family.prepare(ingested, split, folder=context.path(folder), parent=parent_bundle)
-    relative_tables = {
-        "table": context.relative(data.table),
-        "catalogue": context.relative(data.catalogue) if data.catalogue else None,
-    }
     prepared = PrepareManifest(
         settings=PrepareManifest.settings_fingerprint(context.config),
         inputs=ingested.id,
         features=folder,
         parent=parent,
         drift=_drift(last.report if last else (), data.report),
-        **dict(data.model_copy(update=relative_tables)),
+        **dict(context.with_relative_paths(data)),
     )
     say(", ".join(f"{count:,} {split_name} rows" for split_name, count in prepared.rows.items()) + ".")
     if prepared.report:
         show_table(*feature_table(prepared))
+    for name, turnover in prepared.turnover.items():
+        if turnover.added or turnover.retired:
+            say(f"{name}: {turnover.added:,} ids are added, and {turnover.retired:,} are retired.")
     if not prepared.rows["validation"]:
         warn("There are no validation rows, so training cannot stop early, and will export its last step.")
     return context.write_manifest(prepared)

@@ -6,6 +6,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.root import Variant
 from rec_spark.family import family_of
+from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.runs import fit_one, trained_model
 from rec_spark.terminal import say
 from rec_spark.training.job import Outcome
@@ -42,14 +43,13 @@ def _prepare_all_rows(context: Context, prepared: PrepareManifest, *, force: boo
     parent = None
     if prepared.parent:
         parent = Bundle.of({name: context.path(prepared.parent.folder, name) for name in ("features", "weights")})
+    ingested = context.result_of(IngestManifest)
+    split = prepared.split.model_copy(update={"trains_on_all": True})
+    train_earlier_models(context, ingested, split, force=False)
     folder = f"features/{new_id()}"
     family = family_of(context.with_table_prefix("refit_"))
-    data = family.prepare_refit(context.result_of(IngestManifest), prepared, folder=context.path(folder), parent=parent)
-    fields: dict[str, Any] = dict(data) | {
-        "table": context.relative(data.table),
-        "catalogue": context.relative(data.catalogue) if data.catalogue else None,
-        "split": prepared.split.model_copy(update={"trains_on_all": True}),
-    }
+    data = family.prepare_refit(ingested, prepared, folder=context.path(folder), parent=parent)
+    fields: dict[str, Any] = dict(context.with_relative_paths(data)) | {"split": split}
     return context.write_manifest(
         RefitManifest(settings=prepared.settings, inputs=prepared.id, features=folder, parent=prepared.parent, **fields)
     )

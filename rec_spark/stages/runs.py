@@ -87,6 +87,7 @@ def trained_model(
         features=prepared.features,
         code=storage.join(best.run, CODE) if storage.exists(context.path(best.run, CODE)) else None,
         items=None,
+        retrievers=prepared.retrievers,
         lineage=Lineage(
             prepared=prepared.id,
             delta_versions=snapshots,

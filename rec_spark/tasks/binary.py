@@ -30,6 +30,9 @@ class Binary(ScoringTask):
 
         return binary_cross_entropy(logits, targets.labels, targets.weights).sum()
 
+    def mean_loss(self, metrics: Mapping[str, float]) -> float:
+        return metrics["log_loss"]
+
     def metric_accumulator(self, label: LabelStatistics, *, is_compact: bool = False) -> BinaryMetrics:
         return BinaryMetrics(bins=2**12) if is_compact else BinaryMetrics()
 

@@ -45,7 +45,7 @@ class LabelStatistics(Record):
 class Targets:
     """What a batch's scores are compared with. B is the number of rows."""
 
-    labels: "Tensor"  # [B]
+    labels: "Tensor"  # [B], or [B, T] for several labels
     weights: "Tensor | None" = None  # [B]
     lists: "Lists | None" = None
 
@@ -58,11 +58,11 @@ class Task(ABC):
     has_label: ClassVar[bool] = True
     """False for implicit feedback, where every row is a positive."""
     has_lists: ClassVar[bool] = False
-    label_kind: ClassVar[Literal["binary", "amount"]] = "binary"
-    """What the label column must hold if it is not binarized: 0 or 1, or any number that is not negative."""
+    label_kind: ClassVar[Literal["binary", "amount", "label"]] = "binary"
+    """What the label column must hold if it is not binarized: 0 or 1, a number that is not negative, or any number."""
     logits_are_log_probabilities: ClassVar[bool] = False
     """Whether a query's logits are the log probabilities of the items, up to a constant."""
-    validation_metrics: ClassVar[tuple[Metric, ...]]
+    validation_metrics: tuple[Metric, ...]
 
     @property
     def max_list_length(self) -> int:
@@ -78,13 +78,30 @@ class Task(ABC):
         """Return the metrics that `evaluate` reports, where `cutoffs` are the lengths of recommended lists."""
         return self.validation_metrics
 
+    @property
+    def label_columns(self) -> list[str]:
+        """The columns of the encoded table that hold the labels."""
+        return [LABEL]
+
+    @property
+    def metric_of_each_label(self) -> tuple[Metric, ...]:
+        return self.validation_metrics[:1]
+
     def target_columns(self, *, weighted: bool) -> dict[str, str]:
         """Return the NumPy type of each column that the task adds to the encoded table."""
-        return dict.fromkeys([LABEL, WEIGHT] if weighted else [LABEL], "float32")
+        return dict.fromkeys([*self.label_columns, WEIGHT] if weighted else self.label_columns, "float32")
+
+    def rescaled(self, outputs: np.ndarray) -> np.ndarray:
+        """Turn the network's outputs into logits, which for a regression are in the label's own unit."""
+        return outputs
 
     def link(self, logits: np.ndarray) -> np.ndarray:
-        """Turn the network's logits into the scores that users see."""
+        """Turn logits into the scores that users see."""
         return logits
+
+    def scores_by_label(self, logits: np.ndarray) -> dict[str, np.ndarray]:
+        """Return the prediction for each entry of `labels`, by its column."""
+        return {}
 
 
 class ScoringTask(Task):
@@ -100,8 +117,8 @@ class ScoringTask(Task):
     def metric_accumulator(self, label: LabelStatistics, *, is_compact: bool = False) -> ScoreMetrics:
         """Return the object that adds up `validation_metrics`. A compact one is coarser, so that many fit in memory."""
 
-    def initial_bias(self, label: LabelStatistics) -> float:
-        """Return the logit that an untrained network should give."""
+    def initial_bias(self, label: LabelStatistics) -> float | list[float]:
+        """Return the output that an untrained network should give, or one for each of several labels."""
         return 0.0
 
     @abstractmethod

@@ -16,12 +16,14 @@ from rec_spark.lake.executors import probe_executors, require_shared
 from rec_spark.lake.session import get_session, is_local, with_settings
 from rec_spark.lake.tables import Snapshot
 from rec_spark.terminal import say
-from rec_spark.workspace.manifests import IngestManifest, Manifest, TrainedModel, new_id
+from rec_spark.workspace.manifests import IngestManifest, Manifest, PreparedData, TrainedModel, new_id
 
 if TYPE_CHECKING:
     from rec_spark.workspace.tracking import Tracking
 
 AnyManifest = TypeVar("AnyManifest", bound=Manifest)
+RETRIEVERS_FOLDER = "retrievers"
+CARRIED_FOLDER = "carried"
 
 
 class Context:
@@ -33,6 +35,8 @@ class Context:
         self.folder = storage.join(self.workspace, config.name)
         self.cache = storage.join(self.workspace, "_downloads")
         self._table_prefix = ""
+        self._manifest_folder = self.folder
+        self.description = config.name
         self.other_paths: list[str] = []
         """The paths that a command reads or writes, besides the sources in the config."""
         self.require_lock: Callable[[], None] = lambda: None
@@ -69,6 +73,14 @@ class Context:
         other._table_prefix = prefix
         return other
 
+    def for_earlier_model(self, config: Config, key: str, description: str) -> "Context":
+        """Return the context of a model that this pipeline trains on the way to its own. It shares the folder."""
+        other = self.with_config(config)
+        other._table_prefix = "retriever_"
+        other._manifest_folder = self.path(RETRIEVERS_FOLDER, key)
+        other.description = description
+        return other
+
     def in_time_zone(self) -> AbstractContextManager[None]:
         """Make `data.time_zone` the session's zone for a block, so that days begin where the user's do."""
         zone = self.config.data.time_zone
@@ -90,6 +102,17 @@ class Context:
     def relative(self, table: Snapshot) -> Snapshot:
         return table.model_copy(update={"location": table.location.removeprefix(f"{self.folder}/")})
 
+    def with_relative_paths(self, data: PreparedData) -> PreparedData:
+        paths = {
+            "table": self.relative(data.table),
+            "catalogue": self.relative(data.catalogue) if data.catalogue else None,
+            "retrievers": tuple(Bundle.of(self.relative_folders(bundle)) for bundle in data.retrievers),
+        }
+        return data.model_copy(update=paths)
+
+    def relative_folders(self, bundle: Bundle) -> dict[str, str]:
+        return {name: folder.removeprefix(f"{self.folder}/") for name, folder in bundle.folders().items()}
+
     def resolved(self, table: Snapshot) -> Snapshot:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
 
@@ -97,7 +120,7 @@ class Context:
         return Bundle.of({name: self.path(folder) for name, folder in trained.folders().items()})
 
     def last_manifest(self, stage: type[AnyManifest]) -> AnyManifest | None:
-        return stage.read_if_present(self.path(f"{stage.STAGE}.json"))
+        return stage.read_if_present(storage.join(self._manifest_folder, f"{stage.STAGE}.json"))
 
     def result_of(self, stage: type[AnyManifest]) -> AnyManifest:
         """Return an earlier stage's manifest, or raise if it or any stage before it is missing or out of date."""
@@ -136,7 +159,7 @@ class Context:
 
     def write_manifest(self, manifest: AnyManifest) -> AnyManifest:
         self.require_lock()
-        manifest.write(self.path(f"{manifest.STAGE}.json"))
+        manifest.write(storage.join(self._manifest_folder, f"{manifest.STAGE}.json"))
         return manifest
 
     def _check_cluster(self, spark: SparkSession) -> None:

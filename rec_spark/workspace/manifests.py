@@ -12,6 +12,7 @@ from pydantic_core import to_jsonable_python
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
+from rec_spark.features.fitted import Turnover
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.ids import IdForm
 from rec_spark.lake.tables import Snapshot
@@ -95,6 +96,8 @@ class IngestManifest(Manifest):
     """By role, how each source that has the time column writes it."""
     id_forms: dict[str, IdForm] | None = added(None, in_format=2)
     """The text columns whose ids have a form. None in format 1, where every id was taken as it was spelled."""
+    forgotten: str | None = added(None, in_format=2)
+    """A fingerprint of the forgotten ids that these tables no longer have."""
 
     def any_spelling(self, names: Iterable[str]) -> list[str]:
         """Return those of the columns in which "7.0" is the id 7."""
@@ -113,7 +116,7 @@ class IngestManifest(Manifest):
 
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:
-        return fingerprint(cls.read_options_fingerprint(config), config.data)
+        return fingerprint(cls.read_options_fingerprint(config), config.data, *config.proposal_tables.items())
 
     def outputs(self) -> list[str]:
         # Only Spark may be able to open a pinned source that is at a URL.
@@ -176,6 +179,10 @@ class PreparedData(Record):
     """Whether the table holds a top-k problem on which a retriever is validated."""
     defaults_edition: int = added(1, in_format=2)
     """The edition of the rules by which defaults follow from the data. In edition 1 there are none."""
+    turnover: dict[str, Turnover] = added({}, in_format=2)
+    """For a warm start, the ids that each vocabulary has gained and lost."""
+    retrievers: tuple[Bundle, ...] = added((), in_format=2)
+    """A two-stage model's retrievers, which have been trained on all the training events."""
 
 
 class PrepareManifest(Manifest, PreparedData):
@@ -198,7 +205,7 @@ class PrepareManifest(Manifest, PreparedData):
         return fingerprint(IngestManifest.settings_fingerprint(config), config.preparation())
 
     def outputs(self) -> list[str]:
-        return [self.table.location, self.features]
+        return [self.table.location, self.features, *(retriever.weights for retriever in self.retrievers)]
 
 
 class RefitManifest(PrepareManifest):
@@ -245,6 +252,7 @@ class TrainedModel(Record):
     code: str | None
     items: str | None
     lineage: Lineage
+    retrievers: tuple[Bundle, ...] = added((), in_format=2)
 
     @property
     def best(self) -> FinishedRun:
@@ -254,7 +262,12 @@ class TrainedModel(Record):
         """Return the folders of the model's bundle by name, relative to the pipeline's folder."""
         weights, *other_models = (fit.weights for fit in self.fits.values())
         bundle = Bundle(
-            features=self.features, weights=weights, code=self.code, items=self.items, other_models=tuple(other_models)
+            features=self.features,
+            weights=weights,
+            code=self.code,
+            items=self.items,
+            other_models=tuple(other_models),
+            retrievers=self.retrievers,
         )
         return bundle.folders()
 
@@ -327,6 +340,8 @@ class EvaluationResults(Record):
     """For each other method, the 95% confidence interval of the first model's metrics minus that method's."""
     slices: tuple[Slice, ...] = added((), in_format=2)
     examples: tuple[Example, ...] = added((), in_format=2)
+    importances: dict[str, float] = added({}, in_format=2)
+    """For a ranker, how much worse its first validation metric gets when each feature is shuffled."""
     could_be_luck: bool = False
     """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""
 
@@ -373,7 +388,7 @@ class RegisterManifest(Manifest):
 
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:
-        return fingerprint(config.mlflow)
+        return fingerprint(config.mlflow, *config.carried_parts)
 
     @property
     def model_uri(self) -> str:

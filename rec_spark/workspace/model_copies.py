@@ -70,7 +70,8 @@ def model_for_inference(context: Context, uri: str | None, checkpoint: str | int
         model = _unmeasured_model(context)
     if model is None:
         raise RecSparkError(f"There is no model at models:/{tracking.model_name}@{name}. Has `rec-spark register` run?")
-    return model.bundle(context), model.version
+    # Spark computes afresh all that a model may carry.
+    return model.bundle(context).model_copy(update={"carried": None, "proposals": None}), model.version
 
 
 def _unmeasured_model(context: Context) -> RegisteredModel | None:

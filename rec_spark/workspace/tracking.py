@@ -4,13 +4,13 @@ import logging
 import os
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import mlflow
-from mlflow.entities import Metric, Param
+from mlflow.entities import Metric, Param, ViewType
 from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
 from sqlalchemy.exc import SQLAlchemyError
 
@@ -123,6 +123,23 @@ class Tracking:
         """Return the version that has an alias, if any. Unity Catalog stores aliases in lower case."""
         return self.aliases().get(alias.lower() if self.is_unity_catalog else alias)
 
+    def versions(self) -> list[Any]:
+        quoted = self.model_name.replace("'", "\\'")
+        return _all_pages(partial(self.client.search_model_versions, f"name = '{quoted}'"))
+
+    def runs(self) -> list[Any]:
+        """Return the experiment's runs, including those that are marked as deleted, whose files MLflow keeps."""
+        experiment = self.client.get_experiment_by_name(self._experiment)
+        return (
+            _all_pages(partial(self.client.search_runs, [experiment.experiment_id], run_view_type=ViewType.ALL))
+            if experiment
+            else []
+        )
+
+    def logged_models(self) -> list[Any]:
+        experiment = self.client.get_experiment_by_name(self._experiment)
+        return _all_pages(partial(self.client.search_logged_models, [experiment.experiment_id])) if experiment else []
+
     def has_run(self, run: str) -> bool:
         """Return True if this pipeline's experiment has the run. It may be in another store, or have been deleted."""
         try:
@@ -177,6 +194,13 @@ class Tracking:
             self.client.set_terminated(run, "FAILED")
             raise
         self.client.set_terminated(run)
+
+
+def _all_pages(search: Callable[..., Any]) -> list[Any]:
+    results = list(page := search())
+    while page.token:
+        results += (page := search(page_token=page.token))
+    return results
 
 
 def _redact_record(record: logging.LogRecord) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torchrec.distributed.types import ShardingPlan
@@ -14,6 +15,7 @@ from rec_spark.bundle.manifest import MANIFEST, Weights
 from rec_spark.config.train import ExportType
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
+from rec_spark.features.encoder import shared_encoder
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.features.vectors import VectorStore
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
@@ -41,7 +43,8 @@ class RecommenderLearner(Learner):
         super().__init__(job)
         self.features = FittedFeatures.read(storage.join(job.features, FILE_NAME))
         self.network = build_network(job.model, self.features, network_type=stored_class(job.model["type"], job.code))
-        self.task = task_for(self.network.options.loss, has_lists=bool(job.label.list_length))
+        has_lists = bool(job.label.list_length)
+        self.task = task_for(self.network.options.loss, has_lists=has_lists, labels=self.features.labels)
         self.column_types = self.task.target_columns(weighted=job.label.weighted) | layout.column_types(self.features)
         self.batch_size = max(round(job.train.batch_size / job.label.rows_per_stored_row), 1)
         self.sharded_tables: ShardedTables | None = None
@@ -85,10 +88,16 @@ class RecommenderLearner(Learner):
             require_same_shapes(self.network, self.job.warm_start)
             super().load(self.job.warm_start)
             if self.sharded_tables:
-                warm_start_tables(self.sharded_tables, self.job.warm_start)
+                warm_start_tables(self.sharded_tables, self.job.warm_start, self._reused_rows())
         self._input_pipeline = InputPipeline(self.collection if self._tables else None, self.device)
         if self._tables and self.device.type == "cuda" and self.job.train.overlap:
             self._input_pipeline = OverlappedInputPipeline(self.collection, self.device)
+
+    def _reused_rows(self) -> dict[str, np.ndarray]:
+        tables = [table for table in self._tables if self.features.ids[table.position].turnover and not table.shares]
+        return {
+            table.name: shared_encoder(self.job.features).vocabulary.new_indices(table.position) for table in tables
+        }
 
     def reports(self) -> dict[str, str]:
         reports = {"model_summary.txt": _summary(self.network)}
@@ -109,7 +118,8 @@ class RecommenderLearner(Learner):
 
     @cached_property
     def _collator(self) -> Collator:
-        return Collator(self.features, list(self.network.tables.values()), device=self.device)
+        tables = list(self.network.tables.values())
+        return Collator(self.features, tables, device=self.device, label_columns=self.task.label_columns)
 
     def feed(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         return self._input_pipeline.prefetch(batches)

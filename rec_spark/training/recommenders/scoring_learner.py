@@ -22,7 +22,7 @@ class ScoringLearner(RecommenderLearner):
             self.network.initialize_output_bias(self.task.initial_bias(job.label))
 
     def forward(self, inputs: TensorBatch) -> Tensor:
-        """Return the logits, [B]."""
+        """Return the outputs: [B], or [B, T] for several labels."""
         return self.network(self.embed(inputs), inputs.tensors["numeric"]).float()
 
     def summed_loss(self, inputs: TensorBatch) -> Tensor:
@@ -30,7 +30,7 @@ class ScoringLearner(RecommenderLearner):
         return self.task.summed_loss(logits, self._targets(inputs), self.job.label)
 
     def measure(self, inputs: TensorBatch, totals: np.ndarray) -> None:
-        logits = self(inputs).cpu().numpy()
+        logits = self.task.rescaled(self(inputs).cpu().numpy())
         names = inputs.tensors.keys() & {"labels", "list_lengths", "weights"}
         arrays = {name: inputs.tensors[name].cpu().numpy() for name in names}
         self.metrics.add(totals, logits, arrays["labels"], arrays.get("list_lengths"), arrays.get("weights"))

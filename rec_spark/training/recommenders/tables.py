@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 
 from rec_spark import storage
@@ -24,8 +25,11 @@ def initialize_tables(sharded: ShardedTables, tables: Mapping[str, Table], *, se
         weights.uniform_(-bound, bound, generator=generator)
 
 
-def warm_start_tables(sharded: ShardedTables, folder: str) -> None:
-    """Load an exported model's rows. A new id starts as the unknown id, which is how that model scored it."""
+def warm_start_tables(sharded: ShardedTables, folder: str, reused_rows: Mapping[str, np.ndarray]) -> None:
+    """Load an exported model's rows. A new id starts as the unknown id, which is how that model scored it.
+
+    So does one that takes a retired id's row, which `reused_rows` lists by table. It also gets no optimizer state.
+    """
     stored = Weights.read(storage.join(folder, MANIFEST))
     sharded.load(folder, stored.tables, with_accumulators=stored.has_accumulators)
     for name, tile, weights, accumulator in sharded.local_shards():
@@ -34,7 +38,11 @@ def warm_start_tables(sharded: ShardedTables, folder: str) -> None:
         unknown_tile = tile.model_copy(update={"row": UNKNOWN_INDEX, "rows": 1})
         read_into(unknown_row, unknown_tile, folder, name, stored.tables[name])
         weights[max(stored_rows - tile.row, 0) :] = unknown_row
+        rows = reused_rows.get(name, np.empty(0, np.int64)) - tile.row
+        reused = torch.from_numpy(rows[(rows >= 0) & (rows < tile.rows)]).to(weights.device)
+        weights[reused] = unknown_row
         if accumulator is not None:
+            accumulator[reused.to(accumulator.device)] = 0
             # If Adagrad's sums were kept whole night after night, they would bring learning to a stop.
             accumulator /= 2
 

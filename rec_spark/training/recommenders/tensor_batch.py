@@ -68,7 +68,15 @@ class IdDropout(NamedTuple):
 class Collator:
     """Copies a batch's columns straight into the tensors that the device will get."""
 
-    def __init__(self, features: FittedFeatures, tables: Sequence[Table], *, device: torch.device) -> None:
+    def __init__(
+        self,
+        features: FittedFeatures,
+        tables: Sequence[Table],
+        *,
+        device: torch.device,
+        label_columns: Sequence[str] = (LABEL,),
+    ) -> None:
+        self._label_columns = label_columns
         self._features = features
         self._without_rows = [table for table in tables if not table.has_rows]
         tables = [table for table in tables if table.has_rows]
@@ -91,6 +99,8 @@ class Collator:
         arrays = {
             name: columns[column] for name, column in (("labels", LABEL), ("weights", WEIGHT)) if column in columns
         }
+        if len(self._label_columns) > 1:
+            arrays["labels"] = np.column_stack([columns[name] for name in self._label_columns])
         pair_count = 0
         if LABEL in batch.lengths:
             arrays["list_lengths"] = batch.lengths[LABEL].astype(np.int64)

@@ -1,0 +1,82 @@
+"""The cut-offs of a two-stage model, and the retrievers that are trained up to each."""
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.config.data import seconds
+from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.splitting import SplitRows
+from rec_spark.errors import RecSparkError
+from rec_spark.lake.clock import tomorrow
+from rec_spark.lake.columns import column
+from rec_spark.past.counts import newest_micros
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import IngestManifest, SplitParameters, fingerprint
+
+# A cut-off with a smaller share of the training events before it says little about the sources as they will be.
+_LEAST_SHARE_BEFORE = 0.1
+
+
+@dataclass(frozen=True)
+class Cutoffs:
+    """Times in microseconds since 1970. An event at a cut-off is known at it."""
+
+    training: list[int]
+    last: int
+    """The end of the training events, at which the validation lists are proposed."""
+
+
+def end_of(known: DataFrame, time: str, split: SplitParameters, split_name: str) -> int:
+    """Return the cut-off at which a held-out split starts, given the events that are `known` by then."""
+    newest = newest_micros(known, time)
+    if split.cutoffs is None or split.trains_on_all:
+        return newest
+    boundary = split.cutoffs[split_name == "test"]
+    return max(newest, boundary) if boundary < tomorrow() else newest
+
+
+def choose_cutoffs(config: RecommenderConfig, rows: SplitRows) -> Cutoffs:
+    assert config.candidates is not None
+    time, training = str(config.time_column), rows.in_split("train")
+    last = end_of(training, time, rows.parameters, "validation")
+    horizon = seconds(config.candidates.horizon) * 10**6
+    wanted = [last - number * horizon for number in range(config.candidates.cutoffs, 0, -1)]
+    micros = F.unix_micros(column(time))
+    total, *counts = training.agg(F.count("*"), *(F.count_if(micros <= cutoff) for cutoff in wanted)).collect()[0]
+    usable = [
+        cutoff for cutoff, count in zip(wanted, counts, strict=True) if count and count >= _LEAST_SHARE_BEFORE * total
+    ]
+    if not usable:
+        raise RecSparkError(
+            f"Of the {total:,} training events, {counts[-1]:,} come before {as_day(wanted[-1])}, which is one horizon "
+            "before their end. That is too few to propose from. "
+            "Shorten candidates.horizon or the split, or add older events."
+        )
+    return Cutoffs(usable, last)
+
+
+def retriever_contexts(
+    context: Context, config: RecommenderConfig, ingested: IngestManifest, cutoff: int
+) -> list[Context]:
+    """Return a context for each retriever, whose ingested rows end at the cut-off."""
+    contexts = []
+    for name, retriever in config.retriever_configs.items():
+        key = fingerprint(ingested.id, retriever, cutoff)
+        part = context.for_earlier_model(retriever, key, f"{name}, on the events up to {as_day(cutoff)}")
+        changes = {
+            "id": key,
+            "settings": IngestManifest.settings_fingerprint(retriever),
+            "period": ingested.period.model_copy(update={"end": cutoff + 1}),
+            "newest": cutoff,
+            "production": None,
+        }
+        part.write_manifest(ingested.model_copy(update=changes))
+        contexts.append(part)
+    return contexts
+
+
+def as_day(micros: int) -> str:
+    return f"{datetime.fromtimestamp(micros / 1e6, UTC):%Y-%m-%d %H:%M} UTC"

@@ -1,0 +1,77 @@
+"""Finding the columns that `recommend`'s rules name: in its own input, in a side table, or else in the latest event."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.config.columns import RequiredColumn
+from rec_spark.datasets.inference_inputs import current_side_tables, open_input, tables_for_inference
+from rec_spark.lake.columns import column
+from rec_spark.lake.ids import with_ids_respelled
+from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.keyed_tables import write_keyed_store
+from rec_spark.past.events import Events
+from rec_spark.recommenders.known import Known
+from rec_spark.serving.rules import IS_LISTED, Rules, query_column, resolve
+from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import new_id
+
+
+def with_query_columns(
+    context: Context, queries: DataFrame, key: str, rules: Rules, *, given: "str | DataFrame | None"
+) -> DataFrame:
+    if not (names := rules.columns("query")):
+        return queries
+    tables, resolved = _tables_with(context, "query", names, key, given)
+    values = with_side_tables(queries.select(column(key)), tables, resolved)
+    values = values.select(
+        column(key), *(column(each).alias(query_column(name)) for name, each in zip(names, resolved, strict=True))
+    )
+    return SideTable("the rules", values, [key]).joined_to(queries, list(map(query_column, names)))
+
+
+def store_item_columns(context: Context, key: str, rules: Rules, *, given: "str | DataFrame | None") -> str:
+    """Write the items' columns into a keyed store, and return its folder."""
+    tables, resolved = _tables_with(context, "item", rules.columns("item"), key, given)
+    wanted = {*resolved, *(name for table in tables for name in table.key)}
+    needed = [table for table in tables if table.columns_for(wanted - {key}, ())]
+    narrow = [
+        replace(table, frame=table.frame.select(*(column(name) for name in table.frame.columns if name in wanted)))
+        for table in needed
+    ]
+    folder = context.path("scratch", new_id())
+    write_keyed_store(narrow, f"{folder}/items", scratch=folder)
+    return f"{folder}/items"
+
+
+def _tables_with(
+    context: Context, side: str, names: Sequence[str], key: str, given: "str | DataFrame | None"
+) -> tuple[list[SideTable], list[str]]:
+    """Return the tables that can be joined to `key`, and each of `names` as they spell it."""
+    ingested = context.ingested_for_inference()
+    tables = []
+    if given is not None:
+        frame = open_input(context, given, [RequiredColumn(key, "id", "The model")]).frame
+        frame = with_ids_respelled(frame, ingested.id_forms).dropDuplicates([key]).withColumn(IS_LISTED, F.lit(True))
+        tables.append(SideTable("the input", frame, [key], ingested.any_spelling([key])))
+
+    def available() -> list[str]:
+        return list(dict.fromkeys([key, *(name for table in tables for name in table.frame.columns)]))
+
+    def lacking() -> list[str]:
+        return [name for name in names if name.casefold() not in {each.casefold() for each in available()}]
+
+    for table in current_side_tables(context, []) if lacking() else ():
+        if set(table.key) <= set(available()):
+            table.require_unique_keys()
+            tables.append(table)
+    offered = available()
+    if lacking():
+        rows = tables_for_inference(context).every_row()
+        time = context.config.time_column if context.config.time_column in rows.columns else None
+        offered += rows.columns
+        of_events = [resolve(side, name, offered) for name in lacking()]
+        tables.append(Known(Events(rows, key, key, time, F.lit(1.0)), ingested).latest_of(key, of_events))
+    return tables, [resolve(side, name, offered) for name in names]

@@ -1,0 +1,38 @@
+"""What a registered recommender takes and returns."""
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
+from rec_spark.family import Interface
+from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.keyed_store import TABLES_FILE, KeyedTables
+from rec_spark.recommenders.stored_model import features_of
+from rec_spark.serving.inputs import request_names
+
+_LIST_PARAMS: dict[str, int | str | bool] = {"top": 0, "where": "", "max_per": "", "scores": False, "similar": False}
+
+
+def score_names(features: FittedFeatures, name: str) -> list[str]:
+    return [f"{name}_{label.column}" for label in features.labels if features.scores_each_label] + [name]
+
+
+def interface_of(bundle: Bundle) -> Interface:
+    features = features_of(bundle)
+    tables = KeyedTables.read(storage.join(bundle.carried, TABLES_FILE)).tables if bundle.carried else ()
+    ranks_items = bool(bundle.items or features.candidates)
+    inputs = request_names(features, tables, ranks_items=ranks_items)
+    read = [name for name in features.columns if name not in {*features.history_columns, *features.computed_numbers}]
+    numeric_names = {feature.name for feature in features.numeric}
+    example: dict[str, list[object]] = {
+        name: [0.0, 1.0] if name in numeric_names else ["example-1", "example-2"] for name in read or features.columns
+    }
+    for feature in features.ids:
+        if feature.length and not feature.pretrained:
+            example[feature.name] = [[1.0] * feature.length] * 2
+    # A request for a list has only the query's features, or for `similar` only the item's. The predictor checks them.
+    optional = set(inputs) if ranks_items or tables else set(inputs) - set(read)
+    has_encoder = any(feature.pretrained for each in (bundle, *bundle.retrievers) for feature in features_of(each).ids)
+    outputs: dict[str | None, str | None] = {None: "double"}
+    if features.scores_each_label:
+        outputs = dict.fromkeys(score_names(features, "score"), "double")
+    packages = [*(["transformers", "tokenizers"] if has_encoder else []), *(["sqlglot"] if ranks_items else [])]
+    return Interface(inputs, outputs, example, optional, _LIST_PARAMS if ranks_items else {}, packages)

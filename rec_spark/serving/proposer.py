@@ -1,0 +1,195 @@
+"""The first stage of a two-stage model. Training's lists, `recommend` and the pyfunc all get their candidates here."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from rec_spark import storage
+from rec_spark.bundle.manifest import FirstStage
+from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted_candidates import (
+    IS_BACKFILL,
+    PROPOSALS_FILE,
+    TAKEN,
+    TAKEN_WEIGHTS,
+    FittedSource,
+    Proposals,
+)
+from rec_spark.features.keyed_store import KeyedStore
+from rec_spark.features.keys import id_text
+from rec_spark.features.lists import flat_values
+from rec_spark.serving.items import SearchResults, id_hashes, ranks_within
+from rec_spark.serving.retrieval import CatalogueScorer
+from rec_spark.serving.rules import AppliedRules, CappedList, Rules, apply_rules
+from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.serving.scorer import count_rows
+from rec_spark.serving.search import Searcher
+
+# The neighbours of this many of a query's items are proposed.
+_SEEDS = 20
+
+
+class Proposed(NamedTuple):
+    """Pairs of a query and an item, sorted by query."""
+
+    queries: np.ndarray
+    columns: dict[str, pa.Array]
+    """The item as text, each source's rank and score, and `IS_BACKFILL`."""
+
+
+class Proposer:
+    def __init__(self, stage: FirstStage, runtime: Runtime) -> None:
+        folder = storage.local_copy(stage.proposals)
+        proposals = Proposals.read(str(folder / PROPOSALS_FILE))
+        self.candidates = proposals.candidates
+        self.profile_columns = proposals.profile_columns
+        self._trending = Searcher(str(folder / "trending"), torch.device("cpu"))
+        self._neighbours = KeyedStore(str(folder / "neighbours")) if self.candidates.of_kind("neighbours") else None
+        self._item_store = KeyedStore(stage.carried) if stage.carried else None
+        self.retrievers = {
+            source.name: CatalogueScorer(bundle.model_copy(update={"carried": stage.carried}), runtime)
+            for source, bundle in zip(self.candidates.of_kind("retriever"), stage.retrievers, strict=True)
+        }
+        self._rules_for_trending = lru_cache(maxsize=4)(lambda rules: self.apply(rules, self._trending.ids))
+
+    def apply(self, rules: Rules, items: pa.Array) -> AppliedRules:
+        return apply_rules(rules, self._item_store, self.candidates.item, items)
+
+    def propose(self, profiles: Columns, *, rules: Rules | None = None, top: int = 0) -> Proposed:
+        """Return every source's items for each query.
+
+        With `rules`, the items that break the condition are left out, and `top` that keep all the rules are added.
+        """
+        sources = self.candidates.sources
+        lists = [self._list_of(source, profiles) for source in sources]
+        if rules:
+            lists += [self._search(source, profiles, top, rules) for source in self.candidates.of_kind("retriever")]
+            lists.append(self._search(None, profiles, top, rules))
+        items = pa.concat_arrays([id_text(each.ids, self.candidates.item) for each in lists]).dictionary_encode()
+        item_count = max(len(items.dictionary), 1)
+        pairs, pair_of_result = np.unique(
+            np.concatenate([each.queries for each in lists]) * item_count + items.indices.to_numpy(),
+            return_inverse=True,
+        )
+        queries, codes = np.divmod(pairs, item_count)
+        columns = {self.candidates.item: items.dictionary.take(codes)}
+        is_backfill = np.ones(len(pairs), bool)
+        ends = np.cumsum([len(each.queries) for each in lists])
+        for source, results, rows in zip(sources, lists, np.split(pair_of_result, ends), strict=False):
+            ranks, scores = np.full((2, len(pairs)), np.nan)
+            ranks[rows], scores[rows], is_backfill[rows] = results.ranks, results.scores, False
+            if source.kind in ("trending", "retriever"):
+                scores = self._scores_of_pairs(source, profiles, queries, items.dictionary, codes, results)
+            columns |= {
+                name: pa.array(values, from_pandas=True)
+                for name, values in zip(source.columns, (ranks, scores), strict=True)
+            }
+        columns[IS_BACKFILL] = pa.array(is_backfill)
+        if rules is None:
+            return Proposed(queries, columns)
+        kept = np.flatnonzero(self.apply(rules, columns[self.candidates.item]).allowed_pairs(profiles, queries))
+        return Proposed(queries[kept], {name: values.take(kept) for name, values in columns.items()})
+
+    def _list_of(self, source: FittedSource, profiles: Columns) -> SearchResults:
+        if source.kind in ("trending", "retriever"):
+            return self._search(source if source.kind == "retriever" else None, profiles, source.top, None)
+        names = (source.own("items"), source.own("scores")) if source.kind == "table" else (TAKEN, TAKEN_WEIGHTS)
+        queries, items = flat_values(profiles[names[0]], pa.string())
+        scores = flat_values(profiles[names[1]], pa.float64())[1].to_numpy(zero_copy_only=False)
+        results = _best(queries, items, scores, _SEEDS if source.kind == "neighbours" else None)
+        if self._neighbours and source.kind == "neighbours":
+            found = self._neighbours.joined_to({self.candidates.item: results.ids}, ["neighbours", "similarities"])
+            seeds, items = flat_values(found["neighbours"], pa.string())
+            similarities = flat_values(found["similarities"], pa.float64())[1].to_numpy(zero_copy_only=False)
+            results = _best(results.queries[seeds], items, similarities * np.log1p(results.scores[seeds]), None)
+        is_new = ~_is_seen(results, profiles.get(SEEN))
+        return _best(results.queries[is_new], results.ids.filter(pa.array(is_new)), results.scores[is_new], source.top)
+
+    def _search(
+        self, retriever: FittedSource | None, profiles: Columns, top: int, rules: Rules | None
+    ) -> SearchResults:
+        """Search a retriever's catalogue, or else the trending items."""
+        if retriever:
+            return self.retrievers[retriever.name].best_items(self._inputs_of(retriever, profiles), top, rules=rules)
+        count, seen = count_rows(profiles), profiles.get(SEEN)
+        queries, everyone = np.ones((count, 1), np.float32), np.ones(count, bool)
+        if rules:
+            applied = self._rules_for_trending(rules)
+            return self._trending.search_within(applied, profiles, queries, top, seen=seen, by_popularity=everyone)
+        return self._trending.search(queries, top, seen=seen, by_popularity=everyone)
+
+    def _inputs_of(self, retriever: FittedSource, profiles: Columns) -> Columns:
+        history_columns = self.retrievers[retriever.name].encoder.features.history_columns
+        return {**profiles, **{name: profiles[retriever.own(name)] for name in history_columns}}
+
+    def _scores_of_pairs(
+        self,
+        source: FittedSource,
+        profiles: Columns,
+        queries: np.ndarray,
+        items: pa.Array,
+        codes: np.ndarray,
+        own: SearchResults,
+    ) -> np.ndarray:
+        """Score the other sources' items too. A retriever's logits count from that of the query's best item."""
+        if source.kind == "trending":
+            _, shares = self._trending.rows_at(self._trending.positions_of(items))
+            return np.log(np.maximum(shares, 1e-12), dtype=np.float64)[codes]
+        retriever = self.retrievers[source.name]
+        assert retriever.searcher is not None
+        query_vectors = retriever.query_vectors(self._inputs_of(source, profiles))
+        item_vectors, _ = retriever.searcher.rows_at(retriever.searcher.positions_of(items))
+        firsts = own.ranks == 1
+        best = np.zeros(len(query_vectors))
+        best_vectors, _ = retriever.searcher.rows_at(own.positions[firsts])
+        best[own.queries[firsts]] = np.einsum("bd,bd->b", query_vectors[own.queries[firsts]], best_vectors)
+        return np.einsum("bd,bd->b", query_vectors[queries], item_vectors[codes]) - best[queries]
+
+
+def _best(queries: np.ndarray, items: pa.Array, scores: np.ndarray, top: int | None) -> SearchResults:
+    """Add up the scores of each pair, and keep each query's `top` best. The items' hashes break ties."""
+    coded = items.dictionary_encode()
+    is_item = coded.is_valid().to_numpy(zero_copy_only=False)
+    item_count = max(len(coded.dictionary), 1)
+    pairs, pair_of_row = np.unique(
+        queries[is_item] * item_count + coded.indices.drop_null().to_numpy(), return_inverse=True
+    )
+    totals = np.bincount(pair_of_row, scores[is_item], len(pairs))
+    queries, codes = np.divmod(pairs, item_count)
+    order = np.lexsort((id_hashes(coded.dictionary)[codes], -totals, queries))
+    ranks = ranks_within(queries[order])
+    order, ranks = (order, ranks) if top is None else (order[ranks <= top], ranks[ranks <= top])
+    return SearchResults(queries[order], ranks, coded.dictionary.take(codes[order]), totals[order])
+
+
+def _is_seen(results: SearchResults, seen: pa.Array | None) -> np.ndarray:
+    if seen is None:
+        return np.zeros(len(results.queries), bool)
+    seen_queries, seen_items = flat_values(seen, pa.string())
+    items = results.ids.dictionary_encode()
+    codes = pc.index_in(seen_items, items.dictionary).fill_null(-1).to_numpy()
+    count = len(items.dictionary)
+    return np.isin(results.queries * count + items.indices.to_numpy(), (seen_queries * count + codes)[codes >= 0])
+
+
+def best_of_lists(
+    queries: np.ndarray, columns: Columns, item: str, scores: np.ndarray, top: int, rules: AppliedRules | None
+) -> SearchResults:
+    """Order the scored pairs, and keep each query's `top` best that the caps of `rules` leave."""
+    order = np.lexsort(
+        (id_hashes(columns[item]), -scores, columns[IS_BACKFILL].to_numpy(zero_copy_only=False), queries)
+    )
+    if rules and rules.groups:
+        lists = {query: CappedList(rules, top) for query in np.unique(queries).tolist()}
+        order = order[
+            np.array(
+                [lists[query].offer(row) for query, row in zip(queries[order].tolist(), order.tolist(), strict=True)],
+                bool,
+            )
+        ]
+    order = order[ranks_within(queries[order]) <= top]
+    return SearchResults(queries[order], ranks_within(queries[order]), columns[item].take(order), scores[order])

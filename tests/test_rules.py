@@ -1,0 +1,159 @@
+"""Conditions against Spark's own SQL, and searches under rules against filtering the full ranking by hand."""
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from pyspark.sql import functions as F
+
+from rec_spark import RecSparkError
+from rec_spark.features.keyed_store import KeyedStore
+from rec_spark.lake.joins import SideTable
+from rec_spark.lake.keyed_tables import write_keyed_store
+from rec_spark.serving.approximate import write_index
+from rec_spark.serving.conditions import Condition, Values
+from rec_spark.serving.items import Catalogue, FaissIndex, write_shard
+from rec_spark.serving.rules import AppliedRules, Rules, apply_rules, query_column
+from rec_spark.serving.search import Searcher
+from tests.shop import filtered_by_hand
+
+pytestmark = pytest.mark.core
+CONDITIONS = [
+    "item.in_stock AND item.country = query.country",
+    "NOT item.in_stock OR item.price <= query.budget",
+    "NOT (item.price > 5 AND query.country <> 'DE')",
+    "item.country IN ('DE', query.country) and item.price not between 3 and 9",
+    "item.country NOT IN ('FR', NULL) OR item.price IS NULL",
+    "item.price * 2 - 1 > query.budget + -3 AND item.country IS NOT NULL",
+    "lower(item.country) LIKE 'd%' OR item.country NOT LIKE '_K'",
+    "item.in_stock IS NOT TRUE OR item.in_stock = false",
+    "array_contains(item.tags, query.country) OR array_contains(query.tags, item.country)",
+    "item.country < query.country",
+]
+
+
+def test_a_condition_means_what_it_does_in_spark_whether_its_columns_are_typed_or_text(spark):
+    generator = np.random.default_rng(0)
+
+    def pick(*options):
+        return options[generator.integers(len(options))]
+
+    def side():
+        numbers = [pick(None, 2.0, 5.0, 9.0, 10.5) for _ in range(2)]
+        return (pick(None, True, False), pick(None, "DE", "FR", "UK"), *numbers, pick(None, [], ["DE"], ["FR", "UK"]))
+
+    fields = "struct<in_stock: boolean, country: string, price: double, budget: double, tags: array<string>>"
+    rows = spark.createDataFrame([(side(), side()) for _ in range(200)], f"item {fields}, query {fields}")
+    table = rows.select("*", *(F.expr(text).alias(f"holds{index}") for index, text in enumerate(CONDITIONS))).toArrow()
+    typed = {
+        (name, field.name): values
+        for name in ("item", "query")
+        for field, values in zip(table[name].type, table[name].combine_chunks().flatten(), strict=True)
+    }
+    as_text = {key: values if key[1] == "tags" else values.cast(pa.string()) for key, values in typed.items()}
+
+    for index, text in enumerate(CONDITIONS):
+        for columns in (typed, as_text):
+            holds = Condition(text).holds({key: Values(values) for key, values in columns.items()})
+            assert holds.tolist() == table[f"holds{index}"].fill_null(False).to_pylist(), text
+
+
+@pytest.mark.parametrize(
+    ("where", "max_per", "message"),
+    [
+        ("price > 3", None, "Write item.COLUMN or query.COLUMN"),
+        ("other.price > 3", None, "Write item.COLUMN"),
+        ("item.colour = 'red'", None, "item.colour, but the item's columns are id"),
+        ("item.id IN (SELECT 1)", None, "cannot use IN"),
+        ("reflect('java.lang.System', 'getenv') = item.id", None, "cannot use"),
+        ("item.id = 1; item.id = 2", None, "one condition"),
+        ("item.id = = 1", None, "is not an SQL condition"),
+        ("(" * 40 + "item.id" + ")" * 40, None, "too deep"),
+        ("NOT " * 900 + "item.id", None, "too deep"),
+        (" + ".join(["1"] * 500) + " > item.id", None, "too deep"),
+        ("item.id = '" + "x" * 5000 + "'", None, "limit is 4,000"),
+        ("item.id > 3", None, "for a number or a truth value, but it is 'a'"),
+        (None, "id=0", "COLUMN=N"),
+        (None, ["id"], "COLUMN=N"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_rule_that_cannot_be_kept_is_refused_with_the_cause(where, max_per, message):
+    with pytest.raises(RecSparkError, match=message):
+        apply_rules(Rules.of(where, max_per), None, "id", pa.array(["a"])).allowed({}, 0)
+
+
+@pytest.fixture(scope="module")
+def catalogue(tmp_path_factory):
+    """Two shards of 300 items, each with a FAISS index."""
+    folder, generator = str(tmp_path_factory.mktemp("items")), np.random.default_rng(0)
+    vectors, shares = generator.normal(size=(600, 6)).astype(np.float32), generator.permutation(600) / 600
+    for part, ids in enumerate(np.split(np.arange(600), 2)):
+        write_shard(folder, part, pa.array(ids), shares[ids], vectors[ids])
+    Catalogue(column="id", id_type="bigint", parts=(0, 1), size=600).write(f"{folder}/items.json")
+    searcher = Searcher(folder, torch.device("cpu"))
+    for shard in searcher.parts:
+        write_index(shard, folder, np.ones(6, np.float32))
+    return searcher, vectors, shares, FaissIndex(folder, probes=1000)
+
+
+@given(
+    seed=st.integers(0, 1000),
+    top=st.integers(1, 12),
+    caps=st.lists(st.integers(1, 3), max_size=2),
+    use_faiss=st.booleans(),
+)
+def test_a_search_under_rules_equals_filtering_the_full_ranking(catalogue, seed, top, caps, use_faiss):
+    searcher, vectors, shares, index = catalogue
+    generator = np.random.default_rng(seed)
+    prices, budgets = generator.uniform(0, 100, 600), generator.choice([0.0, 1, 10, 100], 5)
+    groups = {
+        name: generator.choice([None, *"abcde"], 600, p=[0.005, 0.8, *[0.04875] * 4]) for name in ("brand", "kind")
+    }
+    queries, is_cold = generator.normal(size=(5, 6)).astype(np.float32), generator.random(5) < 0.3
+    seen = generator.integers(600, size=(5, 40)).tolist()
+    rules = Rules.of("item.price < query.budget", dict(zip(groups, caps, strict=False)))
+    ids = searcher.ids.to_numpy()
+    applied = AppliedRules(
+        rules, {name: pa.array(values[ids]) for name, values in {"price": prices, **groups}.items()}, 600
+    )
+
+    results = searcher.search_within(
+        applied,
+        {query_column("budget"): pa.array(budgets)},
+        queries,
+        top,
+        seen=pa.array(seen),
+        by_popularity=is_cold,
+        approximate=index if use_faiss else None,
+    )
+
+    for query in range(5):
+        ranking = np.argsort(-(shares if is_cold[query] else vectors @ queries[query]))
+        is_allowed = (prices < budgets[query]) & ~np.isin(np.arange(600), seen[query])
+        expected = filtered_by_hand(
+            ranking, top, is_allowed.__getitem__, list(zip(groups.values(), caps, strict=False))
+        )
+        assert results.ids.to_numpy()[results.queries == query].tolist() == expected
+        assert results.ranks[results.queries == query].tolist() == list(range(1, len(expected) + 1))
+
+
+def test_a_keyed_store_joins_as_spark_does_across_shards_spellings_and_chains_of_keys(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr("rec_spark.lake.keyed_tables._ROWS_PER_SHARD", 10)
+    items = spark.createDataFrame(
+        [(item, f"b{item % 3}", [item] * (item % 2)) for item in range(40)],
+        "item long, `the brand` string, tags array<long>",
+    )
+    pairs = spark.createDataFrame(
+        [("b1", "1.0", 0.5), ("b1", "1", 1.5)], "`the brand` string, version string, rate double"
+    )
+    tables = [SideTable("items", items, ["item"], ["item"]), SideTable("pairs", pairs, ["the brand", "version"])]
+    write_keyed_store(tables, str(tmp_path / "store"), scratch=str(tmp_path / "scratch"))
+    request = {"item": pa.array(["7.0", "37", None, "007", "2"]), "version": pa.array(["1.0", "1", "1", "1", "1"])}
+
+    joined = KeyedStore(str(tmp_path / "store")).joined_to(request, ["rate", "tags"])
+
+    assert joined["rate"].to_pylist() == [0.5, 1.5, None, None, None]
+    assert joined["tags"].to_pylist() == [[7], [37], None, None, []]
