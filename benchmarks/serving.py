@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import mlflow
+import pandas as pd
 import torch
 from mlflow.models import infer_signature
 
@@ -25,6 +26,15 @@ class Nothing(mlflow.pyfunc.PythonModel):
 
 mlflow.models.set_model(Nothing())
 """
+
+
+def empty_pyfunc(request: pd.DataFrame) -> mlflow.pyfunc.PyFuncModel:
+    with tempfile.TemporaryDirectory() as folder:
+        code, saved = Path(folder, "nothing.py"), Path(folder, "model")
+        code.write_text(_NOTHING)
+        signature = infer_signature(request, [0.0])
+        mlflow.pyfunc.save_model(saved, python_model=str(code), signature=signature, pip_requirements=[])
+        return mlflow.pyfunc.load_model(str(saved))
 
 
 def serving(bench: Bench) -> Iterator[Comparison]:
@@ -52,13 +62,7 @@ def serving(bench: Bench) -> Iterator[Comparison]:
         criteo_rows(1).drop_columns("label").to_pandas().fillna(0.0).astype({f"I{n}": float for n in range(1, 14)})
     )
     request = request.astype({name: str for name in request if name.startswith("C")})
-    with tempfile.TemporaryDirectory() as folder:
-        code, saved = Path(folder, "nothing.py"), Path(folder, "model")
-        code.write_text(_NOTHING)
-        mlflow.pyfunc.save_model(
-            saved, python_model=str(code), signature=infer_signature(request, [0.0]), pip_requirements=[]
-        )
-        nothing = mlflow.pyfunc.load_model(str(saved))
+    nothing = empty_pyfunc(request)
     # With fixed types, MLflow takes a dict of one row only if its values are not lists.
     row = request.iloc[0].to_dict()
     sides = {

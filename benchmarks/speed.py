@@ -6,6 +6,7 @@ from pathlib import Path
 import typer
 
 from benchmarks.bench import Bench
+from benchmarks.carried import carried
 from benchmarks.comparing import Comparison, verdicts
 from benchmarks.preparing import prepare, text_to_rows
 from benchmarks.reading import readers
@@ -14,7 +15,7 @@ from benchmarks.serving import serving
 from benchmarks.training import sasrec, two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
-_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend)
+_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend, carried)
 GROUPS = {group.__name__: group for group in _GROUPS}
 
 
@@ -26,7 +27,7 @@ def main(
     device: str = "cpu",
     folder: Path | None = None,
 ) -> None:
-    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving or recommend.
+    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend or carried.
 
     `text_rows` are for the first, and `rows` for the other groups on Criteo's rows. A `folder` keeps the data.
     """

@@ -10,6 +10,7 @@ from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.synthetic.series import generate_demand
+from rec_spark.synthetic.shop import generate_shop
 from tests.commands import CHECKOUT
 from tests.tiny_bert import write_tiny_bert
 
@@ -19,6 +20,11 @@ TINY = {"width": 8, "windows": 8}
 RUNS = {
     "two_tower": ("ratings.csv", {}, 20 * 10),
     "next_item": ("ratings.csv", {"evaluate.als": False, "train.refit": False}, 20 * 10),
+    "shop": (
+        "purchases.csv",
+        {"candidates.from": ["repeats", "trending"], "evaluate.als": False, "train.refit": False},
+        20 * 5,
+    ),
     "criteo_wide_deep": ("day_0", {"model.layers": [8]}, 600),
     "listwise_dlrm": ("ratings.csv", {}, 20 * 5),
     "forecasting": (
@@ -37,6 +43,9 @@ def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path
     write_criteo(volume / "day_0", 600)
     generate_ratings(600, users=20, items=90).to_csv(volume / "ratings.csv", index=False)
     generate_demand(stores=3, days=60, ahead=7).to_csv(volume / "demand.csv", index=False)
+    shop = generate_shop(1500, users=20, items=40)
+    shop.purchases.to_csv(volume / "purchases.csv", index=False)
+    shop.items.to_csv(volume / "items.csv", index=False)
     generate_reviews(100).to_csv(volume / "reviews.csv", index=False)
     text = json.dumps(settings | {"train.max_steps": 3}).replace("{volume}", str(volume))
     values, shown = {"catalog": "spark_catalog", "volumes_root": str(tmp_path), "source": source, "settings": text}, []

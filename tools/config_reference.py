@@ -7,7 +7,21 @@ import yaml
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from rec_spark.config import data, features, forecast, model, recommender, root, series, text, tracking, train, tune
+from rec_spark.config import (
+    candidates,
+    data,
+    features,
+    forecast,
+    model,
+    recommender,
+    root,
+    series,
+    serving,
+    text,
+    tracking,
+    train,
+    tune,
+)
 from rec_spark.config.load import parse_config
 from rec_spark.config.section import Section
 
@@ -45,6 +59,7 @@ _MINIMAL_CONFIGS: dict[str, dict[str, Any]] = {
     "dlrm": {**_RECOMMENDER, **_LABEL, "model": {"type": "dlrm"}},
     "dcn": {**_RECOMMENDER, **_LABEL, "model": {"type": "dcn"}},
     "din": {**_HISTORY, **_LABEL, "model": {"type": "din"}},
+    "mmoe": {**_RECOMMENDER, **_LABEL, "model": {"type": "mmoe"}},
     "sasrec": {**_HISTORY, "model": {"type": "sasrec"}},
     "hstu": {**_HISTORY, "model": {"type": "hstu"}},
     "nhits": {**_SERIES, "model": {"type": "nhits"}},
@@ -80,6 +95,9 @@ _TOPICS = [
     Topic("`data`", data.Data),
     Topic("An entry of `data.joins`", data.Join, data.ReadOptions),
     Topic("`label`", data.Label),
+    Topic("An entry of `labels`", data.LabelEntry),
+    Topic("`candidates`", candidates.Candidates),
+    Topic("An entry of `candidates.from`", candidates.CandidateSource),
     Topic("`split`", data.Split),
     Topic("`features`", features.Features),
     Topic("Any entry of `features`", features.Entry),
@@ -89,6 +107,7 @@ _TOPICS = [
     Topic("An entry of `features.vector`", features.Vector, features.Entry),
     Topic("An entry of `features.numeric`", features.Numeric, features.Entry),
     Topic("`features.history`", features.History),
+    Topic("An entry of `features.counts`", features.Count),
     Topic("`model`, for a recommender", model.ModelOptions),
     Topic("`model`, for a retriever", model.RetrieverOptions, model.ModelOptions),
     *(
@@ -102,6 +121,7 @@ _TOPICS = [
     Topic("`train`", train.Train),
     Topic("An entry of `train.callbacks`", train.CallbackOptions),
     Topic("`evaluate`", recommender.Evaluate),
+    Topic("`serving`", serving.Serving),
     Topic("`mlflow`", tracking.Mlflow),
     Topic("`mlflow.gate`", tracking.Gate),
     Topic("`tune`", tune.Tune),
@@ -192,7 +212,7 @@ def _keys_table(topic: Topic, defaults: dict[str, ResolvedDefaults]) -> str:
         meaning = _meaning(field)
         if topic.section is train.Train and key in train.DenseTrain.TABLE_KEYS:
             meaning += " Only recommenders take this key."
-        rows.append([f"`{key}`", default, meaning])
+        rows.append([f"`{field.alias or key}`", default, meaning])
     return _markdown_table(["Key", "Default", "Meaning"], rows)
 
 

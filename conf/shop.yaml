@@ -1,0 +1,18 @@
+# Two stages for a shop: four sources propose products, and a ranker orders them by what was known at the time.
+name: shop
+data:
+  source: purchases.csv
+  repeats: true
+  joins: [{source: items.csv, key: itemId}]
+candidates:
+  query: userId
+  item: itemId
+  horizon: 14d
+  from: [repeats, trending, neighbours, two_tower]
+features:
+  categorical: [brand]
+  numeric: [price]
+  counts: [{by: [userId, itemId]}, {by: [userId, brand]}, {by: userId}, {by: itemId}]
+model: {type: dcn}
+train: {refit: true}
+serving: {carry: [joins, past]}
