@@ -27,6 +27,8 @@ _FEATURE_KINDS: dict[str, Kind] = {
     "text": "text",
 }
 _DEFAULT_NUMERIC_BINS = 16
+# A source of candidates is trained several times in a run, and has no validation rows to stop it early.
+_RETRIEVER_EPOCHS = 5
 PROPOSAL_SCORE = "score"
 
 Cutoff = Annotated[int, Field(gt=0, le=10_000)]
@@ -234,6 +236,8 @@ class RecommenderConfig(LabelledConfig):
     def _retriever_config(self, source: CandidateSource) -> "RecommenderConfig":
         assert self.candidates is not None
         inherited = self.train.model_dump(include=self.train.PLACEMENT - {"sharding"} | {"seed"}, exclude_unset=True)
+        if "max_steps" not in source.train:
+            inherited["epochs"] = _RETRIEVER_EPOCHS
         settings = self.candidates.retriever_sections(source) | {
             "name": self.name,
             "workspace": self.workspace,

@@ -127,9 +127,9 @@ def _parse(text: str) -> exp.Expression:
         if max(accumulate(steps.get(token.text, 0) for token in symbols), default=0) > MAX_NESTING:
             raise too_deep
         trees = sqlglot.Dialect.get_or_raise("spark").parse_into(exp.Condition, text)
-    except RecursionError:
-        raise too_deep from None
-    except sqlglot.errors.SqlglotError:
+    except (sqlglot.errors.SqlglotError, RecursionError) as error:
+        if isinstance(error.__cause__ or error, RecursionError):
+            raise too_deep from None
         raise RecSparkError(
             f"{text[:200]!r} is not an SQL condition, such as item.price < 10 AND item.in_stock."
         ) from None
