@@ -2,8 +2,9 @@
 # MAGIC %md
 # MAGIC # Forecasting demand
 # MAGIC
-# MAGIC NHITS and an LSTM are trained on daily sales, and compared with a seasonal naive forecast.
-# MAGIC This needs the extra `forecast`. `conf/forecast.yaml` names the columns.
+# MAGIC NHITS and an LSTM are trained on stores' daily sales, and compared with simple baselines. Then a shop's
+# MAGIC transactions give quantiles to order from. This needs the extra `forecast`. `conf/forecast.yaml` and
+# MAGIC `conf/shop_sales.yaml` name the columns.
 # MAGIC
 # MAGIC Install rec_spark on the cluster first, as `docs/install.md` says.
 
@@ -21,6 +22,7 @@ dbutils.widgets.text("settings", "{}", "More keys, such as {train.processes: 4}"
 import yaml
 
 from rec_spark import Pipeline
+from rec_spark.synthetic.series import generate_shop
 
 widget = dbutils.widgets.get
 schema = f"{widget('catalog')}.{widget('schema')}"
@@ -30,7 +32,8 @@ locations = {
     "data.source": f"{volume}/{widget('source')}",
     "mlflow.model_name": f"{schema}.demand",
 }
-pipeline = Pipeline.from_yaml("../conf/forecast.yaml", overrides=locations | yaml.safe_load(widget("settings")))
+settings = yaml.safe_load(widget("settings"))
+pipeline = Pipeline.from_yaml("../conf/forecast.yaml", overrides=locations | settings)
 
 # COMMAND ----------
 
@@ -51,3 +54,40 @@ result
 
 pipeline.forecast(output=f"{schema}.forecasts")
 display(spark.table(f"{schema}.forecasts"))
+
+# COMMAND ----------
+
+# MAGIC %md
+# MAGIC ## A shop's sales
+# MAGIC
+# MAGIC A till's log has a row for each sale, and none for a day on which a product did not sell. These rows are
+# MAGIC generated, with a table of the products' departments and a calendar of fairs. The last product is five days old.
+
+# COMMAND ----------
+
+for name, rows in generate_shop(products=40, days=182).items():
+    rows.to_csv(f"{volume}/shop_{name}.csv", index=False)
+shop_locations = {
+    "workspace": volume,
+    "data.source": f"{volume}/shop_transactions.csv",
+    "data.joins": [
+        {"source": f"{volume}/shop_products.csv", "key": "product"},
+        {"source": f"{volume}/shop_holidays.csv", "key": "time"},
+    ],
+    "mlflow.model_name": f"{schema}.shop_sales",
+}
+train_settings = {key: value for key, value in settings.items() if key.startswith("train.")}
+shop = Pipeline.from_yaml("../conf/shop_sales.yaml", overrides=shop_locations | train_settings)
+shop_result = shop.run()
+shop_result
+
+# COMMAND ----------
+
+# MAGIC %md
+# MAGIC `shop_result.chosen` says whether the network or a baseline did better on validation, and the report draws the
+# MAGIC bands. A stock of `forecast_q90` lasts through nine days in ten. Quantiles of several days do not add up.
+
+# COMMAND ----------
+
+shop.forecast(output=f"{schema}.shop_forecasts")
+display(spark.table(f"{schema}.shop_forecasts"))

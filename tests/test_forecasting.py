@@ -1,4 +1,4 @@
-"""Forecasters, from rows to series to the registry."""
+"""Forecasters of regular series, from their rows to the registry."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,83 +10,18 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from utilsforecast import losses
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.load import parse_config
-from rec_spark.config.series import Series
 from rec_spark.datasets.opening import open_sources
 from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.predictor import forecast
-from rec_spark.forecasting.series import SeriesSpec, split_series
-from rec_spark.forecasting.windows import ForecastMetrics, Panel
+from rec_spark.forecasting.spec import SeriesSpec
+from rec_spark.forecasting.windows import Cuts, Panel
 from rec_spark.synthetic.series import generate_demand
 from tests.configs import context_of
 
 COLUMNS = ["store", "day", "forecast", "nhits", "lstm"]
-
-
-def one_series(times, *, frequency=1, y=None, min_length=2, **more):
-    roles = {role: [role] for role in more}
-    spec = SeriesSpec(series=Series(frequency=frequency, horizon=2, **roles), scaling={})
-    columns = {"unique_id": ["a"] * len(times), "ds": times, "y": y or [1.0] * len(times), **more}
-    (actual,) = split_series(
-        spec, {name: pa.array(values) for name, values in columns.items()}, min_length=min_length, ahead=True
-    )
-    return actual
-
-
-@pytest.mark.parametrize(
-    ("frequency", "times", "following"),
-    [
-        (5, [20, 10, 15], [25, 30]),
-        ("15min", ["2024-01-01 23:30", "2024-01-01 23:45"], ["2024-01-02 00:00", "2024-01-02 00:15"]),
-        ("W", ["2024-01-01", "2024-01-08"], ["2024-01-15", "2024-01-22"]),
-        ("B", ["2024-01-04", "2024-01-05"], ["2024-01-08", "2024-01-09"]),
-        ("M", ["2023-12-01", "2024-01-01"], ["2024-02-01", "2024-03-01"]),
-        ("M", ["2023-12-31", "2024-01-31"], ["2024-02-29", "2024-03-31"]),
-        ("Q", ["2024-03-31", "2024-06-30"], ["2024-09-30", "2024-12-31"]),
-    ],
-)
-def test_times_go_on_at_their_frequency(frequency, times, following):
-    actual = one_series(times, frequency=frequency).next_times
-
-    assert list(actual) == (following if frequency == 5 else list(pd.to_datetime(following)))
-
-
-@pytest.mark.parametrize(
-    ("times", "more", "message"),
-    [
-        ([1, 2, 4], {}, "has a gap: at the frequency 1, it needs a row at 3"),
-        ([1, 2, 3], {"y": [1.0, None, 3.0]}, "lacks y at 2"),
-        ([1, 2, 2], {}, "has more than one row at 2"),
-        ([1, 2], {"min_length": 3}, "is too short: it has 2 value"),
-        ([1, 2, 3], {"y": [1.0, 2.0, None], "future": [1, 1, 1]}, "lacks its future covariate future at 4"),
-        ([1, 2], {"past": [1, None]}, "lacks past at 2"),
-        ([1, 2], {"static": [1, 2]}, "has 2 values of the static covariate static"),
-    ],
-)
-def test_a_faulty_series_is_named(times, more, message):
-    with pytest.raises(RecSparkError, match=f"The series a {message}"):
-        one_series(times, **more)
-
-
-def test_the_metrics_and_the_seasonal_naive_equal_utilsforecasts():
-    values = np.random.default_rng(0).gamma(5, size=(3, 20)).astype(np.float32)
-    panel, metrics = Panel.of(list(values[:, :, None])), ForecastMetrics(held_out=6, season=4)
-    totals = np.zeros(metrics.size)
-
-    metrics.add(totals, panel, panel.seasonal_naive(*panel.held_out_cuts(6, 6), season=4, horizon=6))
-
-    rows = pd.DataFrame({"unique_id": np.repeat(range(3), 20), "ds": np.tile(range(20), 3), "y": values.ravel()})
-    train, held = rows[rows.ds < 14], rows[rows.ds >= 14].assign(naive=values[:, [10, 11, 12, 13, 10, 11]].ravel())
-    expected = {
-        "mase": losses.mase(held, ["naive"], 4, train).naive.mean(),
-        "smape": 200 * losses.smape(held, ["naive"]).naive.mean(),
-        "mae": losses.mae(held, ["naive"]).naive.mean(),
-        "rmse": losses.mse(held, ["naive"]).naive.mean() ** 0.5,
-    }
-    assert metrics.summarize(totals) == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["nhits", "lstm"])
@@ -104,7 +39,7 @@ def test_our_windows_give_the_forecasts_of_neuralforecasts_own_predict(kind):
     values, lengths = np.random.default_rng(0).normal(9, 2, 46).astype(np.float32), np.array([25, 21])
     rows = pd.DataFrame({"unique_id": np.repeat([0, 1], lengths), "ds": range(46), "y": values})
 
-    ours = forecast(network, Panel(values[:, None], lengths), np.array([0, 1]), lengths)
+    ours = forecast(network, Panel(values[:, None], lengths), Cuts(np.array([0, 1]), lengths))
 
     network.model.trainer_kwargs |= {"logger": False, "enable_progress_bar": False, "accelerator": "cpu", "devices": 1}
     with torch.random.fork_rng():
@@ -166,6 +101,7 @@ def test_the_models_are_compared_and_forecast_is_the_best_on_validation(demand):
     metrics, stored = demand.result.metrics, demand.stored
 
     assert metrics["mase"] == metrics["nhits_mase"] < min(metrics["lstm_mase"], 0.6 * metrics["baseline_mase"])
+    assert demand.result.chosen == "nhits"
     assert stored.forecast.tolist() == stored.nhits.tolist() != stored.lstm.tolist()
     assert stored.day.tolist() == pd.to_datetime(demand.rows[demand.rows.sales.isna()].day).tolist()
 

@@ -8,9 +8,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
 from rec_spark.config.section import Section
-from rec_spark.config.series import DEFAULT_ID, ONLY_SERIES, Series
+from rec_spark.config.series import BASELINES, DEFAULT_ID, ONLY_SERIES, Series
 from rec_spark.config.train import DenseTrain
-from rec_spark.metrics.definitions import FORECAST_METRICS, Metric
+from rec_spark.metrics.definitions import Metric
 
 
 class ForecasterOptions(Section):
@@ -19,10 +19,10 @@ class ForecasterOptions(Section):
     type: Literal["nhits", "lstm"]
     """The network, `nhits` or `lstm`."""
     input_size: PositiveInt | None = None
-    """The number of past time steps that the model sees. The default is 7 horizons for `nhits` and 2 for `lstm`, and at
-    least two seasons."""
+    """The number of past time steps that the model sees. The default [follows from the horizon, the season and the
+    series' lengths](forecasting.md#defaults)."""
     width: PositiveInt | None = None
-    """The width of the hidden layers."""
+    """The width of the hidden layers. The default [follows from the network and the data](forecasting.md#defaults)."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The dropout rate in training."""
     windows: PositiveInt = 256
@@ -32,14 +32,14 @@ class ForecasterOptions(Section):
     than absolute ones."""
     loss: Literal["mase", "mae", "mse"] = "mase"
     """The training loss, computed on values that are scaled within each window. `mase` gives more weight to a window
-    whose past is more regular."""
+    whose past is more regular. With `series.quantiles`, `mase` and `mae` use the quantile loss."""
     options: dict[str, Any] = {}
     """Further keyword arguments for neuralforecast's class, such as `n_pool_kernel_size`."""
     train: dict[str, Any] = {}
     """Keys of the `train` section to override for this model."""
 
     def sized_for(self, series: Series) -> Self:
-        """Return these options with the default `input_size` and `width` filled in."""
+        """Return these options with the fixed defaults, which `forecasting.defaults` replaces once it has the data."""
         horizons, width = {"nhits": (7, 512), "lstm": (2, 128)}[self.type]
         input_size = max(horizons * series.horizon, 2 * series.season)
         sizes = {"input_size": self.input_size or input_size, "width": self.width or width}
@@ -80,7 +80,8 @@ class ForecastConfig(Config):
     def _check_sections_agree(self) -> Self:
         if bool(self.model) == bool(self.models):
             raise ValueError("give either `model` or `models`")
-        reserved = {self.series.id.lower(), self.series.time.lower(), "forecast", "model_version", "model", "baseline"}
+        columns = [self.series.id, self.series.time, "forecast", *self.series.quantile_columns, "model_version"]
+        reserved = {name.lower() for name in (*columns, "model", *BASELINES)}
         for name in self.models:
             if name.lower() in reserved or not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]*", name):
                 raise ValueError(f"models has the name {name!r}, which cannot name a column of the output")
@@ -90,13 +91,16 @@ class ForecastConfig(Config):
             raise ValueError("data.window and --as-of need times that are dates")
         if len(self.models) > 1 and not self.series.held_out["validation"]:
             raise ValueError("choosing among `models` needs series.validation")
+        losses = [model.loss for model in (self.model, *self.models.values()) if model]
+        if self.series.quantiles and "mse" in losses:
+            raise ValueError("the loss mse gives a mean, and so cannot be used with series.quantiles")
         # Building the variants checks each model's own `train` keys.
         self.variants()
         return self
 
     @property
     def validation_metrics(self) -> tuple[Metric, ...]:
-        return FORECAST_METRICS
+        return self.series.metrics
 
     @property
     def group(self) -> str | None:
@@ -126,7 +130,10 @@ class ForecastConfig(Config):
             RequiredColumn(series.target, "number", "series.target"),
         ]
         for key in ("future", "past", "static"):
-            required_columns += [RequiredColumn(name, "number", f"series.{key}") for name in getattr(series, key)]
+            required_columns += [
+                RequiredColumn(name, "id" if name in series.categorical else "number", f"series.{key}")
+                for name in getattr(series, key)
+            ]
         return required_columns
 
     def preparation(self) -> object:

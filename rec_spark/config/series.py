@@ -6,12 +6,17 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from rec_spark.config.section import Section, as_list
+from rec_spark.metrics.definitions import FORECAST_METRICS, QUANTILE_LOSS, Metric
+from rec_spark.records import added
 
 DEFAULT_ID = "unique_id"
 ONLY_SERIES = "all"
 """The id of the series in rows that have no id column."""
 UNITS = ("s", "min", "h", "D", "B", "W", "M", "Q", "Y")
 _UNIT_ALIASES = {"H": "h", "d": "D", "w": "W", "MS": "M", "ME": "M", "QS": "Q", "QE": "Q", "YS": "Y", "YE": "Y"}
+MEDIAN = 0.5
+SEASONAL_NAIVE, SEASONAL_QUANTILES = BASELINES = ("baseline", "seasonal_quantiles")
+"""The names of the simple methods among the metrics."""
 Columns = Annotated[tuple[str, ...], BeforeValidator(as_list)]
 
 
@@ -34,18 +39,40 @@ class Series(Section):
     horizon: Annotated[int, Field(gt=0, le=10_000)]
     """The number of time steps to forecast."""
     season: PositiveInt = 1
-    """The number of time steps in a season, for MASE and the seasonal naive baseline."""
+    """The number of time steps in a season, for MASE, the baselines and the networks' seasonal inputs."""
+    gaps: Literal["refuse", "zero", "missing"] = added("refuse", in_format=2)
+    """What a step with no row, or with an empty target, means. `zero` counts it as 0, up to the newest target of all
+    the series. `missing` leaves it out of the input, the loss and the metrics."""
+    aggregate: Literal["none", "sum"] = added("none", in_format=2)
+    """With `sum`, the rows are a log of transactions, and the target is summed over each step. With `none`, a series
+    has at most one row for a step."""
+    quantiles: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(max_length=99)] = added((), in_format=2)
+    """The levels to forecast, such as `[0.1, 0.5, 0.9]`. Each adds a column such as `forecast_q10`, and `forecast` is
+    then the median."""
     validation: NonNegativeInt | None = None
     """The number of time steps at the end of each series that are held out for validation. The default is one
-    horizon."""
+    horizon, or what `origins` needs."""
+    origins: PositiveInt | None = added(None, in_format=2)
+    """The number of times from which the validation steps are forecast, in place of `validation`. With `quantiles` and
+    long enough series, the default is three, half a horizon apart."""
+    stride: PositiveInt | None = added(None, in_format=2)
+    """The number of time steps from one origin of a backtest to the next. It is at most one horizon, the default."""
+    fallback: bool = added(True, in_format=2)
+    """Whether `forecast` comes from a baseline if that does better than every network on validation."""
     test: NonNegativeInt = 0
     """The number of time steps that are held out for the test split. They come after the validation steps."""
     future: Columns = ()
-    """The numeric covariates whose future values are known, such as a price or a holiday."""
+    """The covariates whose future values are known, such as a price or a holiday."""
     past: Columns = ()
-    """The numeric covariates that are known only up to the last observed target."""
+    """The covariates that are known only up to the last observed target."""
     static: Columns = ()
-    """The numeric covariates that are constant within a series."""
+    """The covariates that are constant within a series."""
+    categorical: Columns = added((), in_format=2)
+    """Those of the covariates that are categories, such as a store's type or a holiday's name. The others are
+    numbers."""
+    calendar: bool = added(True, in_format=2)
+    """Whether the networks see each step's place in the day, the week, the month and the year, as far as the frequency
+    and the series' lengths allow."""
 
     @field_validator("frequency")
     @classmethod
@@ -57,15 +84,52 @@ class Series(Section):
             raise ValueError(f"{frequency!r} is not a frequency. Write a number, or one of {', '.join(UNITS)}")
         return f"{match[1] or 1}{unit}"
 
+    @field_validator("quantiles")
+    @classmethod
+    def _sort_quantiles(cls, levels: tuple[float, ...]) -> tuple[float, ...]:
+        if len(set(map(level_name, levels))) < len(levels):
+            raise ValueError("a level is given twice")
+        return tuple(sorted(levels))
+
+    @model_validator(mode="after")
+    def _check_origins(self) -> Self:
+        if self.origins and self.validation is not None:
+            raise ValueError("give either `origins` or `validation`, since each follows from the other")
+        if self.stride and self.stride > self.horizon:
+            raise ValueError("`stride` cannot exceed `horizon`, since some held-out steps would never be forecast")
+        return self
+
     @model_validator(mode="after")
     def _check_one_role_each(self) -> Self:
         if len(set(self.columns)) < len(self.columns):
             raise ValueError("a column can have only one role")
+        if others := [name for name in self.categorical if name not in self.covariates]:
+            raise ValueError(f"`categorical` names {others[0]!r}, which must also be in `future`, `past` or `static`")
+        if taken := [name for name in (self.id, self.time) if name.lower() in self.quantile_columns]:
+            raise ValueError(f"{taken[0]!r} is the name of a quantile's column in the output")
         return self
 
     @property
     def columns(self) -> list[str]:
-        return [self.id, self.time, self.target, *self.future, *self.past, *self.static]
+        return [self.id, self.time, self.target, *self.covariates]
+
+    @property
+    def covariates(self) -> list[str]:
+        return [*self.future, *self.past, *self.static]
+
+    @property
+    def levels(self) -> list[float]:
+        """The levels that are computed, in order. The median is always among them."""
+        return sorted({*self.quantiles, MEDIAN})
+
+    @property
+    def quantile_columns(self) -> list[str]:
+        return [f"forecast_{level_name(level)}" for level in self.quantiles]
+
+    @property
+    def metrics(self) -> tuple[Metric, ...]:
+        """The metrics by which forecasters can be compared. The first is the default."""
+        return (QUANTILE_LOSS, *FORECAST_METRICS) if self.quantiles else FORECAST_METRICS
 
     @property
     def has_dates(self) -> bool:
@@ -74,5 +138,24 @@ class Series(Section):
     @property
     def held_out(self) -> dict[str, int]:
         """The number of time steps that each split holds out."""
-        validation = self.horizon if self.validation is None else self.validation
+        validation = self.validation
+        if validation is None:
+            validation = self.horizon + ((self.origins or 1) - 1) * (self.stride or self.horizon)
         return {"validation": validation, "test": self.test}
+
+    @property
+    def length_to_hold_out(self) -> int:
+        """The fewest steps that a series needs to be measured: the held-out ones, and some to train on."""
+        return sum(self.held_out.values()) + min(self.season, self.horizon) + 1
+
+    def forecast_columns(self, networks: list[str]) -> list[str]:
+        """Return the output's columns of values. If there are several networks, each has one for its median."""
+        return ["forecast", *self.quantile_columns, *(networks if len(networks) > 1 else ())]
+
+    def without_covariates(self) -> Self:
+        return self.model_copy(update=dict.fromkeys(("future", "past", "static", "categorical"), ()))
+
+
+def level_name(level: float) -> str:
+    """Name a quantile by its percentage: `q10` for 0.1, and `q97_5` for 0.975."""
+    return "q" + f"{100 * level:.4f}".rstrip("0").removesuffix(".").replace(".", "_")

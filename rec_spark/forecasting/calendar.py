@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -13,9 +14,10 @@ from rec_spark.features.fitted import numbers
 from rec_spark.features.keys import id_text
 from rec_spark.features.time_forms import DAY_AND_MONTH, SPREADSHEET_DAY_OF_1970, TimeForm, strftime_pattern
 
-_MONTHS_PER_UNIT = {"M": 1, "Q": 3, "Y": 12}
-_TIMEDELTA_UNITS = {"s": "seconds", "min": "minutes", "h": "hours", "D": "days", "W": "weeks"}
-_HOUR = np.timedelta64(1, "h")
+MONTHS_PER_UNIT = {"M": 1, "Q": 3, "Y": 12}
+_SECONDS_PER_UNIT = {"s": 1, "min": 60, "h": 3600, "D": 86_400, "B": 86_400, "W": 7 * 86_400}
+_SECONDS_PER_SHORT_MONTH = 28 * 86_400
+HOUR = np.timedelta64(1, "h")
 _OFFSET = r"(?i)(:\d\d[.\d]*) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"
 
 
@@ -38,7 +40,7 @@ class Calendar:
             return local_times
         are_first = np.ones(len(local_times), bool)
         zoned = pd.DatetimeIndex(local_times).tz_localize(
-            self.zone, ambiguous=are_first, nonexistent=pd.Timedelta(_HOUR)
+            self.zone, ambiguous=are_first, nonexistent=pd.Timedelta(HOUR)
         )
         return zoned.tz_convert(None).as_unit("us").to_numpy()
 
@@ -55,9 +57,9 @@ class Calendar:
         step = expected[1] - expected[0]
         if not self.series.has_dates:
             is_regular, later = drift == 0, expected[len(times) :]
-        elif step > _HOUR:
+        elif step > HOUR:
             # Steps of local days move by an hour in any other zone, and steps of exact hours do so in the local one.
-            is_regular = np.isin(np.abs(drift), [0 * _HOUR, _HOUR])
+            is_regular = np.isin(np.abs(drift), [0 * HOUR, HOUR])
             later = self.instants(expected[len(times) :] + drift[-1])
         else:
             # A log may have one row for an hour that the clocks repeat.
@@ -68,8 +70,8 @@ class Calendar:
             missing_time = self.instants(expected[np.flatnonzero(~is_regular)[:1]])[0]
             raise RecSparkError(
                 f"has a gap: at the frequency {self.series.frequency}, it needs a row at {self.shown(missing_time)}. "
-                "Add a row for each missing step, with 0 where nothing was sold, or check series.frequency and "
-                "data.time_zone"
+                "Set series.gaps to zero if nothing happened then, or to missing if the value is unknown. Or check "
+                "series.frequency and data.time_zone"
             )
         return np.concatenate([times, later])[:count]
 
@@ -131,20 +133,34 @@ def _no_times(like: pd.Series) -> pd.Series:
     return pd.Series(pd.NaT, like.index, "datetime64[us]")
 
 
+@cache
+def multiple_and_unit(frequency: str) -> tuple[int, str]:
+    digits, unit = re.findall(r"\d+|\D+", frequency)
+    return int(digits), unit
+
+
+@cache
+def shortest_step(frequency: str) -> np.timedelta64:
+    """Return a frequency's step. Weekdays, months and their multiples may also be further apart."""
+    multiple, unit = multiple_and_unit(frequency)
+    seconds = _SECONDS_PER_UNIT.get(unit) or MONTHS_PER_UNIT[unit] * _SECONDS_PER_SHORT_MONTH
+    return np.timedelta64(multiple * seconds * 10**6, "us")
+
+
 def steps_from(series: Series, first_times: np.ndarray, count: int) -> np.ndarray:
     """Return `count` times at the series' frequency, starting at the first of `first_times`."""
     first = first_times[0]
     if isinstance(series.frequency, int):
         return first + np.arange(count) * series.frequency
-    digits, unit = re.findall(r"\d+|\D+", series.frequency)
-    multiple = int(digits)
-    if unit in _TIMEDELTA_UNITS:
-        return first + np.arange(count) * pd.Timedelta(**{_TIMEDELTA_UNITS[unit]: multiple}).as_unit("us").to_numpy()
+    multiple, unit = multiple_and_unit(series.frequency)
     if unit == "B":
-        step = pd.offsets.BusinessDay(multiple)
-    elif pd.DatetimeIndex(first_times).is_month_end.all():
+        day = first.astype("datetime64[D]")
+        return np.busday_offset(day, np.arange(count) * multiple, roll="forward") + (first - day)
+    if unit not in MONTHS_PER_UNIT:
+        return first + np.arange(count) * shortest_step(series.frequency)
+    if pd.DatetimeIndex(first_times).is_month_end.all():
         # Months, quarters and years may be dated by their first days or by their last.
-        step = pd.offsets.MonthEnd(multiple * _MONTHS_PER_UNIT[unit])
+        step = pd.offsets.MonthEnd(multiple * MONTHS_PER_UNIT[unit])
     else:
-        step = pd.DateOffset(months=multiple * _MONTHS_PER_UNIT[unit])
+        step = pd.DateOffset(months=multiple * MONTHS_PER_UNIT[unit])
     return pd.date_range(pd.Timestamp(first), periods=count, freq=step, unit="us").to_numpy()

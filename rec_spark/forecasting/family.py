@@ -5,21 +5,24 @@ from collections.abc import Mapping
 import numpy as np
 from pyspark.sql import DataFrame
 
+from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.forecast import ForecastConfig
-from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
+from rec_spark.config.root import Variant
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.family import CanForecast, Family, Interface
+from rec_spark.forecasting.backtests import FORECAST_PREDICTOR, select
 from rec_spark.forecasting.calendar import steps_from
-from rec_spark.forecasting.evaluation import FORECAST_PREDICTOR, compare_with_champion, measure_with_baseline
-from rec_spark.forecasting.frames import map_series
+from rec_spark.forecasting.champion import compare_with_champion
+from rec_spark.forecasting.defaults import EDITION, data_variants
+from rec_spark.forecasting.evaluation import measure_with_baselines
+from rec_spark.forecasting.frames import map_series, time_type
+from rec_spark.forecasting.inputs import ingested_rows, rows_to_forecast_from
 from rec_spark.forecasting.preparation import prepare
-from rec_spark.forecasting.series import SeriesSpec, forecast_columns, model_names, spec_of
-from rec_spark.lake.columns import as_text, column
+from rec_spark.forecasting.selection import network_names
+from rec_spark.forecasting.spec import FILE_NAME, SeriesSpec, spec_of
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.serving.runtime import Runtime
-from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.manifests import (
     EvaluationResults,
     IngestManifest,
@@ -40,21 +43,33 @@ class Forecasters(Family[ForecastConfig], CanForecast):
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
-        rows = IngestedTables(self.context, ingested).rows()
-        return prepare(self.context, self.config.series, rows, ingested=ingested, folder=folder)
+        return prepare(IngestedTables(self.context, ingested), self.config, folder=folder)
 
     def prepare_refit(
         self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
-        series = self.config.series.model_copy(update={"validation": 0, "test": 0})
-        rows = IngestedTables(self.context, ingested).rows()
-        return prepare(self.context, series, rows, ingested=ingested, folder=folder)
+        return prepare(IngestedTables(self.context, ingested), self.config, folder=folder, chosen=self._spec(prepared))
+
+    def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
+        if prepared.defaults_edition < EDITION:
+            return self.config.variants()
+        return data_variants(self.config, self._spec(prepared), series_count=prepared.rows["train"])
+
+    def write_selection(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
+        if prepared.defaults_edition < EDITION or not prepared.rows["validation"]:
+            return False
+        spec = spec_of(bundle)
+        rows = ingested_rows(IngestedTables(self.context, self.context.result_of(IngestManifest)), self.config, spec)
+        with self.context.scratch() as scratch:
+            select(rows, spec.series, bundle, self.config.monitor, folder=folder, scratch=scratch)
+        return True
 
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
     ) -> EvaluationResults:
-        rows = IngestedTables(self.context, ingested).rows()
-        return measure_with_baseline(rows, self.config.series, split_name, bundles)
+        bundle = bundles["model"]
+        rows = ingested_rows(IngestedTables(self.context, ingested), self.config, spec_of(bundle))
+        return measure_with_baselines(rows, split_name, bundle)
 
     def compare(
         self,
@@ -64,7 +79,8 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         challenger: Bundle,
         champion: RegisteredModel,
     ) -> dict[str, dict[str, float]] | None:
-        return compare_with_champion(self.context, self.config, ingested, split_name, challenger, champion)
+        tables = IngestedTables(self.context, ingested)
+        return compare_with_champion(tables, self.config, split_name, challenger, champion)
 
     def interface(self, trained: TrainedModel) -> Interface:
         series = self.config.series
@@ -72,7 +88,7 @@ class Forecasters(Family[ForecastConfig], CanForecast):
             series.id: None,
             series.time: "datetime" if series.has_dates else "long",
         }
-        for name in forecast_columns(list(trained.fits)):
+        for name in series.forecast_columns(list(trained.fits)):
             outputs[name] = "double"
         example = _example_request(spec_of(self.context.bundle(trained)))
         return Interface(series.columns, outputs, example, optional=list(self.config.implied_columns))
@@ -82,51 +98,23 @@ class Forecasters(Family[ForecastConfig], CanForecast):
     ) -> DataFrame:
         spec = spec_of(bundle)
         series = spec.series
-        value_columns = forecast_columns(model_names(bundle))
-        rows = self._rows_to_forecast_from(spec, history, future)
+        value_columns = series.forecast_columns(network_names(bundle))
+        rows = rows_to_forecast_from(self.context, self.config, spec, history, future)
+        frame, newest = rows.frame, rows.newest
 
-        types = [rows.schema[series.id].dataType.simpleString(), _time_type(spec), *["double"] * len(value_columns)]
+        key_types = [frame.schema[series.id].dataType.simpleString(), "date" if spec.whole_days else time_type(series)]
         model = WorkerModel(self.PREDICTOR, bundle, runtime)
         forecasts = map_series(
-            rows, series, lambda columns: model().next_steps(columns), types, max_tasks=model.max_tasks(rows)
+            frame,
+            series,
+            lambda columns: model().next_steps(columns, newest),
+            [*key_types, *["double"] * len(value_columns)],
+            max_tasks=model.max_tasks(frame),
         )
         return forecasts.toDF(series.id, series.time, *value_columns)
 
-    def _rows_to_forecast_from(
-        self, spec: SeriesSpec, history: "str | DataFrame | None", future: "str | DataFrame | None"
-    ) -> DataFrame:
-        """Return the history, which by default is the ingested rows, together with the rows of future covariates."""
-        series = spec.series
-        required_columns = self.config.model_copy(update={"series": series}).required_columns()
-        if history is None:
-            rows = production_rows(self.context, required_columns).select(*map(column, series.columns))
-        else:
-            rows = self._read_long(history, required_columns)
-        if future is None:
-            return rows
-
-        future_names = (series.id, series.time, *series.future)
-        future_columns = [required for required in required_columns if required.name in future_names]
-        future_rows = self._read_long(future, future_columns)
-        id_type = rows.schema[series.id].dataType
-        future_rows = future_rows.withColumn(series.id, as_text(future_rows, series.id).cast(id_type))
-        return rows.unionByName(future_rows, allowMissingColumns=True)
-
-    def _read_long(self, rows: "str | DataFrame", required_columns: list[RequiredColumn]) -> DataFrame:
-        """Read an input in the long layout. A pipeline with wide data accepts either layout."""
-        source = open_input(self.context, rows, required_columns)
-        id_and_time = required_columns[:2]
-        is_long = all(required.name in source.frame.columns for required in id_and_time)
-        if self.config.wide_series and not is_long:
-            source = wide_to_long(source, self.config.wide_series)
-        return inference_input(self.context, source, required_columns).typed()
-
-
-def _time_type(spec: SeriesSpec) -> str:
-    """Return the Spark type of the times that the predictor gives."""
-    if spec.whole_days:
-        return "date"
-    return "timestamp" if spec.series.has_dates else "long"
+    def _spec(self, prepared: PrepareManifest) -> SeriesSpec:
+        return SeriesSpec.read(storage.join(self.context.path(prepared.features), FILE_NAME))
 
 
 def _example_request(spec: SeriesSpec) -> dict[str, list[object]]:
@@ -139,7 +127,7 @@ def _example_request(spec: SeriesSpec) -> dict[str, list[object]]:
     example: dict[str, list[object]] = {}
     for name in series.columns:
         mean, _ = spec.scaling.get(name, (1.0, 1.0))
-        example[name] = [mean] * length
+        example[name] = ["example" if name in series.categorical else mean] * length
     example[series.target][history_length:] = [None] * future_length
     example[series.id] = ["example"] * length
     first_time = np.datetime64("2024-01-01", "us") if series.has_dates else 1

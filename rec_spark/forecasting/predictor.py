@@ -1,5 +1,6 @@
 """The served forecaster. It stores no series, so each request brings its own history."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,14 @@ import torch
 from rec_spark import storage
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
 from rec_spark.bundle.tensors import read_tensors
-from rec_spark.config.series import DEFAULT_ID, ONLY_SERIES
+from rec_spark.config.series import DEFAULT_ID, MEDIAN, ONLY_SERIES
 from rec_spark.features.fitted import Columns
+from rec_spark.forecasting.baselines import BASELINE_METHODS, baseline_history
 from rec_spark.forecasting.network import ForecastNetwork
-from rec_spark.forecasting.series import forecast_columns, spec_of, split_series
-from rec_spark.forecasting.windows import Panel
+from rec_spark.forecasting.selection import calibrated, selection_of
+from rec_spark.forecasting.series import OneSeries, in_batches, split_series
+from rec_spark.forecasting.spec import spec_of
+from rec_spark.forecasting.windows import Cuts, Panel
 from rec_spark.serving.devices import torch_device
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.runtime import Runtime
@@ -23,21 +27,22 @@ _WINDOWS_PER_BATCH = 1024
 
 
 @torch.no_grad()
-def forecast(network: ForecastNetwork, panel: Panel, series_indices: np.ndarray, cuts: np.ndarray) -> np.ndarray:
-    """Forecast each window, as [W, H], from its series' steps before the cut and from its future covariates."""
+def forecast(network: ForecastNetwork, panel: Panel, cuts: Cuts) -> np.ndarray:
+    """Forecast each window, as [W, H, Q], from its series' steps before the cut and from its future covariates."""
     device = next(network.parameters()).device
     results = []
-    for start in range(0, len(series_indices), _WINDOWS_PER_BATCH):
-        batch = slice(start, start + _WINDOWS_PER_BATCH)
-        windows, mask = panel.windows(series_indices[batch], cuts[batch], network.input_size, network.horizon)
+    for start in range(0, len(cuts.steps), _WINDOWS_PER_BATCH):
+        batch = Cuts(*(part[start : start + _WINDOWS_PER_BATCH] for part in cuts))
+        windows, mask = panel.windows(batch, network.input_size, network.horizon)
         forecasts, _ = network(torch.from_numpy(windows).to(device), torch.from_numpy(mask).to(device))
         results.append(forecasts.cpu().numpy())
-    return np.concatenate(results)
+    return panel.bounded(cuts, np.concatenate(results))
 
 
 class ForecastPredictor:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self.spec = spec_of(bundle)
+        self.selection = selection_of(bundle)
         self.networks: dict[str, ForecastNetwork] = {}
         """The networks by name. The one that did best on validation is first."""
         for folder in (bundle.weights, *bundle.other_models):
@@ -48,37 +53,49 @@ class ForecastPredictor:
 
     def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
         series = self.spec.series
-        names = [series.id, series.time, *forecast_columns(list(self.networks))]
-        arrays = self.next_steps(self._read(request))
-        if not arrays:
+        names = [series.id, series.time, *series.forecast_columns(list(self.networks))]
+        tables = []
+        for arrays in self.next_steps(self._read(request)):
+            if pa.types.is_timestamp(arrays[1].type):
+                arrays[1] = arrays[1].cast(pa.timestamp("us", self.spec.time_form.zone))
+            tables.append(pa.table(arrays, names))
+        if not tables:
             return pd.DataFrame(columns=names)
-        if pa.types.is_timestamp(arrays[1].type):
-            arrays[1] = arrays[1].cast(pa.timestamp("us", self.spec.time_form.zone))
-        return pa.table(arrays, names).to_pandas(date_as_object=False, coerce_temporal_nanoseconds=True)
+        return pa.concat_tables(tables).to_pandas(date_as_object=False, coerce_temporal_nanoseconds=True)
 
-    def next_steps(self, columns: Columns) -> list[pa.Array]:
-        """Return the ids and the times of each series' next horizon, and then its `forecast_columns`."""
+    def next_steps(self, columns: Columns, newest: int | None = None) -> Iterator[list[pa.Array]]:
+        """Yield, for some series at a time, the ids and times of the next horizon, and then its `forecast_columns`."""
         series = self.spec.series
-        all_series = list(split_series(self.spec, columns, min_length=series.season + 1, ahead=True))
-        if not all_series:
-            return []
-        ids = columns[series.id].take(np.repeat([one_series.row for one_series in all_series], series.horizon))
-        times = pa.array(np.concatenate([one_series.next_times for one_series in all_series]))
-        if self.spec.whole_days:
-            times = times.cast(pa.date32())
-        elif series.has_dates:
-            times = times.cast(pa.timestamp("us", "UTC"))
+        all_series = split_series(self.spec, columns, ahead=True, newest=newest)
+        for batch in in_batches(all_series, numbers_each=baseline_history(series)):
+            ids = columns[series.id].take(np.repeat([one_series.row for one_series in batch], series.horizon))
+            times = pa.array(np.concatenate([one_series.next_times for one_series in batch]))
+            if self.spec.whole_days:
+                times = times.cast(pa.date32())
+            elif series.has_dates:
+                times = times.cast(pa.timestamp("us", "UTC"))
+            yield [ids, times, *(pa.array(values.ravel()) for values in self._forecast_columns(batch))]
 
-        panel = Panel.of([one_series.values for one_series in all_series])
-        series_indices, cuts = panel.held_out_cuts(series.horizon, series.horizon)
-        forecasts = [
-            pa.array(forecast(network, panel, series_indices, cuts).ravel().astype(float))
-            for network in self.networks.values()
-        ]
-        arrays = [ids, times, forecasts[0]]
-        if len(forecasts) > 1:
-            arrays += forecasts
-        return arrays
+    def quantiles(self, method: str, panel: Panel, cuts: Cuts) -> np.ndarray:
+        """Return the calibrated forecasts of a network or a baseline, [W, H, Q]."""
+        series = self.spec.series
+        if method in self.networks:
+            forecasts = forecast(self.networks[method], panel, cuts)
+        else:
+            forecasts = panel.bounded(cuts, BASELINE_METHODS[method](series, panel, cuts))
+        if factors := self.selection.factors.get(method):
+            return panel.bounded(cuts, calibrated(forecasts, series.levels, factors))
+        return forecasts
+
+    def _forecast_columns(self, batch: list[OneSeries]) -> list[np.ndarray]:
+        series = self.spec.series
+        panel = Panel.of([one_series.values for one_series in batch])
+        cuts = panel.cuts_before_end(np.array([series.horizon]))
+        chosen = self.selection.baseline or next(iter(self.networks))
+        others = list(self.networks) if len(self.networks) > 1 else []
+        forecasts = {method: self.quantiles(method, panel, cuts) for method in {chosen, *others}}
+        wanted = [(chosen, level) for level in (MEDIAN, *series.quantiles)] + [(name, MEDIAN) for name in others]
+        return [forecasts[method][:, :, series.levels.index(level)] for method, level in wanted]
 
     def _read(self, request: pd.DataFrame) -> Columns:
         series = self.spec.series

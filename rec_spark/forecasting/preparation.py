@@ -1,104 +1,153 @@
-"""Fit the covariates' scaling on the training steps, and write the encoded table, in which a row is a whole series."""
+"""Fit the covariates on the training steps, and write the encoded table, in which a row is a whole series."""
 
+import math
+from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
+from rec_spark.config.forecast import ForecastConfig
 from rec_spark.config.series import Series
+from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.features.hashing import hash_keys
 from rec_spark.features.time_forms import TimeForm
-from rec_spark.forecasting.frames import STEPS_LEFT, map_series, with_steps_left
-from rec_spark.forecasting.series import FILE_NAME, VALUES, SeriesSpec, min_length_to_train, split_series
+from rec_spark.forecasting.covariates import fit_covariates
+from rec_spark.forecasting.cycles import cycles_for
+from rec_spark.forecasting.defaults import EDITION
+from rec_spark.forecasting.extents import series_extents
+from rec_spark.forecasting.frames import map_series
+from rec_spark.forecasting.grid import MAX_STEPS
+from rec_spark.forecasting.inputs import ingested_rows
+from rec_spark.forecasting.series import in_batches, split_series
+from rec_spark.forecasting.spec import FILE_NAME, VALUES, SeriesSpec
 from rec_spark.lake import encoded_table
 from rec_spark.lake.columns import as_text, column
 from rec_spark.readers.packing import pack
-from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import FeatureReport, IngestManifest, PreparedData
+from rec_spark.terminal import say, warn
+from rec_spark.workspace.manifests import PreparedData
 
-MAX_STEPS = 10_000_000
 _NAMES_OF_UTC = ("UTC", "Etc/UTC", "GMT", "Z", "+00:00")
+# Quantiles are calibrated on two horizons if the median series has at least this many.
+_HORIZONS_FOR_THREE_ORIGINS = 6
+
+
+class _Lengths(NamedTuple):
+    series: int
+    steps: int
+    absent_steps: int
+    median: int
+    held_out: list[int]
+    """For each of the splits that were considered, the number of series that are long enough for it."""
 
 
 def prepare(
-    context: Context, series: Series, rows: DataFrame, *, ingested: IngestManifest, folder: str
+    tables: IngestedTables, config: ForecastConfig, *, folder: str, chosen: SeriesSpec | None = None
 ) -> PreparedData:
-    lengths = rows.groupBy(as_text(rows, series.id).alias("name")).count()
-    summary = lengths.agg(F.count("*"), F.max("count"), F.max_by("name", "count"))
-    series_count, longest_length, longest_name = summary.collect()[0]
-    if longest_length > MAX_STEPS:
-        raise RecSparkError(f"The series {longest_name} has {longest_length:,} rows, and the limit is {MAX_STEPS:,}.")
+    """For a refit, `chosen` is the spec of the model that was measured. Nothing is then held out."""
+    series = config.series
+    if chosen:
+        series = series.model_copy(update={"validation": 0, "test": 0, "origins": None})
+    spec = _spec_of_times(tables, series)
+    rows = ingested_rows(tables, config, spec)
+    with_three_origins = series.model_copy(
+        update={"validation": 2 * series.horizon, "stride": math.ceil(series.horizon / 2)}
+    )
+    lengths = _measure_lengths(series_extents(rows.frame, spec, newest=rows.newest), [series, with_three_origins])
+    held_out_count = lengths.held_out[0]
+    is_split_unset = series.validation is None and not series.origins and not series.stride
+    is_long = lengths.median - series.test >= _HORIZONS_FOR_THREE_ORIGINS * series.horizon
+    if series.quantiles and is_split_unset and is_long:
+        series, held_out_count = with_three_origins, lengths.held_out[1]
 
-    spec, report = _fit(series, rows)
-    if series.has_dates:
-        spec = spec.model_copy(update={"time_form": _time_form(context, ingested)})
+    training_length = lengths.median
+    if lengths.median >= series.length_to_hold_out:
+        training_length -= sum(series.held_out.values())
+    cycles = chosen.cycles if chosen else cycles_for(series, training_length)
+    spec = spec.model_copy(update={"series": series, "cycles": cycles, "training_length": training_length})
+    spec, report = fit_covariates(rows, spec)
     spec.write(storage.join(folder, FILE_NAME))
-    encoded = map_series(rows, series, partial(_encode, spec), ["binary", "string", "long", "long"])
-    numbers_per_series = ingested.rows / series_count * len(spec.channels)
+
+    encoded = map_series(rows.frame, series, partial(_encode, spec, rows.newest), ["binary", "string", "long", "long"])
     table = encoded_table.write_encoded(
         encoded.toDF(VALUES, encoded_table.PARTITION, "order", "key"),
-        context.table_to_write("encoded"),
+        tables.context.table_to_write("encoded"),
         # Each series has a training row and, at most, a validation row.
-        rows=2 * series_count,
-        values_per_cell=numbers_per_series,
+        rows=2 * lengths.series,
+        values_per_cell=lengths.steps / lengths.series * spec.width,
     )
-    split_sizes = {"train": series_count}
+    split_sizes = {"train": lengths.series}
     for split_name, step_count in series.held_out.items():
-        split_sizes[split_name] = series_count if step_count else 0
-    return PreparedData(table=table, rows=split_sizes, report=report)
+        split_sizes[split_name] = held_out_count if step_count else 0
+    counts = {
+        "series": lengths.series,
+        "too_short_to_hold_out": lengths.series - held_out_count if any(series.held_out.values()) else 0,
+        "absent_steps": lengths.absent_steps,
+    }
+    if not chosen:
+        _announce(series, counts, lengths.steps)
+    return PreparedData(table=table, rows=split_sizes, report=report, counts=counts, defaults_edition=EDITION)
 
 
-def _time_form(context: Context, ingested: IngestManifest) -> TimeForm:
-    zone = context.spark.conf.get("spark.sql.session.timeZone")
-    form = ingested.time_forms.get("train", TimeForm())
-    return form.model_copy(update={"zone": None if zone in _NAMES_OF_UTC else zone})
-
-
-def _fit(series: Series, rows: DataFrame) -> tuple[SeriesSpec, tuple[FeatureReport, ...]]:
-    roles = {series.target: "target"}
-    for role in ("future", "past", "static"):
-        roles |= dict.fromkeys(getattr(series, role), role)
+def _spec_of_times(tables: IngestedTables, series: Series) -> SeriesSpec:
+    """Return a spec that can read the times, after checking that a worker has room for the longest series' rows."""
+    rows = tables.rows()
     time = column(series.time)
     at_midnight = F.bool_and(time == F.date_trunc("day", time)) if series.has_dates else F.lit(False)
-    is_training = F.col(STEPS_LEFT) > sum(series.held_out.values())
-    aggregates = [_statistics(name, is_training) for name in roles]
-    all_at_midnight, *statistics = with_steps_left(rows, series).agg(at_midnight, *aggregates).collect()[0]
-
-    scaling, report = {}, []
-    for name, (mean, deviation, null_share) in zip(roles, statistics, strict=True):
-        report.append(FeatureReport(name=name, kind=roles[name], null_share=null_share))
-        # The network scales the target itself, one window at a time.
-        if name != series.target:
-            scaling[name] = (mean or 0, deviation or 1)
+    sizes = rows.groupBy(as_text(rows, series.id).alias("name")).agg(
+        F.count("*").alias("count"), at_midnight.alias("at_midnight")
+    )
+    summary = sizes.agg(F.max("count"), F.max_by("name", "count"), F.bool_and("at_midnight"))
+    longest_length, longest_name, all_at_midnight = summary.collect()[0]
+    if longest_length > MAX_STEPS:
+        raise RecSparkError(f"The series {longest_name} has {longest_length:,} rows, and the limit is {MAX_STEPS:,}.")
+    if not series.has_dates:
+        return SeriesSpec(series=series, scaling={})
     # The units of a day or longer are the ones that are written as capitals.
-    is_daily_or_longer = str(series.frequency)[-1].isupper()
-    spec = SeriesSpec(series=series, scaling=scaling, whole_days=all_at_midnight and is_daily_or_longer)
-    return spec, tuple(report)
+    whole_days = str(series.frequency)[-1].isupper() and (all_at_midnight or series.aggregate == "sum")
+    zone = rows.sparkSession.conf.get("spark.sql.session.timeZone")
+    form = tables.ingested.time_forms.get("train", TimeForm())
+    form = form.model_copy(update={"zone": None if zone in _NAMES_OF_UTC else zone})
+    return SeriesSpec(series=series, scaling={}, whole_days=whole_days, time_form=form)
 
 
-def _statistics(name: str, is_training: Column) -> Column:
-    """Aggregate a column's mean and standard deviation in training, and its share of missing values in all rows."""
-    finite = F.when(F.abs(column(name)) < float("inf"), column(name))
-    in_training = F.when(is_training, finite)
-    return F.struct(F.avg(in_training), F.stddev_pop(in_training), F.avg(finite.isNull().cast("double")))
+def _measure_lengths(extents: DataFrame, splits: list[Series]) -> _Lengths:
+    held_out = F.array(*(F.count_if(F.col("length") >= series.length_to_hold_out) for series in splits))
+    summary = extents.agg(
+        F.count("*"), F.sum("length"), F.sum("absent_steps"), F.percentile_approx("length", 0.5), held_out
+    )
+    return _Lengths(*summary.collect()[0])
 
 
-def _encode(spec: SeriesSpec, columns: Columns) -> list[pa.Array]:
-    """Return a row for each series and split, which holds all the series' steps up to the end of that split."""
+def _announce(series: Series, counts: dict[str, int], step_count: int) -> None:
+    if absent := counts["absent_steps"]:
+        treatment = "count as zero" if series.gaps == "zero" else "are left out"
+        say(f"{absent:,} of the {step_count:,} steps have no {series.target}, and {treatment}.")
+    if short := counts["too_short_to_hold_out"]:
+        warn(
+            f"{short:,} of the {counts['series']:,} series have fewer than the {series.length_to_hold_out:,} steps "
+            "that holding out needs. They are trained on and forecast, but not measured."
+        )
+
+
+def _encode(spec: SeriesSpec, newest: int | None, columns: Columns) -> Iterator[list[pa.Array]]:
+    """Yield a row for each series and split, which holds all the series' steps up to the end of that split."""
     series = spec.series
     validation_steps = series.held_out["validation"]
-    rows = []
-    for one_series in split_series(spec, columns, min_length=min_length_to_train(series), ahead=False):
-        validation_end = len(one_series.values) - series.test
-        rows.append((one_series.name, "train", one_series.values[: validation_end - validation_steps]))
-        if validation_steps:
-            rows.append((one_series.name, "validation", one_series.values[:validation_end]))
-    names, split_names, values = zip(*rows, strict=True)
-    values_per_cell = pack(np.concatenate(values).ravel(), np.array([steps.size for steps in values]))
-    sort_key = pa.array(hash_keys(pa.array(names), np.uint64(0)))
-    return [values_per_cell, pa.array(split_names), sort_key, sort_key]
+    for batch in in_batches(split_series(spec, columns, ahead=False, newest=newest)):
+        rows = []
+        for one_series in batch:
+            training_length = one_series.training_length(series)
+            rows.append((one_series.name, "train", one_series.values[:training_length]))
+            if validation_steps and one_series.is_held_out(series):
+                rows.append((one_series.name, "validation", one_series.values[: training_length + validation_steps]))
+        names, split_names, values = zip(*rows, strict=True)
+        values_per_cell = pack(np.concatenate(values).ravel(), np.array([steps.size for steps in values]))
+        sort_key = pa.array(hash_keys(pa.array(names), np.uint64(0)))
+        yield [values_per_cell, pa.array(split_names), sort_key, sort_key]

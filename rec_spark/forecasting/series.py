@@ -1,42 +1,22 @@
 """Group long rows into whole series, and validate them. Spark and the served model run the same code."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
-from rec_spark import storage
-from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
 from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import Columns, numbers
+from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
-from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.calendar import Calendar, read_times
-from rec_spark.records import Document, added
+from rec_spark.forecasting.cycles import cycle_features
+from rec_spark.forecasting.grid import place_on_grid, step_starts
+from rec_spark.forecasting.spec import MAX_MAGNITUDE, UNKNOWN_CATEGORY, SeriesSpec
 
-FILE_NAME = "series.json"
-# The column of the encoded table that holds a series' packed values.
-VALUES = "steps"
-# A value of this magnitude or more, after scaling, counts as missing.
-_MAX_MAGNITUDE = 1e18
-
-
-class SeriesSpec(Document):
-    """The fitted state that turns rows into a network's inputs. It holds no series."""
-
-    series: Series
-    scaling: dict[str, tuple[float, float]]
-    """Each covariate's mean and standard deviation."""
-    whole_days: bool = False
-    """Whether every time is a date."""
-    time_form: TimeForm = added(TimeForm(), in_format=2)
-    """How the training rows wrote their times, which a request may do too, and the zone if it is not UTC."""
-
-    @property
-    def channels(self) -> list[str]:
-        """The names of the columns of `OneSeries.values`. The target is first."""
-        return [self.series.target, *self.series.future, *self.series.past, *self.series.static]
+# Filling the gaps of a few rows can make many steps, so a batch of series is bounded by the numbers that it holds.
+_NUMBERS_PER_BATCH = 2_000_000
 
 
 @dataclass(frozen=True)
@@ -45,102 +25,168 @@ class OneSeries:
     row: int
     """The index of one of the series' rows in the input, from which its id can be taken in its original type."""
     values: np.ndarray
-    """The steps up to the last target, [T, channels]. With `ahead`, a horizon of future covariates follows them."""
+    """The history, [T, channels], with NaN for a missing target. With `ahead`, a horizon of steps follows it."""
+    times: np.ndarray
+    """The times of the history, in UTC."""
     next_times: np.ndarray
     """With `ahead`, the times of the steps to forecast. Whole days are dates, and other times are in UTC."""
+    unobserved_times: np.ndarray
+    """The times, in UTC, of the steps that had no target: those of the history, and those ahead."""
+
+    def is_held_out(self, series: Series) -> bool:
+        """Whether the series is long enough to give up the held-out steps. Otherwise all its steps are for training."""
+        return len(self.times) >= series.length_to_hold_out
+
+    def training_length(self, series: Series) -> int:
+        return len(self.times) - (sum(series.held_out.values()) if self.is_held_out(series) else 0)
 
 
-def spec_of(bundle: Bundle) -> SeriesSpec:
-    return SeriesSpec.read(storage.join(bundle.features, FILE_NAME))
+def split_series(spec: SeriesSpec, columns: Columns, *, ahead: bool, newest: int | None = None) -> Iterator[OneSeries]:
+    """Yield each series in the rows, which may be in any order. With `ahead`, it needs a horizon of future covariates.
 
-
-def model_names(bundle: Bundle) -> list[str]:
-    """Return the names of a bundle's networks. The one that did best on validation is first."""
-    folders = (bundle.weights, *bundle.other_models)
-    return [Weights.read(storage.join(folder, MANIFEST)).model["name"] for folder in folders]
-
-
-def forecast_columns(names: list[str]) -> list[str]:
-    """Return the output columns: `forecast`, from the best network, and one for each network if there are several."""
-    return ["forecast", *names] if len(names) > 1 else ["forecast"]
-
-
-def min_length_to_train(series: Series) -> int:
-    """Return the fewest values that a series needs: its held-out steps, and more than one season before them."""
-    return sum(series.held_out.values()) + series.season + 1
-
-
-def split_series(spec: SeriesSpec, columns: Columns, *, min_length: int, ahead: bool) -> Iterator[OneSeries]:
-    """Yield each series in the rows, which may be in any order.
-
-    A series must have at least `min_length` values. With `ahead`, it must also have a horizon of future covariates.
+    If the rows are only some of the series, `newest` is the time of the newest target of all, as `newest_time` gives.
     """
     series = spec.series
     names = id_text(columns[series.id], series.id)
     if names.null_count:
         raise RecSparkError(f"{series.id} is empty in {names.null_count} row(s).")
+    if not len(names):
+        return
     name_codes = names.dictionary_encode().indices.to_numpy()
-    times, calendar = read_times(series, columns[series.time], spec.time_form, whole_days=spec.whole_days)
-    means, deviations = np.array([spec.scaling.get(name, (0, 1)) for name in spec.channels]).T
-    values = (np.stack([numbers(columns[name], name) for name in spec.channels], axis=1) - means) / deviations
-    values[~(np.abs(values) < _MAX_MAGNITUDE)] = np.nan
+    times, calendar = _read_steps(spec, columns[series.time])
+    values = np.stack([spec.encoded(name, columns[name]) for name in series.columns[2:]], axis=1)
+    if series.gaps == "zero" and (np.abs(values[:, 0]) >= MAX_MAGNITUDE).any():
+        raise RecSparkError(f"{series.target} is infinite or too large in a row, which cannot count as zero.")
+    values[~(np.abs(values) < MAX_MAGNITUDE)] = np.nan
+
+    end = None
+    if series.gaps == "zero" and newest is None:
+        end = times.max(initial=times.min(), where=~np.isnan(values[:, 0]))
+    elif series.gaps == "zero":
+        end = _read_steps(spec, pa.array([newest], columns[series.time].type))[0][0]
 
     order = np.lexsort((times, name_codes))
-    if not len(order):
-        return
-    steps_ahead = series.horizon if ahead else 0
+    layout = _Layout(spec, calendar, end, steps_ahead=series.horizon if ahead else 0)
     for rows in np.split(order, np.flatnonzero(np.diff(name_codes[order])) + 1):
         name = names[rows[0]].as_py()
         try:
-            steps, next_times = _validated_steps(spec, calendar, times[rows], values[rows], min_length, steps_ahead)
+            yield layout.one_series(name, int(rows[0]), times[rows], values[rows])
         except RecSparkError as error:
             raise RecSparkError(f"The series {name} {error}.") from None
-        if spec.whole_days:
-            next_times = calendar.local(next_times)
-        yield OneSeries(name, int(rows[0]), steps, next_times)
 
 
-def _validated_steps(
-    spec: SeriesSpec, calendar: Calendar, times: np.ndarray, values: np.ndarray, min_length: int, steps_ahead: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return one series' values from its first target on, and the times of the steps after its last target.
+def in_batches(all_series: Iterable[OneSeries], *, numbers_each: int = 0) -> Iterator[list[OneSeries]]:
+    """Yield lists of series of a bounded size. `numbers_each` is how many more numbers the caller makes of a series."""
+    batch, size = [], 0
+    for one_series in all_series:
+        batch.append(one_series)
+        size += one_series.values.size + numbers_each
+        if size >= _NUMBERS_PER_BATCH:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
-    The rows must be sorted by time. The message of an error continues a sentence that starts with the series' name.
-    """
-    series = spec.series
-    repeated = np.flatnonzero(times[1:] == times[:-1])
-    if len(repeated):
-        raise RecSparkError(
-            f"has more than one row at {calendar.shown(times[repeated[0]])}. Check series.id and data.time_zone"
-        )
-    target_rows = np.flatnonzero(~np.isnan(values[:, 0]))
-    if len(target_rows) < min_length:
-        raise RecSparkError(
-            f"is too short: it has {len(target_rows)} value(s), and needs {min_length}. "
-            "Leave it out, for example with data.where"
-        )
 
-    start = target_rows[0]
-    history_length = target_rows[-1] + 1 - start
-    stop = start + history_length
-    if series.future:
-        stop += steps_ahead
-    times, values = times[start:stop], values[start:stop]
-    expected_times = calendar.continued(times, history_length + steps_ahead)
+def _read_steps(spec: SeriesSpec, values: pa.Array) -> tuple[np.ndarray, Calendar]:
+    times, calendar = read_times(spec.series, values, spec.time_form, whole_days=spec.whole_days)
+    return step_starts(calendar, times) if spec.series.aggregate == "sum" else times, calendar
 
-    steps = np.full((history_length + steps_ahead, values.shape[1]), np.nan, np.float32)
-    steps[: len(values)] = values
-    for index, name in enumerate(spec.channels):
-        channel = steps[:, index]
+
+@dataclass(frozen=True)
+class _Layout:
+    """Turns one series' sorted rows into its steps. An error's message continues "The series NAME"."""
+
+    spec: SeriesSpec
+    calendar: Calendar
+    end: np.generic | None
+    """The time to which every history extends, or None if each ends at its own last target."""
+    steps_ahead: int
+
+    def one_series(self, name: str, row: int, times: np.ndarray, values: np.ndarray) -> OneSeries:
+        spec, series = self.spec, self.spec.series
+        times, values = self._one_row_per_step(times, values)
+        target_rows = np.flatnonzero(~np.isnan(values[:, 0]))
+        if not len(target_rows):
+            raise RecSparkError(f"has no value of {series.target}. Leave it out, for example with data.where")
+        grid, positions = self._place(times[target_rows[0] :], last_target=target_rows[-1] - target_rows[0])
+        length = len(grid) - self.steps_ahead
+
+        steps = np.full((len(grid), spec.width), np.nan, np.float32)
+        steps[positions, : values.shape[1]] = values[target_rows[0] :][: len(positions)]
+        is_absent = np.isnan(steps[:length, 0])
+        if series.gaps == "refuse" and is_absent.any():
+            raise RecSparkError(
+                f"lacks {series.target} at {self.calendar.shown(grid[is_absent.argmax()])}. "
+                "Set series.gaps to zero if nothing happened then, or to missing if the value is unknown"
+            )
+        if series.gaps == "zero":
+            steps[:length, 0][is_absent] = 0
+        for index, covariate in enumerate(series.covariates, 1):
+            self._complete(covariate, steps[:, index], grid, positions, is_absent)
+        if spec.cycles:
+            steps[:, values.shape[1] :] = np.stack(cycle_features(spec.cycles, self.calendar.local(grid)), axis=1)
+        next_times = self.calendar.local(grid[length:]) if spec.whole_days else grid[length:]
+        unobserved_times = np.append(grid[:length][is_absent], grid[length:])
+        return OneSeries(name, row, steps, grid[:length], next_times, unobserved_times)
+
+    def _one_row_per_step(self, times: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Sum a step's targets, average its numbers, and take the rarest of its categories."""
+        series = self.spec.series
+        is_first = np.append(True, times[1:] != times[:-1])
+        if is_first.all():
+            return times, values
+        if series.aggregate == "none":
+            raise RecSparkError(
+                f"has more than one row at {self.calendar.shown(times[is_first.argmin()])}. Check series.id and "
+                "data.time_zone. If the rows are transactions, set series.aggregate to sum"
+            )
+        starts = np.flatnonzero(is_first)
+        counts = np.add.reduceat(~np.isnan(values), starts, dtype=float)
+        counts[:, 0] = np.minimum(counts[:, 0], 1)
+        combined = np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts > 0, counts, np.nan)
+        for index, name in enumerate(series.covariates, 1):
+            if name in (*series.categorical, *series.static):
+                combined[:, index] = np.fmax.reduceat(values[:, index], starts)
+        return times[starts], combined
+
+    def _place(self, times: np.ndarray, *, last_target: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the times of all the steps, and the positions among them of the first rows. The rest are not used."""
+        series = self.spec.series
+        if series.gaps == "refuse":
+            used = times[: last_target + 1 + (self.steps_ahead if series.future else 0)]
+            return self.calendar.continued(used, last_target + 1 + self.steps_ahead), np.arange(len(used))
+        end = times[last_target] if self.end is None else np.maximum(self.end, times[last_target])
+        return place_on_grid(self.calendar, times if series.future else times[times <= end], end, self.steps_ahead)
+
+    def _complete(
+        self, name: str, channel: np.ndarray, grid: np.ndarray, positions: np.ndarray, is_absent: np.ndarray
+    ) -> None:
+        """Give a covariate a value at every step, in place, or refuse the series."""
+        series = self.spec.series
+        length = len(is_absent)
+        is_category = name in series.categorical
+        null_code = self.spec.null_code(name)
         if name in series.static:
             distinct = np.unique(channel[~np.isnan(channel)])
-            if len(distinct) != 1:
+            if len(distinct) > 1 or not (len(distinct) or is_category):
                 raise RecSparkError(f"has {len(distinct)} values of the static covariate {name}, and needs one")
-            channel[:] = distinct[0]
-            continue
-        required_values = channel if name in series.future else channel[:history_length]
-        missing = np.flatnonzero(np.isnan(required_values))
-        if len(missing):
-            description = f"its future covariate {name}" if missing[0] >= history_length else name
-            raise RecSparkError(f"lacks {description} at {calendar.shown(expected_times[missing[0]])}")
-    return np.nan_to_num(steps), expected_times[history_length:]
+            channel[:] = distinct[0] if len(distinct) else null_code or UNKNOWN_CATEGORY
+            return
+
+        if name not in series.future:
+            channel[length:] = 0
+        history = channel[:length]
+        if null_code:
+            history[np.isnan(history)] = null_code
+        elif is_category:
+            history[np.isnan(history) & ~is_absent] = UNKNOWN_CATEGORY
+        if is_category:
+            rows_ahead = positions[positions >= length]
+            channel[rows_ahead] = np.nan_to_num(channel[rows_ahead], nan=null_code or UNKNOWN_CATEGORY)
+        # An absent step keeps the last value. Any fixed value would tell the network that the step has no target.
+        is_carried = is_absent & np.isnan(history)
+        history[:] = history[np.maximum.accumulate(np.where(is_carried, 0, np.arange(length)))]
+        if len(missing := np.flatnonzero(np.isnan(channel))):
+            description = f"its future covariate {name}" if missing[0] >= length else name
+            raise RecSparkError(f"lacks {description} at {self.calendar.shown(grid[missing[0]])}")

@@ -1,20 +1,27 @@
-"""Windows cut from a batch of series, and the metrics of their forecasts.
+"""Windows cut from a batch of series.
 
 A window is given by the index of its series and by its cut, which is the first step that is forecast.
-Shapes use W for windows, L for the steps that a model sees, H for the horizon and C for channels.
+Shapes use W for windows, L for the steps that a model sees, H for the horizon, C for channels and Q for quantiles.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from rec_spark.metrics.definitions import FORECAST_METRICS
+from rec_spark.config.series import Series
+
+
+class Cuts(NamedTuple):
+    series_indices: np.ndarray  # [W]
+    steps: np.ndarray  # [W]
 
 
 @dataclass(frozen=True)
 class Panel:
-    """Several series, concatenated along the time axis."""
+    """Several series, concatenated along the time axis. A target that is NaN is missing."""
 
     values: np.ndarray  # [all steps, C]
     lengths: np.ndarray
@@ -23,64 +30,41 @@ class Panel:
     def of(cls, series: Sequence[np.ndarray]) -> "Panel":
         return cls(np.concatenate(series), np.array([len(steps) for steps in series]))
 
-    @property
+    @cached_property
     def starts(self) -> np.ndarray:
         return np.cumsum(self.lengths) - self.lengths
 
-    def windows(
-        self, series_indices: np.ndarray, cuts: np.ndarray, before: int, after: int
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the steps around each cut, [W, before + after, C], and a mask that is 0 outside of the series."""
-        steps = cuts[:, None] + np.arange(-before, after)
-        mask = (steps >= 0) & (steps < self.lengths[series_indices, None])
-        values = self.values[np.where(mask, self.starts[series_indices, None] + steps, 0)] * mask[:, :, None]
-        return values, mask.astype(np.float32)
+    def windows(self, cuts: Cuts, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the steps around each cut, [W, before + after, C], and a mask that is 1 where the target is known."""
+        positions, is_inside = self._positions(cuts, before, after)
+        values = self.values[positions] * is_inside[:, :, None]
+        is_known = is_inside & ~np.isnan(values[:, :, 0])
+        values[:, :, 0][~is_known] = 0
+        return values, is_known.astype(np.float32)
 
-    def held_out_cuts(self, size: int, horizon: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return the series indices and the cuts that forecast each series' last `size` steps, a horizon at a time."""
-        offsets = np.arange(-size, 0, horizon)
-        series_indices = np.repeat(np.arange(len(self.lengths)), len(offsets))
-        cuts = (self.lengths[:, None] + offsets).ravel()
-        return series_indices, cuts
+    def targets(self, cuts: Cuts, before: int, after: int) -> np.ndarray:
+        """Return the targets around each cut, [W, before + after], with NaN where there is none."""
+        positions, is_inside = self._positions(cuts, before, after)
+        return np.where(is_inside, self.values[positions, 0], np.nan).astype(np.float64)
 
-    def seasonal_naive(self, series_indices: np.ndarray, cuts: np.ndarray, *, season: int, horizon: int) -> np.ndarray:
-        """Forecast each window, as [W, H], by repeating the last season before its cut."""
-        last_season, _ = self.windows(series_indices, cuts, season, 0)
-        return last_season[:, np.arange(horizon) % season, 0]
+    def cuts_before_end(self, offsets: np.ndarray) -> Cuts:
+        """Return a cut for each series and each offset, which is a number of steps before the series' end."""
+        return Cuts(np.repeat(np.arange(len(self.lengths)), len(offsets)), (self.lengths[:, None] - offsets).ravel())
+
+    def bounded(self, cuts: Cuts, forecasts: np.ndarray) -> np.ndarray:
+        """Order the quantiles of forecasts, [W, H, Q], and raise them to 0 where no earlier target is negative."""
+        negatives_before = np.append(0, np.cumsum(self.values[:, 0] < 0))
+        starts = self.starts[cuts.series_indices]
+        has_negatives = negatives_before[starts + cuts.steps] > negatives_before[starts]
+        return np.maximum(np.sort(forecasts, axis=2), np.where(has_negatives, -np.inf, 0)[:, None, None])
+
+    def _positions(self, cuts: Cuts, before: int, after: int) -> tuple[np.ndarray, np.ndarray]:
+        steps = cuts.steps[:, None] + np.arange(-before, after)
+        is_inside = (steps >= 0) & (steps < self.lengths[cuts.series_indices, None])
+        return np.where(is_inside, self.starts[cuts.series_indices, None] + steps, 0), is_inside
 
 
-@dataclass(frozen=True)
-class ForecastMetrics:
-    """The totals are a sum and a count for each metric. sMAPE runs from 0 to 200, as in the M4 competition."""
-
-    held_out: int
-    season: int
-    definitions = FORECAST_METRICS
-    size = 2 * len(FORECAST_METRICS)
-
-    def add(self, totals: np.ndarray, panel: Panel, forecasts: np.ndarray) -> None:
-        """Add the errors of `forecasts`, [W, H], which are those of the panel's `held_out_cuts`."""
-        targets = panel.values[:, 0].astype(np.float64)
-        ends = np.cumsum(panel.lengths)
-        actual = targets[ends[:, None] + np.arange(-self.held_out, 0)]
-        predicted = forecasts.reshape(len(actual), -1)[:, : self.held_out]
-        errors = np.abs(actual - predicted)
-        magnitudes = np.abs(actual) + np.abs(predicted)
-        # MASE divides by the seasonal naive forecast's error on the history. A series where that is 0 is left out.
-        histories = [targets[start : end - self.held_out] for start, end in zip(panel.starts, ends, strict=True)]
-        scales = np.array([np.abs(history[self.season :] - history[: -self.season]).mean() for history in histories])
-        terms = {
-            "mase": errors.mean(axis=1)[scales > 0] / scales[scales > 0],
-            "smape": 200 * errors / np.where(magnitudes > 0, magnitudes, 1),
-            "mae": errors,
-            "rmse": errors**2,
-        }
-        totals += np.array([(terms[metric.name].sum(), terms[metric.name].size) for metric in FORECAST_METRICS]).ravel()
-
-    def summarize(self, totals: np.ndarray) -> dict[str, float]:
-        means = {
-            metric.name: total / count
-            for metric, (total, count) in zip(FORECAST_METRICS, totals.reshape(-1, 2), strict=True)
-            if count
-        }
-        return {name: float(mean**0.5 if name == "rmse" else mean) for name, mean in means.items()}
+def origin_offsets(series: Series, step_count: int) -> np.ndarray:
+    """Return how long before a series' end each origin of a backtest is. Together they forecast its last steps."""
+    stride = series.stride or series.horizon
+    return np.arange(step_count, max(min(step_count, series.horizon) - stride, 0), -stride)

@@ -68,6 +68,10 @@ def log_report(
     if (trend_weight := outcome.metrics.get(TREND_WEIGHT)) and prepared.recency:
         days = prepared.recency.half_life / 86_400
         notes += f" Its trend has a half-life of {days:.3g} days, and the weight {trend_weight:g}."
+    if short_count := prepared.counts.get("too_short_to_hold_out"):
+        notes += f" {short_count:,} series were too short to hold out, so they are forecast but not measured."
+    if evaluated.chosen and evaluated.chosen not in trained.fits:
+        notes += f" The baseline {evaluated.chosen} did better on validation, so it gives the forecasts."
     if trained.refit:
         notes += " These figures are from before its refit on all the rows."
     best_name = next(iter(trained.fits))
@@ -115,10 +119,26 @@ def _metrics_section(evaluated: EvaluateManifest, metric: Metric) -> str:
 
 
 def _slices_section(evaluated: EvaluateManifest, metric: str) -> str:
+    if evaluated.chosen:
+        return _backtest_section(evaluated, metric)
     explanation = (
         "An id is new if it has no training row. The head is the fifth of the ids with the most training rows."
     )
     return f"{html_table(*slice_table(evaluated, metric))}<p>{explanation}</p>"
+
+
+def _backtest_section(evaluated: EvaluateManifest, metric: str) -> str:
+    """Chart a forecaster's error by origin and by step ahead, above the table of the same figures."""
+    charts = []
+    for by in dict.fromkeys(data.by for data in evaluated.slices):
+        slices = [data for data in evaluated.slices if data.by == by and metric in data.methods["model"]]
+        positions = [float(data.value.split()[0]) for data in slices]
+        lines = {name: (positions, [data.methods[name][metric] for data in slices]) for name in evaluated.methods}
+        if len(slices) > 1:
+            charts.append(Chart(title=f"{metric} by {by}", axes=(by, ""), lines=lines))
+    explanation = "Origins are numbered from the earliest. <i>baseline</i> is the seasonal naive forecast."
+    table = html_table(*slice_table(evaluated, metric))
+    return f"{''.join(map(_image, charts))}<p>{explanation}</p><details><summary>Figures</summary>{table}</details>"
 
 
 def _examples_section(examples: Sequence[Example]) -> str:
@@ -170,8 +190,11 @@ def _image(chart: Chart) -> str:
 
     figure = Figure((4.4, 3.2), layout="constrained")
     axes = figure.subplots()
+    for name, (x_values, lows, highs) in chart.bands.items():
+        # A band belongs to the second line, which follows the actual values.
+        axes.fill_between(x_values, lows, highs, label=name, color="C1", alpha=0.2, lw=0)
     for name, (x_values, y_values) in chart.lines.items():
-        if name in ("baseline", "ideal"):
+        if name in ("baseline", "ideal") and not chart.bands:
             axes.plot(x_values, y_values, "--", label=name, lw=1.3, color="grey")
         else:
             style = ".-" if len(y_values) < 30 else "-"

@@ -1,6 +1,7 @@
 """Draft a forecaster's config, and check every series against it."""
 
 import re
+from collections.abc import Iterator
 from functools import partial
 from itertools import combinations
 
@@ -15,7 +16,8 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
 from rec_spark.forecasting.frames import map_series
-from rec_spark.forecasting.series import SeriesSpec, min_length_to_train, split_series
+from rec_spark.forecasting.series import split_series
+from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted
 from rec_spark.starter.choices import Roles
@@ -35,6 +37,10 @@ _CALENDAR_FREQUENCIES = {
 }
 _MINUTES_PER_DAY = 1440
 _MOST_LEFT_OUT = 500
+_GAP_REASONS = {
+    "zero": "Most series have gaps and no row has a 0, so a gap counts as 0. If its value is unknown, write missing.",
+    "missing": "Most series have gaps, and their values are taken to be unknown. If they are 0, write zero.",
+}
 
 
 def draft_forecaster(draft: Draft, sample: Sample, roles: Roles) -> None:
@@ -59,7 +65,10 @@ def draft_forecaster(draft: Draft, sample: Sample, roles: Roles) -> None:
 
 
 def leave_out_faulty_series(draft: Draft, config: ForecastConfig) -> None:
-    """Read all the rows, and leave out the series that `prepare` would refuse. If most are such, refuse the source."""
+    """Read all the rows, and leave out the series that `prepare` would refuse.
+
+    If most are such, they may only have gaps, which the config then allows. Otherwise the source is refused.
+    """
     series = config.series
     context = Context(config)
     with context.in_time_zone():
@@ -73,7 +82,13 @@ def leave_out_faulty_series(draft: Draft, config: ForecastConfig) -> None:
         if not faulty:
             return
         if len(faulty) > min(_MOST_LEFT_OUT, checked.count() / 2):
-            raise RecSparkError(faulty[0].fault)
+            if series.gaps != "refuse" or not any("series.gaps" in row.fault for row in faulty):
+                raise RecSparkError(faulty[0].fault)
+            gaps = "missing" if rows.where(column(series.target) <= 0).take(1) else "zero"
+            draft.set("series", _GAP_REASONS[gaps], gaps=gaps)
+            with_gaps = config.model_copy(update={"series": series.model_copy(update={"gaps": gaps})})
+            leave_out_faulty_series(draft, with_gaps)
+            return
     literals = ", ".join("'" + re.sub(r"([\\'$])", r"\\\1", row.id) + "'" for row in faulty)
     draft.keep_rows(
         f"CAST({quoted(series.id)} AS STRING) NOT IN ({literals})",
@@ -81,8 +96,8 @@ def leave_out_faulty_series(draft: Draft, config: ForecastConfig) -> None:
     )
 
 
-def _faults(spec: SeriesSpec, columns: Columns) -> list[pa.Array]:
-    """Return each series' id, and the reason to refuse it or null. A series' rows are adjacent."""
+def _faults(spec: SeriesSpec, columns: Columns) -> Iterator[list[pa.Array]]:
+    """Yield each series' id, and the reason to refuse it or null. A series' rows are adjacent."""
     ids = columns[spec.series.id]
     codes = id_text(ids, spec.series.id).dictionary_encode().indices.to_numpy()
     starts = np.flatnonzero(np.diff(codes, prepend=-1))
@@ -90,11 +105,11 @@ def _faults(spec: SeriesSpec, columns: Columns) -> list[pa.Array]:
     for start, stop in zip(starts, [*starts[1:], len(ids)], strict=True):
         one_series = {name: values[start:stop] for name, values in columns.items()}
         try:
-            list(split_series(spec, one_series, min_length=min_length_to_train(spec.series), ahead=False))
+            list(split_series(spec, one_series, ahead=False))
             faults.append(None)
         except RecSparkError as error:
             faults.append(str(error))
-    return [ids.take(starts), pa.array(faults, pa.string())]
+    yield [ids.take(starts), pa.array(faults, pa.string())]
 
 
 def _series_id(sample: Sample, time: str, target: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Generate the daily sales of several stores, for forecasting."""
+"""Generate the daily sales of several stores, and a shop's transactions, for forecasting."""
 
 import numpy as np
 import pandas as pd
@@ -26,3 +26,34 @@ def generate_demand(*, stores: int, days: int, ahead: int, seed: int = 0) -> pd.
             "size": np.repeat(size.round(2), total_days),
         }
     )
+
+
+def generate_shop(*, products: int, days: int, seed: int = 0) -> dict[str, pd.DataFrame]:
+    """Generate a shop's `transactions`, its `products` and its `holidays`, which go on for a year.
+
+    The shop is closed on Sundays, toys sell best on Saturdays, and a fair triples the sales. Slow products have many
+    days with no row, and the last product is launched five days before the end.
+    """
+    generator = np.random.default_rng(seed)
+    dates = pd.date_range("2024-01-01", periods=days + 365)
+    names = np.array([f"product_{number}" for number in range(products)])
+    is_toy = np.arange(products) % 2 == 0
+    is_fair = (generator.random(len(dates)) < 0.15) & (dates.dayofweek < 6)
+    weekdays = dates.dayofweek.to_numpy()[:days]
+    rates = generator.lognormal(0.5, 0.8, (products, 1)) * (weekdays < 6) * (1 + 2 * is_fair[:days])
+    rates *= 1 + is_toy[:, None] * (weekdays == 5)
+    rates[-1] = 5.0 * (np.arange(days) >= days - 5)
+
+    cells = np.repeat(np.arange(rates.size), generator.poisson(rates).ravel())
+    product_indices, day_indices = np.divmod(cells, days)
+    minutes = pd.to_timedelta(generator.integers(9 * 60, 18 * 60, len(cells)), unit="min")
+    transactions = {
+        "product": names[product_indices],
+        "time": dates[day_indices] + minutes,
+        "units": generator.integers(1, 4, len(cells)),
+    }
+    return {
+        "transactions": pd.DataFrame(transactions),
+        "products": pd.DataFrame({"product": names, "department": np.where(is_toy, "toys", "kitchen")}),
+        "holidays": pd.DataFrame({"time": dates[is_fair].date, "holiday": "fair"}),
+    }
