@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from benchmarks.quality import measures
+from benchmarks.quality.baselines.forecasting import weekday_quantiles
 from benchmarks.quality.runs import Run
 from benchmarks.quality.splits import Sources, write_split
 from benchmarks.quality.table import mean_and_range, quality_table
@@ -96,6 +97,26 @@ def test_forecast_errors_are_scaled_as_in_the_m4_competition():
 
     assert measures.smape(train, test, output) == pytest.approx((0 + 200 * 20 / 40 + 200 * 40 / 160 + 0) / 4)
     assert measures.mase(train, test, output) == pytest.approx((10 / 2 + 20 / 10) / 2)
+
+
+def test_the_quantile_loss_is_weighted_by_the_sales_and_an_interval_includes_its_ends():
+    test = pd.DataFrame({"product": "a", "date": ["2011-09-03", "2011-09-04"], "units": [0, 10]})
+    output = test.drop(columns="units").assign(forecast_q10=0, forecast_q50=2, forecast_q90=6)
+    losses = [0.1 * 10, 0.5 * 2 + 0.5 * 8, 0.1 * 6 + 0.9 * 4]
+
+    assert measures.weighted_quantile_loss(NO_ROWS, test, output) == pytest.approx(2 * sum(losses) / 3 / 10)
+    assert measures.coverage(NO_ROWS, test, output) == 0.5
+
+
+def test_a_weekdays_quantiles_count_its_days_without_a_row_as_zero():
+    mondays = pd.date_range(end="2011-08-29", periods=7, freq="7D").strftime("%Y-%m-%d")
+    train = pd.DataFrame({"product": "a", "date": mondays, "units": range(1, 8)})
+    test = pd.DataFrame({"product": "a", "date": ["2011-08-30", "2011-09-05"]})
+
+    output = weekday_quantiles(train, test, seed=0)
+
+    # The thirteen Mondays are six zeros and 1 to 7.
+    assert output[list(measures.QUANTILES)].to_numpy().tolist() == [[0, 0, 0], [0, 1, pytest.approx(5.8)]]
 
 
 @pytest.mark.parametrize(

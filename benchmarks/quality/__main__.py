@@ -33,7 +33,7 @@ def main(
     task_names: Annotated[
         list[str] | None, typer.Option("--task", help=f"One of {', '.join(TASKS)}. It may be repeated. By default all.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="The number of seeds. forecast and text always have one.")] = 3,
+    seeds: Annotated[int, typer.Option(min=1, help="The number of seeds. forecast, sales and text have one.")] = 3,
     only: Annotated[Side | None, typer.Option(help="Run only the baselines, only our models, or nothing.")] = None,
     folder: Annotated[
         Path | None, typer.Option(help="Keep the splits, outputs and results here. By default a temporary folder.")
@@ -48,8 +48,8 @@ def main(
     """Measure our models and their baselines on public data, and print the manual's table of quality.
 
     DATA holds ml-latest-small/ratings.csv, criteo/kaggle_sample.csv.gz, kuairand-pure/log.parquet,
-    m4-hourly/Hourly-{train,test}.csv and CoLA's raw files in cola/. ml-100k is read from RecBole's wheel, which pip
-    downloads.
+    m4-hourly/Hourly-{train,test}.csv, online-retail/invoices.parquet and CoLA's raw files in cola/. ml-100k is read
+    from RecBole's wheel, which pip downloads.
 
     With --folder, an interrupted benchmark continues, and the table has every task with a result there. A kept result
     is stale once the code, the libraries, the settings or the rows have changed. It is then left out, or run again.

@@ -11,6 +11,7 @@ from rec_spark import RecSparkError
 
 TOP = 10
 SEASON = 24
+QUANTILES = {"forecast_q10": 0.1, "forecast_q50": 0.5, "forecast_q90": 0.9}
 LEAST_LIKED_RATING = 3.5
 
 
@@ -21,6 +22,8 @@ class Measure:
     """It takes the training rows, the test rows and a method's output."""
     higher_is_better: bool = True
     decimals: int = 4
+    ideal: float | None = None
+    """The best value, if that is neither the highest nor the lowest."""
 
 
 def binary_labels(rows: pd.DataFrame) -> np.ndarray:
@@ -79,6 +82,25 @@ def mase(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float
     return float(np.mean(values))
 
 
+def weighted_quantile_loss(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float:
+    """Twice the pinball loss, as a mean over the levels, divided by the mean of the sales."""
+    losses = [
+        metrics.mean_pinball_loss(test.units, _daily_forecasts(test, output, name), alpha=level)
+        for name, level in QUANTILES.items()
+    ]
+    return float(2 * np.mean(losses) / test.units.abs().mean())
+
+
+def coverage(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float:
+    """The share of the values from the 10% quantile to the 90% quantile, both included."""
+    lowest, *_, highest = (_daily_forecasts(test, output, name) for name in QUANTILES)
+    return float(test.units.between(lowest, highest).mean())
+
+
+def _daily_forecasts(test: pd.DataFrame, output: pd.DataFrame, column: str) -> np.ndarray:
+    return _in_test_order(test, output, column, keys=("product", "date"))
+
+
 def _dcg(ranked_gains: np.ndarray) -> float:
     top_gains = ranked_gains[:TOP]
     return float(np.sum(top_gains / np.log2(np.arange(len(top_gains)) + 2)))
@@ -103,3 +125,5 @@ LIST_NDCG = Measure(f"NDCG@{TOP}", list_ndcg)
 RETRIEVAL_NDCG = Measure(f"NDCG@{TOP}", retrieval_ndcg)
 SMAPE = Measure("sMAPE", smape, higher_is_better=False, decimals=2)
 MASE = Measure("MASE", mase, higher_is_better=False, decimals=3)
+QUANTILE_LOSS = Measure("weighted quantile loss", weighted_quantile_loss, higher_is_better=False, decimals=3)
+COVERAGE = Measure("share between the 10% and 90% quantiles", coverage, decimals=3, ideal=0.8)

@@ -45,7 +45,7 @@ def write_split(split: Split, folder: Path) -> None:
 
 def read_rows(path: Path) -> pd.DataFrame:
     """A split or an output. Ids are read as text, so that only quantities are numeric."""
-    return pd.read_csv(path, dtype={"userId": str, "movieId": str, "zip": str}, low_memory=False)
+    return pd.read_csv(path, dtype={"userId": str, "movieId": str, "zip": str, "product": str}, low_memory=False)
 
 
 @dataclass
@@ -94,6 +94,22 @@ class Sources:
             train.append(series.iloc[: len(history)])
             test.append(series.iloc[len(history) :])
         return pd.concat(train), pd.concat(test)
+
+    def sales(self) -> Split:
+        """The daily units of the 500 products that sold on the most days, tested on the last 28 days of September.
+
+        Returns, fees and sales to unknown customers are left out. In training, a day with no sale has no row.
+        """
+        invoices = pd.read_parquet(self._file("online-retail/invoices.parquet"))
+        sold = invoices.query("Quantity > 0 and CustomerID == CustomerID")
+        sold = sold[sold.StockCode.str[:5].str.fullmatch(r"\d{5}")]
+        keys = [sold.StockCode.rename("product"), sold.InvoiceDate.dt.strftime("%Y-%m-%d").rename("date")]
+        daily = sold.Quantity.astype(int).groupby(keys).sum().reset_index(name="units")
+        test_days = pd.DataFrame({"date": pd.date_range("2011-09-03", "2011-09-30").strftime("%Y-%m-%d")})
+        train = daily[daily.date < test_days.date[0]]
+        products = train.groupby("product").size().nlargest(500).index.to_frame(index=False)
+        test = products.merge(test_days, how="cross").merge(daily, how="left").fillna({"units": 0})
+        return train.merge(products), test
 
     def text(self) -> Split:
         """GLUE's development set is CoLA's two development files together."""

@@ -54,6 +54,8 @@ def _baselines_cell(task: Task, measure: Measure, figures: Figures, seeds: int) 
     for title, published in task.published.items():
         value = published[measure.name]
         measured.append((value, f"{title} {value:.{measure.decimals}f} (published)"))
+    if measure.ideal is not None:
+        measured = [(-abs(value - measure.ideal), text) for value, text in measured]
     strongest_first = [text for _, text in sorted(measured, reverse=measure.higher_is_better)]
     return "; ".join(strongest_first + not_run)
 

@@ -53,7 +53,7 @@ class Task:
     published: dict[str, dict[str, float]] = field(default_factory=dict)
     """Figures that others measured, by method and then by measure."""
     is_slow: bool = False
-    """Whether a run takes over five minutes on two cores. Such a task has one seed."""
+    """Whether a run takes several minutes on two cores. Such a task has one seed."""
 
     def seeds(self, method: Method, count: int) -> range:
         if self.is_slow or (isinstance(method, Baseline) and not method.uses_seed):

@@ -13,6 +13,7 @@ SIDE_FEATURES = {
     "numeric": ["age", "year"],
     "multi_hot": [{"column": "genres", "separator": "|"}],
 }
+FORECASTERS = (Model("nhits", "`nhits`"), Model("lstm", "`lstm`", {"model.type": "lstm"}))
 # The test rows are in a file of their own, which a pipeline does not see until it is trained.
 VALIDATE_ON_A_TWENTIETH = {"method": "random", "fractions": [0.95, 0.05, 0]}
 VALIDATE_ON_A_TENTH = {"method": "random", "fractions": [0.9, 0.1, 0]}
@@ -139,12 +140,42 @@ FORECAST = Task(
     measures=(measures.SMAPE, measures.MASE),
     settings={"series": {"frequency": 1, "season": measures.SEASON, "horizon": 48}, "model": {"type": "nhits"}},
     output="forecast",
-    models=(Model("nhits", "`nhits`"),),
+    models=FORECASTERS,
     baselines=(Baseline("seasonal naive", forecasting.seasonal_naive, uses_seed=False),),
     published={
         "M4's best entry on Hourly": {"sMAPE": 8.91, "MASE": 0.801},
         "M4's winner": {"sMAPE": 9.33, "MASE": 0.893},
     },
+    is_slow=True,
+)
+
+SALES = Task(
+    name="sales",
+    title="Quantiles of the next 28 days' sales",
+    data="Online Retail's 500 best sellers",
+    split=Sources.sales,
+    label="units",
+    measures=(measures.QUANTILE_LOSS, measures.COVERAGE),
+    settings={
+        "series": {
+            "id": "product",
+            "time": "date",
+            "target": "units",
+            "frequency": "D",
+            "season": 7,
+            "horizon": 28,
+            "gaps": "zero",
+            "quantiles": list(measures.QUANTILES.values()),
+        },
+        "model": {"type": "nhits"},
+        "train": {"refit": True},
+    },
+    output="forecast",
+    models=FORECASTERS,
+    baselines=(
+        Baseline("each weekday's quantiles", forecasting.weekday_quantiles, uses_seed=False),
+        Baseline("seasonal naive", forecasting.last_week, uses_seed=False),
+    ),
     is_slow=True,
 )
 
@@ -167,4 +198,4 @@ TEXT = Task(
     is_slow=True,
 )
 
-TASKS = {task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, FORECAST, TEXT)}
+TASKS = {task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, FORECAST, SALES, TEXT)}

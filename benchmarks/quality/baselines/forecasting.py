@@ -1,9 +1,11 @@
-"""The seasonal naive forecast."""
+"""The seasonal naive forecast, and each weekday's own quantiles."""
 
 import numpy as np
 import pandas as pd
 
-from benchmarks.quality.measures import SEASON
+from benchmarks.quality.measures import QUANTILES, SEASON
+
+_WEEKS = 13
 
 
 def seasonal_naive(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -13,3 +15,23 @@ def seasonal_naive(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.Dat
         steps.assign(forecast=np.resize(last_seasons[name], len(steps))) for name, steps in test.groupby("unique_id")
     ]
     return pd.concat(forecasts)
+
+
+def weekday_quantiles(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """The quantiles of a product's sales on the same weekday, over the last 13 weeks."""
+    return _from_last_weeks(train, test, _WEEKS)
+
+
+def last_week(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """The seasonal naive forecast, at every level."""
+    return _from_last_weeks(train, test, 1)
+
+
+def _from_last_weeks(train: pd.DataFrame, test: pd.DataFrame, weeks: int) -> pd.DataFrame:
+    days = pd.date_range(end=train.date.max(), periods=7 * weeks)
+    by_day = train.assign(date=pd.to_datetime(train.date)).pivot_table("units", "date", "product")
+    by_weekday = by_day.reindex(days).fillna(0).groupby(days.dayofweek)
+    wanted = pd.MultiIndex.from_arrays([pd.to_datetime(test.date).dt.dayofweek, test["product"]])
+    return test.assign(
+        **{name: by_weekday.quantile(level).stack().reindex(wanted).to_numpy() for name, level in QUANTILES.items()}
+    )
