@@ -30,7 +30,7 @@ def data_variants(config: ForecastConfig, spec: SeriesSpec, *, series_count: int
         defaults: dict[str, Any] = {"input_size": default_input_size(config.series, training_length)}
         defaults |= _LSTM_MODEL if is_lstm else {"width": nhits_width}
         given = options.model_dump(exclude_unset=True, exclude_none=True)
-        model = model | {key: value for key, value in defaults.items() if key not in given} | {"edition": EDITION}
+        model = model | {key: value for key, value in defaults.items() if key not in given}
         train_defaults = {"max_steps": min(steps, train.max_steps or steps)} | (_LSTM_TRAIN if is_lstm else {})
         variants[name] = Variant(model, train.with_defaults(train_defaults))
     return variants

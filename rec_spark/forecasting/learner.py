@@ -7,8 +7,6 @@ import numpy as np
 from torch import Tensor
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import Weights
-from rec_spark.config.train import ExportType
 from rec_spark.forecasting.metrics import ForecastMetrics
 from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.predictor import forecast
@@ -63,9 +61,6 @@ class ForecastLearner(Learner):
     def measure(self, inputs: Panel, totals: np.ndarray) -> None:
         if len(inputs.lengths):
             self.metrics.add(totals, inputs, forecast(self.network, inputs, self.metrics.cuts(inputs)))
-
-    def manifest(self, *, step: int, export: ExportType | None) -> Weights:
-        return Weights(model=self.job.model, step=step, options_format=2 if self.network.is_anchored else 1)
 
 
 def training_windows(

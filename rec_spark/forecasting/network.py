@@ -35,7 +35,7 @@ class ForecastNetwork(nn.Module):
         self.log = options["log"]
         self.loss = options["loss"]
         # A network of the first edition is neuralforecast's as it is.
-        self.is_anchored = options.get("edition", 1) > 1
+        self.is_anchored = spec.edition > 1
         self.recurrence = None
         if self.is_anchored and options["type"] == "lstm":
             self.recurrence = RecurrentSteps(input_size=self.input_size, season=self.season, horizon=self.horizon)
@@ -140,9 +140,11 @@ class ForecastNetwork(nn.Module):
             mean_naive_error = (summed_naive_error + 1) / (both_observed.sum(1, keepdim=True) + 1)
             weights = weights / (mean_naive_error + _MIN_MASE_SCALE)
         actual = scaled_target[:, self.input_size :]
-        # neuralforecast's losses divide by the sum of the weights.
+        # neuralforecast's losses divide by the sum of the weights, and where that is 0 their gradient is NaN.
+        total_weight = weights.sum()
+        weights = torch.where(total_weight > 0, weights, 1)
         loss = self.model.loss(y=actual, y_hat=self.model.loss.domain_map(output), mask=weights)
-        return loss * weights.sum() / step_count
+        return loss * total_weight / step_count
 
     def _build_model(self, options: Mapping[str, Any], input_widths: Mapping[str, int], *, seed: int) -> Any:
         from neuralforecast.losses.pytorch import MAE, MSE, MQLoss

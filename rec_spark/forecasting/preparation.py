@@ -70,8 +70,8 @@ def prepare(
     if lengths.median >= series.length_to_hold_out:
         training_length -= sum(series.held_out.values())
     cycles = chosen.cycles if chosen else cycles_for(series, training_length)
-    spec = spec.model_copy(update={"series": series, "cycles": cycles, "training_length": training_length})
-    spec, report = fit_covariates(rows, spec)
+    settled = {"series": series, "edition": EDITION, "cycles": cycles, "training_length": training_length}
+    spec, report = fit_covariates(rows, spec.model_copy(update=settled))
     spec.write(storage.join(folder, FILE_NAME))
 
     encoded = map_series(rows.frame, series, partial(_encode, spec, rows.newest), ["binary", "string", "long", "long"])

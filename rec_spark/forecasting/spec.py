@@ -31,6 +31,8 @@ class SeriesSpec(Document):
     """Whether every time is a date."""
     time_form: TimeForm = added(TimeForm(), in_format=2)
     """How the training rows wrote their times, which a request may do too, and the zone if it is not UTC."""
+    edition: int = added(1, in_format=2)
+    """The edition of the defaults, which also settles how a network reads a window."""
     categories: dict[str, tuple[str | None, ...]] = added({}, in_format=2)
     """Each categorical covariate's values, the most frequent first. Their codes count from 1."""
     cycles: tuple[Cycle, ...] = added((), in_format=2)
