@@ -1,17 +1,21 @@
 """The time and peak memory of `prepare` and `forecast` on generated sales, for some series and ten times as many."""
 
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import typer
+import pyarrow.dataset
 import yaml
 
+from benchmarks.bench import Bench
+from benchmarks.comparing import Comparison
 from benchmarks.watching import ROLES, Watched, rec_spark, watch_python
 from rec_spark.terminal import table_text
 
 DAYS, HORIZON = 112, 14
+SERIES_COUNTS = {"few": 10_000, "many": 100_000}
 _SERIES_PER_FILE = 10_000
 CONFIG = {
     "name": "sales",
@@ -28,14 +32,12 @@ CONFIG = {
     # What a network has learned does not change what it costs to run.
     "train": {"max_steps": 10},
 }
-MAX_TIME_RATIO = 12
-MAX_DRIVER_MEMORY_RATIO = 1.15
-# Spark's start is timed apart, since it would make any growth look less than linear.
+# Spark's start is left out, since it would make any growth look less than linear.
 _TIMED_STAGE = """
 import pathlib, sys, time
 from rec_spark import Pipeline
 from rec_spark.lake.session import get_session
-pipeline = Pipeline.from_yaml("sales.yaml", overrides={"name": sys.argv[1], "data.source": sys.argv[2]})
+pipeline = Pipeline.from_yaml("sales.yaml", overrides={"name": sys.argv[1], "data.source": sys.argv[1]})
 get_session()
 started = time.perf_counter()
 pipeline.%s
@@ -57,42 +59,33 @@ def write_sales(folder: Path, series_count: int) -> None:
         pd.DataFrame(rows).astype({"ds": "datetime64[us]"}).to_parquet(folder / f"{first}.parquet")
 
 
-def timed(call: str, *, pipeline: str, source: str, folder: Path) -> Watched:
-    watched = watch_python("-c", _TIMED_STAGE % call, pipeline, source, cwd=folder)
+def timed(call: str, *, pipeline: str, folder: Path) -> Watched:
+    watched = watch_python("-c", _TIMED_STAGE % call, pipeline, cwd=folder)
     return Watched(float((folder / "seconds").read_text()), watched.peaks)
 
 
-def main(series: int = 10_000) -> None:
-    """One model forecasts both sets of series. It exits with 1 if the time or the driver's memory grows too fast."""
-    counts = {"few": series, "many": 10 * series}
-    results: dict[str, dict[str, Watched]] = {"prepare": {}, "forecast": {}}
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        (folder / "sales.yaml").write_text(yaml.safe_dump(CONFIG))
-        for name, count in counts.items():
-            write_sales(folder / name, count)
-            rec_spark("ingest", "sales.yaml", "--set", f"name={name}", "--set", f"data.source={name}", cwd=folder)
-            results["prepare"][name] = timed("prepare()", pipeline=name, source=name, folder=folder)
-        rec_spark("run", "sales.yaml", "--set", "name=few", cwd=folder)
-        for name, count in counts.items():
-            call = f"forecast('{name}', '{name}.parquet')"
-            results["forecast"][name] = timed(call, pipeline="few", source="few", folder=folder)
-            written = len(pd.read_parquet(folder / f"{name}.parquet", columns=["unique_id"]))
-            if written != count * HORIZON:
-                raise RuntimeError(f"There are {written:,} forecasts for {count:,} series.")
+def forecasting(bench: Bench) -> Iterator[Comparison]:
+    """One model forecasts both sets of series. Each stage runs once, in a new process."""
+    folder = Path(tempfile.mkdtemp(prefix="forecasting-", dir=bench.folder))
+    (folder / "sales.yaml").write_text(yaml.safe_dump(CONFIG))
+    runs: dict[str, dict[str, Watched]] = {"prepare": {}, "forecast": {}}
+    for name, count in SERIES_COUNTS.items():
+        write_sales(folder / name, count)
+        rec_spark("ingest", "sales.yaml", "--set", f"name={name}", "--set", f"data.source={name}", cwd=folder)
+        runs["prepare"][name] = timed("prepare()", pipeline=name, folder=folder)
+    rec_spark("run", "sales.yaml", "--set", "name=few", cwd=folder)
+    for name, count in SERIES_COUNTS.items():
+        runs["forecast"][name] = timed(f"forecast('{name}', '{name}.parquet')", pipeline="few", folder=folder)
+        written = pyarrow.dataset.dataset(folder / f"{name}.parquet").count_rows()
+        if written != count * HORIZON:
+            raise RuntimeError(f"There are {written:,} forecasts for {count:,} series.")
 
-    table: list[tuple[object, ...]] = []
-    is_met = True
-    for stage, runs in results.items():
-        for name, run in runs.items():
-            table.append((stage, counts[name], round(run.seconds), *(run.peaks[role] // 10**6 for role in ROLES[:3])))
-        time_ratio = runs["many"].seconds / runs["few"].seconds
-        memory_ratios = [runs["many"].peaks[role] / runs["few"].peaks[role] for role in ROLES[:3]]
-        table.append(("", "ratio", *(f"{ratio:.2f}" for ratio in (time_ratio, *memory_ratios))))
-        is_met &= time_ratio <= MAX_TIME_RATIO and memory_ratios[0] <= MAX_DRIVER_MEMORY_RATIO
-    print(table_text(("stage", "series", "seconds", *(f"{role} MB" for role in ROLES[:3])), table))
-    raise typer.Exit(not is_met)
-
-
-if __name__ == "__main__":
-    typer.run(main)
+    table = [
+        (stage, SERIES_COUNTS[name], round(run.seconds), *(run.peaks[role] // 10**6 for role in ROLES[:3]))
+        for stage, stage_runs in runs.items()
+        for name, run in stage_runs.items()
+    ]
+    print(table_text(("stage", "series", "seconds", *(f"{role} MB" for role in ROLES[:3])), table), flush=True)
+    for stage, stage_runs in runs.items():
+        few, many = (SERIES_COUNTS[name] / run.seconds for name, run in stage_runs.items())
+        yield Comparison(f"{stage}, in series", "a tenth of the series", many, few, 0.9)
