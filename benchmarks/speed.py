@@ -7,6 +7,7 @@ import typer
 
 from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison, verdicts
+from benchmarks.forecasting import forecasting
 from benchmarks.preparing import prepare, text_to_rows
 from benchmarks.reading import readers
 from benchmarks.retrieval import recommend
@@ -14,7 +15,7 @@ from benchmarks.serving import serving
 from benchmarks.training import sasrec, two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
-_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend)
+_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend, forecasting)
 GROUPS = {group.__name__: group for group in _GROUPS}
 
 
@@ -26,7 +27,8 @@ def main(
     device: str = "cpu",
     folder: Path | None = None,
 ) -> None:
-    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving or recommend.
+    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend or
+    forecasting.
 
     `text_rows` are for the first, and `rows` for the other groups on Criteo's rows. A `folder` keeps the data.
     """

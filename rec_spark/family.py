@@ -101,6 +101,10 @@ class Family(ABC, Generic[FamilyConfig]):
         """Store the vectors of the model's catalogue, and return False if the model has no catalogue."""
         return False
 
+    def write_selection(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
+        """Store what the validation rows choose after training, and return False if they choose nothing."""
+        return False
+
     @abstractmethod
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]

@@ -126,6 +126,8 @@ class Pipeline:
                 metrics_split=evaluated.split if evaluated else None,
                 intervals=evaluated.metric_intervals if evaluated else {},
                 slices=evaluated.slices if evaluated else (),
+                chosen=evaluated.chosen if evaluated else None,
+                counts=context.result_of(PrepareManifest).counts,
                 promoted=registered.promoted,
                 reason=registered.reason,
                 drift=context.result_of(PrepareManifest).drift,

@@ -21,7 +21,12 @@ class Result(Document):
     intervals: dict[str, tuple[float, float]] = added({}, in_format=2)
     """The 95% confidence intervals of `metrics`, under the same names."""
     slices: tuple[Slice, ...] = added((), in_format=2)
-    """The metrics for new and known users, head and tail items, and each value of `evaluate.by`."""
+    """The metrics for new and known users, head and tail items, and each value of `evaluate.by`. A forecaster's
+    are for each origin and each step ahead."""
+    chosen: str | None = added(None, in_format=2)
+    """For a forecaster, the network or the baseline that gives `forecast`."""
+    counts: dict[str, int] = added({}, in_format=2)
+    """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
     promoted: bool
     """Whether the new version got the alias."""
     reason: str

@@ -24,7 +24,7 @@ RUNS = {
     "forecasting": (
         "demand.csv",
         {"models": {"nhits": {"type": "nhits", **TINY}, "lstm": {"type": "lstm", **TINY}}},
-        3 * 7,
+        40 * 14,
     ),
     "text_classifier": ("reviews.csv", {"model.pretrained": "{volume}/bert"}, 100),
 }

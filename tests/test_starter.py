@@ -152,6 +152,16 @@ def test_a_stores_sales_are_forecast_by_store_and_a_store_with_a_gap_is_left_out
     assert settings["data"]["where"] == "CAST(`Store` AS STRING) NOT IN ('3')"
 
 
+def test_sales_that_mostly_have_gaps_and_never_a_zero_count_a_gap_as_zero(here):
+    days = pd.date_range("2024-01-01", periods=40)
+    rows = pd.DataFrame([(store, day) for day in days for store in (1, 2, 3)], columns=["Store", "Date"])
+    rows.assign(Sales=1 + np.arange(120) % 11).drop(index=[50, 51]).to_csv("a.csv", index=False)
+
+    settings = written("a.csv")
+
+    assert (settings["series"]["gaps"], "where" in settings["data"]) == ("zero", False)
+
+
 def test_an_order_log_is_not_a_forecast_and_its_repeats_are_noticed(here):
     names = {"userId": "CustomerID", "movieId": "StockCode", "rating": "Quantity", "timestamp": "InvoiceDate"}
     pd.concat([RATINGS, RATINGS]).rename(columns=names).to_csv("orders.csv", index=False)

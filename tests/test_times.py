@@ -15,7 +15,8 @@ from rec_spark.config.series import Series
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.calendar import read_times
-from rec_spark.forecasting.series import SeriesSpec, split_series
+from rec_spark.forecasting.series import split_series
+from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.session import with_settings
 from rec_spark.sources import times
 from rec_spark.sources.parsed_rows import ParsedRows
@@ -149,16 +150,12 @@ def test_a_change_of_the_clocks_makes_no_gap(start, frequency, written):
     spec = SeriesSpec(series=Series(frequency=frequency, horizon=2), scaling={}, time_form=form)
     columns = {"unique_id": pa.repeat("a", len(known)), "ds": pa.array(known), "y": pa.array(np.ones(len(known)))}
 
-    (series,) = split_series(spec, columns, min_length=2, ahead=True)
+    (series,) = split_series(spec, columns, ahead=True)
 
     assert list(pd.to_datetime(series.next_times, utc=True)) == list(steps[count:])
     with pytest.raises(RecSparkError, match="has a gap"):
         without_one = np.delete(np.arange(len(known)), 2)
-        list(
-            split_series(
-                spec, {name: each.take(without_one) for name, each in columns.items()}, min_length=2, ahead=True
-            )
-        )
+        list(split_series(spec, {name: each.take(without_one) for name, each in columns.items()}, ahead=True))
 
 
 @pytest.mark.slow

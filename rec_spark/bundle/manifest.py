@@ -19,6 +19,8 @@ class Bundle(Record):
     """The source code, if the model's class is a user's own."""
     items: str | None = None
     """A retriever's catalogue of item vectors."""
+    selection: str | None = None
+    """What a forecaster's backtest on the validation steps chose: the method, and the calibration of its quantiles."""
     other_models: tuple[str, ...] = ()
     """The weights of the models that were trained beside this one, and did less well."""
 

@@ -71,7 +71,7 @@ class IngestedTables:
 
         # A row is hashed before the joins, so that it keeps its split when a side table changes.
         frame = self._with_hashes(frame, source_columns)
-        frame = with_side_tables(frame, self._side_tables(required_columns), names_of([*required_columns, *also]))
+        frame = with_side_tables(frame, self.typed_side_tables(required_columns), names_of([*required_columns, *also]))
         frame = with_ids_respelled(frame, self.ingested.id_forms)
         typed_names = names_of(required_columns)
         extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
@@ -151,7 +151,7 @@ class IngestedTables:
         content_hash = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())
         return hashed.withColumn(ROW_HASH, F.xxhash64(F.col(ROW_ID), content_hash))
 
-    def _side_tables(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
+    def typed_side_tables(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
         if self.side_tables is not None:
             return self.side_tables
         side_tables = []

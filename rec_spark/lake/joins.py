@@ -32,16 +32,24 @@ class SideTable:
 
     def joined_to(self, rows: DataFrame, columns: Sequence[str]) -> DataFrame:
         """Left-join this table's `columns` to `rows`. They are null where the table lacks a row's key."""
-        side_table = self.frame.select(*self._keys(), *map(column, columns))
+        side_table = self.frame.select(*self._keys(rows), *map(column, columns))
         key_aliases = side_table.columns[: len(self.key)]
         return rows.join(side_table, self._matches(rows), "left").drop(*key_aliases)
 
     def unmatched(self, rows: DataFrame) -> int:
         """Count the rows whose key this table lacks."""
-        return rows.join(self.frame.select(*self._keys()), self._matches(rows), "left_anti").count()
+        return rows.join(self.frame.select(*self._keys(rows)), self._matches(rows), "left_anti").count()
 
-    def _keys(self) -> list[Column]:
-        return [self._text(self.frame, name).alias(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]
+    def _keys(self, rows: DataFrame | None = None) -> list[Column]:
+        """Return the key as text. Where `rows` has a timestamp, a date or ISO 8601 is spelled as that timestamp."""
+        row_types = {} if rows is None else dict(rows.dtypes)
+        keys = []
+        for index, name in enumerate(self.key):
+            text = self._text(self.frame, name)
+            if row_types.get(name) == "timestamp":
+                text = text.try_cast("timestamp").cast("string")
+            keys.append(text.alias(f"_rec_spark_key{index}"))
+        return keys
 
     def _matches(self, rows: DataFrame) -> list[Column]:
         return [self._text(rows, name) == F.col(f"_rec_spark_key{index}") for index, name in enumerate(self.key)]

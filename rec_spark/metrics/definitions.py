@@ -44,7 +44,8 @@ RETRIEVAL_VALIDATION_METRICS = (
     SOFTMAX_LOSS,
 )
 CALIBRATION_ERROR = minimized("calibration_error")
-FORECAST_METRICS = (minimized("mase"), minimized("smape"), minimized("mae"), minimized("rmse"))
+FORECAST_METRICS = (minimized("mase"), minimized("smape"), minimized("mae"), minimized("rmse"), minimized("wape"))
+QUANTILE_LOSS = minimized("wql")
 CLASS_METRICS = (maximized("mcc"), maximized("accuracy"), maximized("f1"), minimized("log_loss"))
 
 

@@ -113,6 +113,8 @@ def parse_columns(
             checks = [(values[name].isNull(), "is not train, validation or test")]
         if kind not in ("number", "vector"):
             faults.append(F.when(raw.isNull(), F.lit(f"{name} is empty")))
+        if required_column.key in ("series.future", "series.past", "series.static"):
+            checks = [(failed, f"{reason}; name a category in series.categorical too") for failed, reason in checks]
         for failed, reason in checks:
             shown = F.substring(raw.cast("string"), 1, _MOST_CHARACTERS_SHOWN)
             faults.append(F.when(failed, F.concat(F.lit(f"{name} '"), shown, F.lit(f"' {reason}"))))

@@ -8,7 +8,7 @@ from rec_spark.stages.runs import fit_all, trained_model
 from rec_spark.terminal import warn
 from rec_spark.training.user_callbacks import callback_class
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest, fingerprint
+from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest, fingerprint, new_id
 
 
 def train(context: Context, *, force: bool = False) -> TrainManifest:
@@ -27,6 +27,9 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
     fits = fit_all(context, force=force)
     validation_metrics = next(iter(fits.values())).outcome.metrics
     chosen = trained_model(context, prepared, fits, validation_metrics)
+    selection = f"{chosen.best.run}/selection-{new_id()}"
+    if family_of(context).write_selection(prepared, context.bundle(chosen), context.path(selection)):
+        chosen = chosen.model_copy(update={"selection": selection})
     manifest = TrainManifest(
         settings=TrainManifest.settings_fingerprint(config),
         inputs=inputs,

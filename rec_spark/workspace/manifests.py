@@ -176,6 +176,8 @@ class PreparedData(Record):
     """Whether the table holds a top-k problem on which a retriever is validated."""
     defaults_edition: int = added(1, in_format=2)
     """The edition of the rules by which defaults follow from the data. In edition 1 there are none."""
+    counts: dict[str, int] = added({}, in_format=2)
+    """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
 
 
 class PrepareManifest(Manifest, PreparedData):
@@ -244,6 +246,7 @@ class TrainedModel(Record):
     features: str
     code: str | None
     items: str | None
+    selection: str | None = added(None, in_format=2)
     lineage: Lineage
 
     @property
@@ -254,7 +257,12 @@ class TrainedModel(Record):
         """Return the folders of the model's bundle by name, relative to the pipeline's folder."""
         weights, *other_models = (fit.weights for fit in self.fits.values())
         bundle = Bundle(
-            features=self.features, weights=weights, code=self.code, items=self.items, other_models=tuple(other_models)
+            features=self.features,
+            weights=weights,
+            code=self.code,
+            items=self.items,
+            selection=self.selection,
+            other_models=tuple(other_models),
         )
         return bundle.folders()
 
@@ -293,6 +301,8 @@ class Chart(Record):
     title: str
     axes: tuple[str, str]
     lines: dict[str, tuple[list[float], list[float]]]
+    bands: dict[str, tuple[list[float], list[float], list[float]]] = added({}, in_format=2)
+    """Shaded areas by name: the x values, the lower edge and the upper edge."""
 
 
 class Slice(Record):
@@ -301,7 +311,7 @@ class Slice(Record):
     by: str
     value: str
     count: int
-    """The number of rows, or for a retriever the number of users."""
+    """The number of rows, for a retriever of users, and for a forecaster of forecasts."""
     methods: dict[str, dict[str, float]]
 
 
@@ -327,6 +337,8 @@ class EvaluationResults(Record):
     """For each other method, the 95% confidence interval of the first model's metrics minus that method's."""
     slices: tuple[Slice, ...] = added((), in_format=2)
     examples: tuple[Example, ...] = added((), in_format=2)
+    chosen: str | None = added(None, in_format=2)
+    """For a forecaster, the network or the baseline that `model` stands for."""
     could_be_luck: bool = False
     """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""
 
