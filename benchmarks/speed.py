@@ -8,6 +8,7 @@ import typer
 from benchmarks.bench import Bench
 from benchmarks.carried import carried
 from benchmarks.comparing import Comparison, verdicts
+from benchmarks.forecasting import forecasting
 from benchmarks.preparing import prepare, text_to_rows
 from benchmarks.reading import readers
 from benchmarks.retrieval import recommend
@@ -15,7 +16,7 @@ from benchmarks.serving import serving
 from benchmarks.training import sasrec, two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
-_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend, carried)
+_GROUPS = (text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend, carried, forecasting)
 GROUPS = {group.__name__: group for group in _GROUPS}
 
 
@@ -27,7 +28,8 @@ def main(
     device: str = "cpu",
     folder: Path | None = None,
 ) -> None:
-    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend or carried.
+    """`only` names groups: text_to_rows, prepare, readers, wide_deep, two_tower, sasrec, serving, recommend, carried
+    or forecasting.
 
     `text_rows` are for the first, and `rows` for the other groups on Criteo's rows. A `folder` keeps the data.
     """

@@ -183,6 +183,8 @@ class PreparedData(Record):
     """For a warm start, the ids that each vocabulary has gained and lost."""
     retrievers: tuple[Bundle, ...] = added((), in_format=2)
     """A two-stage model's retrievers, which have been trained on all the training events."""
+    counts: dict[str, int] = added({}, in_format=2)
+    """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
 
 
 class PrepareManifest(Manifest, PreparedData):
@@ -251,6 +253,7 @@ class TrainedModel(Record):
     features: str
     code: str | None
     items: str | None
+    selection: str | None = added(None, in_format=2)
     lineage: Lineage
     retrievers: tuple[Bundle, ...] = added((), in_format=2)
 
@@ -266,6 +269,7 @@ class TrainedModel(Record):
             weights=weights,
             code=self.code,
             items=self.items,
+            selection=self.selection,
             other_models=tuple(other_models),
             retrievers=self.retrievers,
         )
@@ -306,6 +310,8 @@ class Chart(Record):
     title: str
     axes: tuple[str, str]
     lines: dict[str, tuple[list[float], list[float]]]
+    bands: dict[str, tuple[list[float], list[float], list[float]]] = added({}, in_format=2)
+    """Shaded areas by name: the x values, the lower edge and the upper edge."""
 
 
 class Slice(Record):
@@ -314,7 +320,7 @@ class Slice(Record):
     by: str
     value: str
     count: int
-    """The number of rows, or for a retriever the number of users."""
+    """The number of rows, for a retriever of users, and for a forecaster of forecasts."""
     methods: dict[str, dict[str, float]]
 
 
@@ -342,6 +348,8 @@ class EvaluationResults(Record):
     examples: tuple[Example, ...] = added((), in_format=2)
     importances: dict[str, float] = added({}, in_format=2)
     """For a ranker, how much worse its first validation metric gets when each feature is shuffled."""
+    chosen: str | None = added(None, in_format=2)
+    """For a forecaster, the network or the baseline that `model` stands for."""
     could_be_luck: bool = False
     """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""
 

@@ -1,0 +1,91 @@
+"""The time and peak memory of `prepare` and `forecast` on generated sales, for some series and ten times as many."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow.dataset
+import yaml
+
+from benchmarks.bench import Bench
+from benchmarks.comparing import Comparison
+from benchmarks.watching import ROLES, Watched, rec_spark, watch_python
+from rec_spark.terminal import table_text
+
+DAYS, HORIZON = 112, 14
+SERIES_COUNTS = {"few": 10_000, "many": 100_000}
+_SERIES_PER_FILE = 10_000
+CONFIG = {
+    "name": "sales",
+    "data": {"source": "few"},
+    "series": {
+        "frequency": "D",
+        "season": 7,
+        "horizon": HORIZON,
+        "gaps": "zero",
+        "quantiles": [0.1, 0.5, 0.9],
+        "fallback": False,
+    },
+    "model": {"type": "nhits"},
+    # What a network has learned does not change what it costs to run.
+    "train": {"max_steps": 10},
+}
+# Spark's start is left out, since it would make any growth look less than linear.
+_TIMED_STAGE = """
+import pathlib, sys, time
+from rec_spark import Pipeline
+from rec_spark.lake.session import get_session
+pipeline = Pipeline.from_yaml("sales.yaml", overrides={"name": sys.argv[1], "data.source": sys.argv[1]})
+get_session()
+started = time.perf_counter()
+pipeline.%s
+pathlib.Path("seconds").write_text(str(time.perf_counter() - started))
+"""
+
+
+def write_sales(folder: Path, series_count: int) -> None:
+    """Write daily sales, of which about half are 0 and have no row."""
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    for first in range(0, series_count, _SERIES_PER_FILE):
+        rates = generator.lognormal(-0.3, 1, (min(_SERIES_PER_FILE, series_count - first), 1))
+        sales = generator.poisson(rates * (1 + np.arange(DAYS) % 7) / 4)
+        # Every series has a row.
+        sales[:, 0] += 1
+        series, days = np.nonzero(sales)
+        rows = {"unique_id": first + series, "ds": np.datetime64("2024-01-01") + days, "y": sales[series, days]}
+        pd.DataFrame(rows).astype({"ds": "datetime64[us]"}).to_parquet(folder / f"{first}.parquet")
+
+
+def timed(call: str, *, pipeline: str, folder: Path) -> Watched:
+    watched = watch_python("-c", _TIMED_STAGE % call, pipeline, cwd=folder)
+    return Watched(float((folder / "seconds").read_text()), watched.peaks)
+
+
+def forecasting(bench: Bench) -> Iterator[Comparison]:
+    """One model forecasts both sets of series. Each stage runs once, in a new process."""
+    folder = Path(tempfile.mkdtemp(prefix="forecasting-", dir=bench.folder))
+    (folder / "sales.yaml").write_text(yaml.safe_dump(CONFIG))
+    runs: dict[str, dict[str, Watched]] = {"prepare": {}, "forecast": {}}
+    for name, count in SERIES_COUNTS.items():
+        write_sales(folder / name, count)
+        rec_spark("ingest", "sales.yaml", "--set", f"name={name}", "--set", f"data.source={name}", cwd=folder)
+        runs["prepare"][name] = timed("prepare()", pipeline=name, folder=folder)
+    rec_spark("run", "sales.yaml", "--set", "name=few", cwd=folder)
+    for name, count in SERIES_COUNTS.items():
+        runs["forecast"][name] = timed(f"forecast('{name}', '{name}.parquet')", pipeline="few", folder=folder)
+        written = pyarrow.dataset.dataset(folder / f"{name}.parquet").count_rows()
+        if written != count * HORIZON:
+            raise RuntimeError(f"There are {written:,} forecasts for {count:,} series.")
+
+    table = [
+        (stage, SERIES_COUNTS[name], round(run.seconds), *(run.peaks[role] // 10**6 for role in ROLES[:3]))
+        for stage, stage_runs in runs.items()
+        for name, run in stage_runs.items()
+    ]
+    print(table_text(("stage", "series", "seconds", *(f"{role} MB" for role in ROLES[:3])), table), flush=True)
+    for stage, stage_runs in runs.items():
+        few, many = (SERIES_COUNTS[name] / run.seconds for name, run in stage_runs.items())
+        yield Comparison(f"{stage}, in series", "a tenth of the series", many, few, 0.9)
