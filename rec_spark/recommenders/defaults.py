@@ -11,6 +11,7 @@ from typing import Any
 
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import Variant
+from rec_spark.config.train import Train
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.metrics.definitions import SOFTMAX_LOSS
 from rec_spark.workspace.manifests import PrepareManifest
@@ -26,6 +27,11 @@ _MANY_ROWS = 1_000_000
 # A sequence model's validation gains little once it has predicted this many events, and each event costs much.
 _EVENTS_OF_SEQUENCE_RUN = 10_000_000
 _FEWEST_SEQUENCE_EPOCHS = 5
+# Counts and the sources' scores already say most of what an id would learn, so such a ranker soon overfits.
+_STEPS_WITH_COUNTS = 1000
+_FEWEST_EPOCHS_WITH_COUNTS = 2
+_TABLE_RATE_WITH_COUNTS = 0.01
+_DROPOUT_WITH_COUNTS = 0.15
 
 
 def with_data_defaults(
@@ -40,6 +46,9 @@ def with_data_defaults(
         train = _train_defaults(config, prepared.rows["train"], features)
         if _NUMERIC_KNOTS in type(config.model).model_fields:
             model = _two_tower_defaults(config, prepared.rows["train"], features)
+        if features.counts or features.candidates:
+            train |= _short_schedule(config.train.with_defaults(train), prepared.rows["train"])
+            model["dropout"] = _DROPOUT_WITH_COUNTS
     if not config.task.has_label and not prepared.has_validation_queries:
         train["monitor"] = SOFTMAX_LOSS.name
     if parent_options is not None:
@@ -88,6 +97,16 @@ def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedF
     # On much data the best checkpoint often comes within the first epoch or two.
     if row_count >= _MANY_ROWS and "eval_every" not in train.model_fields_set:
         defaults |= {"eval_every": 0.25, "patience": 6}
+    return defaults
+
+
+def _short_schedule(train: Train, row_count: int) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"decay": "linear"}
+    if train.embedding_optimizer != "sgd":
+        defaults["embedding_learning_rate"] = min(train.embedding_learning_rate, _TABLE_RATE_WITH_COUNTS)
+    if not train.max_steps:
+        epochs = round(_STEPS_WITH_COUNTS * train.batch_size / row_count)
+        defaults["epochs"] = min(max(epochs, _FEWEST_EPOCHS_WITH_COUNTS), train.DEFAULT_EPOCHS)
     return defaults
 
 

@@ -3,7 +3,7 @@
 import base64
 import io
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from itertools import zip_longest
 from pathlib import Path
@@ -81,6 +81,7 @@ def log_report(
         "Metrics": _metrics_section(evaluated, config.gate_metric) if evaluated.split else None,
         "Breakdown": _slices_section(evaluated, config.gate_metric.name) if evaluated.slices else None,
         "Examples": _examples_section(evaluated.examples) if evaluated.examples else None,
+        "Which features matter": _importances_section(evaluated.importances) if evaluated.importances else None,
         "Learning curves": "".join(map(_image, _learning_curves(context, trained))),
         f"On the {evaluated.split} rows": "".join(map(_image, evaluated.charts)),
         "Features": html_table(*feature_table(prepared)) if prepared.report else None,
@@ -125,6 +126,11 @@ def _slices_section(evaluated: EvaluateManifest, metric: str) -> str:
         "An id is new if it has no training row. The head is the fifth of the ids with the most training rows."
     )
     return f"{html_table(*slice_table(evaluated, metric))}<p>{explanation}</p>"
+
+
+def _importances_section(importances: Mapping[str, float]) -> str:
+    explanation = "Each figure is how much worse the first validation metric gets when that feature is shuffled."
+    return f"{html_table(('feature', 'importance'), list(importances.items()))}<p>{explanation}</p>"
 
 
 def _backtest_section(evaluated: EvaluateManifest, metric: str) -> str:
