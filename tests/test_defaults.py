@@ -7,6 +7,7 @@ import torch
 from rec_spark.bundle.tiles import whole_weights
 from rec_spark.config.load import parse_config
 from rec_spark.features.fitted import FittedFeatures, IdFeature, NumericFeature
+from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.tables import Snapshot
 from rec_spark.models.layers import knot_weights
 from rec_spark.models.network import build_network
@@ -20,7 +21,7 @@ from rec_spark.workspace.manifests import PrepareManifest
 TOWERS = {"type": "two_tower", "query": ["id0"], "candidate": ["id1", "year"]}
 
 
-def resolved(row_count, table_rows, *, model=None, edition=EDITION, parent=None, **train):
+def resolved(row_count, table_rows, *, model=None, edition=EDITION, parent=None, counts=(), **train):
     names = [f"id{index}" for index in range(len(table_rows))]
     settings = {"name": "a", "features": {"categorical": names, "numeric": ["year"]}, "train": train}
     settings |= {"model": model} if model else {"model": {"type": "wide_deep"}, "label": {"column": "click"}}
@@ -37,7 +38,7 @@ def resolved(row_count, table_rows, *, model=None, edition=EDITION, parent=None,
         defaults_edition=edition,
         has_validation_queries=True,
     )
-    features = FittedFeatures(ids=ids, numeric=[NumericFeature(name="year")])
+    features = FittedFeatures(ids=ids, numeric=[NumericFeature(name="year")], counts=counts)
     return with_data_defaults(parse_config(settings), prepared, features, parent)
 
 
@@ -54,6 +55,19 @@ def test_the_tables_learn_more_slowly_only_if_many_features_have_rare_ids():
     assert resolved(10_000, [1000] * 16).train.embedding_learning_rate == pytest.approx(0.05 / 8, rel=0.01)
     assert resolved(10**7, [1000] * 16).train.embedding_learning_rate == 0.05
     assert resolved(10_000, [1000] * 2).train.embedding_learning_rate == 0.05
+
+
+@pytest.mark.parametrize(("row_count", "epochs"), [(1000, 20), (10_000, 13), (400_000, 3), (10**8, 2)])
+def test_a_ranker_with_counts_trains_for_about_a_thousand_steps_with_slow_tables(row_count, epochs):
+    model, train = resolved(row_count, [50, 50], counts=[FittedCount(by=("id0",), period=60, windows=(60,))])
+
+    assert (train.epochs, train.decay, train.embedding_learning_rate, model["dropout"]) == (
+        epochs,
+        "linear",
+        0.01,
+        0.15,
+    )
+    assert resolved(row_count, [50, 50]).train.decay == "none"
 
 
 def test_a_key_that_is_set_is_kept_even_at_its_fixed_default():

@@ -30,7 +30,7 @@ from rec_spark.workspace.manifests import (
 
 FIXTURES = Path(__file__).parent / "fixtures"
 # These have a whole workspace with its registry, and the rows that made it.
-WORKSPACES = [path.name for path in sorted(FIXTURES.glob("*.tar.xz")) if path.name != "format-1.tar.xz"]
+WORKSPACES = [path.name for path in sorted(FIXTURES.glob("format-*.tar.xz")) if path.name != "format-1.tar.xz"]
 
 
 def unpacked(name, folder):
@@ -57,11 +57,10 @@ def workspace(request, spark, tmp_path, monkeypatch, in_process):
     return open_pipeline
 
 
-def test_each_model_gives_the_answers_that_it_gave(stored):
-    folder, cases = stored
-
-    for name, case in cases.items():
-        answer = pd.DataFrame(mlflow.pyfunc.load_model(str(folder / "models" / name)).predict(case["request"]))
+@pytest.mark.parametrize("archive", [path.name for path in sorted(FIXTURES.glob("*.tar.xz"))])
+def test_each_model_gives_the_answers_that_it_gave(archive, tmp_path):
+    for name, case in unpacked(archive, tmp_path).items():
+        answer = pd.DataFrame(mlflow.pyfunc.load_model(str(tmp_path / "models" / name)).predict(case["request"]))
 
         np.testing.assert_allclose(answer.select_dtypes("float"), case["answer"], rtol=1e-4, atol=1e-5, err_msg=name)
 

@@ -20,6 +20,7 @@ from rec_spark import Pipeline
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.synthetic.series import generate_demand
+from rec_spark.synthetic.shop import generate_shop
 from tests.tiny_bert import write_tiny_bert
 
 TRAIN = {"max_steps": 4, "eval_every": 2, "precision": "float32"}
@@ -73,6 +74,42 @@ def cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
     ]
 
 
+def served_cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
+    """Return the models that store more than weights: several labels, two stages, carried tables and quantiles."""
+    shop = generate_shop(1500, users=30, items=32)
+    shop.items.to_parquet("items.parquet")
+    purchases = shop.purchases.assign(click=lambda rows: rows.itemId % 2, seconds=lambda rows: rows.userId * 1.5)
+    carrying = {
+        "data": {"time": "timestamp", "repeats": True, "joins": [{"source": "items.parquet", "key": "itemId"}]},
+        "features": {"categorical": ["userId", "brand"], "numeric": ["price"], "counts": [["userId", "itemId"]]},
+        "serving": {"carry": ["joins", "past"]},
+        "train": TRAIN,
+    }
+    feed = carrying | {
+        "name": "feed",
+        "labels": ["click", {"column": "seconds", "task": "regression"}],
+        "model": {"type": "mmoe", "dim": 4, "layers": [4], "tower_layers": [4], "private_experts": 1},
+    }
+    sasrec = {"type": "sasrec", "model": {"dim": 4, "layers": [4]}, "train": {"max_steps": 2}}
+    sources = ["repeats", "trending", "neighbours", sasrec]
+    two_stages = carrying | {
+        "name": "shop",
+        "candidates": {"query": "userId", "item": "itemId", "horizon": "14d", "cutoffs": 1, "from": sources},
+        "model": {"type": "dcn", "dim": 4, "layers": [4]},
+    }
+    demand = generate_demand(stores=2, days=40, ahead=0)
+    series = {"id": "store", "time": "day", "target": "sales", "frequency": "D", "horizon": 2, "gaps": "zero"}
+    quantiles = {
+        "name": "sales",
+        "series": series
+        | {"quantiles": [0.1, 0.5, 0.9], "static": ["size"], "categorical": ["size"], "fallback": False},
+        "model": {"type": "lstm", "width": 4},
+        "train": TRAIN,
+    }
+    pairs = purchases[["userId", "itemId"]][:4]
+    return [(feed, purchases, pairs), (two_stages, purchases, pairs), (quantiles, demand, demand.astype({"day": str}))]
+
+
 def run_case(settings: dict[str, Any], rows: pd.DataFrame, request: pd.DataFrame) -> dict[str, Any]:
     """Run one pipeline in the current directory, and return what later releases must reproduce."""
     name = settings["name"]
@@ -92,12 +129,15 @@ def run_case(settings: dict[str, Any], rows: pd.DataFrame, request: pd.DataFrame
     return expected
 
 
-def main(archive: Path) -> None:
+def main(archive: Path, served: bool = False) -> None:
+    """With --served, write only the registered models of `served_cases`."""
     archive = archive.absolute()
     if archive.exists():
         raise typer.BadParameter(f"{archive} exists, and a fixture is never written again.")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        expected = {settings["name"]: run_case(settings, rows, request) for settings, rows, request in cases()}
+        expected = {case[0]["name"]: run_case(*case) for case in (served_cases() if served else cases())}
+        if served:
+            shutil.rmtree("work")
         Path("expected.json").write_text(json.dumps(expected))
         for description in list(Path().rglob("MLmodel")):
             # A process that has imported rec_spark runs its own copy, and that is what must keep reading these files.
