@@ -60,7 +60,7 @@ def test_a_loss_to_a_baseline_names_it_and_says_what_to_try(capsys):
     _warn_of_losses(results, minimized("log_loss"))
 
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "logistic regression on log_loss: 0.5000 against 0.4900, which is within the noise. Try a lower" in warning
+    assert "the linear model on log_loss: 0.5000 against 0.4900, which is within the noise. Try a lower" in warning
 
 
 @pytest.fixture(scope="module")

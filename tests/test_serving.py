@@ -76,7 +76,7 @@ def test_one_row_and_no_rows_work(model):
     ("model_input", "message"),
     [
         ({"userId": [1]}, "The request has no movieId"),
-        ({"movieId": [1]}, r"missing inputs \['userId'\]"),
+        ({"movieId": [1]}, "The request has no userId"),
         ({"userId": [1, 2], "movieId": [3]}, r"'movieId': \[3\].* must be of the same length"),
         ({"userId": ["1"], "movieId": ["3", "4"]}, r"movieId has 2 value\(s\), but userId has 1"),
         ({"userId": [1e17], "movieId": [3]}, "userId has the id 1e.17, a float too large to be exact"),

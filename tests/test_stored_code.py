@@ -13,6 +13,7 @@ from rec_spark.bundle.code import pack_code, source_files, stored_class
 from rec_spark.bundle.manifest import Bundle, Weights
 from rec_spark.bundle.tensors import write_tensors
 from rec_spark.config.features import Features
+from rec_spark.config.load import parse_config
 from rec_spark.config.model import ModelOptions, parse_options
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, NumericFeature
 from rec_spark.recommenders.warm_start import architecture_differences
@@ -205,8 +206,13 @@ class TodaysOptions(ModelOptions):
 )
 def test_options_of_an_earlier_version_of_a_class_are_compared_without_that_class(earlier, today, expected):
     stored = ModelOptions(type="shop.Net").model_dump(mode="json") | earlier
-
-    assert (
-        architecture_differences(stored, PRICE, TodaysOptions(type="shop.Net", **today), Features(numeric=["price"]))
-        == expected
+    options = TodaysOptions(type="shop.Net", **today)
+    config = parse_config(
+        {
+            "name": "a",
+            "features": {"categorical": ["a", "b"]},
+            "model": {"type": "two_tower", "query": ["a"], "candidate": ["b"]},
+        }
     )
+
+    assert architecture_differences(stored, PRICE, options, config, Features(numeric=["price"])) == expected
