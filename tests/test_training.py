@@ -16,6 +16,7 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.rows import FEATURES, interacting_rows, random_rows
+from rec_spark.training.fit import has_bfloat16, uses_bfloat16
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
 from rec_spark.training.module import TrainingModule
 from tests.ranks import measurements, weighted_rows
@@ -182,3 +183,13 @@ def test_the_export_reads_no_checkpoint_if_the_last_step_is_the_best(tmp_path, m
 
     exported, saved = (whole_weights(tmp_path / folder) for folder in (outcome.weights, "checkpoints/step-000000003"))
     torch.testing.assert_close(exported, saved, atol=0, rtol=0)
+
+
+def test_lists_on_a_cpu_train_in_float32_unless_bfloat16_is_asked_for(tmp_path):
+    def in_bfloat16(precision, list_length):
+        job = make_job(tmp_path / f"{precision}{list_length}", list_length=list_length, precision=precision)
+        return uses_bfloat16(job, on_gpu=False)
+
+    assert not in_bfloat16("auto", 5)
+    assert in_bfloat16("bfloat16", 5)
+    assert in_bfloat16("auto", None) == has_bfloat16(on_gpu=False)

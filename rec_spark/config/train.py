@@ -87,8 +87,8 @@ class Train(Section):
     decay: Literal["none", "linear", "cosine"] = "none"
     """The schedule by which both learning rates decay to zero, from the end of the warm-up to the last step."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of the dense layers. `auto` is bfloat16 if the hardware supports it. Embedding tables always train
-    in float32."""
+    """The precision of the dense layers. `auto` is bfloat16 if the hardware supports it, except for lists on a CPU,
+    which are faster in float32. Embedding tables always train in float32."""
     seed: NonNegativeInt = 0
     """The random seed for the initial weights, the order of the rows and dropout."""
     eval_every: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None

@@ -34,9 +34,7 @@ def fit(run: str) -> None:
     on_gpu = _uses_gpu(job.train)
     ranks, local_ranks = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
     learner: Learner = _learner_class(job)(job)
-    in_bfloat16 = has_bfloat16(on_gpu=on_gpu) if job.train.precision == "auto" else job.train.precision == "bfloat16"
-    if on_gpu and learner.needs_float32_on_gpu:
-        in_bfloat16 = False
+    in_bfloat16 = uses_bfloat16(job, on_gpu=on_gpu) and not (on_gpu and learner.needs_float32_on_gpu)
     resumed = Progress.of_run(run)
     strategy = learner.strategy(
         cluster_environment=TorchElasticEnvironment(),
@@ -103,6 +101,13 @@ def _uses_gpu(train: Train) -> bool:
     if train.accelerator == "gpu" and not torch.cuda.is_available():
         raise RecSparkError("train.accelerator is gpu, but torch finds no GPU on this rank. Run `rec-spark doctor`.")
     return train.accelerator != "cpu" and torch.cuda.is_available()
+
+
+def uses_bfloat16(job: Job, *, on_gpu: bool) -> bool:
+    if job.train.precision != "auto":
+        return job.train.precision == "bfloat16"
+    # A CPU compiles its bfloat16 kernels anew for each shape, and batches of whole lists all differ in size.
+    return has_bfloat16(on_gpu=on_gpu) and (on_gpu or not job.label.list_length)
 
 
 def has_bfloat16(*, on_gpu: bool) -> bool:
