@@ -231,7 +231,7 @@ def test_a_challenger_with_a_history_and_no_repeats_meets_the_champion_and_clean
     settings = two_stages.settings
     changes = {
         "data.repeats": False,
-        "candidates.from": ["trending", "neighbours"],
+        "candidates.from": ["trending", "neighbours", str(two_stages.folder / "picks.csv")],
         "features": {"categorical": ["itemId"], "history": {"column": "itemId", "by": "userId", "length": 5}},
         "model": {"type": "din"},
         "train": {"epochs": 1},
