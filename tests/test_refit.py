@@ -24,6 +24,7 @@ def manifest(folder, stage):
     return json.loads(next(folder.glob(f"**/{stage}.json")).read_text())
 
 
+@pytest.mark.long
 def test_nights_with_a_refit_resume_continue_and_pass_the_gate_on_rows_that_no_measured_model_trained_on(
     spark, in_process, tmp_path, monkeypatch, capsys
 ):
@@ -89,7 +90,7 @@ def test_a_forecaster_is_refit_on_its_held_out_steps(spark, in_process, tmp_path
     settings = {
         "name": "demand",
         "workspace": str(tmp_path),
-        "series": {"frequency": 1, "horizon": 3, "season": 3, "validation": 10, "test": 10},
+        "series": {"frequency": 1, "horizon": 3, "season": 3, "validation": 10, "test": 10, "fallback": False},
         "model": {"type": "nhits", "width": 16, "input_size": 6, "windows": 64},
         "train": {"max_steps": 150, "learning_rate": 0.01},
     }
