@@ -4,7 +4,7 @@ FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-g
 BIN := .venv/bin
 IN_PARALLEL := -n 2 --dist loadfile
 
-.PHONY: install demo test test-slow test-latest lint bench quality docs lock
+.PHONY: install demo test test-slow test-long test-latest lint bench quality docs lock
 
 install: .venv/installed
 
@@ -15,10 +15,13 @@ test: .venv/installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
 test-slow: .venv/installed .venv/azurite/installed
-	$(BIN)/pytest $(IN_PARALLEL) -m slow
+	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not long"
+
+test-long: .venv/installed
+	$(BIN)/pytest $(IN_PARALLEL) -m long
 
 test-latest: .venv-latest/installed
-	.venv-latest/bin/pytest $(IN_PARALLEL) -m "(core and not slow) or latest"
+	.venv-latest/bin/pytest $(IN_PARALLEL) -m "(core and not slow and not long) or latest"
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -225,7 +225,7 @@ def test_rules_keep_the_order_of_the_candidates_and_fill_the_list_from_beyond_th
         assert answer == filtered_by_hand(answer, 10, is_allowed.get, [(items.brand, 2)])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("in_process")
 def test_a_challenger_with_a_history_and_no_repeats_meets_the_champion_and_clean_keeps_both_stages(two_stages):
     settings = two_stages.settings

@@ -113,6 +113,7 @@ def test_refresh_registers_the_same_weights_with_the_new_events(towers):
     assert_same_lists(served, recommended(towers.pipeline))
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("in_process")
 def test_sasrec_recommends_from_an_id_alone_and_still_serves_an_anonymous_visit(spark, tmp_path):
     _, settings = write_shop(tmp_path, rows=2000, items=160)
@@ -128,6 +129,7 @@ def test_sasrec_recommends_from_an_id_alone_and_still_serves_an_anonymous_visit(
     assert model.predict({"userId": ["nobody"], "events": [["8", "9"]]}, params=params) == visit
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("in_process")
 def test_an_item_with_content_and_no_event_is_among_the_similar_ones(spark, tmp_path):
     shop, settings = write_shop(tmp_path, rows=2000)

@@ -45,7 +45,7 @@ def interrupt(*_, **__):
     raise KeyboardInterrupt
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.latest
 @pytest.mark.usefixtures("in_process")
 def test_after_a_purge_that_is_killed_twice_no_file_has_the_id_and_other_scores_are_unchanged(

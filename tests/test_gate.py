@@ -138,7 +138,7 @@ def test_a_challenger_that_loses_to_the_baseline_replaces_a_champion_that_is_wor
     assert result.promoted
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_forecasters_are_compared_on_the_steps_after_the_champions_training(spark, tmp_path, in_process):
     def run(days, validation, **series):
         roles = {"id": "store", "time": "day", "target": "sales", "frequency": "D", "horizon": 4}

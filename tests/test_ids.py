@@ -123,7 +123,7 @@ def test_ingested_ids_are_merged_and_joined_by_their_columns_form(spark, tmp_pat
     assert "coupon is NA, null or the like in 67% of the rows" in " ".join(capsys.readouterr().err.split())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_model_trained_on_floats_as_text_knows_its_users_and_their_seen_items_in_every_spelling(
     spark, in_process, tmp_path
 ):

@@ -166,7 +166,7 @@ def test_score_needs_no_labels_and_the_pyfunc_gives_the_same_from_two_ids(feed):
         feed.pipeline.score(pairs.assign(score_click=1))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("in_process")
 def test_the_gate_refuses_a_version_in_which_one_label_is_worse(feed):
     labels = [{"column": "click", "loss_weight": 0}, *feed.settings["labels"][1:]]

@@ -34,9 +34,13 @@ RUNS = {
     ),
     "text_classifier": ("reviews.csv", {"model.pretrained": "{volume}/bert"}, 100),
 }
+NOTEBOOKS = [
+    pytest.param(path, id=path.stem, marks=[pytest.mark.long] if path.stem in ("forecasting", "shop") else [])
+    for path in sorted((CHECKOUT / "notebooks").glob("*.py"))
+]
 
 
-@pytest.mark.parametrize("path", sorted((CHECKOUT / "notebooks").glob("*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS)
 def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path, monkeypatch, path):
     (source, settings, rows), volume = RUNS[path.stem], tmp_path / "spark_catalog/default/rec_spark"
     write_tiny_bert(volume / "bert")

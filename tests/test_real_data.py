@@ -8,7 +8,7 @@ import pytest
 from rec_spark import Pipeline
 
 DATA = Path(os.environ.get("REC_SPARK_DATA", ""))
-pytestmark = [pytest.mark.slow, pytest.mark.skipif("REC_SPARK_DATA" not in os.environ, reason="needs REC_SPARK_DATA")]
+pytestmark = [pytest.mark.long, pytest.mark.skipif("REC_SPARK_DATA" not in os.environ, reason="needs REC_SPARK_DATA")]
 
 
 def test_the_head_of_criteos_logs_trains_and_every_row_is_scored(spark, in_process, tmp_path):

@@ -25,7 +25,7 @@ def here(spark, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_config_for_a_spreadsheets_export_runs(here, in_process):
     rows = RATINGS.rename(columns={"userId": "User ID", "movieId": "product.id", "rating": "Rating"})
     rows = rows.assign(
@@ -218,7 +218,7 @@ def drawn_table(draw, layout):
     return pd.DataFrame(columns | {name: extras[name] for name in ["member", *draw.sample(sorted(extras), 5)]})
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 16))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(1, 16))])
 def test_whatever_init_writes_ingest_and_prepare_accept(here, seed):
     draw = random.Random(seed)
     table = drawn_table(draw, ["labelled", "events", "sales", "lists"][seed % 4])

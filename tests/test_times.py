@@ -158,7 +158,7 @@ def test_a_change_of_the_clocks_makes_no_gap(start, frequency, written):
         list(split_series(spec, {name: each.take(without_one) for name, each in columns.items()}, ahead=True))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
 def test_a_single_series_across_a_clock_change_is_served_as_it_was_trained(spark, in_process, tmp_path, zone):
     import mlflow

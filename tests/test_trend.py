@@ -164,7 +164,7 @@ def test_a_half_life_that_cannot_work_is_refused(tmp_path, overrides, message):
         parse_config(events_config(tmp_path), overrides)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_repeats_are_targets_and_recommended_only_with_the_key_and_the_message_names_it(
     spark, in_process, tmp_path, capsys
 ):
@@ -186,7 +186,7 @@ def test_repeats_are_targets_and_recommended_only_with_the_key_and_the_message_n
     assert set(pipeline.recommend(top=2, queries=pd.DataFrame({"userId": [3]})).itemId) == {6, 7}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_two_ranks_validate_on_the_lists_that_evaluate_measures(spark, tmp_path):
     """The model has a history, sampled negatives and weights, and its half-life is given."""
     write_events(

@@ -42,7 +42,7 @@ def ingested_rows(settings, *names, frame=None):
     return sorted(map(tuple, IngestedTables(context, ingested).rows().select(*names).collect()))
 
 
-@pytest.mark.parametrize("seed", [*range(7), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(7, 28))])
+@pytest.mark.parametrize("seed", [*range(7), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(7, 28))])
 def test_one_table_in_any_form_gives_the_same_rows(spark, tmp_path, monkeypatch, seed):
     draw = random.Random(seed)
     container = CONTAINERS[seed % len(CONTAINERS)]
