@@ -53,7 +53,7 @@ def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark
     assert mlflow.MlflowClient(result.tracking_uri).get_run(run.data.tags["mlflow.parentRunId"]).info.run_name == "tune"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_trials_run_on_two_real_ranks_and_a_weak_one_is_pruned(spark, tmp_path):
     pipeline = study_of(tmp_path, [0.1, 0.05, 1e-6], processes=2, epochs=60, learning_rate=1e-5, patience=None)
 
