@@ -16,6 +16,7 @@ from rec_spark.config.load import parse_config
 from rec_spark.datasets.opening import open_sources
 from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.predictor import forecast
+from rec_spark.forecasting.seasonal import seasonal_anchor
 from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.forecasting.windows import Cuts, Panel
 from rec_spark.synthetic.series import generate_demand
@@ -45,6 +46,23 @@ def test_our_windows_give_the_forecasts_of_neuralforecasts_own_predict(kind):
     with torch.random.fork_rng():
         theirs = network.model.predict(TimeSeriesDataset.from_df(rows)[0])
     np.testing.assert_allclose(ours.ravel(), theirs.ravel(), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [
+        pytest.param([2, -2, 1, -1], 1, id="alike: the last season"),
+        pytest.param([1, -1, 1, 0], 1, id="a missing step: the season before"),
+        pytest.param([1, -1, 0.5, -0.5], 0.75 * 0.5**0.5, id="noisy: the mean season, shrunk"),
+        pytest.param([1, -1, -1, 1], 0, id="unlike: the window's mean"),
+    ],
+)
+def test_the_first_guess_follows_how_far_the_seasons_resemble_each_other(history, expected):
+    history = torch.tensor([history], dtype=torch.float32)
+
+    anchor = seasonal_anchor(history, (history != 0).float(), season=2, horizon=3)
+
+    assert anchor[0].tolist() == pytest.approx([expected, -expected, expected], abs=2e-3)
 
 
 def test_a_wide_file_becomes_long_rows(spark, tmp_path):

@@ -5,18 +5,31 @@ from torch import Tensor
 
 _MAX_LAGS = 14
 _MIN_RECURRENT_STEPS = 24
+# The smoothing factor is this power of the seasons' correlation: 0.85 at a correlation of 0.99, and 0.19 at 0.9.
+_SMOOTHING_POWER = 16
+# An earlier season keeps some weight, so that it stands in for a missing step of the latest.
+_MIN_DECAY = 1e-3
 
 
 def seasonal_anchor(history: Tensor, observed: Tensor, *, season: int, horizon: int) -> Tensor:
-    """Return the forecast that a network corrects, [W, H]: the last season, as far as the seasons resemble each other.
+    """Return the forecast that a network corrects, [W, H]: each step's exponentially weighted mean over the seasons.
 
-    A regular series so starts at the seasonal naive forecast, and a noisy one at its mean.
+    The more the seasons resemble each other, the more the latest one weighs, and the less the result shrinks to the
+    window's mean. A regular series so starts at the seasonal naive forecast, a noisy one at its mean season, and pure
+    noise at its mean.
     """
     pair_count = (observed[:, season:] * observed[:, :-season]).sum(1, keepdim=True)
-    correlation = (history[:, season:] * history[:, :-season]).sum(1, keepdim=True) / pair_count.clamp(min=1)
+    products = (history[:, season:] * history[:, :-season]).sum(1, keepdim=True)
+    correlation = (products / pair_count.clamp(min=1)).clamp(0, 1)
+    decay = (1 - correlation**_SMOOTHING_POWER).clamp(min=_MIN_DECAY)
+
     length = history.shape[1]
-    last_season = _lagged(history, torch.arange(length, length + horizon, device=history.device), season, 1)
-    return correlation.clamp(0, 1).square() * last_season[:, :, 0]
+    steps = torch.arange(length, length + horizon, device=history.device)
+    lag_count = _lag_count(length, season)
+    ages = torch.arange(lag_count, device=history.device)
+    weights = decay[:, :, None] ** ages * _lagged(observed, steps, season, lag_count)
+    means = (_lagged(history, steps, season, lag_count) * weights).sum(2) / weights.sum(2).clamp(min=1e-6)
+    return correlation.sqrt() * means
 
 
 class RecurrentSteps:
@@ -28,7 +41,7 @@ class RecurrentSteps:
 
     def __init__(self, *, input_size: int, season: int, horizon: int) -> None:
         self.input_size, self.season, self.horizon = input_size, season, horizon
-        self.lag_count = max(min(input_size // season, _MAX_LAGS), 1)
+        self.lag_count = _lag_count(input_size, season)
         steps_without_lags = input_size - self.lag_count * season
         self.first_step = max(input_size - max(horizon, _MIN_RECURRENT_STEPS, steps_without_lags), 0)
         self.length = input_size + horizon - self.first_step
@@ -45,6 +58,10 @@ class RecurrentSteps:
         lead = ((steps - self.input_size + 1).clamp(min=0) / self.horizon)[None, :, None].expand(len(history), -1, 1)
         targets = torch.cat([history[:, self.first_step :], lags[:, -self.horizon :, 0]], dim=1)
         return targets[:, :, None], torch.cat([lags, means, spreads, lead, (lead > 0).float()], dim=2)
+
+
+def _lag_count(length: int, season: int) -> int:
+    return max(min(length // season, _MAX_LAGS), 1)
 
 
 def _lagged(history: Tensor, steps: Tensor, season: int, count: int) -> Tensor:
