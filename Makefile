@@ -48,12 +48,12 @@ docs: .venv/installed
 define build_environment
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(UV)
-	sed 's/^fbgemm-gpu-cpu==/$(FBGEMM)==/' $< | $(@D)/bin/uv pip install --quiet --python $(@D) --no-deps $(1) -r - -e .
+	sed 's/^fbgemm-gpu-cpu==/$(FBGEMM)==/' $< | $(@D)/bin/uv pip install --quiet --python $(@D) --no-deps --compile-bytecode -r - -e .
 	touch $@
 endef
 
 .venv/installed: requirements/petastorm.txt setup.py
-	$(call build_environment,--compile-bytecode)
+	$(build_environment)
 
 # Microsoft's emulator of Azure's storage. Later releases need Node.js 22.
 .venv/azurite/installed: | .venv/installed
@@ -62,7 +62,7 @@ endef
 	touch $@
 
 .venv-latest/installed: requirements/latest.txt setup.py
-	$(call build_environment)
+	$(build_environment)
 
 LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
 	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py requirements/dev.in \

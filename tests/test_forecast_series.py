@@ -19,7 +19,6 @@ from rec_spark.forecasting.inputs import SeriesRows, with_plan
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec
 
-pytestmark = pytest.mark.core
 NAN = float("nan")
 
 

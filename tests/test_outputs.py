@@ -15,7 +15,6 @@ from rec_spark.lake import tables
 from rec_spark.sources.destination import Destination
 from tests.configs import context_of, ratings_config
 
-pytestmark = pytest.mark.core
 PAIRS = "userId,movieId\n1,2\n"
 # With no model, an output that is allowed gets as far as this message.
 ALLOWED = "has no finished run"

@@ -15,8 +15,6 @@ from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, SPLIT
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, parts_by_row
 
-pytestmark = pytest.mark.core
-
 
 def parts(frame):
     return {row.id: row[SPLIT] for row in frame.collect()}

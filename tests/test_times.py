@@ -24,7 +24,6 @@ from rec_spark.sources.parsing import ValueFormat
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
-pytestmark = pytest.mark.core
 TIMES = [datetime(2024, 3, 1, tzinfo=UTC), datetime(2024, 3, 13, 17, tzinfo=UTC)]
 DAYS = [time.replace(hour=0) for time in TIMES]
 

@@ -18,7 +18,6 @@ from rec_spark.sources import delimited
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
-pytestmark = pytest.mark.core
 START = datetime(2024, 3, 1, tzinfo=UTC)
 ID_SPELLINGS = [int, float, str, "{}.0".format]
 TIME_SPELLINGS = [
