@@ -17,11 +17,12 @@ test: .venv/installed
 test-slow: .venv/installed .venv/azurite/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not long"
 
-test-long: .venv/installed
+test-long: .venv/installed .venv-latest/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m long
+	.venv-latest/bin/pytest -m "long and latest"
 
 test-latest: .venv-latest/installed
-	.venv-latest/bin/pytest $(IN_PARALLEL) -m "(core and not slow and not long) or latest"
+	.venv-latest/bin/pytest $(IN_PARALLEL) -m "((core and not slow) or latest) and not long"
 
 lint: .venv/installed
 	$(BIN)/ruff check .
