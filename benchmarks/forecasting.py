@@ -75,8 +75,9 @@ def forecasting(bench: Bench) -> Iterator[Comparison]:
         runs["prepare"][name] = timed("prepare()", pipeline=name, folder=folder)
     rec_spark("run", "sales.yaml", "--set", "name=few", cwd=folder)
     for name, count in SERIES_COUNTS.items():
-        runs["forecast"][name] = timed(f"forecast('{name}', '{name}.parquet')", pipeline="few", folder=folder)
-        written = pyarrow.dataset.dataset(folder / f"{name}.parquet").count_rows()
+        runs["forecast"][name] = timed(f"forecast('{name}', '{name}-forecasts')", pipeline="few", folder=folder)
+        # The table has one version, and pyarrow passes over its log.
+        written = pyarrow.dataset.dataset(folder / f"{name}-forecasts").count_rows()
         if written != count * HORIZON:
             raise RuntimeError(f"There are {written:,} forecasts for {count:,} series.")
 
