@@ -89,6 +89,8 @@ def catalogue_hashes(ids: pa.Array, shards: Sequence[ItemShard]) -> np.ndarray:
 
     hashes = id_hashes(ids)
     unknown = np.flatnonzero(is_missing(hashes))
+    if not len(unknown):
+        return hashes
     for positions, respelled in other_spellings(id_text(ids.take(unknown), "An item")):
         other_hashes = id_hashes(respelled)
         is_found = ~is_missing(other_hashes)
