@@ -121,6 +121,7 @@ def test_a_version_that_lost_the_alias_is_no_longer_reported_as_promoted(champio
     assert pipeline.score(RATINGS[:1], model="2").model_version.tolist() == ["2"]
 
 
+@pytest.mark.long
 def test_a_challenger_that_loses_to_the_baseline_replaces_a_champion_that_is_worse(spark, tmp_path, in_process):
     def run(rows):
         settings = gated(tmp_path, split={"method": "column", "column": "part"}, mlflow={"gate": {}})

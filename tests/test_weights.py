@@ -81,6 +81,7 @@ def test_rows_that_can_teach_nothing_are_refused_with_the_cause(spark, tmp_path,
         pipeline.prepare()
 
 
+@pytest.mark.long
 def test_the_fallback_list_and_the_baseline_follow_the_weight_of_the_rows(spark, tmp_path, in_process):
     # Item a has the most rows, and item b the most weight. Each test user is new, and wants one item.
     training = [(user, "a", 1, "train") for user in range(6)] + [(0, "b", 20, "train"), (1, "c", 2, "train")]

@@ -69,6 +69,7 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
 
 
+@pytest.mark.long
 def test_a_backfill_and_a_clean_after_it_change_nothing_that_recommend_reads(original, copy, tmp_path):
     backfill = Pipeline(settings_in(tmp_path, as_of="2024-01-02", where="movieId != 'item3'"))
 
@@ -79,6 +80,7 @@ def test_a_backfill_and_a_clean_after_it_change_nothing_that_recommend_reads(ori
     assert original[1].userId.nunique() == 40
 
 
+@pytest.mark.long
 def test_recommend_for_all_users_joins_the_side_tables_as_they_are_now(original, copy, tmp_path):
     USERS.assign(age=USERS.age[::-1].to_numpy()).to_csv(tmp_path / "users.csv", index=False)
     pipeline = Pipeline(settings_in(tmp_path))
