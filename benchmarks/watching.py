@@ -34,8 +34,10 @@ def watch_python(*arguments: object, cwd: Path) -> Watched:
         while driver.poll() is None:
             with suppress(psutil.Error):
                 for process in (driver, *driver.children(recursive=True)):
-                    role = "driver" if process is driver else _role(process)
-                    peaks[role] = max(peaks[role], process.memory_info().rss)
+                    # A process that has ended must not hide those after it.
+                    with suppress(psutil.Error):
+                        role = "driver" if process is driver else _role(process)
+                        peaks[role] = max(peaks[role], process.memory_info().rss)
             time.sleep(0.25)
     if driver.returncode:
         raise subprocess.CalledProcessError(driver.returncode, command)
