@@ -18,6 +18,7 @@ from rec_spark.stages import forget, purge
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.model_copies import model_for_inference
 from tests.commands import run
+from tests.configs import context_of, ratings_config
 from tests.shop import write_shop
 
 # It sorts before every other id, so it is the minimum in Parquet's and Delta's statistics.
@@ -39,6 +40,17 @@ def test_a_cross_is_taken_apart_whatever_its_values_hold():
     columns = [["a:1", "é", ""], ["2:", ":", "x"], ["", "3", "4:4:4"]]
 
     assert [each.to_pylist() for each in uncrossed(crossed(list(map(pa.array, columns))), 3)] == columns
+
+
+def test_an_empty_column_beside_the_ids_is_passed_over_and_a_filled_one_is_refused(spark, tmp_path):
+    context, ids = context_of(ratings_config(tmp_path)), tmp_path / "ids.csv"
+
+    ids.write_text("userId,\n7,\n")
+    assert forget._read_ids(context, str(ids), None, frozenset()) == {"userId": pa.array(["7"])}
+
+    ids.write_text("userId,email\n7,a@example.com\n")
+    with pytest.raises(RecSparkError, match="has email, but each column must hold ids"):
+        forget._read_ids(context, str(ids), None, frozenset())
 
 
 def interrupt(*_, **__):

@@ -14,7 +14,7 @@ from rec_spark.datasets.ingested import IngestedTables, join_key_names
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.family import CanRevise
 from rec_spark.lake import erasing, tables
-from rec_spark.lake.columns import as_text, is_internal
+from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
 from rec_spark.lake.tables import Snapshot
 from rec_spark.serving.erasing import Eraser
@@ -64,15 +64,18 @@ def _read_ids(
     source = open_input(context, rows, [RequiredColumn(name, "id", "forget") for name in id_columns])
     frame = source.frame
     names = [name for name in frame.columns if not is_internal(name) and name != VERSION]
-    if unknown := [name for name in names if name not in id_columns]:
+    # An empty column, such as a separator at the end of each line makes, hides no id.
+    others = [name for name in names if name not in id_columns]
+    if unknown := [name for name in others if not frame.where(column(name).isNotNull()).isEmpty()]:
         raise RecSparkError(
             f"{source.name} has {listing(unknown)}, but each column must hold ids to forget, "
             f"and the ids are {listing(id_columns)}."
         )
     if FAULT in frame.columns and (faults := frame.select(FAULT).dropna().take(1)):
         raise RecSparkError(f"A row of {source.name} cannot be read, so an id would be missed: {faults[0][0][:300]}.")
+    given_id_columns = [name for name in names if name in id_columns]
     ids = {}
-    for name in names:
+    for name in given_id_columns:
         text = as_text(frame, name) if name in verbatim else canonical(as_text(frame, name))
         values = frame.select(text.alias("id")).where(F.col("id") != "").distinct().limit(MAX_IDS + 1).toArrow()
         if values.num_rows > MAX_IDS:
