@@ -76,6 +76,7 @@ def test_after_an_edit_both_models_are_measured_on_the_rows_that_neither_trained
     assert figures(result) == pytest.approx([auroc_of(2, new_to_both), auroc_of(1, new_to_both)], abs=2e-4)
 
 
+@pytest.mark.long
 def test_where_the_champion_trained_on_every_test_row_the_summary_says_so(champion, tmp_path):
     trained = sorted(rows_in(champion, "train"))
     RATINGS.assign(part=np.where(RATINGS.row.isin(trained[:500]), "test", "train")).to_csv(
@@ -88,6 +89,7 @@ def test_where_the_champion_trained_on_every_test_row_the_summary_says_so(champi
     assert "no test rows that neither it nor version 1 trained on" in result.reason
 
 
+@pytest.mark.long
 def test_a_warm_start_holds_out_no_row_that_its_parent_trained_on(champion, tmp_path):
     settings = gated(tmp_path, split={"seed": 1}, train={"epochs": 1, "init_from": "champion"})
 

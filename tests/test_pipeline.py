@@ -103,6 +103,7 @@ def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(
     assert Context(movies.pipeline.config).last_manifest(TrainManifest).best.mlflow_run == movies.result.run_id
 
 
+@pytest.mark.long
 def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(spark, in_process, tmp_path):
     write_criteo(tmp_path / "day_0.gz", 12_000)
     write_criteo(tmp_path / "day_1", 2_000, seed=1)
@@ -136,6 +137,7 @@ def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(s
     )
 
 
+@pytest.mark.long
 def test_a_users_own_class_ranks_lists_and_travels_with_the_registered_model(spark, in_process, tmp_path):
     from tests.isolated import predict_in_isolation
 

@@ -72,6 +72,7 @@ def test_where_users_have_tastes_the_model_is_clearly_ahead_of_the_trending_list
     assert tastes.evaluated["differences"]["trending"]["ndcg_at_10"][0] > 0
 
 
+@pytest.mark.long
 def test_where_users_have_no_tastes_the_model_is_not_behind_the_trending_list(spark, in_process, tmp_path):
     write_events(tmp_path, "first", generate_events(20_000, users=600, items=300, taste=0))
 

@@ -32,6 +32,7 @@ def test_on_a_log_of_identical_rows_the_reported_auroc_is_the_true_models(spark,
     assert result.metrics["auroc"] == pytest.approx(roc_auc_score(rows.click, chance), abs=0.02)
 
 
+@pytest.mark.long
 def test_metrics_and_the_baseline_are_weighted_and_the_unit_of_the_weights_changes_nothing(spark, tmp_path, in_process):
     rows, _ = clicks(4000)
     rows = rows.assign(part=np.resize(["train", "train", "validation", "test"], len(rows)), weight=10 - 9 * rows.click)

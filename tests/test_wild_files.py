@@ -134,6 +134,7 @@ def test_a_nested_field_is_a_feature_and_a_whole_struct_names_its_fields(spark, 
         ingested_rows(settings(categorical=["device"]))
 
 
+@pytest.mark.long
 def test_an_orders_table_supplies_its_lines_with_a_time_and_a_label_and_a_line_with_no_order_is_rejected(
     spark, tmp_path
 ):
