@@ -111,6 +111,7 @@ def test_a_model_with_no_metrics_is_not_promoted_and_promoted_follows_the_alias(
     assert "it has no metrics" in unmeasured.reason
 
 
+@pytest.mark.long
 def test_a_version_that_lost_the_alias_is_no_longer_reported_as_promoted(champion, tmp_path):
     pipeline = Pipeline(gated(tmp_path, mlflow={}, train={"epochs": 1}))
     assert pipeline.run().promoted

@@ -91,6 +91,7 @@ def test_what_cannot_run_is_refused_before_the_launch(movies, train, message):
         Pipeline.from_yaml(movies.conf, overrides={"train": train}).train()
 
 
+@pytest.mark.long
 def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(movies):
     diverging = Pipeline.from_yaml(movies.conf, overrides={"train.optimizer": "sgd", "train.learning_rate": 1e20})
 

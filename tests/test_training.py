@@ -163,6 +163,7 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
     assert np.load(Path(tmp_path, small.weights, "tiles/table0-0-0.weights.npy")).nbytes == 42 * 8 * bytes_per_number
 
 
+@pytest.mark.long
 def test_early_stopping_waits_out_the_plateau_before_an_interaction_is_learned(tmp_path):
     settings = {"sizes": [1500], "validation": 500, "make_rows": interacting_rows, "epochs": 60, "monitor": "log_loss"}
     settings |= {"model": {"type": "wide_deep", "dim": 8, "layers": [32, 16]}, "reader": "arrow"}

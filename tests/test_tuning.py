@@ -26,6 +26,7 @@ def trials_of(folder):
     return json.loads(path.read_text())["trials"]
 
 
+@pytest.mark.long
 def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark, tmp_path, monkeypatch):
     launched = []
 

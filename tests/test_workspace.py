@@ -111,6 +111,7 @@ def test_a_copy_skips_every_stage_and_writes_nothing_in_the_original(original, c
     assert files_in(original[0]) == before
 
 
+@pytest.mark.long
 def test_another_tracking_store_gets_the_model_without_a_second_training(copy, tmp_path, monkeypatch):
     store = f"sqlite:///{tmp_path}/other.db"
     monkeypatch.setattr(mlflow.tracking._tracking_service.utils, "_tracking_uri", None)
