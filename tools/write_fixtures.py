@@ -17,6 +17,7 @@ import pandas as pd
 import typer
 
 from rec_spark import Pipeline
+from rec_spark.config.data import Join
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.synthetic.series import generate_demand
@@ -24,6 +25,7 @@ from rec_spark.synthetic.shop import generate_shop
 from tests.tiny_bert import write_tiny_bert
 
 TRAIN = {"max_steps": 4, "eval_every": 2, "precision": "float32"}
+STATIC = {"static": True} if "static" in Join.model_fields else {}
 
 
 def cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
@@ -66,9 +68,20 @@ def cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
         "model": {"type": "text_classifier", "pretrained": write_tiny_bert("bert")},
         "train": TRAIN,
     }
+    # Its split, its gate and its side table are left to the defaults of the release.
+    pd.DataFrame({"movieId": range(101), "year": range(1900, 2001)}).to_parquet("movies.parquet")
+    timed = {
+        "name": "timed",
+        "data": {"time": "timestamp", "joins": [{"source": "movies.parquet", "key": "movieId", **STATIC}]},
+        "label": {"column": "rating", "binarize": "mean"},
+        "features": {"categorical": ["userId", "movieId"], "numeric": ["year"]},
+        "model": ranker["model"],
+        "train": TRAIN | {"max_steps": 40, "eval_every": 20, "batch_size": 128},
+    }
     return [
         (towers, ratings, ratings[:4]),
         (ranker, many_ratings, many_ratings[:4]),
+        (timed, many_ratings, many_ratings[:4].assign(year=1950)),
         (forecasters, demand, demand.astype({"day": str})),
         (classifier, reviews, reviews[:4]),
     ]
@@ -79,8 +92,9 @@ def served_cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
     shop = generate_shop(1500, users=30, items=32)
     shop.items.to_parquet("items.parquet")
     purchases = shop.purchases.assign(click=lambda rows: rows.itemId % 2, seconds=lambda rows: rows.userId * 1.5)
+    joins = [{"source": "items.parquet", "key": "itemId", **STATIC}]
     carrying = {
-        "data": {"time": "timestamp", "repeats": True, "joins": [{"source": "items.parquet", "key": "itemId"}]},
+        "data": {"time": "timestamp", "repeats": True, "joins": joins},
         "features": {"categorical": ["userId", "brand"], "numeric": ["price"], "counts": [["userId", "itemId"]]},
         "serving": {"carry": ["joins", "past"]},
         "train": TRAIN,
@@ -107,7 +121,53 @@ def served_cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
         "train": TRAIN,
     }
     pairs = purchases[["userId", "itemId"]][:4]
-    return [(feed, purchases, pairs), (two_stages, purchases, pairs), (quantiles, demand, demand.astype({"day": str}))]
+    return [
+        (feed, purchases, pairs),
+        (two_stages, purchases, pairs),
+        (quantiles, demand, demand.astype({"day": str})),
+        *network_cases(),
+    ]
+
+
+def network_cases() -> list[tuple[dict[str, Any], pd.DataFrame, pd.DataFrame]]:
+    """Return a model of each network and each kind of label that the other cases lack."""
+    ratings = generate_ratings(400, users=20, items=30)
+    ratings["title"] = [f"film {item % 7} part {item % 3}" for item in ratings.movieId]
+    ratings["poster"] = [[item % 2 + 0.5, item % 5 + 0.5] for item in ratings.movieId]
+    ids, liked = ["userId", "movieId"], {"column": "rating", "binarize": 3.5}
+    history = {"column": "movieId", "by": "userId", "length": 5}
+    small = {"dim": 4, "layers": [4]}
+    sections: dict[str, dict[str, Any]] = {
+        "wide_deep": {
+            "label": liked,
+            "features": {"categorical": [{"column": "userId", "hash_buckets": 50}, "movieId"], "counts": ["userId"]},
+            "model": {"type": "wide_deep", **small},
+        },
+        "lists": {
+            "label": {"column": "rating", "group": "userId"},
+            "features": {"categorical": ids},
+            "model": {"type": "dlrm", "loss": "listnet", **small},
+        },
+        "din": {
+            "label": {"column": "rating", "task": "regression"},
+            "features": {"categorical": ids, "history": history},
+            "model": {"type": "din", "attention_layers": [4], **small},
+        },
+        "hstu": {
+            "split": {"method": "last_n"},
+            "features": {"categorical": ["movieId"], "history": history},
+            "model": {"type": "hstu", "dim": 4},
+            "evaluate": {"als": False},
+        },
+        "content": {
+            "split": {"method": "time"},
+            "features": {"categorical": ids, "text": ["title"], "vector": ["poster"]},
+            "model": {"type": "two_tower", "query": ["userId"], "candidate": ["movieId", "title", "poster"], **small},
+            "evaluate": {"als": False},
+        },
+    }
+    request = ratings[:4].assign(history=[[1, 2, 3], [4], [], [5, 6]])
+    return [({"name": name, "train": TRAIN} | settings, ratings, request) for name, settings in sections.items()]
 
 
 def run_case(settings: dict[str, Any], rows: pd.DataFrame, request: pd.DataFrame) -> dict[str, Any]:
@@ -117,13 +177,16 @@ def run_case(settings: dict[str, Any], rows: pd.DataFrame, request: pd.DataFrame
     pipeline = Pipeline(settings, source=pd.read_parquet(f"{name}.parquet"))
     result = pipeline.run()
     mlflow.artifacts.download_artifacts(result.model_uri, dst_path=f"models/{name}")
-    answer = pd.DataFrame(mlflow.pyfunc.load_model(result.model_uri).predict(request)).select_dtypes("float")
+    model = mlflow.pyfunc.load_model(result.model_uri)
+    answer = pd.DataFrame(model.predict(request)).select_dtypes("float")
     expected = {
         "config": settings,
         "request": request.to_dict("list"),
         "answer": answer.to_numpy().tolist(),
         "metrics": result.metrics,
     }
+    if name in ("towers", "shop", "hstu", "content"):
+        expected["served_lists"] = model.predict(request, params={"top": 3, "scores": True})
     if name == "towers":
         expected["lists"] = pipeline.recommend(top=3).toPandas().to_dict("list")
     return expected
