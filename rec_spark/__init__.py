@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from rec_spark.result import Result
 
 # setup.py reads this line as text, so it must stay a string literal.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["Pipeline", "RecSparkError", "Result"]
 

@@ -26,10 +26,10 @@ from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.sources.destination import Destination
 from rec_spark.stages.clean import clean
 from rec_spark.stages.evaluate import evaluate
-from rec_spark.stages.gate import promote
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.outputs import refuse_harmful_output
 from rec_spark.stages.prepare import prepare
+from rec_spark.stages.promote import promote
 from rec_spark.stages.score import score, score_without_spark
 from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say, warn

@@ -2,7 +2,7 @@
 
 from html import escape
 
-from rec_spark.records import Document, added
+from rec_spark.records import Document
 from rec_spark.terminal import html_table
 from rec_spark.workspace.manifests import Slice
 
@@ -18,14 +18,14 @@ class Result(Document):
     """The model's metrics, and the trivial baseline's with the prefix `baseline_`."""
     metrics_split: str | None
     """The split that was measured: `test`, or `validation` if there are no test rows."""
-    intervals: dict[str, tuple[float, float]] = added({}, in_format=2)
+    intervals: dict[str, tuple[float, float]] = {}
     """The 95% confidence intervals of `metrics`, under the same names."""
-    slices: tuple[Slice, ...] = added((), in_format=2)
+    slices: tuple[Slice, ...] = ()
     """The metrics for new and known users, head and tail items, and each value of `evaluate.by`. A forecaster's
     are for each origin and each step ahead."""
-    chosen: str | None = added(None, in_format=2)
+    chosen: str | None = None
     """For a forecaster, the network or the baseline that gives `forecast`."""
-    counts: dict[str, int] = added({}, in_format=2)
+    counts: dict[str, int] = {}
     """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
     promoted: bool
     """Whether the new version got the alias."""
@@ -34,11 +34,11 @@ class Result(Document):
     """For each feature, how its null and unknown shares have changed since the previous run."""
     unmatched: dict[str, int]
     """For each side table, the number of rows that have no match in it."""
-    ids_added: dict[str, int] = added({}, in_format=2)
+    ids_added: dict[str, int] = {}
     """In a warm start, the number of ids that each feature has gained."""
-    ids_retired: dict[str, int] = added({}, in_format=2)
+    ids_retired: dict[str, int] = {}
     """In a warm start, the number of each feature's ids that have given up their rows."""
-    importances: dict[str, float] = added({}, in_format=2)
+    importances: dict[str, float] = {}
     """For a ranker, how much worse its first validation metric gets on the held-out rows if a feature is shuffled."""
 
     def _repr_html_(self) -> str:

@@ -14,7 +14,7 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake.splits import SPLIT
-from rec_spark.records import Document, added
+from rec_spark.records import Document
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.runs import job_for
 from rec_spark.testing.jobs import train_here
@@ -154,16 +154,15 @@ def test_a_workspaces_champion_is_continued_and_passes_through_the_gate_on_rows_
 
 class Note(Document):
     text: str
-    colour: str = added("black", in_format=2)
+    colour: str = "black"
 
 
-def test_a_document_is_written_in_the_oldest_format_that_can_hold_it(tmp_path):
+def test_a_document_is_written_whole_in_the_newest_format(tmp_path):
     path = tmp_path / "note.json"
 
     Note(text="a").write(str(path))
-    assert json.loads(path.read_text()) == {"format": 1, "text": "a"}
-    Note(text="a", colour="red").write(str(path))
-    assert json.loads(path.read_text()) == {"format": 2, "text": "a", "colour": "red"}
+
+    assert json.loads(path.read_text()) == {"format": 3, "text": "a", "colour": "black"}
 
 
 @pytest.mark.parametrize(
@@ -179,11 +178,3 @@ def test_a_later_format_or_a_damaged_file_is_refused_by_name(tmp_path, content, 
 
     with pytest.raises(RecSparkError, match=message):
         Note.read(str(tmp_path / "note.json"))
-
-
-def test_a_model_that_uses_nothing_new_is_stored_in_format_1(movies):
-    Context(movies.pipeline.config).tracking.make_default()
-
-    folder = Path(mlflow.artifacts.download_artifacts(movies.result.model_uri))
-
-    assert {json.loads(path.read_text())["format"] for path in (folder / "artifacts").rglob("*.json")} == {1}

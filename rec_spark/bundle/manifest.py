@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rec_spark.config.train import ExportType
-from rec_spark.records import Document, Record, added
+from rec_spark.records import Document, Record
 
 MANIFEST = "manifest.json"
 DENSE = "dense.safetensors"
@@ -23,11 +23,11 @@ class Bundle(Record):
     """What a forecaster's backtest on the validation steps chose: the method, and the calibration of its quantiles."""
     other_models: tuple[str, ...] = ()
     """The weights of the models that were trained beside this one, and did less well."""
-    retrievers: tuple["Bundle", ...] = added((), in_format=2)
+    retrievers: tuple["Bundle", ...] = ()
     """The retrievers that propose a two-stage model's candidates."""
-    proposals: str | None = added(None, in_format=2)
+    proposals: str | None = None
     """What its other sources know of the items."""
-    carried: str | None = added(None, in_format=2)
+    carried: str | None = None
     """A keyed store of side tables and of the past."""
 
     def folders(self) -> dict[str, str]:
@@ -83,7 +83,5 @@ class Weights(Document):
     step: int
     kind: ExportType = "float32"
     tables: dict[str, tuple[Tile, ...]] = {}
-    options_format: int = added(1, in_format=2)
-    """The format that the keys of `model` need, so that an older release refuses the folder by name."""
     has_accumulators: bool = False
     """Whether Adagrad's accumulators are stored beside the tiles. An export keeps one per row, for a warm start."""

@@ -11,7 +11,6 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from rec_spark.config.section import Section, as_list
 from rec_spark.errors import suggestion
-from rec_spark.records import added
 from rec_spark.tasks.several_labels import LabelTask
 
 Format = Literal["csv", "parquet", "json", "delta", "table", "criteo", "movielens", "svmlight"]
@@ -57,10 +56,10 @@ class ReadOptions(Section):
     time_format: str | None = None
     """A Spark datetime pattern, such as `d/M/yyyy`, or a `strftime` pattern, such as `%d/%m/%Y`. Set it if the format
     of the times is ambiguous."""
-    time_unit: TimeUnit | None = added(None, in_format=2)
+    time_unit: TimeUnit | None = None
     """What a time that is a number counts since 1970: `s`, `ms`, `us`, `ns` or `d` for days. `spreadsheet` is for the
     day numbers of Excel and its like. By default the unit follows from the size of the column's numbers."""
-    time_zone: str | None = added(None, in_format=2)
+    time_zone: str | None = None
     """The zone of times that name none, and in which days begin, such as `Europe/Berlin`. The default is that of the
     Spark session, which is UTC in one that rec_spark starts."""
 
@@ -135,7 +134,7 @@ class Data(ReadOptions):
     """The fraction of the rows to keep, chosen by a hash. Lists and time series are kept or dropped whole."""
     limit: PositiveInt | None = None
     """The maximum number of rows to read from each source."""
-    repeats: bool = added(False, in_format=2)
+    repeats: bool = False
     """Whether a user may want an item again, as in a shop or a music service. If so, the items that a user has had
     count as targets and are recommended. Otherwise they are neither."""
     max_rejected: Share = 0.01
@@ -167,7 +166,7 @@ class Label(Section):
     binarize: Literal["mean"] | float | None = None
     """A threshold that turns the label into 1 at or above it, and 0 below it. `mean` uses the exact mean of the
     training split."""
-    task: LabelTask = added("binary", in_format=2)
+    task: LabelTask = "binary"
     """For a recommender, `regression` predicts the column's number itself, such as a rating."""
     weight: str | None = None
     """The column of sample weights, which apply to the loss, the metrics and the baselines. Only their ratios matter.
@@ -211,7 +210,7 @@ class Split(Section):
     holds out each user's last rows, and `column` reads the split from a column."""
     fractions: tuple[Share, Share, Share] = (0.8, 0.1, 0.1)
     """The fractions for training, validation and test, with the methods `random` and `time`."""
-    key: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    key: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """The columns that identify a row, for a random split and for `data.sample`. Rows with the same key stay together.
     By default the first ingest chooses the columns, and rows that have equal values in them are assigned
     independently."""

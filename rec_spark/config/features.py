@@ -9,7 +9,6 @@ from rec_spark.config.columns import is_glob
 from rec_spark.config.data import seconds
 from rec_spark.config.section import Section, as_list
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.records import added
 
 Width = Annotated[int, Field(gt=0, multiple_of=4, le=2048)]
 # Indices are 32-bit, and the first two are reserved.
@@ -59,7 +58,7 @@ class Categorical(Entry):
     max_size: TableSize | None = None
     """The maximum size of the vocabulary. The most frequent values are kept. In a warm start with `data.time`, a
     new value takes the row of the stalest one that has not occurred since the parent model's rows."""
-    max_idle: str | None = added(None, in_format=2)
+    max_idle: str | None = None
     """A value that has not occurred for this long, such as `30d`, leaves the vocabulary, and a new one gets its row."""
     hash_buckets: TableSize | None = None
     """Hash the values into this many rows of the embedding table, instead of keeping a vocabulary."""
@@ -149,12 +148,12 @@ class History(Section):
     """The column that identifies the user."""
     length: Annotated[int, Field(gt=0, le=1000)] = 50
     """The maximum number of items in a history. The most recent items are kept."""
-    attributes: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    attributes: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Other categorical features to keep of each event, such as the item's brand. Each becomes a feature named
     `history_<column>`."""
-    where: str | None = added(None, in_format=2)
+    where: str | None = None
     """A Spark SQL condition that a row must also meet to enter a history, such as `event = 'purchase'`."""
-    times: bool = added(False, in_format=2)
+    times: bool = False
     """Whether to keep the events' times too, as `history_time`. `hstu` then learns a bias for the time between two."""
 
     @classmethod
@@ -202,15 +201,15 @@ class Features(Section):
     """The columns that hold a list of ids in each row."""
     crosses: tuple[Cross, ...] = ()
     """The feature crosses. Each is a list of columns whose values are combined into one id."""
-    text: tuple[Text, ...] = added((), in_format=2)
+    text: tuple[Text, ...] = ()
     """The columns that hold free text, such as a description."""
-    vector: tuple[Vector, ...] = added((), in_format=2)
+    vector: tuple[Vector, ...] = ()
     """The columns that hold an array of floats."""
     history: History | None = None
     """Adds the user's earlier items to each row, as a feature named `history`."""
-    counts: tuple[Count, ...] = added((), in_format=2)
+    counts: tuple[Count, ...] = ()
     """The keys, such as the user, the item or the pair, whose earlier events are counted."""
-    numeric_bins: Annotated[int, Field(ge=0, le=256)] | None = added(None, in_format=2)
+    numeric_bins: Annotated[int, Field(ge=0, le=256)] | None = None
     """A ranker also reads each number as a piecewise-linear encoding over this many quantile bins. The default is 16
     with `counts`, `candidates` or `labels`, and otherwise 0."""
 

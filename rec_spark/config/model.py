@@ -9,7 +9,6 @@ from rec_spark.config.data import seconds
 from rec_spark.config.features import History, Width
 from rec_spark.config.section import Section
 from rec_spark.errors import RecSparkError, listing, suggestion
-from rec_spark.records import added
 from rec_spark.tasks import LossName, task_for
 
 Layers = tuple[PositiveInt, ...]
@@ -82,7 +81,7 @@ class RetrieverOptions(ModelOptions):
     negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
     """The number of negatives that are sampled uniformly from the catalogue for each batch, in addition to the in-batch
     negatives. It applies only to the `softmax` loss."""
-    recency: str = added("auto", in_format=2)
+    recency: str = "auto"
     """With implicit feedback and `data.time`, the half-life of the trend, such as `2d`. `auto` chooses it on
     validation, and `none` gives the model no trend."""
 
@@ -128,7 +127,7 @@ class TwoTowerOptions(RetrieverOptions):
     l2: Annotated[float, Field(ge=0)] = 0.0
     """The weight of an L2 penalty on each row's query and candidate vectors. It applies only to the `softmax` loss. A
     popular item's vector is penalized less in each row, since it occurs in more rows."""
-    numeric_knots: Literal[0] | Annotated[int, Field(ge=2, le=256)] = added(0, in_format=2)
+    numeric_knots: Literal[0] | Annotated[int, Field(ge=2, le=256)] = 0
     """A tower reads each numeric feature as an interpolation between this many knots, and so can prefer a range of
     values. With 0 it reads the number itself, and a dot product then favours the extremes. By default it is 8."""
 

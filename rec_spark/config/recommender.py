@@ -14,7 +14,6 @@ from rec_spark.config.section import Section, as_list
 from rec_spark.config.serving import Serving
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.metrics.definitions import CANDIDATE_RECALL, Metric, top_k_metrics
-from rec_spark.records import added
 from rec_spark.tasks import CANDIDATES_LOSS, IMPLICIT_FEEDBACK_LOSS, task_for
 from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.tasks.task import Task
@@ -40,7 +39,7 @@ class Evaluate(Section):
     top: Cutoff | Annotated[tuple[Cutoff, ...], Field(min_length=1)] = 10
     """For implicit feedback, the k of NDCG@k and Recall@k, or a list of several. The gate uses the first. If this is
     not set, k is 10, 20 and 50."""
-    by: Annotated[tuple[str, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    by: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Columns by which the metrics are broken down. Each column's 20 most frequent values are shown apart."""
     als: bool = False
     """For implicit feedback, whether to train and measure Spark's ALS too. If this is not set, it
@@ -63,9 +62,9 @@ class RecommenderConfig(LabelledConfig):
     features: Features
     model: Annotated[SerializeAsAny[ModelOptions], BeforeValidator(parse_options)]
     evaluate: Evaluate = Evaluate()
-    labels: tuple[LabelEntry, ...] = added((), in_format=2)
-    candidates: Candidates | None = added(None, in_format=2)
-    serving: Serving = added(Serving(), in_format=2)
+    labels: tuple[LabelEntry, ...] = ()
+    candidates: Candidates | None = None
+    serving: Serving = Serving()
 
     @model_validator(mode="before")
     @classmethod

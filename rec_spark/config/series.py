@@ -7,7 +7,6 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_
 
 from rec_spark.config.section import Section, as_list
 from rec_spark.metrics.definitions import FORECAST_METRICS, QUANTILE_LOSS, Metric
-from rec_spark.records import added
 
 DEFAULT_ID = "unique_id"
 ONLY_SERIES = "all"
@@ -40,24 +39,24 @@ class Series(Section):
     """The number of time steps to forecast."""
     season: PositiveInt = 1
     """The number of time steps in a season, for MASE, the baselines and the networks' seasonal inputs."""
-    gaps: Literal["refuse", "zero", "missing"] = added("refuse", in_format=2)
+    gaps: Literal["refuse", "zero", "missing"] = "refuse"
     """What a step with no row, or with an empty target, means. `zero` counts it as 0, up to the newest target of all
     the series. `missing` leaves it out of the input, the loss and the metrics."""
-    aggregate: Literal["none", "sum"] = added("none", in_format=2)
+    aggregate: Literal["none", "sum"] = "none"
     """With `sum`, the rows are a log of transactions, and the target is summed over each step. With `none`, a series
     has at most one row for a step."""
-    quantiles: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(max_length=99)] = added((), in_format=2)
+    quantiles: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(max_length=99)] = ()
     """The levels to forecast, such as `[0.1, 0.5, 0.9]`. Each adds a column such as `forecast_q10`, and `forecast` is
     then the median."""
     validation: NonNegativeInt | None = None
     """The number of time steps at the end of each series that are held out for validation. The default is one
     horizon, or what `origins` needs."""
-    origins: PositiveInt | None = added(None, in_format=2)
+    origins: PositiveInt | None = None
     """The number of times from which the validation steps are forecast, in place of `validation`. With `quantiles` and
     long enough series, the default is three, half a horizon apart."""
-    stride: PositiveInt | None = added(None, in_format=2)
+    stride: PositiveInt | None = None
     """The number of time steps from one origin of a backtest to the next. It is at most one horizon, the default."""
-    fallback: bool = added(True, in_format=2)
+    fallback: bool = True
     """Whether `forecast` comes from a baseline if that does better than every network on validation."""
     test: NonNegativeInt = 0
     """The number of time steps that are held out for the test split. They come after the validation steps."""
@@ -67,10 +66,10 @@ class Series(Section):
     """The covariates that are known only up to the last observed target."""
     static: Columns = ()
     """The covariates that are constant within a series."""
-    categorical: Columns = added((), in_format=2)
+    categorical: Columns = ()
     """Those of the covariates that are categories, such as a store's type or a holiday's name. The others are
     numbers."""
-    calendar: bool = added(True, in_format=2)
+    calendar: bool = True
     """Whether the networks see each step's place in the day, the week, the month and the year, as far as the frequency
     and the series' lengths allow."""
 

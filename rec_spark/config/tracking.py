@@ -3,7 +3,6 @@
 from pydantic import field_validator
 
 from rec_spark.config.section import Section
-from rec_spark.records import added
 
 
 class Gate(Section):
@@ -13,7 +12,7 @@ class Gate(Section):
     """The metric to compare, which must be one that `evaluate` reports. The default is the first that it reports."""
     min_delta: float = 0.0
     """The margin by which the new version must be better. A negative margin lets it be that much worse."""
-    no_label_worse: bool = added(False, in_format=2)
+    no_label_worse: bool = False
     """With `labels`, also require that no label's log loss or RMSE is worse than the champion's."""
 
 

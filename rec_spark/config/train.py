@@ -14,7 +14,6 @@ from pydantic import (
 )
 
 from rec_spark.config.section import Section, as_list
-from rec_spark.records import added
 
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "host_memory"]
 ExportType = Literal["float32", "float16", "int8"]
@@ -78,7 +77,7 @@ class Train(Section):
     the embeddings of rare ids move less."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """The fraction of ids that training replaces with the unknown id, so that its embedding is learned."""
-    item_dropout: Annotated[float, Field(ge=0, lt=1)] = added(0.0, in_format=2)
+    item_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """For a retriever, the fraction of the rows in which the item's id is hidden, so that its other features learn to
     place a new item. It is 0.5 if the candidate has a text or a vector."""
     warmup_steps: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
@@ -101,10 +100,10 @@ class Train(Section):
     default."""
     patience: PositiveInt | None = 3
     """Stop early after this many consecutive validations with no improvement. `null` turns early stopping off."""
-    min_steps: NonNegativeInt = added(0, in_format=2)
+    min_steps: NonNegativeInt = 0
     """`patience` ends no run before this many steps, since a network may stall before it learns interactions.
     For a recommender, it is 1,500 unless `patience` is set."""
-    refit: bool = added(False, in_format=2)
+    refit: bool = False
     """Once the model has been chosen and measured, train it again on the held-out rows too, and register that."""
     keep: PositiveInt = 1
     """The number of best checkpoints to keep, in addition to the last checkpoint."""
@@ -114,7 +113,7 @@ class Train(Section):
     init_from: str | None = None
     """The registered model to warm start from: an alias such as `champion`, or an MLflow URI. If no version has the
     alias yet, training starts from scratch."""
-    callbacks: Annotated[tuple[CallbackOptions, ...], BeforeValidator(as_list)] = added((), in_format=2)
+    callbacks: Annotated[tuple[CallbackOptions, ...], BeforeValidator(as_list)] = ()
     """A list of Lightning callbacks to run on every rank, in addition to the built-in ones."""
     processes: PositiveInt | None = None
     """The number of training processes, or ranks. The default is one for each GPU, or 1 if there is no GPU."""
@@ -129,7 +128,7 @@ class Train(Section):
     sharding: Sharding | dict[str, Sharding] = "auto"
     """How the embedding tables are sharded across the ranks. Give one value for all the tables, or a mapping from
     feature names to values. `row_wise` and `host_memory` need CUDA."""
-    overlap: bool = added(True, in_format=2)
+    overlap: bool = True
     """On GPUs, whether TorchRec's pipeline copies and exchanges the next batches on other CUDA streams during a step.
     With `false`, all the work is on one stream, which is slower and gives the same weights."""
 

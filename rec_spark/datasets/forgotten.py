@@ -24,8 +24,6 @@ _DELIMITERS = r"""[\s,;|"'\\{}\[\]]+|::"""
 
 
 class Forgotten(Document):
-    FORMAT = 2
-
     salt: str
     files: dict[str, tuple[str, ...]] = {}
     """For each column, the Parquet files with the digests of its forgotten ids."""

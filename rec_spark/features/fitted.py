@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pydantic import AliasChoices, ConfigDict, Field
 
 from rec_spark.config.features import Categorical, Cross, History, MultiHot, Text
 from rec_spark.errors import RecSparkError
@@ -14,7 +13,7 @@ from rec_spark.features import histories, keys
 from rec_spark.features.fitted_candidates import FittedCandidates
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.vocabulary import FIRST_INDEX
-from rec_spark.records import Document, Record, added
+from rec_spark.records import Document, Record
 from rec_spark.tasks.several_labels import FittedLabel
 
 Columns = Mapping[str, pa.Array]
@@ -33,11 +32,11 @@ class HistoryRule(Record):
     """Only rows with at least this label are events. With implicit feedback every row is one."""
     keeps_own_item: bool = False
     """Whether a row's history may hold the row's own item, as it may with `data.repeats`."""
-    user: str | None = added(None, in_format=2)
+    user: str | None = None
     """For a sequence model, the column of the user, which is no feature. Its events of one instant have an order."""
-    counts_as_seen: bool = added(False, in_format=2)
+    counts_as_seen: bool = False
     """Whether the items of a request's history are left out of its top items."""
-    where: str | None = added(None, in_format=2)
+    where: str | None = None
 
 
 class Turnover(Record):
@@ -60,24 +59,24 @@ class IdFeature(Record):
     separator: str = "|"
     shares: str | None = None
     """The feature whose vocabulary and table this one uses, as a history uses those of the item id."""
-    rule: HistoryRule | None = added(None, in_format=2)
+    rule: HistoryRule | None = None
     """Only a history has one, and in format 1 it has none."""
-    canonical_columns: tuple[str, ...] = added((), in_format=2)
+    canonical_columns: tuple[str, ...] = ()
     """The columns whose ids are respelled first. A single id with a vocabulary needs no such step, since it is looked
     up in each of its spellings."""
-    parses_lists: bool = added(False, in_format=2)
+    parses_lists: bool = False
     """Whether text such as `['folk', 'rock']` is a list. In format 1 it was one id."""
-    is_words: bool = added(False, in_format=2)
+    is_words: bool = False
     """Whether this multi-hot feature's ids are the words of a text."""
-    history_item: str | None = added(None, in_format=2)
+    history_item: str | None = None
     """For the attributes or the times of a history's events, the column of their items."""
-    length: int = added(0, in_format=2)
+    length: int = 0
     """For a frozen vector, its number of floats. Its ids then index a store of vectors, and not a table."""
-    pretrained: str | None = added(None, in_format=2)
+    pretrained: str | None = None
     """The encoder that gives a text its frozen vector."""
-    parts: tuple[int, ...] = added((), in_format=2)
+    parts: tuple[int, ...] = ()
     """The numbers of the store's shards."""
-    turnover: Turnover | None = added(None, in_format=2)
+    turnover: Turnover | None = None
     """If there is one, the vocabulary has each id's count and the time that it was last seen."""
     boundaries: tuple[float, ...] = ()
     null_share: float = 0.0
@@ -162,8 +161,6 @@ class IdFeature(Record):
 class NumericFeature(Record):
     """A feature that the dense layers read directly, with no embedding."""
 
-    model_config = ConfigDict(serialize_by_alias=True)
-
     name: str
     low: float = -np.inf
     high: float = np.inf
@@ -172,12 +169,10 @@ class NumericFeature(Record):
     """The replacement for a missing value. It is already clipped and log-transformed."""
     mean: float = 0.0
     deviation: float = 1.0
-    bound: float = Field(
-        default=LARGEST_NUMBER, validation_alias=AliasChoices("bound", "reach"), serialization_alias="reach"
-    )
+    bound: float = LARGEST_NUMBER
     """The limit on the result's magnitude. It is far beyond any training value, and stops outliers from overflowing."""
     null_share: float = 0.0
-    quantiles: tuple[float, ...] = added((), in_format=2)
+    quantiles: tuple[float, ...] = ()
     """The edges of the bins of its piecewise-linear encoding, as encoded values."""
 
 
@@ -190,12 +185,12 @@ class FittedFeatures(Document):
     """How many of a hash's leading bits choose its shard of the vocabulary."""
     parts: tuple[int, ...] = ()
     """The numbers of the vocabulary's shards that hold any entry."""
-    labels: tuple[FittedLabel, ...] = added((), in_format=2)
+    labels: tuple[FittedLabel, ...] = ()
     """The entries of `labels`, or the one label of a regression."""
-    scores_each_label: bool = added(False, in_format=2)
+    scores_each_label: bool = False
     """Whether each label's prediction is an output of its own, as it is with `labels`."""
-    counts: tuple[FittedCount, ...] = added((), in_format=2)
-    candidates: FittedCandidates | None = added(None, in_format=2)
+    counts: tuple[FittedCount, ...] = ()
+    candidates: FittedCandidates | None = None
 
     @property
     def columns(self) -> list[str]:

@@ -59,8 +59,6 @@ class FittedCandidates(Record):
 class Proposals(Document):
     """The manifest of a folder with what the sources know of the items at one cut-off."""
 
-    FORMAT = 2
-
     candidates: FittedCandidates
     profile_columns: tuple[str, ...]
     """The columns of a query that the sources read."""

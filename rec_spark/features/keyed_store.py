@@ -76,8 +76,6 @@ class KeyedTable(Record):
 
 
 class KeyedTables(Document):
-    FORMAT = 2
-
     tables: tuple[KeyedTable, ...]
 
 

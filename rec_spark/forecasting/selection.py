@@ -21,8 +21,6 @@ _MIN_VALUES_BEYOND = 5
 
 
 class Selection(Document):
-    FORMAT = 2
-
     baseline: str | None = None
     """The baseline that gives the forecasts, if it did better than the best network."""
     factors: dict[str, tuple[float, ...]] = {}

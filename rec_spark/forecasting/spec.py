@@ -11,7 +11,7 @@ from rec_spark.features.fitted import numbers
 from rec_spark.features.keys import canonical, id_text
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.cycles import Cycle
-from rec_spark.records import Document, added
+from rec_spark.records import Document
 
 FILE_NAME = "series.json"
 # The column of the encoded table that holds a series' packed values.
@@ -29,15 +29,15 @@ class SeriesSpec(Document):
     """Each numeric covariate's mean and standard deviation."""
     whole_days: bool = False
     """Whether every time is a date."""
-    time_form: TimeForm = added(TimeForm(), in_format=2)
+    time_form: TimeForm = TimeForm()
     """How the training rows wrote their times, which a request may do too, and the zone if it is not UTC."""
-    edition: int = added(1, in_format=2)
+    edition: int = 1
     """The edition of the defaults, which also settles how a network reads a window."""
-    categories: dict[str, tuple[str | None, ...]] = added({}, in_format=2)
+    categories: dict[str, tuple[str | None, ...]] = {}
     """Each categorical covariate's values, the most frequent first. Their codes count from 1."""
-    cycles: tuple[Cycle, ...] = added((), in_format=2)
+    cycles: tuple[Cycle, ...] = ()
     """The cycles of the calendar features."""
-    training_length: int | None = added(None, in_format=2)
+    training_length: int | None = None
     """The median number of training steps in a series."""
 
     @property

@@ -13,7 +13,7 @@ from rec_spark.features.hashing import hash_keys
 from rec_spark.features.keyed_store import KeyedRows, vector_column, write_keyed_rows
 from rec_spark.features.keys import id_text, other_spellings
 from rec_spark.metrics.top_k import blend_weights
-from rec_spark.records import Document, Record, added
+from rec_spark.records import Document, Record
 
 FILE_NAME = "items.json"
 # A subfolder for the items that have content but no event. Only `similar` searches it.
@@ -51,7 +51,7 @@ class Catalogue(Document):
     parts: tuple[int, ...]
     """The numbers of the shards."""
     size: int
-    trend: Trend | None = added(None, in_format=2)
+    trend: Trend | None = None
     """If there is one, the shards hold shares of the trend, and vectors that include it."""
 
 

@@ -4,7 +4,6 @@ from rec_spark.datasets.overlap import UnknownTrainingRows
 from rec_spark.errors import RecSparkError
 from rec_spark.family import family_of
 from rec_spark.stages.evaluate import improvement
-from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest, TrainManifest
 from rec_spark.workspace.model_copies import RegisteredModel, is_backfill, model_with_alias
@@ -76,10 +75,3 @@ def _beats_champion(
             values = f"{methods['model'][guarded.name]:.4f} against {methods['champion'][guarded.name]:.4f}"
             return False, f"its {guarded.name} is worse, {values}; {reason}"
     return improvement(methods, metric, over="champion") >= min_delta, reason
-
-
-def promote(context: Context, version: int | str) -> None:
-    tracking = context.tracking
-    context.require_lock()
-    tracking.client.set_registered_model_alias(tracking.model_name, tracking.alias, str(version))
-    say(f"Version {version} of {tracking.model_name} is now models:/{tracking.model_name}@{tracking.alias}.")

@@ -2,7 +2,7 @@
 
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanRevise
-from rec_spark.stages.gate import promote
+from rec_spark.stages.promote import promote
 from rec_spark.stages.versions import add_version, run_for
 from rec_spark.workspace.context import CARRIED_FOLDER, Context
 from rec_spark.workspace.manifests import new_id

@@ -2,7 +2,8 @@
 
 from rec_spark.family import CanRevise, family_of
 from rec_spark.stages.evaluate import evaluate
-from rec_spark.stages.gate import decide_promotion, promote
+from rec_spark.stages.gate import decide_promotion
+from rec_spark.stages.promote import promote
 from rec_spark.stages.versions import MAX_TAG_LENGTH, add_version
 from rec_spark.terminal import say
 from rec_spark.workspace.context import CARRIED_FOLDER, Context

@@ -19,7 +19,7 @@ import rec_spark
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.family import Interface, family_of
-from rec_spark.serving.pyfunc import PREDICTORS
+from rec_spark.records import FORMAT
 from rec_spark.serving.runtime import Runtime
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import Lineage
@@ -81,9 +81,8 @@ def add_version(
     packages = (*_PACKAGES, *family.PACKAGES, *interface.packages)
     requirements = [f"{name}=={Version(installed_version(name)).public}" for name in packages]
     metadata = {
+        "format": FORMAT,
         "family": context.config.FAMILY,
-        # The first release knows a model's family only by this path.
-        "predictor": PREDICTORS[context.config.FAMILY],
         "config": settings,
         "lineage": lineage.model_dump(mode="json"),
         ORIGINALS: {

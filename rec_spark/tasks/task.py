@@ -9,7 +9,7 @@ import numpy as np
 
 from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.definitions import Metric
-from rec_spark.records import Record, added
+from rec_spark.records import Record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -33,7 +33,7 @@ class LabelStatistics(Record):
     weighted: bool = False
     list_length: float | None = None
     """The mean number of rows in a list, if rows form lists."""
-    window_length: float | None = added(None, in_format=2)
+    window_length: float | None = None
     """For a sequence model, the mean number of events that a window predicts."""
 
     @property

@@ -6,7 +6,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST
 from rec_spark.config.train import Train
 from rec_spark.readers.plan import RowGroup
-from rec_spark.records import Document, added
+from rec_spark.records import Document
 from rec_spark.tasks.task import LabelStatistics
 
 JOB, OUTCOME, FAILURES, CHECKPOINTS = "job.json", "outcome.json", "failures", "checkpoints"
@@ -22,7 +22,7 @@ class Job(Document):
     features: str
     code: str | None = None
     """The folder with the source of a user's network."""
-    callback_code: str | None = added(None, in_format=2)
+    callback_code: str | None = None
     """The folder with the source of a user's callbacks."""
     label: LabelStatistics
     model: dict[str, Any]
@@ -32,14 +32,14 @@ class Job(Document):
     validation_rows: tuple[RowGroup, ...]
     catalogue_rows: tuple[RowGroup, ...] = ()
     """One encoded row for each item, from which uniform negatives are sampled."""
-    query_rows: tuple[RowGroup, ...] = added((), in_format=2)
-    candidate_rows: tuple[RowGroup, ...] = added((), in_format=2)
+    query_rows: tuple[RowGroup, ...] = ()
+    candidate_rows: tuple[RowGroup, ...] = ()
     """With `query_rows`, the top-k problem on which a retriever is validated."""
-    time_bandwidth: float | None = added(None, in_format=2)
+    time_bandwidth: float | None = None
     """For a retriever with a trend, how far apart in time quantiles a row and its negatives typically are."""
-    starts_at_prior: bool = added(False, in_format=2)
+    starts_at_prior: bool = False
     """Whether the network's output bias starts at the logit of the label's mean."""
-    stop_at_share: float | None = added(None, in_format=2)
+    stop_at_share: float | None = None
     """For a refit, the share of the learning rate schedule at which the chosen checkpoint was taken."""
     warm_start: str | None = None
     """The weights that the run starts from."""
@@ -51,7 +51,7 @@ class Outcome(Document):
     weights: str
     """The exported model's folder, relative to the run's."""
     steps: int
-    schedule_length: int | None = added(None, in_format=2)
+    schedule_length: int | None = None
     """The number of steps over which the learning rates were scheduled. A refit follows the same schedule."""
     best_step: int
     metrics: dict[str, float]

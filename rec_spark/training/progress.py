@@ -3,7 +3,7 @@
 from rec_spark import storage
 from rec_spark.metrics.definitions import Metric
 from rec_spark.readers.plan import Position
-from rec_spark.records import Document, added
+from rec_spark.records import Document
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
 
 PROGRESS = "progress.json"
@@ -16,7 +16,7 @@ class Progress(Document):
     position: Position = Position()
     validations: dict[int, dict[str, float]] = {}
     """The metrics at each step that had a validation."""
-    is_stopped: bool = added(False, in_format=2)
+    is_stopped: bool = False
     """Whether the run has ended. It is recorded only for a user's callbacks, whose decision cannot be derived."""
 
     @classmethod

@@ -39,8 +39,6 @@ class StoredCollection(Record):
 class ShardedCheckpoint(Document):
     """The manifest of a checkpoint that `TorchRecStrategy` wrote."""
 
-    FORMAT = 2
-
     folder: str
     """The subfolder with the files. Each save makes a new one, so a failed save leaves the last checkpoint whole."""
     collections: dict[str, StoredCollection]

@@ -4,9 +4,9 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from pydantic import ConfigDict, Field
+from pydantic import Field
 from pydantic_core import to_jsonable_python
 
 from rec_spark import storage
@@ -16,7 +16,7 @@ from rec_spark.features.fitted import Turnover
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.ids import IdForm
 from rec_spark.lake.tables import Snapshot
-from rec_spark.records import Document, Record, added
+from rec_spark.records import Document, Record
 from rec_spark.sources.identity import RowKey
 from rec_spark.sources.periods import Period
 from rec_spark.tasks.task import LabelStatistics
@@ -62,7 +62,7 @@ class IngestedSource(Record):
     table: Snapshot
     rows: int
     rejected: int
-    has_unique_keys: bool = added(False, in_format=2)
+    has_unique_keys: bool = False
     """Whether a pinned source is known to have no two rows with the same key."""
 
     @property
@@ -88,15 +88,15 @@ class IngestManifest(Manifest):
     """The time of the latest of those rows, in microseconds since 1970."""
     unmatched: dict[str, int] = {}
     """For each side table, the number of rows that have no match in it."""
-    row_key: RowKey | None = added(None, in_format=2)
+    row_key: RowKey | None = None
     """What identifies a row. None for a forecaster, and in format 1, where all of a row's values identified it."""
-    production: "IngestManifest | None" = added(None, in_format=2)
+    production: "IngestManifest | None" = None
     """If this ingest is a backfill, the ingest of later rows that inference continues to read."""
-    time_forms: dict[str, TimeForm] = added({}, in_format=2)
+    time_forms: dict[str, TimeForm] = {}
     """By role, how each source that has the time column writes it."""
-    id_forms: dict[str, IdForm] | None = added(None, in_format=2)
+    id_forms: dict[str, IdForm] | None = None
     """The text columns whose ids have a form. None in format 1, where every id was taken as it was spelled."""
-    forgotten: str | None = added(None, in_format=2)
+    forgotten: str | None = None
     """A fingerprint of the forgotten ids that these tables no longer have."""
 
     def any_spelling(self, names: Iterable[str]) -> list[str]:
@@ -147,7 +147,7 @@ class SplitParameters(Record):
     cutoffs: tuple[int, int] | None = None
     moved_to_training: tuple[str, ...] = ()
     """Parquet folders with the rows that the config would hold out, but that an earlier model has trained on."""
-    trains_on_all: bool = added(False, in_format=2)
+    trains_on_all: bool = False
     """Whether every row is a training row, as in a refit."""
 
 
@@ -174,33 +174,27 @@ class PreparedData(Record):
     catalogue: Snapshot | None = None
     """A retriever's items, with their features."""
     report: tuple[FeatureReport, ...] = ()
-    recency: Recency | None = added(None, in_format=2)
-    has_validation_queries: bool = added(False, in_format=2)
+    recency: Recency | None = None
+    has_validation_queries: bool = False
     """Whether the table holds a top-k problem on which a retriever is validated."""
-    defaults_edition: int = added(1, in_format=2)
+    defaults_edition: int = 1
     """The edition of the rules by which defaults follow from the data. In edition 1 there are none."""
-    turnover: dict[str, Turnover] = added({}, in_format=2)
+    turnover: dict[str, Turnover] = {}
     """For a warm start, the ids that each vocabulary has gained and lost."""
-    retrievers: tuple[Bundle, ...] = added((), in_format=2)
+    retrievers: tuple[Bundle, ...] = ()
     """A two-stage model's retrievers, which have been trained on all the training events."""
-    counts: dict[str, int] = added({}, in_format=2)
+    counts: dict[str, int] = {}
     """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
 
 
 class PrepareManifest(Manifest, PreparedData):
     STAGE = "prepare"
     EARLIER = IngestManifest
-    FORMAT = 2
 
     features: str
     parent: Parent | None = None
     drift: dict[str, dict[str, float]] = {}
     """For each feature, how its null and unknown shares have changed since the previous run."""
-
-    @classmethod
-    def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
-        kept = {key: value for key, value in fields.items() if key not in ("example", "cutoffs")}
-        return kept | {"split": {"cutoffs": fields["cutoffs"]}}
 
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:
@@ -229,9 +223,6 @@ class FinishedRun(Record):
 class Lineage(Record):
     """Where a model came from. It is stored in each registered version's metadata."""
 
-    # A later release may add fields, and this release must still be able to use its models.
-    model_config = ConfigDict(extra="ignore")
-
     prepared: str
     delta_versions: dict[str, Snapshot]
     started_from: str | None
@@ -241,9 +232,9 @@ class Lineage(Record):
     row_key: RowKey | None = None
     split: SplitParameters = SplitParameters()
     """With the period, the row key and the config, this determines which rows of the pinned tables were trained on."""
-    before_refit: dict[str, str] = added({}, in_format=2)
+    before_refit: dict[str, str] = {}
     """For a refit, the folders in the workspace of the model that was chosen and measured."""
-    time_forms: dict[str, TimeForm] = added({}, in_format=2)
+    time_forms: dict[str, TimeForm] = {}
     """By role, how the pinned tables that ingest did not copy write their times."""
 
 
@@ -253,9 +244,9 @@ class TrainedModel(Record):
     features: str
     code: str | None
     items: str | None
-    selection: str | None = added(None, in_format=2)
+    selection: str | None = None
     lineage: Lineage
-    retrievers: tuple[Bundle, ...] = added((), in_format=2)
+    retrievers: tuple[Bundle, ...] = ()
 
     @property
     def best(self) -> FinishedRun:
@@ -281,17 +272,12 @@ class TrainManifest(Manifest, TrainedModel):
 
     STAGE = "train"
     EARLIER = PrepareManifest
-    FORMAT = 2
 
-    refit: TrainedModel | None = added(None, in_format=2)
+    refit: TrainedModel | None = None
 
     @property
     def to_register(self) -> TrainedModel:
         return self.refit or self
-
-    @classmethod
-    def upgrade(cls, fields: dict[str, Any], stored_format: int) -> dict[str, Any]:
-        return {key: value for key, value in fields.items() if key != "example"}
 
     @property
     def earlier_id(self) -> str:
@@ -310,7 +296,7 @@ class Chart(Record):
     title: str
     axes: tuple[str, str]
     lines: dict[str, tuple[list[float], list[float]]]
-    bands: dict[str, tuple[list[float], list[float], list[float]]] = added({}, in_format=2)
+    bands: dict[str, tuple[list[float], list[float], list[float]]] = {}
     """Shaded areas by name: the x values, the lower edge and the upper edge."""
 
 
@@ -340,15 +326,15 @@ class EvaluationResults(Record):
     methods: dict[str, dict[str, float]]
     """Each method's metrics, by the method's name. One of the methods is `baseline`."""
     charts: tuple[Chart, ...] = ()
-    intervals: dict[str, dict[str, tuple[float, float]]] = added({}, in_format=2)
+    intervals: dict[str, dict[str, tuple[float, float]]] = {}
     """The 95% confidence interval of each method's metrics."""
-    differences: dict[str, dict[str, tuple[float, float]]] = added({}, in_format=2)
+    differences: dict[str, dict[str, tuple[float, float]]] = {}
     """For each other method, the 95% confidence interval of the first model's metrics minus that method's."""
-    slices: tuple[Slice, ...] = added((), in_format=2)
-    examples: tuple[Example, ...] = added((), in_format=2)
-    importances: dict[str, float] = added({}, in_format=2)
+    slices: tuple[Slice, ...] = ()
+    examples: tuple[Example, ...] = ()
+    importances: dict[str, float] = {}
     """For a ranker, how much worse its first validation metric gets when each feature is shuffled."""
-    chosen: str | None = added(None, in_format=2)
+    chosen: str | None = None
     """For a forecaster, the network or the baseline that `model` stands for."""
     could_be_luck: bool = False
     """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""

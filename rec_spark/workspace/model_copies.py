@@ -8,6 +8,8 @@ from typing import Any
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
+from rec_spark.migrations.registered_models import upgraded_metadata
+from rec_spark.records import FORMAT
 from rec_spark.terminal import warn
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
 from rec_spark.workspace.context import Context
@@ -107,8 +109,6 @@ def is_backfill(context: Context, ingested: IngestManifest, model: RegisteredMod
 def model_at(context: Context, uri: str) -> RegisteredModel:
     import mlflow
 
-    from rec_spark.serving.pyfunc import PREDICTORS
-
     context.tracking.make_default()
     try:
         # Resolve an alias to a version first, since the alias may move while the files are copied.
@@ -122,6 +122,9 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
         raise RecSparkError(f"{uri} is not a model that rec_spark registered.")
 
     metadata = model.metadata[METADATA]
+    if metadata.get("format", FORMAT) > FORMAT:
+        raise RecSparkError(f"{uri} was registered by a later release of rec_spark. Upgrade rec_spark.")
+    metadata = upgraded_metadata(metadata)
     artifacts = model.flavors["python_function"]["artifacts"]
     folder = f"served/{model.model_uuid}"
     is_copied = storage.exists(context.path(folder, USED))
@@ -136,15 +139,11 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
         marker.write(uri.encode())
 
     by_version = re.fullmatch(r"models:/.+/(\d+)", uri)
-    family = metadata.get("family")
-    if not family:
-        # A model from the first release records only the import path of its predictor.
-        family = {path: name for name, path in PREDICTORS.items()}[metadata["predictor"]]
     return RegisteredModel(
         version=by_version[1] if by_version else storage.without_secrets(uri),
         folder=folder,
         artifacts=tuple(artifacts),
-        family=family,
+        family=metadata["family"],
         lineage=Lineage.model_validate(metadata["lineage"]),
         settings=metadata["config"],
         mlflow_run=model.run_id,

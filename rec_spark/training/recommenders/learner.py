@@ -21,7 +21,6 @@ from rec_spark.features.vectors import VectorStore
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
 from rec_spark.models.unpooled import assemble
 from rec_spark.readers.batches import Batch
-from rec_spark.records import format_needed_by
 from rec_spark.tasks import task_for
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
@@ -149,7 +148,6 @@ class RecommenderLearner(Learner):
     def manifest(self, *, step: int, export: ExportType | None) -> Weights:
         return Weights(
             model=self.job.model,
-            options_format=format_needed_by(self.network.options),
             step=step,
             kind=export or "float32",
             tables=self.sharded_tables.tiles if self.sharded_tables else {},

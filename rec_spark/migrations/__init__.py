@@ -1,0 +1,1 @@
+"""Conversions of what earlier releases stored. No other package knows an older format."""

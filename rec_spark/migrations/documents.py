@@ -1,0 +1,43 @@
+"""Converts the fields of a stored JSON document to the newest format, as the document is read."""
+
+from collections.abc import Callable
+from typing import Any
+
+Fields = dict[str, Any]
+
+
+def _without(fields: Fields, *names: str) -> Fields:
+    return {name: value for name, value in fields.items() if name not in names}
+
+
+def _prepare_from_1(fields: Fields) -> Fields:
+    return _without(fields, "example", "cutoffs") | {"split": {"cutoffs": fields["cutoffs"]}}
+
+
+def _train_from_1(fields: Fields) -> Fields:
+    return _without(fields, "example")
+
+
+def _weights_from_2(fields: Fields) -> Fields:
+    return _without(fields, "options_format")
+
+
+def _features_from_2(fields: Fields) -> Fields:
+    numeric = [_without(feature, "reach") | {"bound": feature["reach"]} for feature in fields["numeric"]]
+    return fields | {"numeric": numeric}
+
+
+# By the name of a document's class, the conversion from each format to the next, where the two differ.
+_CONVERSIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
+    "PrepareManifest": {1: _prepare_from_1},
+    "TrainManifest": {1: _train_from_1},
+    "Weights": {2: _weights_from_2},
+    "FittedFeatures": {2: _features_from_2},
+}
+
+
+def upgraded(document: str, fields: Fields, stored_format: int) -> Fields:
+    for source_format, convert in sorted(_CONVERSIONS.get(document, {}).items()):
+        if stored_format <= source_format:
+            fields = convert(fields)
+    return fields

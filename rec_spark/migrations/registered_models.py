@@ -1,0 +1,19 @@
+"""Converts the metadata of a registered model to the newest format."""
+
+from rec_spark.migrations.documents import Fields
+
+# The first release recorded only the import path of a model's predictor.
+_FAMILY_BY_PACKAGE = {"serving": "recommender", "forecasting": "forecaster", "text": "text_classifier"}
+
+
+def upgraded_metadata(metadata: Fields) -> Fields:
+    """Formats 1 and 2 state no `format` in the metadata."""
+    if "format" in metadata:
+        return metadata
+    family = metadata.get("family") or _FAMILY_BY_PACKAGE[metadata["predictor"].split(".")[1]]
+    return metadata | {"family": family, "config": _with_defaults_of_format_2(metadata["config"])}
+
+
+def _with_defaults_of_format_2(config: Fields) -> Fields:
+    """A model's config holds only the keys that were set, so the defaults that have since changed are written out."""
+    return config
