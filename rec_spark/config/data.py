@@ -52,7 +52,7 @@ class ReadOptions(Section):
     quote: Annotated[str, Field(max_length=1)] = '"'
     """The quote character of a text file. An empty string turns quoting off."""
     decimal: Literal[".", ","] | None = None
-    """The decimal mark of a text file, `.` or `,`. By default it is detected from the first rows."""
+    """The decimal mark of numbers that are text, `.` or `,`. By default it is detected from a file's first rows."""
     time_format: str | None = None
     """A Spark datetime pattern, such as `d/M/yyyy`, or a `strftime` pattern, such as `%d/%m/%Y`. Set it if the format
     of the times is ambiguous."""
@@ -137,8 +137,9 @@ class Data(ReadOptions):
     repeats: bool = False
     """Whether a user may want an item again, as in a shop or a music service. If so, the items that a user has had
     count as targets and are recommended. Otherwise they are neither."""
-    max_rejected: Share = 0.01
-    """The maximum fraction of the rows that may be unreadable. The stage fails if more are rejected."""
+    max_rejected: Share = 0.0
+    """The maximum fraction of the rows that may be left out as unreadable, in each source, side table and input. The
+    command fails if there are more, and so by default at the first."""
 
     @field_validator("window")
     @classmethod
