@@ -1,17 +1,21 @@
 """The `mlflow` section."""
 
-from pydantic import field_validator
+from typing import Any
+
+from pydantic import SerializerFunctionWrapHandler, field_serializer, field_validator
 
 from rec_spark.config.section import Section
 
 
 class Gate(Section):
-    """A new version gets the alias only if it beats the version that holds it, or the baseline if none holds it."""
+    """A new version gets the alias unless it is clearly worse than the version that holds it, or than the trivial
+    baseline if none holds it. `mlflow.gate: false` turns the gate off."""
 
     metric: str | None = None
     """The metric to compare, which must be one that `evaluate` reports. The default is the first that it reports."""
-    min_delta: float = 0.0
-    """The margin by which the new version must be better. A negative margin lets it be that much worse."""
+    min_delta: float | None = None
+    """The margin by which the new version must be better than the champion. A negative margin lets it be that much
+    worse. By default it may be worse by no more than the noise."""
     no_label_worse: bool = False
     """With `labels`, also require that no label's log loss or RMSE is worse than the champion's."""
 
@@ -31,8 +35,20 @@ class Mlflow(Section):
     """The name of the registered model. The default is `name`. Unity Catalog needs the form `catalog.schema.model`."""
     alias: str = "champion"
     """The alias that `register` moves to the new version, and that inference uses."""
-    gate: Gate | None = None
-    """The condition that a new version must meet to get the alias. By default every new version gets it."""
+    gate: Gate | None = Gate()
+    """The condition that a new version must meet to get the alias. With `false`, every new version gets it."""
+
+    @field_validator("gate", mode="before")
+    @classmethod
+    def _read_switch(cls, gate: Any) -> Any:
+        if gate is False:
+            return None
+        # A section whose every line is commented out reads as null.
+        return {} if gate is True or gate is None else gate
+
+    @field_serializer("gate", mode="wrap")
+    def _write_switch(self, gate: Gate | None, write: SerializerFunctionWrapHandler) -> Any:
+        return False if gate is None else write(gate)
 
     @field_validator("alias")
     @classmethod

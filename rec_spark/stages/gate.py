@@ -34,7 +34,7 @@ def decide_promotion(
         if improvement(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
             return False, f"it is not clearly better than the trivial baseline on the {evaluated.split} rows"
         return True, "it beats the baseline, and there is no champion"
-    is_better, reason = _beats_champion(context, trained, str(evaluated.split), champion, min_delta=gate.min_delta)
+    is_better, reason = _beats_champion(context, trained, str(evaluated.split), champion, min_delta=gate.min_delta or 0)
     # If a night's labels are noise, the champion fails on them too, so beating it proves nothing.
     if evaluated.could_be_luck:
         return False, f"it is not clearly better than chance on the {evaluated.split} rows; {reason}"
