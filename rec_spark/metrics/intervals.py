@@ -9,7 +9,7 @@ GROUPS = 20
 # The 97.5% quantile of Student's t with one degree of freedom less than there are groups.
 _T_QUANTILE = 2.093
 
-Replicates = dict[str, np.ndarray]
+Replicates = dict[str, list[float]]
 Intervals = dict[str, tuple[float, float]]
 
 
@@ -17,7 +17,7 @@ def jackknife(group_totals: np.ndarray, summarize: Callable[[np.ndarray], Mappin
     """Return each metric as it is without each group in turn. `group_totals` is [GROUPS, size]."""
     replicates = [summarize(np.delete(group_totals, group, axis=0).sum(axis=0)) for group in range(GROUPS)]
     always_defined = [name for name in replicates[0] if all(name in metrics for metrics in replicates)]
-    return {name: np.array([metrics[name] for metrics in replicates]) for name in always_defined}
+    return {name: [metrics[name] for metrics in replicates] for name in always_defined}
 
 
 def intervals(metrics: Mapping[str, float], replicates: Replicates) -> Intervals:
@@ -36,6 +36,7 @@ def difference_intervals(
         names = [name for name in replicates[first] if name in replicates[other]]
         differences = {name: methods[first][name] - methods[other][name] for name in names}
         result[other] = intervals(
-            differences, {name: replicates[first][name] - replicates[other][name] for name in names}
+            differences,
+            {name: np.subtract(replicates[first][name], replicates[other][name]).tolist() for name in names},
         )
     return result

@@ -4,7 +4,7 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterable
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 from pydantic_core import to_jsonable_python
@@ -16,6 +16,7 @@ from rec_spark.features.fitted import Turnover
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.ids import IdForm
 from rec_spark.lake.tables import Snapshot
+from rec_spark.metrics.intervals import Replicates, difference_intervals, intervals
 from rec_spark.records import Document, Record
 from rec_spark.sources.identity import RowKey
 from rec_spark.sources.periods import Period
@@ -236,6 +237,8 @@ class Lineage(Record):
     """For a refit, the folders in the workspace of the model that was chosen and measured."""
     time_forms: dict[str, TimeForm] = {}
     """By role, how the pinned tables that ingest did not copy write their times."""
+    could_be_luck: bool = False
+    """True if the model was measured before it was registered, and was not clearly better than chance."""
 
 
 class TrainedModel(Record):
@@ -338,6 +341,23 @@ class EvaluationResults(Record):
     """For a forecaster, the network or the baseline that `model` stands for."""
     could_be_luck: bool = False
     """True if the first model's AUC (or recall, or MCC for text) is less than three standard errors above chance."""
+    omitted: dict[str, str] = {}
+    """Why each baseline or other part that failed was left out."""
+    replicates: dict[str, dict[str, list[float]]] = Field(default={}, exclude=True)
+    """Each method's jackknife replicates, by which methods that were measured apart are paired. They are not stored."""
+
+    @classmethod
+    def with_intervals(
+        cls, methods: dict[str, dict[str, float]], replicates: dict[str, Replicates], **fields: Any
+    ) -> Self:
+        """Return results with their intervals, and with those of the first method's differences from the others."""
+        return cls(
+            methods=methods,
+            intervals={name: intervals(methods[name], replicates[name]) for name in methods},
+            differences=difference_intervals(methods, replicates),
+            replicates=replicates,
+            **fields,
+        )
 
 
 class EvaluateManifest(Manifest, EvaluationResults):
