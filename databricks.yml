@@ -59,7 +59,7 @@ resources:
               - --as-of={{job.parameters.as_of}}
               - --set=workspace=${var.volume}
               - --set=data.source=${var.volume}/ratings
-              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
               - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
         - task_key: prepare
           depends_on: [{task_key: ingest}]
@@ -74,7 +74,7 @@ resources:
               - --as-of={{job.parameters.as_of}}
               - --set=workspace=${var.volume}
               - --set=data.source=${var.volume}/ratings
-              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
               - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
         - task_key: train
           depends_on: [{task_key: prepare}]
@@ -89,7 +89,7 @@ resources:
               - --as-of={{job.parameters.as_of}}
               - --set=workspace=${var.volume}
               - --set=data.source=${var.volume}/ratings
-              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
               - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
         - task_key: evaluate
           depends_on: [{task_key: train}]
@@ -104,7 +104,7 @@ resources:
               - --as-of={{job.parameters.as_of}}
               - --set=workspace=${var.volume}
               - --set=data.source=${var.volume}/ratings
-              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
               - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
         - task_key: register
           depends_on: [{task_key: evaluate}]
@@ -119,7 +119,7 @@ resources:
               - --as-of={{job.parameters.as_of}}
               - --set=workspace=${var.volume}
               - --set=data.source=${var.volume}/ratings
-              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
               - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
         - task_key: clean
           depends_on: [{task_key: register}]
@@ -133,7 +133,7 @@ resources:
               - ${workspace.file_path}/conf/nightly.yaml
               - --set=workspace=${var.volume}
               - --set=data.source=${var.volume}/ratings
-              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId}]"
+              - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
               - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
 
 targets:

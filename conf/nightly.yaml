@@ -5,7 +5,7 @@ data:
   source: ratings  # a folder, to which files are added
   time: timestamp
   window: 60d
-  joins: [{source: movies.csv, key: movieId}]
+  joins: [{source: movies.csv, key: movieId, static: true}]
 label: {column: rating, binarize: 3.5}
 split: {method: time, validation: 1d, test: 1d}
 features:
@@ -14,6 +14,5 @@ features:
 model: {type: two_tower, query: [userId], candidate: [movieId, genres]}
 train:
   init_from: champion
-  refit: true  # the registered model has seen the held-out days too
 mlflow:
   gate: {metric: auroc, min_delta: 0}

@@ -3,7 +3,7 @@ name: shop
 data:
   source: purchases.csv
   repeats: true
-  joins: [{source: items.csv, key: itemId}]
+  joins: [{source: items.csv, key: itemId, static: true}]
 candidates:
   query: userId
   item: itemId
@@ -14,5 +14,4 @@ features:
   numeric: [price]
   counts: [{by: [userId, itemId]}, {by: [userId, brand]}, {by: userId}, {by: itemId}]
 model: {type: dcn}
-train: {refit: true}
 serving: {carry: [joins, past]}

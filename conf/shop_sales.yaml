@@ -4,7 +4,7 @@ workspace: work
 data:
   source: transactions.csv
   joins:
-    - {source: products.csv, key: product}
+    - {source: products.csv, key: product, static: true}
     - {source: holidays.csv, key: time}
 series:
   id: product

@@ -71,7 +71,7 @@ shop_locations = {
     "workspace": volume,
     "data.source": f"{volume}/shop_transactions.csv",
     "data.joins": [
-        {"source": f"{volume}/shop_products.csv", "key": "product"},
+        {"source": f"{volume}/shop_products.csv", "key": "product", "static": True},
         {"source": f"{volume}/shop_holidays.csv", "key": "time"},
     ],
     "mlflow.model_name": f"{schema}.shop_sales",

@@ -29,7 +29,7 @@ volume = f"{widget('volumes_root')}/{widget('catalog')}/{widget('schema')}/{widg
 locations = {
     "workspace": volume,
     "data.source": f"{volume}/{widget('source')}",
-    "data.joins": [{"source": f"{volume}/items.csv", "key": "itemId"}],
+    "data.joins": [{"source": f"{volume}/items.csv", "key": "itemId", "static": True}],
     "mlflow.model_name": f"{schema}.shop",
 }
 pipeline = Pipeline.from_yaml("../conf/shop.yaml", overrides=locations | yaml.safe_load(widget("settings")))

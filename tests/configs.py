@@ -14,6 +14,7 @@ def ratings_config(folder, source=None, *, data=None, **sections):
         "workspace": str(folder / "work"),
         "data": ({"source": str(source)} if source else {}) | (data or {}),
         "label": {"column": "rating", "binarize": "mean"},
+        "split": {"method": "random"},
         "features": {"categorical": ["userId", "movieId"]},
         "model": {"type": "two_tower", "query": ["userId"], "candidate": ["movieId"]},
         **sections,

@@ -16,8 +16,8 @@ def write_shop(folder, *, rows=6000, users=80, items=64):
     for name, frame in shop._asdict().items():
         frame.to_csv(folder / f"{name}.csv", index=False)
     joins = [
-        {"source": str(folder / "users.csv"), "key": "userId"},
-        {"source": str(folder / "items.csv"), "key": "itemId"},
+        {"source": str(folder / "users.csv"), "key": "userId", "static": True},
+        {"source": str(folder / "items.csv"), "key": "itemId", "static": True},
     ]
     data = {"source": str(folder / "purchases.csv"), "time": "timestamp", "joins": joins}
     return shop, {

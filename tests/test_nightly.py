@@ -28,7 +28,7 @@ def nightly(folder, **overrides):
     locations = {
         "workspace": str(folder),
         "data.source": str(folder / "in"),
-        "data.joins": [{"source": str(folder / "movies.csv"), "key": "movieId"}],
+        "data.joins": [{"source": str(folder / "movies.csv"), "key": "movieId", "static": True}],
     }
     small = {
         "split": {},

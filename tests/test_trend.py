@@ -50,7 +50,7 @@ def tastes(spark, tmp_path_factory):
     titles = pd.DataFrame({"itemId": range(300), "title": [f"<b>Film {item}</b>" for item in range(300)]})
     titles.to_csv(folder / "items.csv", index=False)
     config = events_config(folder, train={"refit": True, "epochs": 8}, evaluate={"als": False, "by": "device"})
-    config["data"]["joins"] = [{"source": str(folder / "items.csv"), "key": "itemId"}]
+    config["data"]["joins"] = [{"source": str(folder / "items.csv"), "key": "itemId", "static": True}]
     pipeline = Pipeline(config)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rec_spark.stages.runs.launch", launch_here)

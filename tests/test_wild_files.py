@@ -139,7 +139,7 @@ def test_an_orders_table_supplies_its_lines_with_a_time_and_a_label_and_a_line_w
     spark, tmp_path
 ):
     (tmp_path / "lines.csv").write_text("order,movieId\n1,7\n1,8\n2,7\n3,9\n")
-    join = {"source": str(tmp_path / "orders.csv"), "key": "order", "time_zone": "Asia/Tokyo"}
+    join = {"source": str(tmp_path / "orders.csv"), "key": "order", "static": True, "time_zone": "Asia/Tokyo"}
     data = {"joins": [join], "time": "at", "max_rejected": 0.25}
     context = context_of(ratings_config(tmp_path, tmp_path / "lines.csv", data=data))
 

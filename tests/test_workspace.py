@@ -31,7 +31,11 @@ USERS = pd.DataFrame({"userId": EVENTS.userId.unique(), "age": np.arange(40) + 1
 
 
 def settings_in(folder, **data):
-    data = {"time": "timestamp", "joins": [{"source": str(folder / "users.csv"), "key": "userId"}], **data}
+    data = {
+        "time": "timestamp",
+        "joins": [{"source": str(folder / "users.csv"), "key": "userId", "static": True}],
+        **data,
+    }
     sections = {
         "label": {},
         "features": {"categorical": ["userId", "movieId"], "numeric": ["age"]},

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
 
-from rec_spark.config.data import seconds
+from rec_spark.config.data import Versioned, seconds
 from rec_spark.config.model import BUILT_IN, RetrieverOptions
 from rec_spark.config.section import Section, as_list
 from rec_spark.errors import listing, suggestion
@@ -14,7 +14,7 @@ TABLE_TYPE = "table"
 _RETRIEVERS = tuple(name for name, (options, _) in BUILT_IN.items() if issubclass(options, RetrieverOptions))
 
 
-class CandidateSource(Section):
+class CandidateSource(Versioned):
     """An entry of `from` is a type, the location of a table, or a mapping with these keys."""
 
     type: str = TABLE_TYPE
@@ -25,8 +25,8 @@ class CandidateSource(Section):
     top: Annotated[int, Field(gt=0, le=2000)] = 100
     """The number of items that it proposes for each query."""
     source: str | None = None
-    """For a table, its file, folder, Delta path or name. It has the query's and the item's column, and may have `score`
-    and the time column."""
+    """For a table, its file, folder, Delta path or name. It has the query's and the item's column, and may have
+    `score`."""
     features: dict[str, JsonValue] = {}
     """For a retriever, keys of its own `features` section. By default it has the two ids, or the item's history."""
     model: dict[str, JsonValue] = {}
@@ -50,6 +50,8 @@ class CandidateSource(Section):
             raise ValueError(f"there is no source of candidates {self.type!r}.{hint}")
         if (self.type == TABLE_TYPE) != bool(self.source):
             raise ValueError("give either `type`, or `source` for a table of your own")
+        if (self.time or self.static) and not self.source:
+            raise ValueError("`time` and `static` are for a table of your own")
         if not self.is_retriever and (self.features or self.model or self.train):
             raise ValueError(f"{self.type} is not trained, so it takes no `features`, `model` or `train`")
         return self

@@ -92,13 +92,38 @@ class ReadOptions(Section):
         return self
 
 
-class Join(ReadOptions):
+class Versioned(Section):
+    """A table beside the events says how it changes, so that no event is given what was known only later."""
+
+    time: str | None = None
+    """The column that says from when each row holds. A key may then have many rows: an event takes the latest from
+    before it, and inference takes the newest."""
+    static: bool = False
+    """Whether the table is the same at all times. In a config with a time, give either this or `time`."""
+
+    @model_validator(mode="after")
+    def _check_time_or_static(self) -> Self:
+        if self.time and self.static:
+            raise ValueError("give either `time` or `static: true`")
+        return self
+
+    def require_time_or_static(self, place: str) -> None:
+        if not (self.time or self.static):
+            raise ValueError(
+                f"the rows have a time, so {place} must say how its table changes, or later values could leak into "
+                "earlier rows. Give it `time: COLUMN` for the column that says from when each row holds, or "
+                "`static: true` if the table never changes"
+            )
+
+
+class Join(Versioned, ReadOptions):
     """A side table, such as a table of users or items, whose columns can be used as features. Its entry also takes the
     reading keys `format`, `member`, `version`, `separator`, `header`, `columns`, `encoding`, `quote`, `decimal`,
     `time_format`, `time_unit` and `time_zone`, and inherits none from `data` but the zone."""
 
     source: str
-    """A file, folder, glob, URL, Delta path or table. It must have only one row for each key."""
+    """A file, folder, glob, URL, Delta path or table. It has one row for each key, or with `time` for each key and
+    time."""
     key: Annotated[tuple[str, ...], BeforeValidator(as_list), Field(min_length=1)]
     """The join key: the column, or list of columns, that the side table shares with `data.source`."""
 
@@ -121,7 +146,8 @@ class Data(ReadOptions):
     """A list of side tables, which are joined for training and again by `score` and `recommend`. Each takes its own
     reading options, from `format` to `time_zone`. A side table may also supply the time or the label."""
     time: str | None = None
-    """The column that holds each row's time. If another setting needs a time, the default is `timestamp`."""
+    """The column that holds each row's time. The default is `timestamp`, if another setting needs a time, or if the
+    source has such a column and `split` does not say how to split."""
     window: str | None = None
     """Use only the rows in a trailing time window of this length, such as `60d`. The window ends with the day `as_of`
     if that is set, and otherwise at the newest row."""
@@ -208,7 +234,8 @@ class Split(Section):
 
     method: Literal["random", "time", "last_n", "column"] = "random"
     """How rows are assigned to splits. `random` uses a hash of the row, `time` holds out the newest rows, `last_n`
-    holds out each user's last rows, and `column` reads the split from a column."""
+    holds out each user's last rows, and `column` reads the split from a column. The default is `time` if the rows
+    have a time, and otherwise `random`."""
     fractions: tuple[Share, Share, Share] = (0.8, 0.1, 0.1)
     """The fractions for training, validation and test, with the methods `random` and `time`."""
     key: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
@@ -227,6 +254,13 @@ class Split(Section):
     or else the first categorical feature."""
     column: str | None = None
     """The column that holds `train`, `validation` or `test` for each row, with the method `column`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _durations_mean_time(cls, settings: Any) -> Any:
+        if isinstance(settings, dict) and any(isinstance(settings.get(key), str) for key in ("validation", "test")):
+            return {"method": "time"} | settings
+        return settings
 
     @model_validator(mode="after")
     def _check_keys_suit_method(self) -> Self:

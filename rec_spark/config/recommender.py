@@ -145,6 +145,9 @@ class RecommenderConfig(LabelledConfig):
             )
         if self.split.method != "time" or self.data.validation or self.data.test:
             raise ValueError("`candidates` needs `split.method: time`, and no data.validation or data.test")
+        for source in candidates.sources:
+            if source.source:
+                source.require_time_or_static(f"the entry of candidates.from for {source.label}")
         if not self.data.repeats and any(source.type == "repeats" for source in candidates.sources):
             raise ValueError("the source `repeats` proposes what a query has had, so it needs `data.repeats: true`")
         if (total := sum(source.top for source in candidates.sources)) > self.max_list_length:
@@ -259,14 +262,11 @@ class RecommenderConfig(LabelledConfig):
         if not self.candidates:
             return {}
         key = (self.candidates.query, self.candidates.item)
-        optional = [
-            RequiredColumn(PROPOSAL_SCORE, "number", "candidates.from"),
-            RequiredColumn(str(self.time_column), "time", "candidates.from"),
-        ]
+        score = RequiredColumn(PROPOSAL_SCORE, "number", "candidates.from")
         return {
             PROPOSALS_ROLE + source.label: (
-                Join(source=source.source, key=key, time_zone=self.data.time_zone),
-                optional,
+                Join(source=source.source, key=key, time=source.time, time_zone=self.data.time_zone),
+                [score],
             )
             for source in self.candidates.sources
             if source.source
@@ -298,7 +298,8 @@ class RecommenderConfig(LabelledConfig):
     @property
     def time_column(self) -> str | None:
         features = self.features
-        if features.history or features.counts or any(entry.max_idle for entry in features.id_entries):
+        retires_ids = any(entry.max_idle for entry in features.id_entries)
+        if features.history or features.counts or self.candidates or retires_ids:
             return super().time_column or DEFAULT_TIME_COLUMN
         return super().time_column
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import field_validator, model_validator
 
+from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, names_of
 from rec_spark.config.data import Data, Join, Label, Split
 from rec_spark.config.section import Section
@@ -69,6 +70,17 @@ class Config(Section):
                 raise ValueError(f"{key} is {error}, but the metrics are {known}") from None
         return self
 
+    @model_validator(mode="after")
+    def _check_joins_are_versioned(self) -> Self:
+        time = self.time_column
+        for join in self.data.joins:
+            if join.time and not time:
+                raise ValueError("a join with `time` needs the rows' own time. Name its column in data.time")
+            # A table whose key has the time already has a row for each time.
+            if time and time not in join.key:
+                join.require_time_or_static(f"the entry of data.joins for {storage.without_secrets(join.source)}")
+        return self
+
     @property
     @abstractmethod
     def validation_metrics(self) -> tuple[Metric, ...]:
@@ -125,6 +137,20 @@ class Config(Section):
         if self.data.time:
             return self.data.time
         return DEFAULT_TIME_COLUMN if self.data.window or self.data.as_of else None
+
+    @property
+    def looks_for_time(self) -> bool:
+        """Whether a column `timestamp` that the config does not name would decide the split."""
+        return False
+
+    def with_default_time(self) -> Self:
+        """Return the config with `timestamp` as its time. Without one, it could not say how its joins change."""
+        settings = self.model_dump(mode="json", exclude_unset=True)
+        data = settings.setdefault("data", {})
+        data["time"] = DEFAULT_TIME_COLUMN
+        for join in data.get("joins", ()):
+            join["static"] = True
+        return self.model_validate(settings)
 
     @property
     def wide_series(self) -> Series | None:
@@ -184,6 +210,20 @@ class LabelledConfig(Config):
         if self.label.task == "regression" and (not self.CAN_REGRESS or self.label.binarize is not None):
             raise ValueError("`label.task: regression` is for a recommender, and takes no label.binarize")
         return self
+
+    @model_validator(mode="after")
+    def _resolve_split_and_refit(self) -> Self:
+        if self.time_column:
+            self._resolve("split", self.split.with_defaults({"method": "time"}))
+        if self.split.method == "time" and not (self.data.validation and self.data.test):
+            self._resolve("train", self.train.with_defaults({"refit": True}))
+        return self
+
+    @property
+    def looks_for_time(self) -> bool:
+        says_how = self.split.model_fields_set - {"fractions"} or self.data.validation or self.data.test
+        is_taken = DEFAULT_TIME_COLUMN in map(str.lower, names_of(self.required_columns()))
+        return not (self.time_column or says_how or is_taken)
 
     @property
     def group(self) -> str | None:

@@ -104,7 +104,8 @@ class Train(Section):
     """`patience` ends no run before this many steps, since a network may stall before it learns interactions.
     For a recommender, it is 1,500 unless `patience` is set."""
     refit: bool = False
-    """Once the model has been chosen and measured, train it again on the held-out rows too, and register that."""
+    """Once the model has been chosen and measured, train it again on the held-out rows too, and register that.
+    With a split by time the default is `true`, so that the served model has seen the newest rows."""
     keep: PositiveInt = 1
     """The number of best checkpoints to keep, in addition to the last checkpoint."""
     export: ExportType = "float32"

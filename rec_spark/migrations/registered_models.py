@@ -16,4 +16,12 @@ def upgraded_metadata(metadata: Fields) -> Fields:
 
 def _with_defaults_of_format_2(config: Fields) -> Fields:
     """A model's config holds only the keys that were set, so the defaults that have since changed are written out."""
+    data = config.get("data", {})
+    if joins := data.get("joins"):
+        config = config | {"data": data | {"joins": [join | {"static": True} for join in joins]}}
+    if "series" not in config:
+        config = config | {"split": {"method": "random"} | config.get("split", {})}
+    if candidates := config.get("candidates"):
+        sources = [source | {"static": True} if source.get("source") else source for source in candidates["from"]]
+        config = config | {"candidates": candidates | {"from": sources}}
     return config
