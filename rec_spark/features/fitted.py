@@ -39,6 +39,17 @@ class HistoryRule(Record):
     where: str | None = None
 
 
+class RequestContract(Record):
+    """Holds a request to the conditions under which the model was measured.
+
+    The request must bring the histories, counts and sources' ranks that the model does not carry, and nothing that
+    would have no effect.
+    """
+
+    needs_seen: bool
+    """Whether lists were measured without the items that the query had had, as they are with no `data.repeats`."""
+
+
 class Turnover(Record):
     """How many ids a fit has given a row, and how many of its parent's have given theirs up."""
 
@@ -191,6 +202,7 @@ class FittedFeatures(Document):
     """Whether each label's prediction is an output of its own, as it is with `labels`."""
     counts: tuple[FittedCount, ...] = ()
     candidates: FittedCandidates | None = None
+    contract: RequestContract | None = None
 
     @property
     def columns(self) -> list[str]:

@@ -63,6 +63,8 @@ class KeyedTable(Record):
     shard_count: int = 1
     parts: tuple[int, ...] = ()
     """The numbers of the shards that have any row."""
+    time_zone: str = "UTC"
+    """The zone in which its timestamps are written out as text."""
 
     def file_name(self, number: int) -> str:
         return f"{self.name}-{number:05}.arrow"

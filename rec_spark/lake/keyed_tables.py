@@ -50,6 +50,7 @@ def _write(side_table: SideTable, name: str, folder: str, scratch: str) -> Keyed
         verbatim=tuple(each for each in key if each not in side_table.any_spelling),
         holds_ids_of=dict(side_table.holds_ids_of),
         shard_count=max(math.ceil(rows.count() / _ROWS_PER_SHARD), 1),
+        time_zone=str(frame.sparkSession.conf.get("spark.sql.session.timeZone")),
     )
     schema = T.StructType().add("hash", "long").add("key", "string")
     for field in rows.schema.fields[len(key) :]:

@@ -13,7 +13,7 @@ from rec_spark.config.features import Features
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule, Turnover
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule, RequestContract, Turnover
 from rec_spark.features.fitted_candidates import FittedCandidates
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.moments import Moments
@@ -109,7 +109,8 @@ class Fitting:
             ]
         if not self._parent:
             features = with_quantiles(features, training, bins=config.numeric_bins, row_count=label_moments.rows)
-        changes = {"ids": (*features.ids, *frozen), "counts": counts, "candidates": candidates}
+        contract = RequestContract(needs_seen=not config.data.repeats)
+        changes = {"ids": (*features.ids, *frozen), "counts": counts, "candidates": candidates, "contract": contract}
         return features.model_copy(update=changes), label_moments
 
     def turnover(self, features: FittedFeatures) -> dict[str, Turnover]:
