@@ -30,7 +30,7 @@ setup(
     license="Apache-2.0",
     python_requires=">=3.11",
     packages=find_packages(include=["rec_spark", "rec_spark.*"]),
-    package_data={"rec_spark": ["py.typed"]},
+    package_data={"rec_spark": ["py.typed", "templates/*.html"]},
     entry_points={"console_scripts": ["rec-spark = rec_spark.cli:main"], "rec_spark": ["task = rec_spark.cli:task"]},
     # A cluster has a Spark and a torch of its own, which the wheel must not replace. The extras bring them.
     install_requires=[
@@ -42,6 +42,7 @@ setup(
         "pandas>=2.2,<3",
         "filelock>=3.12",
         "fsspec>=2024.6",
+        "jinja2>=3.1",
         "matplotlib>=3.8",
         "optuna>=4,<6",
         "packaging>=23",

@@ -88,6 +88,10 @@ class Family(ABC, Generic[FamilyConfig]):
     ) -> PreparedData:
         """Do as `prepare` did for `prepared`, with the same meaning of the label, but hold no row out."""
 
+    def initial_split(self, ingested: IngestManifest) -> SplitParameters:
+        """Return those parameters of the split that the config leaves to the family and the data."""
+        return SplitParameters()
+
     def earlier_models(self, ingested: IngestManifest, split: SplitParameters) -> list[Context]:
         """Return the contexts of the models that must be trained before `prepare`. Each has its rows ingested."""
         return []
@@ -124,13 +128,16 @@ class Family(ABC, Generic[FamilyConfig]):
         split_name: str,
         challenger: Bundle,
         champion: RegisteredModel,
-    ) -> dict[str, dict[str, float]] | None:
-        """Measure `model` and `champion` on the held-out rows that neither trained on, or return None if none are."""
+    ) -> EvaluationResults | None:
+        """Measure `model` and `champion` on the held-out rows that neither trained on, or return None if none are.
+
+        The results have the interval of the two models' difference.
+        """
 
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
-        """Print the expected and the predicted values of a few rows."""
+        """Print the expected and the predicted values of a few raw rows, which only `--verbose` asks for."""
 
     @abstractmethod
     def interface(self, trained: TrainedModel) -> Interface:

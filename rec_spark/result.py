@@ -1,9 +1,7 @@
 """The summary of a pipeline run."""
 
-from html import escape
-
 from rec_spark.records import Document
-from rec_spark.terminal import html_table
+from rec_spark.rendering import render
 from rec_spark.workspace.manifests import Slice
 
 
@@ -18,6 +16,12 @@ class Result(Document):
     """The model's metrics, and the trivial baseline's with the prefix `baseline_`."""
     metrics_split: str | None
     """The split that was measured: `test`, or `validation` if there are no test rows."""
+    metrics_before_refit: bool = False
+    """Whether the metrics are those of the model before its refit on all the rows. The refit is what is registered."""
+    random_split_of_timed_log: bool = False
+    """Whether the rows have times but were split at random, so that the model trained on rows later than its test's."""
+    omitted: dict[str, str] = {}
+    """Why each baseline or part of the report that failed was left out."""
     intervals: dict[str, tuple[float, float]] = {}
     """The 95% confidence intervals of `metrics`, under the same names."""
     slices: tuple[Slice, ...] = ()
@@ -44,6 +48,4 @@ class Result(Document):
     def _repr_html_(self) -> str:
         names = [name.removeprefix("baseline_") for name in self.metrics if name.startswith("baseline_")]
         rows = [(name, self.metrics.get(name), self.metrics[f"baseline_{name}"]) for name in names]
-        verdict = f"{'promoted' if self.promoted else 'not promoted'}: {self.reason}"
-        table = html_table((self.metrics_split or "", "model", "baseline"), rows)
-        return f"<p><b>{escape(self.model_uri)}</b>, {escape(verdict)}.</p>{table}"
+        return render("result.html", result=self, rows=rows)

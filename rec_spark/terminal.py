@@ -2,7 +2,6 @@
 
 import io
 from collections.abc import Iterable, Sequence
-from html import escape
 
 from rich import box
 from rich.console import Console
@@ -35,13 +34,6 @@ def table_text(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str
     text = io.StringIO()
     Console(file=text, width=160, markup=False, emoji=False, color_system=None, force_jupyter=False).print(table)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines()[1:]) + "\n"
-
-
-def html_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    def html_row(tag: str, values: Sequence[object]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{escape(cell(value))}</{tag}>" for value in values) + "</tr>"
-
-    return "<table>" + html_row("th", headings) + "".join(html_row("td", row) for row in rows) + "</table>"
 
 
 def cell(value: object) -> str:

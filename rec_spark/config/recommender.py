@@ -81,7 +81,7 @@ class RecommenderConfig(LabelledConfig):
     def _default_split_of_candidates(cls, settings: Any) -> Any:
         candidates = settings.get("candidates")
         if isinstance(candidates, dict) and "horizon" in candidates and "split" not in settings:
-            return settings | {"split": {"method": "time", "validation": candidates["horizon"], "test": "0d"}}
+            return settings | {"split": {"method": "time", "validation": candidates["horizon"]}}
         return settings
 
     @model_validator(mode="before")

@@ -35,8 +35,6 @@ def difference_intervals(
     for other in others:
         names = [name for name in replicates[first] if name in replicates[other]]
         differences = {name: methods[first][name] - methods[other][name] for name in names}
-        result[other] = intervals(
-            differences,
-            {name: np.subtract(replicates[first][name], replicates[other][name]).tolist() for name in names},
-        )
+        paired = {name: np.subtract(replicates[first][name], replicates[other][name]).tolist() for name in names}
+        result[other] = intervals(differences, paired)
     return result

@@ -18,6 +18,11 @@ def _train_from_1(fields: Fields) -> Fields:
     return _without(fields, "example")
 
 
+def _evaluate_from_2(fields: Fields) -> Fields:
+    """The examples had users' ids."""
+    return _without(fields, "examples")
+
+
 def _weights_from_2(fields: Fields) -> Fields:
     return _without(fields, "options_format")
 
@@ -31,6 +36,7 @@ def _features_from_2(fields: Fields) -> Fields:
 _CONVERSIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
     "PrepareManifest": {1: _prepare_from_1},
     "TrainManifest": {1: _train_from_1},
+    "EvaluateManifest": {2: _evaluate_from_2},
     "Weights": {2: _weights_from_2},
     "FittedFeatures": {2: _features_from_2},
 }

@@ -1,5 +1,6 @@
 """The cut-offs of a two-stage model, and the retrievers that are trained up to each."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -8,16 +9,21 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.data import seconds
 from rec_spark.config.recommender import RecommenderConfig
-from rec_spark.datasets.splitting import SplitRows
+from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.past.counts import newest_micros
+from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, SplitParameters, fingerprint
 
 # A cut-off with a smaller share of the training events before it says little about the sources as they will be.
 _LEAST_SHARE_BEFORE = 0.1
+
+
+class TooFewEvents(RecSparkError):
+    """Raised when no cut-off has enough of the training events before it."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,20 @@ def end_of(known: DataFrame, time: str, split: SplitParameters, split_name: str)
     return max(newest, boundary) if boundary < tomorrow() else newest
 
 
+def split_with_test_horizon(context: Context, config: RecommenderConfig, ingested: IngestManifest) -> SplitParameters:
+    """Unless the config sizes the test split, hold out one more horizon for it, if that leaves enough to train on."""
+    if config.candidates is None or config.split.validation is None or config.split.test is not None:
+        return SplitParameters()
+    split = config.split.model_copy(update={"test": config.candidates.horizon})
+    rows = split_rows(context, config.model_copy(update={"split": split}), ingested)
+    if not rows.in_split("train").isEmpty() and not rows.in_split("validation").isEmpty():
+        with suppress(TooFewEvents):
+            choose_cutoffs(config, rows)
+            return rows.parameters
+    say("The events span too little time to hold out one more horizon as a test.")
+    return SplitParameters()
+
+
 def choose_cutoffs(config: RecommenderConfig, rows: SplitRows) -> Cutoffs:
     assert config.candidates is not None
     time, training = str(config.time_column), rows.in_split("train")
@@ -50,7 +70,7 @@ def choose_cutoffs(config: RecommenderConfig, rows: SplitRows) -> Cutoffs:
         cutoff for cutoff, count in zip(wanted, counts, strict=True) if count and count >= _LEAST_SHARE_BEFORE * total
     ]
     if not usable:
-        raise RecSparkError(
+        raise TooFewEvents(
             f"Of the {total:,} training events, {counts[-1]:,} come before {as_day(wanted[-1])}, which is one horizon "
             "before their end. That is too few to propose from. "
             "Shorten candidates.horizon or the split, or add older events."

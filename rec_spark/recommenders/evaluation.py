@@ -1,7 +1,7 @@
 """Measuring recommenders on a held-out split: rankers by their scores, and retrievers by their top-k lists."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from pyspark.sql import DataFrame
@@ -57,12 +57,14 @@ from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.tasks.task import ScoringTask
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import EvaluationResults, IngestManifest, PrepareManifest
+from rec_spark.workspace.manifests import EvaluationResults, Example, IngestManifest, PrepareManifest
+from rec_spark.workspace.omissions import Omissions
 
 # By default, ALS is trained only on up to this many rows.
 _MAX_ALS_ROWS = 2_000_000
 # Its time grows with the cube of the width.
 _MAX_ALS_WIDTH = 64
+_BREAKDOWNS, _CHARTS, _IMPORTANCES, _LINEAR = "the breakdowns", "the charts", "the importances", "the baseline linear"
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Evaluation:
     split_name: str
     is_brief: bool = False
     """Whether only the models' own metrics are wanted, as in the gate."""
+    omissions: Omissions = field(default_factory=Omissions)
 
     def measure(self, bundles: Mapping[str, Bundle], history_section: History | None) -> EvaluationResults:
         """Evaluate bundles that all read the same columns. A champion's may be ones that this config does not name."""
@@ -86,10 +89,16 @@ class Evaluation:
             if isinstance(task, ScoringTask) and not self.config.candidates:
                 if is_two_stage:
                     raise RecSparkError("it has two stages, and this model scores single rows")
-                return self._measure_scores(rows, bundles, history, scratch)
-            if not (first_bundle.items or is_two_stage):
+                results = self._measure_scores(rows, bundles, history, scratch)
+            elif first_bundle.items or is_two_stage:
+                results = self._measure_top_k(rows, bundles, history, scratch)
+            else:
                 raise RecSparkError("it cannot rank a catalogue")
-            return self._measure_top_k(rows, bundles, history, scratch)
+        return results.model_copy(update={"omitted": self.omissions.reasons})
+
+    @property
+    def _breakdown_columns(self) -> list[RequiredColumn]:
+        return [] if self.is_brief else [RequiredColumn(name, "id", "evaluate.by") for name in self.config.evaluate.by]
 
     def rows_for(self, bundle: Bundle, history: HistoryView | None) -> SplitRows:
         columns = required_of_events(bundle)
@@ -97,9 +106,7 @@ class Evaluation:
             raise RecSparkError("its history or its counts need data.time")
         if history:
             columns.append(RequiredColumn(history.user, "id", "features.history.by"))
-        if not self.is_brief:
-            columns += [RequiredColumn(name, "id", "evaluate.by") for name in self.config.evaluate.by]
-        also = columns + conditions_of(bundle)
+        also = columns + self._breakdown_columns + conditions_of(bundle)
         rows = split_rows(self.context, self.config, self.ingested, self.prepared.split, also=also)
         require(rows.frame, columns, source="the data")
         return rows
@@ -143,22 +150,35 @@ class Evaluation:
             self.prepared.label,
             rows.list_key,
         )
-        sliced, breakdowns = self._with_breakdowns(held_out, rows, user, item)
-        linear = None if self.is_brief or task.has_lists else self._linear_model(first_bundle)
-        results = measure_rows(
-            sliced,
-            features.columns,
-            bundles,
-            measured,
-            effective_row_count=row_count,
-            breakdowns=breakdowns,
-            linear=linear,
-        )
-        if self.is_brief:
-            return results
-        importances = permutation_importance(
-            held_out, first_bundle, measured, row_count=self.prepared.rows[self.split_name]
-        )
+        parts = [] if self.is_brief else [_BREAKDOWNS, _CHARTS]
+        linear = None
+        if not self.is_brief and not task.has_lists:
+            with self.omissions.optional(_LINEAR):
+                linear = self._linear_model(first_bundle)
+                parts.append(_LINEAR)
+
+        def measure(parts: Collection[str]) -> EvaluationResults:
+            sliced, breakdowns = (
+                self._with_breakdowns(held_out, rows, user, item) if _BREAKDOWNS in parts else (held_out, [])
+            )
+            return measure_rows(
+                sliced,
+                features.columns,
+                bundles,
+                measured,
+                effective_row_count=row_count,
+                breakdowns=breakdowns,
+                linear=linear if _LINEAR in parts else None,
+                with_charts=_CHARTS in parts,
+            )
+
+        results = self.omissions.with_working_parts(parts, measure)
+        importances = {}
+        if not self.is_brief:
+            with self.omissions.optional(_IMPORTANCES):
+                importances = permutation_importance(
+                    held_out, first_bundle, measured, row_count=self.prepared.rows[self.split_name]
+                )
         return results.model_copy(update={"importances": importances})
 
     def _linear_model(self, bundle: Bundle) -> LinearModel | None:
@@ -211,31 +231,51 @@ class Evaluation:
             proposed = ProposedLists.of(
                 tables, first_bundle, earlier, users, cutoff=cutoff, history=history, scratch=scratch
             )
-            lists = proposed.lists(bundles, top=max(cutoffs), with_sources=not self.is_brief)
+            lists = proposed.lists(bundles, top=max(cutoffs))
         else:
             lists = {
                 name: self._lists_of(bundle, users, events, f"{scratch}/{name}") for name, bundle in bundles.items()
             }
-        if not self.is_brief:
-            lists |= self._baseline_lists(users, earlier, popularity, scratch)
         lists = {name: materialized(frame, f"{scratch}/lists-{name}") for name, frame in lists.items()}
-        targets, breakdowns = self._targets(users, events, rows)
-        results = measure_lists(targets, lists, cutoffs=cutoffs, breakdowns=breakdowns)
-        shares = popularity.select(as_text(popularity, item).alias("item"), F.col(SHARE).alias("share"))
-        variety = measure_variety(lists, shares, cutoff=cutoffs[0])
+        baselines = {}
+        if not self.is_brief:
+            baselines = proposed.baselines(top=max(cutoffs)) if proposed else {}
+            baselines |= self._baselines(users, earlier, popularity, scratch)
+        for name, recommend in baselines.items():
+            with self.omissions.optional(f"the baseline {name}"):
+                lists[name] = materialized(recommend(), f"{scratch}/lists-{name}")
+        targets = users.select(
+            as_text(users, events.user).alias("user"),
+            F.col(USER_WEIGHT).alias("weight"),
+            F.explode(WANTED).alias("item"),
+        )
 
+        def measure(parts: Collection[str]) -> EvaluationResults:
+            sliced, breakdowns = self._sliced_targets(targets, events, rows) if parts else (targets, [])
+            return measure_lists(sliced, lists, cutoffs=cutoffs, breakdowns=breakdowns)
+
+        results = self.omissions.with_working_parts([] if self.is_brief else [_BREAKDOWNS], measure)
         could_be_luck = NextItem().could_be_luck(
             results.methods[first_name],
             top=cutoffs[0],
             items=popularity.count() if candidates else read_catalogue(str(first_bundle.items)).size,
             users=effective_rows(users, F.col(USER_WEIGHT)),
         )
-        recalls = proposed.recalls(targets, bundles) if proposed else {}
-        importances = {}
+        variety, recalls, importances = {}, {}, {}
+        examples: tuple[Example, ...] = ()
+        with self.omissions.optional("coverage and novelty"):
+            shares = popularity.select(as_text(popularity, item).alias("item"), F.col(SHARE).alias("share"))
+            variety = measure_variety(lists, shares, cutoff=cutoffs[0])
+        if proposed:
+            with self.omissions.optional("the candidates' recall"):
+                recalls = proposed.recalls(targets, bundles)
         if proposed and not self.is_brief:
-            importances = proposed.importances(
-                events.where(F.col(SPLIT) == self.split_name), config.task, self.prepared.label
-            )
+            with self.omissions.optional(_IMPORTANCES):
+                later = events.where(F.col(SPLIT) == self.split_name)
+                importances = proposed.importances(later, config.task, self.prepared.label)
+        if self.context.verbose and not self.is_brief:
+            with self.omissions.optional("the examples"):
+                examples = example_lists(tables, users, earlier, lists[first_name])
         details = {
             "importances": importances,
             "methods": {
@@ -243,7 +283,7 @@ class Evaluation:
                 for name, metrics in results.methods.items()
             },
             "could_be_luck": could_be_luck,
-            "examples": () if self.is_brief else example_lists(tables, users, earlier, lists[first_name]),
+            "examples": examples,
         }
         return results.model_copy(update=details)
 
@@ -259,33 +299,36 @@ class Evaluation:
         results = top_k_frame(users, search, read_catalogue(str(bundle.items)), top=top, keep=[earlier.user])
         return top_baselines.as_lists(results, earlier.user, earlier.item)
 
-    def _baseline_lists(
+    def _baselines(
         self, users: DataFrame, earlier: Events, popularity: DataFrame, scratch: str
-    ) -> dict[str, DataFrame]:
-        config = self.config
+    ) -> dict[str, Callable[[], DataFrame]]:
+        """Return a function for each baseline that makes its lists, so that each can fail alone."""
+        config, recency = self.config, self.prepared.recency
         top = max(config.evaluate.cutoffs)
-        lists = {"baseline": top_baselines.most_shared(users, earlier.user, popularity, top=top)}
-        shares = popularity
-        if self.prepared.recency:
-            shares = item_shares(earlier, half_life=self.prepared.recency.half_life)
-            lists["trending"] = top_baselines.most_shared(users, earlier.user, shares, top=top)
-        elif config.candidates and config.data.repeats:
-            shares = item_shares(earlier, half_life=seconds(config.candidates.horizon) / 4)
-        if config.data.repeats:
-            lists["buy_it_again"] = top_baselines.buy_it_again(users, earlier, shares, top=top)
-        if config.model.IS_SEQUENTIAL:
-            lists["after_last_item"] = top_baselines.after_last_item(users, earlier, shares, top=top)
-        if self._wants_als():
+
+        def shares() -> DataFrame:
+            if recency:
+                return item_shares(earlier, half_life=recency.half_life)
+            if config.candidates and config.data.repeats:
+                return item_shares(earlier, half_life=seconds(config.candidates.horizon) / 4)
+            return popularity
+
+        def als() -> DataFrame:
             training = earlier.where(F.col(SPLIT) == "train")
             training = replace(training, weight=normalized_weight(config.label, training.frame))
-            lists["als"] = top_baselines.als(
-                users,
-                training,
-                top=top,
-                width=_MAX_ALS_WIDTH if config.candidates else min(config.model.dim, _MAX_ALS_WIDTH),
-                scratch=scratch,
-            )
-        return lists
+            width = _MAX_ALS_WIDTH if config.candidates else min(config.model.dim, _MAX_ALS_WIDTH)
+            return top_baselines.als(users, training, top=top, width=width, scratch=scratch)
+
+        baselines = {"baseline": lambda: top_baselines.most_shared(users, earlier.user, popularity, top=top)}
+        if recency:
+            baselines["trending"] = lambda: top_baselines.most_shared(users, earlier.user, shares(), top=top)
+        if config.data.repeats:
+            baselines["buy_it_again"] = lambda: top_baselines.buy_it_again(users, earlier, shares(), top=top)
+        if config.model.IS_SEQUENTIAL:
+            baselines["after_last_item"] = lambda: top_baselines.after_last_item(users, earlier, shares(), top=top)
+        if self._wants_als():
+            baselines["als"] = als
+        return baselines
 
     def _wants_als(self) -> bool:
         if "als" in self.config.evaluate.model_fields_set:
@@ -298,13 +341,9 @@ class Evaluation:
             return False
         return True
 
-    def _targets(self, users: DataFrame, events: Events, rows: SplitRows) -> tuple[DataFrame, list[Breakdown]]:
-        """Return a row for each user and wanted item, with the slices of the first held-out row that has the two."""
-        user = as_text(users, events.user).alias("user")
-        targets = users.select(user, F.col(USER_WEIGHT).alias("weight"), F.explode(WANTED).alias("item"))
+    def _sliced_targets(self, targets: DataFrame, events: Events, rows: SplitRows) -> tuple[DataFrame, list[Breakdown]]:
+        """Give each user and wanted item the slices of the first held-out row that has the two."""
         held_out, breakdowns = self._with_breakdowns(rows.in_split(self.split_name), rows, events.user, events.item)
-        if not breakdowns:
-            return targets, breakdowns
         slices = held_out.groupBy(events.user_text.alias("user"), events.item_text.alias("item")).agg(
             *(F.min(breakdown.column).alias(breakdown.column) for breakdown in breakdowns)
         )
@@ -313,8 +352,7 @@ class Evaluation:
     def _with_breakdowns(
         self, held_out: DataFrame, rows: SplitRows, user: str | None, item: str | None
     ) -> tuple[DataFrame, list[Breakdown]]:
-        if self.is_brief:
-            return held_out, []
+        require(held_out, self._breakdown_columns, source="the data")
         return with_breakdowns(held_out, rows.in_split("train"), user=user, item=item, by=self.config.evaluate.by)
 
 

@@ -18,7 +18,7 @@ _NAME_COLUMN = re.compile(r"(.*[ _])?(title|name|description)", re.IGNORECASE)
 
 
 def example_lists(tables: IngestedTables, users: DataFrame, earlier: Events, lists: DataFrame) -> tuple[Example, ...]:
-    """Return examples for users that a hash picks, and not for the best ones."""
+    """Return examples for users that a hash picks, and not for the best ones. Their ids are left out."""
     by_id = users.select(as_text(users, earlier.user).alias("user"), WANTED, HAS_PAST)
     wanted = {row["user"]: row[WANTED] for row in by_id.orderBy(F.desc(HAS_PAST), F.xxhash64("user")).head(_USERS)}
     their_events = earlier.where(earlier.user_text.isin(*wanted))
@@ -31,12 +31,12 @@ def example_lists(tables: IngestedTables, users: DataFrame, earlier: Events, lis
     names = _item_names(tables, earlier.item, shown_items)
     return tuple(
         Example(
-            user=user,
+            number=number,
             recent=tuple(names.get(item, item) for item in recent.get(user, ())),
             recommended=tuple(names.get(item, item) for item in items),
             hits=tuple(item in wanted[user] for item in items),
         )
-        for user, items in recommended.items()
+        for number, (user, items) in enumerate(recommended.items(), 1)
     )
 
 

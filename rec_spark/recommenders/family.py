@@ -29,7 +29,7 @@ from rec_spark.past.events import Events
 from rec_spark.recommenders.carrying import with_carried
 from rec_spark.recommenders.catalogue import trending_items, with_items, with_new_items, write_items_without_events
 from rec_spark.recommenders.count_settings import refuse_taken_names
-from rec_spark.recommenders.cutoffs import choose_cutoffs, retriever_contexts
+from rec_spark.recommenders.cutoffs import choose_cutoffs, retriever_contexts, split_with_test_horizon
 from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
 from rec_spark.recommenders.evaluation import Evaluation
 from rec_spark.recommenders.inference import Present
@@ -99,6 +99,9 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
             parent_folder=parent.features if parent else None,
             refit_of=prepared,
         )
+
+    def initial_split(self, ingested: IngestManifest) -> SplitParameters:
+        return split_with_test_horizon(self.context, self.config, ingested)
 
     def earlier_models(self, ingested: IngestManifest, split: SplitParameters) -> list[Context]:
         context, config = self.context, self.config
@@ -171,7 +174,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         split_name: str,
         challenger: Bundle,
         champion: RegisteredModel,
-    ) -> dict[str, dict[str, float]] | None:
+    ) -> EvaluationResults | None:
         context, config = self.context, self.config
         models = {
             "champion": (champion.bundle(context), config.as_stored(champion.settings).features.history),
@@ -182,10 +185,12 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
             if not prepared.rows[split_name]:
                 return None
             evaluation = Evaluation(context, config, ingested, prepared, split_name, is_brief=True)
-            return {
-                name: evaluation.measure({name: bundle}, history).methods[name]
-                for name, (bundle, history) in models.items()
-            }
+            apart = {name: evaluation.measure({name: bundle}, history) for name, (bundle, history) in models.items()}
+        # A row or a user is in the same group of the jackknife for both models, so their replicates pair up.
+        return EvaluationResults.with_intervals(
+            {name: apart[name].methods[name] for name in ("model", "champion")},
+            {name: results.replicates.get(name, {}) for name, results in apart.items()},
+        )
 
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle

@@ -1,7 +1,8 @@
 """Measuring a two-stage model: its final lists, each source's own, and how much of what was wanted they propose."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -66,15 +67,23 @@ class ProposedLists:
         proposed = known.proposed(users.select(column(candidates.query)), features.columns, Runtime())
         return cls(bundle, known.stage, materialized(proposed, f"{scratch}/proposed"), cutoff)
 
-    def lists(self, bundles: Mapping[str, Bundle], *, top: int, with_sources: bool) -> dict[str, DataFrame]:
+    def lists(self, bundles: Mapping[str, Bundle], *, top: int) -> dict[str, DataFrame]:
         candidates = candidates_of(self.bundle)
         lists = {name: ranked(self.rows, bundle, self.stage, Runtime(), top=top) for name, bundle in bundles.items()}
-        for source in candidates.sources if with_sources else ():
+        return {name: as_lists(frame, candidates.query, candidates.item) for name, frame in lists.items()}
+
+    def baselines(self, *, top: int) -> dict[str, Callable[[], DataFrame]]:
+        """Return a function for each source that makes the source's own lists."""
+        candidates = candidates_of(self.bundle)
+
+        def lists_of(source: FittedSource) -> DataFrame:
             rank = column(source.columns[0])
-            lists[_method(source)] = self.rows.where(rank <= top).select(
+            frame = self.rows.where(rank <= top).select(
                 column(candidates.query), column(candidates.item), rank.cast("int").alias("rank")
             )
-        return {name: as_lists(frame, candidates.query, candidates.item) for name, frame in lists.items()}
+            return as_lists(frame, candidates.query, candidates.item)
+
+        return {_method(source): partial(lists_of, source) for source in candidates.sources}
 
     def recalls(self, targets: DataFrame, bundles: Mapping[str, Bundle]) -> dict[str, dict[str, float]]:
         """Return the mean share of a user's targets that each source proposes. A model's is that of their union."""

@@ -15,7 +15,7 @@ from rec_spark.lake.splits import ROW_HASH, uniform_draw
 from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.definitions import CALIBRATION_ERROR
-from rec_spark.metrics.intervals import GROUPS, difference_intervals, intervals, jackknife
+from rec_spark.metrics.intervals import GROUPS, jackknife
 from rec_spark.recommenders.breakdowns import Breakdown
 from rec_spark.recommenders.linear_baseline import LinearModel
 from rec_spark.recommenders.top_k import RECOMMENDER
@@ -49,6 +49,7 @@ def measure_rows(
     effective_row_count: float,
     breakdowns: Sequence[Breakdown] = (),
     linear: LinearModel | None = None,
+    with_charts: bool = False,
 ) -> EvaluationResults:
     """Evaluate each bundle and the baselines. The charts and the test against chance are for the first bundle."""
     label_columns, weight, task, statistics, list_key = measured
@@ -87,11 +88,10 @@ def measure_rows(
 
     replicates = {name: jackknife(cells[name][:GROUPS, :-1], compact.summarize) for name in names}
     first = methods[names[0]]
-    has_curves = isinstance(metrics, BinaryMetrics) and first
-    return EvaluationResults(
-        methods=methods,
-        intervals={name: intervals(methods[name], replicates[name]) for name in names},
-        differences=difference_intervals(methods, replicates),
+    has_curves = with_charts and isinstance(metrics, BinaryMetrics) and first
+    return EvaluationResults.with_intervals(
+        methods,
+        replicates,
         slices=_slices(breakdowns, {name: method_cells[GROUPS:] for name, method_cells in cells.items()}, compact),
         charts=_charts(*BinaryMetrics().curves(totals[0, : metrics.size])) if has_curves else (),
         could_be_luck=task.could_be_luck(first, statistics, rows=effective_row_count),

@@ -100,7 +100,9 @@ def _fit_als(events: Events, *, width: int, folder: str) -> DataFrame:
     """Fit Spark's implicit ALS, store the items' factors in `folder`, and return the users' factors."""
     from pyspark.ml.recommendation import ALS
 
-    rows, user, item, weight = events.frame, events.user, events.item, events.weight
+    user, item, weight = events.user, events.item, events.weight
+    # ALS scales an id's penalty by its number of positive ratings, so the equations of an id with none can be singular.
+    rows = events.frame.where(weight.cast("float") > 0)
 
     def with_integer_ids(name: str) -> DataFrame:
         """Number the distinct values of a column, because ALS accepts only integer ids."""

@@ -7,7 +7,7 @@ import numpy as np
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.metrics.intervals import GROUPS, difference_intervals, intervals, jackknife
+from rec_spark.metrics.intervals import GROUPS, jackknife
 from rec_spark.recommenders.breakdowns import Breakdown
 from rec_spark.workspace.manifests import EvaluationResults, Slice
 
@@ -36,12 +36,7 @@ def measure_lists(
         if user_counts[index]:
             slice_methods = {method: summarize(cells[index]) for method, cells in totals.items()}
             slices.append(Slice(by=by, value=value, count=int(user_counts[index]), methods=slice_methods))
-    return EvaluationResults(
-        methods=methods,
-        intervals={method: intervals(methods[method], replicates[method]) for method in methods},
-        differences=difference_intervals(methods, replicates),
-        slices=tuple(slices),
-    )
+    return EvaluationResults.with_intervals(methods, replicates, slices=tuple(slices))
 
 
 def measure_variety(

@@ -1,10 +1,16 @@
 """`evaluate`: measure the exported model and a trivial baseline on raw held-out rows."""
 
-from collections.abc import Mapping
-
+from rec_spark.config import Config
 from rec_spark.family import family_of
-from rec_spark.metrics.definitions import Metric
-from rec_spark.stages.report import log_report, metric_table, slice_table
+from rec_spark.stages.advice import advice
+from rec_spark.stages.report import (
+    RANDOM_SPLIT_NOTE,
+    is_random_split_of_timed_log,
+    log_report,
+    metric_table,
+    slice_table,
+)
+from rec_spark.stages.verdict import baseline_title, unbeaten_baselines
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.job import checkpoint_folder
 from rec_spark.workspace.context import Context
@@ -15,29 +21,7 @@ from rec_spark.workspace.manifests import (
     PrepareManifest,
     TrainManifest,
 )
-
-# The methods that the model is expected to beat, each with its name in a warning and what to try.
-_BASELINES = {
-    "baseline": ("the baseline", "Check the label and the split, and add features or rows."),
-    "linear": (
-        "the linear model",
-        "Try a lower train.embedding_learning_rate, a higher min_count or fewer layers, or run `rec-spark tune`.",
-    ),
-    "trending": (
-        "the trending list",
-        "Leave model.recency at auto, and give the query features.history or features from a side table.",
-    ),
-    "buy_it_again": (
-        "buy-it-again",
-        "Add features.history to the query, and try a larger model.dim or a lower model.l2.",
-    ),
-    "after_last_item": (
-        "what follows the last item",
-        "Train for more train.epochs, or try a larger model.dim or a lower model.dropout.",
-    ),
-    "als": ("ALS", "Run `rec-spark tune` over model.l2, model.dim and train.embedding_learning_rate."),
-}
-_TWO_STAGE_ADVICE = "Add features.counts for the query, the item and the pair, or raise candidates.cutoffs."
+from rec_spark.workspace.omissions import Omissions
 
 
 def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
@@ -63,8 +47,14 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
                 ("feature", f"cost in {config.validation_metrics[0].name} if shuffled"),
                 list(evaluation.importances.items())[:15],
             )
-        family_of(context).show_examples(ingested, prepared, split_name, context.bundle(trained))
-        _warn_of_losses(evaluation, config.gate_metric)
+        if context.verbose:
+            omissions = Omissions(dict(evaluation.omitted))
+            with omissions.optional("the example rows"):
+                family_of(context).show_examples(ingested, prepared, split_name, context.bundle(trained))
+            evaluation = evaluation.model_copy(update={"omitted": omissions.reasons})
+        if is_random_split_of_timed_log(context, split_name):
+            warn(RANDOM_SPLIT_NOTE)
+        _warn_of_losses(evaluation, config)
 
     evaluated = EvaluateManifest(
         settings=EvaluateManifest.settings_fingerprint(config), inputs=trained.id, split=split_name, **dict(evaluation)
@@ -73,24 +63,15 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
     logged = {f"evaluation/{name}": value for name, value in evaluated.metrics.items()}
     context.tracking.log_values(trained.best.mlflow_run, logged, step=trained.best.outcome.best_step)
     context.tracking.client.set_tag(trained.best.mlflow_run, "evaluation_split", str(split_name))
-    log_report(context, prepared, trained, evaluated)
-    return context.write_manifest(evaluated)
+    omitted = log_report(context, prepared, trained, evaluated)
+    return context.write_manifest(evaluated.model_copy(update={"omitted": omitted}))
 
 
-def _warn_of_losses(evaluation: EvaluationResults, metric: Metric) -> None:
-    methods = evaluation.methods
-    sources = {
-        name: (name.replace("_alone", " alone"), _TWO_STAGE_ADVICE) for name in methods if name.endswith("_alone")
-    }
-    for method, (description, advice) in (_BASELINES | sources).items():
-        advice = _TWO_STAGE_ADVICE if sources else advice
-        if metric.name not in methods.get(method, {}) or improvement(methods, metric, over=method) > 0:
-            continue
-        figures = f"{methods['model'].get(metric.name, float('nan')):.4f} against {methods[method][metric.name]:.4f}"
-        low, high = evaluation.differences.get(method, {}).get(metric.name, (0.0, 0.0))
-        if low < 0 < high:
-            figures += ", which is within the noise"
-        warn(f"The model does not beat {description} on {metric.name}: {figures}. {advice}")
+def _warn_of_losses(evaluation: EvaluationResults, config: Config) -> None:
+    metric = config.gate_metric
+    for method, comparison in unbeaten_baselines(evaluation, metric).items():
+        loss = f"The model does not beat {baseline_title(method)} on {metric.name}: {comparison.figures}"
+        warn(f"{loss}. {advice(config, method)}")
 
 
 def _measure(
@@ -108,12 +89,3 @@ def _measure(
                 full_precision = full_precision.model_copy(update={"items": items_folder})
             bundles["float32"] = full_precision
         return family.measure(ingested, prepared, split_name, bundles)
-
-
-def improvement(methods: Mapping[str, Mapping[str, float]], metric: Metric, *, over: str) -> float:
-    """Return how much better the model is than another method, or minus infinity if the metric is undefined."""
-    model_value = methods["model"].get(metric.name)
-    other_value = methods[over].get(metric.name)
-    if model_value is None or other_value is None:
-        return float("-inf")
-    return metric.merit(model_value - other_value)

@@ -1,77 +1,47 @@
-"""The promotion gate, which decides whether a new version gets the alias."""
+"""The promotion gate, which finds and measures the champion. `verdict.py` decides from the figures."""
 
-from rec_spark.datasets.overlap import UnknownTrainingRows
-from rec_spark.errors import RecSparkError
 from rec_spark.family import family_of
-from rec_spark.stages.evaluate import improvement
+from rec_spark.lake.faults import short_spark_errors
+from rec_spark.stages.verdict import Verdict, first_verdict, later_verdict, without_comparison
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest, TrainManifest
-from rec_spark.workspace.model_copies import RegisteredModel, is_backfill, model_with_alias
+from rec_spark.workspace.model_copies import is_backfill, model_with_alias
+from rec_spark.workspace.omissions import reason_of
 
 
-def decide_promotion(
-    context: Context, trained: TrainManifest, evaluated: EvaluateManifest, version: str
-) -> tuple[bool, str]:
-    """Return whether the new version should get the alias, and the reason."""
-    config = context.config
+def decide_promotion(context: Context, trained: TrainManifest, evaluated: EvaluateManifest, version: str) -> Verdict:
+    config, tracking = context.config, context.tracking
     gate = config.mlflow.gate
-    metric = config.gate_metric
-    if context.tracking.version_with(context.tracking.alias) == version:
-        return True, "it has the alias already"
-    champion = None
-    if gate or config.data.as_of:
-        champion = model_with_alias(context, context.tracking.alias)
-    if champion and is_backfill(context, context.result_of(IngestManifest), champion):
-        return False, f"this is a backfill: version {champion.version} has seen rows later than {config.data.as_of}"
-    if not evaluated.methods.get("model"):
-        return False, "it has no metrics, since no held-out row counts. Use `rec-spark promote` to serve it unmeasured"
-    if gate is None:
-        return True, "there is no gate"
-    if metric.name not in evaluated.methods["model"]:
-        return False, f"the {evaluated.split} rows do not define {metric.name}"
-
-    if champion is None:
-        if improvement(evaluated.methods, metric, over="baseline") <= 0 or evaluated.could_be_luck:
-            return False, f"it is not clearly better than the trivial baseline on the {evaluated.split} rows"
-        return True, "it beats the baseline, and there is no champion"
-    is_better, reason = _beats_champion(context, trained, str(evaluated.split), champion, min_delta=gate.min_delta or 0)
-    # If a night's labels are noise, the champion fails on them too, so beating it proves nothing.
-    if evaluated.could_be_luck:
-        return False, f"it is not clearly better than chance on the {evaluated.split} rows; {reason}"
-    return is_better, reason
-
-
-def _beats_champion(
-    context: Context, trained: TrainManifest, split_name: str, champion: RegisteredModel, *, min_delta: float
-) -> tuple[bool, str]:
-    ingested = context.result_of(IngestManifest)
-    prepared = context.result_of(PrepareManifest)
-    metric = context.config.gate_metric
-    described = f"version {champion.version}"
-    if (chosen := champion.before_refit(context)) is not champion:
-        champion = chosen
-        described += " before its refit"
+    holder = tracking.version_with(tracking.alias)
+    if holder == version:
+        return Verdict(True, "it has the alias already")
+    ingested, prepared = context.result_of(IngestManifest), context.result_of(PrepareManifest)
     try:
-        methods = family_of(context).compare(ingested, prepared, split_name, context.bundle(trained), champion)
-    except UnknownTrainingRows as error:
-        return False, f"the two cannot be compared, since {error}"
-    except RecSparkError as error:
-        return False, f"version {champion.version} cannot be measured on the new rows: {error}"
-    if methods is None or not all(metric.name in metrics for metrics in methods.values()):
-        return False, (
-            f"there are no {split_name} rows that neither it nor version {champion.version} trained on, or too few for "
-            f"{metric.name}, so the two cannot be compared. Use `rec-spark promote` to choose"
-        )
-    logged = {f"evaluation/champion_{name}": value for name, value in methods["champion"].items()}
-    context.tracking.log_values(trained.best.mlflow_run, logged)
-    model_value = methods["model"][metric.name]
-    champion_value = methods["champion"][metric.name]
-    reason = (
-        f"on the {split_name} rows that neither trained on, its {metric.name} is {model_value:.4f}, and that of "
-        f"{described} is {champion_value:.4f}, with a min_delta of {min_delta:g}"
+        champion = model_with_alias(context, tracking.alias) if gate or config.data.as_of else None
+        if champion and is_backfill(context, ingested, champion):
+            return Verdict(False, f"this is a backfill: version {holder} has seen rows later than {config.data.as_of}")
+        if gate is None:
+            return Verdict(True, "there is no gate")
+        if champion is None:
+            return first_verdict(evaluated, config.gate_metric)
+        if evaluated.split is None or not evaluated.methods["model"]:
+            return without_comparison("it has no metrics, as no held-out row counts")
+        chosen = champion.before_refit(context)
+        with short_spark_errors("measuring it"):
+            paired = family_of(context).compare(ingested, prepared, evaluated.split, context.bundle(trained), chosen)
+    except Exception as error:
+        # The champion may be of any age, and may bring code of its own, so it can fail in any way.
+        return without_comparison(f"version {holder} cannot be measured on the new rows: {reason_of(error)}")
+    if paired:
+        logged = {f"evaluation/champion_{name}": value for name, value in paired.methods["champion"].items()}
+        tracking.log_values(trained.best.mlflow_run, logged)
+    return later_verdict(
+        evaluated,
+        paired,
+        config.gate_metric,
+        split_name=evaluated.split,
+        champion=f"version {champion.version}{'' if chosen is champion else ' before its refit'}",
+        champion_could_be_luck=champion.lineage.could_be_luck,
+        min_delta=gate.min_delta,
+        guarded=config.guarded_metrics,
     )
-    for guarded in context.config.guarded_metrics:
-        if guarded.name in methods["champion"] and improvement(methods, guarded, over="champion") < 0:
-            values = f"{methods['model'][guarded.name]:.4f} against {methods['champion'][guarded.name]:.4f}"
-            return False, f"its {guarded.name} is worse, {values}; {reason}"
-    return improvement(methods, metric, over="champion") >= min_delta, reason

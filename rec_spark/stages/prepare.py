@@ -37,12 +37,19 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
     ingested = with_row_key(context, ingested)
     family = family_of(context)
     parent_bundle = None
-    split = SplitParameters()
+    split = family.initial_split(ingested)
     if parent_model:
-        say(f"Continuing from version {parent_model.version}.")
         parent_bundle = parent_model.bundle(context)
         family.check_parent(parent_bundle, ingested)
-        split = _split_for_warm_start(context, ingested, parent_model)
+        try:
+            split = _split_for_warm_start(context, ingested, split, parent_model)
+            say(f"Continuing from version {parent_model.version}.")
+        except UnknownTrainingRows as error:
+            say(f"Training starts cold, since {error}")
+            parent = parent_bundle = None
+            must_run = force or last is None or last.parent is not None
+            if unchanged := context.manifest_if_unchanged(PrepareManifest, ingested.id, force=must_run):
+                return unchanged
 
     train_earlier_models(context, ingested, split, force=force)
     folder = f"features/{new_id()}"
@@ -94,22 +101,20 @@ def _warm_start_model(context: Context, ingested: IngestManifest) -> RegisteredM
     return model.before_refit(context)
 
 
-def _split_for_warm_start(context: Context, ingested: IngestManifest, parent: RegisteredModel) -> SplitParameters:
+def _split_for_warm_start(
+    context: Context, ingested: IngestManifest, split: SplitParameters, parent: RegisteredModel
+) -> SplitParameters:
     """Return a split that holds out none of the rows that the parent model was trained on."""
     config = context.config
     if not isinstance(config, LabelledConfig):
-        return SplitParameters()
+        return split
     folder = f"{SPLITS_FOLDER}/{new_id()}"
-    try:
-        counts = write_overlap(context, config, ingested, SplitParameters(), parent, folder=context.path(folder))
-    except UnknownTrainingRows as error:
-        warn(f"The metrics may flatter the model, since {error}")
-        counts = {}
+    counts = write_overlap(context, config, ingested, split, parent, folder=context.path(folder))
     if not counts:
         storage.remove(context.path(folder))
-        return SplitParameters()
+        return split
     say(f"Version {parent.version} trained on {sum(counts.values()):,} of the held-out rows, so they stay in training.")
-    return SplitParameters(moved_to_training=(folder,))
+    return split.model_copy(update={"moved_to_training": (folder,)})
 
 
 def _drift(before: tuple[FeatureReport, ...], now: tuple[FeatureReport, ...]) -> dict[str, dict[str, float]]:

@@ -3,39 +3,39 @@
 import base64
 import io
 import tempfile
-from collections.abc import Mapping, Sequence
-from html import escape
-from itertools import zip_longest
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rec_spark import storage
-from rec_spark.errors import redacted
+from rec_spark.config.root import LabelledConfig
 from rec_spark.metrics.definitions import Metric
 from rec_spark.metrics.top_k import TREND_WEIGHT
+from rec_spark.rendering import render
 from rec_spark.stages.prepare import feature_table
-from rec_spark.terminal import html_table
+from rec_spark.stages.verdict import compared
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     Chart,
     EvaluateManifest,
     EvaluationResults,
-    Example,
+    IngestManifest,
     PrepareManifest,
     TrainManifest,
 )
+from rec_spark.workspace.omissions import Omissions
 
 REPORT = "report.html"
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1120px; margin: 2em auto;
-       padding: 0 1em }
-h2 { margin-top: 1.8em; border-bottom: 1px solid #d5dae1 }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; display: block; overflow-x: auto }
-th, td { padding: .25em .9em; text-align: right; border-bottom: 1px solid #e8ebef }
-th:first-child, td:first-child { text-align: left; padding-left: 0 }
-.examples th, .examples td { text-align: left; font-size: 13px }
-img { width: 360px; max-width: 100% }
-pre { overflow-x: auto; font-size: 13px }
-"""
+RANDOM_SPLIT_NOTE = (
+    "These figures are from a random split of a timed log, as split.method asks. The model trained on rows later than "
+    "those that measure it, so it may do worse on the days to come."
+)
+
+
+def is_random_split_of_timed_log(context: Context, split_name: str | None) -> bool:
+    config = context.config
+    if not (split_name and isinstance(config, LabelledConfig) and config.time_column):
+        return False
+    return config.split.method == "random" and split_name not in context.result_of(IngestManifest).sources
 
 
 def metric_table(evaluation: EvaluationResults, split_name: str) -> tuple[list[str], list[list[object]]]:
@@ -60,8 +60,44 @@ def slice_table(evaluation: EvaluationResults, metric: str) -> tuple[list[str], 
 
 def log_report(
     context: Context, prepared: PrepareManifest, trained: TrainManifest, evaluated: EvaluateManifest
-) -> None:
-    config = context.config
+) -> dict[str, str]:
+    """Write the report and log it. Return why each part that failed, here or in the evaluation, is left out."""
+    metric = context.config.gate_metric
+    omissions = Omissions(dict(evaluated.omitted))
+
+    def optional(part: str, compute: Callable[[], object]) -> object:
+        with omissions.optional(part):
+            return compute()
+        return None
+
+    parts = {
+        "summary": optional("the summary", lambda: _summary(context, prepared, trained, evaluated)) or "",
+        "metrics": metric_table(evaluated, evaluated.split) if evaluated.split else None,
+        "differences": _differences(evaluated, metric),
+        "slices": slice_table(evaluated, metric.name) if evaluated.slices else None,
+        "backtest": optional("the backtest's charts", lambda: _images(_backtest_charts(evaluated, metric.name))) or (),
+        "learning_curves": optional("the learning curves", lambda: _images(_learning_curves(context, trained))),
+        "charts": optional("the charts", lambda: _images(evaluated.charts)),
+        "features": feature_table(prepared) if prepared.report else None,
+        "model_summary": optional("the model's summary", lambda: _logged_text(context, trained, "model_summary.txt")),
+        "sharding_plan": optional("the sharding plan", lambda: _logged_text(context, trained, "sharding_plan.txt")),
+    }
+
+    def page() -> str:
+        name = context.config.name
+        return render(REPORT, name=name, metric=metric.name, evaluated=evaluated, omitted=omissions.reasons, **parts)
+
+    with omissions.optional("the report's copy in MLflow"):
+        context.tracking.client.log_text(trained.best.mlflow_run, page(), REPORT)
+    with omissions.optional("the report's file"):
+        # An earlier run's report must not be taken for this one's.
+        storage.remove(context.path(REPORT))
+        with storage.atomic_write(context.path(REPORT)) as file:
+            file.write(page().encode())
+    return omissions.reasons
+
+
+def _summary(context: Context, prepared: PrepareManifest, trained: TrainManifest, evaluated: EvaluateManifest) -> str:
     outcome = trained.best.outcome
     row_counts = ", ".join(f"{count:,} {split_name}" for split_name, count in prepared.rows.items())
     notes = f" It started from version {prepared.parent.version}." if prepared.parent else ""
@@ -74,94 +110,33 @@ def log_report(
         notes += f" The baseline {evaluated.chosen} did better on validation, so it gives the forecasts."
     if trained.refit:
         notes += " These figures are from before its refit on all the rows."
-    best_name = next(iter(trained.fits))
-    model_type = config.variants()[best_name].model["type"]
-    summary = f"{model_type}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {row_counts}.{notes}"
-    sections = {
-        "Metrics": _metrics_section(evaluated, config.gate_metric) if evaluated.split else None,
-        "Breakdown": _slices_section(evaluated, config.gate_metric.name) if evaluated.slices else None,
-        "Examples": _examples_section(evaluated.examples) if evaluated.examples else None,
-        "Which features matter": _importances_section(evaluated.importances) if evaluated.importances else None,
-        "Learning curves": "".join(map(_image, _learning_curves(context, trained))),
-        f"On the {evaluated.split} rows": "".join(map(_image, evaluated.charts)),
-        "Features": html_table(*feature_table(prepared)) if prepared.report else None,
-        "Model": _logged_text(context, trained, "model_summary.txt"),
-        "Sharding plan": _logged_text(context, trained, "sharding_plan.txt"),
-    }
-    body = "".join(f"<h2>{title}</h2>{content}" for title, content in sections.items() if content)
-    page = (
-        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
-        f"<title>{escape(config.name)}</title><style>{_STYLE}</style>"
-        f"<h1>{escape(config.name)}</h1><p>{escape(summary)}</p>{body}</html>"
-    )
-    context.tracking.client.log_text(trained.best.mlflow_run, page, REPORT)
-    with storage.atomic_write(context.path(REPORT)) as file:
-        file.write(page.encode())
+    if is_random_split_of_timed_log(context, evaluated.split):
+        notes += f" {RANDOM_SPLIT_NOTE}"
+    model_type = context.config.variants()[next(iter(trained.fits))].model["type"]
+    return f"{model_type}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {row_counts}.{notes}"
 
 
-def _metrics_section(evaluated: EvaluateManifest, metric: Metric) -> str:
-    section = html_table(*metric_table(evaluated, str(evaluated.split)))
-    verdicts = []
+def _differences(evaluated: EvaluationResults, metric: Metric) -> list[tuple[str, str, str]]:
+    rows = []
     for method, differences in evaluated.differences.items():
-        if metric.name in differences:
+        if metric.name in differences and (comparison := compared(evaluated, metric, method)):
             low, high = differences[metric.name]
-            worst, best = sorted(map(metric.merit, (low, high)))
-            verdict = "not clearly different"
-            if worst > 0 or best < 0:
-                verdict = "the model is better" if worst > 0 else "the model is worse"
-            verdicts.append((method, f"{low:+.4f} to {high:+.4f}", verdict))
-    if not verdicts:
-        return section
-    return (
-        f"{section}<p>The margins are those of 95% confidence intervals. <i>baseline</i> is the prior, a random order, "
-        "or the most popular items. All methods are measured on the same rows, so their differences are more certain "
-        f"than their margins suggest.</p>{html_table(('against', f'difference in {metric.name}', ''), verdicts)}"
-    )
+            verdict = "the model is better" if comparison.is_clearly_better else "not clearly different"
+            verdict = "the model is worse" if comparison.is_clearly_worse else verdict
+            rows.append((method, f"{low:+.4f} to {high:+.4f}", verdict))
+    return rows
 
 
-def _slices_section(evaluated: EvaluateManifest, metric: str) -> str:
-    if evaluated.chosen:
-        return _backtest_section(evaluated, metric)
-    explanation = (
-        "An id is new if it has no training row. The head is the fifth of the ids with the most training rows."
-    )
-    return f"{html_table(*slice_table(evaluated, metric))}<p>{explanation}</p>"
-
-
-def _importances_section(importances: Mapping[str, float]) -> str:
-    explanation = "Each figure is how much worse the first validation metric gets when that feature is shuffled."
-    return f"{html_table(('feature', 'importance'), list(importances.items()))}<p>{explanation}</p>"
-
-
-def _backtest_section(evaluated: EvaluateManifest, metric: str) -> str:
-    """Chart a forecaster's error by origin and by step ahead, above the table of the same figures."""
+def _backtest_charts(evaluated: EvaluationResults, metric: str) -> list[Chart]:
+    """Chart a forecaster's error by origin and by step ahead."""
     charts = []
-    for by in dict.fromkeys(data.by for data in evaluated.slices):
+    for by in dict.fromkeys(data.by for data in evaluated.slices if evaluated.chosen):
         slices = [data for data in evaluated.slices if data.by == by and metric in data.methods["model"]]
         positions = [float(data.value.split()[0]) for data in slices]
         lines = {name: (positions, [data.methods[name][metric] for data in slices]) for name in evaluated.methods}
         if len(slices) > 1:
             charts.append(Chart(title=f"{metric} by {by}", axes=(by, ""), lines=lines))
-    explanation = "Origins are numbered from the earliest. <i>baseline</i> is the seasonal naive forecast."
-    table = html_table(*slice_table(evaluated, metric))
-    return f"{''.join(map(_image, charts))}<p>{explanation}</p><details><summary>Figures</summary>{table}</details>"
-
-
-def _examples_section(examples: Sequence[Example]) -> str:
-    def items_cell(items: Sequence[str], hits: Sequence[bool]) -> str:
-        texts = [escape(redacted(item)) for item in items]
-        marked = [f"<mark>{text}</mark>" if is_hit else text for text, is_hit in zip_longest(texts, hits)]
-        return f"<td>{' · '.join(marked)}</td>"
-
-    rows = "".join(
-        f"<tr><td>{escape(example.user)}</td>{items_cell(example.recent, ())}"
-        f"{items_cell(example.recommended, example.hits)}</tr>"
-        for example in examples
-    )
-    return (
-        "<p>These users were picked at random. An item is <mark>marked</mark> if the user went on to take it.</p>"
-        f'<table class="examples"><tr><th>user</th><th>latest items</th><th>recommended</th></tr>{rows}</table>'
-    )
+    return charts
 
 
 def _learning_curves(context: Context, trained: TrainManifest) -> list[Chart]:
@@ -187,11 +162,15 @@ def _logged_text(context: Context, trained: TrainManifest, name: str) -> str | N
     if name not in [artifact.path for artifact in client.list_artifacts(run)]:
         return None
     with tempfile.TemporaryDirectory() as folder:
-        text = Path(client.download_artifacts(run, name, folder)).read_text(encoding="utf-8")
-    return f"<pre>{escape(redacted(text))}</pre>"
+        return Path(client.download_artifacts(run, name, folder)).read_text(encoding="utf-8")
 
 
-def _image(chart: Chart) -> str:
+def _images(charts: Iterable[Chart]) -> list[tuple[str, str]]:
+    """Return each chart's title, and its SVG in base 64."""
+    return [(chart.title, base64.b64encode(_svg(chart)).decode()) for chart in charts]
+
+
+def _svg(chart: Chart) -> bytes:
     from matplotlib.figure import Figure
 
     figure = Figure((4.4, 3.2), layout="constrained")
@@ -214,5 +193,4 @@ def _image(chart: Chart) -> str:
         axes.legend(frameon=False, fontsize=8)
     svg = io.BytesIO()
     figure.savefig(svg, format="svg")
-    encoded = base64.b64encode(svg.getvalue()).decode()
-    return f'<img alt="{escape(chart.title)}" src="data:image/svg+xml;base64,{encoded}">'
+    return svg.getvalue()

@@ -70,13 +70,13 @@ class TextClassifiers(Family[TextConfig], CanScore):
         split_name: str,
         challenger: Bundle,
         champion: RegisteredModel,
-    ) -> dict[str, dict[str, float]] | None:
+    ) -> EvaluationResults | None:
         bundles = {"model": challenger, "champion": champion.bundle(self.context)}
         with self.context.scratch() as folder:
             prepared = split_without_overlap(self.context, self.config, ingested, prepared, champion, folder=folder)
             if not prepared.rows[split_name]:
                 return None
-            return self.measure(ingested, prepared, split_name, bundles).methods
+            return self.measure(ingested, prepared, split_name, bundles)
 
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle

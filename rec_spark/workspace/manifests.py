@@ -316,7 +316,8 @@ class Slice(Record):
 class Example(Record):
     """One user's latest items, beside what the model recommends. An item is shown by its name if it has one."""
 
-    user: str
+    number: int
+    """The user's place among the examples. The user's id is not kept."""
     recent: tuple[str, ...]
     recommended: tuple[str, ...]
     hits: tuple[bool, ...]
@@ -327,7 +328,7 @@ class EvaluationResults(Record):
     """The metrics of several methods on the same held-out rows."""
 
     methods: dict[str, dict[str, float]]
-    """Each method's metrics, by the method's name. One of the methods is `baseline`."""
+    """Each method's metrics, by the method's name. The trivial method is `baseline`."""
     charts: tuple[Chart, ...] = ()
     intervals: dict[str, dict[str, tuple[float, float]]] = {}
     """The 95% confidence interval of each method's metrics."""
