@@ -11,6 +11,7 @@ import re
 import shutil
 import sys
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -31,9 +32,13 @@ _MOUNTS = ("/Volumes/", "/dbfs/") if sys.platform == "linux" else ()
 # adlfs finds the account in the URL of an ordinary storage account, but not in that of Microsoft Fabric's OneLake.
 _ONELAKE = re.compile(r"abfss?://[^/]*@(?P<account>[\w-]*onelake)\.(dfs|blob)\.fabric\.microsoft\.com(/|$)")
 _EXTRA_FOR_SCHEME = {"s3": "s3", "s3a": "s3", "abfs": "azure", "abfss": "azure", "gs": "gcs"}
+_OBJECT_STORES = (*_EXTRA_FOR_SCHEME, "az", "gcs")
 _DRAFT = ".draft"
 _CONCURRENT_COPIES = 8
 _DEFAULT_CACHE_GB = 20
+_SECONDS_BETWEEN_TRIES = (0.1, 0.2, 0.5, 1.0)
+_SECONDS_FOR_COPIES = 3600
+_NO_SUCH_FILE = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 # The copies in the host's cache that this process has used, each with the descriptor that holds its shared lock.
 _held_copies: dict[Path, int] = {}
@@ -101,8 +106,22 @@ def locate(path: str) -> tuple[Any, str]:
 
 
 def exists(path: str) -> bool:
-    filesystem, name = locate(path)
-    return bool(filesystem.exists(name))
+    """Whether there is a file or a folder at the path. If that cannot be found out, this raises."""
+    if is_url(path):
+        filesystem, name = locate(path)
+        return bool(filesystem.exists(name))
+    # fsspec would take any error for absence, and a network mount fails now and then.
+    pauses = iter(_SECONDS_BETWEEN_TRIES)
+    while True:
+        try:
+            os.stat(path)
+            return True
+        except OSError as error:
+            if error.errno in _NO_SUCH_FILE:
+                return False
+            if isinstance(error, PermissionError) or (pause := next(pauses, None)) is None:
+                raise
+            time.sleep(pause)
 
 
 def children(folder: str) -> list[str]:
@@ -116,8 +135,8 @@ def children(folder: str) -> list[str]:
 
 def modified(path: str) -> datetime:
     """Return the time of the last write to a file, or to any file in a folder."""
-    filesystem, name = locate(path)
-    return max(map(filesystem.modified, filesystem.find(name)), default=datetime.now(UTC))
+    filesystem, _ = locate(path)
+    return max(map(filesystem.modified, _file_sizes(path)), default=datetime.now(UTC))
 
 
 def open_file(path: str, mode: str = "rb", **options: Any) -> IO[Any]:
@@ -142,21 +161,41 @@ def read_range(path: str, start: int, stop: int) -> bytes:
 
 
 def size(path: str) -> int:
-    """Return the number of bytes in all of a folder's files, which is 0 if it is missing."""
+    """Return the number of bytes in a file, or in all of a folder's files, which is 0 if it is missing."""
+    return sum(_file_sizes(path).values())
+
+
+def _file_sizes(path: str) -> dict[str, int]:
+    """Return the size of the file, or of each file under the folder, by its name in the file system."""
     filesystem, name = locate(path)
-    return sum(info["size"] for info in filesystem.find(name, detail=True).values())
+    if is_url(path):
+        found = filesystem.find(name, detail=True)
+        return {file: (info or filesystem.info(file))["size"] for file, info in found.items()}
+    # fsspec's `find` would pass over a folder that it fails to list.
+    try:
+        entries = filesystem.ls(name, detail=True)
+    except (FileNotFoundError, NotADirectoryError):
+        return {}
+    sizes = {}
+    for entry in entries:
+        sizes |= _file_sizes(entry["name"]) if entry["type"] == "directory" else {entry["name"]: entry["size"]}
+    return sizes
 
 
 def remove(path: str) -> None:
     filesystem, name = locate(path)
-    if filesystem.exists(name):
+    if exists(path):
         filesystem.rm(name, recursive=True)
 
 
 @contextmanager
 def atomic_write(path: str) -> Iterator[IO[bytes]]:
-    """Write to a temporary file, which replaces `path` only once it is complete."""
+    """Write a file that replaces `path` only once it is complete."""
     filesystem, name = locate(path)
+    if path.partition("://")[0] in _OBJECT_STORES:
+        with _upload(filesystem, name) as file:
+            yield file
+        return
     draft = _draft_beside(name)
     try:
         with filesystem.open(draft, "wb") as file:
@@ -168,6 +207,25 @@ def atomic_write(path: str) -> Iterator[IO[bytes]]:
         raise
 
 
+@contextmanager
+def _upload(filesystem: Any, name: str) -> Iterator[IO[bytes]]:
+    """Write straight to an object, which appears when its upload ends. A move would be a copy that may land late."""
+    file = filesystem.open(name, "wb")
+    try:
+        yield file
+        if file.offset is None and not file.closed:
+            # Nothing has been sent yet. On Azure, only a single request is safe from another writer of the same name.
+            filesystem.pipe_file(name, file.buffer.getvalue())
+        else:
+            file.close()
+    finally:
+        if not file.closed:
+            # Closing the file, as the garbage collector would too, publishes what has been written so far.
+            file.closed = True
+            file.discard()
+            file.close()
+
+
 def _draft_beside(path: str) -> str:
     return join(posixpath.dirname(path), f".{uuid.uuid4().hex}{_DRAFT}")
 
@@ -177,7 +235,8 @@ def copy_folder(source: str, target: str) -> None:
     source_system, source_name = locate(source)
     target_system, target_name = locate(target)
     # fsspec does not expand globs when it is given lists of files.
-    sources = [name for name in source_system.find(source_name) if not name.endswith(_DRAFT)]
+    sizes = {name: byte_count for name, byte_count in _file_sizes(source).items() if not name.endswith(_DRAFT)}
+    sources = list(sizes)
     targets = [join(target_name, posixpath.relpath(name, source_name)) for name in sources]
 
     def stream(source_file: str, target_file: str) -> None:
@@ -191,9 +250,19 @@ def copy_folder(source: str, target: str) -> None:
         target_system.put(sources, targets, batch_size=_CONCURRENT_COPIES)
     elif is_url(target) and source_system == target_system:
         target_system.copy(sources, targets, batch_size=_CONCURRENT_COPIES)
+        _wait_for_copies(target, dict(zip(targets, sizes.values(), strict=True)))
     else:
         with ThreadPoolExecutor(_CONCURRENT_COPIES) as pool:
             list(pool.map(stream, sources, targets))
+
+
+def _wait_for_copies(folder: str, sizes: dict[str, int]) -> None:
+    """Azure may finish a copy after it has answered, and until then the new file is empty."""
+    deadline = time.monotonic() + _SECONDS_FOR_COPIES
+    while not sizes.items() <= _file_sizes(folder).items():
+        if time.monotonic() > deadline:
+            raise RecSparkError(f"The store has not finished copying files to {without_secrets(folder)}. Run again.")
+        time.sleep(0.5)
 
 
 def link_or_copy_folder(source: str, target: Path) -> None:

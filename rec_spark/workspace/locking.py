@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.terminal import say
+from rec_spark.workspace import layout
 
 # A lease that is not renewed for three heartbeats belongs to a run that has died.
 HEARTBEAT_SECONDS = 10.0
@@ -34,7 +35,7 @@ def exclusive(folder: str) -> Iterator[Callable[[], None]]:
         return
     Path(folder).mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(Path(folder, "lock")).acquire(blocking=False)
+        lock = FileLock(Path(folder, layout.LOCK)).acquire(blocking=False)
     except Timeout:
         raise _busy_error(folder) from None
     with lock:
@@ -48,7 +49,7 @@ def leased(folder: str) -> Iterator[Callable[[], None]]:
     Each run renews its own lease file, and proceeds only if no other lease is being renewed. A run writes its file
     before it looks for others, so of two runs that start at once, at least one sees the other.
     """
-    leases_folder = storage.join(folder, "leases")
+    leases_folder = storage.join(folder, layout.LEASES)
     lease_name = uuid.uuid4().hex
     lease_file = storage.join(leases_folder, lease_name)
     ended = threading.Event()
@@ -68,7 +69,8 @@ def leased(folder: str) -> Iterator[Callable[[], None]]:
 
     def keep_renewing() -> None:
         while not ended.wait(HEARTBEAT_SECONDS):
-            with suppress(OSError, RecSparkError):
+            # A store's client has errors of its own, and the next beat may well get through.
+            with suppress(Exception):
                 require_lease()
                 renew()
 
