@@ -167,7 +167,8 @@ class _SelfTest:
 
         rows = self._ratings.drop(columns="rating").head(500)
         on_spark = self._pipeline.score(rows, model=self._model_uri)["score"]
-        on_driver = mlflow.pyfunc.load_model(self._model_uri, model_config={"device": "cpu"}).predict(rows)
+        with self._context.tracking.as_default():
+            on_driver = mlflow.pyfunc.load_model(self._model_uri, model_config={"device": "cpu"}).predict(rows)
         difference = float(np.abs(on_spark.to_numpy() - np.asarray(on_driver)).max())
         text = f"Spark's differ from the registered model's on the driver's CPU by at most {difference:.1e}"
         return Finding(text, None if difference <= _MAX_SCORE_DIFFERENCE else _REPORT_IT)

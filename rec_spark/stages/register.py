@@ -15,7 +15,6 @@ _TRAINED_TAG = "rec_spark_trained"
 def register(context: Context, *, force: bool = False) -> RegisterManifest:
     trained = context.result_of(TrainManifest)
     tracking = context.tracking
-    tracking.make_default()
     # A run that was killed after it registered its version must not register a second one.
     existing_version = None if force else _find_version(context, trained)
     if existing_version and (last := context.manifest_if_unchanged(RegisterManifest, trained.id, force=force)):

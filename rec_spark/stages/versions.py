@@ -18,6 +18,7 @@ from packaging.version import Version
 import rec_spark
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
+from rec_spark.config.root import without_credentials
 from rec_spark.family import Interface, family_of
 from rec_spark.records import FORMAT
 from rec_spark.serving.runtime import Runtime
@@ -83,7 +84,7 @@ def add_version(
     metadata = {
         "format": FORMAT,
         "family": context.config.FAMILY,
-        "config": settings,
+        "config": without_credentials(settings),
         "lineage": lineage.model_dump(mode="json"),
         ORIGINALS: {
             name: {"path": folder, "bytes": storage.size(context.path(folder))}
@@ -100,7 +101,7 @@ def add_version(
         run.info.experiment_id, name="model", source_run_id=run.info.run_id, params=run.data.params
     )
     # Standard error is hidden for the sake of MLflow's own announcement of the new version.
-    with warnings.catch_warnings(record=not context.verbose), redirect_stderr(io.StringIO()):
+    with tracking.as_default(), warnings.catch_warnings(record=not context.verbose), redirect_stderr(io.StringIO()):
         registered = Model.log(
             artifact_path=None,
             name="model",

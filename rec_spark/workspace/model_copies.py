@@ -12,6 +12,7 @@ from rec_spark.migrations.registered_models import upgraded_metadata
 from rec_spark.records import FORMAT
 from rec_spark.terminal import warn
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
+from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, Lineage, RegisterManifest, TrainManifest
 
@@ -109,13 +110,13 @@ def is_backfill(context: Context, ingested: IngestManifest, model: RegisteredMod
 def model_at(context: Context, uri: str) -> RegisteredModel:
     import mlflow
 
-    context.tracking.make_default()
     try:
         # Resolve an alias to a version first, since the alias may move while the files are copied.
         if by_alias := re.fullmatch(r"models:/(.+)@(.+)", uri):
             model_version = context.tracking.client.get_model_version_by_alias(*by_alias.groups())
             uri = f"models:/{by_alias[1]}/{model_version.version}"
-        model = mlflow.models.Model.load(uri)
+        with context.tracking.as_default():
+            model = mlflow.models.Model.load(uri)
     except (mlflow.MlflowException, OSError) as error:
         raise RecSparkError(f"There is no model at {uri}: {error}") from error
     if METADATA not in (model.metadata or {}):
@@ -126,13 +127,14 @@ def model_at(context: Context, uri: str) -> RegisteredModel:
         raise RecSparkError(f"{uri} was registered by a later release of rec_spark. Upgrade rec_spark.")
     metadata = upgraded_metadata(metadata)
     artifacts = model.flavors["python_function"]["artifacts"]
-    folder = f"served/{model.model_uuid}"
+    folder = f"{layout.SERVED}/{model.model_uuid}"
     is_copied = storage.exists(context.path(folder, USED))
     if not is_copied and (originals := _original_folders(context, metadata)):
         storage.publish_copy(originals, context.path(folder), marker=USED)
     elif not is_copied:
         with tempfile.TemporaryDirectory() as download:
-            local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
+            with context.tracking.as_default():
+                local = mlflow.artifacts.download_artifacts(uri, dst_path=download)
             folders = {name: storage.join(local, artifact["path"]) for name, artifact in artifacts.items()}
             storage.publish_copy(folders, context.path(folder), marker=USED)
     with storage.atomic_write(context.path(folder, USED)) as marker:

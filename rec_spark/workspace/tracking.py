@@ -1,11 +1,10 @@
 """The MLflow tracking store and model registry that hold a pipeline's runs and models."""
 
 import logging
-import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,13 +16,11 @@ from sqlalchemy.exc import SQLAlchemyError
 from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError, password_in, redacted, remember_passwords, settings_without_secrets
+from rec_spark.lake.session import is_on_databricks
 from rec_spark.training.events import Measurement
-from rec_spark.workspace.mlflow_database import ARTIFACTS, Database, artifact_uri, database_path, database_uri
+from rec_spark.workspace import layout, mlflow_defaults
+from rec_spark.workspace.mlflow_database import Database, artifact_uri, database_path, database_uri
 
-# The URIs of workspace databases. If MLflow's default is one of these, `make_default` set it, and not the user.
-_embedded_uris: set[str] = set()
-# The same for the URIs of registries.
-_our_registry_uris: set[str] = set()
 _DATABASE_SCHEMES = ("sqlite", "postgresql", "mysql", "mssql")
 _NOT_FOUND_CODES = ("RESOURCE_DOES_NOT_EXIST", "NOT_FOUND")
 _MAX_PARAM_LENGTH = 6000
@@ -31,16 +28,13 @@ _MAX_PARAM_LENGTH = 6000
 
 class Tracking:
     def __init__(self, config: Config, workspace: str, *, verbose: bool = False) -> None:
-        if not verbose:
-            logging.getLogger("mlflow").setLevel(logging.ERROR)
-            os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+        self._verbose = verbose
         for handler in logging.getLogger("mlflow").handlers:
             handler.addFilter(_redact_record)
         settings = config.mlflow
         self.uri = settings.tracking_uri or ambient_uri() or _embedded_uri(workspace)
         on_databricks = self.uri.startswith("databricks")
-        default_registry_uri = self.uri.replace("databricks", "databricks-uc", 1) if on_databricks else self.uri
-        self.registry_uri = settings.registry_uri or _ambient_registry_uri() or default_registry_uri
+        self.registry_uri = settings.registry_uri or _ambient_registry_uri() or mlflow_defaults.registry_of(self.uri)
         if self.registry_uri.startswith("uc:"):
             raise RecSparkError(
                 "The open-source Unity Catalog has no aliases or tags, which `register` needs. "
@@ -58,7 +52,7 @@ class Tracking:
         default_experiment = f"/Shared/{config.name}" if on_databricks else config.name
         self._experiment = settings.experiment or default_experiment
         # By default MLflow would put the artifacts of a SQLite store under the current directory.
-        self._artifacts = storage.join(workspace, ARTIFACTS) if self.uri.startswith("sqlite") else None
+        self._artifacts = storage.join(workspace, layout.ARTIFACTS) if self.uri.startswith("sqlite") else None
         self._store_uris = [
             _with_absolute_path(uri) if uri in (settings.tracking_uri, settings.registry_uri) else uri
             for uri in (self.uri, self.registry_uri)
@@ -66,7 +60,8 @@ class Tracking:
         self._databases = {uri: Database(path, workspace) for uri in self._store_uris if (path := database_path(uri))}
         for uri in dict.fromkeys(self._store_uris):
             if uri.startswith(_DATABASE_SCHEMES):
-                self._connect(uri)
+                with self.as_default():
+                    self._connect(uri)
 
     @property
     def client(self) -> Any:
@@ -77,13 +72,14 @@ class Tracking:
     def _client(self) -> Any:
         return mlflow.MlflowClient(*self._store_uris)
 
+    def as_default(self) -> AbstractContextManager[None]:
+        """Point MLflow's own functions, which take no client, at this pipeline's stores for a block."""
+        self._forget_locations()
+        return mlflow_defaults.using(*self._store_uris, verbose=self._verbose)
+
     def make_default(self) -> None:
-        """Point MLflow's own functions, such as `load_model`, at this pipeline's stores."""
-        tracking_uri, registry_uri = self._store_uris
-        mlflow.set_tracking_uri(tracking_uri)
-        if registry_uri != _ambient_registry_uri():
-            _our_registry_uris.add(registry_uri)
-        mlflow.set_registry_uri(registry_uri)
+        """Let the user's `load_model` find this pipeline's models, unless they have chosen other stores."""
+        mlflow_defaults.leave_as_default(*self._store_uris)
         self._forget_locations()
 
     def claim_experiment(self) -> None:
@@ -125,7 +121,12 @@ class Tracking:
 
     def versions(self) -> list[Any]:
         quoted = self.model_name.replace("'", "\\'")
-        return _all_pages(partial(self.client.search_model_versions, f"name = '{quoted}'"))
+        try:
+            return _all_pages(partial(self.client.search_model_versions, f"name = '{quoted}'"))
+        except mlflow.MlflowException as error:
+            if error.error_code in _NOT_FOUND_CODES:
+                return []
+            raise
 
     def runs(self) -> list[Any]:
         """Return the experiment's runs, including those that are marked as deleted, whose files MLflow keeps."""
@@ -223,16 +224,13 @@ def _check_password(uri: str) -> None:
 
 def ambient_uri() -> str | None:
     """Return the tracking URI that the user or the Databricks runtime has set outside the config, if any."""
-    if mlflow.is_tracking_uri_set() and mlflow.get_tracking_uri() not in _embedded_uris:
-        return mlflow.get_tracking_uri()
-    return "databricks" if "DATABRICKS_RUNTIME_VERSION" in os.environ else None
+    return mlflow_defaults.users_stores().tracking or ("databricks" if is_on_databricks() else None)
 
 
 def _ambient_registry_uri() -> str | None:
     """Return the registry that the user has chosen, apart from the tracking store, through MLflow itself."""
-    # `mlflow.set_registry_uri` sets this variable too.
-    uri = os.environ.get("MLFLOW_REGISTRY_URI")
-    return None if uri in _our_registry_uris or uri == os.environ.get("MLFLOW_TRACKING_URI") else uri
+    users = mlflow_defaults.users_stores()
+    return None if users.registry == users.tracking else users.registry
 
 
 def _embedded_uri(workspace: str) -> str:
@@ -241,9 +239,7 @@ def _embedded_uri(workspace: str) -> str:
             f"MLflow's SQLite database cannot be kept in {storage.without_secrets(workspace)}. Set mlflow.tracking_uri "
             "to a server, or to a database on a disk, such as sqlite:///mlflow.db."
         )
-    uri = database_uri(storage.join(workspace, "mlflow.db"))
-    _embedded_uris.add(uri)
-    return uri
+    return database_uri(storage.join(workspace, layout.DATABASE))
 
 
 def _with_absolute_path(uri: str) -> str:
