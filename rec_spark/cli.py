@@ -52,6 +52,7 @@ Model = Annotated[
     ),
 ]
 Partition = Annotated[str | None, typer.Option(metavar="COLUMN=VALUE", help="Replace only this partition of DEST.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DEST even if rec_spark did not write it.")]
 Device = Annotated[str, typer.Option(help="Run the model on this device: auto, cpu, cuda or cuda:N.")]
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -128,6 +129,7 @@ def score(
     ] = None,
     top: Annotated[int | None, typer.Option(metavar="K", help="Keep only the K best rows of each group.")] = None,
     partition: Partition = None,
+    overwrite: Overwrite = False,
     device: Device = Runtime.device,
     batch_size: Annotated[int, typer.Option(help="Score this many rows in each forward pass.")] = Runtime.batch_size,
     cache_share: Annotated[
@@ -146,6 +148,7 @@ def score(
         group=group,
         top=top,
         partition=partition,
+        overwrite=overwrite,
         device=device,
         batch_size=batch_size,
         cache_share=cache_share,
@@ -181,6 +184,7 @@ def recommend(
     ] = None,
     model: Model = None,
     partition: Partition = None,
+    overwrite: Overwrite = False,
     device: Device = Runtime.device,
     overrides: Overrides = None,
     verbose: Verbose = False,
@@ -197,6 +201,7 @@ def recommend(
         max_per=max_per,
         model=model,
         partition=partition,
+        overwrite=overwrite,
         device=device,
     )
 
@@ -215,13 +220,21 @@ def similar(
     ] = None,
     model: Model = None,
     partition: Partition = None,
+    overwrite: Overwrite = False,
     device: Device = Runtime.device,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Write each item's nearest items, using a retriever."""
     _pipeline(conf, overrides, verbose).similar(
-        output, top=top, items=items, candidates=candidates, model=model, partition=partition, device=device
+        output,
+        top=top,
+        items=items,
+        candidates=candidates,
+        model=model,
+        partition=partition,
+        overwrite=overwrite,
+        device=device,
     )
 
 
@@ -235,12 +248,15 @@ def vectors(
         typer.Option("--input", metavar="SRC", help="Use the rows of this source. The default is all users or items."),
     ] = None,
     model: Model = None,
+    overwrite: Overwrite = False,
     device: Device = Runtime.device,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Write a retriever's user or item vectors. They can be loaded into a vector search service."""
-    _pipeline(conf, overrides, verbose).vectors(side, output, rows=rows, model=model, device=device)
+    _pipeline(conf, overrides, verbose).vectors(
+        side, output, rows=rows, model=model, overwrite=overwrite, device=device
+    )
 
 
 @app.command()
@@ -258,13 +274,14 @@ def forecast(
     ] = None,
     model: Model = None,
     partition: Partition = None,
+    overwrite: Overwrite = False,
     device: Device = Runtime.device,
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
     """Forecast the next horizon of each series."""
     _pipeline(conf, overrides, verbose).forecast(
-        history, output, future=future, model=model, partition=partition, device=device
+        history, output, future=future, model=model, partition=partition, overwrite=overwrite, device=device
     )
 
 
@@ -345,6 +362,7 @@ def init(
     output: Annotated[
         str | None, typer.Option(metavar="CONF", help="Write the config here. By default it is named after FILE.")
     ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace CONF if it exists.")] = False,
     task: Annotated[Task | None, typer.Option(help="Write a config for this task.")] = None,
     user: Annotated[str | None, _column_of("the user")] = None,
     item: Annotated[str | None, _column_of("the item")] = None,
@@ -363,7 +381,7 @@ def init(
     from rec_spark.starter.writing import write_config
 
     roles = Roles(user=user, item=item, label=label, time=time, group=group, text=text, series=series, target=target)
-    path = write_config(source, output, parse_overrides(overrides or []), roles, task)
+    path = write_config(source, output, parse_overrides(overrides or []), roles, task, overwrite=overwrite)
     typer.echo(path.read_text(encoding="utf-8"), nl=False)
     say(f"This config was written to {path}.")
 

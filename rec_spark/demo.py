@@ -10,6 +10,7 @@ import yaml
 from rec_spark.pipeline import Pipeline
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.terminal import say
+from rec_spark.workspace.layout import claim_folder
 
 _ROWS = 100_000
 _USERS = 1_000
@@ -18,7 +19,7 @@ _ITEMS = 500
 
 def run_demo(workspace: str, *, verbose: bool = False) -> None:
     folder = Path(workspace).absolute() / "demo"
-    folder.mkdir(parents=True, exist_ok=True)
+    claim_folder(str(folder))
     ratings_file = folder / "generated_ratings.csv"
     if not ratings_file.exists():
         draft = ratings_file.with_suffix(".draft")

@@ -23,16 +23,17 @@ from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
 from rec_spark.result import Result
 from rec_spark.serving.rules import MaxPer, Rules
 from rec_spark.serving.runtime import Runtime, check_top
-from rec_spark.sources.destination import Destination
+from rec_spark.sources.destination import Destination, Partition, partition_text
 from rec_spark.stages.clean import clean
 from rec_spark.stages.evaluate import evaluate
 from rec_spark.stages.ingest import ingest
-from rec_spark.stages.outputs import refuse_harmful_output
+from rec_spark.stages.outputs import Output, checked_output
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.promote import promote
 from rec_spark.stages.score import score, score_without_spark
 from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say, warn
+from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.locking import exclusive
 from rec_spark.workspace.manifests import (
@@ -54,7 +55,8 @@ class Pipeline:
 
     `score`, `recommend`, `similar`, `vectors` and `forecast` use the version with the pipeline's alias, or the MLflow
     URI `model`. They return a lazy Spark frame, or a pandas or polars frame if the input was one. With `output` they
-    also write the result there. With `partition`, in the form `column=value`, they replace only that partition.
+    also write the result there. With `partition`, as `column=value` or a mapping, they replace only that partition.
+    `overwrite` lets them replace a table or a file that rec_spark did not write.
     """
 
     def __init__(
@@ -115,7 +117,10 @@ class Pipeline:
             return evaluate(self._context, force=force).metrics
 
     def register(self, *, force: bool = False) -> Result:
-        """Register the exported model, and move the alias. Afterwards MLflow's own functions use the same stores."""
+        """Register the exported model, and move the alias.
+
+        Afterwards MLflow's own functions use the same stores, unless the user has pointed them at others.
+        """
         from rec_spark.stages.register import register
 
         context = self._context
@@ -146,7 +151,8 @@ class Pipeline:
                 importances=evaluated.importances if evaluated else {},
             )
             context.require_lock()
-            result.write(context.path("summary.json"))
+            result.write(context.path(layout.SUMMARY))
+        context.tracking.make_default()
         return result
 
     def tune(self, *, force: bool = False) -> Result:
@@ -181,7 +187,9 @@ class Pipeline:
         with self._locked():
             self.ingest()
             with _stage("refresh"):
-                return f"models:/{self._context.tracking.model_name}/{refresh(self._context, family)}"
+                version = refresh(self._context, family)
+        self._context.tracking.make_default()
+        return f"models:/{self._context.tracking.model_name}/{version}"
 
     def forget(self, rows: Rows, *, purge: bool = False, confirm: Callable[[list[str]], bool] | None = None) -> None:
         """Erase the ids in `rows`, whose columns are id columns, from the tables and from the served model.
@@ -213,7 +221,8 @@ class Pipeline:
         column: str = "score",
         group: str | None = None,
         top: int | None = None,
-        partition: str | None = None,
+        partition: Partition = None,
+        overwrite: bool = False,
         device: str = Runtime.device,
         batch_size: int = Runtime.batch_size,
         cache_share: float = Runtime.cache_share,
@@ -228,7 +237,7 @@ class Pipeline:
         family = family_of(context)
         if not isinstance(family, CanScore):
             raise self._unsupported("score")
-        destination = self._destination(output, partition, {"--input": rows})
+        destination = self._destination(output, partition, {"--input": rows}, overwrite=overwrite)
         with _stage("score"), self._context.in_time_zone():
             bundle_and_version = model_for_inference(context, model, checkpoint)
             if destination is None and group is None and top is None:
@@ -251,7 +260,8 @@ class Pipeline:
         where: str | None = None,
         max_per: MaxPer = None,
         model: str | None = None,
-        partition: str | None = None,
+        partition: Partition = None,
+        overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
         """Return the `top` items for each user.
@@ -264,7 +274,9 @@ class Pipeline:
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("recommend")
-        destination = self._destination(output, partition, {"--queries": queries, "--candidates": candidates})
+        destination = self._destination(
+            output, partition, {"--queries": queries, "--candidates": candidates}, overwrite=overwrite
+        )
         with _stage("recommend"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             recommendations = family.recommend(
@@ -287,7 +299,8 @@ class Pipeline:
         items: Rows = None,
         candidates: Rows = None,
         model: str | None = None,
-        partition: str | None = None,
+        partition: Partition = None,
+        overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
         """Return the `top` nearest of the `candidates` for each of `items`. Both default to all items."""
@@ -295,7 +308,9 @@ class Pipeline:
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("find similar items")
-        destination = self._destination(output, partition, {"--items": items, "--candidates": candidates})
+        destination = self._destination(
+            output, partition, {"--items": items, "--candidates": candidates}, overwrite=overwrite
+        )
         with _stage("similar"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             nearest = family.similar(
@@ -310,6 +325,7 @@ class Pipeline:
         *,
         rows: Rows = None,
         model: str | None = None,
+        overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
         """Return the id and `vector` of each of `rows`, or by default of every user or item.
@@ -321,7 +337,7 @@ class Pipeline:
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("give vectors")
-        destination = self._destination(output, None, {"--input": rows})
+        destination = self._destination(output, None, {"--input": rows}, overwrite=overwrite)
         with _stage("vectors"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             compute_vectors = family.query_vectors if side == "query" else family.candidate_vectors
@@ -335,7 +351,8 @@ class Pipeline:
         *,
         future: Rows = None,
         model: str | None = None,
-        partition: str | None = None,
+        partition: Partition = None,
+        overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
         """Forecast the next horizon of each series in `history`, or by default of each ingested series.
@@ -345,7 +362,9 @@ class Pipeline:
         family = family_of(self._context)
         if not isinstance(family, CanForecast):
             raise self._unsupported("forecast")
-        destination = self._destination(output, partition, {"--input": history, "--future": future})
+        destination = self._destination(
+            output, partition, {"--input": history, "--future": future}, overwrite=overwrite
+        )
         with _stage("forecast"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             forecasts = family.forecast(
@@ -365,24 +384,25 @@ class Pipeline:
         return RecSparkError(f"{self.config.FAMILY_NAME}, as this config's model is, cannot {action}.")
 
     def _destination(
-        self, output: Path | None, partition: str | None, inputs: Mapping[str, Rows]
-    ) -> Destination | None:
-        self._context.other_paths += [path for path in (output, *inputs.values()) if isinstance(path, str)]
-        if output is None:
-            return None
+        self, output: Path | None, partition: Partition, inputs: Mapping[str, Rows], *, overwrite: bool
+    ) -> Output | None:
+        """Check the places that inference writes to: the pipeline's folder, and the output if there is one."""
+        context = self._context
+        context.other_paths += [path for path in (output, *inputs.values()) if isinstance(path, str)]
         with _short_errors("checking the output"):
-            destination = Destination(str(output), partition)
-            refuse_harmful_output(self._context, destination, inputs, config_file=self._config_file)
-        return destination
+            layout.claim_folder(context.folder)
+            if output is None:
+                return None
+            destination = Destination(str(output), partition_text(partition))
+            return checked_output(context, destination, inputs, config_file=self._config_file, overwrite=overwrite)
 
     def _to_spark(self, rows: Rows) -> Any:
         return None if rows is None else to_spark(self._context.spark, rows)
 
-    def _deliver(self, frame: DataFrame, destination: Destination | None, input_rows: Rows) -> Any:
+    def _deliver(self, frame: DataFrame, destination: Output | None, input_rows: Rows) -> Any:
         """Write the frame if there is a destination, and return it as the same kind of frame as `input_rows`."""
         if destination:
-            destination.write(frame.drop(INPUT_POSITION), scratch=self._context.path("scratch"))
-            say(f"The results are in {destination.name}.")
+            destination.write(frame.drop(INPUT_POSITION))
         return to_input_library(input_rows, frame)
 
     @contextmanager
@@ -391,6 +411,7 @@ class Pipeline:
         with ExitStack() as stack:
             if not self._is_locked:
                 with _short_errors("taking the lock"):
+                    layout.claim_folder(self._context.folder)
                     require_lock = stack.enter_context(exclusive(self._context.folder))
                 stack.callback(setattr, self._context, "require_lock", self._context.require_lock)
                 self._context.require_lock = require_lock

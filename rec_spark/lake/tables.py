@@ -183,7 +183,9 @@ def append(frame: DataFrame, location: str) -> Snapshot:
     return latest(frame.sparkSession, location)
 
 
-def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str) -> None:
+def replace_partition(
+    frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str, options: Mapping[str, Any]
+) -> None:
     """Replace an existing table's rows that have this value. Its other rows get nulls in any new column."""
     table = _load(frame.sparkSession.read, location, in_catalog=in_catalog)
     if column.lower() not in map(str.lower, table.columns):
@@ -194,7 +196,7 @@ def replace_partition(frame: DataFrame, location: str, *, in_catalog: bool, colu
     _allow_columns(frame, location, in_catalog=in_catalog)
     # Written in hexadecimal, the value cannot inject SQL.
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
-    writer = frame.write.mode("overwrite").options(replaceWhere=condition, mergeSchema=True)
+    writer = frame.write.mode("overwrite").options(replaceWhere=condition, mergeSchema=True, **options)
     _save(writer, location, in_catalog=in_catalog)
 
 

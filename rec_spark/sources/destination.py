@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from pyspark.sql import Column, DataFrame
@@ -16,8 +17,24 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.columns import column
+from rec_spark.sources.earlier_output import MARK
 from rec_spark.sources.files import format_by_name, is_catalog_table
 from rec_spark.sources.formulas import escaped_name, escaped_text
+
+Partition = str | Mapping[str, object] | None
+"""`column=value`, or a mapping of one column to its value."""
+
+
+def partition_text(partition: Partition) -> str | None:
+    if partition is None or isinstance(partition, str):
+        return partition
+    if isinstance(partition, Mapping) and len(partition) == 1:
+        ((key, value),) = partition.items()
+        if re.fullmatch(r"\w+", str(key)) and value is not None:
+            return f"{key}={value}"
+    raise RecSparkError(
+        f"`partition` takes one column and its value, as in {{'day': '2025-01-31'}}, not {partition!r}."
+    )
 
 
 @dataclass(frozen=True)
@@ -31,9 +48,9 @@ class Destination:
     def __post_init__(self) -> None:
         path = storage.absolute(self.name)
         filesystem, name = storage.locate(path)
-        if self.partition is not None and (self._is_csv or not re.fullmatch(r"\w+=.+", self.partition)):
+        if self.partition is not None and (self.is_csv or not re.fullmatch(r"\w+=.+", self.partition)):
             raise RecSparkError("--partition takes column=value, such as day=2025-01-31, and needs a Delta output.")
-        if self._is_csv:
+        if self.is_csv:
             if filesystem.isdir(name):
                 raise RecSparkError(f"{self.name} is a folder, so a CSV file cannot be written there.")
         elif format_by_name(os.path.basename(path)) or path.endswith((".txt", ".gz", ".xlsx")):
@@ -50,31 +67,34 @@ class Destination:
     @property
     def example_files(self) -> list[str]:
         """Names like those of the files that a write creates in the table's folder. A CSV output has none."""
-        if self._is_csv:
+        if self.is_csv:
             return []
         data_file = f"part-00000-{uuid.UUID(int=0)}-c000.snappy.parquet"
         return [storage.join(self.partition or "", data_file), f"_delta_log/{0:020d}.json"]
 
     def write(self, frame: DataFrame, *, scratch: str) -> None:
         """Replace the destination's rows atomically, once all the new ones are computed."""
-        path = storage.absolute(self.name)
-        if self._is_csv:
-            _write_csv(frame, path, storage.join(scratch, uuid.uuid4().hex))
+        location, options = self.location, {"userMetadata": MARK}
+        if self.is_csv:
+            _write_csv(frame, storage.absolute(self.name), storage.join(scratch, uuid.uuid4().hex))
             return
         in_catalog = self.in_catalog
-        location = self.name if in_catalog else path
         key, _, value = (self.partition or "").partition("=")
         if key.lower() in map(str.lower, frame.columns):
             raise RecSparkError(f"The rows have a column named {key!r} already. Give --partition another.")
         if key:
             frame = frame.withColumn(key, F.lit(value))
         if key and tables.exists(frame.sparkSession, location, in_catalog=in_catalog):
-            tables.replace_partition(frame, location, in_catalog=in_catalog, column=key, value=value)
+            tables.replace_partition(frame, location, in_catalog=in_catalog, column=key, value=value, options=options)
         else:
-            tables.replace_rows(frame, location, in_catalog=in_catalog, partition_by=key)
+            tables.replace_rows(frame, location, in_catalog=in_catalog, partition_by=key, options=options)
 
     @property
-    def _is_csv(self) -> bool:
+    def location(self) -> str:
+        return self.name if self.in_catalog else storage.absolute(self.name)
+
+    @property
+    def is_csv(self) -> bool:
         return self.name.lower().endswith(".csv")
 
 

@@ -12,6 +12,8 @@ from rec_spark.config.load import parse_config
 from rec_spark.datasets.opening import open_sources
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import short_spark_errors
+from rec_spark.sources.footprints import footprint_of_file
+from rec_spark.stages.outputs import refuse_protected
 from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.draft import Draft
 from rec_spark.starter.forecaster import draft_forecaster, leave_out_faulty_series
@@ -22,14 +24,22 @@ from rec_spark.workspace.context import Context
 
 
 def write_config(
-    source: str, output: str | None, overrides: Mapping[str, Any], given: Roles, task: Task | None
+    source: str,
+    output: str | None,
+    overrides: Mapping[str, Any],
+    given: Roles,
+    task: Task | None,
+    *,
+    overwrite: bool = False,
 ) -> Path:
     """Write a config for `source` and return its path. `overrides` are keys of `data` that say how to read it."""
     stem = Path(storage.without_secrets(source)).name.split(".")[0]
     name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_") or "model"
     path = Path(output or f"{name}.yaml")
-    if path.exists():
-        raise RecSparkError(f"{path} exists already. Choose another with --output.")
+    if path.is_dir():
+        raise RecSparkError(f"{path} is a folder. Name a file with --output.")
+    if path.exists() and not overwrite:
+        raise RecSparkError(f"{path} exists already. Choose another with --output, or replace it with --overwrite.")
     read_options = {key.removeprefix("data."): value for key, value in overrides.items()}
     with short_spark_errors(f"reading {storage.without_secrets(source)}"):
         sample = read_sample(source, read_options, wanted=[column for column in asdict(given).values() if column])
@@ -43,6 +53,8 @@ def write_config(
             draft_recommender(draft, sample, roles, task)
 
         config = parse_config(draft.sections)
+        if path.exists():
+            refuse_protected(Context(config), str(path), footprint_of_file(storage.absolute(str(path))), {})
         if isinstance(config, ForecastConfig):
             leave_out_faulty_series(draft, config)
         elif sample.is_whole:

@@ -25,6 +25,7 @@ STUDIES = "studies"
 RETRIEVERS = "retrievers"
 CARRIED = "carried"
 FORGOTTEN = "forgotten"
+OUTPUTS = "outputs"
 SERVED = "served"
 SCRATCH = "scratch"
 REPORT = "report.html"
@@ -63,6 +64,7 @@ PIPELINE_ENTRIES = {
     STUDIES: Entry(children=rf"{_FINGERPRINT}\.json"),
     CARRIED: Entry(children=_ID),
     FORGOTTEN: Entry(children=".+"),
+    OUTPUTS: Entry(children=_FINGERPRINT),
     RETRIEVERS: Entry(is_derived=True, children=_FINGERPRINT),
     SERVED: Entry(is_derived=True, children=f"(m-)?{_UUID}(-before-refit)?"),
     SCRATCH: Entry(is_derived=True, children=f"(probe-)?{_ID}|{_UUID}"),
@@ -103,11 +105,12 @@ def claim_folder(folder: str) -> None:
 def pipeline_names(workspace: str) -> set[str]:
     """Return the names of the folders that may be pipelines'. A workspace may also hold the user's other folders."""
     signs = (MARKER, _INGESTED, LOCK, LEASES, SERVED)
-    return {
-        name
-        for name in storage.children(workspace)
-        if any(storage.exists(storage.join(workspace, name, sign)) for sign in signs)
-    }
+    names = set()
+    for name in storage.children(workspace):
+        with suppress(PermissionError):
+            if any(storage.exists(storage.join(workspace, name, sign)) for sign in signs):
+                names.add(name)
+    return names
 
 
 def _holds_a_pipeline(folder: str, names: list[str]) -> bool:
