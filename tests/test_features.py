@@ -18,7 +18,7 @@ from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.features.hashing import hash_keys, salt_of
 from rec_spark.features.moments import Moments, fit_numeric, measure
-from rec_spark.features.vocabulary import UNKNOWN_INDEX, Vocabulary, write_shard
+from rec_spark.features.vocabulary import UNKNOWN_INDEX, Vocabulary, with_digests, write_shard
 
 pytestmark = pytest.mark.core
 
@@ -86,8 +86,8 @@ def test_the_hash_is_the_stated_one_wherever_a_key_lies_in_its_buffer(texts):
 
 def test_keys_that_share_a_hash_keep_their_own_indices(tmp_path):
     entries = {"hash": [5, 5, 5, 9], "feature": [0] * 4, "key": ["a", "b", "c", "d"], "index": [2, 3, 4, 5]}
-    write_shard(str(tmp_path), 0, pa.table(entries))
-    vocabulary = Vocabulary(tmp_path, part_bits=1, parts=(0,))
+    write_shard(str(tmp_path), 0, with_digests(pa.table(entries), [1]))
+    vocabulary = Vocabulary(tmp_path, part_bits=1, parts=(0,), column_counts=[1])
 
     actual = vocabulary.look_up(pa.array(["c", "x", "d", "a", "y", "z"]), np.array([5, 5, 9, 5, 9, 2**62]))
 

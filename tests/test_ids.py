@@ -12,7 +12,7 @@ from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.features import keys
 from rec_spark.features.fitted import IdFeature, numbers
 from rec_spark.features.hashing import hash_keys
-from rec_spark.features.vocabulary import UNKNOWN_INDEX, Vocabulary, write_shard
+from rec_spark.features.vocabulary import UNKNOWN_INDEX, Vocabulary, with_digests, write_shard
 from rec_spark.lake import ids
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
@@ -41,10 +41,10 @@ def test_a_vocabulary_finds_an_id_as_it_is_spelled_before_any_other_spelling(tmp
     # The first release stored ids as their files spelled them.
     known = pa.array(["7", "7.0", "8.0", "9", "True", "false"])
     entries = {"hash": hash_keys(known, np.uint64(0)), "feature": [0] * 6, "key": known, "index": range(2, 8)}
-    write_shard(str(tmp_path), 0, pa.table(entries))
+    write_shard(str(tmp_path), 0, with_digests(pa.table(entries), [1]))
     expected = {"7": 2, "7.0": 3, "8": 4, "9.0": 5, "true": 6, "TRUE": 6, "False": 7, "009": UNKNOWN_INDEX}
 
-    vocabulary = Vocabulary(tmp_path, part_bits=0, parts=(0,))
+    vocabulary = Vocabulary(tmp_path, part_bits=0, parts=(0,), column_counts=[1])
     indices = vocabulary.look_up_any_spelling(pa.array(list(expected)), np.zeros(len(expected), np.uint64))
 
     assert indices.tolist() == list(expected.values())

@@ -21,7 +21,10 @@ class Encoder:
     def __init__(self, folder: str) -> None:
         local_folder = storage.local_copy(folder)
         self.features = FittedFeatures.read(str(local_folder / FILE_NAME))
-        self.vocabulary = Vocabulary(local_folder, part_bits=self.features.part_bits, parts=self.features.parts)
+        column_counts = [len(feature.columns) for feature in self.features.ids]
+        self.vocabulary = Vocabulary(
+            local_folder, part_bits=self.features.part_bits, parts=self.features.parts, column_counts=column_counts
+        )
         # These features, by their positions, have text keys.
         self._keyed_features = {
             position: feature

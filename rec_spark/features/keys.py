@@ -93,13 +93,14 @@ def crossed(columns: list[pa.StringArray]) -> pa.StringArray:
 
 def uncrossed(keys: pa.StringArray, count: int) -> list[pa.StringArray]:
     """Return the `count` values from which `crossed` made each key."""
-    columns: list[list[bytes]] = [[] for _ in range(count)]
-    for key in keys.cast(pa.binary()).to_pylist():
-        *lengths, rest = key.split(b":", count)
-        for values, length in zip(columns, map(int, lengths), strict=True):
-            values.append(rest[:length])
-            rest = rest[length + 1 :]
-    return [pa.array(values, pa.binary()).cast(pa.string()) for values in columns]
+    pieces = pc.split_pattern(keys, ":", max_splits=count)
+    # Without its lengths and with a last colon, a key is `count` values that each end in a colon.
+    joined = pc.binary_join_element_wise(pc.list_element(pieces, count), "", ":")
+    lengths = pc.list_slice(pieces, 0, count).flatten().cast(pa.int32()).to_numpy()
+    ends = np.cumsum(np.column_stack([lengths, np.ones_like(lengths)]))
+    offsets = pa.py_buffer((offsets_of(joined)[0] + np.append(0, ends)).astype(np.int32))
+    values = pa.StringArray.from_buffers(len(ends), offsets, joined.buffers()[2])
+    return [values.take(np.arange(2 * place, len(values), 2 * count)) for place in range(count)]
 
 
 def bags(

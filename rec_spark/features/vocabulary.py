@@ -2,8 +2,12 @@
 
 Entries are sorted by the hash of the feature and the key, and sharded by the hash's leading bits. So Spark
 writes the shards in parallel, and one binary search looks up all the features of a request.
+
+An entry holds a digest of its key, and never the key, so a model's vocabulary does not list who its users are.
 """
 
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +15,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rec_spark import storage
-from rec_spark.features.hashing import HASH_BITS, hash_keys
-from rec_spark.features.keys import other_spellings
+from rec_spark.features.hashing import HASH_BITS, digests_of, hash_keys
+from rec_spark.features.keys import other_spellings, uncrossed
+from rec_spark.migrations.vocabularies import upgraded_shard
 
 NULL_INDEX, UNKNOWN_INDEX, FIRST_INDEX = 0, 1, 2
-SCHEMA = pa.schema([("hash", pa.int64()), ("feature", pa.int32()), ("key", pa.large_string()), ("index", pa.int32())])
+SCHEMA = pa.schema(
+    [
+        ("hash", pa.int64()),
+        ("feature", pa.int32()),
+        ("digest", pa.int64()),
+        # For a cross, the digest of each of its values, by which `forget` finds the crosses of an id. Otherwise empty.
+        ("members", pa.list_(pa.int64())),
+        ("index", pa.int32()),
+    ]
+)
 # A vocabulary whose ids can retire also has these. `last_seen` is in microseconds, and `is_new` marks a row that the
 # parent model did not have, or had for another id.
 ACTIVITY_SCHEMA = pa.schema([*SCHEMA, ("count", pa.int64()), ("last_seen", pa.int64()), ("is_new", pa.bool_())])
@@ -23,6 +37,25 @@ ACTIVITY_SCHEMA = pa.schema([*SCHEMA, ("count", pa.int64()), ("last_seen", pa.in
 
 def shard_file_name(number: int) -> str:
     return f"vocabulary-{number:05}.arrow"
+
+
+def with_digests(entries: pa.Table, column_counts: Sequence[int]) -> pa.Table:
+    """Replace `key` by `digest` and `members`. `column_counts` has the number of columns of each feature."""
+    keys = entries["key"].combine_chunks().cast(pa.string())
+    sizes = np.array([count if count > 1 else 0 for count in column_counts], np.int64)[entries["feature"].to_numpy()]
+    offsets = np.append(0, np.cumsum(sizes))
+    members = np.empty(offsets[-1], np.int64)
+    for size in np.unique(sizes[sizes > 0]).tolist():
+        rows = np.flatnonzero(sizes == size)
+        for place, values in enumerate(uncrossed(keys.take(rows), size)):
+            members[offsets[rows] + place] = digests_of(values)
+    position = entries.column_names.index("key")
+    entries = entries.set_column(position, "digest", [digests_of(keys)])
+    return entries.add_column(position + 1, "members", pa.ListArray.from_arrays(offsets.astype(np.int32), members))
+
+
+def read_shard(content: pa.NativeFile | pa.Buffer, column_counts: Sequence[int]) -> pa.RecordBatch:
+    return upgraded_shard(pa.ipc.open_file(content).get_batch(0), partial(with_digests, column_counts=column_counts))
 
 
 def write_shard(folder: str, number: int, entries: pa.Table) -> None:
@@ -36,13 +69,13 @@ def write_shard(folder: str, number: int, entries: pa.Table) -> None:
 
 
 class _Shard:
-    def __init__(self, path: Path) -> None:
-        entries = self.entries = pa.ipc.open_file(pa.memory_map(str(path))).get_batch(0)
+    def __init__(self, path: Path, column_counts: Sequence[int]) -> None:
+        entries = self.entries = read_shard(pa.memory_map(str(path)), column_counts)
         self.hashes: np.ndarray = entries["hash"].to_numpy()
         self.indices: np.ndarray = entries["index"].to_numpy()
-        self.keys: pa.Array = entries["key"]
+        self.digests: np.ndarray = entries["digest"].to_numpy()
 
-    def look_up(self, keys: pa.Array, hashes: np.ndarray) -> np.ndarray:
+    def look_up(self, digests: np.ndarray, hashes: np.ndarray) -> np.ndarray:
         indices = np.full(len(hashes), UNKNOWN_INDEX, np.int32)
         pending = np.arange(len(hashes))
         positions = np.searchsorted(self.hashes, hashes)
@@ -50,7 +83,7 @@ class _Shard:
         while len(pending):
             same_hash = (positions < len(self.hashes)) & (self.hashes.take(positions, mode="clip") == hashes[pending])
             pending, positions = pending[same_hash], positions[same_hash]
-            same_key = pc.equal(self.keys.take(positions), keys.take(pending)).to_numpy(zero_copy_only=False)
+            same_key = self.digests[positions] == digests[pending]
             indices[pending[same_key]] = self.indices[positions[same_key]]
             pending, positions = pending[~same_key], positions[~same_key] + 1
         return indices
@@ -59,22 +92,23 @@ class _Shard:
 class Vocabulary:
     """The shards in a local folder. Of the 2**`part_bits` possible shards, `parts` lists those that hold any entry."""
 
-    def __init__(self, folder: Path, *, part_bits: int, parts: tuple[int, ...]) -> None:
+    def __init__(self, folder: Path, *, part_bits: int, parts: tuple[int, ...], column_counts: Sequence[int]) -> None:
         self._shift = HASH_BITS - part_bits
-        self._shards = {number: _Shard(folder / shard_file_name(number)) for number in parts}
+        self._shards = {number: _Shard(folder / shard_file_name(number), column_counts) for number in parts}
 
     def look_up(self, keys: pa.StringArray, hashes: np.ndarray) -> np.ndarray:
         """Return the index of each key, or `UNKNOWN_INDEX`."""
         indices = np.full(len(hashes), UNKNOWN_INDEX, np.int32)
         if not len(hashes):
             return indices
+        digests = digests_of(keys)
         # Sorting groups the keys by shard, and also keeps each search near the pages that the last one touched.
         order = np.argsort(hashes)
         shard_numbers = hashes[order] >> self._shift
         for in_shard in np.split(order, np.flatnonzero(np.diff(shard_numbers)) + 1):
             shard = self._shards.get(int(hashes[in_shard[0]]) >> self._shift)
             if shard is not None and len(shard.hashes):
-                indices[in_shard] = shard.look_up(keys.take(in_shard).cast(pa.large_string()), hashes[in_shard])
+                indices[in_shard] = shard.look_up(digests[in_shard], hashes[in_shard])
         return indices
 
     def look_up_any_spelling(self, keys: pa.StringArray, salts: np.ndarray) -> np.ndarray:

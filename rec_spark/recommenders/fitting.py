@@ -79,6 +79,7 @@ def fit_features(
             counts,
             first_free_indices=first_free_indices,
             table_sizes=[feature.rows for feature in ids],
+            column_counts=[len(feature.columns) for feature in ids],
             part_bits=part_bits,
             folder=folder,
             parent_folder=parent_folder,

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 
 from rec_spark.features.counts import frequency_classes
 from rec_spark.features.encoder import shared_encoder
-from rec_spark.features.vocabulary import SCHEMA, write_shard
+from rec_spark.features.vocabulary import SCHEMA, with_digests, write_shard
 from rec_spark.recommenders.counting import IdCounts, read_bucket
 
 
@@ -20,6 +20,7 @@ def write_vocabulary(
     *,
     first_free_indices: Sequence[int],
     table_sizes: Sequence[int],
+    column_counts: Sequence[int],
     part_bits: int,
     folder: str,
     parent_folder: str | None,
@@ -42,7 +43,9 @@ def write_vocabulary(
         # A shard with no new ids still takes those of the parent.
         every_part = classes.sparkSession.range(2**part_bits, numPartitions=1).toDF("part")
         classes = classes.unionByName(every_part, allowMissingColumns=True)
-    writer = _ShardWriter(counts.folder, first_free_indices, table_sizes, part_bits, folder, parent_folder)
+    writer = _ShardWriter(
+        counts.folder, first_free_indices, table_sizes, column_counts, part_bits, folder, parent_folder
+    )
 
     def write(shard_classes: pa.Table) -> pa.Table:
         return writer.write(shard_classes)
@@ -56,6 +59,7 @@ class _ShardWriter:
     counts_folder: str
     first_free_indices: Sequence[int]
     table_sizes: Sequence[int]
+    column_counts: Sequence[int]
     part_bits: int
     folder: str
     parent_folder: str | None
@@ -85,4 +89,5 @@ class _ShardWriter:
         features = entries["feature"].to_numpy()
         indices = ranks + np.array(self.first_free_indices)[features]
         fits = indices < np.array(self.table_sizes)[features]
-        return entries.append_column("index", [indices]).filter(fits).select(SCHEMA.names).cast(SCHEMA)
+        entries = entries.append_column("index", [indices]).filter(fits)
+        return with_digests(entries, self.column_counts).select(SCHEMA.names).cast(SCHEMA)

@@ -22,6 +22,7 @@ from rec_spark.features.vocabulary import (
     FIRST_INDEX,
     UNKNOWN_INDEX,
     with_activity_columns,
+    with_digests,
     write_shard,
 )
 from rec_spark.lake.arrow import large_batches, map_batches, with_positional_names
@@ -29,7 +30,7 @@ from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.parquet import materialized
 
-_ENTRIES = "hash long, feature int, key string, index int, count long, last_seen long"
+_ENTRIES = "hash long, feature int, digest long, members array<long>, index int, count long, last_seen long"
 _NEVER = -(2**62)
 
 
@@ -128,6 +129,7 @@ class Churn:
         chosen = {index: features.ids[index] for index in self.entries}
         names = list(dict.fromkeys(name for feature in chosen.values() for name in feature.columns))
         parent_folder = self.parent_folder
+        column_counts = [len(feature.columns) for feature in features.ids]
 
         def count(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for batch in large_batches(batches):
@@ -141,18 +143,18 @@ class Churn:
                     indices = np.full(len(distinct), UNKNOWN_INDEX, np.int32)
                     if parent_folder:
                         indices = shared_encoder(parent_folder).vocabulary.look_up_any_spelling(distinct, salts)
-                    values = [
-                        hash_keys(distinct, salts),
-                        np.full(len(distinct), index, np.int32),
-                        distinct,
-                        indices,
-                        totals["time_count"],
-                        totals["time_max"],
-                    ]
-                    yield from pa.table(values, ACTIVITY_SCHEMA.names[:-1]).to_batches()
+                    entries = {
+                        "hash": hash_keys(distinct, salts),
+                        "feature": np.full(len(distinct), index, np.int32),
+                        "key": distinct,
+                        "index": indices,
+                        "count": totals["time_count"],
+                        "last_seen": totals["time_max"],
+                    }
+                    yield from with_digests(pa.table(entries), column_counts).to_batches()
 
         inputs = with_positional_names(rows, [*names, F.least(F.unix_micros(column(self.time)), F.lit(now))])
-        counted = map_batches(inputs, count, _ENTRIES).groupBy("hash", "feature", "key", "index")
+        counted = map_batches(inputs, count, _ENTRIES).groupBy("hash", "feature", "digest", "members", "index")
         return counted.agg(F.sum("count").alias("count"), F.max("last_seen").alias("last_seen"))
 
     def _parent_entries(self, rows: DataFrame) -> DataFrame:
@@ -163,7 +165,7 @@ class Churn:
             for number in (number for batch in batches for number in batch["id"].to_pylist()):
                 entries = shared_encoder(str(folder)).vocabulary.activity_in(parts[number]).drop_columns(["is_new"])
                 entries = entries.filter(pc.is_in(entries["feature"], pa.array(positions, pa.int32())))
-                yield from entries.set_column(2, "key", entries["key"].cast(pa.string())).to_batches()
+                yield from entries.to_batches()
 
         return rows.sparkSession.range(len(parts), numPartitions=max(len(parts), 1)).mapInArrow(read, _ENTRIES)
 
