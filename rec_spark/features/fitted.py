@@ -22,6 +22,7 @@ IdKind = Literal["categorical", "cross", "multi_hot", "buckets", "vector"]
 FILE_NAME = "features.json"
 # Larger magnitudes are clipped to this, so that their moments stay finite.
 LARGEST_NUMBER = float(np.finfo(np.float32).max)
+MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?")
 
 
 class HistoryRule(Record):

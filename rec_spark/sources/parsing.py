@@ -11,6 +11,7 @@ from pyspark.sql import types as T
 from rec_spark.config.columns import NUMBER_KINDS, OPTIONAL_KINDS, Kind, RequiredColumn, VectorColumn
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.features.fitted import MISSING_NUMBERS
 from rec_spark.features.lists import VECTOR_ADVICE
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import column, is_internal
@@ -27,7 +28,6 @@ _MOST_EXACT_DIGITS = 15
 _MOST_CHARACTERS_SHOWN = 100
 _ROWS_TO_SETTLE_LENGTH = 1000
 _EACH_BY_ITSELF = TimeForm()
-MISSING_NUMBERS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "<na>", "\\n", "-", "?")
 _SPLIT_BY_SPELLING = {
     "train": "train",
     "training": "train",

@@ -15,11 +15,12 @@ from rec_spark import storage
 from rec_spark.config.data import ReadOptions
 from rec_spark.config.load import describe_validation_error
 from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import MISSING_NUMBERS
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths, with_names_spelled_as
 from rec_spark.lake.session import get_session
-from rec_spark.sources.parsing import FAULT, MISSING_NUMBERS
+from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
 from rec_spark.sources.times import parse_time, settled_form
 
