@@ -1,10 +1,15 @@
 """Pack and import the source of a user's own network, which ranks, executors and servers need."""
 
+import ast
 import importlib
+import posixpath
+import re
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import reduce
+from importlib.util import resolve_name
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +19,7 @@ from rec_spark.config.model import network_class
 from rec_spark.errors import RecSparkError
 
 CODE = "code"
+_IMPORTER = re.compile(r"(import_module|__import__)$")
 
 
 def source_files(model_type: str) -> dict[str, Path]:
@@ -24,17 +30,55 @@ def source_files(model_type: str) -> dict[str, Path]:
 
 
 def module_files(import_path: str, imported_class: type) -> dict[str, Path]:
-    """Return the Python files of the module or top-level package that holds a class, by relative path."""
-    files = {}
+    """Return the file of a class, and those that it imports from its own top-level package, by relative path.
+
+    The package's other files stay behind, since they may hold secrets.
+    """
     # The import path may name a module that only imports the class from another.
-    for name in {import_path.replace(":", "."), imported_class.__module__}:
-        top_level = sys.modules[name.partition(".")[0]]
-        if not hasattr(top_level, "__path__"):
-            files[f"{top_level.__name__}.py"] = Path(str(top_level.__file__))
-        elif top_level.__name__ != "rec_spark":
-            for root in map(Path, top_level.__path__):
-                files |= {str(path.relative_to(root.parent)): path for path in root.rglob("*.py")}
+    pending = [import_path.replace(":", "."), imported_class.__module__]
+    own_packages = {name.partition(".")[0] for name in pending} - {"rec_spark"}
+    files: dict[str, Path] = {}
+    seen = set()
+    while pending:
+        name = pending.pop()
+        if name in seen or name.partition(".")[0] not in own_packages:
+            continue
+        seen.add(name)
+        # Importing a module runs the `__init__.py` of each package above it.
+        pending.append(name.rpartition(".")[0])
+        if found := _module_file(name):
+            relative_path, path = found
+            files[relative_path] = path
+            pending += _imported_names(path, package=posixpath.dirname(relative_path).replace("/", "."))
     return dict(sorted(files.items()))
+
+
+def _module_file(name: str) -> tuple[str, Path] | None:
+    """Find a module's file without importing it. Return its relative path and its path, or None if it has no file."""
+    top_level = sys.modules[name.partition(".")[0]]
+    if not hasattr(top_level, "__path__"):
+        return None if "." in name else (f"{name}.py", Path(str(top_level.__file__)))
+    stem = name.replace(".", "/")
+    for root in top_level.__path__:
+        for relative_path in (f"{stem}/__init__.py", f"{stem}.py"):
+            if (path := Path(root).parent / relative_path).is_file():
+                return relative_path, path
+    return None
+
+
+def _imported_names(path: Path, *, package: str) -> Iterator[str]:
+    """Yield the names that a file imports anywhere, by a statement or by a call with a literal name."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        # A relative import that cannot be resolved is in code that never runs.
+        with suppress(ImportError):
+            match node:
+                case ast.Import():
+                    yield from (alias.name for alias in node.names)
+                case ast.ImportFrom():
+                    module = resolve_name("." * node.level + (node.module or ""), package)
+                    yield from (f"{module}.{alias.name}" for alias in node.names)
+                case ast.Call(args=[ast.Constant(value=str(name)), *_]) if _IMPORTER.search(ast.unparse(node.func)):
+                    yield resolve_name(name, package)
 
 
 def pack_code(files: Mapping[str, Path], folder: str) -> None:
@@ -60,8 +104,8 @@ def stored_class(model_type: str, folder: str | None) -> Any:
     except (ImportError, AttributeError) as error:
         cause = str(error).replace(f"{importer.root}.", "")
         raise RecSparkError(
-            f"The stored code of {model_type} cannot be imported: {cause}. Only the class's own module or package "
-            "is stored with a model, so install whatever else it imports."
+            f"The stored code of {model_type} cannot be imported: {cause}. A model is stored with the modules "
+            "that it imports from its own package, by a name that is not computed. Install whatever else it imports."
         ) from error
 
 

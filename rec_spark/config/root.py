@@ -22,7 +22,7 @@ ONLY_MODEL = "model"
 DEFAULT_TIME_COLUMN = "timestamp"
 # Followed by its name, this is the role of a user's own table of candidates among the ingested sources.
 PROPOSALS_ROLE = "candidates_"
-_CREDENTIAL_NAME = re.compile("token|secret|password|credential|key", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile("token|secret|password|credential|key|auth|cookie", re.IGNORECASE)
 
 
 class Variant(NamedTuple):
@@ -262,17 +262,24 @@ class LabelledConfig(Config):
         return [RequiredColumn(name, kind, key) for name, kind, key in named if name]
 
 
-def without_credentials(settings: Any) -> Any:
-    """Return dumped settings with the secrets in URLs removed, and the credentials in callbacks' arguments masked."""
+def without_credentials(settings: Any, *, to_run_again: bool = False) -> Any:
+    """Return dumped settings with the secrets in URLs removed, and every argument of a callback masked.
+
+    A config that is `to_run_again` needs those arguments, so it loses only the ones that mention a credential.
+    """
     if isinstance(settings, list | tuple):
-        return type(settings)(map(without_credentials, settings))
+        return type(settings)(without_credentials(each, to_run_again=to_run_again) for each in settings)
     if not isinstance(settings, dict):
         return settings_without_secrets(settings)
-    cleaned = {key: without_credentials(value) for key, value in settings.items()}
+    cleaned = {key: without_credentials(value, to_run_again=to_run_again) for key, value in settings.items()}
     if isinstance(arguments := cleaned.get("init_args"), dict):
-        masked = {name: "***" for name in arguments if _CREDENTIAL_NAME.search(name)}
-        cleaned["init_args"] = arguments | masked
+        masked = [name for name, value in arguments.items() if not to_run_again or _mentions_credential(name, value)]
+        cleaned["init_args"] = arguments | dict.fromkeys(masked, "***")
     return cleaned
+
+
+def _mentions_credential(name: str, value: Any) -> bool:
+    return bool(_CREDENTIAL_NAME.search(f"{name} {value}" if isinstance(value, dict | list) else name))
 
 
 def _chosen_metric(name: str | None, metrics: tuple[Metric, ...]) -> Metric:

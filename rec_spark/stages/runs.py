@@ -142,6 +142,7 @@ def _run_job(context: Context, attempt: Attempt, job: Job, placement: Placement,
     if network_sources := source_files(job.model["type"]):
         job = job.model_copy(update={"code": storage.join(run, CODE)})
         pack_code(network_sources, storage.join(run, CODE))
+        say(f"These files are stored with the model: {', '.join(network_sources)}.")
     if callback_sources := callback_files(job.train.callbacks):
         job = job.model_copy(update={"callback_code": storage.join(run, CALLBACK_CODE)})
         pack_code(callback_sources, storage.join(run, CALLBACK_CODE))

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from typing import Any, Literal
 
 import optuna
@@ -11,6 +12,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.config.load import parse_config
+from rec_spark.config.root import without_credentials
 from rec_spark.config.tune import Range
 from rec_spark.errors import RecSparkError
 from rec_spark.family import family_of
@@ -19,9 +21,8 @@ from rec_spark.stages.runs import fit_all
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.training.events import Measurement
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.layout import BEST, STUDIES
 from rec_spark.workspace.manifests import PrepareManifest, TrainManifest, fingerprint
-
-BEST = "best.yaml"
 
 
 class Trial(Record):
@@ -47,7 +48,7 @@ def tune(context: Context, *, force: bool = False) -> Config:
     if not prepared.rows["validation"]:
         raise RecSparkError("Trials are compared on the validation split, which has no rows.")
     name = fingerprint(prepared.id, TrainManifest.settings_fingerprint(config), config.tune.space)
-    path = context.path("studies", f"{name}.json")
+    path = context.path(STUDIES, f"{name}.json")
     # Which metric is monitored by default may depend on the data.
     monitor = next(iter(family_of(context).variants(prepared).values())).train.monitor
     config = config.model_copy(update={"train": config.train.with_defaults({"monitor": monitor})})
@@ -67,11 +68,11 @@ def tune(context: Context, *, force: bool = False) -> Config:
         context.tracking.log_values(study.mlflow_run, {f"best/{config.monitor.name}": best.value or 0})
 
     best_config = _config_for(config, best.draws)
-    best_settings = best_config.shareable(exclude_unset=True, exclude={"tune"})
-    text = yaml.safe_dump(best_settings, sort_keys=False, allow_unicode=True)
+    best_settings = best_config.model_dump(mode="json", exclude_unset=True, exclude={"tune"})
+    as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
     with storage.atomic_write(context.path(BEST)) as file:
-        file.write(text.encode())
-    context.tracking.client.log_text(study.mlflow_run, text, BEST)
+        file.write(as_yaml(without_credentials(best_settings, to_run_again=True)).encode())
+    context.tracking.client.log_text(study.mlflow_run, as_yaml(without_credentials(best_settings)), BEST)
     say(f"The best settings are in {context.path(BEST)}.")
     return best_config
 
