@@ -8,6 +8,8 @@ from typing import Any
 from urllib.parse import quote
 
 _MASK = "***"
+# Below this, words that only share some letters would pass, as `als` and `lstm` do.
+_MIN_SIMILARITY = 0.75
 _SCHEME = r"[A-Za-z][\w+]{0,30}://"
 _WHOLE_URL = re.compile(rf"(?P<scheme>{_SCHEME})(?P<address>.*)", re.DOTALL)
 _URL_IN_TEXT = re.compile(rf"""(?P<url>{_SCHEME}\S*?)(?=[.,:;'")\]}}>]*(?:\s|$))""")
@@ -115,7 +117,11 @@ def _redact_error(error: object, visited: set[int]) -> None:
 def suggestion(name: str, valid: Iterable[str]) -> str:
     """Return " Did you mean 'x'?" for the valid name closest to `name`, or an empty string if none is close."""
     by_casefolded = {option.casefold(): option for option in valid}
-    nearest = get_close_matches(name.casefold(), by_casefolded, n=1, cutoff=0.5)
+    nearest = get_close_matches(name.casefold(), by_casefolded, n=1, cutoff=_MIN_SIMILARITY)
+    if not nearest:
+        # The name may be one word of a longer one, as `batch` is of `batch_size`.
+        longer = [option for option in by_casefolded if name.casefold() in re.split(r"[\W_]", option)]
+        nearest = longer if len(longer) == 1 else []
     return f" Did you mean {by_casefolded[nearest[0]]!r}?" if nearest else ""
 
 

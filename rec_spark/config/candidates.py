@@ -46,7 +46,7 @@ class CandidateSource(Versioned):
     def _check_keys_suit_type(self) -> Self:
         known = [*COUNTED_TYPES, *_RETRIEVERS]
         if self.type not in (*known, TABLE_TYPE) and not set(self.type) & set(".:"):
-            hint = suggestion(self.type, known) or f" Choose {listing(known)}, or {{source: TABLE}}."
+            hint = f"{suggestion(self.type, known)} Choose {listing(known)}, or {{source: TABLE}}."
             raise ValueError(f"there is no source of candidates {self.type!r}.{hint}")
         if (self.type == TABLE_TYPE) != bool(self.source):
             raise ValueError("give either `type`, or `source` for a table of your own")

@@ -287,7 +287,7 @@ def network_class(model_type: str) -> Any:
         return pkgutil.resolve_name(import_path)
     if "." not in model_type and ":" not in model_type:
         known = [*BUILT_IN, *FORECASTERS, *TEXT_MODELS]
-        hint = suggestion(model_type, known) or f" Choose {listing(known)}, or the import path of a class."
+        hint = f"{suggestion(model_type, known)} Choose {listing(known)}, or the import path of a class."
         raise RecSparkError(f"there is no type {model_type!r}.{hint}")
     try:
         network = pkgutil.resolve_name(model_type)
