@@ -19,7 +19,7 @@ from rec_spark.errors import RecSparkError
 Installed = Mapping[str, Version]
 
 DELTA_FOR_SPARK = {"4.0": "4.0.1", "4.1": "4.4.1", "4.2": "4.4.1"}
-"""The supported releases of Spark, oldest first, each with the version of Delta that a local session fetches."""
+"""The tested releases of Spark, oldest first, each with the version of Delta that a local session fetches."""
 TORCH_MINOR_VERSIONS = range(11, 15)
 # torch 2.11 goes with torchrec and FBGEMM 1.6 and with torchvision 0.26, 2.12 with 1.7 and 0.27, and so on.
 _TORCHREC_OFFSET = -5
@@ -76,12 +76,11 @@ def require_spark() -> None:
 
 
 def spark_release(spark_version: str) -> str:
-    """Return the release of a version of Spark, such as 4.0 for `4.0.1-amzn-0`, or refuse one that is not supported."""
-    release = ".".join(spark_version.split(".")[:2])
-    if release not in DELTA_FOR_SPARK:
-        oldest, *_, newest = DELTA_FOR_SPARK
+    """Return the release of a version of Spark, such as 4.0 for `4.0.1-amzn-0`, or refuse one that is too old."""
+    release, oldest = ".".join(spark_version.split(".")[:2]), next(iter(DELTA_FOR_SPARK))
+    if Version(release) < Version(oldest):
         raise RecSparkError(
-            f"rec_spark needs Spark {oldest} to {newest}, and this is {spark_version}. "
+            f"rec_spark needs Spark {oldest} or later, and this is {spark_version}. "
             "On Databricks, that is the runtimes from 17.3 on."
         )
     return release

@@ -6,8 +6,8 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import cache
 
-import psutil
 import pyspark
 from filelock import FileLock
 from packaging.version import Version
@@ -17,6 +17,8 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.installation import DELTA_FOR_SPARK, installed_versions, spark_release
 from rec_spark.lake.object_stores import object_store_settings
+from rec_spark.machine import usable_cores, usable_memory
+from rec_spark.terminal import warn
 
 _EXTENSIONS = "spark.sql.extensions"
 DELTA_SETTINGS = {
@@ -30,6 +32,8 @@ _TIME_SETTINGS = {
     "spark.sql.legacy.parquet.nanosAsLong": "true",
 }
 _PACKAGES = "spark.jars.packages"
+_LOCAL_FOLDER = "spark.local.dir"
+_NEWEST_TESTED = list(DELTA_FOR_SPARK)[-1]
 # The JVM never compiles a method above 8,000 bytes, which the code for a whole stage of wide rows would be.
 _SPEED_SETTINGS = {"spark.sql.codegen.hugeMethodLimit": "8000"}
 _JAVA_OPTIONS = (
@@ -42,7 +46,7 @@ _JAVA_OPTIONS = (
 def delta_package() -> str:
     """Return the Maven coordinates of the Delta JAR for the running Spark, which need not be the one that pip knows."""
     release = spark_release(pyspark.__version__)
-    delta = Version(DELTA_FOR_SPARK[release])
+    delta = Version(DELTA_FOR_SPARK.get(release) or DELTA_FOR_SPARK[_NEWEST_TESTED])
     # A program that imports `delta` needs the JAR of that version.
     delta = max(delta, installed_versions().get("delta-spark", delta))
     spark_suffix = f"_{release}" if delta >= Version("4.1") else ""
@@ -58,7 +62,20 @@ def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSes
     """Return the active session, or start one. A new local session is set up to reach `paths`."""
     if is_on_databricks() and os.environ.get("IS_SERVERLESS", "").lower() == "true":
         raise RecSparkError("rec_spark cannot run on serverless compute. Use a cluster in dedicated access mode.")
+    # The client must not be too old either. It may be newer than its server, as those of Databricks are.
     spark_release(pyspark.__version__)
+    spark = _active_or_new_session(verbose=verbose, paths=paths)
+    _check_version(spark.version)
+    return spark
+
+
+@cache
+def _check_version(spark_version: str) -> None:
+    if spark_release(spark_version) not in DELTA_FOR_SPARK:
+        warn(f"rec_spark has been tested with Spark up to {_NEWEST_TESTED}, and this is {spark_version}.")
+
+
+def _active_or_new_session(*, verbose: bool, paths: Iterable[str]) -> SparkSession:
     spark = SparkSession.getActiveSession()
     if spark is None and ("SPARK_REMOTE" in os.environ or is_on_databricks()):
         spark = SparkSession.builder.getOrCreate()
@@ -69,9 +86,7 @@ def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSes
         return _start(settings_to_add(dict(pyspark.SparkConf().getAll()), verbose=verbose))
     if spark is None:
         return local_session(verbose=verbose, settings=object_store_settings(paths))
-    if is_connect(spark):
-        spark_release(spark.version)
-    elif not is_on_databricks():
+    if not (is_connect(spark) or is_on_databricks()):
         _require_delta(spark.conf.get(_EXTENSIONS, "") or "")
     return spark
 
@@ -84,6 +99,8 @@ def would_start_local_session() -> bool:
 def settings_to_add(submitted: Mapping[str, str], *, verbose: bool) -> dict[str, str]:
     """Return what to add to the settings that spark-submit was given. None of those is replaced."""
     defaults = DELTA_SETTINGS | _TIME_SETTINGS | _SPEED_SETTINGS | ({} if verbose else {"spark.log.level": "OFF"})
+    if submitted.get("spark.master", "").partition("[")[0] == "local":
+        defaults[_LOCAL_FOLDER] = _private_folder()
     settings = {key: value for key, value in defaults.items() if key not in submitted}
     extensions = [name.strip() for name in submitted.get(_EXTENSIONS, "").split(",") if name.strip()]
     return settings | {_EXTENSIONS: ",".join(dict.fromkeys([*extensions, DELTA_SETTINGS[_EXTENSIONS]]))}
@@ -93,13 +110,14 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
     """Start a session on this machine's cores. The first one ever started fetches Delta's JARs from Maven."""
     os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
     os.environ.setdefault("SPARK_LOCAL_IP", "127.0.0.1")
-    cores = os.cpu_count() or 1
-    memory_mb = min(1024 + 768 * cores, psutil.virtual_memory().total // 2**21)
+    cores = usable_cores()
+    memory_mb = min(1024 + 768 * (os.cpu_count() or 1), usable_memory() // 2**21)
     all_settings = {
         **DELTA_SETTINGS,
         **_TIME_SETTINGS,
         **_SPEED_SETTINGS,
-        "spark.master": "local[*]",
+        "spark.master": f"local[{cores}]",
+        _LOCAL_FOLDER: _private_folder(),
         "spark.app.name": "rec_spark",
         "spark.driver.memory": f"{memory_mb}m",
         "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
@@ -129,6 +147,13 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
             lines = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\tat ")]
             cause = (lines or [str(error)])[-1].strip()[:300]
             raise RecSparkError(f"Spark did not start: {cause}\nRun `rec-spark doctor`.") from error
+
+
+def _private_folder() -> str:
+    """Return a folder for Spark's shuffle files, which hold rows, and which Spark itself lets every user read."""
+    folder = storage.host_cache() / "spark"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return str(folder)
 
 
 def _start(settings: dict[str, str]) -> SparkSession:

@@ -53,7 +53,7 @@ def launch(run: str, placement: Placement, *, record: Callable[[Events], None], 
     with ThreadPoolExecutor(1) as pool, redirect_stdout(tail):
         follower = pool.submit(_follow, run, record, ended)
         try:
-            distributor.run(rank.main, run)
+            distributor.run(rank.launched, run, placement.threads)
         except Exception as raised:
             error = raised
         finally:

@@ -1,7 +1,8 @@
 """Chooses the number of ranks, their hosts and their devices, and refuses an impossible choice before the launch."""
 
+import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyspark.sql import SparkSession
 
@@ -9,6 +10,7 @@ from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.gpus import GPUS_PER_TASK
 from rec_spark.lake.session import is_connect, is_local, is_on_databricks
+from rec_spark.machine import THREADS
 
 _SECONDS_FOR_EXECUTORS = 30
 # Where nothing says how many executors to expect, all have registered once their slots stay the same for this long.
@@ -23,6 +25,8 @@ class Placement:
     on_driver: bool
     on_gpu: bool
     spark_assigns_gpus: bool
+    threads: str | None = None
+    """The value that the user has given OMP_NUM_THREADS on the ranks' hosts."""
 
     def __str__(self) -> str:
         ranks = "ranks" if self.processes > 1 else "rank"
@@ -40,7 +44,8 @@ def place_ranks(spark: SparkSession, train: Train) -> Placement:
     cuda_only = {"row_wise", "host_memory"}.intersection(sharding_types)
     if cuda_only and not placement.on_gpu:
         raise RecSparkError(f"train.sharding has {min(cuda_only)}, which needs CUDA. On CPUs, use column_wise.")
-    return placement
+    threads = os.environ.get(THREADS) if on_driver else spark.conf.get(f"spark.executorEnv.{THREADS}", None)
+    return replace(placement, threads=threads)
 
 
 def _on_driver(spark: SparkSession, train: Train) -> Placement:

@@ -1,7 +1,6 @@
 """The machines that the ranks run on."""
 
 import ctypes
-import os
 import platform
 import socket
 import zlib
@@ -9,12 +8,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count
-from pathlib import Path
 from typing import TypeVar, cast
 
 import psutil
 import torch
 import torch.distributed as dist
+
+from rec_spark.machine import usable_cores, usable_memory
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _TIME_FOR_FILES = timedelta(hours=12)
@@ -44,12 +44,12 @@ def detect_hardware(device: torch.device) -> Hardware:
     """
     # Only free memory counts, since Spark's idle workers may still hold a model that they scored with.
     gpu_memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-    local_facts = [zlib.crc32(socket.gethostname().encode()), _host_memory(), gpu_memory, device.index or 0]
+    local_facts = [zlib.crc32(socket.gethostname().encode()), usable_memory(), gpu_memory, device.index or 0]
     hosts, host_memory, gpu_memories, gpu_numbers = zip(*all_gather(local_facts, device), strict=True)
     ranks_on_host = [hosts.count(host) for host in hosts]
     # TorchRec's planner assumes that every host has the same number of ranks, and that they are consecutive.
     is_consecutive = all(host == hosts[rank - rank % ranks_on_host[0]] for rank, host in enumerate(hosts))
-    cores = max(_cores() // ranks_on_host[dist.get_rank()], 1)
+    cores = usable_cores(shared_by=ranks_on_host[dist.get_rank()])
     if device.type == "cpu":
         # torchrun leaves each rank one thread.
         torch.set_num_threads(cores)
@@ -108,14 +108,3 @@ def device_statistics(device: torch.device) -> dict[str, float]:
         statistics["device/gpu_memory_gb"] = torch.cuda.memory_allocated(device) / 1e9
         statistics["device/gpu_peak_memory_gb"] = torch.cuda.max_memory_allocated(device) / 1e9
     return statistics
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def _host_memory() -> int:
-    """Return the machine's memory, or its container's limit."""
-    limits = [Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes")]
-    stated = [path.read_text().strip() for path in limits if path.exists()]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in stated if limit.isdigit())])

@@ -1,4 +1,4 @@
-"""A rank's entry point. TorchDistributor calls `main`; so does `torchrun --module rec_spark.training.rank RUN`."""
+"""A rank's entry point. It is started by TorchDistributor, or by `torchrun --module rec_spark.training.rank RUN`."""
 
 import ctypes
 import os
@@ -9,9 +9,18 @@ import traceback
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
+from rec_spark.machine import THREADS
 from rec_spark.training.job import FAILURES, Failure
 
 _PR_SET_PDEATHSIG = 1
+
+
+def launched(run: str, threads: str | None) -> None:
+    """`threads` is the user's own OMP_NUM_THREADS. Where they have set none, torchrun and Spark set it to 1."""
+    os.environ.pop(THREADS, None)
+    if threads:
+        os.environ[THREADS] = threads
+    main(run)
 
 
 def main(run: str) -> None:
