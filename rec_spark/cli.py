@@ -37,7 +37,7 @@ Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY.PATH=VALUE", help="Override a config key. This option can be repeated."),
 ]
-Verbose = Annotated[bool, typer.Option("--verbose", help="Show the libraries' logs and full tracebacks.")]
+Verbose = Annotated[bool, typer.Option("--verbose", help="Show the libraries' logs, full tracebacks and example rows.")]
 Force = Annotated[bool, typer.Option("--force", help="Run from the start, even if nothing has changed.")]
 AsOf = Annotated[
     str | None, typer.Option(metavar="DATE", help="Ignore rows later than this date, for example 2025-01-31.")

@@ -30,6 +30,7 @@ from rec_spark.stages.ingest import ingest
 from rec_spark.stages.outputs import Output, checked_output
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.promote import promote
+from rec_spark.stages.report import is_random_split_of_timed_log
 from rec_spark.stages.score import score, score_without_spark
 from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say, warn
@@ -67,7 +68,7 @@ class Pipeline:
         verbose: bool = False,
         config_file: Path | None = None,
     ) -> None:
-        """`source` replaces `data.source`. `verbose` shows the libraries' own logs.
+        """`source` replaces `data.source`. `verbose` shows the libraries' own logs, and examples in `evaluate`.
 
         `config_file` is the file that the config was read from. An output that would overwrite it is refused.
         """
@@ -138,6 +139,9 @@ class Pipeline:
                 run_id=registered.mlflow_run,
                 metrics=evaluated.metrics if evaluated else {},
                 metrics_split=evaluated.split if evaluated else None,
+                metrics_before_refit=refitted is not None,
+                random_split_of_timed_log=is_random_split_of_timed_log(context, evaluated.split if evaluated else None),
+                omitted=evaluated.omitted if evaluated else {},
                 intervals=evaluated.metric_intervals if evaluated else {},
                 slices=evaluated.slices if evaluated else (),
                 chosen=evaluated.chosen if evaluated else None,

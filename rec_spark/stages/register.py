@@ -4,7 +4,7 @@ from rec_spark.family import CanRevise, family_of
 from rec_spark.stages.evaluate import evaluate
 from rec_spark.stages.gate import decide_promotion
 from rec_spark.stages.promote import promote
-from rec_spark.stages.versions import MAX_TAG_LENGTH, add_version
+from rec_spark.stages.versions import add_version, tag_value
 from rec_spark.terminal import say
 from rec_spark.workspace.context import CARRIED_FOLDER, Context
 from rec_spark.workspace.manifests import EvaluateManifest, RegisterManifest, TrainManifest, new_id
@@ -21,9 +21,9 @@ def register(context: Context, *, force: bool = False) -> RegisterManifest:
         return _with_current_alias(context, last)
     evaluated = _evaluation_of(context, trained)
     context.require_lock()
-    version = existing_version or _log_model(context, trained)
+    version = existing_version or _log_model(context, trained, evaluated)
     promoted, reason = decide_promotion(context, trained, evaluated, version)
-    tracking.client.set_model_version_tag(tracking.model_name, version, "verdict", reason[:MAX_TAG_LENGTH])
+    tracking.client.set_model_version_tag(tracking.model_name, version, "verdict", tag_value(reason))
     if promoted:
         promote(context, version)
         if context.config.mlflow.gate:
@@ -82,7 +82,7 @@ def _origin(context: Context, trained: TrainManifest) -> str:
     return "-".join([trained.id, *context.config.carried_parts])
 
 
-def _log_model(context: Context, trained: TrainManifest) -> str:
+def _log_model(context: Context, trained: TrainManifest, evaluated: EvaluateManifest) -> str:
     family, model = family_of(context), trained.to_register
     bundle = context.bundle(model)
     if context.config.carried_parts and isinstance(family, CanRevise):
@@ -92,6 +92,7 @@ def _log_model(context: Context, trained: TrainManifest) -> str:
         interface = family.interface(model)
     settings = context.config.shareable(exclude_unset=True)
     tags = {_TRAINED_TAG: _origin(context, trained)}
+    lineage = model.lineage.model_copy(update={"could_be_luck": evaluated.could_be_luck})
     return add_version(
-        context, bundle, interface, lineage=model.lineage, settings=settings, run_id=trained.best.mlflow_run, tags=tags
+        context, bundle, interface, lineage=lineage, settings=settings, run_id=trained.best.mlflow_run, tags=tags
     )

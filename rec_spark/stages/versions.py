@@ -28,9 +28,14 @@ from rec_spark.workspace.model_copies import METADATA, ORIGINALS, RegisteredMode
 
 _PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
 # Unity Catalog refuses longer values.
-MAX_TAG_LENGTH = 250
+_MAX_TAG_LENGTH = 250
 _PARAM_TYPES = {int: "long", str: "string", bool: "boolean"}
 _PLACEHOLDER = "placeholder"
+
+
+def tag_value(text: str) -> str:
+    """Cut a text to the length of a tag. Unity Catalog also refuses a space at either end."""
+    return text.strip()[:_MAX_TAG_LENGTH].rstrip()
 
 
 def _signature(interface: Interface) -> ModelSignature:
@@ -110,7 +115,7 @@ def add_version(
             model_id=logged.model_id,
             # Unity Catalog then uploads the staged files, and does not first download the logged model.
             registered_model_name=tracking.model_name,
-            tags={key: value[:MAX_TAG_LENGTH] for key, value in tags.items()},
+            tags={key: tag_value(value) for key, value in tags.items()},
             metadata={METADATA: metadata},
             python_model=str(package / "serving" / "pyfunc.py"),
             # Include the whole package, since a process that loads the model first imports this copy from then on.

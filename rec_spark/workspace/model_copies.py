@@ -10,11 +10,10 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.migrations.registered_models import upgraded_metadata
 from rec_spark.records import FORMAT
-from rec_spark.terminal import warn
 from rec_spark.training.job import checkpoint_folder, complete_checkpoints
 from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, Lineage, RegisterManifest, TrainManifest
+from rec_spark.workspace.manifests import IngestManifest, Lineage, TrainManifest
 
 METADATA = "rec_spark"
 # Within that metadata, the path in the pipeline's folder and the size of each of the model's folders.
@@ -69,22 +68,13 @@ def model_for_inference(context: Context, uri: str | None, checkpoint: str | int
     tracking = context.tracking
     name = tracking.alias if uri is None else str(uri)
     model = find_model(context, name)
-    if model is None and uri is None:
-        model = _unmeasured_model(context)
     if model is None:
-        raise RecSparkError(f"There is no model at models:/{tracking.model_name}@{name}. Has `rec-spark register` run?")
+        raise RecSparkError(
+            f"There is no model at models:/{tracking.model_name}@{name}. Has `rec-spark register` run? If the gate "
+            "refused its version, name that with --model, or give it the alias with `rec-spark promote`."
+        )
     # Spark computes afresh all that a model may carry.
     return model.bundle(context).model_copy(update={"carried": None, "proposals": None}), model.version
-
-
-def _unmeasured_model(context: Context) -> RegisteredModel | None:
-    """Return the last version if the pipeline has no gate and no held-out rows. Such a version never gets the alias."""
-    registered = context.last_manifest(RegisterManifest)
-    evaluated = context.last_manifest(EvaluateManifest)
-    if context.config.mlflow.gate or registered is None or evaluated is None or evaluated.split is not None:
-        return None
-    warn(f"No version has the alias, so version {registered.version} is used, which has never been measured.")
-    return model_at(context, registered.model_uri)
 
 
 def find_model(context: Context, name: str) -> RegisteredModel | None:
