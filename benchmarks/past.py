@@ -12,9 +12,10 @@ from pyspark.sql import functions as F
 from benchmarks.watching import CHECKOUT, ROLES, watch_python
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
+from rec_spark.lake.clock import newest_micros
 from rec_spark.lake.session import get_session
 from rec_spark.lake.splits import ROW_HASH
-from rec_spark.past.counts import newest_micros, with_all_counts
+from rec_spark.past.counts import with_all_counts
 from rec_spark.past.events import Events
 from rec_spark.recommenders.first_stage import at_cutoff
 from rec_spark.recommenders.known import Known
@@ -75,6 +76,7 @@ def candidates(folder: Path) -> None:
         counts=_COUNTS,
         history=None,
         side_tables=[],
+        tables_before=None,
         own_tables={},
         folder=str(folder / "known"),
         with_seen=False,

@@ -12,6 +12,7 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
+from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH
 from rec_spark.past.events import Events
 from rec_spark.recommenders.first_stage import at_cutoff
@@ -52,7 +53,8 @@ def proposed_at(spark, events, own, cutoff, folder):
         counts=[count],
         history=None,
         side_tables=[],
-        own_tables={"table": own},
+        own_tables={"table": SideTable("own", own, ["user", "item"], time="time")},
+        tables_before=cutoff * 10**6 + 1,
         folder=str(folder),
         with_seen=False,
     )
@@ -97,6 +99,7 @@ def test_a_cut_offs_candidates_and_features_are_right_and_no_later_event_changes
         ({"split.method": "random"}, "needs `split.method: time`"),
         ({"label.column": "click"}, "leave out `label`"),
         ({"candidates.from": ["neighbors"]}, "Did you mean 'neighbours'"),
+        ({"candidates.from": ["picks.csv"]}, "`time: COLUMN`.*`static: true`"),
         ({"candidates.from": ["trending", "trending"]}, "its own `name`"),
         ({"candidates.from": [{"type": "two_tower", "model": {"dims": 8}}]}, "two_tower.model: there is no key 'dims'"),
         ({"candidates.from": [{"type": "trending", "train": {"epochs": 1}}]}, "is not trained"),

@@ -9,7 +9,7 @@ from sklearn.metrics import roc_auc_score
 from rec_spark import RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.past.counts import counts_at, with_counts
+from rec_spark.past.counts import counts_at, counts_before, with_counts
 from rec_spark.tasks.several_labels import FittedLabel
 
 pytestmark = pytest.mark.core
@@ -60,13 +60,27 @@ def test_a_row_sees_the_periods_before_its_own_and_a_later_row_sees_what_inferen
     counted = with_counts(frame, frame, PAIRS, time="time", end=100 * 10**6).orderBy("row").toPandas()
     at_end = counts_at(frame, PAIRS, time="time", end=100 * 10**6).toPandas()
 
-    newest_seen = np.minimum((rows.second - 1) // 10 * 10, 100)
-    assert (newest_seen < rows.second).all()
+    newest_seen = np.where(rows.second > 100, 100, rows.second // 10 * 10 - 1e-6)
     expected = [by_hand(rows, row, newest) for (_, row), newest in zip(rows.iterrows(), newest_seen, strict=True)]
     np.testing.assert_allclose(filled(counted), expected, atol=1e-5)
     keys = at_end.assign(user=at_end.user.astype(int))
     np.testing.assert_allclose(filled(at_end), [by_hand(rows, row, 100) for _, row in keys.iterrows()], atol=1e-5)
     assert len(at_end) == 8
+
+
+def test_a_scored_row_sees_the_counts_as_of_the_newest_event_before_it(spark):
+    # The events span several hours, with gaps of over an hour.
+    rows = random_events(300, users=3, seed=2).assign(second=lambda rows: rows.second + rows.second // 20 * 5000)
+    frame = as_spark(spark, rows)
+    asked = frame.withColumn("at", F.col("second") * 10**6)
+
+    counted = counts_before(asked, frame, PAIRS, time="time", at="at").toPandas()
+
+    keys = counted.assign(user=counted.user.astype(int))
+    expected = [by_hand(rows, row, rows.second[rows.second < row["at"] / 1e6].max()) for _, row in keys.iterrows()]
+    np.testing.assert_allclose(filled(counted), expected, atol=1e-5)
+    later = rows[rows.second > rows.second.min()]
+    assert len(counted) == len(later[["user", "item.id", "second"]].dropna().drop_duplicates())
 
 
 def test_no_count_predicts_labels_that_are_noise(spark):

@@ -10,21 +10,27 @@ from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn, names_of
 from rec_spark.datasets.forgotten import without_forgotten
 from rec_spark.datasets.ingested import IngestedTables
+from rec_spark.datasets.matching import check_matches, require_same_keys
 from rec_spark.datasets.opening import checked_side_source, source_reader
 from rec_spark.datasets.side_tables import open_side_source, required_of_source
-from rec_spark.lake.columns import column, rows_where
+from rec_spark.lake.columns import column, normalized_name, rows_where
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import own_columns, with_implied_columns
-from rec_spark.lake.tables import VersionGoneError, latest
+from rec_spark.lake.table_history import is_readable
+from rec_spark.lake.tables import latest
 from rec_spark.sources.formulas import unescaped
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import FAULT, require
 from rec_spark.sources.reader import Source
-from rec_spark.terminal import say, warn
+from rec_spark.terminal import warn
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
 
 VERSION = "model_version"
+EVENT_TIME = "_rec_spark_event_time"
+"""The microsecond as of which a row is scored."""
+NOW = 2**56
+"""The `EVENT_TIME` of a row that has no time. It is later than any event."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,32 @@ def open_input(
     return source
 
 
+def with_event_time(context: Context, source: Source) -> Source:
+    """Add `EVENT_TIME` if the source has the config's time column, so that its rows see only what came before them."""
+    time = normalized_name(context.config.time_column or "")
+    name = next((name for name in source.frame.columns if time and normalized_name(name) == time), None)
+    if name is None:
+        return source
+    ingested = context.last_manifest(IngestManifest)
+    value_format = source.with_time_settled(
+        name, earlier=ingested.time_forms.get("train") if ingested else None
+    ).value_format
+    required_columns = [RequiredColumn(name, "time", "data.time")]
+    require(source.frame, required_columns, source=source.name)
+    parsed = ParsedRows(source.frame, required_columns, value_format)
+    added = {EVENT_TIME: F.coalesce(F.unix_micros(parsed.values.get(name, column(name))), F.lit(NOW))}
+    if dict(source.frame.dtypes)[name] == "string":
+        # A row whose time cannot be read is rejected, since it would be scored from events that are later than it.
+        other_fault = F.col(FAULT) if FAULT in source.frame.columns else F.lit(None)
+        added[FAULT] = F.when(F.trim(column(name)) != "", parsed.fault).otherwise(other_fault)
+    return replace(source, frame=source.frame.withColumns(added))
+
+
+def earliest_event_time(rows: DataFrame) -> int | None:
+    earliest = rows.agg(F.min(EVENT_TIME)).collect()[0][0] if EVENT_TIME in rows.columns else None
+    return None if earliest == NOW else earliest
+
+
 def inference_input(
     context: Context,
     source: Source,
@@ -73,7 +105,11 @@ def inference_input(
     required_names = names_of(required_columns)
     side_tables = []
     if not set(required_names) <= set(frame.columns):
-        side_tables = current_side_tables(context, required_columns)
+        if context.config.time_column in required_names and any(join.time for join in context.config.data.joins):
+            frame = with_event_time(context, replace(source, frame=frame)).frame
+        side_tables = [
+            replace(table, event_time=EVENT_TIME) for table in side_table_histories(context, required_columns)
+        ]
     required_here = required_of_source(frame, required_columns, side_tables)
     if known and not set(names_of(required_here)) <= set(frame.columns):
         side_tables += known()
@@ -84,10 +120,10 @@ def inference_input(
     _check_rejects(rows, source=source.name, max_rejected=context.config.data.max_rejected)
     for side_table in side_tables:
         if side_table.columns_for(required_names, frame.columns) and not side_table.is_computed:
-            _check_join(frame, side_table)
+            _check_join(context, frame, side_table)
     return InferenceInput(
         frame=with_side_tables(frame, side_tables, required_names),
-        source_columns=[name for name in own_columns(frame) if name != FAULT],
+        source_columns=[name for name in own_columns(frame) if name not in (FAULT, EVENT_TIME)],
         values={name: rows.values.get(name, name) for name in required_names},
         unreadable=rows.fault.isNotNull(),
     )
@@ -100,9 +136,7 @@ def tables_for_inference(context: Context) -> IngestedTables:
     for role, source in ingested.sources.items():
         if source.is_copy:
             continue
-        try:
-            source.table.read(context.spark)
-        except VersionGoneError:
+        if not is_readable(context.spark, source.table):
             location, in_catalog = source.table.location, source.table.in_catalog
             table = latest(context.spark, location, in_catalog=in_catalog)
             warn(f"Version {source.table.version} of {location} is gone, so version {table.version} is read.")
@@ -110,15 +144,20 @@ def tables_for_inference(context: Context) -> IngestedTables:
     return IngestedTables(context, ingested.model_copy(update={"sources": sources}))
 
 
-def production_rows(context: Context, required_columns: list[RequiredColumn]) -> DataFrame:
-    """Return all the ingested rows that inference reads, joined to the current side tables."""
+def production_rows(context: Context, required_columns: list[RequiredColumn], *, newest: bool = False) -> DataFrame:
+    """Return all the ingested rows that inference reads, joined to the side tables as their sources are now.
+
+    Where a side table keeps its history, each row takes the values from before it, or with `newest` the newest.
+    """
     ingested = tables_for_inference(context)
     if set(names_of(required_columns)) <= set(ingested.table("train").columns):
         return ingested.every_row(also=required_columns)
     required_by_config = context.config.required_columns(ingested.columns())
-    side_tables = current_side_tables(context, [*required_by_config, *required_columns])
+    side_tables = side_table_histories(context, [*required_by_config, *required_columns])
     for side_table in side_tables:
         side_table.require_unique_keys()
+    if newest:
+        side_tables = [side_table.newest() for side_table in side_tables]
     return replace(ingested, side_tables=side_tables).every_row(also=required_columns)
 
 
@@ -132,18 +171,35 @@ def with_version(frame: DataFrame, version: str, *, name: str = VERSION) -> Data
 
 
 def current_side_tables(context: Context, required_columns: list[RequiredColumn]) -> list[SideTable]:
+    """Return the side tables as their sources are now, with the newest row of each key."""
+    return [table.newest() for table in side_table_histories(context, required_columns)]
+
+
+def side_table_histories(context: Context, required_columns: list[RequiredColumn]) -> list[SideTable]:
     """Read the side tables from their sources, which may be newer than the ingested copies."""
     data = context.config.data
+    ingested = context.last_manifest(IngestManifest)
+    time_forms = ingested.time_forms if ingested else {}
     numbers = names_of(required_columns, kinds=NUMBER_KINDS)
     reader = source_reader(context, wanted=names_of(required_columns), numbers=numbers)
-    opened_joins = [checked_side_source(open_side_source(reader, join), join, required_columns) for join in data.joins]
+    opened_joins = [
+        checked_side_source(
+            open_side_source(reader, join, time_form=time_forms.get(f"join{index}")), join, required_columns
+        )
+        for index, join in enumerate(data.joins)
+    ]
     for opened_join in opened_joins:
         counts = opened_join.audit
         counts.require_at_most(data.max_rejected)
         if counts.rejected:
             warn(f"{counts.rejected:,} rows of {counts.source} cannot be read. In one, {counts.example}.")
     side_tables = [opened_join.as_side_table() for opened_join in opened_joins]
-    return [replace(table, frame=without_forgotten(context, table.frame)) for table in side_tables]
+    for index, table in enumerate(side_tables):
+        require_same_keys(context, table, f"join{index}")
+    return [
+        replace(table, frame=without_forgotten(context, table.frame), event_time=context.config.time_column)
+        for table in side_tables
+    ]
 
 
 def _check_rejects(rows: ParsedRows, *, source: str, max_rejected: float) -> None:
@@ -157,10 +213,10 @@ def _check_rejects(rows: ParsedRows, *, source: str, max_rejected: float) -> Non
         warn(f"{counts.rejected:,} rows of {source} cannot be read, and get no result. In one, {counts.example}.")
 
 
-def _check_join(frame: DataFrame, side_table: SideTable) -> None:
+def _check_join(context: Context, frame: DataFrame, side_table: SideTable) -> None:
     side_table.require_unique_keys()
-    if set(side_table.key) <= set(frame.columns) and (unmatched_count := side_table.unmatched(frame)):
-        say(f"{unmatched_count:,} rows have no match in {side_table.name}. They are kept, with nulls.")
+    if set(side_table.key) <= set(frame.columns):
+        check_matches(side_table, frame, context.last_manifest(IngestManifest))
 
 
 def _is_our_output(context: Context, path: str, columns: list[str]) -> bool:

@@ -7,13 +7,13 @@ from functools import reduce
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.config.columns import NUMBER_KINDS, Condition, RequiredColumn, names_of
-from rec_spark.config.data import SPLITS
+from rec_spark.config.data import SPLITS, Join
 from rec_spark.config.root import PROPOSALS_ROLE
 from rec_spark.datasets.forgotten import without_forgotten
 from rec_spark.datasets.side_tables import required_of_side_table
-from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import as_text, column, is_internal, rows_where, with_columns
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
@@ -95,7 +95,7 @@ class IngestedTables:
         if with_position:
             frame = identity.with_delta_position(frame)
         config = self.context.config
-        wanted = [*names_of(config.required_columns()), *join_key_names(config)]
+        wanted = [*names_of(config.required_columns()), *join_key_names(config), *side_time_names(config)]
         frame = with_names_spelled_as(frame, wanted, source=snapshot.location)
         if not self.ingested.sources[role].is_copy:
             frame = without_forgotten(self.context, frame)
@@ -110,24 +110,20 @@ class IngestedTables:
         return Timeline(frame, str(config.time_column), config.data, self.value_format().time)
 
     def side_columns(self, key: Sequence[str]) -> list[str]:
-        """Return the columns that come only from side tables with exactly this key."""
+        """Return the columns that come only from static side tables with exactly this key."""
         joins = self.context.config.data.joins
-        roles = [f"join{index}" for index, join in enumerate(joins) if list(join.key) == list(key)]
+        roles = [f"join{index}" for index, join in enumerate(joins) if list(join.key) == list(key) and not join.time]
         others = [role for role in self.ingested.sources if role not in roles and (role in SPLITS or is_join(role))]
         elsewhere = {name for role in others for name in self.table(role).columns}
         return [name for role in roles for name in self.table(role).columns if name not in elsewhere]
 
-    def proposal_tables(self) -> dict[str, DataFrame]:
+    def proposal_tables(self) -> dict[str, SideTable]:
         """Return the user's own tables of candidates, by their sources' names."""
-        roles = [role for role in self.ingested.sources if role.startswith(PROPOSALS_ROLE)]
-        return {role.removeprefix(PROPOSALS_ROLE): self._typed_proposals(role) for role in roles}
-
-    def _typed_proposals(self, role: str) -> DataFrame:
-        table = self.table(role)
-        _, optional = self.context.config.proposal_tables[role]
-        return ParsedRows(
-            table, _present_in(table, optional), ValueFormat(time=self.ingested.time_forms.get(role, TimeForm()))
-        ).readable()
+        return {
+            role.removeprefix(PROPOSALS_ROLE): self._side_table(role, options, optional)
+            for role, (options, optional) in self.context.config.proposal_tables.items()
+            if role in self.ingested.sources
+        }
 
     def _identified(self, role: str, value_format: ValueFormat) -> DataFrame:
         """Return a source's rows within the period, adding their identities if ingest did not store them."""
@@ -172,15 +168,21 @@ class IngestedTables:
     def typed_side_tables(self, required_columns: list[RequiredColumn]) -> Sequence[SideTable]:
         if self.side_tables is not None:
             return self.side_tables
-        side_tables = []
-        for index, join in enumerate(self.context.config.data.joins):
-            table = self.table(f"join{index}")
-            table_columns = required_of_side_table(table, join.key, required_columns)
-            parsed = ParsedRows(table, table_columns, ValueFormat.declared_in(join))
-            side_tables.append(
-                SideTable(join.source, parsed.readable(), join.key, self.ingested.any_spelling(join.key))
-            )
-        return side_tables
+        joins = self.context.config.data.joins
+        return [self._side_table(f"join{index}", join, required_columns) for index, join in enumerate(joins)]
+
+    def _side_table(self, role: str, join: Join, required_columns: list[RequiredColumn]) -> SideTable:
+        table = self.table(role)
+        value_format = ValueFormat.declared_in(join, time=self.ingested.time_forms.get(role))
+        parsed = ParsedRows(table, required_of_side_table(table, join, required_columns), value_format)
+        return SideTable(
+            storage.without_secrets(join.source),
+            parsed.readable(),
+            join.key,
+            self.ingested.any_spelling(join.key),
+            time=join.time,
+            event_time=self.context.config.time_column,
+        )
 
 
 def is_join(role: str) -> bool:
@@ -189,6 +191,11 @@ def is_join(role: str) -> bool:
 
 def join_key_names(config: Config) -> list[str]:
     return [name for join in config.data.joins for name in join.key]
+
+
+def side_time_names(config: Config) -> list[str]:
+    tables = [*config.data.joins, *(options for options, _ in config.proposal_tables.values())]
+    return [table.time for table in tables if table.time]
 
 
 def union(frames: list[DataFrame]) -> DataFrame:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
@@ -10,7 +11,7 @@ from pyspark.sql import functions as F
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.ingested import join_key_names
+from rec_spark.datasets.ingested import join_key_names, side_time_names
 from rec_spark.datasets.new_files import NewFiles
 from rec_spark.datasets.side_tables import (
     advising_keys_of_join,
@@ -27,6 +28,7 @@ from rec_spark.lake.ids import survey_ids
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.parquet import stored
+from rec_spark.lake.table_history import last_version_on
 from rec_spark.sources.identity import (
     KEY_HASH,
     POSITION,
@@ -43,6 +45,7 @@ from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
 from rec_spark.sources.rejects import RejectCounts, audit
 from rec_spark.sources.wide import wide_to_long
+from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 
 
@@ -60,6 +63,7 @@ class OpenedSource:
     """Whether `frame` has columns of a side table, such as the time."""
     join_key: Sequence[str] = ()
     """The key, if this is a side table."""
+    join_time: str | None = None
     _keys: DataFrame | None = None
 
     @property
@@ -86,7 +90,9 @@ class OpenedSource:
         return counts
 
     def as_side_table(self) -> SideTable:
-        return SideTable(self.source.name, self.readable, self.join_key, self._keys_in_any_spelling)
+        return SideTable(
+            self.source.name, self.readable, self.join_key, self._keys_in_any_spelling, time=self.join_time
+        )
 
     @cached_property
     def _keys_in_any_spelling(self) -> list[str]:
@@ -139,8 +145,15 @@ def source_reader(
 ) -> SourceReader:
     """Return a reader with the config's `data` options, which looks for the `wanted` columns and the join keys."""
     config = context.config
-    names = [*wanted, *join_key_names(config)]
+    names = [*wanted, *join_key_names(config), *side_time_names(config)]
     return SourceReader(context.spark, config.data, context.cache, names, numbers, refresh=refresh)
+
+
+def main_source_of(context: Context) -> "str | DataFrame":
+    main = context.config.data.source if context.source is None else to_spark(context.spark, context.source)
+    if main is None:
+        raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
+    return main
 
 
 def open_sources(
@@ -157,9 +170,7 @@ def open_sources(
     """
     config, data = context.config, context.config.data
     time_forms = time_forms or {}
-    main = data.source if context.source is None else to_spark(context.spark, context.source)
-    if main is None:
-        raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
+    main = main_source_of(context)
     wanted = names_of(config.required_columns())
     reader = source_reader(context, wanted=wanted, numbers=config.number_patterns, refresh=refresh)
     row_reader = replace(reader, with_position=isinstance(config, LabelledConfig))
@@ -167,13 +178,20 @@ def open_sources(
     main_source = _open_main_source(row_reader, main, new_files)
     if config.wide_series:
         main_source = wide_to_long(main_source, config.wide_series)
-    side_sources = [open_side_source(reader, join) for join in data.joins]
+    side_sources = [
+        _as_of_day(reader, join, data.as_of, time_forms.get(f"join{index}")) for index, join in enumerate(data.joins)
+    ]
     columns = _column_names([main_source, *side_sources])
     borrowed = borrowed_names(main_source.frame, config.required_columns(columns))
     opened_joins = {}
     for index, (source, join) in enumerate(zip(side_sources, data.joins, strict=True)):
+        if join.time and (supplied := [name for name in borrowed if name in source.frame.columns]):
+            raise RecSparkError(
+                f"{source.name} gives the rows their {supplied[0]}, so it has one row for each key. "
+                "In its entry of data.joins, write `static: true` in place of `time`."
+            )
         with advising_keys_of_join():
-            if config.time_column in borrowed:
+            if config.time_column in borrowed and not join.time:
                 source = source.with_time_settled(config.time_column, earlier=time_forms.get(f"join{index}"))
         opened_joins[f"join{index}"] = checked_side_source(
             source, join, config.required_columns(columns), also=borrowed
@@ -209,14 +227,12 @@ def open_proposal_tables(context: Context, time_forms: Mapping[str, TimeForm]) -
     for role, (options, optional) in context.config.proposal_tables.items():
         wanted = [*options.key, *names_of(optional)]
         reader = source_reader(context, wanted=wanted, numbers=names_of(optional, kinds=("number",)))
-        source = open_side_source(reader, options)
-        source = source.with_time_settled(
-            context.config.time_column, earlier=time_forms.get(role, time_forms.get("train"))
-        )
-        required_columns = [RequiredColumn(name, "key", "candidates") for name in options.key]
-        required_columns += [each for each in optional if each.name in source.frame.columns]
+        source = open_side_source(reader, options, time_form=time_forms.get(role, time_forms.get("train")))
+        required_columns = [
+            replace(each, key="candidates.from") for each in required_of_side_table(source.frame, options, optional)
+        ]
         require(source.frame, required_columns, source=source.name, is_delimited=source.is_delimited)
-        opened[role] = OpenedSource(source, source.frame, required_columns)
+        opened[role] = OpenedSource(source, source.frame, required_columns, join_time=options.time)
     return opened
 
 
@@ -224,10 +240,22 @@ def checked_side_source(
     source: Source, join: Join, required_columns: list[RequiredColumn], *, also: Collection[str] = ()
 ) -> OpenedSource:
     """Check that a join's source has the key, and that the columns it supplies have usable types."""
-    required_columns = required_of_side_table(source.frame, join.key, required_columns, also=also)
+    required_columns = required_of_side_table(source.frame, join, required_columns, also=also)
     with advising_keys_of_join():
         require(source.frame, required_columns, source=source.name, is_delimited=source.is_delimited)
-    return OpenedSource(source, source.frame, required_columns, join_key=join.key)
+    return OpenedSource(source, source.frame, required_columns, join_key=join.key, join_time=join.time)
+
+
+def _as_of_day(reader: SourceReader, join: Join, day: date | None, time_form: TimeForm | None) -> Source:
+    """Open a side table. With `day`, a Delta table is read at its last version of that day, if it had one by then."""
+    source = open_side_source(reader, join, time_form=time_form)
+    if day is None or source.snapshot is None or join.version is not None:
+        return source
+    version = last_version_on(reader.spark, source.snapshot, day)
+    if version in (None, source.snapshot.version):
+        return source
+    say(f"{source.name} is read as it was on {day}, at version {version}.")
+    return open_side_source(reader, join.model_copy(update={"version": version}), time_form=time_form)
 
 
 def _with_borrowed_columns(

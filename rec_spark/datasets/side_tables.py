@@ -10,6 +10,8 @@ from pyspark.sql import DataFrame
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join, ReadOptions
 from rec_spark.errors import RecSparkError
+from rec_spark.features.time_forms import TimeForm
+from rec_spark.lake.columns import is_internal
 from rec_spark.lake.joins import SideTable
 from rec_spark.sources.reader import Source, SourceReader
 
@@ -30,22 +32,25 @@ def advising_keys_of_join() -> Iterator[None]:
         raise RecSparkError(with_keys_of_join(str(error))) from None
 
 
-def open_side_source(reader: SourceReader, join: Join) -> Source:
+def open_side_source(reader: SourceReader, join: Join, *, time_form: TimeForm | None = None) -> Source:
     """Open the source of a join, with the join's read options in place of the reader's."""
     with advising_keys_of_join():
-        return replace(reader, data=join).open(join.source)
+        source = replace(reader, data=join).open(join.source)
+        return source.with_time_settled(join.time, earlier=time_form)
 
 
 def required_of_side_table(
-    table: DataFrame, key: Collection[str], required_columns: list[RequiredColumn], *, also: Collection[str] = ()
+    table: DataFrame, join: Join | SideTable, required_columns: list[RequiredColumn], *, also: Collection[str] = ()
 ) -> list[RequiredColumn]:
-    """Return the columns to take from a side table: its key, the required features that it has, and any of `also`."""
-    key_columns = [RequiredColumn(name, "key", "data.joins") for name in key]
+    """Return the columns to take from a side table: its key and time, the required features, and any of `also`."""
+    key_columns = [RequiredColumn(name, "key", "data.joins") for name in join.key]
+    if join.time:
+        key_columns.append(RequiredColumn(join.time, "time", "`time` in data.joins"))
     supplied = [
         required_column
         for required_column in required_columns
         if required_column.name in table.columns
-        and required_column.name not in key
+        and required_column.name not in (*join.key, join.time)
         and (required_column.kind in _FEATURE_KINDS or required_column.name in also)
     ]
     return key_columns + supplied
@@ -65,10 +70,12 @@ def required_of_source(
 ) -> list[RequiredColumn]:
     """Return the columns that `frame` itself must have: those that no side table supplies, and the keys to join by."""
     for side_table in reversed(side_tables):
-        offered_names = names_of(required_of_side_table(side_table.frame, side_table.key, required_columns))
+        offered_names = names_of(required_of_side_table(side_table.frame, side_table, required_columns))
         if joined_names := side_table.columns_for(offered_names, frame.columns):
             required_columns = [
                 required_column for required_column in required_columns if required_column.name not in joined_names
             ]
-            required_columns += [RequiredColumn(name, "id", "data.joins") for name in side_table.key]
+            required_columns += [
+                RequiredColumn(name, "id", "data.joins") for name in side_table.key if not is_internal(name)
+            ]
     return required_columns

@@ -50,3 +50,8 @@ def normalized_name(name: str) -> str:
 def with_columns(frame: DataFrame, columns: Mapping[str, Column]) -> DataFrame:
     """Call `withColumns`, which over Spark Connect refuses to add none."""
     return frame.withColumns(dict(columns)) if columns else frame
+
+
+def distinct_ids(frame: DataFrame, name: str) -> DataFrame:
+    """Return a column's distinct values, without null. `dropna` would take a dot in its name for a field's path."""
+    return frame.select(column(name)).where(column(name).isNotNull()).distinct()

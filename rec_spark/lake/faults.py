@@ -39,6 +39,10 @@ def short_spark_errors(doing: str) -> Iterator[None]:
         raise RecSparkError(f"Spark failed while {doing}: {root_cause(text)}") from error
 
 
+def is_missing_file(error: Exception) -> bool:
+    return _MISSING_FILE.search(str(error)) is not None
+
+
 def root_cause(text: str) -> str:
     python_errors = re.findall(r"^\w[\w.]*(?:Error|Exception): .*", text, re.MULTILINE)
     java_causes = re.findall(r"^(?:Caused by)?: (?:[\w$]+\.)*(.*)", text, re.MULTILINE)

@@ -65,7 +65,10 @@ def time_cutoffs(
     times = frame.select(F.unix_micros(column(time)).alias("micros"))
     oldest, newest, row_count = times.agg(F.min("micros"), F.max("micros"), F.count("*")).collect()[0]
     if oldest == newest and any(sizes):
-        raise RecSparkError(f"Every row has the same {time}, so a split by time cannot hold any out. Check data.time.")
+        raise RecSparkError(
+            f"Every row has the same {time}, so a split by time cannot hold any out. "
+            "Check data.time, or set `split.method: random`."
+        )
     if by_duration(split):
         if ignore_strays:
             gap = max(validation + test, _STRAY_GAP_SECONDS) * 10**6

@@ -1,7 +1,7 @@
 """A key's earlier events: how many there were, how long ago, and the rate of each label.
 
-Time is cut into periods that end at the newest known event. Events are first added up by key and period, so a key with
-a billion events has no more rows than one with an event in each period.
+In training, time is cut into periods. Events are first added up by key and period, so a key with a billion events has
+no more rows than one with an event in each period. At inference the last period ends at the newest known event.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,13 +10,15 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.lake.clock import tomorrow
+from rec_spark.lake.clock import newest_micros, tomorrow
 from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.joins import as_of_join
 from rec_spark.tasks.several_labels import FittedLabel
 
 # A rate is computed as if the key had this many more events, each with the label's mean.
 _PRIOR_EVENTS = 3
-_PERIOD = "_rec_spark_period"
+_PERIOD, _AT, _END = "_rec_spark_period", "_rec_spark_at", "_rec_spark_end"
+_MICROS_PER_HOUR = 3_600 * 10**6
 
 
 def label_value(label: FittedLabel) -> Column:
@@ -36,10 +38,71 @@ def counts_at(events: DataFrame, count: FittedCount, *, time: str, end: int) -> 
 
 
 def with_counts(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, end: int) -> DataFrame:
-    """Add each row's counts over the events before its period. A row that is later than `end` gets `counts_at` it."""
+    """Add each row's counts over the events before its period. A row that is later than `end` gets `counts_at` it.
+
+    The periods start at 1970, so that a later event cannot move the periods of the earlier rows.
+    """
+    is_later = F.unix_micros(column(time)) > end
+    period = count.period * 10**6
+    in_periods = _with_counts_by_period(
+        rows.where(~is_later), events, count, time=time, end=(end // period + 1) * period - 1
+    )
     keys = _key_names(count)
-    period = F.least(_period_of(count, time, end), F.lit(0))
-    keyed = rows.withColumns({**_key_values(rows, count), _PERIOD: period})
+    at_end = counts_at(events, count, time=time, end=end).toDF(*keys, *count.columns)
+    later = rows.where(is_later).withColumns(_key_values(rows, count)).join(at_end, keys, "left").drop(*keys)
+    return in_periods.union(later)
+
+
+def counts_before(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, at: str) -> DataFrame:
+    """Return a row for each key and microsecond `at` of `rows`, with `counts_at` the newest event before that time."""
+    keys = _key_names(count)
+    moments = (
+        rows.select(*(value.alias(key) for key, value in _key_values(rows, count).items()), at).dropna().distinct()
+    )
+    moments = moments.join(_newest_before(moments.select(at).distinct(), events, time), at, "inner")
+
+    totals = _totals(count)
+    steps = _steps(events, count, time=time, end=tomorrow()).withColumn(_AT, F.col("last"))
+    by_instant = steps.groupBy(*keys, _AT).agg(*(total(name).alias(name) for name, total in totals.items()))
+    so_far = Window.partitionBy(*keys).orderBy(_AT).rowsBetween(Window.unboundedPreceding, 0)
+    running = by_instant.select(*keys, _AT, *(total(name).over(so_far).alias(name) for name, total in totals.items()))
+
+    # The events in a window are the running total at its end minus that at its start.
+    look_ups = moments.withColumn("window", F.explode(F.lit([0, *count.windows])))
+    look_ups = look_ups.withColumn(_AT, F.col(_END) + 1 - F.col("window").cast("long") * 10**6)
+
+    def total_at_start(window: int, name: str) -> Column:
+        return F.max(F.when(F.col("window") == window, F.col(name)))
+
+    at_end = {name: total_at_start(0, name) for name in totals}
+    in_windows = [at_end["events"] - F.coalesce(total_at_start(window, "events"), F.lit(0)) for window in count.windows]
+    features = _features(count, at_end, in_windows, now=F.max(_END) + 1)
+    found = as_of_join(look_ups, running, on=keys, time=_AT)
+    return found.groupBy(*keys, at).agg(*features).toDF(*count.by, at, *count.columns)
+
+
+def _newest_before(moments: DataFrame, events: DataFrame, time: str) -> DataFrame:
+    """Add `_END`, the time of the newest earlier event, to one column of microseconds. No task sorts over an hour."""
+    (at,) = moments.columns
+    micros = F.unix_micros(column(time))
+    instants = events.where(micros < tomorrow()).select(micros.alias(at)).distinct()
+    hour = F.floor(F.col(at) / _MICROS_PER_HOUR).alias("hour")
+    in_hour = as_of_join(
+        moments.select(hour, at), instants.select(hour, at, F.col(at).alias(_END)), on=["hour"], time=at
+    )
+    everywhere = F.lit(0).alias("all")
+    hours = as_of_join(
+        moments.select(everywhere, hour).distinct(),
+        instants.groupBy(everywhere, hour).agg(F.max(at).alias("earlier_hours")),
+        on=["all"],
+        time="hour",
+    )
+    return in_hour.join(hours, "hour", "inner").select(at, F.coalesce(_END, "earlier_hours").alias(_END))
+
+
+def _with_counts_by_period(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, end: int) -> DataFrame:
+    keys = _key_names(count)
+    keyed = rows.withColumns({**_key_values(rows, count), _PERIOD: _period_of(count, time, end)})
     # The rows' own periods join the events' with nothing to add, so that each of them gets a result.
     steps = _steps(events, count, time=time, end=end).unionByName(
         keyed.select(*keys, _PERIOD).dropna(), allowMissingColumns=True
@@ -104,9 +167,3 @@ def _features(count: FittedCount, totals: dict[str, Column], in_windows: list[Co
     return [
         value.cast("double").alias(name) for name, value in zip(count.columns, event_counts + ages + rates, strict=True)
     ]
-
-
-def newest_micros(events: DataFrame, time: str) -> int:
-    """Return the time of the newest event, or 0 if there is none. An event in the far future is not the newest."""
-    micros = F.unix_micros(column(time))
-    return events.agg(F.coalesce(F.max(F.when(micros < tomorrow(), micros)), F.max(micros), F.lit(0))).collect()[0][0]

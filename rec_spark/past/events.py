@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import ROW_HASH
 
@@ -35,6 +36,13 @@ class Events:
     def seconds(self) -> Column:
         """Each event's time, in seconds since 1970."""
         return F.unix_micros(column(str(self.time))) / 1e6
+
+
+def cutoff_before(events: Events, micros: int) -> int:
+    """Return the time of the newest event before a microsecond. If there is none, it is that of the oldest event."""
+    time = F.unix_micros(column(str(events.time)))
+    newest = F.max(F.when(time < min(micros, tomorrow()), time))
+    return events.frame.agg(F.coalesce(newest, F.min(time), F.lit(0))).collect()[0][0]
 
 
 def latest(columns: Sequence[str], *, time: str | None, among: Column | None = None) -> list[Column]:

@@ -1,7 +1,7 @@
 """Each row's history: the items that its user had before the row's own time."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -137,6 +137,20 @@ def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_window
 
     by_user_and_time = sorted_by_key(rows, time_column, row_hash_column)
     return map_batches(by_user_and_time, add_history, schema).toDF(*frame.columns, *history.columns)
+
+
+def histories_before(rows: DataFrame, events: DataFrame, history: HistoryView, *, time: str, at: str) -> DataFrame:
+    """Return a row for each user and microsecond `at` of `rows`, with the history of the events before that time."""
+    user = history.user
+    moments = rows.select(as_text(rows, user).alias(user), at).where(column(user).isNotNull()).distinct()
+    texts = [as_text(events, name).alias(name) for name in dict.fromkeys([user, history.item, *history.attributes])]
+    events = events.where(history.is_event).select(*texts, column(time), ROW_HASH)
+    events = events.join(moments.select(column(user).alias(at)), column(user) == F.col(at), "left_semi")
+    asked = [column(user), *(F.lit(None).cast("string") for _ in texts[1:]), F.timestamp_micros(at), F.col(at)]
+    both = events.withColumn(SPLIT, F.lit("train")).union(moments.select(*asked, F.lit("asked")))
+    every_event = replace(history, keeps_own_item=True, is_sequence=False, where=None, label=None)
+    answered = with_history(both, every_event, time=time).where(F.col(SPLIT) == "asked")
+    return answered.select(column(user), F.unix_micros(column(time)).alias(at), *map(column, history.columns))
 
 
 def _window_ends(is_event: np.ndarray, rows_per_user: np.ndarray, length: int) -> np.ndarray:

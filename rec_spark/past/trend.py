@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.lake.clock import tomorrow
+from rec_spark.lake.clock import time_range
 from rec_spark.lake.columns import column
 from rec_spark.past.events import Events, latest
 
@@ -24,11 +24,9 @@ _COUNT = "_rec_spark_item_count"
 
 
 def time_span(events: Events) -> tuple[float, float]:
-    """Return the times of the oldest and the newest event, in seconds. An event in the far future is not the newest."""
-    seconds = events.seconds
-    newest = F.coalesce(F.max(F.when(seconds < tomorrow() / 1e6, seconds)), F.max(seconds))
-    oldest, newest = events.frame.agg(F.min(seconds), newest).collect()[0]
-    return oldest, newest
+    """Return the times of the oldest and the newest event, in seconds, without the strays of a wrong clock."""
+    oldest, newest = time_range(events.frame, str(events.time))
+    return oldest / 1e6, newest / 1e6
 
 
 def item_shares(events: Events, *, half_life: float | None = None, features: Sequence[str] = ()) -> DataFrame:

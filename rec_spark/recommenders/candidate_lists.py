@@ -15,7 +15,7 @@ from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import as_text, column, distinct_ids
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, SPLIT
@@ -64,12 +64,6 @@ def candidate_lists(
     ]
     candidates = _fitted(config, rows.in_split("train"), side_tables, columns, retrievers[cutoffs.last])
     own_tables = tables.proposal_tables()
-    for name, table in own_tables.items():
-        if time not in table.columns:
-            warn(
-                f"The candidates of {name} have no {time}, so the same ones are used at every cut-off. "
-                "If they were made from later events, the metrics will flatter the model."
-            )
 
     training = Events(rows.in_split("train"), query, item, time, F.lit(1.0))
     wanted = list(
@@ -101,8 +95,9 @@ def candidate_lists(
             own_tables=own_tables,
             folder=folder,
             with_seen=not candidates.repeats,
+            tables_before=cutoff + 1,
         )
-        proposed = known.proposed(later.frame.select(column(query)).dropna().distinct(), wanted, Runtime())
+        proposed = known.proposed(distinct_ids(later.frame, query), wanted, Runtime())
         graded = with_grades(proposed.select(*map(column, wanted)), later, cutoff)
         graded = materialized(graded.withColumns({SPLIT: F.lit(split_name)}), f"{folder}/lists")
         row_count, list_count = graded.agg(F.count("*"), F.count_distinct(LIST_HASH)).collect()[0]

@@ -19,7 +19,7 @@ def with_carried(context: Context, config: RecommenderConfig, bundle: Bundle, fo
     has_past = "past" in config.serving.carry
     if bundle.items:
         retrieval = Retrieval(context, config, bundle, Runtime())
-        bundle = retrieval.with_current_trend(folder)
+        bundle = retrieval.with_current_items(folder)
         if has_past:
             tables.append(retrieval.profiles(with_seen=not config.data.repeats))
     elif has_past and (candidates := features_of(bundle).candidates):

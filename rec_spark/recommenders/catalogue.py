@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark import storage
@@ -24,6 +24,8 @@ from rec_spark.recommenders.stored_model import has_content, side_columns
 from rec_spark.recommenders.top_k import RECOMMENDER, read_catalogue
 from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, NEW_ITEMS, Catalogue, Trend, write_shard
 from rec_spark.serving.runtime import Runtime
+
+_IS_FIRST = "_rec_spark_is_first"
 
 
 def write_items(
@@ -112,6 +114,11 @@ def with_new_items(bundle: Bundle, items: DataFrame, events: Events) -> DataFram
     item, *features = side_columns(bundle, "candidate")
     if not has_content(bundle):
         return items
+    if events.time:
+        # What a later event says of an item could tell how it went on to fare.
+        first = F.min(column(events.time)).over(Window.partitionBy(column(item)))
+        flagged = events.frame.withColumn(_IS_FIRST, column(events.time) == first)
+        events = replace(events, frame=flagged.where(_IS_FIRST))
     all_items = item_shares(events, features=features).withColumn(SHARE, F.lit(0.0))
     known = items.select(column(item).alias("_rec_spark_known"))
     return items.unionByName(all_items.join(known, column(item) == F.col("_rec_spark_known"), "left_anti"))

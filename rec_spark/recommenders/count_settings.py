@@ -3,17 +3,14 @@
 import math
 from collections.abc import Sequence
 
-from pyspark.sql import functions as F
-
 from rec_spark.config.data import seconds
 from rec_spark.config.features import Count
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted_counts import FittedCount, duration_text
-from rec_spark.lake.clock import tomorrow
-from rec_spark.lake.columns import column, normalized_name
-from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.clock import time_range
+from rec_spark.lake.columns import normalized_name
 from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.terminal import say
 
@@ -24,14 +21,16 @@ _FEWEST_PERIODS = 8
 
 
 def settle_counts(config: RecommenderConfig, rows: SplitRows, labels: Sequence[FittedLabel]) -> tuple[FittedCount, ...]:
-    micros = F.unix_micros(column(str(config.time_column)))
-    spans = rows.frame.where(micros < tomorrow()).groupBy(SPLIT).agg((F.max(micros) - F.min(micros)) / 1e6)
-    span_of: dict[str, float] = dict(map(tuple, spans.collect()))
-    span = span_of.get("train", 0.0)
+
+    def span_of(split_name: str) -> float:
+        oldest, newest = time_range(rows.in_split(split_name), str(config.time_column))
+        return (newest - oldest) / 1e6
+
+    span = span_of("train")
     # A model that is measured on the next week is taken to be used for a week. Otherwise it is used for a day.
     staleness: float = seconds("1d")
     if config.split.method == "time" and not config.candidates:
-        staleness = max(staleness, 1.1 * span_of.get("test", span_of.get("validation", 0)))
+        staleness = max(staleness, 1.1 * (span_of("test") or span_of("validation")))
     period = max(duration for duration in _DURATIONS if duration <= max(min(staleness, span / _FEWEST_PERIODS), 1))
     counts = tuple(_fitted(entry, period, span, labels) for entry in config.features.counts)
     for count in counts:

@@ -11,9 +11,8 @@ from rec_spark.config.data import seconds
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.clock import tomorrow
+from rec_spark.lake.clock import newest_micros, tomorrow
 from rec_spark.lake.columns import column
-from rec_spark.past.counts import newest_micros
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, SplitParameters, fingerprint

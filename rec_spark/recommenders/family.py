@@ -1,6 +1,7 @@
 """The recommender family, through which the stages reach everything that is specific to recommenders."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
-from rec_spark.datasets.inference_inputs import inference_input
+from rec_spark.datasets.inference_inputs import earliest_event_time, inference_input, with_event_time
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
@@ -26,6 +27,7 @@ from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.past.events import Events
+from rec_spark.past.trend import item_shares
 from rec_spark.recommenders.carrying import with_carried
 from rec_spark.recommenders.catalogue import trending_items, with_items, with_new_items, write_items_without_events
 from rec_spark.recommenders.count_settings import refuse_taken_names
@@ -41,7 +43,6 @@ from rec_spark.recommenders.signature import interface_of, score_names
 from rec_spark.recommenders.stored_model import (
     features_of,
     required_for,
-    required_of_events,
     side_columns,
     trend_of,
 )
@@ -139,15 +140,22 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         context, config = self.context, self.config
         has_trend = prepared.recency is not None and prepared.recency.is_used
         items = context.resolved(prepared.catalogue).read(context.spark)
-        if not has_trend and not config.has_item_content:
+        # A refit is never measured, so its items can have the values that inference takes.
+        takes_newest = prepared.split.trains_on_all and any(join.time for join in config.data.joins)
+        if not (has_trend or config.has_item_content or takes_newest):
             with_items(bundle, items, folder, trend=None, runtime=Runtime())
             return True
         tables = IngestedTables(context, context.result_of(IngestManifest))
+        side_tables = tables.typed_side_tables(config.required_columns(tables.columns()))
+        if takes_newest:
+            tables = replace(tables, side_tables=[table.newest() for table in side_tables])
         rows = tables.every_row()
         user, item = (side_columns(bundle, side)[0] for side in ("query", "candidate"))
         time = config.time_column if config.time_column in rows.columns else None
         events = Events(rows, user, item, time, row_weight(config.label))
         if prepared.recency is None or not has_trend:
+            if takes_newest:
+                items = item_shares(events, features=side_columns(bundle, "candidate")[1:])
             with_items(bundle, with_new_items(bundle, items, events), folder, trend=None, runtime=Runtime())
         else:
             # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it without them.
@@ -158,7 +166,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
                 )
                 with_items(bundle, items, folder, trend=trend, runtime=Runtime())
         if config.has_item_content:
-            write_items_without_events(bundle, events, tables.typed_side_tables(required_of_events(bundle)), folder)
+            write_items_without_events(bundle, events, [table.newest() for table in side_tables], folder)
         return True
 
     def measure(
@@ -226,9 +234,14 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         return required_for(features, list(dict.fromkeys([*features.columns, *features.count_keys])))
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
+        features = features_of(bundle)
+        has_timed_joins = any(join.time for join in self.config.data.joins)
+        if trend_of(bundle) or features.history or features.computed_numbers or has_timed_joins:
+            source = with_event_time(self.context, source)
         if trend_of(bundle):
-            bundle = Retrieval(self.context, self.config, bundle, runtime).with_current_trend()
-        features, present = features_of(bundle), Present(self.context, self.config, bundle)
+            retrieval = Retrieval(self.context, self.config, bundle, runtime)
+            bundle = retrieval.with_trend_before(earliest_event_time(source.frame))
+        present = Present(self.context, self.config, bundle)
         refuse_taken_names(score_names(features, name)[:-1], source.frame.columns)
         history = present.history
         known = None

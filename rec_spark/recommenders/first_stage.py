@@ -25,6 +25,7 @@ from rec_spark.features.fitted_candidates import (
 )
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.arrow import in_at_most, map_batches, repartition_evenly, with_positional_names
+from rec_spark.lake.clock import newest_micros
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical
 from rec_spark.lake.inference import WorkerModel
@@ -32,7 +33,6 @@ from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.keyed_tables import write_keyed_store
 from rec_spark.lake.parquet import materialized
 from rec_spark.past import proposals
-from rec_spark.past.counts import newest_micros
 from rec_spark.past.history import HistoryView
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.catalogue import with_trend_as_of, write_items
@@ -98,14 +98,14 @@ def at_cutoff(
     counts: Sequence[FittedCount],
     history: HistoryView | None,
     side_tables: Sequence[SideTable],
-    own_tables: Mapping[str, DataFrame],
+    own_tables: Mapping[str, SideTable],
     folder: str,
     with_seen: bool,
-    is_now: bool = False,
+    tables_before: int | None,
 ) -> AtCutoff:
     """Work out what is known from the events up to the microsecond `cutoff`, and store the items' part in `folder`.
 
-    `is_now` means that the cut-off is the present, so that a table of the user's own is read to its latest time.
+    The user's tables are read as they were before the microsecond `tables_before`, or with None as they are now.
     """
     events = known.events.where(F.unix_micros(column(str(known.events.time))) <= cutoff)
     known = replace(known, events=events)
@@ -134,7 +134,7 @@ def at_cutoff(
         profile_columns += [TAKEN, TAKEN_WEIGHTS]
 
     for source in candidates.of_kind("table"):
-        tables.append(_own_lists(known, source, own_tables[source.name], None if is_now else cutoff))
+        tables.append(_own_lists(known, source, own_tables[source.name], tables_before))
         profile_columns += [source.own("items"), source.own("scores")]
 
     current = []
@@ -156,12 +156,13 @@ def at_cutoff(
     profile_columns = list(dict.fromkeys(profile_columns))
     Proposals(candidates=candidates, profile_columns=tuple(profile_columns)).write(f"{stage_folder}/{PROPOSALS_FILE}")
     stage = FirstStage(proposals=stage_folder, retrievers=tuple(current))
+    side_tables = [table.before(tables_before) for table in side_tables]
     return AtCutoff(candidates, stage, profile_columns, side_tables, [*tables, *known.counts(counts, end=cutoff)])
 
 
-def _own_lists(known: Known, source: FittedSource, table: DataFrame, cutoff: int | None) -> SideTable:
+def _own_lists(known: Known, source: FittedSource, own: SideTable, before: int | None) -> SideTable:
     """Return each query's best items in a table of the user's own. Where it has times, the latest list counts."""
-    query, item, time = known.events.user, known.events.item, str(known.events.time)
+    query, item, table = known.events.user, known.events.item, own.frame
     ids = [
         canonical(as_text(table, name)) if known.ingested.any_spelling([name]) else as_text(table, name)
         for name in (query, item)
@@ -171,10 +172,10 @@ def _own_lists(known: Known, source: FittedSource, table: DataFrame, cutoff: int
         if PROPOSAL_SCORE in table.columns
         else F.lit(0.0)
     )
-    micros = F.unix_micros(column(time)) if time in table.columns else F.lit(-(2**62))
+    micros = F.unix_micros(column(own.time)) if own.time else F.lit(-(2**62))
     rows = table.select(*ids, score, micros).toDF("user", "item", "score", "time")
-    if cutoff is not None:
-        rows = rows.where(F.col("time") <= cutoff)
+    if before is not None:
+        rows = rows.where(F.col("time") < before)
     rows = rows.withColumn("latest", F.max("time").over(Window.partitionBy("user"))).where(
         F.col("time") == F.col("latest")
     )

@@ -11,15 +11,23 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import PROPOSALS_ROLE
 from rec_spark.datasets.forgotten import without_forgotten
-from rec_spark.datasets.inference_inputs import current_side_tables, inference_input, open_input, production_rows
+from rec_spark.datasets.inference_inputs import (
+    EVENT_TIME,
+    earliest_event_time,
+    inference_input,
+    open_input,
+    production_rows,
+    side_table_histories,
+)
 from rec_spark.datasets.opening import open_proposal_tables
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column
+from rec_spark.lake.clock import newest_micros
+from rec_spark.lake.columns import column, distinct_ids
 from rec_spark.lake.ids import with_ids_respelled
-from rec_spark.lake.joins import SideTable
-from rec_spark.past.counts import newest_micros
-from rec_spark.past.events import Events
-from rec_spark.past.history import HistoryView
+from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.past.counts import counts_before
+from rec_spark.past.events import Events, cutoff_before
+from rec_spark.past.history import HistoryView, histories_before
 from rec_spark.recommenders.first_stage import AtCutoff, at_cutoff
 from rec_spark.recommenders.known import Known
 from rec_spark.recommenders.rule_columns import store_item_columns, with_query_columns
@@ -56,39 +64,63 @@ class Present:
         return tables + (self._known.counts(counts, end=self._newest) if counts else [])
 
     def tables_to_score(self, rows: DataFrame, runtime: Runtime, *, source: str) -> list[SideTable]:
-        """Return the tables that complete these rows. With two stages, one has the pairs that would be proposed."""
-        if not (candidates := features_of(self.bundle).candidates):
+        """Return the tables that complete these rows, each of which sees only what came before its `EVENT_TIME`."""
+        earliest = earliest_event_time(rows)
+        if features_of(self.bundle).candidates:
+            return self._tables_of_pairs(rows, runtime, earliest, source=source)
+        if earliest is None or earliest > self._newest:
             return self.known_tables()
+        features, history, known = features_of(self.bundle), self.history, self._known
+        events, time = known.events.frame, str(known.events.time)
+        names = list(dict.fromkeys([*features.count_keys, *([history.user] if history else [])]))
+        if not set(names) <= set(rows.columns):
+            side_tables = side_table_histories(self.context, required_for(features, names))
+            rows = with_side_tables(rows, [replace(table, event_time=EVENT_TIME) for table in side_tables], names)
+        require(rows, required_for(features, names), source=source)
+        rows = self._respelled(rows, names)
+        tables = [
+            known.table(counts_before(rows, events, count, time=time, at=EVENT_TIME), [*count.by, EVENT_TIME])
+            for count in features.counts
+        ]
+        if history:
+            histories = histories_before(rows, events, history, time=time, at=EVENT_TIME)
+            tables.append(known.table(histories, [history.user, EVENT_TIME]))
+        return tables
+
+    def _tables_of_pairs(
+        self, rows: DataFrame, runtime: Runtime, earliest: int | None, *, source: str
+    ) -> list[SideTable]:
+        """Return what two stages know before the earliest row, with a table of the pairs that they would propose."""
+        candidates = candidates_of(self.bundle)
         key = [candidates.query, candidates.item]
         require(rows, [RequiredColumn(name, "id", "candidates") for name in key], source=source)
-        now = self.two_stages(self.context.path("scratch", new_id()), with_seen=not candidates.repeats)
-        queries = (
-            with_ids_respelled(
-                rows.select(column(key[0])), dict.fromkeys(self._known.ingested.any_spelling(key), "integer")
-            )
-            .dropna()
-            .distinct()
-        )
+        now = self.two_stages(self.context.path("scratch", new_id()), with_seen=not candidates.repeats, before=earliest)
+        queries = distinct_ids(self._respelled(rows, key), candidates.query)
         proposed = now.proposed(queries, [], runtime).select(*map(column, [*key, *candidates.columns]))
         return [*now.known_tables, self._known.table(proposed, key)]
 
-    def two_stages(self, folder: str, *, with_seen: bool) -> AtCutoff:
+    def _respelled(self, rows: DataFrame, names: list[str]) -> DataFrame:
+        return with_ids_respelled(rows, dict.fromkeys(self._known.ingested.any_spelling(names), "integer"))
+
+    def two_stages(self, folder: str, *, with_seen: bool, before: int | None = None) -> AtCutoff:
         candidates = candidates_of(self.bundle)
         opened = open_proposal_tables(self.context, self._known.ingested.time_forms)
         for source in opened.values():
             source.audit.require_at_most(self.config.data.max_rejected)
         own_tables = {
-            role.removeprefix(PROPOSALS_ROLE): without_forgotten(self.context, source.readable)
+            role.removeprefix(PROPOSALS_ROLE): replace(
+                source.as_side_table(), frame=without_forgotten(self.context, source.readable)
+            )
             for role, source in opened.items()
         }
         if missing := [source.name for source in candidates.of_kind("table") if source.name not in own_tables]:
             raise RecSparkError(f"The model has a table of candidates named {missing[0]}, and candidates.from has not.")
-        side_tables = current_side_tables(self.context, required_of_events(self.bundle))
+        side_tables = side_table_histories(self.context, required_of_events(self.bundle))
         for side_table in side_tables:
             side_table.require_unique_keys()
         return at_cutoff(
             self._known,
-            self._newest,
+            self._newest if before is None else cutoff_before(self._known.events, before),
             candidates,
             self.bundle.retrievers,
             counts=features_of(self.bundle).counts,
@@ -97,7 +129,7 @@ class Present:
             own_tables=own_tables,
             folder=folder,
             with_seen=with_seen,
-            is_now=True,
+            tables_before=before,
         )
 
     def recommend(
@@ -129,7 +161,7 @@ class Present:
         """Return each query once, with those of the model's features that `rows` has."""
         features, candidates = features_of(self.bundle), candidates_of(self.bundle)
         if rows is None:
-            return self._known.events.frame.select(column(candidates.query)).dropna().distinct()
+            return distinct_ids(self._known.events.frame, candidates.query)
         inputs = required_for(features, list(dict.fromkeys([candidates.query, *features.columns])))
         source = open_input(self.context, rows, inputs)
         given = [

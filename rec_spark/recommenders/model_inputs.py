@@ -51,7 +51,9 @@ class Fitting:
         if not (config.declared_labels or (config.features.counts and config.label.column)):
             return ()
         # The mean of all the rows might give another label than the one that was measured.
-        thresholds = [label.threshold for label in self._chosen.labels] if self._chosen else None
+        thresholds = (
+            [label.threshold for label in self._chosen.labels] if self._chosen and self._chosen.labels else None
+        )
         labels = fit_labels(config, training, weight, thresholds=thresholds)
         if self._parent and self._parent.labels:
             pairs = zip(labels, self._parent.labels, strict=True)

@@ -63,6 +63,7 @@ class ProposedLists:
             own_tables=own_tables,
             folder=f"{scratch}/known",
             with_seen=not candidates.repeats,
+            tables_before=cutoff + 1,
         )
         proposed = known.proposed(users.select(column(candidates.query)), features.columns, Runtime())
         return cls(bundle, known.stage, materialized(proposed, f"{scratch}/proposed"), cutoff)

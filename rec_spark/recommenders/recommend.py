@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, FloatType, StructField
 
 from rec_spark import storage
@@ -26,7 +27,7 @@ from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
-from rec_spark.past.events import Events
+from rec_spark.past.events import Events, cutoff_before
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.catalogue import with_items, with_trend_as_of
 from rec_spark.recommenders.known import Known
@@ -164,18 +165,37 @@ class Retrieval:
         vectors = task_per_shard.mapInArrow(read, f"item {catalogue.id_type}, vector array<float>")
         return vectors.toDF(catalogue.column, "vector")
 
-    def with_current_trend(self, folder: str | None = None) -> Bundle:
-        """Return the model's bundle, with its trend brought up to the newest ingested row if it has a trend."""
+    def with_current_items(self, folder: str | None = None) -> Bundle:
+        """Return the bundle with its trend as of the newest ingested row, and its items' newest values."""
         trend = trend_of(self.bundle)
         # A job that only scores may have no ingested rows.
-        if trend is None or self.context.last_manifest(IngestManifest) is None:
+        if self.context.last_manifest(IngestManifest) is None:
             return self.bundle
+        item, *features = self.candidate_columns
         newest = self.context.ingested_for_inference().newest
-        if newest is not None and newest <= (trend.newest or 0):
+        is_trend_stale = trend is not None and (newest is None or newest > (trend.newest or 0))
+        if not is_trend_stale and not (features and any(join.time for join in self.config.data.joins)):
             return self.bundle
         events = self._events(self.candidate_columns, needs_time=True)
         scratch = folder or self.context.path("scratch", new_id())
-        return with_trend_as_of(self.bundle, events, trend, scratch=scratch, runtime=self.runtime)
+        if trend:
+            return with_trend_as_of(self.bundle, events, trend, scratch=scratch, runtime=self.runtime)
+        stored_ids = self._stored_items(str(self.bundle.items)).select(column(item))
+        known = SideTable("the events", item_shares(events, features=features), [item])
+        items = known.joined_to(stored_ids, [*features, SHARE])
+        return with_items(self.bundle, items, f"{scratch}/items", trend=None, runtime=self.runtime)
+
+    def with_trend_before(self, micros: int | None) -> Bundle:
+        """Return the bundle with the trend of the events before a time, or with None of all the events."""
+        trend = trend_of(self.bundle)
+        if micros is None or trend is None or self.context.last_manifest(IngestManifest) is None:
+            return self.with_current_items()
+        if micros > (self.context.ingested_for_inference().newest or micros):
+            return self.with_current_items()
+        events = self._events(self.candidate_columns, needs_time=True)
+        earlier = events.where(F.unix_micros(column(str(events.time))) <= cutoff_before(events, micros))
+        scratch = self.context.path("scratch", new_id())
+        return with_trend_as_of(self.bundle, earlier, trend, scratch=scratch, runtime=self.runtime)
 
     def profiles(self, *, with_seen: bool) -> SideTable:
         """Return the profile of every user in the ingested rows, including the held-out rows."""
@@ -187,7 +207,7 @@ class Retrieval:
     def _events(self, columns: list[str], *, needs_time: bool = False) -> Events:
         """Return all the ingested rows, with these columns of the model's."""
         required_columns = required_for(features_of(self.bundle), columns)
-        rows = production_rows(self.context, required_columns)
+        rows = production_rows(self.context, required_columns, newest=True)
         require(rows, required_columns, source="data.source")
         time = self.config.time_column if self.config.time_column in rows.columns else None
         if needs_time and time is None:
@@ -207,7 +227,7 @@ class Retrieval:
     def _bundle_for(self, candidates: "str | DataFrame | None") -> Bundle:
         """Return the model's bundle, with its catalogue replaced by `candidates` if there are any."""
         if candidates is None:
-            return self.with_current_trend()
+            return self.with_current_items()
         scratch = self.context.path("scratch", new_id())
         trend = trend_of(self.bundle)
         events = self._events([self.item_column], needs_time=trend is not None)

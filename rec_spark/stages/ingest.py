@@ -1,7 +1,5 @@
 """`ingest`: copy each source into a typed Delta table, or pin its version if it is a Delta table already."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
 from functools import reduce
 
 from pyspark.sql import DataFrame
@@ -13,15 +11,16 @@ from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.forgotten import forgotten_in, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.id_forms import settle_id_forms
 from rec_spark.datasets.ingested import IngestedTables, is_join, sampled
+from rec_spark.datasets.matching import check_matches
 from rec_spark.datasets.new_files import NewFiles
 from rec_spark.datasets.opening import OpenedSource, open_sources
 from rec_spark.datasets.row_keys import settle_row_key
+from rec_spark.datasets.unnamed_time import has_unnamed_time
 from rec_spark.errors import RecSparkError
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake import tables
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
-from rec_spark.lake.joins import SideTable
 from rec_spark.lake.tables import quoted
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, SOURCE_ORDER, RowKey, values_hash
 from rec_spark.sources.periods import Period
@@ -37,19 +36,23 @@ RAW_OPTIONS = {"delta.dataSkippingNumIndexedCols": "1"}
 
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
+    last = context.last_manifest(IngestManifest)
+    is_settled = last and not force and last.settings == IngestManifest.settings_fingerprint(context.config)
+    if context.written_config.looks_for_time and not is_settled:
+        context.config = context.written_config
+        if has_unnamed_time(context):
+            say("The rows have a timestamp, so the newest are held out. To ignore it, set `split.method: random`.")
+            context.config = context.config.with_default_time()
     with context.scratch() as scratch:
-        return _ingest(context, force=force, scratch=scratch)
+        return _ingest(context, force=force, reads_all=force, scratch=scratch)
 
 
-def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
+def _ingest(context: Context, *, force: bool, reads_all: bool, scratch: str) -> IngestManifest:
     config = context.config
     last = context.last_manifest(IngestManifest)
-    arrivals = NewFiles(context, None if force else last)
+    arrivals = NewFiles(context, None if reads_all else last)
     opened = open_sources(context, new_files=arrivals, refresh=force, time_forms=last.time_forms if last else None)
     inputs = fingerprint([_identity(source) for source in opened.values()])
-    # A manifest in format 1 holds an older fingerprint, which does not mean that the sources have changed.
-    if last and last.inputs == fingerprint(list(map(_format_1_identity, opened.values()))):
-        inputs = last.inputs
     if unchanged := context.manifest_if_unchanged(IngestManifest, inputs, force=force):
         return unchanged
     # `kept` is the last ingest if its table is kept, with only the new files appended.
@@ -62,9 +65,10 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         # What the earlier rows took from a side table may have changed since, and all vectors need one length.
         has_vectors = names_of(main.required_columns, kinds=("vector",))
         if main.borrows or has_vectors or not has_same_types or kept.time_forms.get("train") != time_forms.get("train"):
-            return ingest(context, force=True)
+            return _ingest(context, force=force, reads_all=True, scratch=scratch)
     for role, form in time_forms.items():
-        say(f"{config.time_column} in {opened[role].source.name} is read as {form.description}.")
+        time = opened[role].join_time or config.time_column
+        say(f"{time} in {opened[role].source.name} is read as {form.description}.")
 
     to_store = dict(opened)
     if kept and not arrivals.new:
@@ -100,6 +104,7 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         rows=sources["train"].rows,
         row_key=key,
         time_forms=time_forms,
+        has_unnamed_time=context.config is not context.written_config,
     )
     if forgotten := forgotten_in(context):
         say("The rows of forgotten ids are left out.")
@@ -111,7 +116,7 @@ def _ingest(context: Context, *, force: bool, scratch: str) -> IngestManifest:
         say("This is a backfill, so `recommend` and `forecast` go on reading the later rows.")
         ingested = ingested.model_copy(update={"production": last.production or last})
     if side_tables:
-        unmatched = _count_unmatched(IngestedTables(context, ingested).rows(), side_tables)
+        unmatched = _count_unmatched(IngestedTables(context, ingested), None if force else last)
         ingested = ingested.model_copy(update={"unmatched": unmatched})
     return context.write_manifest(ingested)
 
@@ -133,7 +138,7 @@ def _time_forms(context: Context, opened: dict[str, OpenedSource]) -> dict[str, 
     forms = {}
     for role, source in opened.items():
         form = source.source.value_format.time
-        has_time = context.config.time_column in names_of(source.required_columns, kinds=("time",))
+        has_time = names_of(source.required_columns, kinds=("time",))
         if has_time and (form.pattern or form.unit or form.compact or form.first):
             forms[role] = form
     return forms
@@ -142,14 +147,6 @@ def _time_forms(context: Context, opened: dict[str, OpenedSource]) -> dict[str, 
 def _identity(opened: OpenedSource) -> object:
     """Return a value that changes whenever the source does. A source with no identity of its own is hashed."""
     return opened.source.identity or (opened.audit, opened.rows.dtypes)
-
-
-def _format_1_identity(opened: OpenedSource) -> object:
-    if opened.source.identity:
-        return opened.source.identity
-    audit = asdict(opened.audit)
-    audit["digest"] = audit.pop("format_1_digest")
-    return audit, opened.rows.dtypes
 
 
 def _is_backfill(context: Context, period: Period, production: IngestManifest) -> bool:
@@ -168,17 +165,14 @@ def _is_backfill(context: Context, period: Period, production: IngestManifest) -
     return not later_rows.dropna(subset=quoted(time)).isEmpty()
 
 
-def _count_unmatched(rows: DataFrame, side_tables: Sequence[SideTable]) -> dict[str, int]:
-    """Count and report the rows with no match in each side table whose key is among their columns."""
-    unmatched = {
-        side_table.name: side_table.unmatched(rows)
-        for side_table in side_tables
+def _count_unmatched(stored: IngestedTables, earlier: IngestManifest | None) -> dict[str, int]:
+    """Count the rows with no match in each side table whose key is among their columns."""
+    rows = stored.rows()
+    return {
+        side_table.name: check_matches(side_table, rows, earlier, is_training=True)
+        for side_table in stored.typed_side_tables([])
         if set(side_table.key) <= set(rows.columns)
     }
-    for name, count in unmatched.items():
-        note = " They are kept, with nulls." if count else ""
-        say(f"{count:,} rows have no match in {name}.{note}")
-    return unmatched
 
 
 def _read(context: Context, table: tables.Snapshot) -> DataFrame:

@@ -28,7 +28,7 @@ CARRIED_FOLDER = "carried"
 
 class Context:
     def __init__(self, config: Config, *, source: object = None, verbose: bool = False) -> None:
-        self.config = config
+        self.written_config = config
         self.source = source
         self.verbose = verbose
         self.workspace = storage.absolute(config.workspace)
@@ -41,6 +41,13 @@ class Context:
         """The paths that a command reads or writes, besides the sources in the config."""
         self.require_lock: Callable[[], None] = lambda: None
         """A function that raises if this run's lease has been taken over. It is called before each write."""
+
+    @cached_property
+    def config(self) -> Config:
+        """The config as it is written, with the time column that `ingest` has found if it names none."""
+        written = self.written_config
+        ingested = self.last_manifest(IngestManifest) if written.looks_for_time else None
+        return written.with_default_time() if ingested and ingested.has_unnamed_time else written
 
     @cached_property
     def spark(self) -> SparkSession:

@@ -99,6 +99,8 @@ class IngestManifest(Manifest):
     """The text columns whose ids have a form. None in format 1, where every id was taken as it was spelled."""
     forgotten: str | None = None
     """A fingerprint of the forgotten ids that these tables no longer have."""
+    has_unnamed_time: bool = False
+    """Whether the rows' time is a column `timestamp` that the config does not name."""
 
     def any_spelling(self, names: Iterable[str]) -> list[str]:
         """Return those of the columns in which "7.0" is the id 7."""
