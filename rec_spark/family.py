@@ -114,6 +114,10 @@ class Family(ABC, Generic[FamilyConfig]):
         """Store what the validation rows choose after training, and return False if they choose nothing."""
         return False
 
+    def write_refit_selection(self, prepared: PrepareManifest, chosen: Bundle, folder: str) -> bool:
+        """Store the selection of a refit of `chosen`, and return False if it is the same as that model's."""
+        return False
+
     @abstractmethod
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
@@ -221,6 +225,10 @@ class CanRevise(Protocol):
 @runtime_checkable
 class CanForecast(Protocol):
     """A family with the command `forecast`."""
+
+    @abstractmethod
+    def time_zone(self, bundle: Bundle) -> str | None:
+        """Return the zone in which a model's days begin, if it is known."""
 
     @abstractmethod
     def forecast(

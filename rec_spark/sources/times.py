@@ -32,6 +32,7 @@ _DATE_PATTERNS = {
     r"^\p{Alpha}{4,} \d\d?, \d{4}": "MMMM d, yyyy",
 }
 _SECONDS_PER_DAY = 86_400
+_LOCAL_1970 = "TIMESTAMP_NTZ '1970-01-01 00:00:00'"
 _YEARS_1_TO_9999 = (-62_135_596_800, 253_402_300_799)
 _YEARS_1990_TO_2099 = (631_152_000, 4_102_444_800)
 
@@ -111,7 +112,9 @@ def _in_zone(time: Column, form: TimeForm, text: Column | None = None) -> Column
     """Move a time that was read in the session's zone to the form's zone, unless its text names an offset."""
     if not form.zone:
         return time
-    moved = F.to_utc_timestamp(F.from_utc_timestamp(time, F.current_timezone()), form.zone)
+    # A cast keeps the zone in which its frame was made, while `current_timezone` is that in which it is computed.
+    local_seconds = (time.cast("timestamp_ntz") - F.expr(_LOCAL_1970)).cast("decimal(18, 6)")
+    moved = F.to_utc_timestamp(F.timestamp_seconds(local_seconds), form.zone)
     return moved if text is None else F.when(text.rlike(rf"(?i):\d\d[.\d]* ?({_OFFSET})$"), time).otherwise(moved)
 
 
@@ -131,8 +134,10 @@ def _from_number(text: Column, form: TimeForm) -> Column:
     if form.unit in ("d", "spreadsheet"):
         first_day = time_forms.SPREADSHEET_DAY_OF_1970 if form.unit == "spreadsheet" else 0
         seconds = F.rint((text.try_cast("double") - first_day) * _SECONDS_PER_DAY)
-        local_time = F.timestamp_seconds(F.when(seconds.between(*_YEARS_1_TO_9999), seconds))
-        return F.to_utc_timestamp(local_time, form.zone or F.current_timezone())
+        seconds = F.when(seconds.between(*_YEARS_1_TO_9999), seconds)
+        if form.zone:
+            return F.to_utc_timestamp(F.timestamp_seconds(seconds), form.zone)
+        return (F.expr(_LOCAL_1970) + F.make_dt_interval(secs=seconds.cast("decimal(18, 6)"))).cast("timestamp")
     if form.unit is None:
         # Only one unit gives a date from 1973 to 5138.
         ranges = [((-1e11, 1e11), per_second) for per_second in UNITS_PER_SECOND.values()]

@@ -28,7 +28,9 @@ def refit(context: Context, prepared: PrepareManifest, chosen: TrainedModel, *, 
         fits[name] = fit_one(context, all_rows, variant, force=force, parent_run=fit.mlflow_run, stop_at_share=share)
     model = trained_model(context, all_rows, fits, chosen.best.outcome.metrics)
     lineage = model.lineage.model_copy(update={"prepared": prepared.id, "before_refit": chosen.folders()})
-    return model.model_copy(update={"lineage": lineage, "selection": chosen.selection})
+    selection = f"{model.best.run}/selection-{new_id()}"
+    is_new = family_of(context).write_refit_selection(prepared, context.bundle(chosen), context.path(selection))
+    return model.model_copy(update={"lineage": lineage, "selection": selection if is_new else chosen.selection})
 
 
 def _prepare_all_rows(context: Context, prepared: PrepareManifest, *, force: bool) -> RefitManifest:
