@@ -9,7 +9,7 @@ from utilsforecast import losses
 from rec_spark.config.load import parse_config
 from rec_spark.config.series import Series
 from rec_spark.forecasting.baselines import seasonal_naive, seasonal_quantiles
-from rec_spark.forecasting.defaults import EDITION, data_variants, default_input_size
+from rec_spark.forecasting.defaults import data_variants, default_input_size
 from rec_spark.forecasting.learner import training_windows
 from rec_spark.forecasting.metrics import ForecastMetrics
 from rec_spark.forecasting.network import ForecastNetwork
@@ -33,7 +33,7 @@ def at_end(panel):
 def network_of(kind, *, categories=None, **series):
     series = {"frequency": 1, "horizon": 4, "season": 4, "quantiles": LEVELS} | series
     config = parse_config({"name": "a", "series": series, "model": {"type": kind, "width": 16, "input_size": 8}})
-    spec = SeriesSpec(series=config.series, scaling={}, edition=EDITION, categories=categories or {})
+    spec = SeriesSpec(series=config.series, scaling={}, categories=categories or {})
     torch.manual_seed(0)
     return ForecastNetwork(data_variants(config, spec, series_count=1)[kind].model, spec).eval()
 

@@ -15,7 +15,8 @@ from rec_spark.config.series import Series
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.covariates import fit_covariates
 from rec_spark.forecasting.cycles import cycle_features, cycles_for
-from rec_spark.forecasting.inputs import SeriesRows, with_plan
+from rec_spark.forecasting.inputs import with_plan
+from rec_spark.forecasting.rows import SeriesRows
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec
 

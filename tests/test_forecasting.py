@@ -35,7 +35,8 @@ def test_our_windows_give_the_forecasts_of_neuralforecasts_own_predict(kind):
         "model": {"type": kind, "width": 8, "log": False},
     }
     config = parse_config(settings)
-    network = ForecastNetwork(config.variants()[kind].model, SeriesSpec(series=config.series, scaling={})).eval()
+    spec = SeriesSpec(series=config.series, scaling={}, is_anchored=False)
+    network = ForecastNetwork(config.variants()[kind].model, spec).eval()
     # Both fill a window. We pad a shorter one with its mean, where neuralforecast pads it with zeros.
     values, lengths = np.random.default_rng(0).normal(9, 2, 46).astype(np.float32), np.array([25, 21])
     rows = pd.DataFrame({"unique_id": np.repeat([0, 1], lengths), "ds": range(46), "y": values})
@@ -93,6 +94,7 @@ def demand(spark, tmp_path_factory):
         "models": {"nhits": {"type": "nhits", **small}, "lstm": {"type": "lstm", **small, "train": {"max_steps": 20}}},
         "train": {
             "processes": 2,
+            "refit": False,
             "max_steps": 150,
             "learning_rate": 0.01,
             "batch_size": 4,

@@ -55,6 +55,7 @@ class ForecastTrain(DenseTrain):
     decay: Literal["none", "linear", "cosine"] = "cosine"
     eval_every: PositiveInt | None = 250
     patience: PositiveInt | None = None
+    refit: bool = True
 
 
 class ForecastConfig(Config):

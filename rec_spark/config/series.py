@@ -43,8 +43,8 @@ class Series(Section):
     """What a step with no row, or with an empty target, means. `zero` counts it as 0, up to the newest target of all
     the series. `missing` leaves it out of the input, the loss and the metrics."""
     aggregate: Literal["none", "sum"] = "none"
-    """With `sum`, the rows are a log of transactions, and the target is summed over each step. With `none`, a series
-    has at most one row for a step."""
+    """With `sum`, the rows are a log of transactions, and the target is summed over each step. An unfinished last
+    step is forecast. With `none`, a series has at most one row for a step."""
     quantiles: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(max_length=99)] = ()
     """The levels to forecast, such as `[0.1, 0.5, 0.9]`. Each adds a column such as `forecast_q10`, and `forecast` is
     then the median."""
@@ -58,8 +58,9 @@ class Series(Section):
     """The number of time steps from one origin of a backtest to the next. It is at most one horizon, the default."""
     fallback: bool = True
     """Whether `forecast` comes from a baseline if that does better than every network on validation."""
-    test: NonNegativeInt = 0
-    """The number of time steps that are held out for the test split. They come after the validation steps."""
+    test: NonNegativeInt | None = None
+    """The number of time steps that are held out for the test split. They come after the validation steps. The default
+    is one horizon if the series are [long enough](forecasting.md#backtests-and-the-choice-of-a-method), or else 0."""
     future: Columns = ()
     """The covariates whose future values are known, such as a price or a holiday."""
     past: Columns = ()
@@ -140,7 +141,7 @@ class Series(Section):
         validation = self.validation
         if validation is None:
             validation = self.horizon + ((self.origins or 1) - 1) * (self.stride or self.horizon)
-        return {"validation": validation, "test": self.test}
+        return {"validation": validation, "test": self.test or 0}
 
     @property
     def length_to_hold_out(self) -> int:

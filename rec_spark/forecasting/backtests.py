@@ -12,9 +12,17 @@ from rec_spark.config.series import BASELINES, Series
 from rec_spark.features.fitted import Columns
 from rec_spark.forecasting.baselines import BASELINE_TITLES, baseline_history
 from rec_spark.forecasting.frames import series_inputs, series_key
-from rec_spark.forecasting.inputs import SeriesRows
 from rec_spark.forecasting.metrics import ForecastMetrics
-from rec_spark.forecasting.selection import FACTORS, FILE_NAME, Selection, fit_factors, needed_factors, network_names
+from rec_spark.forecasting.rows import SeriesRows
+from rec_spark.forecasting.selection import (
+    FACTORS,
+    FILE_NAME,
+    Selection,
+    fit_factors,
+    needed_factors,
+    network_names,
+    selection_of,
+)
 from rec_spark.forecasting.series import in_batches, split_series
 from rec_spark.forecasting.windows import Panel
 from rec_spark.lake.inference import WorkerModel, sum_totals
@@ -47,7 +55,7 @@ class Backtest:
 
     @property
     def metrics(self) -> ForecastMetrics:
-        return ForecastMetrics(self.series, self.step_count)
+        return ForecastMetrics(self.series, self.step_count, has_coverage=self.split_name == "test")
 
     def predictor(self) -> Any:
         return WorkerModel(FORECAST_PREDICTOR, self.bundle, Runtime())()
@@ -65,26 +73,37 @@ class Backtest:
             yield [one_series.name for one_series in batch], Panel.of(steps)
 
     def totals(
-        self, rows: SeriesRows, methods: Sequence[str], add: Callable[[np.ndarray, Panel, np.ndarray], None], size: int
+        self,
+        rows: SeriesRows,
+        methods: Sequence[str],
+        add: Callable[[np.ndarray, list[str], Panel, np.ndarray], None],
+        size: int,
     ) -> dict[str, np.ndarray]:
-        """Return each method's totals, of this `size`, to which `add` adds a panel's forecasts."""
+        """Return each method's totals, of this `size`, to which `add` adds the forecasts of some named series."""
 
         def add_rows(totals: np.ndarray, columns: Columns, _: object) -> None:
-            for _, panel in self.panels(columns):
+            for names, panel in self.panels(columns):
                 for method, method_totals in zip(methods, totals, strict=True):
-                    add(method_totals, panel, self.predictor().quantiles(method, panel, self.metrics.cuts(panel)))
+                    forecasts = self.predictor().quantiles(method, panel, self.metrics.cuts(panel))
+                    add(method_totals, names, panel, forecasts)
 
         key = series_key(rows.frame, self.series)
         totals = sum_totals(rows.frame, series_inputs(self.series), add_rows, shape=(len(methods), size), list_key=key)
         return dict(zip(methods, totals, strict=True))
 
-    def metric_totals(self, rows: SeriesRows, methods: Sequence[str]) -> dict[str, np.ndarray]:
-        return self.totals(rows, methods, self.metrics.add, self.metrics.size)
+    def metric_totals(self, rows: SeriesRows, methods: Sequence[str], *, series_count: int) -> dict[str, np.ndarray]:
+        """Return totals that also give confidence intervals. `series_count` is the number of held-out series."""
+        metrics = self.metrics
+
+        def add(totals: np.ndarray, names: list[str], panel: Panel, forecasts: np.ndarray) -> None:
+            metrics.add(totals, panel, forecasts, metrics.jackknife_groups(names, series_count))
+
+        return self.totals(rows, methods, add, metrics.size + metrics.jackknife_size)
 
 
 def steps_after(series: Series, split_name: str) -> int:
     """Count the steps of each series that follow a held-out split."""
-    return series.test if split_name == "validation" else 0
+    return series.held_out["test"] if split_name == "validation" else 0
 
 
 def select(rows: SeriesRows, series: Series, bundle: Bundle, monitor: Metric, *, folder: str, scratch: str) -> None:
@@ -100,10 +119,18 @@ def select(rows: SeriesRows, series: Series, bundle: Bundle, monitor: Metric, *,
     selection.write(storage.join(folder, FILE_NAME))
 
 
+def calibrate_on_latest_steps(rows: SeriesRows, series: Series, bundle: Bundle, *, folder: str) -> None:
+    """Store the bundle's choice of a method, calibrated on as many steps as before, which now end with the test's."""
+    uncalibrated = bundle.model_copy(update={"selection": None})
+    backtest = Backtest(uncalibrated, series, series, "test", series.held_out["validation"], rows.newest)
+    factors = _fit_calibration(rows, backtest, [*network_names(bundle), *BASELINES])
+    selection_of(bundle).model_copy(update={"factors": factors}).write(storage.join(folder, FILE_NAME))
+
+
 def _fit_calibration(rows: SeriesRows, backtest: Backtest, methods: list[str]) -> dict[str, tuple[float, ...]]:
     levels, horizon = backtest.series.levels, backtest.series.horizon
 
-    def add(totals: np.ndarray, panel: Panel, forecasts: np.ndarray) -> None:
+    def add(totals: np.ndarray, _: list[str], panel: Panel, forecasts: np.ndarray) -> None:
         totals += needed_factors(panel.targets(backtest.metrics.cuts(panel), 0, horizon), forecasts, levels).ravel()
 
     totals = backtest.totals(rows, methods, add, len(levels) * (len(FACTORS) + 1))
@@ -111,7 +138,10 @@ def _fit_calibration(rows: SeriesRows, backtest: Backtest, methods: list[str]) -
 
 
 def _better_baseline(rows: SeriesRows, backtest: Backtest, network: str, monitor: Metric) -> str | None:
-    totals = backtest.metric_totals(rows, [network, *BASELINES])
+    def add(totals: np.ndarray, _: list[str], panel: Panel, forecasts: np.ndarray) -> None:
+        backtest.metrics.add(totals, panel, forecasts)
+
+    totals = backtest.totals(rows, [network, *BASELINES], add, backtest.metrics.size)
     values = {method: backtest.metrics.summarize(totals[method]).get(monitor.name) for method in totals}
     defined = {method: value for method, value in values.items() if value is not None}
     if network not in defined:

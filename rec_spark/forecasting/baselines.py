@@ -28,9 +28,18 @@ def seasonal_quantiles(series: Series, panel: Panel, cuts: Cuts) -> np.ndarray:
     return _over_horizon(series, seasons, _quantiles(seasons, series.levels))
 
 
+def flat(series: Series, panel: Panel, cuts: Cuts) -> np.ndarray:
+    """Give every step the quantiles of all the recent values, which is the best forecast of pure noise."""
+    quantiles = _quantiles(panel.targets(cuts, baseline_history(series), 0)[:, None], series.levels)
+    return np.nan_to_num(quantiles).repeat(series.horizon, axis=1)
+
+
+# No model in `models` can have this name.
+FLAT = "_flat"
 BASELINE_METHODS: dict[str, Callable[[Series, Panel, Cuts], np.ndarray]] = {
     SEASONAL_NAIVE: seasonal_naive,
     SEASONAL_QUANTILES: seasonal_quantiles,
+    FLAT: flat,
 }
 BASELINE_TITLES = {SEASONAL_NAIVE: "the seasonal naive forecast", SEASONAL_QUANTILES: "each season's own quantiles"}
 

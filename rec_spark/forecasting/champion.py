@@ -12,12 +12,13 @@ from rec_spark.datasets.overlap import rows_as_ingested_for
 from rec_spark.errors import RecSparkError
 from rec_spark.forecasting.backtests import Backtest, steps_after
 from rec_spark.forecasting.extents import series_extents
-from rec_spark.forecasting.frames import newest_time
-from rec_spark.forecasting.inputs import ingested_rows
+from rec_spark.forecasting.inputs import covered_until, ingested_rows
+from rec_spark.forecasting.rows import series_rows
 from rec_spark.forecasting.selection import network_names, selection_of
 from rec_spark.forecasting.spec import SeriesSpec, spec_of
 from rec_spark.lake.columns import as_text
 from rec_spark.lake.faults import short_spark_errors
+from rec_spark.workspace.manifests import EvaluationResults
 from rec_spark.workspace.model_copies import RegisteredModel
 
 # Both models must see the same steps, and be measured from the same origins and on the same scale.
@@ -25,10 +26,16 @@ _SHARED_KEYS = ("season", "gaps", "aggregate", "stride")
 
 
 def compare_with_champion(
-    tables: IngestedTables, config: ForecastConfig, split_name: str, challenger: Bundle, champion: RegisteredModel
-) -> dict[str, dict[str, float]] | None:
+    tables: IngestedTables,
+    config: ForecastConfig,
+    split_name: str,
+    challenger: Bundle,
+    champion: RegisteredModel,
+    *,
+    series_count: int,
+) -> EvaluationResults | None:
     """Return the metrics of `champion` and `model`, or None if every held-out step was trained on."""
-    bundles = {"champion": champion.bundle(tables.context), "model": challenger}
+    bundles = {"model": challenger, "champion": champion.bundle(tables.context)}
     specs = {name: spec_of(bundle) for name, bundle in bundles.items()}
     split = specs["model"].series
     if split.quantiles != specs["champion"].series.quantiles and config.gate_metric.name == "wql":
@@ -37,17 +44,19 @@ def compare_with_champion(
     if not step_count:
         return None
 
-    methods = {}
+    methods, replicates = {}, {}
     for method_name, bundle in bundles.items():
         # Each model reads its own covariates, and forecasts the same steps with its own horizon.
         series = specs[method_name].series.model_copy(update={key: getattr(split, key) for key in _SHARED_KEYS})
-        rows = ingested_rows(tables, config, specs[method_name].model_copy(update={"series": series}))
+        rows = ingested_rows(tables, config, specs["model"].model_copy(update={"series": series}))
         is_left_out = as_text(rows.frame, series.id) == F.col("_rec_spark_name")
         rows = replace(rows, frame=rows.frame.join(left_out.toDF("_rec_spark_name"), is_left_out, "left_anti"))
         backtest = Backtest(bundle, series, split, split_name, step_count, rows.newest)
-        (totals,) = backtest.metric_totals(rows, [selection_of(bundle).baseline or network_names(bundle)[0]]).values()
+        chosen = selection_of(bundle).baseline or network_names(bundle)[0]
+        totals = backtest.metric_totals(rows, [chosen], series_count=series_count)[chosen]
         methods[method_name] = backtest.metrics.summarize(totals)
-    return methods
+        replicates[method_name] = backtest.metrics.replicates(totals)
+    return EvaluationResults.with_intervals(methods, replicates)
 
 
 def _steps_new_to(
@@ -60,7 +69,7 @@ def _steps_new_to(
     """
     split_size = spec.series.held_out[split_name]
     first_step = -split_size - steps_after(spec.series, split_name)
-    extents = _extents(tables.rows(), spec).where(F.size("held_out_times") > 0)
+    extents = _extents(tables, spec).where(F.size("held_out_times") > 0)
     held_out = extents.select("name", F.slice("held_out_times", first_step, split_size).alias("times"))
 
     def count_steps_after(training_ends: DataFrame) -> int:
@@ -70,7 +79,7 @@ def _steps_new_to(
 
     try:
         with short_spark_errors(f"reading the rows of version {champion.version}"):
-            trained = _extents(rows_as_ingested_for(tables.context, champion).rows(), champion_spec)
+            trained = _extents(rows_as_ingested_for(tables.context, champion), champion_spec)
             was_short = (F.size("held_out_times") == 0) & F.lit(any(champion_spec.series.held_out.values()))
             ends = trained.where(~was_short).select("name", "training_end")
             return count_steps_after(held_out.join(ends, "name", "inner")), trained.where(was_short).select("name")
@@ -82,5 +91,6 @@ def _steps_new_to(
         return count_steps_after(ends), held_out.select("name").limit(0)
 
 
-def _extents(rows: DataFrame, spec: SeriesSpec) -> DataFrame:
-    return series_extents(rows, spec, newest=newest_time(rows, spec.series))
+def _extents(tables: IngestedTables, spec: SeriesSpec) -> DataFrame:
+    rows = series_rows(tables.rows(), spec, covered_until=covered_until(tables.ingested))
+    return series_extents(rows.frame, spec, newest=rows.newest)

@@ -5,7 +5,7 @@ from pyspark.sql import functions as F
 
 from rec_spark.forecasting.extents import series_extents
 from rec_spark.forecasting.frames import has_target, time_number
-from rec_spark.forecasting.inputs import SeriesRows
+from rec_spark.forecasting.rows import SeriesRows
 from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.ids import canonical

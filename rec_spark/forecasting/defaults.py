@@ -1,4 +1,4 @@
-"""The defaults that follow from the prepared series. Data that an earlier edition prepared keeps the fixed ones."""
+"""The defaults that follow from the prepared series."""
 
 from typing import Any
 
@@ -7,7 +7,6 @@ from rec_spark.config.root import Variant
 from rec_spark.config.series import Series
 from rec_spark.forecasting.spec import SeriesSpec
 
-EDITION = 2
 _INPUT_HORIZONS = 7
 # A longer training or a wider network learns a small data set by heart.
 _VALUES_PER_STEP = 100

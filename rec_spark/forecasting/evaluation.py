@@ -1,6 +1,7 @@
 """Measure a forecaster on each series' held-out steps beside the baselines, and chart a few of its forecasts."""
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +10,16 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.series import BASELINES, MEDIAN, SEASONAL_NAIVE
 from rec_spark.features.fitted import Columns
 from rec_spark.forecasting.backtests import Backtest
+from rec_spark.forecasting.baselines import FLAT
 from rec_spark.forecasting.frames import map_series, series_key
-from rec_spark.forecasting.inputs import SeriesRows
 from rec_spark.forecasting.metrics import ForecastMetrics
+from rec_spark.forecasting.rows import SeriesRows
 from rec_spark.forecasting.selection import network_names, selection_of
 from rec_spark.forecasting.spec import spec_of
 from rec_spark.forecasting.windows import Panel
+from rec_spark.metrics.definitions import Metric
 from rec_spark.workspace.manifests import Chart, EvaluationResults, Slice
+from rec_spark.workspace.omissions import Omissions
 
 _PLOTTED_SERIES = 6
 # The plotted series are the first of so many that are long enough to be held out.
@@ -24,20 +28,39 @@ _CANDIDATES_TO_PLOT = 200
 _PLOTTED_HORIZONS = 3
 
 
-def measure_with_baselines(rows: SeriesRows, split_name: str, bundle: Bundle) -> EvaluationResults:
+def measure_with_baselines(
+    rows: SeriesRows, split_name: str, bundle: Bundle, *, series_count: int, metric: Metric
+) -> EvaluationResults:
     """`model` is the method that gives the forecasts. The networks are also named if it is not the only one."""
     networks = network_names(bundle)
     chosen = selection_of(bundle).baseline or networks[0]
     backtest = Backtest.of_split(bundle, spec_of(bundle).series, split_name, rows)
-    measured = backtest.metric_totals(rows, [*networks, *BASELINES])
+    measured = backtest.metric_totals(rows, [*networks, *BASELINES, FLAT], series_count=series_count)
+    against_flat = _paired_results(backtest.metrics, {"model": measured[chosen], FLAT: measured.pop(FLAT)})
+    gains = map(metric.merit, against_flat.differences[FLAT].get(metric.name, ()))
     totals = {"model": measured[chosen]} | {name: measured[name] for name in measured if [name] != networks}
     if chosen in BASELINES:
         totals |= measured
-    return EvaluationResults(
-        methods={name: backtest.metrics.summarize(method_totals) for name, method_totals in totals.items()},
+    omissions = Omissions()
+    charts: tuple[Chart, ...] = ()
+    with omissions.optional("the charts"):
+        charts = _charts(rows, backtest, list(dict.fromkeys([chosen, *networks])))
+    return _paired_results(
+        backtest.metrics,
+        totals,
         slices=_slices(backtest.metrics, totals),
-        charts=_charts(rows, backtest, list(dict.fromkeys([chosen, *networks]))),
+        charts=charts,
         chosen="seasonal_naive" if chosen == SEASONAL_NAIVE else chosen,
+        could_be_luck=any(gain <= 0 for gain in gains),
+        omitted=omissions.reasons,
+    )
+
+
+def _paired_results(metrics: ForecastMetrics, totals: Mapping[str, np.ndarray], **fields: Any) -> EvaluationResults:
+    return EvaluationResults.with_intervals(
+        {name: metrics.summarize(method_totals) for name, method_totals in totals.items()},
+        {name: metrics.replicates(method_totals) for name, method_totals in totals.items()},
+        **fields,
     )
 
 

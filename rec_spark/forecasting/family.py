@@ -11,10 +11,10 @@ from rec_spark.config.forecast import ForecastConfig
 from rec_spark.config.root import Variant
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.family import CanForecast, Family, Interface
-from rec_spark.forecasting.backtests import FORECAST_PREDICTOR, select
+from rec_spark.forecasting.backtests import FORECAST_PREDICTOR, calibrate_on_latest_steps, select
 from rec_spark.forecasting.calendar import steps_from
 from rec_spark.forecasting.champion import compare_with_champion
-from rec_spark.forecasting.defaults import EDITION, data_variants
+from rec_spark.forecasting.defaults import data_variants
 from rec_spark.forecasting.evaluation import measure_with_baselines
 from rec_spark.forecasting.frames import map_series, time_type
 from rec_spark.forecasting.inputs import ingested_rows, rows_to_forecast_from
@@ -51,12 +51,10 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         return prepare(IngestedTables(self.context, ingested), self.config, folder=folder, chosen=self._spec(prepared))
 
     def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
-        if prepared.defaults_edition < EDITION:
-            return self.config.variants()
         return data_variants(self.config, self._spec(prepared), series_count=prepared.rows["train"])
 
     def write_selection(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
-        if prepared.defaults_edition < EDITION or not prepared.rows["validation"]:
+        if not prepared.rows["validation"]:
             return False
         spec = spec_of(bundle)
         rows = ingested_rows(IngestedTables(self.context, self.context.result_of(IngestManifest)), self.config, spec)
@@ -64,12 +62,22 @@ class Forecasters(Family[ForecastConfig], CanForecast):
             select(rows, spec.series, bundle, self.config.monitor, folder=folder, scratch=scratch)
         return True
 
+    def write_refit_selection(self, prepared: PrepareManifest, chosen: Bundle, folder: str) -> bool:
+        spec = spec_of(chosen)
+        if not (spec.series.quantiles and prepared.rows["validation"] and prepared.rows["test"]):
+            return False
+        rows = ingested_rows(IngestedTables(self.context, self.context.result_of(IngestManifest)), self.config, spec)
+        calibrate_on_latest_steps(rows, spec.series, chosen, folder=folder)
+        return True
+
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
     ) -> EvaluationResults:
         bundle = bundles["model"]
         rows = ingested_rows(IngestedTables(self.context, ingested), self.config, spec_of(bundle))
-        return measure_with_baselines(rows, split_name, bundle)
+        return measure_with_baselines(
+            rows, split_name, bundle, series_count=prepared.rows[split_name], metric=self.config.gate_metric
+        )
 
     def compare(
         self,
@@ -78,9 +86,11 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         split_name: str,
         challenger: Bundle,
         champion: RegisteredModel,
-    ) -> dict[str, dict[str, float]] | None:
+    ) -> EvaluationResults | None:
         tables = IngestedTables(self.context, ingested)
-        return compare_with_champion(tables, self.config, split_name, challenger, champion)
+        return compare_with_champion(
+            tables, self.config, split_name, challenger, champion, series_count=prepared.rows[split_name]
+        )
 
     def interface(self, trained: TrainedModel) -> Interface:
         series = self.config.series
@@ -92,6 +102,9 @@ class Forecasters(Family[ForecastConfig], CanForecast):
             outputs[name] = "double"
         example = _example_request(spec_of(self.context.bundle(trained)))
         return Interface(series.columns, outputs, example, optional=list(self.config.implied_columns))
+
+    def time_zone(self, bundle: Bundle) -> str | None:
+        return spec_of(bundle).time_form.zone
 
     def forecast(
         self, bundle: Bundle, runtime: Runtime, *, history: "str | DataFrame | None", future: "str | DataFrame | None"
@@ -107,7 +120,7 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         forecasts = map_series(
             frame,
             series,
-            lambda columns: model().next_steps(columns, newest),
+            lambda columns: model().next_steps(spec, columns, newest),
             [*key_types, *["double"] * len(value_columns)],
             max_tasks=model.max_tasks(frame),
         )

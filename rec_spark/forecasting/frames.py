@@ -9,8 +9,10 @@ from pyspark.sql import functions as F
 from rec_spark.config.series import Series
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
+from rec_spark.forecasting.spec import REJECTED_TARGET
 from rec_spark.lake.arrow import in_at_most, map_batches, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.zones import session_zone
 
 
 def series_inputs(series: Series) -> dict[str, Column]:
@@ -32,14 +34,8 @@ def time_number(series: Series) -> Column:
 
 
 def has_target(series: Series) -> Column:
-    return column(series.target).isNotNull() & ~F.isnan(column(series.target))
-
-
-def newest_time(frame: DataFrame, series: Series) -> int | None:
-    """Return the `time_number` of the newest target, if every series extends to it."""
-    if series.gaps != "zero":
-        return None
-    return frame.where(has_target(series)).agg(F.max(time_number(series))).collect()[0][0]
+    target = column(series.target)
+    return target.isNotNull() & ~F.isnan(target) & (target != REJECTED_TARGET)
 
 
 def series_key(frame: DataFrame, series: Series) -> Column:
@@ -59,10 +55,13 @@ def map_series(
     input_names = list(inputs)
     result_names = [f"r{position}" for position in range(len(types))]
     schema = ", ".join(f"{name} {spark_type}" for name, spark_type in zip(result_names, types, strict=True))
+    # Spark marks the times with the zone that the session has when the frame is computed, which may be the caller's.
+    marked = pa.timestamp("us", session_zone(frame.sparkSession)) if series.has_dates else pa.int64()
 
     def map_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch, _ in whole_lists(batches):
-            for arrays in apply(columns_of(batch, input_names)):
+            columns = columns_of(batch, input_names)
+            for arrays in apply({**columns, series.time: columns[series.time].cast(marked)}):
                 yield pa.record_batch(arrays, result_names)
 
     rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), series_key(frame, series)]))

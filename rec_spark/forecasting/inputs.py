@@ -1,43 +1,47 @@
 """The rows that a forecaster reads: the history, a plan for the future, and side tables' values for absent steps."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark import storage
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.forecast import ForecastConfig
 from rec_spark.config.series import Series
-from rec_spark.datasets.inference_inputs import current_side_tables, inference_input, open_input, production_rows
+from rec_spark.datasets.inference_inputs import (
+    InferenceInput,
+    current_side_tables,
+    inference_input,
+    open_input,
+    production_rows,
+)
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.features.fitted import Columns
+from rec_spark.forecasting.endings import refuse_strays
 from rec_spark.forecasting.frames import (
     has_target,
     map_series,
-    newest_time,
     series_inputs,
     time_number,
     time_type,
 )
+from rec_spark.forecasting.rows import FrameTimes, SeriesRows, series_rows
 from rec_spark.forecasting.series import in_batches, split_series
 from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import require
+from rec_spark.sources.periods import Period
 from rec_spark.sources.wide import wide_to_long
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import IngestManifest
 
 _NAME, _TIME = "_rec_spark_name", "_rec_spark_time"
-
-
-@dataclass(frozen=True)
-class SeriesRows:
-    frame: DataFrame
-    newest: int | None
-    """The time to which every series extends, as `newest_time` gives it."""
 
 
 def ingested_rows(tables: IngestedTables, config: ForecastConfig, spec: SeriesSpec) -> SeriesRows:
@@ -45,10 +49,16 @@ def ingested_rows(tables: IngestedTables, config: ForecastConfig, spec: SeriesSp
     required_columns = _required_by(spec.series, config)
     frame = tables.rows(also=required_columns)
     require(frame, required_columns, source="the data")
-    rows = SeriesRows(frame, newest_time(frame, spec.series))
+    rejected = _rejected_at_ingest(tables.context, tables.ingested, required_columns[:2])
+    rows = series_rows(frame, spec, covered_until=covered_until(tables.ingested), rejected=rejected)
     if spec.series.gaps == "refuse" and spec.series.aggregate == "none":
         return rows
     return _with_absent_steps(rows, spec, config, lambda: tables.typed_side_tables(required_columns), ahead=False)
+
+
+def covered_until(ingested: IngestManifest) -> int | None:
+    """Return the end of the day `data.as_of`, if the rows were ingested as of one."""
+    return None if ingested.period.end == Period().end else ingested.period.end
 
 
 def rows_to_forecast_from(
@@ -62,15 +72,24 @@ def rows_to_forecast_from(
     series = spec.series
     required_columns = _required_by(series, config)
     if history is None:
+        ingested = context.ingested_for_inference()
         frame = production_rows(context, required_columns).select(*map(column, series.columns))
+        rejected, covered = _rejected_at_ingest(context, ingested, required_columns[:2]), covered_until(ingested)
     else:
-        frame = _read_long(context, config, history, required_columns)
-    rows = SeriesRows(frame, newest_time(frame, series))
+        given = _read_long(context, config, history, required_columns)
+        frame, rejected, covered = given.typed(), None, None
+        if config.data.max_rejected:
+            rejected = replace(given, unreadable=~given.unreadable).typed()
+    if series.gaps != "refuse" and spec.checks_ending:
+        # In an input, a row with 0 is the way to say up to when nothing has happened.
+        checked = frame if history is None else frame.where(column(series.target) != 0)
+        refuse_strays(spec.calendar, FrameTimes(checked, series), also_early=False)
+    rows = series_rows(frame, spec, covered_until=covered, rejected=rejected)
     if future is not None:
         future_names = (series.id, series.time, *series.future)
         future_columns = [required for required in required_columns if required.name in future_names]
-        plan = _read_long(context, config, future, future_columns)
-        rows = SeriesRows(with_plan(frame, plan, series, newest=rows.newest), rows.newest)
+        plan = _read_long(context, config, future, future_columns).typed()
+        rows = SeriesRows(with_plan(rows.frame, plan, series, newest=rows.newest), rows.newest)
     return _with_absent_steps(rows, spec, config, lambda: current_side_tables(context, required_columns), ahead=True)
 
 
@@ -143,13 +162,31 @@ def _required_by(series: Series, config: ForecastConfig) -> list[RequiredColumn]
     return config.model_copy(update={"series": series}).required_columns()
 
 
+def _rejected_at_ingest(
+    context: Context, ingested: IngestManifest, id_and_time: list[RequiredColumn]
+) -> DataFrame | None:
+    """Return the id and the time of the main source's rejected rows, if it has any."""
+    if not ingested.sources["train"].rejected or ingested.rejects is None:
+        return None
+    rejects = context.resolved(ingested.rejects).read(context.spark)
+    side_sources = [storage.without_secrets(join.source) for join in context.config.data.joins]
+    fields = F.from_json("row", "map<string, string>")
+    frame = rejects.where(~F.col("source").isin(side_sources)).select(
+        *(F.try_element_at(fields, F.lit(required.name)).alias(required.name) for required in id_and_time)
+    )
+    return ParsedRows(frame, id_and_time, IngestedTables(context, ingested).value_format()).typed()
+
+
 def _read_long(
-    context: Context, config: ForecastConfig, rows: "str | DataFrame", required_columns: list[RequiredColumn]
-) -> DataFrame:
+    context: Context,
+    config: ForecastConfig,
+    rows: "str | DataFrame",
+    required_columns: list[RequiredColumn],
+) -> InferenceInput:
     """Read an input in the long layout. A pipeline with wide data accepts either layout."""
     source = open_input(context, rows, required_columns)
     id_and_time = required_columns[:2]
     is_long = all(required.name in source.frame.columns for required in id_and_time)
     if config.wide_series and not is_long:
         source = wide_to_long(source, config.wide_series)
-    return inference_input(context, source, required_columns).typed()
+    return inference_input(context, source, required_columns)

@@ -1,5 +1,8 @@
 """The metrics of a backtest, as totals that add up: over all its forecasts, by origin, and by step ahead."""
 
+import math
+import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,6 +12,7 @@ from rec_spark.config.series import MEDIAN, Series, level_name
 from rec_spark.forecasting.windows import Cuts, Panel, origin_offsets
 from rec_spark.metrics import ratio
 from rec_spark.metrics.definitions import Metric
+from rec_spark.metrics.intervals import GROUPS, Replicates, jackknife
 
 # Beyond this many origins or steps ahead, neighbours are reported together.
 _MAX_GROUPS = 100
@@ -21,6 +25,8 @@ class ForecastMetrics:
     series: Series
     step_count: int
     """How many of each series' last steps are forecast."""
+    has_coverage: bool = True
+    """False on the steps that calibrated the quantiles, where the coverage meets its target by construction."""
 
     @property
     def definitions(self) -> tuple[Metric, ...]:
@@ -52,8 +58,24 @@ class ForecastMetrics:
     def cuts(self, panel: Panel) -> Cuts:
         return panel.cuts_before_end(self.offsets)
 
-    def add(self, totals: np.ndarray, panel: Panel, forecasts: np.ndarray) -> None:
-        """Add the errors of `forecasts`, [W, H, Q], which are those of the panel's `cuts`."""
+    @property
+    def jackknife_size(self) -> int:
+        return GROUPS * len(self.names) * 2
+
+    def jackknife_groups(self, names: Sequence[str], series_count: int) -> np.ndarray:
+        """Return the group of each series' held-out steps, [series, step], which is the same for every model.
+
+        A series' errors are correlated, so it is cut into stretches only if there are fewer series than groups.
+        """
+        stretch_count = min(math.ceil(GROUPS / series_count), self.step_count)
+        stretches = np.arange(self.step_count) * stretch_count // self.step_count
+        return (np.array([zlib.crc32(name.encode()) for name in names])[:, None] + stretches) % GROUPS
+
+    def add(self, totals: np.ndarray, panel: Panel, forecasts: np.ndarray, groups: np.ndarray | None = None) -> None:
+        """Add the errors of `forecasts`, [W, H, Q], which are those of the panel's `cuts`.
+
+        With their `jackknife_groups`, the totals are longer by `jackknife_size`.
+        """
         shape = (len(panel.lengths), len(self.offsets), self.series.horizon)
         actual = panel.targets(self.cuts(panel), 0, self.series.horizon).reshape(shape)
         terms = self._terms(actual, forecasts.reshape(*shape, -1), self._naive_errors(panel))
@@ -61,7 +83,15 @@ class ForecastMetrics:
         sums = np.array([[term.sum(axis=0) for term in terms[name]] for name in self.names]).transpose(2, 3, 0, 1)
         by_kind = {"origin": sums.sum(axis=1), "step ahead": sums.sum(axis=0)}
         group_sums = [by_kind[by][members.start : members.stop].sum(axis=0) for by, members in self.groups]
-        totals += np.array([sums.sum(axis=(0, 1)), *group_sums]).ravel()
+        totals[: self.size] += np.array([sums.sum(axis=(0, 1)), *group_sums]).ravel()
+        if groups is not None:
+            steps = self.step_count - self.offsets[:, None] + np.arange(self.series.horizon)
+            cells = groups[:, np.minimum(steps, self.step_count - 1)].ravel()
+            by_group = [np.bincount(cells, term.ravel(), GROUPS) for name in self.names for term in terms[name]]
+            totals[self.size :] += np.transpose(by_group).ravel()
+
+    def replicates(self, totals: np.ndarray) -> Replicates:
+        return jackknife(totals[self.size :].reshape(GROUPS, -1), self.summarize)
 
     def summarize(self, totals: np.ndarray, group: int | None = None) -> dict[str, float]:
         """Return the metrics of all the forecasts, or of those in one of `groups`."""
@@ -79,7 +109,7 @@ class ForecastMetrics:
     @property
     def _intervals(self) -> dict[str, tuple[float, float]]:
         """The nested intervals by the names of their coverage. The widest is called `coverage`."""
-        levels = self.series.quantiles
+        levels = self.series.quantiles if self.has_coverage else ()
         pairs = zip(levels[: len(levels) // 2], reversed(levels), strict=False)
         return {
             f"coverage_{level_name(low)}_{level_name(high)}" if index else "coverage": (low, high)

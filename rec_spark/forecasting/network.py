@@ -34,8 +34,7 @@ class ForecastNetwork(nn.Module):
         self.season = series.season
         self.log = options["log"]
         self.loss = options["loss"]
-        # A network of the first edition is neuralforecast's as it is.
-        self.is_anchored = spec.edition > 1
+        self.is_anchored = spec.is_anchored
         self.recurrence = None
         if self.is_anchored and options["type"] == "lstm":
             self.recurrence = RecurrentSteps(input_size=self.input_size, season=self.season, horizon=self.horizon)

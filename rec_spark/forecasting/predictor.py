@@ -16,8 +16,8 @@ from rec_spark.features.fitted import Columns
 from rec_spark.forecasting.baselines import BASELINE_METHODS, baseline_history
 from rec_spark.forecasting.network import ForecastNetwork
 from rec_spark.forecasting.selection import calibrated, selection_of
-from rec_spark.forecasting.series import OneSeries, in_batches, split_series
-from rec_spark.forecasting.spec import spec_of
+from rec_spark.forecasting.series import OneSeries, in_batches, request_rows, split_series
+from rec_spark.forecasting.spec import SeriesSpec, spec_of
 from rec_spark.forecasting.windows import Cuts, Panel
 from rec_spark.serving.devices import torch_device
 from rec_spark.serving.request import request_columns
@@ -55,22 +55,26 @@ class ForecastPredictor:
         series = self.spec.series
         names = [series.id, series.time, *series.forecast_columns(list(self.networks))]
         tables = []
-        for arrays in self.next_steps(self._read(request)):
+        spec = self.spec
+        zone = None if spec.time_form.zone == "UTC" else spec.time_form.zone
+        if spec.follows_request_zone:
+            spec = spec.model_copy(update={"time_form": spec.time_form.model_copy(update={"zone": None})})
+        for arrays in self.next_steps(spec, *request_rows(spec, self._read(request))):
             if pa.types.is_timestamp(arrays[1].type):
-                arrays[1] = arrays[1].cast(pa.timestamp("us", self.spec.time_form.zone))
+                arrays[1] = arrays[1].cast(pa.timestamp("us", zone))
             tables.append(pa.table(arrays, names))
         if not tables:
             return pd.DataFrame(columns=names)
         return pa.concat_tables(tables).to_pandas(date_as_object=False, coerce_temporal_nanoseconds=True)
 
-    def next_steps(self, columns: Columns, newest: int | None = None) -> Iterator[list[pa.Array]]:
+    def next_steps(self, spec: SeriesSpec, columns: Columns, newest: int | None) -> Iterator[list[pa.Array]]:
         """Yield, for some series at a time, the ids and times of the next horizon, and then its `forecast_columns`."""
-        series = self.spec.series
-        all_series = split_series(self.spec, columns, ahead=True, newest=newest)
+        series = spec.series
+        all_series = split_series(spec, columns, ahead=True, newest=newest)
         for batch in in_batches(all_series, numbers_each=baseline_history(series)):
             ids = columns[series.id].take(np.repeat([one_series.row for one_series in batch], series.horizon))
             times = pa.array(np.concatenate([one_series.next_times for one_series in batch]))
-            if self.spec.whole_days:
+            if spec.whole_days:
                 times = times.cast(pa.date32())
             elif series.has_dates:
                 times = times.cast(pa.timestamp("us", "UTC"))

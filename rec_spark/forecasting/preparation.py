@@ -1,6 +1,5 @@
 """Fit the covariates on the training steps, and write the encoded table, in which a row is a whole series."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
@@ -20,22 +19,21 @@ from rec_spark.features.hashing import hash_keys
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.covariates import fit_covariates
 from rec_spark.forecasting.cycles import cycles_for
-from rec_spark.forecasting.defaults import EDITION
+from rec_spark.forecasting.endings import refuse_strays
 from rec_spark.forecasting.extents import series_extents
 from rec_spark.forecasting.frames import map_series
 from rec_spark.forecasting.grid import MAX_STEPS
+from rec_spark.forecasting.held_out import possible_splits, settled_split
 from rec_spark.forecasting.inputs import ingested_rows
+from rec_spark.forecasting.rows import FrameTimes
 from rec_spark.forecasting.series import in_batches, split_series
 from rec_spark.forecasting.spec import FILE_NAME, VALUES, SeriesSpec
 from rec_spark.lake import encoded_table
 from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.zones import session_zone
 from rec_spark.readers.packing import pack
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.manifests import PreparedData
-
-_NAMES_OF_UTC = ("UTC", "Etc/UTC", "GMT", "Z", "+00:00")
-# Quantiles are calibrated on two horizons if the median series has at least this many.
-_HORIZONS_FOR_THREE_ORIGINS = 6
 
 
 class _Lengths(NamedTuple):
@@ -55,22 +53,21 @@ def prepare(
     if chosen:
         series = series.model_copy(update={"validation": 0, "test": 0, "origins": None})
     spec = _spec_of_times(tables, series)
+    if series.gaps != "refuse" and not chosen:
+        refuse_strays(spec.calendar, FrameTimes(tables.rows(), series), also_early=True)
     rows = ingested_rows(tables, config, spec)
-    with_three_origins = series.model_copy(
-        update={"validation": 2 * series.horizon, "stride": math.ceil(series.horizon / 2)}
-    )
-    lengths = _measure_lengths(series_extents(rows.frame, spec, newest=rows.newest), [series, with_three_origins])
-    held_out_count = lengths.held_out[0]
-    is_split_unset = series.validation is None and not series.origins and not series.stride
-    is_long = lengths.median - series.test >= _HORIZONS_FOR_THREE_ORIGINS * series.horizon
-    if series.quantiles and is_split_unset and is_long:
-        series, held_out_count = with_three_origins, lengths.held_out[1]
+    splits = possible_splits(series)
+    lengths = _measure_lengths(series_extents(rows.frame, spec, newest=rows.newest), splits)
+    given_test_steps = series.test or 0
+    series = settled_split(series, lengths.median)
+    held_out_count = lengths.held_out[[split.held_out for split in splits].index(series.held_out)]
 
+    # A test split that is there by default must not shrink the served model, which the refit trains on those steps too.
     training_length = lengths.median
     if lengths.median >= series.length_to_hold_out:
-        training_length -= sum(series.held_out.values())
+        training_length -= series.held_out["validation"] + given_test_steps
     cycles = chosen.cycles if chosen else cycles_for(series, training_length)
-    settled = {"series": series, "edition": EDITION, "cycles": cycles, "training_length": training_length}
+    settled = {"series": series, "cycles": cycles, "training_length": training_length}
     spec, report = fit_covariates(rows, spec.model_copy(update=settled))
     spec.write(storage.join(folder, FILE_NAME))
 
@@ -92,7 +89,7 @@ def prepare(
     }
     if not chosen:
         _announce(series, counts, lengths.steps)
-    return PreparedData(table=table, rows=split_sizes, report=report, counts=counts, defaults_edition=EDITION)
+    return PreparedData(table=table, rows=split_sizes, report=report, counts=counts)
 
 
 def _spec_of_times(tables: IngestedTables, series: Series) -> SeriesSpec:
@@ -111,9 +108,8 @@ def _spec_of_times(tables: IngestedTables, series: Series) -> SeriesSpec:
         return SeriesSpec(series=series, scaling={})
     # The units of a day or longer are the ones that are written as capitals.
     whole_days = str(series.frequency)[-1].isupper() and (all_at_midnight or series.aggregate == "sum")
-    zone = rows.sparkSession.conf.get("spark.sql.session.timeZone")
     form = tables.ingested.time_forms.get("train", TimeForm())
-    form = form.model_copy(update={"zone": None if zone in _NAMES_OF_UTC else zone})
+    form = form.model_copy(update={"zone": session_zone(rows.sparkSession)})
     return SeriesSpec(series=series, scaling={}, whole_days=whole_days, time_form=form)
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
@@ -12,8 +13,9 @@ from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
 from rec_spark.forecasting.calendar import Calendar, read_times
 from rec_spark.forecasting.cycles import cycle_features
+from rec_spark.forecasting.endings import SortedTimes, end_of_whole_steps, refuse_strays
 from rec_spark.forecasting.grid import place_on_grid, step_starts
-from rec_spark.forecasting.spec import MAX_MAGNITUDE, UNKNOWN_CATEGORY, SeriesSpec
+from rec_spark.forecasting.spec import MAX_MAGNITUDE, REJECTED_TARGET, UNKNOWN_CATEGORY, SeriesSpec
 
 # Filling the gaps of a few rows can make many steps, so a batch of series is bounded by the numbers that it holds.
 _NUMBERS_PER_BATCH = 2_000_000
@@ -44,7 +46,7 @@ class OneSeries:
 def split_series(spec: SeriesSpec, columns: Columns, *, ahead: bool, newest: int | None = None) -> Iterator[OneSeries]:
     """Yield each series in the rows, which may be in any order. With `ahead`, it needs a horizon of future covariates.
 
-    If the rows are only some of the series, `newest` is the time of the newest target of all, as `newest_time` gives.
+    If the rows are only some of the series, `newest` is that of their `SeriesRows`.
     """
     series = spec.series
     names = id_text(columns[series.id], series.id)
@@ -55,15 +57,21 @@ def split_series(spec: SeriesSpec, columns: Columns, *, ahead: bool, newest: int
     name_codes = names.dictionary_encode().indices.to_numpy()
     times, calendar = _read_steps(spec, columns[series.time])
     values = np.stack([spec.encoded(name, columns[name]) for name in series.columns[2:]], axis=1)
-    if series.gaps == "zero" and (np.abs(values[:, 0]) >= MAX_MAGNITUDE).any():
+    is_rejected = values[:, 0] == REJECTED_TARGET
+    if series.gaps == "zero" and (np.abs(values[~is_rejected, 0]) >= MAX_MAGNITUDE).any():
         raise RecSparkError(f"{series.target} is infinite or too large in a row, which cannot count as zero.")
     values[~(np.abs(values) < MAX_MAGNITUDE)] = np.nan
+    # An infinity survives the sum of a step's rows, and becomes missing once the gaps are filled.
+    values[is_rejected, 0] = np.inf
 
     end = None
     if series.gaps == "zero" and newest is None:
         end = times.max(initial=times.min(), where=~np.isnan(values[:, 0]))
     elif series.gaps == "zero":
-        end = _read_steps(spec, pa.array([newest], columns[series.time].type))[0][0]
+        ends = np.array([newest]).astype(times.dtype)
+        end = (step_starts(calendar, ends) if series.aggregate == "sum" else ends)[0]
+        if spec.whole_days and series.aggregate == "none":
+            end = _read_steps(spec, pa.array([newest], columns[series.time].type))[0][0]
 
     order = np.lexsort((times, name_codes))
     layout = _Layout(spec, calendar, end, steps_ahead=series.horizon if ahead else 0)
@@ -73,6 +81,30 @@ def split_series(spec: SeriesSpec, columns: Columns, *, ahead: bool, newest: int
             yield layout.one_series(name, int(rows[0]), times[rows], values[rows])
         except RecSparkError as error:
             raise RecSparkError(f"The series {name} {error}.") from None
+
+
+def request_rows(spec: SeriesSpec, columns: Columns) -> tuple[Columns, int | None]:
+    """Return the rows and the `newest` of a request, as `rows.series_rows` does for a frame."""
+    series = spec.series
+    if not spec.checks_ending or (series.gaps == "refuse" and series.aggregate == "none"):
+        return columns, None
+    times = read_times(series, columns[series.time], spec.time_form, whole_days=spec.whole_days)[0].astype(np.int64)
+    targets = spec.encoded(series.target, columns[series.target])
+    has_target = ~np.isnan(targets)
+    if series.gaps != "refuse":
+        # A row with 0 is the way to say up to when nothing has happened.
+        refuse_strays(spec.calendar, SortedTimes(np.sort(times[has_target & (targets != 0)])), also_early=False)
+    if series.aggregate == "none" or not has_target.any():
+        return columns, None
+    ordered = np.sort(times[has_target])
+    end = end_of_whole_steps(spec.calendar, SortedTimes(ordered), int(ordered[-1]), covered_until=None)
+    if end > ordered[-1]:
+        return columns, None
+    names = id_text(columns[series.id], series.id)
+    has_history = pc.is_in(names, names.filter(has_target & (times < end)))
+    is_kept = pc.or_(has_history, pc.invert(pc.is_in(names, names.filter(has_target))))
+    columns = {**columns, series.target: pa.array(np.where(times < end, targets, np.nan))}
+    return {name: values.filter(is_kept) for name, values in columns.items()}, end - 1
 
 
 def in_batches(all_series: Iterable[OneSeries], *, numbers_each: int = 0) -> Iterator[list[OneSeries]]:
@@ -106,7 +138,7 @@ class _Layout:
     def one_series(self, name: str, row: int, times: np.ndarray, values: np.ndarray) -> OneSeries:
         spec, series = self.spec, self.spec.series
         times, values = self._one_row_per_step(times, values)
-        target_rows = np.flatnonzero(~np.isnan(values[:, 0]))
+        target_rows = np.flatnonzero(np.isfinite(values[:, 0]))
         if not len(target_rows):
             raise RecSparkError(f"has no value of {series.target}. Leave it out, for example with data.where")
         grid, positions = self._place(times[target_rows[0] :], last_target=target_rows[-1] - target_rows[0])
@@ -114,14 +146,15 @@ class _Layout:
 
         steps = np.full((len(grid), spec.width), np.nan, np.float32)
         steps[positions, : values.shape[1]] = values[target_rows[0] :][: len(positions)]
-        is_absent = np.isnan(steps[:length, 0])
+        is_absent = ~np.isfinite(steps[:length, 0])
         if series.gaps == "refuse" and is_absent.any():
             raise RecSparkError(
                 f"lacks {series.target} at {self.calendar.shown(grid[is_absent.argmax()])}. "
                 "Set series.gaps to zero if nothing happened then, or to missing if the value is unknown"
             )
         if series.gaps == "zero":
-            steps[:length, 0][is_absent] = 0
+            steps[:length, 0][np.isnan(steps[:length, 0])] = 0
+        steps[np.isinf(steps[:, 0]), 0] = np.nan
         for index, covariate in enumerate(series.covariates, 1):
             self._complete(covariate, steps[:, index], grid, positions, is_absent)
         if spec.cycles:
@@ -144,7 +177,7 @@ class _Layout:
         starts = np.flatnonzero(is_first)
         counts = np.add.reduceat(~np.isnan(values), starts, dtype=float)
         counts[:, 0] = np.minimum(counts[:, 0], 1)
-        combined = np.add.reduceat(np.nan_to_num(values), starts) / np.where(counts > 0, counts, np.nan)
+        combined = np.add.reduceat(np.nan_to_num(values, posinf=np.inf), starts) / np.where(counts > 0, counts, np.nan)
         for index, name in enumerate(series.covariates, 1):
             if name in (*series.categorical, *series.static):
                 combined[:, index] = np.fmax.reduceat(values[:, index], starts)

@@ -10,6 +10,7 @@ from rec_spark.config.series import Series
 from rec_spark.features.fitted import numbers
 from rec_spark.features.keys import canonical, id_text
 from rec_spark.features.time_forms import TimeForm
+from rec_spark.forecasting.calendar import Calendar
 from rec_spark.forecasting.cycles import Cycle
 from rec_spark.records import Document
 
@@ -19,6 +20,8 @@ VALUES = "steps"
 UNKNOWN_CATEGORY = 0
 # A value of this magnitude or more, after scaling, counts as missing.
 MAX_MAGNITUDE = 1e18
+# The target of a row that stands for a rejected one. It makes its step missing, whatever `series.gaps` says.
+REJECTED_TARGET = -1e300
 
 
 class SeriesSpec(Document):
@@ -30,15 +33,23 @@ class SeriesSpec(Document):
     whole_days: bool = False
     """Whether every time is a date."""
     time_form: TimeForm = TimeForm()
-    """How the training rows wrote their times, which a request may do too, and the zone if it is not UTC."""
-    edition: int = 1
-    """The edition of the defaults, which also settles how a network reads a window."""
+    """How the training rows wrote their times, which a request may do too, and the zone in which days begin."""
+    follows_request_zone: bool = False
+    """Whether days begin in the zone of a request's typed times instead."""
+    checks_ending: bool = True
+    """Whether a stray time is refused, and an unfinished last step is forecast."""
+    is_anchored: bool = True
+    """Whether a network corrects a seasonal first guess. If not, it is neuralforecast's as it is."""
     categories: dict[str, tuple[str | None, ...]] = {}
     """Each categorical covariate's values, the most frequent first. Their codes count from 1."""
     cycles: tuple[Cycle, ...] = ()
     """The cycles of the calendar features."""
     training_length: int | None = None
-    """The median number of training steps in a series."""
+    """The median number of steps in a series before those that the config holds out."""
+
+    @property
+    def calendar(self) -> Calendar:
+        return Calendar(self.series, (self.time_form.zone if self.series.has_dates else None) or "UTC")
 
     @property
     def width(self) -> int:

@@ -32,11 +32,22 @@ def _features_from_2(fields: Fields) -> Fields:
     return fields | {"numeric": numeric}
 
 
+def _series_from_2(fields: Fields) -> Fields:
+    """A form with no zone stood for UTC, but a request's own zone overruled it. The first release stored no form."""
+    is_anchored = fields.get("edition", 1) > 1
+    form = fields.get("time_form", {})
+    converted = {"is_anchored": is_anchored, "checks_ending": False}
+    if (is_anchored or form) and not form.get("zone"):
+        fields = fields | {"time_form": form | {"zone": "UTC"}, "follows_request_zone": True}
+    return _without(fields, "edition") | converted
+
+
 # By the name of a document's class, the conversion from each format to the next, where the two differ.
 _CONVERSIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
     "PrepareManifest": {1: _prepare_from_1},
     "TrainManifest": {1: _train_from_1},
     "EvaluateManifest": {2: _evaluate_from_2},
+    "SeriesSpec": {2: _series_from_2},
     "Weights": {2: _weights_from_2},
     "FittedFeatures": {2: _features_from_2},
 }
