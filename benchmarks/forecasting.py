@@ -19,6 +19,7 @@ SERIES_COUNTS = {"few": 10_000, "many": 100_000}
 _SERIES_PER_FILE = 10_000
 CONFIG = {
     "name": "sales",
+    "mlflow": {"gate": False},
     "data": {"source": "few"},
     "series": {
         "frequency": "D",

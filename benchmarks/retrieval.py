@@ -32,6 +32,7 @@ def trained(folder: Path) -> Pipeline:
         pd.DataFrame({"user": users, "item": items}).to_parquet(folder / "rows.parquet")
     settings = {
         "name": "top",
+        "mlflow": {"gate": False},
         "workspace": str(folder),
         "data": {"source": str(folder / "rows.parquet")},
         "split": {"fractions": [0.998, 0.001, 0.001]},

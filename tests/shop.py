@@ -22,6 +22,7 @@ def write_shop(folder, *, rows=6000, users=80, items=64):
     data = {"source": str(folder / "purchases.csv"), "time": "timestamp", "joins": joins}
     return shop, {
         "name": "shop",
+        "mlflow": {"gate": False},
         "workspace": str(folder / "work"),
         "data": data,
         "serving": {"carry": ["joins", "past"]},

@@ -60,6 +60,7 @@ def shop(folder, feature):
     name = "photo" if "vector" in feature else "title"
     return items, {
         "name": "shop",
+        "mlflow": {"gate": False},
         "workspace": str(folder),
         "data": {
             "source": str(folder / "events.parquet"),

@@ -10,12 +10,13 @@ import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
 from rec_spark import Pipeline
+from rec_spark.config.load import parse_config
 from rec_spark.metrics.binary import BinaryMetrics
-from rec_spark.metrics.definitions import minimized
 from rec_spark.metrics.intervals import GROUPS, difference_intervals, intervals, jackknife
 from rec_spark.recommenders.row_metrics import _lengths_within
 from rec_spark.stages.evaluate import _warn_of_losses
 from rec_spark.workspace.manifests import EvaluationResults
+from tests.configs import ratings_config
 from tests.ranks import launch_here
 
 
@@ -53,14 +54,14 @@ def test_a_slice_of_lists_keeps_each_lists_rows_together():
     assert _lengths_within(np.array([2, 3, 1, 2]), np.array([0, 1, 5, 7])).tolist() == [2, 1, 1]
 
 
-def test_a_loss_to_a_baseline_names_it_and_says_what_to_try(capsys):
+def test_a_loss_to_a_baseline_names_it_and_says_what_to_try(capsys, tmp_path):
     methods = {"model": {"log_loss": 0.5}, "baseline": {"log_loss": 0.6}, "linear": {"log_loss": 0.49}}
     results = EvaluationResults(methods=methods, differences={"linear": {"log_loss": (-0.01, 0.03)}})
 
-    _warn_of_losses(results, minimized("log_loss"))
+    _warn_of_losses(results, parse_config(ratings_config(tmp_path)))
 
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "the linear model on log_loss: 0.5000 against 0.4900, which is within the noise. Try a lower" in warning
+    assert "the linear model on log_loss: 0.5000 against 0.4900, which is within the noise. You could lower" in warning
 
 
 @pytest.fixture(scope="module")

@@ -132,6 +132,7 @@ def test_a_model_trained_on_floats_as_text_knows_its_users_and_their_seen_items_
     rows.astype(float).to_csv(tmp_path / "plays.csv", index=False)
     settings = {
         "name": "plays",
+        "mlflow": {"gate": False},
         "workspace": str(tmp_path),
         "data": {"source": str(tmp_path / "plays.csv")},
         "features": {"categorical": ["user", "item"]},

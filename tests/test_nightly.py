@@ -171,7 +171,7 @@ def test_a_challenger_that_learns_but_is_not_better_by_min_delta_is_not_promoted
 
 
 def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, in_process):
-    pipeline = nightly(nights.folder, **{"data.as_of": "2024-01-02", "mlflow.gate": None, "train.epochs": 1})
+    pipeline = nightly(nights.folder, **{"data.as_of": "2024-01-02", "mlflow.gate": False, "train.epochs": 1})
 
     result = pipeline.run()
 

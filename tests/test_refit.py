@@ -68,6 +68,7 @@ def test_nights_with_a_refit_resume_continue_and_pass_the_gate_on_rows_that_no_m
     second = Pipeline(settings).run()
 
     assert second.promoted
+    assert second.metrics_before_refit
     assert "version 1 before its refit" in second.reason
     prepared = manifest(tmp_path, "prepare")
     assert (prepared["parent"]["version"], prepared["rows"]["validation"] > 1000) == ("1", True)
@@ -89,6 +90,7 @@ def test_a_forecaster_is_refit_on_its_held_out_steps(spark, in_process, tmp_path
     rows["y"] = 10.0 + rows.ds % 3 + (rows.ds - 40).clip(lower=0) + np.random.default_rng(0).normal(0, 0.1, len(rows))
     settings = {
         "name": "demand",
+        "mlflow": {"gate": False},
         "workspace": str(tmp_path),
         "series": {"frequency": 1, "horizon": 3, "season": 3, "validation": 10, "test": 10, "fallback": False},
         "model": {"type": "nhits", "width": 16, "input_size": 6, "windows": 64},

@@ -142,6 +142,7 @@ def walks(users=300, length=12):
 def next_item_config(folder, kind, **sections):
     return {
         "name": "next",
+        "mlflow": {"gate": False},
         "workspace": str(folder),
         "data": {"source": str(folder / "walks.csv")},
         "split": {"method": "last_n", "validation": 1, "test": 0},

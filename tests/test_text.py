@@ -123,6 +123,9 @@ def test_score_reproduces_the_figure_that_training_logged(reviews):
     actual = theirs.matthews_corrcoef(scored.label, scored.prediction)
     assert actual == pytest.approx(max(point.value for point in logged)) == reviews.result.metrics["mcc"]
     assert 0.75 < actual < 1
+    low, high = reviews.result.intervals["accuracy"]
+    accuracy = (scored.label == scored.prediction).mean()
+    assert (high - low) / 2 == pytest.approx(2 * (accuracy * (1 - accuracy) / len(scored)) ** 0.5, rel=0.5)
 
 
 @pytest.mark.slow

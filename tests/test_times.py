@@ -167,6 +167,7 @@ def test_a_single_series_across_a_clock_change_is_served_as_it_was_trained(spark
     rows.to_csv(tmp_path / "load.csv", index=False)
     settings = {
         "name": "load",
+        "mlflow": {"gate": False},
         "workspace": str(tmp_path),
         "data": {"source": str(tmp_path / "load.csv"), "time_zone": zone},
         "series": {"frequency": "h", "horizon": 4},

@@ -84,6 +84,7 @@ def test_a_new_item_starts_from_a_reset_row_of_a_full_table_and_is_recommended(s
     generator, started = np.random.default_rng(0), {}
     settings = {
         "name": "nights",
+        "mlflow": {"gate": False},
         "workspace": str(tmp_path),
         "data": {"time": "timestamp", "window": "1d", "repeats": True},
         "features": {"categorical": ["userId", {"column": "itemId", "max_size": 40}]},
