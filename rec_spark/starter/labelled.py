@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from pyspark.sql import functions as F
+
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted
@@ -14,8 +16,10 @@ from rec_spark.starter.sample import Sample
 
 # With fewer distinct times than this, a tenth of the rows cannot be held out twice.
 _FEWEST_TIMES = 10
-# Above this share of repeated pairs of a user and an item, repeats are a habit and not a fault of the log.
-_REPEAT_SHARE = 0.1
+# Above this share of events in which a user has an item again, repeats are a habit and not a fault of the log.
+_REPEAT_SHARE = 0.02
+# The sample of a log that is sorted by time spans too few days for anything to repeat.
+_ROWS_FOR_REPEATS = 5_000_000
 _MOST_CLASSES = 1000
 
 
@@ -68,7 +72,10 @@ def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) ->
         draft.set("model", reason, type="wide_deep")
     if not label:
         draft.set("model", "There is no label, so each row counts as a positive.", loss="softmax")
-        _draft_events(draft, sample, user_and_item)
+        for name in user_and_item:
+            _keep_rows_with(draft, sample, name, is_number=False)
+    if draft.sections["model"]["type"] == "two_tower":
+        _draft_repeats(draft, sample, user_and_item)
 
 
 def _is_review(name: str, guess: Guess) -> bool:
@@ -90,9 +97,10 @@ def _draft_label(draft: Draft, sample: Sample, label: str, group: str | None) ->
         draft.set("label", f"The model predicts {label}.", column=label)
     elif len(values) == 2:
         draft.set("label", f"The higher value of {label} counts as 1.", column=label, binarize=float(max(values)))
-    else:
-        reason = f"{label} counts as 1 at or above its mean. Set `binarize` to a number for another threshold."
-        draft.set("label", reason, column=label, binarize="mean")
+    elif numbers is not None:
+        threshold = float(numbers[numbers >= numbers.mean()].min())
+        reason = f"{label} counts as 1 from {threshold:g} up, since its mean is {numbers.mean():.3g}."
+        draft.set("label", reason, column=label, binarize=threshold)
 
 
 def _keep_rows_with(draft: Draft, sample: Sample, name: str, *, is_number: bool) -> None:
@@ -126,7 +134,7 @@ def _draft_split(draft: Draft, sample: Sample, time: str | None) -> str | None:
     else:
         _keep_rows_with(draft, sample, time, is_number=False)
         draft.set("data", f"{time} is each row's time, read as {form.description}.", time=time)
-        draft.set("split", "The model will be used on later rows, so it is measured on the latest.", method="time")
+        draft.set("data", "The model will be used on later rows, so it is measured on the latest.")
         return time
     draft.set("split", reason, method="random")
     return time
@@ -153,11 +161,16 @@ def _draft_features(draft: Draft, guesses: dict[str, Guess]) -> set[str]:
     return {name for name, guess in guesses.items() if guess.kind}
 
 
-def _draft_events(draft: Draft, sample: Sample, user_and_item: list[str]) -> None:
-    for name in user_and_item:
-        _keep_rows_with(draft, sample, name, is_number=False)
-    share = sample.texts[user_and_item].dropna().duplicated().mean()
+def _draft_repeats(draft: Draft, sample: Sample, user_and_item: list[str]) -> None:
+    """A row that repeats its time too is a duplicate, or another line of the same order."""
+    time = draft.sections["data"].get("time")
+    event_time = column(time) if time else F.monotonically_increasing_id()
+    rows = sample.readable.select(*map(column, user_and_item), event_time).toDF("user", "item", "time")
+    events = rows.dropna().limit(_ROWS_FOR_REPEATS).groupBy("user", "item").agg(F.count_distinct("time").alias("count"))
+    event_count, pair_count = events.agg(F.sum("count"), F.count("*")).collect()[0]
+    share = 1 - pair_count / event_count if event_count else 0
+    found = f"In {share:.1%} of the events a user has an item again"
     if share > _REPEAT_SHARE:
-        draft.set(
-            "data", f"In {share:.0%} of the rows a user has an item again, so it may be recommended.", repeats=True
-        )
+        draft.set("data", f"{found}, so it may be recommended.", repeats=True)
+    else:
+        draft.set("data", f"{found}, so it is not recommended. If it should be, set `repeats: true`.")

@@ -62,11 +62,11 @@ class Sample:
         frame = self.source.frame
         form = settled_form(frame, name, self.source.value_format.time)
         time, _ = parse_time(column(name), self.types[name], form)
-        micros = self._readable.select(time.cast("timestamp_ntz")).limit(SAMPLE_SIZE).toArrow().column(0)
+        micros = self.readable.select(time.cast("timestamp_ntz")).limit(SAMPLE_SIZE).toArrow().column(0)
         return micros.to_pandas(), form
 
     @cached_property
-    def _readable(self) -> DataFrame:
+    def readable(self) -> DataFrame:
         return _without_faults(self.source.frame)
 
 

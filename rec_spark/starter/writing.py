@@ -17,6 +17,7 @@ from rec_spark.stages.outputs import refuse_protected
 from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.draft import Draft
 from rec_spark.starter.forecaster import draft_forecaster, leave_out_faulty_series
+from rec_spark.starter.joins import draft_joins
 from rec_spark.starter.labelled import draft_recommender, draft_text_classifier
 from rec_spark.starter.roles import settle_roles
 from rec_spark.starter.sample import read_sample
@@ -32,7 +33,7 @@ def write_config(
     *,
     overwrite: bool = False,
 ) -> Path:
-    """Write a config for `source` and return its path. `overrides` are keys of `data` that say how to read it."""
+    """Write a config for `source` and return its path. `overrides` are `data`'s reading keys and its joins."""
     stem = Path(storage.without_secrets(source)).name.split(".")[0]
     name = re.sub(r"[^A-Za-z0-9]+", "_", stem).strip("_") or "model"
     path = Path(output or f"{name}.yaml")
@@ -41,6 +42,7 @@ def write_config(
     if path.exists() and not overwrite:
         raise RecSparkError(f"{path} exists already. Choose another with --output, or replace it with --overwrite.")
     read_options = {key.removeprefix("data."): value for key, value in overrides.items()}
+    joins = read_options.pop("joins", None)
     with short_spark_errors(f"reading {storage.without_secrets(source)}"):
         sample = read_sample(source, read_options, wanted=[column for column in asdict(given).values() if column])
         roles, task = settle_roles(sample, given, task)
@@ -51,6 +53,10 @@ def write_config(
             draft_text_classifier(draft, sample, roles)
         else:
             draft_recommender(draft, sample, roles, task)
+        if joins:
+            series = draft.sections.get("series", {})
+            time = series["time"] if isinstance(series.get("frequency"), str) else draft.sections["data"].get("time")
+            draft_joins(draft, joins, time=time)
 
         config = parse_config(draft.sections)
         if path.exists():
