@@ -369,12 +369,13 @@ class Pipeline:
         destination = self._destination(
             output, partition, {"--input": history, "--future": future}, overwrite=overwrite
         )
-        with _stage("forecast"), self._context.in_time_zone():
+        with _stage("forecast"):
             bundle, version = model_for_inference(self._context, model)
-            forecasts = family.forecast(
-                bundle, Runtime(device), history=self._to_spark(history), future=self._to_spark(future)
-            )
-            return self._deliver(with_version(forecasts, version), destination, history)
+            with self._context.in_time_zone(family.time_zone(bundle)):
+                forecasts = family.forecast(
+                    bundle, Runtime(device), history=self._to_spark(history), future=self._to_spark(future)
+                )
+                return self._deliver(with_version(forecasts, version), destination, history)
 
     def plan(self, *, gpus: int, gpu_memory: float = 80, gpus_per_host: int = 8, host_memory: float = 1000) -> str:
         """Describe how the embedding tables would be sharded, or raise if they do not fit. Memory is in GB."""
@@ -407,7 +408,7 @@ class Pipeline:
         """Write the frame if there is a destination, and return it as the same kind of frame as `input_rows`."""
         if destination:
             destination.write(frame.drop(INPUT_POSITION))
-        return to_input_library(input_rows, frame)
+        return to_input_library(input_rows, self._context.with_zone_fixed(frame))
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

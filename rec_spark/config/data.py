@@ -61,7 +61,7 @@ class ReadOptions(Section):
     day numbers of Excel and its like. By default the unit follows from the size of the column's numbers."""
     time_zone: str | None = None
     """The zone of times that name none, and in which days begin, such as `Europe/Berlin`. The default is that of the
-    Spark session, which is UTC in one that rec_spark starts."""
+    Spark session at the pipeline's first `ingest`, which is UTC in one that rec_spark starts."""
 
     @field_validator("time_zone")
     @classmethod
@@ -192,7 +192,7 @@ class Label(Section):
     """The column that holds the rating, click, grade or class. Leave it out for implicit feedback."""
     binarize: Literal["mean"] | float | None = None
     """A threshold that turns the label into 1 at or above it, and 0 below it. `mean` uses the exact mean of the
-    training split."""
+    training split when the pipeline is first prepared, and keeps it from then on."""
     task: LabelTask = "binary"
     """For a recommender, `regression` predicts the column's number itself, such as a rating."""
     weight: str | None = None

@@ -34,6 +34,7 @@ from rec_spark.forecasting.series import in_batches, split_series
 from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.zones import midnights_as_dates
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import require
 from rec_spark.sources.periods import Period
@@ -76,7 +77,7 @@ def rows_to_forecast_from(
         frame = production_rows(context, required_columns).select(*map(column, series.columns))
         rejected, covered = _rejected_at_ingest(context, ingested, required_columns[:2]), covered_until(ingested)
     else:
-        given = _read_long(context, config, history, required_columns)
+        given = _read_long(context, config, spec, history, required_columns)
         frame, rejected, covered = given.typed(), None, None
         if config.data.max_rejected:
             rejected = replace(given, unreadable=~given.unreadable).typed()
@@ -88,7 +89,7 @@ def rows_to_forecast_from(
     if future is not None:
         future_names = (series.id, series.time, *series.future)
         future_columns = [required for required in required_columns if required.name in future_names]
-        plan = _read_long(context, config, future, future_columns).typed()
+        plan = _read_long(context, config, spec, future, future_columns).typed()
         rows = SeriesRows(with_plan(rows.frame, plan, series, newest=rows.newest), rows.newest)
     return _with_absent_steps(rows, spec, config, lambda: current_side_tables(context, required_columns), ahead=True)
 
@@ -180,6 +181,7 @@ def _rejected_at_ingest(
 def _read_long(
     context: Context,
     config: ForecastConfig,
+    spec: SeriesSpec,
     rows: "str | DataFrame",
     required_columns: list[RequiredColumn],
 ) -> InferenceInput:
@@ -189,4 +191,6 @@ def _read_long(
     is_long = all(required.name in source.frame.columns for required in id_and_time)
     if config.wide_series and not is_long:
         source = wide_to_long(source, config.wide_series)
+    if spec.whole_days and context.callers_zone:
+        source = replace(source, frame=midnights_as_dates(source.frame, spec.series.time, context.callers_zone))
     return inference_input(context, source, required_columns)

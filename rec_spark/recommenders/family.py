@@ -35,6 +35,7 @@ from rec_spark.recommenders.cutoffs import choose_cutoffs, retriever_contexts, s
 from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
 from rec_spark.recommenders.evaluation import Evaluation
 from rec_spark.recommenders.inference import Present
+from rec_spark.recommenders.label_means import with_means_recorded, with_settled_means
 from rec_spark.recommenders.labels import label_column
 from rec_spark.recommenders.preparation import prepare
 from rec_spark.recommenders.recommend import Retrieval
@@ -77,14 +78,15 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
-        return prepare(
+        data = prepare(
             self.context,
-            self.config,
+            with_settled_means(self.context, self.config, is_warm_start=parent is not None),
             split_rows(self.context, self.config, ingested, split),
             ingested=ingested,
             folder=folder,
             parent_folder=parent.features if parent else None,
         )
+        return with_means_recorded(data, self.config, folder)
 
     def prepare_refit(
         self, ingested: IngestManifest, prepared: PrepareManifest, *, folder: str, parent: Bundle | None

@@ -17,12 +17,9 @@ from rec_spark.lake.splits import SPLIT
 from rec_spark.past.counts import label_value
 from rec_spark.past.trend import SHARE
 from rec_spark.tasks.several_labels import FittedLabel
-from rec_spark.terminal import warn
 
 # The gain in NDCG is 2**label - 1, so grades must stay small.
 _MAX_GRADE = 100
-# A label is frequent if at least this share of the rows has it.
-_FREQUENT_SHARE = 0.02
 
 
 def label_column(config: RecommenderConfig, threshold: float | None) -> Column:
@@ -145,20 +142,7 @@ def mean_list_length(config: RecommenderConfig, rows: SplitRows, label: Column, 
 
 
 def _exact_mean(training: DataFrame, name: str, labels: Moments) -> float:
-    """Return the mean label, with a warning if slightly different data could move it past a frequent label."""
-    standard_error = labels.deviation / math.sqrt(labels.rows)
-    margin = max(4 * standard_error, 0.005 * (labels.maximum - labels.minimum))
-    nearby = training.select(column(name).alias("label")).where(F.abs(F.col("label") - labels.mean) <= margin)
-    most_frequent = nearby.groupBy("label").count().orderBy(F.desc("count"), "label").limit(1).collect()
-    if not most_frequent:
-        return labels.mean
-    label, count = most_frequent[0]
-    if count >= max(_FREQUENT_SHARE * labels.rows, 2):
-        warn(
-            f"The mean {name} is {labels.mean:.6g}, next to {label:g}, which {count / labels.rows:.0%} of the rows "
-            "have. Other rows could flip all their labels, so set label.binarize to a number."
-        )
-    # If the true mean equals a label, rounding error could put the computed mean just above that label.
-    if math.isclose(label, labels.mean, rel_tol=1e-12):
-        return label
-    return labels.mean
+    """If the true mean equals a label, rounding error could put the computed mean just above that label."""
+    is_at_mean = F.abs(column(name) - labels.mean) <= 1e-12 * abs(labels.mean)
+    (label,) = training.where(is_at_mean).agg(F.min(column(name))).collect()[0]
+    return labels.mean if label is None else label

@@ -2,19 +2,20 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.executors import probe_executors, require_shared
-from rec_spark.lake.session import get_session, is_local, with_settings
+from rec_spark.lake.session import get_session, is_connect, is_local, with_settings
 from rec_spark.lake.tables import Snapshot
+from rec_spark.lake.zones import ZONE_SETTING, session_zone
 from rec_spark.terminal import say
 from rec_spark.workspace.manifests import IngestManifest, Manifest, PreparedData, TrainedModel, new_id
 
@@ -41,6 +42,9 @@ class Context:
         """The paths that a command reads or writes, besides the sources in the config."""
         self.require_lock: Callable[[], None] = lambda: None
         """A function that raises if this run's lease has been taken over. It is called before each write."""
+        self.callers_zone: str | None = None
+        """The session's own time zone, while the pipeline's has replaced it."""
+        self._on_first_session: Callable[[SparkSession], None] = lambda _: None
 
     @cached_property
     def config(self) -> Config:
@@ -57,6 +61,7 @@ class Context:
         spark = get_session(verbose=self.verbose, paths=filter(None, paths))
         if not is_local(spark):
             self._check_cluster(spark)
+        self._on_first_session(spark)
         return spark
 
     @cached_property
@@ -88,10 +93,34 @@ class Context:
         other.description = description
         return other
 
-    def in_time_zone(self) -> AbstractContextManager[None]:
-        """Make `data.time_zone` the session's zone for a block, so that days begin where the user's do."""
-        zone = self.config.data.time_zone
-        return with_settings(self.spark, {"spark.sql.session.timeZone": zone}) if zone else nullcontext()
+    @contextmanager
+    def in_time_zone(self, default: str | None = None) -> Iterator[None]:
+        """Make the pipeline's zone the session's for a block, so that days begin where they did at `ingest`.
+
+        That is `data.time_zone`, or else the zone that `ingest` stored, or else `default`.
+        """
+        ingested = self.last_manifest(IngestManifest)
+        zone = self.config.data.time_zone or (ingested.time_zone if ingested else None) or default
+        with ExitStack() as stack:
+
+            def enter_zone(spark: SparkSession) -> None:
+                if zone and zone != session_zone(spark):
+                    stack.callback(setattr, self, "callers_zone", self.callers_zone)
+                    self.callers_zone = session_zone(spark)
+                    stack.enter_context(with_settings(spark, {ZONE_SETTING: zone}))
+
+            # Some commands need no Spark, and must not start it for this.
+            if "spark" in vars(self):
+                enter_zone(self.spark)
+            else:
+                stack.callback(setattr, self, "_on_first_session", self._on_first_session)
+                self._on_first_session = enter_zone
+            yield
+
+    def with_zone_fixed(self, frame: DataFrame) -> DataFrame:
+        """Return a frame that the caller may compute in another zone. Spark Connect would resolve it only then."""
+        depends_on_zone = self.config.time_column and not self.config.data.time_zone
+        return frame.localCheckpoint() if self.callers_zone and depends_on_zone and is_connect(self.spark) else frame
 
     @contextmanager
     def scratch(self) -> Iterator[str]:

@@ -95,6 +95,8 @@ class IngestManifest(Manifest):
     """If this ingest is a backfill, the ingest of later rows that inference continues to read."""
     time_forms: dict[str, TimeForm] = {}
     """By role, how each source that has the time column writes it."""
+    time_zone: str | None = None
+    """The zone in which the times were read, and in which every later command reads them."""
     id_forms: dict[str, IdForm] | None = None
     """The text columns whose ids have a form. None in format 1, where every id was taken as it was spelled."""
     forgotten: str | None = None
@@ -172,6 +174,8 @@ class PreparedData(Record):
     rows: dict[str, int]
     label: LabelStatistics = LabelStatistics()
     split: SplitParameters = SplitParameters()
+    label_means: dict[str, float] | None = None
+    """By column, the threshold at which each `binarize: mean` is settled. None if that was not recorded."""
     class_shares: tuple[float, ...] = ()
     """The share of each class among a classifier's training rows."""
     catalogue: Snapshot | None = None

@@ -152,6 +152,15 @@ class Tracking:
         experiment = self.client.get_experiment_by_name(self._experiment)
         return info.lifecycle_stage == "active" and getattr(experiment, "experiment_id", None) == info.experiment_id
 
+    def parameter(self, run: str | None, name: str) -> str | None:
+        """Return one of a run's parameters, or None if the store has no such run or the run no such parameter."""
+        try:
+            return self.client.get_run(run).data.params.get(name) if run else None
+        except mlflow.MlflowException as error:
+            if error.error_code in _NOT_FOUND_CODES:
+                return None
+            raise
+
     def start_run(self, parameters: Mapping[str, Any], *, name: str | None = None, parent: str | None = None) -> str:
         self.claim_experiment()
         tags = {"mlflow.parentRunId": parent} if parent else {}
