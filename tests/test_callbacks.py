@@ -9,6 +9,7 @@ import torch
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.bundle.tiles import whole_weights
 from rec_spark.config.load import parse_config
+from rec_spark.config.root import without_credentials
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.testing.jobs import make_job, train_here
 from tests.configs import ratings_config
@@ -80,5 +81,16 @@ def test_a_pipeline_packs_its_callback_logs_its_values_and_records_none_of_its_c
     assert run.metrics["lr-Adam"] == pytest.approx(0.001)
     assert list(tmp_path.glob("work/*/runs/*/callback_code/tests/user_callbacks.py"))
     recorded = json.dumps([run.params, mlflow.models.Model.load(result.model_uri).metadata])
-    assert "steps seen" in recorded
+    assert COUNT_STEPS in recorded
     assert "hunter2" not in recorded
+
+
+def test_no_argument_of_a_callback_is_shared_and_a_config_to_run_again_loses_only_the_credentials(tmp_path):
+    arguments = {"client": {"token": "hunter2"}, "headers": {"Authorization": "hunter2"}, "monitor": "loss"}
+    train = {"callbacks": [{"class_path": COUNT_STEPS, "init_args": arguments}]}
+    config = parse_config(ratings_config(tmp_path, train=train))
+
+    shared, to_run = config.shareable(), without_credentials(config.model_dump(mode="json"), to_run_again=True)
+
+    assert shared["train"]["callbacks"][0]["init_args"] == dict.fromkeys(arguments, "***")
+    assert to_run["train"]["callbacks"][0]["init_args"] == {"client": "***", "headers": "***", "monitor": "loss"}

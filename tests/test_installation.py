@@ -12,6 +12,7 @@ from packaging.version import Version
 
 from rec_spark import RecSparkError, installation
 from rec_spark.installation import TORCH_MINOR_VERSIONS, spark_release, torchrec_fault
+from rec_spark.lake.session import get_session
 from tests.commands import BIN, CHECKOUT, run
 
 MATCHED = {"torch": "2.11.0", "torchrec": "1.6.1", "fbgemm-gpu-cpu": "1.6.0"}
@@ -83,11 +84,20 @@ def test_windows_is_refused(monkeypatch):
         installation.require_spark()
 
 
-@pytest.mark.parametrize("version", ["3.5.2", "3.5.6-amzn-0", "5.0.0"])
-def test_other_releases_of_spark_are_refused(version):
+@pytest.mark.parametrize("version", ["3.5.2", "3.5.6-amzn-0"])
+def test_older_releases_of_spark_are_refused(version):
     assert spark_release("4.0.0+databricks.connect.17.3") == "4.0"
-    with pytest.raises(RecSparkError, match=rf"needs Spark 4\.0 to 4\.2, and this is {version}"):
+    with pytest.raises(RecSparkError, match=rf"needs Spark 4\.0 or later, and this is {version}"):
         spark_release(version)
+
+
+@pytest.mark.parametrize(("server", "is_warned"), [("4.2.0", False), ("4.3.0", True)])
+def test_spark_is_judged_by_the_servers_version_and_a_newer_one_is_used(spark, monkeypatch, capsys, server, is_warned):
+    monkeypatch.setattr("pyspark.__version__", "4.4.0.dev0")
+    monkeypatch.setattr(type(spark), "version", server)
+
+    assert get_session() is spark
+    assert ("has been tested with Spark up to 4.2" in capsys.readouterr().err) == is_warned
 
 
 def test_without_pyspark_the_first_command_says_what_to_install(tmp_path):

@@ -1,5 +1,6 @@
 """`register` beside the user's own use of MLflow, and against what Unity Catalog does differently."""
 
+import os
 import shutil
 import sqlite3
 from pathlib import Path
@@ -11,7 +12,7 @@ from rec_spark import Pipeline, RecSparkError, storage
 from rec_spark.config.load import parse_config
 from rec_spark.stages import register
 from rec_spark.synthetic.ratings import generate_ratings
-from rec_spark.workspace import tracking
+from rec_spark.workspace import layout
 from rec_spark.workspace.model_copies import model_at, model_with_alias
 from rec_spark.workspace.tracking import Tracking
 from tests.configs import ratings_config
@@ -48,6 +49,26 @@ def test_register_leaves_the_users_experiment_and_run_as_they_are(pipeline, monk
     client = mlflow.MlflowClient()
     assert own_run.info.experiment_id == own_experiment != client.get_run(result.run_id).info.experiment_id
     assert client.get_model_version("movies", version_of(result)).run_id == result.run_id
+
+
+def test_load_model_finds_the_new_version_though_the_environment_names_no_store(pipeline):
+    uri = pipeline.register().model_uri
+
+    assert len(mlflow.pyfunc.load_model(uri).predict({"userId": [1], "movieId": [1]})) == 1
+    assert "MLFLOW_TRACKING_URI" not in os.environ
+
+
+def test_the_layout_names_all_that_a_run_and_a_repeated_output_leave_and_clean_keeps_the_run(pipeline, tmp_path):
+    folder = Path(pipeline._context.folder)
+    for _ in range(2):
+        pipeline.score(generate_ratings(9, users=3, items=3), tmp_path / "scores.csv")
+    before = sorted(folder.glob("*/*"))
+
+    pipeline.clean(keep=1)
+
+    assert set(os.listdir(folder)) <= set(layout.PIPELINE_ENTRIES)
+    subfolders = [path.name for path in folder.iterdir() if path.is_dir()]
+    assert sorted(folder / path for name in subfolders for path in layout.own_entries(str(folder), name)) == before
 
 
 def test_a_version_whose_upload_was_cut_short_is_not_taken(pipeline):
@@ -104,19 +125,6 @@ def test_a_model_is_registered_and_served_with_no_copy_on_the_drivers_disk(pipel
 def tracking_of(folder, **section):
     config = parse_config(ratings_config(folder, mlflow=section))
     return Tracking(config, config.workspace)
-
-
-def test_a_registry_that_the_user_has_set_is_used_and_kept(pipeline, tmp_path, monkeypatch):
-    own_registry = f"sqlite:///{shutil.copy(Path(pipeline.config.workspace, 'mlflow.db'), tmp_path)}"
-    monkeypatch.setattr(mlflow.tracking._model_registry.utils, "_registry_uri", None)
-    monkeypatch.setenv("MLFLOW_REGISTRY_URI", "")
-    monkeypatch.setattr(tracking, "_our_registry_uris", set())
-    mlflow.set_registry_uri(own_registry)
-
-    for _ in range(2):
-        Tracking(pipeline.config, pipeline.config.workspace).make_default()
-
-    assert mlflow.get_registry_uri() == own_registry
 
 
 def test_the_open_source_unity_catalog_is_refused(tmp_path):

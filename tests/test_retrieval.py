@@ -275,6 +275,7 @@ def test_a_second_model_ranks_the_candidates_again(shop, movies, tmp_path):
     assert main(["score", str(movies.conf), *files, "--group", "userId", "--top", "2"]) == 0
 
     ranked, everything = pd.read_csv(tmp_path / "out.csv"), shop.best[["userId", "movieId"]]
+    movies.pipeline._context.tracking.make_default()
     scores = pd.Series(mlflow.pyfunc.load_model(movies.result.model_uri).predict(everything))
     expected = scores.groupby(everything.userId).nlargest(2)
     assert ranked.sort_values(["userId", "rank"]).score.tolist() == pytest.approx(expected.tolist(), abs=1e-5)

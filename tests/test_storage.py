@@ -1,8 +1,11 @@
 """Copies of folders, on a disk and on an object store, and the host's cache of them."""
 
 import base64
+import errno
+import gc
 import os
 import sys
+import threading
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +14,14 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+from fsspec.implementations.memory import MemoryFileSystem
 
 from rec_spark import RecSparkError, storage
 from rec_spark.bundle.manifest import Tile
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.sources.files import list_files
 from rec_spark.testing.jobs import free_port
+from rec_spark.workspace import locking
 from rec_spark.workspace.locking import exclusive
 from tests.commands import BIN, CHECKOUT, run, serving
 
@@ -246,3 +251,78 @@ def test_a_bound_that_is_no_number_is_refused(cache, new_folder, monkeypatch):
 
     with pytest.raises(RecSparkError, match="REC_SPARK_CACHE_GB is '10G'"):
         storage.local_copy(write(new_folder("memory"), FILES))
+
+
+def fail(monkeypatch, owner, function, *, on, times, error=None):
+    """Make the first calls of a function fail, for the paths that contain `on`."""
+    real, failures = getattr(owner, function), iter(range(times))
+
+    def failing(path, *arguments, **options):
+        if on in str(path) and next(failures, None) is not None:
+            raise error or OSError(errno.EIO, "Input/output error")
+        return real(path, *arguments, **options)
+
+    monkeypatch.setattr(storage, "_SECONDS_BETWEEN_TRIES", (0, 0))
+    monkeypatch.setattr(owner, function, failing)
+
+
+def test_an_io_error_is_tried_again_and_never_means_that_a_file_is_missing(tmp_path, monkeypatch):
+    path = f"{write(str(tmp_path), {'forgotten.json': b''})}/forgotten.json"
+    fail(monkeypatch, os, "stat", on="forgotten.json", times=4)
+
+    with pytest.raises(OSError, match="Input/output"):
+        storage.exists(path)
+    assert storage.exists(path)
+    assert not storage.exists(f"{path}/below")
+
+
+def test_a_folder_that_cannot_be_listed_is_not_left_out_of_a_copy(tmp_path, monkeypatch):
+    source = write(str(tmp_path / "source"), FILES)
+    fail(monkeypatch, os, "scandir", on="tiles", times=1)
+
+    with pytest.raises(OSError, match="Input/output"):
+        storage.publish_copy({"weights": source}, str(tmp_path / "copy"), marker="whole")
+
+
+def test_a_lease_outlasts_an_io_error_and_an_error_of_the_stores_client(tmp_path, monkeypatch):
+    monkeypatch.setattr(locking, "HEARTBEAT_SECONDS", 0.2)
+
+    with locking.leased(str(tmp_path)) as require_lease:
+        (lease,) = os.listdir(tmp_path / "leases")
+        fail(monkeypatch, os, "stat", on=lease, times=1)
+        fail(monkeypatch, storage, "open_file", on=lease, times=1, error=RuntimeError("The connection was reset."))
+        require_lease()
+        time.sleep(0.5)
+        with pytest.raises(RecSparkError, match="Another run is at work"), locking.leased(str(tmp_path)):
+            pass
+
+
+@pytest.mark.parametrize("megabytes", [0, 1, 60])
+@pytest.mark.parametrize("store", ON_SERVERS)
+def test_an_object_is_written_with_no_move_and_a_failed_write_leaves_the_old(new_folder, monkeypatch, store, megabytes):
+    folder, content = write(new_folder(store), {"a": b"old"}), b"x" * megabytes * 2**20
+    monkeypatch.setattr(storage.locate(folder)[0], "mv", None)
+
+    with pytest.raises(ZeroDivisionError), storage.atomic_write(f"{folder}/a") as file:
+        file.write(content)
+        raise ZeroDivisionError
+    del file
+    gc.collect()
+    assert read(folder) == {"a": b"old"}
+
+    with storage.atomic_write(f"{folder}/a") as file:
+        file.write(content)
+    assert (storage.children(folder), storage.size(f"{folder}/a")) == (["a"], len(content))
+
+
+def test_a_copy_that_lands_late_is_complete_before_it_is_marked(new_folder, monkeypatch):
+    def copy_later(filesystem, source, target, **_):
+        filesystem.pipe_file(target, b"")
+        threading.Timer(0.3, filesystem.pipe_file, (target, filesystem.cat_file(source))).start()
+
+    monkeypatch.setattr(MemoryFileSystem, "cp_file", copy_later)
+    source, target = write(new_folder("memory"), FILES), new_folder("memory")
+
+    storage.publish_copy({"weights": source}, target, marker="whole")
+
+    assert read(f"{target}/weights") == FILES

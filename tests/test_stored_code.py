@@ -125,6 +125,14 @@ def test_two_versions_of_a_package_import_their_own_modules_even_after_their_fol
     assert list(map(logit_at_1, scorers)) == [2, -3]
 
 
+@pytest.mark.parametrize("way", IMPORTS)
+def test_only_the_modules_that_the_network_imports_are_stored(edit, way):
+    edit(package(2, way) | {"shop/settings.py": "PASSWORD = 'hunter2'", "shop/parts/unused.py": ""})
+    importlib.import_module("shop.settings")
+
+    assert list(source_files("shop.network.Net")) == ["shop/__init__.py", "shop/network.py", "shop/parts/constants.py"]
+
+
 def test_loading_a_model_does_not_hide_the_users_module_or_write_beside_the_stored_code(tmp_path, edit):
     edit(single_file(4))
     bundle = store(tmp_path, "shop_net.Net")
