@@ -1,5 +1,11 @@
 """Conditions against Spark's own SQL, and searches under rules against filtering the full ranking by hand."""
 
+import gc
+import random
+import time
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -12,9 +18,11 @@ from rec_spark import RecSparkError
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.keyed_tables import write_keyed_store
+from rec_spark.lake.session import with_settings
 from rec_spark.serving.approximate import write_index
-from rec_spark.serving.conditions import Condition, Values
+from rec_spark.serving.conditions import Condition
 from rec_spark.serving.items import Catalogue, FaissIndex, write_shard
+from rec_spark.serving.rule_values import Values
 from rec_spark.serving.rules import AppliedRules, Rules, apply_rules, query_column
 from rec_spark.serving.search import Searcher
 from tests.shop import filtered_by_hand
@@ -60,13 +68,127 @@ def test_a_condition_means_what_it_does_in_spark_whether_its_columns_are_typed_o
             assert holds.tolist() == table[f"holds{index}"].fill_null(False).to_pylist(), text
 
 
+TEXTS = ["", "Acme", "acme", " pad ", "a_b", "50%", "two\nlines", "True", "v7.0"]
+TIMES = [
+    "2024-01-15", "2024-1-5", "2024-01", "2024-01-15 00:00:00", "2024-01-15T09:00:00", "2024-01-15T06:00:00Z",
+    "2024-01-15 09:00:00.5", "2024-01-15 14:30:00+05:30", "2024-01-14T23:00:00-01:00", "2024-07-01 12:00",
+]  # fmt: skip
+# Each column's type, its values, and what it is compared with.
+TYPED_COLUMNS = {
+    "label": ("string", TEXTS, [repr(text) for text in TEXTS]),
+    "day": ("date", [date(2024, 1, day) for day in (1, 5, 14, 15)], [*map(repr, TIMES), "item.expires"]),
+    "expires": (
+        "timestamp",
+        [datetime(2024, 1, 15, hour, tzinfo=UTC) for hour in (0, 5, 6, 8, 9)] + [datetime(2024, 7, 1, 10, tzinfo=UTC)],
+        [*map(repr, TIMES), "item.day"],
+    ),
+    "money": ("decimal(9, 2)", [Decimal("0.10"), Decimal("0.30"), Decimal("9.99")], ["9.99", "0.1 * 3", "0.1 + 0.2"]),
+    "big": ("long", [2**53, 2**53 + 1, -3], [str(2**53), str(2**53 + 1), "'-3'"]),
+    "ratio": ("double", [0.1, 0.5, float("inf")], ["0.1", "1 / 2", "item.ratio * 2", "item.money"]),
+}
+
+
+def random_condition(draw, depth=1):
+    if depth and draw.random() < 0.3:
+        first, second = (random_condition(draw, depth - 1) for _ in range(2))
+        return draw.choice([f"{first} AND {second}", f"{first} OR {second}", f"NOT ({first} OR {second})"])
+    name = draw.choice([*TYPED_COLUMNS, "label", "day", "expires"])
+    column, (first, second) = f"item.{name}", draw.sample(TYPED_COLUMNS[name][2], 2)
+    conditions = [f"{column} {operator} {first}" for operator in ("=", "!=", "<", "<=", ">", ">=")]
+    conditions += [f"{first} < {column}", f"{column} BETWEEN {first} AND {second}", f"{column} IS NULL"]
+    if "item." not in first + second:
+        conditions.append(f"{column} NOT IN ({first}, {second})")
+    if name == "label":
+        conditions += [f"{column} LIKE '{pattern}'" for pattern in ("T%", "%.0", "%", "two_lines", "a_b")]
+        conditions.append(f"lower({column}) = {first}")
+    return draw.choice(conditions)
+
+
+@pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin"])
+def test_random_conditions_on_a_carried_table_keep_the_items_that_spark_sql_does(spark, tmp_path, zone):
+    draw = random.Random(zone)
+    conditions = ["item.label != ''", "item.expires < '2024-01-15T06:00:00Z'"]
+    conditions += [random_condition(draw) for _ in range(200)]
+    rows = [(number, *(draw.choice([None, *each]) for _, each, _ in TYPED_COLUMNS.values())) for number in range(60)]
+    schema = ", ".join(["id long", *(f"{name} {kind}" for name, (kind, _, _) in TYPED_COLUMNS.items())])
+    items = spark.createDataFrame(rows, schema).coalesce(1)
+    with with_settings(spark, {"spark.sql.session.timeZone": zone, "spark.sql.codegen.wholeStage": "false"}):
+        answers = items.alias("item").selectExpr(*(f"({text}) IS TRUE" for text in conditions)).collect()
+        write_keyed_store([SideTable("items", items, ["id"])], str(tmp_path / "store"), scratch=str(tmp_path / "work"))
+    store = KeyedStore(str(tmp_path / "store"))
+
+    differing = [
+        text
+        for text, expected in zip(conditions, zip(*answers, strict=True), strict=True)
+        if tuple(apply_rules(Rules.of(text, None), store, "id", pa.array(range(60))).allowed({}, 0)) != expected
+    ]
+
+    assert differing == []
+
+
+def test_text_that_is_no_number_is_refused_even_among_numbers_but_a_missing_one_is_null():
+    def cheap(*costs):
+        return Condition("item.cost < 10 OR item.cost != 12").holds({("item", "cost"): Values(pa.array(costs), "cost")})
+
+    assert cheap("4", "NA", "", "12").tolist() == [True, False, False, False]
+    with pytest.raises(RecSparkError, match=r"but it is '4,50'.*features\.numeric"):
+        cheap("4", "4,50")
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        f"1 IN (SELECT 1 FROM {'a JOIN ' * 18}b)",
+        f"1 IN (FROM {'item.a JOIN ' * 18}item.b)",
+        *(start * 16 + "1" + end * 16 for start, end in [("DATE(", ")"), ("item.date(", ")"), ("ARRAY[", "]")]),
+        *(start * 16 + "1 1" + ")" * 16 for start in ["lower(", "(", "1 IN (", "NOT (", "LIKE(", "1 IS (", "UNKNOWN("]),
+        *(start * 24 + "1 1" for start in ["item.array < ", "1 BETWEEN ", "item.interval ", "item.case . "]),
+    ],
+    ids=lambda where: where[:14],
+)
+def test_a_short_condition_is_refused_in_a_short_time(where):
+    Condition("item.price < 1")
+    started = time.thread_time()
+
+    with pytest.raises(RecSparkError):
+        Rules.of(where, None)
+
+    assert time.thread_time() - started < 1
+
+
+def test_a_column_may_be_named_as_a_keyword_is():
+    condition = Condition("item.date < query.order AND NOT `item`.`the end` AND item.group IN (.5, 1e3)")
+
+    assert {side: set(names) for side, names in condition.columns.items()} == {
+        "item": {"date", "the end", "group"},
+        "query": {"order"},
+    }
+
+
+def test_a_rule_that_is_no_longer_cached_is_freed_without_a_garbage_collection():
+    def serve(numbers):
+        for number in numbers:
+            apply_rules(Rules.of(f"item.id < {number}", "id=1"), None, "id", pa.array([1, 2])).allowed({}, 0)
+
+    serve(range(70))
+    gc.disable()
+    try:
+        gc.collect()
+        serve(range(70, 270))
+        assert gc.collect() < 100
+    finally:
+        gc.enable()
+
+
 @pytest.mark.parametrize(
     ("where", "max_per", "message"),
     [
         ("price > 3", None, "Write item.COLUMN or query.COLUMN"),
         ("other.price > 3", None, "Write item.COLUMN"),
         ("item.colour = 'red'", None, "item.colour, but the item's columns are id"),
-        ("item.id IN (SELECT 1)", None, "cannot use IN"),
+        ("item.id IN (SELECT 1)", None, "cannot use SELECT"),
+        ("item.id < 1e", None, "cannot use 1E"),
+        ("item.id > '2024-01-15'", None, "for a time, such as .* but it is 'a'"),
         ("reflect('java.lang.System', 'getenv') = item.id", None, "cannot use"),
         ("item.id = 1; item.id = 2", None, "one condition"),
         ("item.id = = 1", None, "is not an SQL condition"),

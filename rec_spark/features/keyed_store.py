@@ -63,8 +63,6 @@ class KeyedTable(Record):
     shard_count: int = 1
     parts: tuple[int, ...] = ()
     """The numbers of the shards that have any row."""
-    time_zone: str = "UTC"
-    """The zone in which its timestamps are written out as text."""
 
     def file_name(self, number: int) -> str:
         return f"{self.name}-{number:05}.arrow"
@@ -79,6 +77,8 @@ class KeyedTable(Record):
 
 class KeyedTables(Document):
     tables: tuple[KeyedTable, ...]
+    time_zone: str = "UTC"
+    """The zone in which their timestamps are written out as text."""
 
 
 class KeyedStore:
@@ -86,7 +86,8 @@ class KeyedStore:
 
     def __init__(self, folder: str) -> None:
         local_folder = storage.local_copy(folder)
-        self.tables = KeyedTables.read(str(local_folder / TABLES_FILE)).tables
+        manifest = KeyedTables.read(str(local_folder / TABLES_FILE))
+        self.tables, self.time_zone = manifest.tables, manifest.time_zone
         self._shards = {
             table.name: {number: KeyedRows(local_folder / table.file_name(number)) for number in table.parts}
             for table in self.tables

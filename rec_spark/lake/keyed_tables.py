@@ -25,7 +25,8 @@ def write_keyed_store(side_tables: Sequence[SideTable], folder: str, *, scratch:
     tables = [
         _write(table, f"table{number}", folder, f"{scratch}/keyed{number}") for number, table in enumerate(side_tables)
     ]
-    KeyedTables(tables=tuple(tables)).write(storage.join(folder, TABLES_FILE))
+    time_zone = side_tables[0].frame.sparkSession.conf.get("spark.sql.session.timeZone") if side_tables else "UTC"
+    KeyedTables(tables=tuple(tables), time_zone=str(time_zone)).write(storage.join(folder, TABLES_FILE))
 
 
 def _storable(field: T.StructField) -> Column | None:
@@ -50,7 +51,6 @@ def _write(side_table: SideTable, name: str, folder: str, scratch: str) -> Keyed
         verbatim=tuple(each for each in key if each not in side_table.any_spelling),
         holds_ids_of=dict(side_table.holds_ids_of),
         shard_count=max(math.ceil(rows.count() / _ROWS_PER_SHARD), 1),
-        time_zone=str(frame.sparkSession.conf.get("spark.sql.session.timeZone")),
     )
     schema = T.StructType().add("hash", "long").add("key", "string")
     for field in rows.schema.fields[len(key) :]:

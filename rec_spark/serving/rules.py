@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +12,11 @@ import pyarrow as pa
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.features.fitted import Columns
 from rec_spark.features.keyed_store import KeyedStore
+from rec_spark.features.keys import id_text
+from rec_spark.serving.rule_values import Values
+
+if TYPE_CHECKING:
+    from rec_spark.serving.conditions import Condition
 
 MaxPer = str | Iterable[str] | Mapping[str, int] | None
 IS_LISTED = "_rec_spark_is_listed"
@@ -35,6 +41,13 @@ def resolve(side: str, name: str, available: Sequence[str], *, advice: str = "")
             f"{suggestion(name, shown)}{advice}"
         )
     return matches[0]
+
+
+def _condition(text: str) -> "Condition":
+    # The parser takes a while to import, and most requests have no condition.
+    from rec_spark.serving.conditions import parse_condition
+
+    return parse_condition(text)
 
 
 @dataclass(frozen=True)
@@ -71,30 +84,36 @@ class Rules:
         if self.only_listed and side == "item":
             names.append(IS_LISTED)
         if self.where:
-            # The parser takes a while to import, and most requests have no condition.
-            from rec_spark.serving.conditions import parse_condition
-
-            names += parse_condition(self.where).columns[side]
+            names += _condition(self.where).columns[side]
         return list(dict.fromkeys(names))
 
 
 class AppliedRules:
     """Rules with the columns of some items, M of them."""
 
-    def __init__(self, rules: Rules, items: Columns, item_count: int) -> None:
-        from rec_spark.serving.conditions import Values
-
+    def __init__(self, rules: Rules, items: Columns, item_count: int, *, time_zone: str = "UTC") -> None:
         self.rules = rules
-        self._item_count = item_count
-        self._items = {("item", name): Values(items[name], f"item.{name}") for name in rules.columns("item")}
-        self._is_listed = ~self._items["item", IS_LISTED].is_null if rules.only_listed else np.ones(item_count, bool)
-        self._query_names = rules.columns("query")
+        self._query_names = query_names = rules.columns("query")
+        values = {("item", name): Values(items[name], f"item.{name}") for name in rules.columns("item")}
+        is_listed = ~values["item", IS_LISTED].is_null if rules.only_listed else np.ones(item_count, bool)
         self.groups = [
-            self._items["item", name].text.dictionary_encode().indices.fill_null(-1).to_numpy()
+            id_text(values["item", name].ids, name).dictionary_encode().indices.fill_null(-1).to_numpy()
             for name, _ in rules.max_per
         ]
         """For each cap, every item's group, [M]. An item with no value has -1, and is not capped."""
-        self._mask_for = lru_cache(maxsize=16)(self._mask_of_values)
+
+        # These refer to no `self`. In a cycle, the columns and the masks would stay until a full garbage collection.
+        def holds(query_values: Sequence[pa.Array]) -> np.ndarray:
+            if not rules.where or not item_count:
+                return is_listed
+            of_query = {
+                ("query", name): Values(each, f"query.{name}")
+                for name, each in zip(query_names, query_values, strict=True)
+            }
+            return _condition(rules.where).holds(values | of_query, time_zone) & is_listed
+
+        self._holds = holds
+        self._mask_for = lru_cache(maxsize=16)(lambda *each: holds([pa.array([value]) for value in each]))
 
     def allowed(self, queries: Columns, index: int) -> np.ndarray:
         """Return which items one of the queries may get, [M]."""
@@ -104,21 +123,6 @@ class AppliedRules:
     def allowed_pairs(self, queries: Columns, indices: np.ndarray) -> np.ndarray:
         """Return whether each item may go to the query that `indices` [M] pairs it with."""
         return self._holds([queries[query_column(name)].take(indices) for name in self._query_names])
-
-    def _mask_of_values(self, *values: object) -> np.ndarray:
-        return self._holds([pa.array([value]) for value in values])
-
-    def _holds(self, query_values: Sequence[pa.Array]) -> np.ndarray:
-        from rec_spark.serving.conditions import Values, parse_condition
-
-        if not self.rules.where or not self._item_count:
-            return self._is_listed
-        row: dict[tuple[str, str], Values] = dict(self._items)
-        row |= {
-            ("query", name): Values(values, f"query.{name}")
-            for name, values in zip(self._query_names, query_values, strict=True)
-        }
-        return parse_condition(self.rules.where).holds(row) & self._is_listed
 
 
 class CappedList:
@@ -165,4 +169,5 @@ def carried_columns(side: str, names: Sequence[str], store: KeyedStore | None, g
 
 
 def apply_rules(rules: Rules, store: KeyedStore | None, item: str, ids: pa.Array) -> AppliedRules:
-    return AppliedRules(rules, carried_columns("item", rules.columns("item"), store, {item: ids}), len(ids))
+    columns = carried_columns("item", rules.columns("item"), store, {item: ids})
+    return AppliedRules(rules, columns, len(ids), time_zone=store.time_zone if store else "UTC")
