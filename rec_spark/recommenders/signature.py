@@ -22,13 +22,17 @@ def interface_of(bundle: Bundle) -> Interface:
     inputs = request_names(features, tables, ranks_items=ranks_items)
     read = [name for name in features.columns if name not in {*features.history_columns, *features.computed_numbers}]
     numeric_names = {feature.name for feature in features.numeric}
+    # It has the past too, so that the model accepts it whatever is carried.
     example: dict[str, list[object]] = {
-        name: [0.0, 1.0] if name in numeric_names else ["example-1", "example-2"] for name in read or features.columns
+        name: [0.0, 1.0] if name in numeric_names else ["example-1", "example-2"] for name in features.columns
     }
     for feature in features.ids:
-        if feature.length and not feature.pretrained:
+        if feature.name in features.history_columns:
+            example[feature.name] = [[0], [0]] if feature.is_times else [["example-2"], ["example-1"]]
+        elif feature.length and not feature.pretrained:
             example[feature.name] = [[1.0] * feature.length] * 2
-    # A request for a list has only the query's features, or for `similar` only the item's. The predictor checks them.
+    # A request for a list has only the query's features, or for `similar` only the item's. The predictor checks them,
+    # and the past, since MLflow's message would not say that the model can carry it.
     optional = set(inputs) if ranks_items or tables else set(inputs) - set(read)
     has_encoder = any(feature.pretrained for each in (bundle, *bundle.retrievers) for feature in features_of(each).ids)
     outputs: dict[str | None, str | None] = {None: "double"}

@@ -23,9 +23,10 @@ from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import id_text
 from rec_spark.features.lists import flat_values
 from rec_spark.serving.items import SearchResults, id_hashes, ranks_within
+from rec_spark.serving.recent_events import events_of, extended, seen_items
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import AppliedRules, CappedList, Rules, apply_rules
-from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import count_rows
 from rec_spark.serving.search import Searcher
 
@@ -64,7 +65,7 @@ class Proposer:
 
         With `rules`, the items that break the condition are left out, and `top` that keep all the rules are added.
         """
-        sources = self.candidates.sources
+        sources, profiles = self.candidates.sources, _with_events_taken(profiles)
         lists = [self._list_of(source, profiles) for source in sources]
         if rules:
             lists += [self._search(source, profiles, top, rules) for source in self.candidates.of_kind("retriever")]
@@ -94,6 +95,20 @@ class Proposer:
         kept = np.flatnonzero(self.apply(rules, columns[self.candidates.item]).allowed_pairs(profiles, queries))
         return Proposed(queries[kept], {name: values.take(kept) for name, values in columns.items()})
 
+    def similar_items(self, ids: pa.Array, top: int, rules: Rules | None = None) -> SearchResults:
+        """Return the items that occur together with each of `ids`, as text, by their cosines."""
+        rows, items, similarities = self._neighbours_of(ids)
+        if rules:
+            items = pc.if_else(self.apply(rules, items).allowed_pairs({}, rows), items, None)
+        return _best(rows, items, similarities, top)
+
+    def _neighbours_of(self, ids: pa.Array) -> tuple[np.ndarray, pa.Array, np.ndarray]:
+        """Return each neighbour's index in `ids`, its id and its similarity."""
+        assert self._neighbours is not None
+        found = self._neighbours.joined_to({self.candidates.item: ids}, ["neighbours", "similarities"])
+        rows, items = flat_values(found["neighbours"], pa.string())
+        return rows, items, flat_values(found["similarities"], pa.float64())[1].to_numpy(zero_copy_only=False)
+
     def _list_of(self, source: FittedSource, profiles: Columns) -> SearchResults:
         if source.kind in ("trending", "retriever"):
             return self._search(source if source.kind == "retriever" else None, profiles, source.top, None)
@@ -101,12 +116,10 @@ class Proposer:
         queries, items = flat_values(profiles[names[0]], pa.string())
         scores = flat_values(profiles[names[1]], pa.float64())[1].to_numpy(zero_copy_only=False)
         results = _best(queries, items, scores, _SEEDS if source.kind == "neighbours" else None)
-        if self._neighbours and source.kind == "neighbours":
-            found = self._neighbours.joined_to({self.candidates.item: results.ids}, ["neighbours", "similarities"])
-            seeds, items = flat_values(found["neighbours"], pa.string())
-            similarities = flat_values(found["similarities"], pa.float64())[1].to_numpy(zero_copy_only=False)
+        if source.kind == "neighbours":
+            seeds, items, similarities = self._neighbours_of(results.ids)
             results = _best(results.queries[seeds], items, similarities * np.log1p(results.scores[seeds]), None)
-        is_new = ~_is_seen(results, profiles.get(SEEN))
+        is_new = ~_is_seen(results, seen_items(profiles))
         return _best(results.queries[is_new], results.ids.filter(pa.array(is_new)), results.scores[is_new], source.top)
 
     def _search(
@@ -115,7 +128,7 @@ class Proposer:
         """Search a retriever's catalogue, or else the trending items."""
         if retriever:
             return self.retrievers[retriever.name].best_items(self._inputs_of(retriever, profiles), top, rules=rules)
-        count, seen = count_rows(profiles), profiles.get(SEEN)
+        count, seen = count_rows(profiles), seen_items(profiles)
         queries, everyone = np.ones((count, 1), np.float32), np.ones(count, bool)
         if rules:
             applied = self._rules_for_trending(rules)
@@ -148,6 +161,14 @@ class Proposer:
         best_vectors, _ = retriever.searcher.rows_at(own.positions[firsts])
         best[own.queries[firsts]] = np.einsum("bd,bd->b", query_vectors[own.queries[firsts]], best_vectors)
         return np.einsum("bd,bd->b", query_vectors[queries], item_vectors[codes]) - best[queries]
+
+
+def _with_events_taken(profiles: Columns) -> Columns:
+    """Add a query's events to its own items, each with the weight of an event that has just happened."""
+    if TAKEN not in profiles or (events := events_of(profiles)) is None:
+        return profiles
+    weights = extended(profiles[TAKEN_WEIGHTS], events, pa.array(np.ones(len(events.flatten()))))
+    return {**profiles, TAKEN: extended(profiles[TAKEN], events), TAKEN_WEIGHTS: weights}
 
 
 def _best(queries: np.ndarray, items: pa.Array, scores: np.ndarray, top: int | None) -> SearchResults:

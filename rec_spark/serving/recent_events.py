@@ -1,4 +1,7 @@
-"""Extending the carried past with the events that a request brings: the items that each row's user has had since."""
+"""Extending the past with the events that a query brings: the items that each row's user has had since.
+
+A request and a row of `recommend --queries` both pass through these functions.
+"""
 
 import numpy as np
 import pyarrow as pa
@@ -6,19 +9,68 @@ import pyarrow.compute as pc
 
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, FittedFeatures, numbers
+from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import canonical, id_text
-from rec_spark.features.lists import flat_values, is_list
+from rec_spark.features.lists import flat_values, is_list, parsed_lists
+from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN
+
+
+def is_text(values: pa.Array) -> bool:
+    return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
 
 
 def as_id_lists(lists: pa.Array, name: str) -> pa.Array:
-    """Return a column of lists with its ids as text, and with no null for an empty list."""
-    if not is_list(lists.type):
-        if lists.null_count < len(lists):
-            raise RecSparkError(f"{name} must hold a list of item ids for each row.")
-        return _lists(np.empty(0, int), pa.array([], pa.string()), len(lists))
-    rows, values = flat_values(lists, lists.type.value_type)
+    """Return a column of lists with its ids as text, and no null for an empty list. A CSV file has lists as text."""
+    if is_text(lists):
+        rows, values = flat_values(parsed_lists(id_text(lists, name), name, "|"), pa.string())
+        values = pc.utf8_trim_whitespace(values)
+    elif is_list(lists.type):
+        rows, values = flat_values(lists, lists.type.value_type)
+    elif lists.null_count == len(lists):
+        rows, values = flat_values(lists, pa.string())
+    else:
+        raise RecSparkError(f"{name} must hold a list of item ids for each row.")
     return _lists(rows, id_text(values, name), len(lists))
+
+
+def events_of(columns: Columns) -> pa.Array | None:
+    return as_id_lists(columns[NEW_EVENTS], EVENTS) if NEW_EVENTS in columns else None
+
+
+def seen_items(columns: Columns) -> pa.Array | None:
+    """Return the items to leave out for each query: `SEEN` if it is there, and with it the events."""
+    if SEEN not in columns:
+        return None
+    seen, events = as_id_lists(columns[SEEN], SEEN), events_of(columns)
+    return seen if events is None else extended(seen, events)
+
+
+def with_history_as_seen(columns: Columns, history: str) -> Columns:
+    items = as_id_lists(columns[history], history)
+    return {**columns, SEEN: extended(as_id_lists(columns[SEEN], SEEN), items) if SEEN in columns else items}
+
+
+def with_events(columns: Columns, features: FittedFeatures, store: KeyedStore | None) -> Columns:
+    """Return the columns with any events added to their history and their counts."""
+    if (events := events_of(columns)) is None:
+        return columns
+    history = _extended_history(columns, features, events, store) if features.history else {}
+    return {**columns, **history, **_extended_counts(columns, features, events)}
+
+
+def counts_of_user(features: FittedFeatures) -> list[FittedCount]:
+    """Return the counts that events add to: those of the user, and of the user and the item."""
+    user, item = _user_and_item(features)
+    return [count for count in features.counts if user in count.by and set(count.by) <= {user, item}]
+
+
+def _user_and_item(features: FittedFeatures) -> tuple[str, str]:
+    if features.candidates:
+        return features.candidates.query, features.candidates.item
+    ids = [feature.name for feature in features.ids if feature.kind == "categorical"] + features.count_keys
+    user, item, *_ = [*dict.fromkeys(ids), "", ""]
+    return user, item
 
 
 def extended(lists: pa.Array, events: pa.Array, values: pa.Array | None = None) -> pa.Array:
@@ -31,7 +83,7 @@ def extended(lists: pa.Array, events: pa.Array, values: pa.Array | None = None) 
     return _lists(all_rows[order], pa.concat_arrays([earlier, values]).take(order), len(events))
 
 
-def extended_history(
+def _extended_history(
     history: Columns, features: FittedFeatures, events: pa.Array, store: KeyedStore | None
 ) -> dict[str, pa.Array]:
     """Append the events to a history's lists. They get their items' carried attributes, and the latest time in it."""
@@ -44,6 +96,7 @@ def extended_history(
             continue
         earlier = history[feature.name]
         if feature.is_times:
+            earlier = _as_seconds(earlier, feature.name)
             rows, times = flat_values(earlier, pa.float64())
             latest = np.zeros(len(events))
             np.maximum.at(latest, rows, times.fill_null(0).to_numpy())
@@ -56,17 +109,18 @@ def extended_history(
     return lists
 
 
-def extended_counts(
-    columns: Columns, features: FittedFeatures, events: pa.Array, *, user: str, item: str
-) -> dict[str, pa.Array]:
+def _extended_counts(columns: Columns, features: FittedFeatures, events: pa.Array) -> dict[str, pa.Array]:
     """Add the events to the counts of the user, and to those of the user and the row's item."""
     rows, items = flat_values(events, pa.string())
     changed: dict[str, pa.Array] = {}
-    for count in features.counts:
-        if user not in count.by or not set(count.by) <= {user, item} or count.columns[0] not in columns:
+    _, item = _user_and_item(features)
+    for count in counts_of_user(features):
+        if count.columns[0] not in columns:
             continue
         is_counted = np.ones(len(rows))
         if item in count.by:
+            if item not in columns:
+                raise RecSparkError(f"The request has no {item}, which is needed to add its events to {count.name}.")
             own_items = canonical(id_text(columns[item], item)).take(rows)
             is_counted = pc.equal(canonical(items), own_items).fill_null(False).to_numpy(zero_copy_only=False)
         added = np.bincount(rows, is_counted, len(events))
@@ -76,6 +130,12 @@ def extended_counts(
         updates |= {first: np.nan_to_num(values[first]), last: np.zeros(len(events))}
         changed |= {name: pa.array(np.where(added > 0, update, values[name])) for name, update in updates.items()}
     return changed
+
+
+def _as_seconds(times: pa.Array, name: str) -> pa.Array:
+    if is_list(times.type) and pa.types.is_timestamp(times.type.value_type):
+        return times.cast(pa.list_(pa.timestamp("s", times.type.value_type.tz)), safe=False).cast(pa.list_(pa.int64()))
+    return as_id_lists(times, name) if is_text(times) else times
 
 
 def _lists(rows: np.ndarray, values: pa.Array, row_count: int) -> pa.Array:

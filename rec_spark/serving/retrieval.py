@@ -16,8 +16,9 @@ from rec_spark.metrics.top_k import blend_weights
 from rec_spark.models.retriever import Retriever
 from rec_spark.serving.items import FaissIndex, SearchResults
 from rec_spark.serving.popularity import PopularityScale
+from rec_spark.serving.recent_events import seen_items, with_events
 from rec_spark.serving.rules import AppliedRules, Rules, apply_rules
-from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer, count_rows
 from rec_spark.serving.search import Searcher
 from rec_spark.serving.similarity import Similarity
@@ -42,6 +43,9 @@ class CatalogueScorer(Scorer):
         _, shares = searcher.rows_at(searcher.positions_of(columns[searcher.catalogue.column]))
         return self.trend.logits(affinities, np.nan_to_num(shares).astype(np.float64))
 
+    def with_all_columns(self, columns: Columns) -> Columns:
+        return super().with_all_columns(with_events(columns, self.encoder.features, self.carried))
+
     def query_vectors(self, columns: Columns) -> np.ndarray:
         return self._queries(columns)[0]
 
@@ -58,7 +62,7 @@ class CatalogueScorer(Scorer):
         search = (
             partial(searcher.search_within, self._rules_for_catalogue(rules), columns) if rules else searcher.search
         )
-        results = search(queries, top, seen=columns.get(SEEN), by_popularity=is_cold, approximate=approximate)
+        results = search(queries, top, seen=seen_items(columns), by_popularity=is_cold, approximate=approximate)
         logits = results.scores.astype(np.float64)
         by_popularity = is_cold[results.queries]
         if by_popularity.any():
