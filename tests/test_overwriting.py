@@ -92,7 +92,7 @@ def test_a_table_that_is_written_by_partition_is_never_replaced_whole(spark, wri
 
     write(path, 8, partition={"day": date(2025, 1, 2)})
     write(path, 9, partition="day=2025-01-02", column="rank")
-    with pytest.raises(RecSparkError, match="written by partition.*--partition day=VALUE"):
+    with pytest.raises(RecSparkError, match=r"written by partition.*--partition day=VALUE"):
         write(path, overwrite=True)
 
     assert items_in(spark, path) == [7, 9]

@@ -11,9 +11,8 @@ from rec_spark.stages.placement import Placement
 from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome
 from rec_spark.training.user_callbacks import callback_files
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.layout import ATTEMPTS, RUNS, own_entries
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, fingerprint, new_id
-
-ATTEMPTS = "attempts"
 
 
 class Attempt(Document):
@@ -36,7 +35,7 @@ def user_code(variant: Variant) -> dict[str, str]:
 
 def stored_attempts(context: Context) -> dict[str, Attempt]:
     """Return every attempt by its path."""
-    paths = [context.path(ATTEMPTS, name) for name in storage.children(context.path(ATTEMPTS))]
+    paths = map(context.path, own_entries(context.folder, ATTEMPTS))
     return {path: Attempt.read(path) for path in paths if path.endswith(".json")}
 
 
@@ -65,7 +64,7 @@ def attempt_for(
         run = previous.run
         mlflow_run = previous.mlflow_run
     else:
-        run = f"runs/{new_id()}"
+        run = f"{RUNS}/{new_id()}"
         mlflow_run = None
     if mlflow_run is None or not context.tracking.has_run(mlflow_run):
         mlflow_run = _start_mlflow_run(context, prepared, variant, placement, parent_run)

@@ -17,8 +17,7 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
-
-ARTIFACTS = "_artifacts"
+from rec_spark.workspace.layout import ARTIFACTS
 
 _LOCK_TIMEOUT_SECONDS = 60
 # MLflow's migrations put rows in these tables, so they have rows even in an unused database.
