@@ -177,8 +177,11 @@ class Pipeline:
             return best.register()
 
     def promote(self, version: int) -> None:
-        """Move the alias to a version, bypassing the gate. This is also the way to roll back."""
-        with _stage("promote"):
+        """Move the alias to a version, bypassing the gate. This is also the way to roll back.
+
+        If the version has ids that were forgotten since, the alias goes to a new version without them.
+        """
+        with self._locked(), _stage("promote"):
             promote(self._context, version)
 
     def refresh(self) -> str:
@@ -201,14 +204,13 @@ class Pipeline:
         `purge` also deletes, for good, every earlier table version, run and registered version that holds them. If
         `confirm` is given, it first gets the list of those, and nothing changes unless it returns True.
         """
-        from rec_spark.stages.forget import forget
+        from rec_spark.stages.erasure.forget import forget
 
-        family = family_of(self._context)
-        if not isinstance(family, CanRevise):
+        if not isinstance(family_of(self._context), CanRevise):
             raise self._unsupported("forget ids")
         self._context.other_paths += [rows] if isinstance(rows, str) else []
         with self._locked(), _stage("forget"):
-            forget(self._context, family, self._to_spark(rows), purge=purge, confirm=confirm)
+            forget(self._context, self._to_spark(rows), purge=purge, confirm=confirm)
 
     def clean(self, *, keep: int = 3) -> None:
         """Delete old runs and table versions, except the last `keep` and those that a model with an alias needs."""

@@ -2,16 +2,21 @@
 
 import posixpath
 import re
+import time
 from collections.abc import Collection
 from urllib.parse import unquote
 
 from pyspark.sql import SparkSession
 
 from rec_spark import storage
+from rec_spark.errors import RecSparkError
 from rec_spark.lake import tables
 from rec_spark.lake.tables import Snapshot
 
 _LOG_ENTRY = re.compile(r"\.?(\d{20})\..*")
+# A checkpoint is one file, which may have a UUID in its name, or else numbered parts.
+_CHECKPOINT = re.compile(r"(\d{20})\.checkpoint(?:\.\d{10}\.(\d{10})|\.[0-9a-f-]{36})?\.(?:parquet|json)")
+CHECKPOINT_WAIT_SECONDS = 30.0
 
 
 def start_afresh(spark: SparkSession, location: str) -> None:
@@ -28,6 +33,7 @@ def erase_before(spark: SparkSession, location: str, kept: Collection[int]) -> N
 
     VACUUM cannot do this, since it goes by age, and leaves the log.
     """
+    _require_checkpoint(location, min(kept))
     spark.sql(
         f"ALTER TABLE {tables.identifier(location, False)} UNSET TBLPROPERTIES IF EXISTS ('delta.checkpointInterval')"
     )
@@ -42,3 +48,21 @@ def erase_before(spark: SparkSession, location: str, kept: Collection[int]) -> N
             is_old = name.removeprefix(".").removesuffix(".crc") not in needed
         if is_old:
             filesystem.rm_file(path)
+
+
+def _require_checkpoint(location: str, version: int) -> None:
+    """Delta commits even if it fails to write the checkpoint, without which the version needs the earlier log."""
+    deadline = time.monotonic() + CHECKPOINT_WAIT_SECONDS
+    while not has_checkpoint(storage.children(storage.join(location, "_delta_log")), version):
+        if time.monotonic() >= deadline:
+            raise RecSparkError(
+                f"Delta has written no checkpoint of version {version} of {storage.without_secrets(location)}, so "
+                "its earlier versions cannot be deleted safely, and still have the ids. Run the purge again."
+            )
+        time.sleep(1)
+
+
+def has_checkpoint(log_files: Collection[str], version: int) -> bool:
+    files = [file for file in map(_CHECKPOINT.fullmatch, log_files) if file and int(file[1]) == version]
+    part_counts = [int(file[2] or 1) for file in files]
+    return any(part_counts.count(count) >= count for count in part_counts)

@@ -5,6 +5,7 @@ from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.overlap import UnknownTrainingRows, write_overlap
 from rec_spark.family import family_of
 from rec_spark.stages.earlier_models import train_earlier_models
+from rec_spark.stages.erased_models import erased_copy
 from rec_spark.stages.ingest import with_row_key
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.workspace.context import Context
@@ -98,7 +99,7 @@ def _warm_start_model(context: Context, ingested: IngestManifest) -> RegisteredM
     if is_backfill(context, ingested, model):
         say(f"Version {model.version} has seen rows later than {context.config.data.as_of}, so training starts cold.")
         return None
-    return model.before_refit(context)
+    return erased_copy(context, model.before_refit(context))
 
 
 def _split_for_warm_start(

@@ -2,9 +2,10 @@
 
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanRevise
-from rec_spark.stages.promote import promote
+from rec_spark.stages.promote import move_alias
 from rec_spark.stages.versions import add_version, run_for
-from rec_spark.workspace.context import CARRIED_FOLDER, Context
+from rec_spark.workspace import layout
+from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import new_id
 from rec_spark.workspace.model_copies import model_with_alias
 
@@ -17,7 +18,7 @@ def refresh(context: Context, family: CanRevise) -> str:
         raise RecSparkError(
             f"There is no model at models:/{tracking.model_name}@{tracking.alias}. Has `rec-spark register` run?"
         )
-    bundle = family.with_carried(champion.bundle(context), context.path(CARRIED_FOLDER, new_id()))
+    bundle = family.with_carried(champion.bundle(context), context.path(layout.CARRIED, new_id()))
     settings = champion.settings | {"serving": {"carry": list(context.config.carried_parts)}}
     if not context.config.carried_parts:
         del settings["serving"]
@@ -31,5 +32,4 @@ def refresh(context: Context, family: CanRevise) -> str:
         run_id=run_for(context, "refresh", champion),
         tags={"refreshed_from": champion.version},
     )
-    promote(context, version)
-    return version
+    return move_alias(context, tracking.alias, version, found_at=champion.version)

@@ -95,6 +95,7 @@ def trained_model(
             newest=ingested.newest,
             period=ingested.period,
             row_key=ingested.row_key,
+            forgotten=ingested.forgotten,
             split=prepared.split,
             time_forms={role: form for role, form in ingested.time_forms.items() if not ingested.sources[role].is_copy},
         ),

@@ -29,6 +29,8 @@ from rec_spark.workspace.model_copies import METADATA, ORIGINALS, RegisteredMode
 _PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
 # Unity Catalog refuses longer values.
 _MAX_TAG_LENGTH = 250
+# A logged model has the name that it is meant for, so that a purge finds one that a killed run never registered.
+OWNER_TAG = "rec_spark_model"
 _PARAM_TYPES = {int: "long", str: "string", bool: "boolean"}
 _PLACEHOLDER = "placeholder"
 
@@ -103,7 +105,11 @@ def add_version(
     }
     run = tracking.client.get_run(run_id)
     logged = tracking.client.create_logged_model(
-        run.info.experiment_id, name="model", source_run_id=run.info.run_id, params=run.data.params
+        run.info.experiment_id,
+        name="model",
+        source_run_id=run.info.run_id,
+        params=run.data.params,
+        tags={OWNER_TAG: tracking.model_name},
     )
     # Standard error is hidden for the sake of MLflow's own announcement of the new version.
     with tracking.as_default(), warnings.catch_warnings(record=not context.verbose), redirect_stderr(io.StringIO()):

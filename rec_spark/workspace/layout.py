@@ -66,7 +66,7 @@ PIPELINE_ENTRIES = {
     FORGOTTEN: Entry(children=".+"),
     OUTPUTS: Entry(children=_FINGERPRINT),
     RETRIEVERS: Entry(is_derived=True, children=_FINGERPRINT),
-    SERVED: Entry(is_derived=True, children=f"(m-)?{_UUID}(-before-refit)?"),
+    SERVED: Entry(is_derived=True, children=f"(m-)?{_UUID}(-before-refit)?(-without-{_FINGERPRINT})?"),
     SCRATCH: Entry(is_derived=True, children=f"(probe-)?{_ID}|{_UUID}"),
 }
 

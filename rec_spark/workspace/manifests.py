@@ -243,6 +243,8 @@ class Lineage(Record):
     """For a refit, the folders in the workspace of the model that was chosen and measured."""
     time_forms: dict[str, TimeForm] = {}
     """By role, how the pinned tables that ingest did not copy write their times."""
+    forgotten: str | None = None
+    """A fingerprint of the forgotten ids that the model is known not to have."""
     could_be_luck: bool = False
     """True if the model was measured before it was registered, and was not clearly better than chance."""
 

@@ -8,50 +8,72 @@ from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.forgotten import Forgotten, record, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.inference_inputs import VERSION, open_input
 from rec_spark.datasets.ingested import IngestedTables, join_key_names
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.family import CanRevise
 from rec_spark.lake import erasing, tables
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
 from rec_spark.lake.tables import Snapshot
-from rec_spark.serving.erasing import Eraser
 from rec_spark.sources.parsing import FAULT
+from rec_spark.stages.erased_models import erased_version
+from rec_spark.stages.erasure.artifacts import delete_reports
+from rec_spark.stages.erasure.mentions import find_mentions
+from rec_spark.stages.erasure.purge import Purge
+from rec_spark.stages.erasure.tracing import trace
 from rec_spark.stages.ingest import RAW_OPTIONS
-from rec_spark.stages.purge import Purge
-from rec_spark.stages.versions import add_version, run_for
+from rec_spark.stages.promote import move_alias
 from rec_spark.terminal import say, warn
-from rec_spark.workspace.context import CARRIED_FOLDER, Context
+from rec_spark.workspace import layout
+from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, new_id
-from rec_spark.workspace.model_copies import find_model
 
 MAX_IDS = 1_000_000
 Confirm = Callable[[list[str]], bool]
 
 
-def forget(
-    context: Context, family: CanRevise, rows: "str | DataFrame", *, purge: bool, confirm: Confirm | None
-) -> None:
+def forget(context: Context, rows: "str | DataFrame", *, purge: bool, confirm: Confirm | None) -> None:
+    config = context.config
     ingested = context.last_manifest(IngestManifest)
     verbatim = frozenset(verbatim_columns(ingested.id_forms) if ingested else ())
-    eraser = Eraser(_read_ids(context, rows, ingested, verbatim), verbatim)
+    ids = _read_ids(context, rows, ingested, verbatim)
+    lists = config.features.multi_hot if isinstance(config, RecommenderConfig) else ()
+    separators = {entry.name: entry.separator for entry in lists}
+    mentions = {}
+    if ingested:
+        mentions = find_mentions(IngestedTables(context, ingested), ids, separators=separators, verbatim=verbatim)
+    # A row that only mentions an id is someone else's, and stays. A side table's row cannot do without its key.
+    removed = _merged(ids, {name: mentions.pop(name) for name in set(join_key_names(config)) & mentions.keys()})
+    traces = trace(context, _merged(removed, mentions), removed=removed, verbatim=verbatim)
     if purge:
-        targets = Purge(context, eraser).describe()
+        targets = Purge(context, [traces]).describe()
         say("\n  ".join(["The purge removes these for good:", *targets]))
         if confirm and not confirm(targets):
             raise RecSparkError(
                 "The purge was not confirmed, so nothing has changed. To confirm it in a job, add --yes."
             )
 
-    forgotten = record(context, eraser.ids, verbatim=verbatim)
-    say(f"Recorded {listing(f'{len(ids):,} id(s) of {name}' for name, ids in eraser.ids.items())}.")
+    forgotten = record(context, removed, mentions, traces, separators=separators, verbatim=verbatim)
+    say(f"Recorded {listing(f'{len(values):,} id(s) of {name}' for name, values in ids.items())}.")
+    left = delete_reports(context)
     replaced = _rewrite_tables(context, ingested, forgotten, purge=purge) if ingested else {}
-    for version in sorted(set(context.tracking.aliases().values())):
-        _replace_version(context, family, eraser, version, replaced)
+    _replace_versions(context, replaced)
     if purge:
-        Purge(context, eraser).run()
+        left += Purge(context).run()
+    else:
+        say("\n  ".join(["These may hold the ids until you run this command with --purge:", *_remains(context)]))
+    if left:
+        raise RecSparkError(
+            "The ids are no longer served or trained on, but MLflow still has the following, which may hold them: "
+            f"{listing(dict.fromkeys(left))}. Delete them there, and run `forget` again."
+        )
+
+
+def _merged(first: Mapping[str, pa.Array], second: Mapping[str, pa.Array]) -> dict[str, pa.Array]:
+    names = dict.fromkeys([*first, *second])
+    return {name: pa.concat_arrays([ids[name] for ids in (first, second) if name in ids]).unique() for name in names}
 
 
 def _read_ids(
@@ -137,7 +159,7 @@ def _rewrite_tables(
         return manifest.model_copy(update=changes)
 
     # The other tables are made from these. The rows of an encoded one no longer say whose they are.
-    for location in (f"tables/{name}" for name in storage.children(context.path("tables"))):
+    for location in layout.own_entries(context.folder, layout.TABLES):
         if location not in locations and not purge and tables.exists(spark, context.path(location)):
             tables.overwrite(tables.latest(spark, context.path(location)).read(spark).limit(0), context.path(location))
     context.write_manifest(updated(ingested))
@@ -148,38 +170,27 @@ def _rewrite_tables(
     return replaced
 
 
-def _replace_version(
-    context: Context, family: CanRevise, eraser: Eraser, version: str, replaced: Mapping[Snapshot, Snapshot]
-) -> None:
-    """If a version has any of the ids, register it again without them, and move its aliases to the new one."""
+def _replace_versions(context: Context, replaced: Mapping[Snapshot, Snapshot]) -> None:
+    """Register each version that has an alias and any of the ids again without them, and move its aliases."""
+    aliases = context.tracking.aliases()
+    for version in sorted(set(aliases.values())):
+        new_version = erased_version(context, version, replaced)
+        if new_version == version:
+            say(f"Version {version} has none of the ids.")
+            continue
+        say(f"Version {new_version} is version {version} without the ids.")
+        for alias in [alias for alias, holder in aliases.items() if holder == version]:
+            move_alias(context, alias, new_version, found_at=version)
+
+
+def _remains(context: Context) -> list[str]:
     tracking = context.tracking
-    model = find_model(context, version)
-    assert model is not None
-    chosen = model.before_refit(context)
-    if not any(eraser.is_in(context.path(folder)) for folder in {model.folder, chosen.folder}):
-        say(f"Version {version} has none of the ids.")
-        return
-    bundle = eraser.erased(model.bundle(context), context.path(CARRIED_FOLDER, new_id()))
-    before_refit = {}
-    if chosen is not model:
-        before_refit = context.relative_folders(
-            eraser.erased(chosen.bundle(context), context.path(CARRIED_FOLDER, new_id()))
-        )
-    pins = {role: replaced.get(table, table) for role, table in model.lineage.delta_versions.items()}
-    lineage = model.lineage.model_copy(update={"before_refit": before_refit, "delta_versions": pins})
-    context.require_lock()
-    new_version = add_version(
-        context,
-        bundle,
-        family.interface_of(bundle),
-        lineage=lineage,
-        settings=model.settings,
-        run_id=run_for(context, "forget", model),
-        tags={"erased_from": version},
-    )
-    for alias in [alias for alias, holder in tracking.aliases().items() if holder == version]:
-        tracking.client.set_registered_model_alias(tracking.model_name, alias, new_version)
-        say(
-            f"Version {new_version} is version {version} without the ids, "
-            f"and is now models:/{tracking.model_name}@{alias}."
-        )
+    aliased = tracking.aliases().values()
+    versions = [str(each.version) for each in tracking.versions() if str(each.version) not in aliased]
+    folders = (layout.RUNS, layout.FEATURES, layout.CARRIED, layout.SERVED, layout.SCRATCH)
+    return [
+        *([f"the version(s) {listing(versions)} of {tracking.model_name}"] if versions else []),
+        f"the earlier versions of the Delta tables in {storage.without_secrets(context.path(layout.TABLES))}",
+        *(storage.without_secrets(context.path(name)) for name in folders if layout.own_entries(context.folder, name)),
+        "any downloaded or unpacked copy of a source",
+    ]
