@@ -397,11 +397,14 @@ class Pipeline:
         context = self._context
         context.other_paths += [path for path in (output, *inputs.values()) if isinstance(path, str)]
         with _short_errors("checking the output"):
+            checked = None
+            if output is not None:
+                destination = Destination(str(output), partition_text(partition))
+                checked = checked_output(
+                    context, destination, inputs, config_file=self._config_file, overwrite=overwrite
+                )
             layout.claim_folder(context.folder)
-            if output is None:
-                return None
-            destination = Destination(str(output), partition_text(partition))
-            return checked_output(context, destination, inputs, config_file=self._config_file, overwrite=overwrite)
+        return checked
 
     def _to_spark(self, rows: Rows) -> Any:
         return None if rows is None else to_spark(self._context.spark, rows)

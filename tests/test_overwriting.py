@@ -49,8 +49,9 @@ def test_someone_elses_csv_file_is_replaced_only_with_overwrite(write, tmp_path,
     assert path.read_text() == "item,score,model_version\n1,5,3\n"
 
 
-def test_our_csv_file_is_replaced_even_if_it_is_an_earlier_releases_or_the_columns_change(write, tmp_path):
-    (path := tmp_path / "ours.csv").write_text("item,score,model_version\n7,5,2\n8,5,2\n")
+@pytest.mark.parametrize("item", ["7", '"a\nb"', "a\u2028b", "a" * 200_000], ids=["id", "lines", "separator", "long"])
+def test_our_csv_file_is_replaced_even_if_it_is_an_earlier_releases_or_the_columns_change(write, tmp_path, item):
+    (path := tmp_path / "ours.csv").write_text(f"item,score,model_version\n{item},5,2\n8,5,2\n")
 
     write(path)
     write(path, 2, column="rank")

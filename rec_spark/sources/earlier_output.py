@@ -1,6 +1,7 @@
 """Find out what a destination holds already, and whether rec_spark wrote it."""
 
 import csv
+import io
 from dataclasses import dataclass
 
 from pyspark.sql import SparkSession
@@ -12,7 +13,8 @@ MARK = "rec_spark output"
 """The user metadata of each Delta commit that writes results. Unlike a table's property, it is no other writer's."""
 _ADDS_ROWS = "operation RLIKE '^(WRITE|CREATE|REPLACE|MERGE|STREAMING|COPY|CLONE|CONVERT)'"
 _OVERWRITES = "operationParameters['mode'] = 'Overwrite' OR operation RLIKE 'TABLE AS SELECT'"
-_LINE_BYTES = 2**20
+# The csv module refuses a longer field.
+_SAMPLE_BYTES = 2**17
 
 
 @dataclass(frozen=True)
@@ -47,14 +49,13 @@ def earlier_csv(path: str) -> EarlierOutput | None:
     """Look at a file's first and last lines only. An empty file, as `mktemp` makes, counts as none."""
     if not storage.exists(path) or not (size := storage.size(path)):
         return None
-    try:
-        head = storage.read_range(path, 0, _LINE_BYTES).decode(errors="replace").splitlines(keepends=True)
-        rows = csv.reader(head)
-        header, first_row = next(rows), next(rows, None)
-    except csv.Error:
-        return EarlierOutput()
-    tail = storage.read_range(path, max(size - _LINE_BYTES, 0), size).decode(errors="replace")
-    has_one_version = not first_row or tail.endswith(f",{first_row[-1]}\n")
+    head = storage.read_range(path, 0, _SAMPLE_BYTES).decode(errors="replace")
+    tail = storage.read_range(path, max(size - _SAMPLE_BYTES, 0), size).decode(errors="replace")
+    rows = csv.reader(io.StringIO(head, newline=""))
+    header, first_row = next(rows), next(rows, [])
+    # A row that reaches the sample's end may have been cut short, and then tells nothing.
+    is_cut = size > _SAMPLE_BYTES and next(rows, None) is None
+    has_one_version = is_cut or not first_row or tail.endswith(f",{first_row[-1]}\n")
     return EarlierOutput(tuple(header), resembles_ours=bool(header) and _is_version(header[-1]) and has_one_version)
 
 

@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
+from rec_spark.lake.tables import is_delta
 from rec_spark.sources.destination import Destination
 from rec_spark.sources.downloads import is_download
 from rec_spark.sources.earlier_output import EarlierOutput, earlier_csv, earlier_table
@@ -103,7 +104,10 @@ def refuse_protected(
 
 def _earlier_output(context: Context, destination: Destination) -> EarlierOutput | None:
     if not destination.is_csv:
-        return earlier_table(context.spark, destination.location, in_catalog=destination.in_catalog)
+        location, in_catalog = destination.location, destination.in_catalog
+        return (
+            earlier_table(context.spark, location, in_catalog=in_catalog) if in_catalog or is_delta(location) else None
+        )
     earlier = earlier_csv(storage.absolute(destination.name))
     if earlier and earlier.resembles_ours and storage.exists(_receipt(context, destination, earlier.columns)):
         return replace(earlier, is_marked=True)
