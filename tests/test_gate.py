@@ -3,6 +3,8 @@
 import re
 import shutil
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import mlflow
@@ -64,9 +66,10 @@ def first_night(spark, tmp_path_factory):
 
 
 @pytest.fixture
-def folder(first_night, tmp_path, in_process):
-    """A copy of a workspace with one promoted version."""
-    return shutil.copytree(first_night.folder, tmp_path, dirs_exist_ok=True)
+def copied(first_night, tmp_path):
+    """Gives the settings, with other sections, of a copy of the workspace. It reads the original's source."""
+    workspace = shutil.copytree(first_night.folder / "work", tmp_path / "work")
+    return partial(gated, first_night.folder, workspace=str(workspace))
 
 
 def compare_with_itself(context, prepared, champion, split_name="test"):
@@ -75,8 +78,8 @@ def compare_with_itself(context, prepared, champion, split_name="test"):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("edit", [{"seed": 1}, {"key": "row"}], ids=["the seed", "the key"])
-def test_after_an_edit_of_the_split_only_rows_that_neither_trained_on_are_compared(first_night, folder, edit):
-    settings = gated(folder, split=edit | {"fractions": [0.4, 0.1, 0.5]})
+def test_after_an_edit_of_the_split_only_rows_that_neither_trained_on_are_compared(first_night, copied, edit):
+    settings = copied(split=edit | {"fractions": [0.4, 0.1, 0.5]})
     test = rows_in(parts_by_row(settings), "test")
     context = context_of(settings)
     prepared = first_night.prepared.model_copy(update={"rows": {"test": len(test)}})
@@ -92,8 +95,8 @@ def test_after_an_edit_of_the_split_only_rows_that_neither_trained_on_are_compar
 
 
 @pytest.mark.slow
-def test_a_champion_that_trained_on_every_test_row_is_not_compared(first_night, folder):
-    context = context_of(gated(folder))
+def test_a_champion_that_trained_on_every_test_row_is_not_compared(first_night, copied):
+    context = context_of(copied())
     champion = find_model(context, "champion")
     on_all = champion.lineage.split.model_copy(update={"trains_on_all": True})
     champion = replace(champion, lineage=champion.lineage.model_copy(update={"split": on_all}))
@@ -103,8 +106,8 @@ def test_a_champion_that_trained_on_every_test_row_is_not_compared(first_night, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("gate", "promoted", "reason"), [(True, False, "it has no metrics"), (False, True, "no gate")])
-def test_a_version_with_no_metrics_replaces_the_champion_only_without_a_gate(folder, gate, promoted, reason):
-    context = context_of(gated(folder, mlflow={"gate": gate}))
+def test_a_version_with_no_metrics_replaces_the_champion_only_without_a_gate(copied, gate, promoted, reason):
+    context = context_of(copied(mlflow={"gate": gate}))
     unmeasured = EvaluateManifest(settings="", inputs="", split=None, methods={})
 
     verdict = decide_promotion(context, context.result_of(TrainManifest), unmeasured, "2")
@@ -117,8 +120,8 @@ WARM_START = {"split": {"seed": 1}, "train": {"init_from": "champion"}}
 
 
 @pytest.mark.slow
-def test_a_warm_start_holds_out_no_row_that_its_parent_trained_on(first_night, folder):
-    settings = gated(folder, **WARM_START)
+def test_a_warm_start_holds_out_no_row_that_its_parent_trained_on(first_night, copied):
+    settings = copied(**WARM_START)
     parts = parts_by_row(settings)
 
     prepared = prepare(context_of(settings))
@@ -129,11 +132,11 @@ def test_a_warm_start_holds_out_no_row_that_its_parent_trained_on(first_night, f
 
 
 @pytest.mark.slow
-def test_if_the_champions_rows_are_gone_training_starts_cold_and_the_gate_keeps_it(folder, capsys):
-    context = context_of(gated(folder, **WARM_START))
+def test_if_the_champions_rows_are_gone_training_starts_cold_and_the_gate_keeps_it(copied, capsys):
+    context = context_of(copied(**WARM_START))
     trained, evaluated = context.last_manifest(TrainManifest), context.last_manifest(EvaluateManifest)
     table = context.last_manifest(IngestManifest).sources["train"].table
-    vacuumed = list((folder / "work/movies" / table.location).glob("*.parquet"))
+    vacuumed = list(Path(context.path(table.location)).glob("*.parquet"))
     ingest(context, force=True)
     for file in vacuumed:
         file.unlink()
@@ -178,8 +181,7 @@ def test_a_night_of_shuffled_labels_does_not_replace_a_champion_that_fails_on_it
 
 @pytest.mark.slow
 def test_each_model_is_measured_with_its_own_features(first_night, shuffled_night):
-    new_to_both = sorted(rows_in(parts_by_row(shuffled_night.settings), "test") - first_night.trained_rows)
-    rows = shuffled_night.rows.iloc[new_to_both]
+    rows = shuffled_night.rows.iloc[sorted(rows_in(parts_by_row(shuffled_night.settings), "test"))]
     models = [shuffled_night.model, first_night.model]
 
     figures = list(map(float, re.findall(r" is (\d+\.\d+)", shuffled_night.result.reason)))
@@ -200,18 +202,18 @@ def test_promoted_follows_the_alias(shuffled_night):
 
 
 @pytest.mark.slow
-def test_a_version_that_lost_the_alias_is_no_longer_reported_as_promoted(folder):
-    context = context_of(gated(folder))
+def test_a_version_that_lost_the_alias_is_no_longer_reported_as_promoted(copied):
+    context = context_of(copied())
     context.tracking.client.delete_registered_model_alias("movies", "champion")
 
-    result = Pipeline(gated(folder)).register()
+    result = Pipeline(copied()).register()
 
     assert (result.promoted, result.reason) == (False, "the alias champion has since been removed")
 
 
 @pytest.mark.slow
-def test_a_ranker_is_measured_without_a_baseline_that_fails_in_a_worker(folder, monkeypatch):
-    context = context_of(gated(folder))
+def test_a_ranker_is_measured_without_a_baseline_that_fails_in_a_worker(copied, monkeypatch):
+    context = context_of(copied())
     before = context.result_of(EvaluateManifest)
     monkeypatch.setattr("rec_spark.recommenders.evaluation.fit_linear_model", lambda *_, **__: "no model")
 
@@ -225,8 +227,8 @@ def test_a_ranker_is_measured_without_a_baseline_that_fails_in_a_worker(folder, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("verbose", [False, True])
-def test_raw_rows_are_printed_only_on_request(folder, capsys, verbose):
-    Pipeline(gated(folder), verbose=verbose).evaluate(force=True)
+def test_raw_rows_are_printed_only_on_request(copied, capsys, verbose):
+    Pipeline(copied(), verbose=verbose).evaluate(force=True)
 
     assert bool(re.search(r"userId +movieId +expected +predicted", capsys.readouterr().err)) == verbose
 

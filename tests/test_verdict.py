@@ -117,6 +117,7 @@ RETRIEVER = {
     "features": {"categorical": ["user", "item"]},
     "model": {"type": "two_tower", "query": ["user"], "candidate": ["item"]},
 }
+HISTORY = {"features.history": {"column": "item", "by": "user"}, "model.query": ["user", "history"]}
 TWO_STAGES = RETRIEVER | {
     "model": {"type": "dcn"},
     "candidates": {"query": "user", "item": "item", "horizon": "7d", "from": ["trending"]},
@@ -126,7 +127,7 @@ TWO_STAGES = RETRIEVER | {
 @pytest.mark.parametrize(
     ("settings", "method", "step", "taken"),
     [
-        (RETRIEVER, "buy_it_again", "features.history", {"features.history": {"column": "item", "by": "user"}}),
+        (RETRIEVER, "buy_it_again", "features.history", HISTORY),
         (RETRIEVER, "als", "train.epochs", {"train.max_steps": 5}),
         (TWO_STAGES, "buy_it_again", "`repeats`", {"candidates.from": ["repeats"]}),
         (TWO_STAGES, "trending_alone", "counts by user and item", {"features.counts": [["item", "user"]]}),
