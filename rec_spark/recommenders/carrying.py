@@ -21,7 +21,9 @@ def with_carried(context: Context, config: RecommenderConfig, bundle: Bundle, fo
         retrieval = Retrieval(context, config, bundle, Runtime())
         bundle = retrieval.with_current_items(folder)
         if has_past:
-            tables.append(retrieval.profiles(with_seen=not config.data.repeats))
+            contract = features_of(bundle).contract
+            with_seen = not config.data.repeats or bool(contract and contract.needs_seen)
+            tables.append(retrieval.profiles(with_seen=with_seen))
     elif has_past and (candidates := features_of(bundle).candidates):
         now = Present(context, config, bundle).two_stages(folder, with_seen=not candidates.repeats)
         bundle = bundle.model_copy(update={"proposals": now.stage.proposals, "retrievers": now.stage.retrievers})

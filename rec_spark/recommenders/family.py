@@ -37,6 +37,7 @@ from rec_spark.recommenders.evaluation import Evaluation
 from rec_spark.recommenders.inference import Present
 from rec_spark.recommenders.label_means import with_means_recorded, with_settled_means
 from rec_spark.recommenders.labels import label_column
+from rec_spark.recommenders.neighbours import similar_by_neighbours
 from rec_spark.recommenders.preparation import prepare
 from rec_spark.recommenders.recommend import Retrieval
 from rec_spark.recommenders.sharding_report import sharding_report
@@ -304,6 +305,9 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         items: "str | DataFrame | None",
         candidates: "str | DataFrame | None",
     ) -> DataFrame:
+        if features_of(bundle).candidates and not bundle.retrievers:
+            present = Present(self.context, self.config, bundle)
+            return similar_by_neighbours(present, runtime, top=top, items=items, candidates=candidates)
         retriever = bundle.retrievers[0] if bundle.retrievers else bundle
         return Retrieval(self.context, self.config, retriever, runtime).similar(top, items=items, candidates=candidates)
 

@@ -39,9 +39,9 @@ from rec_spark.recommenders.catalogue import with_trend_as_of, write_items
 from rec_spark.recommenders.known import Known, with_prefix
 from rec_spark.recommenders.stored_model import features_of, history_of, side_columns, trend_of
 from rec_spark.serving.rules import Rules
-from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.serving.runtime import NEW_EVENTS, SEEN, Runtime
 
-_PROPOSER = "rec_spark.serving.proposer:Proposer"
+PROPOSER = "rec_spark.serving.proposer:Proposer"
 # The half-lives of a query's own items and of the trend, in horizons.
 _REPEATS_HALF_LIFE = 3
 _TREND_HALF_LIFE = 1 / 4
@@ -66,13 +66,13 @@ class AtCutoff:
         candidates, tables = self.candidates, [*self.side_tables, *self.known_tables]
         profiles = with_side_tables(queries, tables, [*wanted, *self.profile_columns]).drop(column(candidates.item))
         names = profiles.columns
-        kept = [name for name in names if name != SEEN and not is_internal(name)]
+        kept = [name for name in names if name == NEW_EVENTS or (name != SEEN and not is_internal(name))]
         added: dict[str, DataType] = {candidates.item: StringType(), IS_BACKFILL: BooleanType()}
         added |= dict.fromkeys(candidates.columns, DoubleType())
         types = [*(profiles.schema[name].dataType for name in kept), *added.values()]
         schema = StructType([StructField(f"r{index}", data_type) for index, data_type in enumerate(types)])
         result_names = schema.names
-        proposer = WorkerModel(_PROPOSER, self.stage, runtime)
+        proposer = WorkerModel(PROPOSER, self.stage, runtime)
         chunk_size = max(_PAIRS_PER_CHUNK // sum(source.top + top for source in candidates.sources), 1)
 
         def propose(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

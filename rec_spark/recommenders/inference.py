@@ -14,7 +14,6 @@ from rec_spark.datasets.forgotten import without_forgotten
 from rec_spark.datasets.inference_inputs import (
     EVENT_TIME,
     earliest_event_time,
-    inference_input,
     open_input,
     production_rows,
     side_table_histories,
@@ -30,7 +29,8 @@ from rec_spark.past.events import Events, cutoff_before
 from rec_spark.past.history import HistoryView, histories_before
 from rec_spark.recommenders.first_stage import AtCutoff, at_cutoff
 from rec_spark.recommenders.known import Known
-from rec_spark.recommenders.rule_columns import store_item_columns, with_query_columns
+from rec_spark.recommenders.query_lists import KEEPS_SEEN, LISTS, read_queries
+from rec_spark.recommenders.rule_columns import with_rule_columns
 from rec_spark.recommenders.second_stage import ranked
 from rec_spark.recommenders.stored_model import (
     candidates_of,
@@ -146,30 +146,30 @@ class Present:
         context, features, candidates = self.context, features_of(self.bundle), candidates_of(self.bundle)
         if items is not None:
             rules = replace(rules or Rules(), only_listed=True)
-        users = self._queries(queries)
-        item_store = None
-        if rules:
-            users = with_query_columns(context, users, candidates.query, rules, given=queries)
-            item_store = store_item_columns(context, candidates.item, rules, given=items)
-        now = self.two_stages(context.path("scratch", new_id()), with_seen=not (keep_seen or candidates.repeats))
+        with_seen = not (keep_seen or candidates.repeats)
+        users = self._queries(queries, with_seen=with_seen, keep_seen=keep_seen)
+        keys = (candidates.query, candidates.item)
+        users, item_store = with_rule_columns(context, self.bundle, users, keys, rules, queries=queries, items=items)
+        now = self.two_stages(context.path("scratch", new_id()), with_seen=with_seen)
         now = replace(now, stage=now.stage.model_copy(update={"carried": item_store}))
         proposed = now.proposed(users, features.columns, runtime, rules=rules, top=top)
         require(proposed, required_for(features, features.columns), source="the events and the side tables")
         return ranked(proposed, self.bundle, now.stage, runtime, top=top, rules=rules)
 
-    def _queries(self, rows: "str | DataFrame | None") -> DataFrame:
-        """Return each query once, with those of the model's features that `rows` has."""
+    def _queries(self, rows: "str | DataFrame | None", *, with_seen: bool, keep_seen: bool) -> DataFrame:
+        """Return each query once, with those of the model's features and the lists of items that `rows` has."""
         features, candidates = features_of(self.bundle), candidates_of(self.bundle)
         if rows is None:
             return distinct_ids(self._known.events.frame, candidates.query)
         inputs = required_for(features, list(dict.fromkeys([candidates.query, *features.columns])))
-        source = open_input(self.context, rows, inputs)
+        source = open_input(self.context, rows, inputs, optional=LISTS)
         given = [
             each
             for each in inputs
             if each.name == candidates.query or (each.name in source.frame.columns and each.name != candidates.item)
         ]
-        return inference_input(self.context, source, given).typed().dropDuplicates([candidates.query])
+        reason = KEEPS_SEEN if keep_seen else None
+        return read_queries(self.context, source, self.bundle, given, with_seen=with_seen, no_seen_because=reason)
 
     @cached_property
     def _known(self) -> Known:

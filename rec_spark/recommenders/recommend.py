@@ -23,6 +23,7 @@ from rec_spark.datasets.inference_inputs import (
 from rec_spark.datasets.ingested import union
 from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import Columns
 from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
@@ -31,7 +32,8 @@ from rec_spark.past.events import Events, cutoff_before
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.catalogue import with_items, with_trend_as_of
 from rec_spark.recommenders.known import Known
-from rec_spark.recommenders.rule_columns import store_item_columns, with_query_columns
+from rec_spark.recommenders.query_lists import KEEPS_SEEN, LISTS, read_queries
+from rec_spark.recommenders.rule_columns import with_rule_columns
 from rec_spark.recommenders.stored_model import (
     features_of,
     has_content,
@@ -41,7 +43,9 @@ from rec_spark.recommenders.stored_model import (
     trend_of,
 )
 from rec_spark.recommenders.top_k import RECOMMENDER, faiss_index, read_catalogue, top_k_frame
-from rec_spark.serving.items import ItemShard
+from rec_spark.serving.inputs import history_that_is_seen
+from rec_spark.serving.items import ItemShard, SearchResults
+from rec_spark.serving.recent_events import with_history_as_seen
 from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.sources.parsing import require
@@ -58,6 +62,10 @@ class Retrieval:
     runtime: Runtime
 
     def __post_init__(self) -> None:
+        if features_of(self.bundle).candidates:
+            raise RecSparkError(
+                "A two-stage model's ranker scores whole pairs, so it has no vectors. Use `recommend` or `score`."
+            )
         if not self.bundle.items:
             raise RecSparkError(
                 "Only a retriever, such as a two-tower model, can rank a catalogue. Each of its sides must start with "
@@ -78,11 +86,13 @@ class Retrieval:
         index: str,
         rules: Rules | None = None,
     ) -> DataFrame:
-        users = self._users(queries, with_seen=not (keep_seen or self.config.data.repeats))
-        item_store = None
-        if rules:
-            users = with_query_columns(self.context, users, self.user_column, rules, given=queries)
-            item_store = store_item_columns(self.context, self.item_column, rules, given=candidates)
+        with_seen = not (keep_seen or self.config.data.repeats)
+        users, given = self._users(queries, with_seen=with_seen, no_seen_because=KEEPS_SEEN if keep_seen else None)
+        history = None if keep_seen else history_that_is_seen(features_of(self.bundle), given)
+        keys = (self.user_column, self.item_column)
+        users, item_store = with_rule_columns(
+            self.context, self.bundle, users, keys, rules, queries=queries, items=candidates
+        )
         bundle = self._bundle_for(candidates).model_copy(update={"carried": item_store})
         model = WorkerModel(RECOMMENDER, bundle, self.runtime)
         approximate = None
@@ -92,9 +102,14 @@ class Retrieval:
             run = self.context.tracking.start_run({"top": top, "probes": approximate.probes}, name="recommend")
             with self.context.tracking.running(run):
                 self.context.tracking.log_values(run, {"index/recall": recall})
+
+        def find(columns: Columns) -> SearchResults:
+            columns = with_history_as_seen(columns, history) if history else columns
+            return model().best_items(columns, top, approximate=approximate, rules=rules)
+
         return top_k_frame(
             users,
-            lambda columns: model().best_items(columns, top, approximate=approximate, rules=rules),
+            find,
             read_catalogue(str(bundle.items)),
             top=top,
             keep=[self.user_column],
@@ -102,8 +117,10 @@ class Retrieval:
         )
 
     def query_vectors(self, queries: "str | DataFrame | None") -> DataFrame:
-        users = self._users(queries, with_seen=False)
-        model = WorkerModel(RECOMMENDER, self.bundle, self.runtime)
+        users, _ = self._users(queries, with_seen=False, no_seen_because="a vector does not depend on it")
+        keys = (self.user_column, self.item_column)
+        _, item_store = with_rule_columns(self.context, self.bundle, users, keys, None, queries=queries, items=None)
+        model = WorkerModel(RECOMMENDER, self.bundle.model_copy(update={"carried": item_store}), self.runtime)
         return with_predictions(
             users,
             {name: name for name in users.columns},
@@ -214,15 +231,26 @@ class Retrieval:
             raise RecSparkError("The model has a trend, so the config needs data.time, and every source that column.")
         return Events(rows, self.user_column, self.item_column, time, row_weight(self.config.label))
 
-    def _users(self, queries: "str | DataFrame | None", *, with_seen: bool) -> DataFrame:
+    def _users(
+        self, queries: "str | DataFrame | None", *, with_seen: bool, no_seen_because: str | None
+    ) -> tuple[DataFrame, list[str]]:
+        """Return each query once, and the names of the columns that `queries` itself has."""
         required_columns = required_for(features_of(self.bundle), self.query_columns)
         if with_seen:
             required_columns.append(RequiredColumn(SEEN, "ids", "recommend"))
         if queries is None:
-            return self.profiles(with_seen=with_seen).frame.select(*map(column, names_of(required_columns)))
-        return self._read_input(
-            queries, required_columns, lambda: [replace(self.profiles(with_seen=with_seen), is_computed=False)]
+            return self.profiles(with_seen=with_seen).frame.select(*map(column, names_of(required_columns))), []
+        source = open_input(self.context, queries, required_columns, optional=LISTS)
+        users = read_queries(
+            self.context,
+            source,
+            self.bundle,
+            required_columns,
+            with_seen=with_seen,
+            no_seen_because=no_seen_because,
+            known=lambda: [replace(self.profiles(with_seen=with_seen), is_computed=False)],
         )
+        return users, source.frame.columns
 
     def _bundle_for(self, candidates: "str | DataFrame | None") -> Bundle:
         """Return the model's bundle, with its catalogue replaced by `candidates` if there are any."""

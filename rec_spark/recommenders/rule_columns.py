@@ -6,6 +6,7 @@ from dataclasses import replace
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import current_side_tables, open_input, tables_for_inference
 from rec_spark.lake.columns import column
@@ -14,17 +15,44 @@ from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.keyed_tables import write_keyed_store
 from rec_spark.past.events import Events
 from rec_spark.recommenders.known import Known
+from rec_spark.recommenders.stored_model import features_of, required_of_events
 from rec_spark.serving.rules import IS_LISTED, Rules, query_column, resolve
+from rec_spark.serving.runtime import NEW_EVENTS
+from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import new_id
 
 
-def with_query_columns(
-    context: Context, queries: DataFrame, key: str, rules: Rules, *, given: "str | DataFrame | None"
+def with_rule_columns(
+    context: Context,
+    bundle: Bundle,
+    users: DataFrame,
+    keys: tuple[str, str],
+    rules: Rules | None,
+    *,
+    queries: "str | DataFrame | None",
+    items: "str | DataFrame | None",
+) -> tuple[DataFrame, str | None]:
+    """Return the users with their columns, and the folder of the items' columns. `keys` are the query and the item.
+
+    The items' columns include those that a history takes from the items of a query's events.
+    """
+    query, item = keys
+    names = rules.columns("item") if rules else []
+    if NEW_EVENTS in users.columns:
+        ids = [feature for model in (bundle, *bundle.retrievers) for feature in features_of(model).ids]
+        names += [feature.shares for feature in ids if feature.history_item and feature.shares]
+    if rules:
+        users = _with_query_columns(context, bundle, users, query, rules, given=queries)
+    return users, store_item_columns(context, bundle, item, names, given=items) if rules or names else None
+
+
+def _with_query_columns(
+    context: Context, bundle: Bundle, queries: DataFrame, key: str, rules: Rules, *, given: "str | DataFrame | None"
 ) -> DataFrame:
     if not (names := rules.columns("query")):
         return queries
-    tables, resolved = _tables_with(context, "query", names, key, given)
+    tables, resolved = _tables_with(context, bundle, "query", names, key, given)
     values = with_side_tables(queries.select(column(key)), tables, resolved)
     values = values.select(
         column(key), *(column(each).alias(query_column(name)) for name, each in zip(names, resolved, strict=True))
@@ -32,9 +60,11 @@ def with_query_columns(
     return SideTable("the rules", values, [key]).joined_to(queries, list(map(query_column, names)))
 
 
-def store_item_columns(context: Context, key: str, rules: Rules, *, given: "str | DataFrame | None") -> str:
+def store_item_columns(
+    context: Context, bundle: Bundle, key: str, names: Sequence[str], *, given: "str | DataFrame | None"
+) -> str:
     """Write the items' columns into a keyed store, and return its folder."""
-    tables, resolved = _tables_with(context, "item", rules.columns("item"), key, given)
+    tables, resolved = _tables_with(context, bundle, "item", list(dict.fromkeys(names)), key, given)
     wanted = {*resolved, *(name for table in tables for name in table.key)}
     needed = [table for table in tables if table.columns_for(wanted - {key}, ())]
     narrow = [
@@ -47,13 +77,18 @@ def store_item_columns(context: Context, key: str, rules: Rules, *, given: "str 
 
 
 def _tables_with(
-    context: Context, side: str, names: Sequence[str], key: str, given: "str | DataFrame | None"
+    context: Context, bundle: Bundle, side: str, names: Sequence[str], key: str, given: "str | DataFrame | None"
 ) -> tuple[list[SideTable], list[str]]:
     """Return the tables that can be joined to `key`, and each of `names` as they spell it."""
     ingested = context.ingested_for_inference()
+    # The model's features are typed as they are in the tables that it carries, decimal commas and all.
+    features = required_of_events(bundle)
     tables = []
     if given is not None:
-        frame = open_input(context, given, [RequiredColumn(key, "id", "The model")]).frame
+        source = open_input(context, given, [RequiredColumn(key, "id", "The model"), *features])
+        types = dict(source.frame.dtypes)
+        numbers = [each for each in features if each.kind == "number" and types.get(each.name) == "string"]
+        frame = ParsedRows(source.frame, numbers, source.value_format).typed()
         frame = with_ids_respelled(frame, ingested.id_forms).dropDuplicates([key]).withColumn(IS_LISTED, F.lit(True))
         tables.append(SideTable("the input", frame, [key], ingested.any_spelling([key])))
 
@@ -63,7 +98,7 @@ def _tables_with(
     def lacking() -> list[str]:
         return [name for name in names if name.casefold() not in {each.casefold() for each in available()}]
 
-    for table in current_side_tables(context, []) if lacking() else ():
+    for table in current_side_tables(context, features) if lacking() else ():
         if set(table.key) <= set(available()):
             table.require_unique_keys()
             tables.append(table)

@@ -16,7 +16,7 @@ from rec_spark.lake.inference import WorkerModel
 from rec_spark.recommenders.stored_model import candidates_of, features_of
 from rec_spark.recommenders.top_k import RECOMMENDER
 from rec_spark.serving.rules import Rules
-from rec_spark.serving.runtime import Runtime
+from rec_spark.serving.runtime import NEW_EVENTS, Runtime
 
 
 def ranked(
@@ -26,6 +26,8 @@ def ranked(
     candidates = candidates_of(bundle)
     query, item = candidates.query, candidates.item
     names = list(dict.fromkeys([query, item, IS_BACKFILL, *features_of(bundle).columns]))
+    if NEW_EVENTS in proposed.columns:
+        names.append(NEW_EVENTS)
     model = WorkerModel(RECOMMENDER, bundle.model_copy(update={"carried": stage.carried}), runtime)
 
     def rank(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
