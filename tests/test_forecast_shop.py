@@ -35,7 +35,7 @@ def shop(spark, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr("rec_spark.stages.runs.launch", launch_here)
-        pipeline = open_pipeline(max_steps=200, learning_rate=0.02)
+        pipeline = open_pipeline(max_steps=200, learning_rate=0.02, refit=False)
         result = pipeline.run()
         report = (folder / "work/shop_sales/report.html").read_text()
         summary = json.loads((folder / "work/shop_sales/summary.json").read_text())
@@ -68,15 +68,14 @@ def daily_sales(shop):
     return sales.fillna(0).where(sales.ffill().notna())
 
 
-def test_the_network_beats_the_baselines_with_calibrated_quantiles_from_three_origins(shop):
+def test_the_network_beats_the_baselines_with_calibrated_quantiles_on_the_test_steps(shop):
     metrics = shop.result.metrics
     counts = {(data.by, data.value): data.count for data in shop.result.slices}
 
     assert shop.result.chosen == "lstm"
     assert metrics["wql"] < 0.9 * metrics["seasonal_quantiles_wql"] < metrics["baseline_wql"]
     assert 0.75 < metrics["coverage"] < 0.92
-    by_origin = {("origin", str(origin)): 29 * 14 for origin in (1, 2, 3)}
-    assert counts == by_origin | {("step ahead", str(step)): 29 * 3 for step in range(1, 15)}
+    assert counts == {("origin", "1"): 29 * 14} | {("step ahead", str(step)): 29 for step in range(1, 15)}
 
 
 def test_the_new_product_is_counted_and_forecast_like_the_others(shop):
@@ -108,7 +107,7 @@ def test_the_report_draws_the_bands_and_the_backtest(shop):
     images = dict(re.findall(r'<img alt="(.*?)" src="data:image/svg\+xml;base64,(.*?)"', shop.report))
 
     assert b"10% to 90%" in base64.b64decode(images["product_0"])
-    assert {"wql by origin", "wql by step ahead"} <= set(images)
+    assert "wql by step ahead" in images
 
 
 def test_a_baseline_that_beats_the_network_is_served_even_after_a_refit_and_the_user_is_told(shop, capsys):

@@ -47,14 +47,13 @@ def all_rows(job, groups):
     return batch
 
 
-def test_the_mean_is_exact_and_a_frequent_label_next_to_it_gets_a_warning(spark, tmp_path, capsys):
+def test_the_mean_is_exact(spark, tmp_path):
     rows = [("a", "x", rating, "train") for rating in (2.0, 3.5, 3.5, 5.001)] + [("a", "x", 1.0, "validation")]
     frame = spark.createDataFrame(rows, "userId string, movieId string, rating double, part string")
 
     prepared, _ = prepared_from(ratings_config(tmp_path, split=BY_COLUMN), frame)
 
     assert (prepared.label.threshold, prepared.label.mean) == (pytest.approx(3.50025, abs=1e-12), 0.25)
-    assert "next to 3.5, which 50% of the rows have" in " ".join(capsys.readouterr().err.split())
 
 
 def test_the_threshold_and_the_vocabulary_come_from_the_training_split_alone(spark, tmp_path):

@@ -11,6 +11,7 @@ import yaml
 
 from rec_spark import Pipeline
 from rec_spark.cli import main
+from rec_spark.config.load import load_config
 from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.synthetic.reviews import generate_reviews
@@ -38,7 +39,8 @@ def test_the_config_for_a_spreadsheets_export_runs(here, in_process):
     assert main(["init", "My ratings.csv"]) == 0
 
     settings = yaml.safe_load((here / "My_ratings.yaml").read_text())
-    assert settings["label"] == {"column": "Rating", "binarize": "mean"}
+    threshold = RATINGS.rating[RATINGS.rating >= RATINGS.rating.mean()].min()
+    assert settings["label"] == {"column": "Rating", "binarize": threshold}
     assert settings["features"] == {
         "categorical": ["User ID", "product.id", "zip"],
         "numeric": ["prix (€)"],
@@ -104,7 +106,7 @@ def test_recboles_types_are_followed_and_a_time_gives_a_split_by_time(here):
 
     settings = written("shop.inter")
 
-    assert (settings["data"]["time"], settings["split"]) == ("timestamp:float", {"method": "time"})
+    assert (settings["data"]["time"], load_config("conf.yaml").split.method) == ("timestamp:float", "time")
     assert settings["features"] == {
         "categorical": ["user_id:token", "item_id:token", "shop:token"],
         "multi_hot": [{"column": "tags:token_seq", "separator": " "}],
@@ -169,6 +171,33 @@ def test_an_order_log_is_not_a_forecast_and_its_repeats_are_noticed(here):
     settings = written("orders.csv")
 
     assert (settings["data"]["repeats"], settings["model"]["loss"]) == (True, "softmax")
+
+
+@pytest.mark.parametrize(("again", "repeats"), [("a day later", True), ("at once", None)])
+def test_repeats_are_found_beyond_the_sample_but_a_duplicate_is_none(here, monkeypatch, again, repeats):
+    monkeypatch.setattr("rec_spark.starter.sample.SAMPLE_SIZE", 100)
+    rows = pd.DataFrame([(user, item) for user in range(20) for item in range(10)], columns=["user_id", "item_id"])
+    rows["timestamp"] = 1_700_000_000 + 60 * np.arange(200)
+    later = rows[:10].assign(timestamp=rows.timestamp + (86_400 if again == "a day later" else 0))
+    pd.concat([rows, later]).to_parquet("orders.parquet")
+
+    assert written("orders.parquet")["data"].get("repeats") == repeats
+
+
+def test_a_threshold_is_a_number_and_each_join_says_how_it_changes(here):
+    RATINGS.assign(rating=[1, 3, 4, 5] * 500).to_parquet("ratings.parquet")
+    users = {"userId": [1, 1], "updated_at": ["2020-01-01", "2021-01-01"], "plan": ["free", "paid"]}
+    pd.DataFrame(users).to_parquet("users.parquet")
+    pd.DataFrame({"movieId": [1], "release_date": ["1999-03-31"]}).to_parquet("movies.parquet")
+    joins = "data.joins=[{source: users.parquet, key: userId}, {source: movies.parquet, key: movieId}]"
+
+    settings = written("ratings.parquet", "--set", joins)
+
+    assert settings["label"] == {"column": "rating", "binarize": 4}
+    assert settings["data"]["joins"] == [
+        {"source": "users.parquet", "key": "userId", "time": "updated_at"},
+        {"source": "movies.parquet", "key": "movieId", "static": True},
+    ]
 
 
 def test_the_task_and_the_roles_can_be_given(here, capsys):

@@ -109,7 +109,8 @@ def end_of_whole_steps(calendar: Calendar, targets: TargetTimes, newest: int, *,
         edges = np.concatenate([bounds[earlier], same_places[earlier], bounds[earlier + 1]])
         before_start, before_place, before_end = targets.count_before(edges).reshape(3, -1)
         rows, later_rows = before_end - before_start, before_end - before_place
-        if rows.any():
+        # A log that is younger than a week has only other weekdays to compare with.
+        if before_end.any():
             is_usual = np.count_nonzero(later_rows) > _SHARE_OF_STEPS * np.count_nonzero(rows)
             return start if is_usual and later_rows.sum() > _SHARE_OF_ROWS * rows.sum() else end
     return end
