@@ -9,7 +9,6 @@ series:
   frequency: D
   season: 7
   horizon: 7
-  test: 7
   future: [promotion]
   past: [visitors]
   static: [size]

@@ -20,4 +20,3 @@ series:
   static: [department]
   categorical: [holiday, department]
 model: {type: nhits}
-train: {refit: true}
