@@ -15,6 +15,7 @@ from rec_spark.lake.arrow import map_batches, with_positional_names
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
+from rec_spark.lake.session import get_session
 
 # A task holds a whole shard while it writes it.
 _ROWS_PER_SHARD = 100_000
@@ -25,7 +26,7 @@ def write_keyed_store(side_tables: Sequence[SideTable], folder: str, *, scratch:
     tables = [
         _write(table, f"table{number}", folder, f"{scratch}/keyed{number}") for number, table in enumerate(side_tables)
     ]
-    time_zone = side_tables[0].frame.sparkSession.conf.get("spark.sql.session.timeZone") if side_tables else "UTC"
+    time_zone = get_session().conf.get("spark.sql.session.timeZone")
     KeyedTables(tables=tuple(tables), time_zone=str(time_zone)).write(storage.join(folder, TABLES_FILE))
 
 

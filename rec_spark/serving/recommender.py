@@ -112,10 +112,7 @@ class RecommenderPredictor(CatalogueScorer):
             given.pop(self.searcher.catalogue.column, None)
         if not (query_count := count_rows(given)):
             return 0, None
-        query_names = rules.columns("query") if rules else []
-        given = self._with_new_events(
-            given, self._columns if candidates else needed, is_used=self._needs_seen or EVENTS in query_names
-        )
+        given = self._with_new_events(given, self._columns if candidates else needed, is_used=self._needs_seen)
         columns = self._profiles(given) if candidates else self._joined(given, [*needed, SEEN])
         if history := history_that_is_seen(features, given):
             columns = dict(with_history_as_seen(columns, history))
@@ -124,7 +121,7 @@ class RecommenderPredictor(CatalogueScorer):
         if self._contract and NEW_EVENTS in columns:
             # The events join the seen items, so they are left out even where the rest of the past may come back.
             columns.setdefault(SEEN, pa.nulls(query_count))
-        values = carried_columns("query", query_names, self.carried, given)
+        values = carried_columns("query", rules.columns("query") if rules else [], self.carried, given)
         columns |= {query_column(name): each for name, each in values.items()}
         if not candidates:
             return query_count, self.best_items(columns, top, rules=rules)
