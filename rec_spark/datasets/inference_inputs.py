@@ -19,6 +19,7 @@ from rec_spark.lake.names import own_columns, with_implied_columns
 from rec_spark.lake.table_history import is_readable
 from rec_spark.lake.tables import latest
 from rec_spark.sources.formulas import unescaped
+from rec_spark.sources.identity import POSITION
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import FAULT, require
 from rec_spark.sources.reader import Source
@@ -114,10 +115,11 @@ def inference_input(
     if known and not set(names_of(required_here)) <= set(frame.columns):
         side_tables += known()
         required_here = required_of_source(frame, required_columns, side_tables)
-    require(frame, required_here, source=source.name, is_delimited=source.is_delimited)
+    require(frame, required_here, source=source.name_for_columns, is_delimited=source.is_delimited)
 
     rows = ParsedRows(frame, required_here, source.value_format)
-    _check_rejects(rows, source=source.name, max_rejected=context.config.data.max_rejected)
+    _check_rejects(rows, source, max_rejected=context.config.data.max_rejected)
+    frame = frame.drop(POSITION)
     for side_table in side_tables:
         if side_table.columns_for(required_names, frame.columns) and not side_table.is_computed:
             _check_join(context, frame, side_table)
@@ -202,15 +204,14 @@ def side_table_histories(context: Context, required_columns: list[RequiredColumn
     ]
 
 
-def _check_rejects(rows: ParsedRows, *, source: str, max_rejected: float) -> None:
-    """Warn of unreadable rows, and refuse too many. The count takes a pass, so only parsed text is counted."""
-    types = dict(rows.frame.dtypes)
-    if FAULT not in types and not any(types[name] == "string" for name in rows.values):
+def _check_rejects(rows: ParsedRows, source: Source, *, max_rejected: float) -> None:
+    """Refuse unreadable rows, or warn of them if the config allows so many."""
+    if not rows.can_have_faults:
         return
-    counts = rows.reject_counts(source=source)
+    counts = rows.reject_counts(source=source.name, origins=source.origins)
     counts.require_at_most(max_rejected)
     if counts.rejected:
-        warn(f"{counts.rejected:,} rows of {source} cannot be read, and get no result. In one, {counts.example}.")
+        warn(f"{counts.rejected:,} rows of {source.name} cannot be read, and get no result. In one, {counts.example}.")
 
 
 def _check_join(context: Context, frame: DataFrame, side_table: SideTable) -> None:

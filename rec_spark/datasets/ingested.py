@@ -20,7 +20,7 @@ from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
 from rec_spark.sources import identity
-from rec_spark.sources.identity import KEY_HASH, SOURCE_ORDER, RowKey
+from rec_spark.sources.identity import KEY_HASH, SOURCE_ORDER, VARIANT, RowKey
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Timeline
@@ -146,8 +146,8 @@ class IngestedTables:
         table = self.table(role, with_position=True)
         if key.has_time:
             # Rows with equal keys have equal times, so filtering first does not change their numbers.
-            return identity.with_identity(within_period(table), key, value_format)
-        return within_period(identity.with_identity(table, key, value_format))
+            return identity.with_pinned_identity(within_period(table), key, value_format)
+        return within_period(identity.with_pinned_identity(table, key, value_format))
 
     def _with_hashes(self, frame: DataFrame, required_columns: list[RequiredColumn]) -> DataFrame:
         """Add `ROW_ID`, `ROW_HASH` and, if the rows form lists, `LIST_HASH`."""
@@ -160,6 +160,9 @@ class IngestedTables:
         if SOURCE_ORDER in frame.columns:
             # It is `ROW_HASH` that orders the rows of one instant.
             return hashed.withColumn(ROW_HASH, F.col(SOURCE_ORDER))
+        if VARIANT in frame.columns:
+            varied_hash = F.when(F.col(VARIANT) > 0, F.xxhash64(ROW_ID, VARIANT)).otherwise(F.col(ROW_ID))
+            return hashed.withColumn(ROW_HASH, varied_hash).drop(VARIANT)
         if key is None or not key.is_explicit:
             return hashed.withColumn(ROW_HASH, F.col(ROW_ID))
         content_hash = identity.content_hash(frame.select(*map(column, names_of(required_columns))), numbers=())

@@ -10,7 +10,6 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
-from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.ingested import join_key_names, side_time_names
 from rec_spark.datasets.new_files import NewFiles
 from rec_spark.datasets.side_tables import (
@@ -82,9 +81,11 @@ class OpenedSource:
     @cached_property
     def audit(self) -> RejectCounts:
         if self._keys is not None and not self.condition:
-            return audit(self._keys, F.col(FAULT), source=self.source.name)
+            return audit(self._keys, F.col(FAULT), source=self.source.name, origins=self.source.origins)
         # A source with no identity needs a digest, to tell later whether its rows have changed.
-        counts = self._selected.reject_counts(source=self.source.name, with_digest=self.source.identity is None)
+        counts = self._selected.reject_counts(
+            source=self.source.name, origins=self.source.origins, with_digest=self.source.identity is None
+        )
         if self.join_key and counts.example:
             return replace(counts, example=with_keys_of_join(counts.example))
         return counts
@@ -127,7 +128,8 @@ class OpenedSource:
             numbered = with_identity_from_keys(frame, key, value_format, keys, earlier=earlier, scratch=scratch)
         parsed = self._parse(numbered).where(self.condition)
         # Only a source with an identity is sure to give the rows that were audited.
-        return parsed.typed() if self.source.identity and not (self.audit.rejected or self.limit) else parsed.readable()
+        is_all_read = self.source.identity and not (self.audit.rejected or self.audit.has_empty_rows or self.limit)
+        return parsed.typed() if is_all_read else parsed.readable()
 
     @cached_property
     def _selected(self) -> ParsedRows:
@@ -173,9 +175,8 @@ def open_sources(
     main = main_source_of(context)
     wanted = names_of(config.required_columns())
     reader = source_reader(context, wanted=wanted, numbers=config.number_patterns, refresh=refresh)
-    row_reader = replace(reader, with_position=isinstance(config, LabelledConfig))
 
-    main_source = _open_main_source(row_reader, main, new_files)
+    main_source = _open_main_source(reader, main, new_files)
     if config.wide_series:
         main_source = wide_to_long(main_source, config.wide_series)
     side_sources = [
@@ -205,7 +206,7 @@ def open_sources(
         frame = with_implied_columns(source.frame, config.implied_columns)
         side_tables = [opened_join.as_side_table() for opened_join in opened_joins.values()]
         required_columns = required_of_source(frame, required_columns, side_tables) + join_keys
-        require(frame, required_columns, source=source.name, is_delimited=source.is_delimited)
+        require(frame, required_columns, source=source.name_for_columns, is_delimited=source.is_delimited)
         period = None
         if is_main and config.time_column and not source.is_files:
             timeline = Timeline(frame, config.time_column, data, source.value_format.time)
@@ -216,7 +217,7 @@ def open_sources(
     opened = {"train": checked(main_source, is_main=True, earlier=time_forms.get("train"))}
     for role, location in (("validation", data.validation), ("test", data.test)):
         if location is not None:
-            source = row_reader.for_other_source().open(location)
+            source = reader.for_other_source().open(location)
             opened[role] = checked(source, is_main=False, earlier=opened["train"].source.value_format.time)
     return opened | opened_joins | open_proposal_tables(context, time_forms)
 
@@ -231,7 +232,7 @@ def open_proposal_tables(context: Context, time_forms: Mapping[str, TimeForm]) -
         required_columns = [
             replace(each, key="candidates.from") for each in required_of_side_table(source.frame, options, optional)
         ]
-        require(source.frame, required_columns, source=source.name, is_delimited=source.is_delimited)
+        require(source.frame, required_columns, source=source.name_for_columns, is_delimited=source.is_delimited)
         opened[role] = OpenedSource(source, source.frame, required_columns, join_time=options.time)
     return opened
 
@@ -242,7 +243,7 @@ def checked_side_source(
     """Check that a join's source has the key, and that the columns it supplies have usable types."""
     required_columns = required_of_side_table(source.frame, join, required_columns, also=also)
     with advising_keys_of_join():
-        require(source.frame, required_columns, source=source.name, is_delimited=source.is_delimited)
+        require(source.frame, required_columns, source=source.name_for_columns, is_delimited=source.is_delimited)
     return OpenedSource(source, source.frame, required_columns, join_key=join.key, join_time=join.time)
 
 

@@ -4,12 +4,12 @@ import itertools
 import shutil
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import reduce
 from io import TextIOWrapper
 from typing import IO
 
-from pyspark.sql import DataFrame, DataFrameReader, SparkSession
+from pyspark.sql import Column, DataFrame, DataFrameReader, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
@@ -17,6 +17,7 @@ from rec_spark import storage
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, normalized_name, rows_where
+from rec_spark.sources.decimal_marks import POINT_SEPARATORS, DecimalEvidence, shared_mark
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, load, partition_columns
 from rec_spark.sources.identity import with_file_position
@@ -29,6 +30,17 @@ from rec_spark.sources.unquoted import WHITE_SPACE, split_lines, text_schema
 _SMALL_FILE = 32 * 2**20
 
 
+@dataclass(frozen=True)
+class DelimitedRows:
+    frame: DataFrame
+    """The files' rows, with the columns `FAULT` and `POSITION`."""
+    decimal: str | None
+    is_point_in_doubt: bool
+    """Whether neither the first rows nor the delimiter tell what a later `4.500` would mean."""
+    paths: dict[str, str]
+    """Each file's path by the path that Spark reads."""
+
+
 def read_delimited(
     spark: SparkSession,
     folder: str,
@@ -39,24 +51,20 @@ def read_delimited(
     numbers: Collection[str],
     used: Collection[str],
     cache: Cache,
-    with_position: bool = False,
     is_preview: bool = False,
-) -> tuple[DataFrame, str | None]:
-    """Return the files' rows with a `FAULT` column, and their decimal mark.
-
-    Files may differ in the order of their columns, and in those that are not `used`.
-    """
+) -> DelimitedRows:
+    """Read files, which may differ in the order of their columns, and in those that are not `used`."""
     with ThreadPoolExecutor(16) as pool:
         sniffed = pool.map(lambda file: sniff(file.path, data, wanted=wanted, numbers=numbers, used=used), files)
         layouts = {file: layout for file, layout in zip(files, sniffed, strict=True) if layout}
     if not layouts:
         raise RecSparkError(f"{files[0].path} is empty.")
-    decimal_marks = {layout.decimal for layout in layouts.values()} - {None}
-    if len(decimal_marks) > 1:
-        raise RecSparkError(f"Some files of {folder} have decimal commas and some have points. Ingest them apart.")
+    _require_same_columns(layouts)
+    decimal = shared_mark({file.path: layout.decimal for file, layout in layouts.items()})
 
     frames = []
-    groups = _group_by_layout(folder, layouts, data, cache)
+    spark_paths = {file: _path_for_spark(file, layout, data, cache) for file, layout in layouts.items()}
+    groups = _group_by_layout(folder, layouts, spark_paths, data)
     is_large = not is_preview and sum(file.size for file in files) >= _SMALL_FILE
     # Spark's text reader calls its own column `value`.
     has_clash = any("value" in map(normalized_name, partitions) for _, partitions in groups)
@@ -68,38 +76,44 @@ def read_delimited(
     for (layout, partitions), paths in groups.items():
         if is_unquoted:
             lines = load(_text_reader(spark, layout, data.quote).schema(text_schema(partitions)), folder, paths)
-            frames.append(split_lines(lines, layout, encoding=data.encoding, with_position=with_position))
+            frames.append(split_lines(lines, layout, encoding=data.encoding))
             continue
         if data.quote and not layout.is_multiline:
             is_multiline = is_preview or _needs_multiline(spark, files, paths, layout, data.quote, cache)
             layout = replace(layout, is_multiline=is_multiline)
-        frames.append(_read(spark, folder, paths, layout, partitions, data, with_position=with_position))
+        frames.append(_read(spark, folder, paths, layout, partitions, data))
     rows = reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), frames)
-    return rows, next(iter(decimal_marks), None)
+    is_point_in_doubt = not decimal and any(layout.separator not in POINT_SEPARATORS for layout in layouts.values())
+    return DelimitedRows(rows, decimal, is_point_in_doubt, {path: file.path for file, path in spark_paths.items()})
+
+
+def _require_same_columns(layouts: dict[File, FileLayout]) -> None:
+    used_names = {
+        file: {normalized_name(layout.names[index]): layout.names[index] for index in layout.checked}
+        for file, layout in layouts.items()
+    }
+    holders = {key: file for file, names in used_names.items() for key in names}
+    for file, names in used_names.items():
+        if key := min(holders.keys() - names.keys(), default=None):
+            name = used_names[holders[key]][key]
+            raise RecSparkError(f"{file.path} lacks the column {name!r}, which {holders[key].path} has.")
 
 
 def _group_by_layout(
-    folder: str, layouts: dict[File, FileLayout], data: ReadOptions, cache: Cache
+    folder: str, layouts: dict[File, FileLayout], spark_paths: dict[File, str], data: ReadOptions
 ) -> dict[tuple[FileLayout, tuple[str, ...]], list[str]]:
     """Group the paths that Spark can read in one call, because they share a layout and partition columns."""
     groups: dict[tuple[FileLayout, tuple[str, ...]], list[str]] = {}
-    first_file, first_layout = next(iter(layouts.items()))
     for file, layout in layouts.items():
-        if differing := _used_names(layout) ^ _used_names(first_layout):
-            raise RecSparkError(f"{first_file.path} and {file.path} differ in the column {min(differing)!r}.")
-        path = _path_for_spark(file, layout, data, cache)
+        path = spark_paths[file]
         if path != file.path and partition_columns(folder, file.path):
             raise RecSparkError(f"{file.path} is in a partitioned folder, so it must be UTF-8 and start at its header.")
         # Spark cannot split a gzip file in any mode.
         needs_only_one_task = file.size < _SMALL_FILE or path.endswith(".gz")
         is_multiline = bool(data.quote) and (layout.is_multiline or needs_only_one_task)
-        shared_layout = replace(layout, lines_above=0, decimal=None, is_multiline=is_multiline)
+        shared_layout = replace(layout, lines_above=0, decimal=DecimalEvidence(), is_multiline=is_multiline)
         groups.setdefault((shared_layout, tuple(partition_columns(folder, path))), []).append(path)
     return groups
-
-
-def _used_names(layout: FileLayout) -> set[str]:
-    return {normalized_name(layout.names[index]) for index in layout.checked}
 
 
 def _has_quotes(spark: SparkSession, files: list[File], paths: list[str], quote: str, cache: Cache) -> bool:
@@ -162,9 +176,10 @@ def _path_for_spark(file: File, layout: FileLayout, data: ReadOptions, cache: Ca
         return file.path
 
     def write(copy: IO[bytes]) -> None:
-        target = TextIOWrapper(copy, encoding="utf-8")
+        # Bytes that are not in the file's encoding stay as they are, so that their rows are rejected.
+        target = TextIOWrapper(copy, encoding="utf-8", errors="surrogateescape")
         try:
-            with open_text(file.path, data, errors="replace") as source:
+            with open_text(file.path, data) as source:
                 for _ in itertools.islice(source, layout.lines_above):
                     pass
                 shutil.copyfileobj(source, target)
@@ -172,7 +187,8 @@ def _path_for_spark(file: File, layout: FileLayout, data: ReadOptions, cache: Ca
             raise not_in_encoding(file.path, data) from None
         target.detach()
 
-    return cache.staged((file, data.encoding, layout.lines_above), COMPRESSED.sub("", file.name), write)
+    identity = (file, data.encoding, layout.lines_above, "surrogateescape")
+    return cache.staged(identity, COMPRESSED.sub("", file.name), write)
 
 
 def _read(
@@ -182,14 +198,17 @@ def _read(
     layout: FileLayout,
     partitions: tuple[str, ...],
     data: ReadOptions,
-    *,
-    with_position: bool,
 ) -> DataFrame:
+    # Spark's parser would turn invalid bytes into U+FFFD, which valid text may have too. In Latin-1 each byte is one
+    # character, so it survives the parser. Only a quote of several bytes cannot be read like that.
+    charset = "ISO-8859-1" if data.quote.isascii() else "UTF-8"
+    separator = layout.separator.encode().decode(charset)
     schema = StructType([StructField(name, StringType()) for name in (*layout.names, FAULT, *partitions)])
     reader = (
         spark.read.format("csv")
         .schema(schema)
-        .options(sep=layout.separator.replace("\\", "\\\\"), quote=data.quote, escape=data.quote or "\0")
+        .options(encoding=charset)
+        .options(sep=separator.replace("\\", "\\\\"), quote=data.quote, escape=data.quote or "\0")
         .options(header=layout.has_header, multiLine=layout.is_multiline)
         .options(ignoreLeadingWhiteSpace=True, ignoreTrailingWhiteSpace=True)
         # A row with too few or too many fields is noticed only if all of them are parsed.
@@ -199,28 +218,51 @@ def _read(
         # By default, multi-line mode expects every line to end as the first does, and the other mode also ends a line
         # at a lone carriage return. This makes them agree. The carriage return of a CRLF is trimmed as white space.
         reader = reader.option("lineSep", "\n")
-    rows = load(reader, folder, paths)
-    if with_position:
-        rows = with_file_position(rows)
-    if len(layout.separator) > 1:
+    rows = with_file_position(load(reader, folder, paths))
+    if len(separator) > 1:
         # With such a delimiter, Spark's parser leaves white space after a field, and so the carriage return of a CRLF.
         rows = rows.withColumns(
             {name: F.nullif(F.btrim(column(name), F.lit(WHITE_SPACE)), F.lit("")) for name in layout.names}
         )
+    if not layout.has_header:
+        rows = rows.withColumn(layout.names[0], _without_byte_order_mark(column(layout.names[0]), data.quote, charset))
+
     text = F.concat_ws("", *map(column, layout.names))
     checked = [column(layout.names[index]) for index in layout.checked]
-    checked_text = F.concat_ws("", *checked)
-    longest_field = F.greatest(F.lit(0), F.lit(0), *map(F.length, checked))
+    checked_text = F.concat_ws(" ", *checked)
+    longest_field = F.greatest(F.lit(0), F.lit(0), *(F.length(_decoded(field, charset)) for field in checked))
     # Counting bytes is cheap, and spares nearly every row the count of its characters.
     is_too_long = (F.octet_length(checked_text) > MAX_FIELD) & (longest_field > MAX_FIELD)
-    is_undecoded = F.lit(False) if layout.has_replacement_character else checked_text.contains("\ufffd")
+    is_undecoded = ~F.is_valid_utf8(_as_in_file(checked_text, charset)) | checked_text.contains("\ufffd")
+    line = F.btrim(_decoded(column(FAULT), charset), F.lit("\r\n"))
     fault = (
-        F.when(column(FAULT).isNotNull() & text.contains("\n"), F.lit(UNCLOSED_QUOTE))
-        .when(
-            column(FAULT).isNotNull(),
-            F.concat(F.lit(wrong_field_count(len(layout.names))), F.btrim(column(FAULT), F.lit("\r\n"))),
+        F.when(
+            column(FAULT).isNotNull() & text.contains("\n"),
+            F.concat(F.lit(f"{UNCLOSED_QUOTE}: "), F.substring_index(line, "\n", 1)),
         )
+        .when(column(FAULT).isNotNull(), F.concat(F.lit(wrong_field_count(len(layout.names))), line))
         .when(is_too_long, F.lit(FIELD_TOO_LONG))
-        .when(is_undecoded, F.lit(not_text_in(data.encoding)))
+        .when(_is_beyond_ascii(checked_text) & is_undecoded, F.lit(not_text_in(data.encoding)))
     )
-    return rows_where(rows, text != "").withColumn(FAULT, fault)
+    fields = {name: _decoded(column(name), charset) for name in layout.names}
+    return rows_where(rows, text != "").withColumns({**fields, FAULT: fault})
+
+
+def _without_byte_order_mark(field: Column, quote: str, charset: str) -> Column:
+    """The parser takes the mark for the start of the first field, and so any quotes after it for text."""
+    mark = "\ufeff".encode().decode(charset)
+    rest = F.btrim(F.substr(field, F.lit(len(mark) + 1)), F.lit(f" {quote}"))
+    return F.when(field.startswith(mark), F.nullif(rest, F.lit(""))).otherwise(field)
+
+
+def _is_beyond_ascii(text: Column) -> Column:
+    return F.octet_length(text) != F.length(text)
+
+
+def _as_in_file(text: Column, charset: str) -> Column:
+    """Return text that was read in `charset` as a string of the file's own bytes, which may not be valid."""
+    return F.encode(text, charset).cast("string")
+
+
+def _decoded(field: Column, charset: str) -> Column:
+    return F.when(_is_beyond_ascii(field), F.make_valid_utf8(_as_in_file(field, charset))).otherwise(field)

@@ -5,7 +5,7 @@ import re
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.lake.columns import column
+from rec_spark.lake.columns import column, is_internal
 
 # A plain number with a sign is not a formula. Text that already looks escaped is escaped again, or else `-a` and `'-a`
 # would be written alike.
@@ -24,5 +24,8 @@ def escaped_text(text: Column) -> Column:
 def unescaped(frame: DataFrame) -> DataFrame:
     """Restore the column names and the values of a CSV file that rec_spark wrote."""
     return frame.select(
-        *(F.regexp_replace(column(name), _ESCAPE, "").alias(re.sub(_ESCAPE, "", name)) for name in frame.columns)
+        *(
+            name if is_internal(name) else F.regexp_replace(column(name), _ESCAPE, "").alias(re.sub(_ESCAPE, "", name))
+            for name in frame.columns
+        )
     )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from typing import Literal
 
-from pyspark.sql import Column, DataFrame, Window
+from pyspark.sql import Column, DataFrame, Window, WindowSpec
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
@@ -20,6 +20,10 @@ SOURCE_ORDER = "_rec_spark_order"
 POSITION = "_rec_spark_position"
 """The column that orders the blocks of a source's files. The order stays the same when rows are appended."""
 
+VARIANT = "_rec_spark_variant"
+"""In a pinned table, the number of a row's values among the different ones that the rows with its key have."""
+
+_VALUES = "_rec_spark_other_values"
 _START = "_rec_spark_start"
 _ROWS_TO_CHOOSE_KEY = 100_000
 
@@ -36,6 +40,8 @@ class RowKey(Record):
     columns: tuple[KeyColumn, ...]
     is_explicit: bool = False
     """Whether `split.key` names them. Rows with equal keys then share one identity, and are not numbered."""
+    other_columns: tuple[KeyColumn, ...] = ()
+    """The other columns that the config used when the key was chosen."""
 
     @property
     def has_time(self) -> bool:
@@ -75,7 +81,9 @@ def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], v
     sample = hashes.take(_ROWS_TO_CHOOSE_KEY)
     distinct_counts = [len({row[index] for row in sample}) for index in range(len(candidates))]
     first_sufficient = distinct_counts.index(distinct_counts[-1])
-    return RowKey(columns=tuple(candidates[first_sufficient]))
+    columns = tuple(candidates[first_sufficient])
+    names = {key_column.name for key_column in columns}
+    return RowKey(columns=columns, other_columns=tuple(each for each in candidates[-1] if each.name not in names))
 
 
 def with_identity(
@@ -85,16 +93,39 @@ def with_identity(
     keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, value_format))
     if key.is_explicit:
         return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
-    # One task reads a block from start to end, so an increasing id orders the rows within it.
-    block = [F.col(POSITION).alias("block")] if POSITION in frame.columns else []
-    keyed = keyed.withColumn(POSITION, F.struct(*block, F.monotonically_increasing_id().alias("row")))
-    occurrence = F.row_number().over(Window.partitionBy(KEY_HASH).orderBy(POSITION)).cast("long") - 1
-    numbered = keyed.withColumn(OCCURRENCE, occurrence).drop(POSITION)
+    numbered = _numbered(_in_source_order(keyed), Window.partitionBy(KEY_HASH))
     if earlier is None:
         return numbered
     continued = F.col(OCCURRENCE) + F.coalesce(F.col(_START), F.lit(0))
     joined = numbered.join(_next_occurrences(earlier), KEY_HASH, "left").withColumn(OCCURRENCE, continued)
     return joined.select(*map(column, numbered.columns))
+
+
+def with_pinned_identity(table: DataFrame, key: RowKey, value_format: ValueFormat) -> DataFrame:
+    """Do what `with_identity` does for a user's Delta table, whose rows change their order when it is compacted.
+
+    Rows are numbered only among those that are equal in the key's other columns too, so it does not matter which gets
+    which number. Rows that differ there share their numbers, and so their splits, and `VARIANT` tells them apart.
+    """
+    if not key.other_columns:
+        return with_identity(table, key, value_format)
+    hashes = {KEY_HASH: key.columns, _VALUES: key.other_columns}
+    keyed = table.withColumns({name: values_hash(table, columns, value_format) for name, columns in hashes.items()})
+    # The second window needs no shuffle of its own after the first.
+    variant = F.dense_rank().over(Window.partitionBy(KEY_HASH).orderBy(_VALUES)) - 1
+    varied = _in_source_order(keyed).withColumn(VARIANT, variant)
+    return _numbered(varied, Window.partitionBy(KEY_HASH, _VALUES)).drop(_VALUES)
+
+
+def _in_source_order(keyed: DataFrame) -> DataFrame:
+    # One task reads a block from start to end, so an increasing id orders the rows within it.
+    block = [F.col(POSITION).alias("block")] if POSITION in keyed.columns else []
+    return keyed.withColumn(POSITION, F.struct(*block, F.monotonically_increasing_id().alias("row")))
+
+
+def _numbered(keyed: DataFrame, equal_rows: WindowSpec) -> DataFrame:
+    occurrence = F.row_number().over(equal_rows.orderBy(POSITION)).cast("long") - 1
+    return keyed.withColumn(OCCURRENCE, occurrence).drop(POSITION)
 
 
 def has_line_numbers(frame: DataFrame) -> bool:
@@ -141,9 +172,15 @@ def row_id() -> Column:
     return F.xxhash64(KEY_HASH, OCCURRENCE)
 
 
+def has_row_ids(table: DataFrame) -> bool:
+    """Whether a Delta table that was just read tracks its rows, by ids that rise and that outlast a compaction."""
+    return "row_id" in table.select(table.metadataColumn("_metadata")).schema[0].dataType.names  # type: ignore[attr-defined]
+
+
 def with_delta_position(table: DataFrame) -> DataFrame:
-    """Add `POSITION` to a Delta table that was just read. Its older files come first."""
-    return _with_position(table, ("file_modification_time", "file_path", "file_block_start"))
+    """Add `POSITION` to a Delta table that was just read. Its older rows come first."""
+    by_file = ("file_modification_time", "file_path", "file_block_start")
+    return _with_position(table, ("row_id",) if has_row_ids(table) else by_file)
 
 
 def with_file_position(files: DataFrame) -> DataFrame:

@@ -9,16 +9,17 @@ from pyspark.sql import types as T
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column
+from rec_spark.lake.columns import column, rows_where
 from rec_spark.lake.names import distinct_names
 from rec_spark.lake.session import with_settings
 from rec_spark.sources.files import load
 from rec_spark.sources.identity import with_file_position
-from rec_spark.sources.parsing import FAULT
+from rec_spark.sources.parsing import FAULT, not_text_in
+from rec_spark.sources.rejects import is_empty
 
 
 def read_json_files(
-    spark: SparkSession, folder: str, paths: list[str], *, encoding: str, used: Collection[str], with_position: bool
+    spark: SparkSession, folder: str, paths: list[str], *, encoding: str, used: Collection[str]
 ) -> DataFrame:
     with storage.open_text(paths[0], encoding=encoding) as file:
         file.reconfigure(errors="replace")
@@ -39,15 +40,22 @@ def read_json_files(
         distinct_names(schema.names, used, source=paths[0])
         frame = load(reader().schema(_without_repeats(schema)), folder, paths)
     if frame.columns == [FAULT]:
-        raise RecSparkError(f"{paths[0]} is neither an array of JSON objects, nor one object on each line.")
-    if with_position:
-        frame = with_file_position(frame)
+        raise RecSparkError(
+            f"{paths[0]} is neither an array of JSON objects, nor one object on each line. "
+            f"If it is not text in {encoding}, set data.encoding."
+        )
+    names = frame.columns
+    frame = with_file_position(frame)
     if FAULT not in frame.columns:
         return frame
     # Spark refuses a query that reads only the corrupt-record column, so this one reads another column too.
-    other = next(name for name in frame.columns if name != FAULT)
-    note = F.when(column(other).isNull(), "it is not valid JSON: ").otherwise("it is not a whole JSON object: ")
-    return frame.withColumn(FAULT, F.concat(note, column(FAULT)))
+    other = next(name for name in names if name != FAULT)
+    note = (
+        F.when(F.lit(encoding == "utf-8") & ~F.is_valid_utf8(FAULT), f"{not_text_in(encoding)}: ")
+        .when(column(other).isNull(), "it is not valid JSON: ")
+        .otherwise("it is not a whole JSON object: ")
+    )
+    return rows_where(frame, ~is_empty(frame)).withColumn(FAULT, F.concat(note, F.make_valid_utf8(FAULT)))
 
 
 def _without_repeats(struct: T.StructType) -> T.StructType:

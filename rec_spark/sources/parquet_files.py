@@ -18,12 +18,13 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import as_text, normalized_name, with_columns
 from rec_spark.lake.names import distinct_names, matches
+from rec_spark.lake.session import with_settings
 from rec_spark.lake.tables import is_storable, quoted
 from rec_spark.sources.files import load
 from rec_spark.sources.identity import with_file_position
 from rec_spark.terminal import warn
 
-_NANOSECONDS_AS_INTEGERS = "spark.sql.legacy.parquet.nanosAsLong"
+_NANOSECONDS_AS_INTEGERS = {"spark.sql.legacy.parquet.nanosAsLong": "true"}
 
 
 def read_parquet_files(
@@ -33,17 +34,16 @@ def read_parquet_files(
     *,
     used: Collection[str],
     numbers: Collection[str],
-    with_position: bool,
 ) -> DataFrame:
     def read(group: list[str], schema: T.StructType | None, nanoseconds: list[str]) -> DataFrame:
-        if nanoseconds:
-            # The frame is lazy, so this has to stay set. It affects only files that Spark would otherwise refuse.
-            spark.conf.set(_NANOSECONDS_AS_INTEGERS, "true")
         reader = spark.read.format("parquet").option("mergeSchema", True)
+        if nanoseconds and schema is None:
+            # Spark needs this only to infer the schema, so the lazy frame does without it.
+            with with_settings(spark, _NANOSECONDS_AS_INTEGERS):
+                schema = load(reader, folder, group).schema
         frame = load(reader if schema is None else reader.schema(schema), folder, group)
         types = dict(frame.dtypes)
-        if with_position:
-            frame = with_file_position(frame)
+        frame = with_file_position(frame)
         times = [name for name in nanoseconds if types.get(name) == "bigint" and name not in numbers]
         return with_columns(frame, {name: F.timestamp_micros(F.expr(f"{quoted(name)} div 1000")) for name in times})
 

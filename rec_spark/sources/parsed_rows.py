@@ -12,6 +12,7 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, rows_where
 from rec_spark.lake.faults import root_cause
+from rec_spark.sources.origins import Origins
 from rec_spark.sources.parsing import FAULT, ValueFormat, parse_columns
 from rec_spark.sources.rejects import RejectCounts, audit
 
@@ -38,6 +39,15 @@ class ParsedRows:
         """The first reason to reject a row. It is null for a readable row."""
         _, fault = self._parsed
         return fault
+
+    @property
+    def can_have_faults(self) -> bool:
+        """False if no row could be rejected, since the frame was not parsed and has only ids and typed features."""
+        types = dict(self.frame.dtypes)
+        return FAULT in types or not all(
+            each.kind in ("id", "ids", "text") or (each.kind == "number" and types[each.name] != "string")
+            for each in self.required_columns
+        )
 
     def readable(self) -> DataFrame:
         """Return the rows that have no fault, with their columns typed."""
@@ -68,9 +78,9 @@ class ParsedRows:
         except AnalysisException as error:
             raise RecSparkError(f"data.where cannot be applied: {root_cause(str(error))}") from None
 
-    def reject_counts(self, *, source: str, with_digest: bool = False) -> RejectCounts:
-        """Count all the rows and the unreadable ones, in one Spark job."""
-        return audit(self.frame, self.fault, source=source, with_digest=with_digest)
+    def reject_counts(self, *, source: str, origins: Origins | None = None, with_digest: bool = False) -> RejectCounts:
+        """Count all the rows and the unreadable ones."""
+        return audit(self.frame, self.fault, source=source, origins=origins, with_digest=with_digest)
 
     @cached_property
     def _parsed(self) -> tuple[dict[str, Column], Column]:

@@ -16,11 +16,15 @@ from rec_spark.features.lists import VECTOR_ADVICE
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths
+from rec_spark.sources.decimal_marks import GROUP_SPACES, SPACED_NUMBER, TWO_READINGS
 from rec_spark.sources.times import parse_time
 
 FAULT = "_rec_spark_fault"
-"""The column in which a reader says why it could not parse a row. It is null for a good row."""
-UNCLOSED_QUOTE = "a quote is never closed, so this row takes in the lines after it; mend it, or set data.quote to ''"
+"""The column in which a reader says why it could not parse a row. It is null for a good row.
+
+A reason that starts with "it " may end in ": " and the line itself. Only the rejects table may hold that part.
+"""
+UNCLOSED_QUOTE = "it takes in the lines after it, since a quote is never closed; mend it, or set data.quote to ''"
 MAX_FIELD = 10_000_000
 FIELD_TOO_LONG = f"a field has more than the limit of {MAX_FIELD:,} characters"
 
@@ -46,6 +50,8 @@ class ValueFormat:
 
     decimal: str | None = None
     time: TimeForm = _EACH_BY_ITSELF
+    is_point_in_doubt: bool = False
+    """Whether `4.500` may be four and a half or 4,500, since no decimal mark is known."""
 
     @classmethod
     def declared_in(cls, options: ReadOptions, *, time: TimeForm | None = None) -> "ValueFormat":
@@ -104,6 +110,8 @@ def parse_columns(
             is_text = isinstance(types[name], T.StringType)
             values[name] = _number(raw, kind, value_format.decimal) if is_text else raw.cast("double")
             checks = _number_checks(raw, values[name], OPTIONAL_KINDS.get(kind, kind), is_text=is_text)
+            if is_text and not value_format.decimal:
+                checks = _decimal_mark_checks(raw, is_point_in_doubt=value_format.is_point_in_doubt) + checks
             if kind in OPTIONAL_KINDS:
                 is_given = raw.isNotNull() & ~F.lower(F.trim(raw.cast("string"))).isin(*MISSING_NUMBERS)
                 values[name] = F.when(is_given, values[name])
@@ -181,10 +189,21 @@ def _number(text: Column, kind: Kind, decimal: str | None) -> Column:
     # Spark parses a whole number several times as fast as a double.
     could_be_whole = (F.octet_length(text) <= _MOST_EXACT_DIGITS) & ~with_decimal_point.contains(".")
     whole_number = F.when(could_be_whole, with_decimal_point.try_cast("long").cast("double"))
-    number = F.coalesce(whole_number, with_decimal_point.try_cast("double"))
+    # After groups that spaces part, either mark can only be the decimal one.
+    unspaced = F.when(text.rlike(SPACED_NUMBER), F.translate(text, f",{GROUP_SPACES}", ".").try_cast("double"))
+    number = F.coalesce(whole_number, with_decimal_point.try_cast("double"), unspaced)
     if kind == "number":
         return F.coalesce(number, F.when(F.lower(text) == "true", 1.0).when(F.lower(text) == "false", 0.0))
     return F.coalesce(number, text.try_cast("boolean").cast("double"))
+
+
+def _decimal_mark_checks(text: Column, *, is_point_in_doubt: bool) -> list[tuple[Column, str]]:
+    """Return the conditions under which a number cannot be read while no decimal mark is known."""
+    has_comma = text.contains(",") & text.rlike(r"^[-+]?[\d.,]*\d$")
+    checks = [(has_comma, "has a comma, which may mark decimals or thousands; set data.decimal")]
+    if is_point_in_doubt:
+        checks.append((text.rlike(TWO_READINGS), "has a point, which may mark decimals or thousands; set data.decimal"))
+    return checks
 
 
 def _number_checks(raw: Column, value: Column, kind: Kind, *, is_text: bool) -> list[tuple[Column, str]]:

@@ -26,6 +26,7 @@ from rec_spark.sources.files import (
     refuse_table_files,
 )
 from rec_spark.sources.json_files import read_json_files
+from rec_spark.sources.origins import Origins
 from rec_spark.sources.parquet_files import read_parquet_files
 from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
@@ -40,7 +41,7 @@ class Source:
     name: str
     """The name to show in messages. It has no secrets in it."""
     frame: DataFrame
-    """Rows that could not be parsed have the reason in a `FAULT` column."""
+    """Rows that could not be parsed have the reason in a `FAULT` column. The rows of files have a `POSITION`."""
     value_format: ValueFormat
     identity: object = None
     """A value that changes when the rows do. A DataFrame or a view has none."""
@@ -48,6 +49,15 @@ class Source:
     """The pinned version, if the source is a Delta table."""
     format: Format | None = None
     """The file format, if the source is files."""
+    origins: Origins | None = None
+    """The files that were read, if the source is files."""
+
+    @property
+    def name_for_columns(self) -> str:
+        """The name under which to report a missing column. The files that were not read this time may have it."""
+        if self.origins is None or self.origins.is_one_file:
+            return self.name
+        return storage.without_secrets(next(iter(self.origins.paths.values())))
 
     @property
     def is_files(self) -> bool:
@@ -95,8 +105,6 @@ class SourceReader:
     """Names or globs of the numeric columns, from which the decimal mark is detected."""
     fallback_format: Format | None = None
     """The format of files whose names do not tell it, where `data.format` is not set."""
-    with_position: bool = False
-    """Whether to give the rows of files a `POSITION` column."""
     is_preview: bool = False
     """Whether only the first rows will be read, so that no file is worth a scan."""
     refresh: bool = False
@@ -145,26 +153,17 @@ class SourceReader:
 
     def read(self, located: SourceFiles, files: list[File]) -> Source:
         """Read some or all of a source's files. The result has the identity of the whole source."""
-        paths = [file.path for file in files]
-        decimal = None
+        paths = {file.path: file.path for file in files}
+        decimal, is_point_in_doubt = self.data.decimal, False
         if located.format == "parquet":
-            frame = read_parquet_files(
-                self.spark, located.path, paths, used=self._used, numbers=self.numbers, with_position=self.with_position
-            )
+            frame = read_parquet_files(self.spark, located.path, list(paths), used=self._used, numbers=self.numbers)
         elif located.format == "json":
-            frame = read_json_files(
-                self.spark,
-                located.path,
-                paths,
-                encoding=self.data.encoding,
-                used=self._used,
-                with_position=self.with_position,
-            )
+            frame = read_json_files(self.spark, located.path, list(paths), encoding=self.data.encoding, used=self._used)
         elif located.format == "svmlight":
-            frame = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
+            frame, paths = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
         else:
             quote = "" if located.format == "criteo" else self.data.quote
-            frame, decimal = read_delimited(
+            rows = read_delimited(
                 self.spark,
                 located.path,
                 files,
@@ -173,10 +172,16 @@ class SourceReader:
                 numbers=self.numbers,
                 used=self._used,
                 cache=self._cache,
-                with_position=self.with_position,
                 is_preview=self.is_preview,
             )
-        return replace(self._source(located.name, frame, located.identity, decimal=decimal), format=located.format)
+            frame, paths, decimal, is_point_in_doubt = rows.frame, rows.paths, rows.decimal, rows.is_point_in_doubt
+        source = self._source(located.name, frame, located.identity)
+        return replace(
+            source,
+            value_format=replace(source.value_format, decimal=decimal, is_point_in_doubt=is_point_in_doubt),
+            format=located.format,
+            origins=Origins(paths, self.data.encoding, is_one_file=files[0].path == located.path),
+        )
 
     def _is_delta(self, path: str) -> bool:
         """Ask fsspec, or else Spark, which may have a client or credentials for the URL that fsspec lacks."""
@@ -199,15 +204,9 @@ class SourceReader:
         return downloads.Cache(self.cache, self.refresh, self.fresh_copies)
 
     def _source(
-        self,
-        name: str,
-        frame: DataFrame,
-        identity: object = None,
-        *,
-        decimal: str | None = None,
-        snapshot: Snapshot | None = None,
+        self, name: str, frame: DataFrame, identity: object = None, *, snapshot: Snapshot | None = None
     ) -> Source:
-        value_format = ValueFormat(decimal or self.data.decimal, TimeForm.declared_in(self.data))
+        value_format = ValueFormat.declared_in(self.data)
         return Source(name, with_names_spelled_as(frame, self.wanted, source=name), value_format, identity, snapshot)
 
     def _table(self, name: str) -> Source:
@@ -217,8 +216,9 @@ class SourceReader:
         if any(key == "Provider" and value.lower() == "delta" for key, value, *_ in described):
             try:
                 return self._delta(name, tables.latest(self.spark, name, in_catalog=True))
-            except VersionGoneError:
-                # Databricks allows no time travel in a table that has row filters or column masks.
+            except (VersionGoneError, PySparkException, Py4JJavaError):
+                # On Databricks a materialized view has no history, and a table that has row filters or column masks
+                # allows no time travel.
                 if self.data.version is not None:
                     raise
                 say(f"No version of {name} can be pinned, so it is read as it is now.")
@@ -240,7 +240,7 @@ class SourceReader:
         file_format = self._file_format(files)
         if file_format != "svmlight":
             return SourceFiles(name, path, file_format, files, identity=files)
-        stamped_files = [with_sizes_stamp(file, self._cache) for file in files]
+        stamped_files = [with_sizes_stamp(file) for file in files]
         row_files = [file for file in stamped_files if not holds_group_sizes(file)]
         if not row_files:
             raise RecSparkError(f"{name} has only the sizes of groups. Name the file that has the rows.")

@@ -1,7 +1,6 @@
 """Count the rows that cannot be read, and refuse a source that has too many."""
 
-from dataclasses import dataclass
-from decimal import Decimal
+from dataclasses import dataclass, replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -9,7 +8,10 @@ from pyspark.sql import types as T
 
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, is_internal, rows_where
-from rec_spark.sources.parsing import UNCLOSED_QUOTE
+from rec_spark.lake.names import own_columns
+from rec_spark.sources.identity import POSITION
+from rec_spark.sources.origins import Origins
+from rec_spark.sources.parsing import FAULT, UNCLOSED_QUOTE
 
 
 @dataclass(frozen=True)
@@ -18,44 +20,62 @@ class RejectCounts:
     rows: int
     rejected: int
     example: str | None
-    """The reason for one of the rejected rows."""
+    """Why one of the rows is rejected, and where it is. It never has the text of a malformed line."""
     digest: str | None
     """A checksum of all the rows, if one was asked for."""
-    format_1_digest: str | None
-    """The digest that an ingest manifest in format 1 holds. It misses a value that moves into a null's column."""
+    has_empty_rows: bool = False
+    """Whether some rows have no value at all. They are neither read nor counted."""
 
     def require_at_most(self, share: float, *, advice: str = "") -> None:
+        found = f"{self.rejected:,} of the {self.rows:,} rows of {self.source} cannot be read"
         # A row with an unclosed quote may have swallowed any number of others, so even one is too many.
-        if self.rejected > share * self.rows or (self.example or "").startswith(UNCLOSED_QUOTE.partition(";")[0]):
+        if (self.example or "").startswith(UNCLOSED_QUOTE.partition(";")[0]):
+            raise RecSparkError(f"{found}. In one, {self.example}.{advice}")
+        if self.rejected > share * self.rows:
             raise RecSparkError(
-                f"{self.rejected:,} of the {self.rows:,} rows of {self.source} cannot be read, and data.max_rejected "
-                f"allows {share:.1%}. In one, {self.example}.{advice}"
+                f"{found}, and data.max_rejected allows {f'{share * 100:g}%' if share else 'none'}. "
+                f"In one, {self.example}.{advice} Mend them, or raise data.max_rejected to leave them out."
             )
 
 
-def audit(frame: DataFrame, fault: Column, *, source: str, with_digest: bool = False) -> RejectCounts:
-    """Count the rows and the faults in one pass, which also computes the digests if asked."""
-    hashes = [F.lit(None), F.lit(None)]
-    if with_digest:
-        hashes = [_row_hash(frame), F.xxhash64(*(column(name).cast("string") for name in frame.columns))]
-    faults = frame.select(fault, *(value.cast("decimal(38, 0)") for value in hashes)).toDF("fault", "hash", "format_1")
-    row_count, rejected_count, example, unclosed_count, hash_sum, format_1_sum = faults.agg(
-        F.count("*"),
-        F.count("fault"),
-        F.min("fault"),
-        F.count_if(F.col("fault") == UNCLOSED_QUOTE),
-        F.sum("hash"),
-        F.sum("format_1"),
+def audit(
+    frame: DataFrame, fault: Column, *, source: str, origins: Origins | None = None, with_digest: bool = False
+) -> RejectCounts:
+    """Count the rows and the faults, and compute the digest if asked. Where there is no fault, that is one pass."""
+    counts = _count(frame, fault, source, origins, with_digest=with_digest)
+    # A reader that reports faults has left the empty rows out. Otherwise finding them means reading every column.
+    if not counts.rejected or FAULT in frame.columns:
+        return counts
+    filled = _count(rows_where(frame, ~(fault.isNotNull() & is_empty(frame))), fault, source, origins)
+    return replace(filled, digest=counts.digest, has_empty_rows=filled.rows < counts.rows)
+
+
+def is_empty(frame: DataFrame) -> Column:
+    """Whether a row has no value at all, and is no malformed line either."""
+    names = [name for name in own_columns(frame) if name == FAULT or not is_internal(name)]
+    return F.coalesce(*(F.when(column(name).isNotNull(), False) for name in names), F.lit(True))
+
+
+def _count(
+    frame: DataFrame, fault: Column, source: str, origins: Origins | None, *, with_digest: bool = False
+) -> RejectCounts:
+    block = [F.lit(""), F.lit(0)]
+    if POSITION in frame.columns:
+        block = [F.col(POSITION).file_path, F.col(POSITION).file_block_start]
+    row_hash = (_row_hash(frame) if with_digest else F.lit(None)).cast("decimal(38, 0)")
+    faults = frame.select(fault, row_hash, *block).toDF("fault", "hash", "uri", "start")
+    # The example is an unclosed quote if there is one, and otherwise a fault of the first block that has any.
+    order = F.struct((~F.col("fault").startswith(UNCLOSED_QUOTE)).alias("is_closed"), "uri", "start", "fault")
+    row_count, rejected_count, first, hash_sum = faults.agg(
+        F.count("*"), F.count("fault"), F.min(F.when(F.col("fault").isNotNull(), order)), F.sum("hash")
     ).collect()[0]
-    if unclosed_count:
-        example = UNCLOSED_QUOTE
-    elif example:
-        example = example[:300]
-    return RejectCounts(source, row_count, rejected_count, example, _digest_text(hash_sum), _digest_text(format_1_sum))
-
-
-def _digest_text(hash_sum: Decimal | None) -> str | None:
-    return None if hash_sum is None else str(hash_sum)
+    example = None
+    if first:
+        # A malformed line may hold personal data, even from columns that are not used.
+        reason, _, line = first.fault.partition(": ") if first.fault.startswith("it ") else (first.fault, "", "")
+        place = origins.place(first.uri, first.start, line) if origins and first.uri else ""
+        example = f"{reason[:300]} ({place})" if place else reason[:300]
+    return RejectCounts(source, row_count, rejected_count, example, None if hash_sum is None else str(hash_sum))
 
 
 def _row_hash(frame: DataFrame) -> Column:
@@ -83,6 +103,6 @@ def _exact_text(field: T.StructField) -> Column:
 def rejected_rows(frame: DataFrame, fault: Column, *, source: str) -> DataFrame:
     """Return the rows with a fault, as the columns `source`, `reason` and `row`. The last has the fields as JSON."""
     fields = F.to_json(F.struct(*(column(name) for name in frame.columns if not is_internal(name))))
-    return rows_where(frame, fault.isNotNull()).select(
+    return rows_where(frame, fault.isNotNull() & ~is_empty(frame)).select(
         F.lit(source).alias("source"), fault.alias("reason"), fields.alias("row")
     )

@@ -12,6 +12,7 @@ from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import normalized_name
 from rec_spark.lake.names import distinct_names, matches
+from rec_spark.sources.decimal_marks import DecimalEvidence, evidence_in
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_CHARACTERS = 2**18
@@ -39,15 +40,13 @@ class FileLayout:
     has_header: bool
     lines_above: int
     """The number of title lines and empty lines before the header, or before the first row where there is no header."""
-    decimal: str | None
+    decimal: DecimalEvidence
     is_multiline: bool
     """Whether a quoted field may hold a line break. `sniff` sets it if the file's first lines have one."""
     has_line_feeds: bool
     """False if the lines end in a carriage return alone."""
     checked: tuple[int, ...]
     """The positions of the columns that are used. Only a fault in one of these rejects a row."""
-    has_replacement_character: bool
-    """Whether U+FFFD is part of the file's text. Otherwise it marks bytes that are not in the file's encoding."""
 
 
 @dataclass(frozen=True)
@@ -59,10 +58,11 @@ class _SplitLine:
     fields: list[str]
 
 
-def open_text(path: str, data: ReadOptions, *, errors: str) -> TextIOWrapper:
+def open_text(path: str, data: ReadOptions) -> TextIOWrapper:
+    """Open a file so that each byte that is not in its encoding becomes a lone surrogate, which no text has."""
     encoding = "utf-8-sig" if data.encoding == "utf-8" else data.encoding
     text = storage.open_text(path, encoding=encoding)
-    text.reconfigure(errors=errors)
+    text.reconfigure(errors="surrogateescape")
     return text
 
 
@@ -110,16 +110,18 @@ def sniff(
         texts += names
     if any(map(_UNDECODED.search, texts)):
         raise not_in_encoding(path, data)
+    decimal = DecimalEvidence(data.decimal)
+    if not data.decimal:
+        decimal = evidence_in(_numeric_columns(rows, names, numbers), best.separator)
     return FileLayout(
         separator=best.separator,
         names=tuple(distinct_names([_UNDECODED.sub("\ufffd", name) for name in names], used, source=path)),
         has_header=has_header,
         lines_above=lines_above,
-        decimal=data.decimal or _decimal_mark(_numeric_fields(rows, names, numbers), path),
+        decimal=decimal,
         is_multiline=any("\n" in field for row in rows for field in row),
         has_line_feeds=has_line_feeds,
         checked=checked,
-        has_replacement_character=any("\ufffd" in text for text in texts),
     )
 
 
@@ -131,7 +133,7 @@ def _read_head(path: str, data: ReadOptions) -> tuple[list[str], bool]:
         if start.startswith(signature):
             raise RecSparkError(f"{path} is {description}")
     try:
-        with open_text(path, data, errors="surrogateescape") as file:
+        with open_text(path, data) as file:
             lines = file.readlines(_HEAD_CHARACTERS)
             has_line_feeds = file.newlines != "\r"
     except UnicodeError:
@@ -173,10 +175,10 @@ def _first_line_that_fits(
     )
 
 
-def _numeric_fields(rows: list[list[str]], names: tuple[str, ...], numbers: Collection[str]) -> list[str]:
-    """Return the rows' fields in the columns that `numbers` names or matches."""
+def _numeric_columns(rows: list[list[str]], names: tuple[str, ...], numbers: Collection[str]) -> list[list[str]]:
+    """Return the fields of each column that `numbers` names or matches."""
     indices = [index for index, name in enumerate(names) if matches(name, numbers)]
-    return [row[index] for row in rows if len(row) == len(names) for index in indices]
+    return [[row[index] for row in rows if len(row) == len(names)] for index in indices]
 
 
 def _split_lines(lines: list[str], separator: str, quote: str) -> list[list[str]]:
@@ -190,16 +192,3 @@ def _split_lines(lines: list[str], separator: str, quote: str) -> list[list[str]
     except csv.Error:
         # A field is too long for the csv module. Spark has no such limit, and decides whether the row is readable.
         return [[]]
-
-
-def _decimal_mark(values: list[str], path: str) -> str | None:
-    with_comma = [value for value in values if re.fullmatch(r"[-+]?\d*,\d+([eE][-+]?\d+)?", value)]
-    with_point = [value for value in values if re.fullmatch(r"[-+]?\d*\.\d+([eE][-+]?\d+)?", value)]
-    if len(with_comma) <= len(with_point):
-        return "." if with_point else None
-    if all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", value) for value in with_comma):
-        raise RecSparkError(
-            f"{path} has numbers such as {with_comma[0]}, where the comma may mark decimals or thousands. "
-            "Set data.decimal to ',' or to '.'."
-        )
-    return ","

@@ -17,6 +17,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.arrow import map_batches
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, list_files, load
+from rec_spark.sources.identity import POSITION, with_file_position
 from rec_spark.sources.parsing import FAULT
 
 MAX_FEATURES = 10_000
@@ -29,27 +30,30 @@ def holds_group_sizes(file: File) -> bool:
     return file.name.endswith(_GROUP_SIZE_SUFFIXES)
 
 
-def with_sizes_stamp(file: File, cache: Cache) -> File:
-    """Return the file, marked so that it counts as changed whenever the file of group sizes beside it changes.
-
-    Format 1 recorded files with no such mark. It left a copy that is named after both files, so where that copy exists,
-    neither has changed since it read them.
-    """
+def with_sizes_stamp(file: File) -> File:
+    """Return the file, marked so that it counts as changed whenever the file of group sizes beside it changes."""
     sizes = _sizes_beside(file)
-    if sizes is None or storage.exists(cache.path_of((file, sizes), COMPRESSED.sub("", file.name))):
+    if sizes is None:
         return file
     return replace(file, changed=f"{file.changed}, {sizes.name} {sizes.size} {sizes.changed}")
 
 
-def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[str], cache: Cache) -> DataFrame:
-    paths = [_with_query_ids(file, cache) for file in files]
+def read_svmlight(
+    spark: SparkSession, files: list[File], *, wanted: Collection[str], cache: Cache
+) -> tuple[DataFrame, dict[str, str]]:
+    """Return the rows, and each file's path by the path that Spark reads."""
+    paths = {_with_query_ids(file, cache): file.path for file in files}
     line = F.regexp_replace("value", r"^\s+|\s*(#.*)?$", "")
-    lines = load(spark.read.format("text"), "", paths).select(line.alias("line")).where(F.col("line") != "")
+    lines = with_file_position(load(spark.read.format("text"), "", list(paths))).withColumn("line", line)
+    lines = lines.where(F.col("line") != "")
     valid = F.col("line").rlike(_LINE)
+    is_undecoded = F.col("line").contains("\ufffd") & ~F.is_valid_utf8("value")
+    reason = F.when(~valid, "it is not `label qid:1 1:0.5 ...`: ").when(is_undecoded, "it is not text in utf-8: ")
     parsed = lines.select(
         F.when(valid, F.regexp_extract("line", r"^(\S+)", 1)).alias("label"),
         F.nullif(F.regexp_extract("line", r"qid:(\S+)", 1), F.lit("")).alias("qid"),
-        F.when(~valid, F.concat(F.lit("it is not `label qid:1 1:0.5 ...`: "), F.substring("line", 1, 80))).alias(FAULT),
+        F.concat(reason, F.make_valid_utf8("value")).alias(FAULT),
+        POSITION,
         F.when(valid, F.regexp_extract_all("line", F.lit(r"\s(\d+):"), 1)).cast("array<int>").alias("indices"),
         F.when(valid, F.regexp_extract_all("line", F.lit(r"\s\d+:(\S+)"), 1)).cast("array<double>").alias("values"),
     )
@@ -63,12 +67,14 @@ def read_svmlight(spark: SparkSession, files: list[File], *, wanted: Collection[
             f"{files[0].path} has the feature {last:,}, and the limit is {MAX_FEATURES:,} dense features."
         )
     features = ", ".join(f"f{index} double" for index in range(first, last + 1))
-    return map_batches(parsed, partial(_to_dense, first, last), f"label string, qid string, {FAULT} string, {features}")
+    position = f"{POSITION} {parsed.schema[POSITION].dataType.simpleString()}"
+    schema = f"label string, qid string, {FAULT} string, {position}, {features}"
+    return map_batches(parsed, partial(_to_dense, first, last), schema), paths
 
 
 def _to_dense(first: int, last: int, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     """Turn each row's sparse `indices` and `values` into one column for each feature from `first` to `last`."""
-    kept_names = ["label", "qid", FAULT]
+    kept_names = ["label", "qid", FAULT, POSITION]
     names = [*kept_names, *(f"f{index}" for index in range(first, last + 1))]
     for batch in batches:
         value_counts = pc.list_value_length(batch["indices"]).fill_null(0).to_numpy()

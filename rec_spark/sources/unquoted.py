@@ -24,17 +24,14 @@ WHITE_SPACE = "".join(map(chr, range(ord(" ") + 1)))
 _POSITION_TYPE = "struct<file_path: string, file_block_start: long, line: long>"
 
 
-def split_lines(lines: DataFrame, layout: FileLayout, *, encoding: str, with_position: bool) -> DataFrame:
+def split_lines(lines: DataFrame, layout: FileLayout, *, encoding: str) -> DataFrame:
     """Split what Spark's text reader gives: the column `value`, and any columns of partitions."""
     partitions = lines.columns[1:]
     sent = [F.col("value").cast("binary"), F.col("_metadata.file_path"), F.col("_metadata.file_block_start")]
-    names = [*layout.names, FAULT, *partitions]
-    types = ["string"] * len(names)
-    if with_position:
-        names.append(POSITION)
-        types.append(_POSITION_TYPE)
+    names = [*layout.names, FAULT, *partitions, POSITION]
+    types = ["string"] * (len(names) - 1) + [_POSITION_TYPE]
     schema = ", ".join(f"r{index} {sql_type}" for index, sql_type in enumerate(types))
-    splitter = _LineSplitter(layout, encoding, with_position)
+    splitter = _LineSplitter(layout, encoding)
     return map_batches(with_positional_names(lines, [*sent, *partitions]), splitter.split, schema).toDF(*names)
 
 
@@ -47,7 +44,6 @@ def text_schema(partitions: Iterable[str]) -> T.StructType:
 class _LineSplitter:
     layout: FileLayout
     encoding: str
-    with_position: bool
 
     def split(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         numbering = _LineNumbering()
@@ -57,20 +53,21 @@ class _LineSplitter:
             fields, faults, is_row = self._fields(lines)
             if self.layout.has_header:
                 is_row &= (line_numbers > 0) | (block_starts.to_numpy() > 0)
-            arrays = [*fields, faults, *partitions]
-            if self.with_position:
-                names = ["file_path", "file_block_start", "line"]
-                arrays.append(pa.StructArray.from_arrays([paths, block_starts, pa.array(line_numbers)], names))
+            names = ["file_path", "file_block_start", "line"]
+            position = pa.StructArray.from_arrays([paths, block_starts, pa.array(line_numbers)], names)
+            arrays = [*fields, faults, *partitions, position]
             rows = pa.record_batch(arrays, [f"r{index}" for index in range(len(arrays))])
             yield rows if is_row.all() else rows.filter(pa.array(is_row))
 
     def _fields(self, raw_lines: pa.BinaryArray) -> tuple[list[pa.Array], pa.Array, np.ndarray]:
         """Return each column, each line's fault, and whether the line has any text in those columns."""
         column_count = len(self.layout.names)
+        is_undecoded = None
         try:
             lines = raw_lines.cast(pa.string())
         except pa.ArrowInvalid:
             lines = pa.array([line.decode(errors="replace") for line in raw_lines.to_pylist()], pa.string())
+            is_undecoded = pa.array(map(self._has_invalid_bytes, raw_lines.to_pylist()), pa.bool_())
         lists = pc.split_pattern(lines, self.layout.separator)
         values = lists.flatten()
         text = values.buffers()[2].to_pybytes()[: offsets_of(values)[-1]] if len(values) else b""
@@ -93,10 +90,8 @@ class _LineSplitter:
         # A later fault replaces an earlier one.
         faults = pa.nulls(len(lines), pa.string())
         checked = [fields[index] for index in self.layout.checked]
-        if "\ufffd".encode() in text and not self.layout.has_replacement_character:
-            for field in checked:
-                is_undecoded = pc.match_substring(field, "\ufffd").fill_null(False)
-                faults = pc.if_else(is_undecoded, not_text_in(self.encoding), faults)
+        if is_undecoded is not None:
+            faults = pc.if_else(is_undecoded, not_text_in(self.encoding), faults)
         if checked and sizes.max(initial=0) > MAX_FIELD:
             longest = pc.max_element_wise(*map(pc.utf8_length, checked)).fill_null(0)
             faults = pc.if_else(pc.greater(longest, MAX_FIELD), FIELD_TOO_LONG, faults)
@@ -104,6 +99,15 @@ class _LineSplitter:
             reasons = pc.binary_join_element_wise(wrong_field_count(column_count), pc.ascii_trim(lines, "\r\n"), "")
             faults = pc.if_else(has_wrong_count, reasons, faults)
         return fields, faults, ~is_empty.all(axis=0)
+
+    def _has_invalid_bytes(self, line: bytes) -> bool:
+        """Whether a field that is used is not UTF-8."""
+        fields = line.split(self.layout.separator.encode())
+        try:
+            b" ".join(fields[index] for index in self.layout.checked if index < len(fields)).decode()
+        except UnicodeDecodeError:
+            return True
+        return False
 
 
 class _LineNumbering:

@@ -11,6 +11,7 @@ from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.forgotten import forgotten_in, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.id_forms import settle_id_forms
 from rec_spark.datasets.ingested import IngestedTables, is_join, sampled
+from rec_spark.datasets.maintenance import inputs_fingerprint, move_pins
 from rec_spark.datasets.matching import check_matches
 from rec_spark.datasets.new_files import NewFiles
 from rec_spark.datasets.opening import OpenedSource, open_sources
@@ -27,7 +28,7 @@ from rec_spark.sources.periods import Period
 from rec_spark.sources.rejects import rejected_rows
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import IngestedSource, IngestManifest, fingerprint, new_id
+from rec_spark.workspace.manifests import IngestedSource, IngestManifest, new_id
 
 _REJECTS = "tables/rejects"
 _MICROS_UP_TO_1973 = 10**14
@@ -52,7 +53,9 @@ def _ingest(context: Context, *, force: bool, reads_all: bool, scratch: str) -> 
     last = context.last_manifest(IngestManifest)
     arrivals = NewFiles(context, None if reads_all else last)
     opened = open_sources(context, new_files=arrivals, refresh=force, time_forms=last.time_forms if last else None)
-    inputs = fingerprint([_identity(source) for source in opened.values()])
+    inputs = inputs_fingerprint(opened)
+    if last and not force:
+        move_pins(context, last, opened)
     if unchanged := context.manifest_if_unchanged(IngestManifest, inputs, force=force):
         return unchanged
     # `kept` is the last ingest if its table is kept, with only the new files appended.
@@ -142,11 +145,6 @@ def _time_forms(context: Context, opened: dict[str, OpenedSource]) -> dict[str, 
         if has_time and (form.pattern or form.unit or form.compact or form.first):
             forms[role] = form
     return forms
-
-
-def _identity(opened: OpenedSource) -> object:
-    """Return a value that changes whenever the source does. A source with no identity of its own is hashed."""
-    return opened.source.identity or (opened.audit, opened.rows.dtypes)
 
 
 def _is_backfill(context: Context, period: Period, production: IngestManifest) -> bool:

@@ -1,0 +1,74 @@
+"""Tell whether a text file writes decimal points or decimal commas."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from rec_spark.errors import RecSparkError
+
+# These patterns mean the same to Python and to Java.
+GROUP_SPACES = " \u00a0\u202f"
+SPACED_NUMBER = rf"^[-+]?[1-9]\d{{0,2}}(?:[{GROUP_SPACES}]\d{{3}})+(?:[.,]\d*)?$"
+"""A number with a space, a no-break space or a narrow one between its groups of three digits."""
+TWO_READINGS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+"""A number such as 4.500, whose mark may be that of decimals or that of thousands."""
+POINT_SEPARATORS = (",", "\t")
+"""The delimiters of files in which a point is taken for the decimal mark, unless the values speak against it."""
+
+
+@dataclass(frozen=True)
+class DecimalEvidence:
+    """What the numbers in a file's first rows show."""
+
+    mark: str | None = None
+    doubtful: str | None = None
+    """Where they show no mark, a number that has two readings."""
+
+
+def evidence_in(columns: Sequence[Sequence[str]], separator: str) -> DecimalEvidence:
+    values = [value for column in columns for value in column if "." in value or "," in value]
+    doubtful = [value for value in values if re.match(TWO_READINGS, value)]
+    certain = [value for value in values if not re.match(TWO_READINGS, value)]
+    points, commas = (sum(_needs_mark(value, mark) for value in certain) for mark in ".,")
+    if points or commas:
+        return DecimalEvidence("," if commas > points else ".")
+    if not doubtful:
+        return DecimalEvidence()
+    has_only_points = all("." in value for value in doubtful)
+    if has_only_points and separator in POINT_SEPARATORS and not any(map(_looks_grouped, columns)):
+        return DecimalEvidence(".")
+    return DecimalEvidence(doubtful=doubtful[0])
+
+
+def shared_mark(evidence_by_path: Mapping[str, DecimalEvidence]) -> str | None:
+    """Return the decimal mark of files that are read together, or None if none of their numbers has a mark."""
+    path_by_mark = {evidence.mark: path for path, evidence in evidence_by_path.items() if evidence.mark}
+    if len(path_by_mark) > 1:
+        raise RecSparkError(
+            f"{path_by_mark[',']} has decimal commas, but {path_by_mark['.']} has decimal points. "
+            "Save all the files of a source with the same mark."
+        )
+    if path_by_mark:
+        return next(iter(path_by_mark))
+    for path, evidence in evidence_by_path.items():
+        if evidence.doubtful:
+            name = "point" if "." in evidence.doubtful else "comma"
+            raise RecSparkError(
+                f"{path} has numbers such as {evidence.doubtful}, where the {name} may mark decimals or thousands. "
+                "Set data.decimal to the decimal mark, ',' or '.'."
+            )
+    return None
+
+
+def _needs_mark(value: str, mark: str) -> bool:
+    """Whether the value is a number if this is the decimal mark, as `1.234.567` and `0,5` are for a comma."""
+    thousands = GROUP_SPACES + ("," if mark == "." else ".")
+    whole_part = rf"(\d*|[1-9]\d{{0,2}}([{thousands}]\d{{3}})+)"
+    return bool(re.fullmatch(rf"[-+]?{whole_part}([{mark}]\d+)?([eE][-+]?\d+)?", value))
+
+
+def _looks_grouped(column: Sequence[str]) -> bool:
+    """Whether a column is like `120` and `4.500`. A program that pads 4.5 to three decimals would pad 120 too."""
+    digit_counts = [len(value.lstrip("+-0")) for value in column if re.fullmatch(r"[-+]?\d+", value)]
+    is_padded = any(value.endswith("0") and re.match(TWO_READINGS, value) for value in column)
+    return is_padded and 0 < max(digit_counts, default=0) <= 3
