@@ -62,8 +62,8 @@ def shared_mark(evidence_by_path: Mapping[str, DecimalEvidence]) -> str | None:
 
 def _needs_mark(value: str, mark: str) -> bool:
     """Whether the value is a number if this is the decimal mark, as `1.234.567` and `0,5` are for a comma."""
-    thousands = GROUP_SPACES + ("," if mark == "." else ".")
-    whole_part = rf"(\d*|[1-9]\d{{0,2}}([{thousands}]\d{{3}})+)"
+    thousands = "," if mark == "." else "."
+    whole_part = rf"(\d*|[1-9]\d{{0,2}}(([{GROUP_SPACES}]\d{{3}})+|([{thousands}]\d{{3}})+))"
     return bool(re.fullmatch(rf"[-+]?{whole_part}([{mark}]\d+)?([eE][-+]?\d+)?", value))
 
 
