@@ -208,7 +208,8 @@ def test_recommend_score_the_pyfunc_and_its_server_agree(two_stages, tmp_path):
     np.testing.assert_allclose(two_stages.model.predict(pairs), best.score, atol=1e-4)
     (everything,) = two_stages.model.predict({"userId": ["3"]}, params={"top": 100})
     assert {"150", "151"} <= set(everything)
-    assert "157" in two_stages.model.predict({"userId": ["nobody"], "events": [["157"] * 5]}, params={"top": 3})[0]
+    pair = {"userId": ["nobody"], "itemId": ["157"]}
+    assert two_stages.model.predict(pair | {"events": [["157"] * 5]}) > two_stages.model.predict(pair)
 
 
 @pytest.mark.slow

@@ -213,7 +213,8 @@ def test_the_registered_model_gives_the_same_items_and_scores(shop):
     scores = shop.model.predict({"userId": [7] * 5, "history": [items] * 5, "movieId": top[0], "aisle": [3] * 5})
 
     assert (top, scores) == ([best.movieId.tolist()], pytest.approx(best.score.tolist(), abs=1e-4))
-    assert [len(items) for items in shop.model.predict({"userId": [1, 2]}, params={"top": 100})] == [60, 60]
+    no_past = {"userId": [1, 2], "history": [None, []], "seen": [None, []]}
+    assert [len(items) for items in shop.model.predict(no_past, params={"top": 100})] == [60, 60]
     with pytest.raises(mlflow.MlflowException, match="top must be from 1 to 10,000"):
         shop.model.predict({"userId": [1]}, params={"top": 10**6})
 

@@ -96,7 +96,7 @@ def test_a_request_past_the_limit_is_refused():
 
 
 def test_the_model_has_signatures_and_an_example_and_no_pickle(model, folder):
-    assert model.metadata.get_input_schema().input_names() == ["userId", "movieId", "seen"]
+    assert model.metadata.get_input_schema().input_names() == ["userId", "movieId", "seen", "events"]
     assert model.metadata.get_output_schema().numpy_types() == [np.float64]
     assert len(model.predict(model.input_example)) == 2
     assert not [path for path in Path(folder).rglob("*") if path.suffix in (".pkl", ".pickle", ".pt", ".ckpt")]
@@ -120,6 +120,8 @@ def test_mlflows_server_gives_the_same_scores(folder, expected, tmp_path):
             assert post(body).json()["predictions"] == expected
         refused = post({"inputs": {"userId": ["1", "2"], "movieId": ["3"]}})
         assert (refused.status_code, "movieId has 1 value" in refused.json()["message"]) == (400, True)
+        refused = post({"inputs": INTEGERS, "params": {"tpo": 3}})
+        assert (refused.status_code, "no param tpo" in refused.json()["message"]) == (400, True)
 
 
 def test_spark_udf_gives_the_same_scores(spark, folder, expected):

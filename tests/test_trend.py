@@ -148,7 +148,7 @@ def test_recommend_brings_the_trend_up_to_newly_ingested_rows_with_no_training(t
     lists = tastes.pipeline.recommend(top=1, queries=pd.DataFrame({"userId": [7, 99_999]}))
 
     assert lists.itemId.tolist() == [LATER_ITEM] * 2
-    assert LATER_ITEM not in tastes.model.predict({"userId": [7]}, params={"top": 50})[0]
+    assert LATER_ITEM not in tastes.model.predict({"userId": [7], "seen": [[]]}, params={"top": 50})[0]
 
 
 @pytest.mark.parametrize(

@@ -178,6 +178,10 @@ def run_case(settings: dict[str, Any], rows: pd.DataFrame, request: pd.DataFrame
     result = pipeline.run()
     mlflow.artifacts.download_artifacts(result.model_uri, dst_path=f"models/{name}")
     model = mlflow.pyfunc.load_model(result.model_uri)
+    if "features" in settings and "serving" not in settings:
+        # A model that carries no past must be told that its users are new.
+        inputs = model.metadata.get_input_schema().input_names()
+        request = request.assign(**{each: None for each in inputs if each not in (*request, "events")})
     answer = pd.DataFrame(model.predict(request)).select_dtypes("float")
     expected = {
         "config": settings,

@@ -11,7 +11,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keyed_store import KeyedStore
-from rec_spark.features.keys import canonical, id_text
+from rec_spark.features.keys import bags, canonical, id_text
 from rec_spark.features.lists import flat_values, is_list, parsed_lists
 from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN
 
@@ -47,7 +47,8 @@ def seen_items(columns: Columns) -> pa.Array | None:
 
 
 def with_history_as_seen(columns: Columns, history: str) -> Columns:
-    items = as_id_lists(columns[history], history)
+    ids, lengths = bags(columns[history], history, "|")
+    items = _lists(np.repeat(np.arange(len(lengths)), lengths), ids, len(lengths))
     return {**columns, SEEN: extended(as_id_lists(columns[SEEN], SEEN), items) if SEEN in columns else items}
 
 
