@@ -15,7 +15,7 @@ from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.clock import newest_micros
 from rec_spark.lake.session import get_session
 from rec_spark.lake.splits import ROW_HASH
-from rec_spark.past.counts import with_all_counts
+from rec_spark.past.counts import with_counts
 from rec_spark.past.events import Events
 from rec_spark.recommenders.first_stage import at_cutoff
 from rec_spark.recommenders.known import Known
@@ -56,7 +56,7 @@ def main(context: typer.Context, rows: int = 1_000_000) -> None:
 def counts(folder: Path) -> None:
     """Every event gets the counts of its own day."""
     events, started = _events(folder), time.perf_counter()
-    _finish(with_all_counts(events, events, _COUNTS, time="time"), folder, started)
+    _finish(with_counts(events, events, _COUNTS, time="time"), folder, started)
 
 
 @app.command(hidden=True)

@@ -56,8 +56,7 @@ def test_a_row_sees_the_periods_before_its_own_and_a_later_row_sees_what_inferen
     rows = random_events(400, users=4, seed=0)
     frame = as_spark(spark, rows)
 
-    # The events go on past the end, and none of those may count.
-    counted = with_counts(frame, frame, PAIRS, time="time", end=100 * 10**6).orderBy("row").toPandas()
+    counted = with_counts(frame, frame.where("second <= 100"), [PAIRS], time="time").orderBy("row").toPandas()
     at_end = counts_at(frame, PAIRS, time="time", end=100 * 10**6).toPandas()
 
     newest_seen = np.where(rows.second > 100, 100, rows.second // 10 * 10 - 1e-6)
@@ -87,7 +86,7 @@ def test_no_count_predicts_labels_that_are_noise(spark):
     rows = random_events(8000, users=800, seed=1).dropna()
     frame = as_spark(spark, rows)
 
-    counted = with_counts(frame, frame, PAIRS, time="time", end=129 * 10**6).toPandas()
+    counted = with_counts(frame, frame, [PAIRS], time="time").toPandas()
 
     for values in np.nan_to_num(filled(counted)).T:
         assert roc_auc_score(counted.click, values) == pytest.approx(0.5, abs=0.025)

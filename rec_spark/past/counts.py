@@ -37,20 +37,25 @@ def counts_at(events: DataFrame, count: FittedCount, *, time: str, end: int) -> 
     return steps.groupBy(*keys).agg(*features).toDF(*count.by, *count.columns)
 
 
-def with_counts(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, end: int) -> DataFrame:
-    """Add each row's counts over the events before its period. A row that is later than `end` gets `counts_at` it.
+def with_counts(rows: DataFrame, events: DataFrame, counts: Sequence[FittedCount], *, time: str) -> DataFrame:
+    """Add each row's counts over the events before its period. A row after all the events gets `counts_at` the newest.
 
     The periods start at 1970, so that a later event cannot move the periods of the earlier rows.
     """
-    is_later = F.unix_micros(column(time)) > end
-    period = count.period * 10**6
-    in_periods = _with_counts_by_period(
-        rows.where(~is_later), events, count, time=time, end=(end // period + 1) * period - 1
-    )
-    keys = _key_names(count)
-    at_end = counts_at(events, count, time=time, end=end).toDF(*keys, *count.columns)
-    later = rows.where(is_later).withColumns(_key_values(rows, count)).join(at_end, keys, "left").drop(*keys)
-    return in_periods.union(later)
+    newest = newest_micros(events, time)
+    counted = rows
+    for count in counts:
+        keys, length = _key_names(count), count.period * 10**6
+        end = (newest // length + 1) * length - 1
+        period = F.when(F.unix_micros(column(time)) <= newest, _period_of(count, time, end)).otherwise(0)
+        key_values = {**_key_values(rows, count), _PERIOD: period}
+        periods = rows.select(*(value.alias(name) for name, value in key_values.items())).where(F.col(_PERIOD) < 0)
+        at_newest = counts_at(events, count, time=time, end=newest).toDF(*keys, *count.columns)
+        table = _counts_by_period(periods.dropna(), events, count, time=time, end=end).union(
+            at_newest.select(*keys, F.lit(0), *map(column, count.columns))
+        )
+        counted = counted.withColumns(key_values).join(table, [*keys, _PERIOD], "left").drop(*keys, _PERIOD)
+    return counted
 
 
 def counts_before(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, at: str) -> DataFrame:
@@ -100,13 +105,11 @@ def _newest_before(moments: DataFrame, events: DataFrame, time: str) -> DataFram
     return in_hour.join(hours, "hour", "inner").select(at, F.coalesce(_END, "earlier_hours").alias(_END))
 
 
-def _with_counts_by_period(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, end: int) -> DataFrame:
+def _counts_by_period(periods: DataFrame, events: DataFrame, count: FittedCount, *, time: str, end: int) -> DataFrame:
+    """Return the counts at the start of each period in which a key has an event, or is among `periods`."""
     keys = _key_names(count)
-    keyed = rows.withColumns({**_key_values(rows, count), _PERIOD: _period_of(count, time, end)})
-    # The rows' own periods join the events' with nothing to add, so that each of them gets a result.
-    steps = _steps(events, count, time=time, end=end).unionByName(
-        keyed.select(*keys, _PERIOD).dropna(), allowMissingColumns=True
-    )
+    # Those periods join the events' with nothing to add, so that each of them gets a result.
+    steps = _steps(events, count, time=time, end=end).unionByName(periods, allowMissingColumns=True)
     by_period = steps.groupBy(*keys, _PERIOD).agg(*(total(name).alias(name) for name, total in _totals(count).items()))
 
     in_order = Window.partitionBy(*keys).orderBy(_PERIOD)
@@ -116,14 +119,7 @@ def _with_counts_by_period(rows: DataFrame, events: DataFrame, count: FittedCoun
         F.sum("events").over(in_order.rangeBetween(-(window // count.period), -1)) for window in count.windows
     ]
     features = _features(count, totals, in_windows, now=end + 1 + F.col(_PERIOD) * (count.period * 10**6))
-    return keyed.join(by_period.select(*keys, _PERIOD, *features), [*keys, _PERIOD], "left").drop(*keys, _PERIOD)
-
-
-def with_all_counts(rows: DataFrame, events: DataFrame, counts: Sequence[FittedCount], *, time: str) -> DataFrame:
-    end = newest_micros(events, time)
-    for count in counts:
-        rows = with_counts(rows, events, count, time=time, end=end)
-    return rows
+    return by_period.select(*keys, _PERIOD, *features)
 
 
 def _key_names(count: FittedCount) -> list[str]:

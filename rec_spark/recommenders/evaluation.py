@@ -23,7 +23,7 @@ from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.session import is_connect
 from rec_spark.lake.splits import SPLIT
-from rec_spark.past.counts import with_all_counts
+from rec_spark.past.counts import with_counts
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE, item_shares
@@ -119,7 +119,7 @@ class Evaluation:
             rows = replace(rows, frame=with_history(rows.frame, history, time=time))
         counts = features_of(bundle).counts
         return (
-            with_all_counts(rows.in_split(self.split_name), earlier, counts, time=time)
+            with_counts(rows.in_split(self.split_name), earlier, counts, time=time)
             if counts
             else rows.in_split(self.split_name)
         )

@@ -20,7 +20,7 @@ from rec_spark.lake import encoded_table, tables
 from rec_spark.lake.arrow import ArrowMap
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import LIST_HASH, SPLIT
-from rec_spark.past.counts import with_all_counts
+from rec_spark.past.counts import with_counts
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE, item_shares
@@ -107,7 +107,7 @@ def _prepare_rows(job: Fitting, rows: SplitRows) -> PreparedData:
     weight = normalized_weight(config.label, rows.in_split("train"))
     labels = job.labels(rows.in_split("train"), weight)
     if counts := job.counts(rows, labels):
-        counted = with_all_counts(rows.frame, rows.in_split("train"), counts, time=str(config.time_column))
+        counted = with_counts(rows.frame, rows.in_split("train"), counts, time=str(config.time_column))
         rows = replace(rows, frame=materialized(counted, f"{job.scratch}/counted"))
     training = rows.in_split("train")
     features, label_moments = job.features(rows, declared, counts=counts, max_rows=ingested.max_total_rows)
