@@ -149,6 +149,7 @@ class Pipeline:
                 promoted=registered.promoted,
                 reason=registered.reason,
                 drift=context.result_of(PrepareManifest).drift,
+                rejected=sum(source.rejected for source in context.result_of(IngestManifest).sources.values()),
                 unmatched=context.result_of(IngestManifest).unmatched,
                 ids_added={name: each.added for name, each in turnover.items()},
                 ids_retired={name: each.retired for name, each in turnover.items()},

@@ -36,6 +36,8 @@ class Result(Document):
     reason: str
     drift: dict[str, dict[str, float]]
     """For each feature, how its null and unknown shares have changed since the previous run."""
+    rejected: int = 0
+    """The number of unreadable rows, in all the sources, that `data.max_rejected` allowed to be left out."""
     unmatched: dict[str, int]
     """For each side table, the number of rows that have no match in it."""
     ids_added: dict[str, int] = {}

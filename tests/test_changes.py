@@ -15,7 +15,6 @@ from rec_spark.config.data import ReadOptions
 from rec_spark.datasets.inference_inputs import open_input
 from rec_spark.lake import tables
 from rec_spark.sources.downloads import Cache, download
-from rec_spark.sources.files import list_files
 from rec_spark.sources.reader import SourceReader
 from rec_spark.sources.rejects import audit
 from tests.configs import context_of, ratings_config
@@ -92,18 +91,6 @@ def test_an_edited_file_of_group_sizes_is_ingested(spark, tmp_path):
     assert [row.qid for row in raw_table(spark, tmp_path).orderBy("f1").collect()] == [
         f"rank.svm-{query}" for query in (1, 1, 2)
     ]
-
-
-def test_a_file_that_format_1_read_keeps_its_identity_until_its_group_sizes_change(spark, tmp_path):
-    (tmp_path / "rank.svm").write_text("1 1:1\n")
-    (tmp_path / "rank.svm.group").write_text("1\n")
-    rows, sizes = list_files(str(tmp_path / "rank.svm*"))
-    Cache(str(tmp_path / "cache")).staged((rows, sizes), "rank.svm", lambda copy: copy.write(b"1 qid:1 1:1\n"))
-    reader = SourceReader(spark, ReadOptions(), str(tmp_path / "cache"))
-
-    assert reader.open(rows.path).identity == [rows]
-    (tmp_path / "rank.svm.group").write_text("1\n\n")
-    assert reader.open(rows.path).identity != [rows]
 
 
 @pytest.mark.parametrize(

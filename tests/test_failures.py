@@ -130,7 +130,8 @@ def test_after_a_kill_in_each_stage_a_rerun_gives_the_tables_of_an_undisturbed_r
     ratings.loc[[5, 2005], "rating"] = "unreadable"
     (tmp_path / "in").mkdir()
     configs = {
-        name: ratings_config(tmp_path / name, tmp_path / "in", train={"epochs": 2}) for name in ("calm", "killed")
+        name: ratings_config(tmp_path / name, tmp_path / "in", data={"max_rejected": 0.01}, train={"epochs": 2})
+        for name in ("calm", "killed")
     }
     (tmp_path / "conf.yaml").write_text(yaml.safe_dump(configs["killed"]))
     # The first file is in already, so that the killed ingest is one that appends.

@@ -29,7 +29,7 @@ def test_unreadable_rows_go_to_the_rejects_table_and_too_many_leave_the_good_tab
     ]
 
     source.write_text("userId,movieId,rating\n1,a,x\n")
-    with pytest.raises(RecSparkError, match=r"1 of the 1 rows .* allows 60.0%. In one, rating 'x' is not a number"):
+    with pytest.raises(RecSparkError, match=r"1 of the 1 rows .* allows 60%. In one, rating 'x' is not a number"):
         ingest(context)
     assert [tuple(row) for row in table("raw").drop(KEY_HASH, OCCURRENCE).orderBy("movieId").collect()] == [
         ("1", "a", 4.0, "x"),

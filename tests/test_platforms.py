@@ -167,7 +167,7 @@ def test_the_files_of_a_table_are_not_read_as_plain_parquet(spark, tmp_path, mar
     pd.DataFrame({"a": [1]}).to_parquet(tmp_path / rows)
 
     if kind is None:
-        assert opened(spark, tmp_path / source).frame.columns == ["a"]
+        assert opened(spark, tmp_path / source).frame.collect()[0].a == 1
     else:
         with pytest.raises(RecSparkError, match=f"has files of the {kind} table {tmp_path}/t\\."):
             opened(spark, tmp_path / source)
@@ -205,7 +205,6 @@ def test_what_spark_submit_was_given_is_kept():
     assert settings_to_add(submitted, verbose=False) == {
         "spark.sql.extensions": "org.iceberg.Extensions,com.nvidia.Rapids,io.delta.sql.DeltaSparkSessionExtension",
         "spark.sql.session.timeZone": "UTC",
-        "spark.sql.legacy.parquet.nanosAsLong": "true",
         "spark.sql.codegen.hugeMethodLimit": "8000",
     }
     assert DELTA_SETTINGS.items() <= settings_to_add({}, verbose=True).items()

@@ -6,7 +6,8 @@ import json
 import pandas as pd
 import pytest
 
-from rec_spark import RecSparkError
+from rec_spark import Pipeline, RecSparkError
+from rec_spark.cli import main
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import current_side_tables, inference_input, open_input
 from rec_spark.datasets.opening import open_sources
@@ -14,6 +15,7 @@ from rec_spark.lake.session import with_settings
 from rec_spark.sources import delimited, sniffing
 from rec_spark.sources.decimal_marks import evidence_in, shared_mark
 from rec_spark.stages.ingest import ingest
+from rec_spark.synthetic.ratings import generate_ratings
 from tests.configs import context_of, ratings_config
 from tests.test_sources import open_source, rows_of, write
 
@@ -227,6 +229,38 @@ def test_an_allowed_malformed_line_is_in_the_rejects_table_and_not_in_the_log(sp
     assert (log.count("it does not have 3 fields (line 3)"), SECRET in log) == (2, False)
     assert [row.reason for row in rejects] == [f"it does not have 3 fields: {SECRET},2,3,4"]
     assert model_input.source_columns == ["userId", "movieId", "rating"]
+
+
+def test_a_malformed_line_of_the_ids_to_forget_is_located_and_not_shown(spark, tmp_path):
+    ids = write(tmp_path / "ids.csv", f"userId,movieId\n7,8\n{SECRET},8,9\n")
+
+    with pytest.raises(RecSparkError, match=r"an id would be missed: it does not have 2 fields \(line 3\)\.$"):
+        Pipeline(ratings_config(tmp_path)).forget(str(ids))
+
+
+def test_init_takes_spaced_numbers_for_numbers_and_keeps_an_allowance_for_rejects(spark, tmp_path):
+    days = pd.date_range("2024-01-01", periods=60)
+    lines = "".join(f"a,{day:%Y-%m-%d},{1 + day.day % 7} 500\n" for day in days)
+    source, output = write(tmp_path / "a.csv", f"store,day,units\n{lines}a,b\n"), tmp_path / "a.yaml"
+
+    assert not main(["init", str(source), "--output", str(output), "--set", "data.max_rejected=0.1"])
+
+    config = Pipeline.from_yaml(output).config
+    assert (config.series.target, config.data.max_rejected) == ("units", 0.1)
+
+
+@pytest.mark.slow
+def test_the_summary_counts_the_rejected_rows(spark, in_process, tmp_path):
+    ratings = generate_ratings(300, users=10, items=10)[["userId", "movieId", "rating"]]
+    source = write(tmp_path / "a.csv", ratings.to_csv(index=False) + "1,2,five\n1,2\n")
+    pipeline = Pipeline(
+        ratings_config(tmp_path, source, data={"max_rejected": 0.01}, train={"max_steps": 1}, mlflow={"gate": False})
+    )
+    for stage in (pipeline.ingest, pipeline.prepare, pipeline.train):
+        stage()
+
+    assert pipeline.register().rejected == 2
+    assert json.loads((tmp_path / "work/movies/summary.json").read_text())["rejected"] == 2
 
 
 @pytest.mark.parametrize("is_vectorized", ["true", "false"])

@@ -170,10 +170,11 @@ def test_a_pandas_frame_keeps_its_order_and_index_through_ranking_and_the_output
     assert list(scored) == list(pd.read_csv(tmp_path / "out.csv")) == [*rows, "score", "rank", "model_version"]
 
 
-def test_a_few_unreadable_rows_are_kept_with_no_score(movies, tmp_path):
+def test_the_unreadable_rows_that_are_allowed_are_kept_with_no_score(movies, tmp_path):
     (tmp_path / "in.csv").write_text("userId,movieId\n1,2,3\n" + "1,2\n" * 200)
+    pipeline = Pipeline.from_yaml(movies.conf, overrides={"data.max_rejected": 0.01})
 
-    scores = [row.score for row in movies.pipeline.score(tmp_path / "in.csv").collect()]
+    scores = [row.score for row in pipeline.score(tmp_path / "in.csv").collect()]
 
     assert (len(scores), scores.count(None)) == (201, 1)
 

@@ -28,8 +28,6 @@ DELTA_SETTINGS = {
 _TIME_SETTINGS = {
     # Days, and so a row's split, must not depend on where the job runs.
     "spark.sql.session.timeZone": "UTC",
-    # pandas writes times in nanoseconds, which Spark otherwise refuses to read.
-    "spark.sql.legacy.parquet.nanosAsLong": "true",
 }
 _PACKAGES = "spark.jars.packages"
 _LOCAL_FOLDER = "spark.local.dir"

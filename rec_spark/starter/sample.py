@@ -20,6 +20,7 @@ from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths, with_names_spelled_as
 from rec_spark.lake.session import get_session
+from rec_spark.sources.decimal_marks import GROUP_SPACES, SPACED_NUMBER
 from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
 from rec_spark.sources.times import parse_time, settled_form
@@ -53,6 +54,7 @@ class Sample:
         """Return a column's values as numbers, without the missing ones, or None if any is not a number."""
         values = self.values(name).str.strip().str.lower()
         values = values[~values.isin(MISSING_NUMBERS)].replace({"true": "1", "false": "0"})
+        values = values.mask(values.str.match(SPACED_NUMBER), values.str.replace(f"[{GROUP_SPACES}]", "", regex=True))
         numbers = pd.to_numeric(values.str.replace(",", "."), errors="coerce")
         is_plain = isinstance(self.types[name], T.NumericType | T.StringType | T.BooleanType)
         return numbers if is_plain and len(numbers) and numbers.notna().all() else None

@@ -43,10 +43,11 @@ def write_config(
         raise RecSparkError(f"{path} exists already. Choose another with --output, or replace it with --overwrite.")
     read_options = {key.removeprefix("data."): value for key, value in overrides.items()}
     joins = read_options.pop("joins", None)
+    allowance = {"max_rejected": read_options.pop("max_rejected")} if "max_rejected" in read_options else {}
     with short_spark_errors(f"reading {storage.without_secrets(source)}"):
         sample = read_sample(source, read_options, wanted=[column for column in asdict(given).values() if column])
         roles, task = settle_roles(sample, given, task)
-        draft = Draft({"name": name, "data": {"source": source, **sample.read_options}})
+        draft = Draft({"name": name, "data": {"source": source, **sample.read_options, **allowance}})
         if task == Task.FORECAST:
             draft_forecaster(draft, sample, roles)
         elif task == Task.TEXT:

@@ -18,6 +18,7 @@ from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
 from rec_spark.lake.tables import Snapshot
 from rec_spark.sources.parsing import FAULT
+from rec_spark.sources.rejects import audit
 from rec_spark.stages.erased_models import erased_version
 from rec_spark.stages.erasure.artifacts import delete_reports
 from rec_spark.stages.erasure.mentions import find_mentions
@@ -93,8 +94,10 @@ def _read_ids(
             f"{source.name} has {listing(unknown)}, but each column must hold ids to forget, "
             f"and the ids are {listing(id_columns)}."
         )
-    if FAULT in frame.columns and (faults := frame.select(FAULT).dropna().take(1)):
-        raise RecSparkError(f"A row of {source.name} cannot be read, so an id would be missed: {faults[0][0][:300]}.")
+    if FAULT in frame.columns:
+        counts = audit(frame, F.col(FAULT), source=source.name, origins=source.origins)
+        if counts.rejected:
+            raise RecSparkError(f"A row of {source.name} cannot be read, so an id would be missed: {counts.example}.")
     given_id_columns = [name for name in names if name in id_columns]
     ids = {}
     for name in given_id_columns:
