@@ -170,7 +170,9 @@ def _file_sizes(path: str) -> dict[str, int]:
     filesystem, name = locate(path)
     if is_url(path):
         found = filesystem.find(name, detail=True)
-        return {file: (info or filesystem.info(file))["size"] for file, info in found.items()}
+        # Given a file, some file systems return only its name.
+        details = found if isinstance(found, dict) else dict.fromkeys(found)
+        return {file: (info or filesystem.info(file))["size"] for file, info in details.items()}
     # fsspec's `find` would pass over a folder that it fails to list.
     try:
         entries = filesystem.ls(name, detail=True)

@@ -94,7 +94,7 @@ def test_older_releases_of_spark_are_refused(version):
 @pytest.mark.parametrize(("server", "is_warned"), [("4.2.0", False), ("4.3.0", True)])
 def test_spark_is_judged_by_the_servers_version_and_a_newer_one_is_used(spark, monkeypatch, capsys, server, is_warned):
     monkeypatch.setattr("pyspark.__version__", "4.4.0.dev0")
-    monkeypatch.setattr(type(spark), "version", server)
+    monkeypatch.setattr(type(spark), "version", property(lambda _: server))
 
     assert get_session() is spark
     assert ("has been tested with Spark up to 4.2" in capsys.readouterr().err) == is_warned
