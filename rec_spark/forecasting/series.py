@@ -101,8 +101,8 @@ def request_rows(spec: SeriesSpec, columns: Columns) -> tuple[Columns, int | Non
     if end > ordered[-1]:
         return columns, None
     names = id_text(columns[series.id], series.id)
-    has_history = pc.is_in(names, names.filter(has_target & (times < end)))
-    is_kept = pc.or_(has_history, pc.invert(pc.is_in(names, names.filter(has_target))))
+    has_history = pc.is_in(names, names.filter(pa.array(has_target & (times < end))))
+    is_kept = pc.or_(has_history, pc.invert(pc.is_in(names, names.filter(pa.array(has_target)))))
     columns = {**columns, series.target: pa.array(np.where(times < end, targets, np.nan))}
     return {name: values.filter(is_kept) for name, values in columns.items()}, end - 1
 
