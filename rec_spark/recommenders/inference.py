@@ -44,7 +44,6 @@ from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import new_id
 
 
 @dataclass
@@ -94,7 +93,7 @@ class Present:
         candidates = candidates_of(self.bundle)
         key = [candidates.query, candidates.item]
         require(rows, [RequiredColumn(name, "id", "candidates") for name in key], source=source)
-        now = self.two_stages(self.context.path("scratch", new_id()), with_seen=not candidates.repeats, before=earliest)
+        now = self.two_stages(self.context.new_scratch(), with_seen=not candidates.repeats, before=earliest)
         queries = distinct_ids(self._respelled(rows, key), candidates.query)
         proposed = now.proposed(queries, [], runtime).select(*map(column, [*key, *candidates.columns]))
         return [*now.known_tables, self._known.table(proposed, key)]
@@ -150,7 +149,7 @@ class Present:
         users = self._queries(queries, with_seen=with_seen, keep_seen=keep_seen)
         keys = (candidates.query, candidates.item)
         users, item_store = with_rule_columns(context, self.bundle, users, keys, rules, queries=queries, items=items)
-        now = self.two_stages(context.path("scratch", new_id()), with_seen=with_seen)
+        now = self.two_stages(context.new_scratch(), with_seen=with_seen)
         now = replace(now, stage=now.stage.model_copy(update={"carried": item_store}))
         proposed = now.proposed(users, features.columns, runtime, rules=rules, top=top)
         require(proposed, required_for(features, features.columns), source="the events and the side tables")

@@ -15,7 +15,6 @@ from rec_spark.serving.inputs import require_source_of_similarity
 from rec_spark.serving.items import Catalogue
 from rec_spark.serving.rules import IS_LISTED, Rules
 from rec_spark.serving.runtime import Runtime
-from rec_spark.workspace.manifests import new_id
 
 
 def similar_by_neighbours(
@@ -34,7 +33,7 @@ def similar_by_neighbours(
     else:
         rows = inference_input(context, open_input(context, items, required_columns), required_columns).typed()
     rows = distinct_ids(rows, item)
-    stage, rules = present.two_stages(context.path("scratch", new_id()), with_seen=False).stage, None
+    stage, rules = present.two_stages(context.new_scratch(), with_seen=False).stage, None
     if candidates is not None:
         store = store_item_columns(context, present.bundle, item, [IS_LISTED], given=candidates)
         stage, rules = stage.model_copy(update={"carried": store}), Rules(only_listed=True)

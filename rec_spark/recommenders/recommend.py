@@ -51,7 +51,7 @@ from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import IngestManifest, new_id
+from rec_spark.workspace.manifests import IngestManifest
 
 
 @dataclass
@@ -194,7 +194,7 @@ class Retrieval:
         if not is_trend_stale and not (features and any(join.time for join in self.config.data.joins)):
             return self.bundle
         events = self._events(self.candidate_columns, needs_time=True)
-        scratch = folder or self.context.path("scratch", new_id())
+        scratch = folder or self.context.new_scratch()
         if trend:
             return with_trend_as_of(self.bundle, events, trend, scratch=scratch, runtime=self.runtime)
         stored_ids = self._stored_items(str(self.bundle.items)).select(column(item))
@@ -211,7 +211,7 @@ class Retrieval:
             return self.with_current_items()
         events = self._events(self.candidate_columns, needs_time=True)
         earlier = events.where(F.unix_micros(column(str(events.time))) <= cutoff_before(events, micros))
-        scratch = self.context.path("scratch", new_id())
+        scratch = self.context.new_scratch()
         return with_trend_as_of(self.bundle, earlier, trend, scratch=scratch, runtime=self.runtime)
 
     def profiles(self, *, with_seen: bool) -> SideTable:
@@ -256,7 +256,7 @@ class Retrieval:
         """Return the model's bundle, with its catalogue replaced by `candidates` if there are any."""
         if candidates is None:
             return self.with_current_items()
-        scratch = self.context.path("scratch", new_id())
+        scratch = self.context.new_scratch()
         trend = trend_of(self.bundle)
         events = self._events([self.item_column], needs_time=trend is not None)
         features = [name for name in self.candidate_columns[1:] if name in events.frame.columns]

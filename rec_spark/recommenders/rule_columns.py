@@ -20,7 +20,6 @@ from rec_spark.serving.rules import IS_LISTED, Rules, query_column, resolve
 from rec_spark.serving.runtime import NEW_EVENTS
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import new_id
 
 
 def with_rule_columns(
@@ -71,7 +70,7 @@ def store_item_columns(
         replace(table, frame=table.frame.select(*(column(name) for name in table.frame.columns if name in wanted)))
         for table in needed
     ]
-    folder = context.path("scratch", new_id())
+    folder = context.new_scratch()
     write_keyed_store(narrow, f"{folder}/items", scratch=folder)
     return f"{folder}/items"
 

@@ -4,6 +4,7 @@ from rec_spark import storage
 from rec_spark.family import family_of
 from rec_spark.stages.runs import fit_all, trained_model
 from rec_spark.terminal import say
+from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, SplitParameters, TrainManifest, new_id
 
@@ -15,7 +16,7 @@ def train_earlier_models(context: Context, ingested: IngestManifest, split: Spli
         part_ingested = part.result_of(IngestManifest)
         prepared = part.last_manifest(PrepareManifest)
         if force or not prepared or not all(storage.exists(part.path(path)) for path in prepared.outputs()):
-            folder = f"features/{new_id()}"
+            folder = f"{layout.FEATURES}/{new_id()}"
             data = family_of(part).prepare(part_ingested, SplitParameters(), folder=part.path(folder), parent=None)
             settings = PrepareManifest.settings_fingerprint(part.config)
             fields = dict(part.with_relative_paths(data))

@@ -6,7 +6,8 @@ from rec_spark.stages.gate import decide_promotion
 from rec_spark.stages.promote import promote
 from rec_spark.stages.versions import add_version, tag_value
 from rec_spark.terminal import say
-from rec_spark.workspace.context import CARRIED_FOLDER, Context
+from rec_spark.workspace import layout
+from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import EvaluateManifest, RegisterManifest, TrainManifest, new_id
 
 _TRAINED_TAG = "rec_spark_trained"
@@ -86,7 +87,7 @@ def _log_model(context: Context, trained: TrainManifest, evaluated: EvaluateMani
     family, model = family_of(context), trained.to_register
     bundle = context.bundle(model)
     if context.config.carried_parts and isinstance(family, CanRevise):
-        bundle = family.with_carried(bundle, context.path(CARRIED_FOLDER, new_id()))
+        bundle = family.with_carried(bundle, context.path(layout.CARRIED, new_id()))
         interface = family.interface_of(bundle)
     else:
         interface = family.interface(model)

@@ -14,6 +14,7 @@ from rec_spark.rendering import render
 from rec_spark.stages.prepare import feature_table
 from rec_spark.stages.verdict import compared
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.layout import REPORT
 from rec_spark.workspace.manifests import (
     Chart,
     EvaluateManifest,
@@ -24,7 +25,6 @@ from rec_spark.workspace.manifests import (
 )
 from rec_spark.workspace.omissions import Omissions
 
-REPORT = "report.html"
 RANDOM_SPLIT_NOTE = (
     "These figures are from a random split of a timed log, as split.method asks. The model trained on rows later than "
     "those that measure it, so it may do worse on the days to come."

@@ -17,14 +17,13 @@ from rec_spark.lake.session import get_session, is_connect, is_local, with_setti
 from rec_spark.lake.tables import Snapshot
 from rec_spark.lake.zones import ZONE_SETTING, session_zone
 from rec_spark.terminal import say
+from rec_spark.workspace import layout
 from rec_spark.workspace.manifests import IngestManifest, Manifest, PreparedData, TrainedModel, new_id
 
 if TYPE_CHECKING:
     from rec_spark.workspace.tracking import Tracking
 
 AnyManifest = TypeVar("AnyManifest", bound=Manifest)
-RETRIEVERS_FOLDER = "retrievers"
-CARRIED_FOLDER = "carried"
 
 
 class Context:
@@ -34,7 +33,7 @@ class Context:
         self.verbose = verbose
         self.workspace = storage.absolute(config.workspace)
         self.folder = storage.join(self.workspace, config.name)
-        self.cache = storage.join(self.workspace, "_downloads")
+        self.cache = storage.join(self.workspace, layout.DOWNLOADS)
         self._table_prefix = ""
         self._manifest_folder = self.folder
         self.description = config.name
@@ -89,7 +88,7 @@ class Context:
         """Return the context of a model that this pipeline trains on the way to its own. It shares the folder."""
         other = self.with_config(config)
         other._table_prefix = "retriever_"
-        other._manifest_folder = self.path(RETRIEVERS_FOLDER, key)
+        other._manifest_folder = self.path(layout.RETRIEVERS, key)
         other.description = description
         return other
 
@@ -122,10 +121,14 @@ class Context:
         depends_on_zone = self.config.time_column and not self.config.data.time_zone
         return frame.localCheckpoint() if self.callers_zone and depends_on_zone and is_connect(self.spark) else frame
 
+    def new_scratch(self) -> str:
+        """Name a temporary folder for a lazy frame to read. `clean` removes it once it is a day old."""
+        return self.path(layout.SCRATCH, new_id())
+
     @contextmanager
     def scratch(self) -> Iterator[str]:
         """Yield a temporary folder that Spark can write to, and remove it when the block ends."""
-        folder = self.path("scratch", new_id())
+        folder = self.new_scratch()
         try:
             yield folder
         finally:
@@ -179,7 +182,7 @@ class Context:
     def table_to_write(self, name: str) -> str:
         """Return the path of one of the pipeline's Delta tables, after checking that this run still has the lock."""
         self.require_lock()
-        return self.path("tables", self._table_prefix + name)
+        return self.path(layout.TABLES, self._table_prefix + name)
 
     def manifest_if_unchanged(self, stage: type[AnyManifest], inputs: str, *, force: bool) -> AnyManifest | None:
         """Return the stage's last manifest if the stage can be skipped, or None if it must run."""
@@ -205,7 +208,7 @@ class Context:
                 f"`workspace` is the relative path {self.config.workspace}, but in cluster deploy mode each job starts "
                 "in a new folder, which is then removed. Set it to an absolute path or a URL that every host shares."
             )
-        require_shared(self.workspace, probe_executors(spark, self.path("scratch")))
+        require_shared(self.workspace, probe_executors(spark, self.path(layout.SCRATCH)))
 
     def _outputs_exist(self, manifest: Manifest) -> bool:
         return all(storage.exists(self.path(output)) for output in manifest.outputs())
