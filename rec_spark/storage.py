@@ -302,7 +302,7 @@ def publish_copy(sources: Mapping[str, str], target: str, *, marker: str) -> Non
         if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
             raise
         if not exists(join(target, marker)):
-            # An older release copied straight into the target, and may have been interrupted.
+            # A removal of the target was interrupted.
             # Filling it in is safe, since each file on a disk is replaced atomically.
             fill(target)
     finally:

@@ -12,7 +12,7 @@ from rec_spark.lake.tables import Snapshot
 from rec_spark.models.layers import knot_weights
 from rec_spark.models.network import build_network
 from rec_spark.models.plain import PlainModel
-from rec_spark.recommenders.defaults import EDITION, with_data_defaults
+from rec_spark.recommenders.defaults import with_data_defaults
 from rec_spark.tasks.task import LABEL
 from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.rows import FEATURES, random_rows
@@ -21,7 +21,7 @@ from rec_spark.workspace.manifests import PrepareManifest
 TOWERS = {"type": "two_tower", "query": ["id0"], "candidate": ["id1", "year"]}
 
 
-def resolved(row_count, table_rows, *, model=None, edition=EDITION, parent=None, counts=(), **train):
+def resolved(row_count, table_rows, *, model=None, parent=None, counts=(), **train):
     names = [f"id{index}" for index in range(len(table_rows))]
     settings = {"name": "a", "features": {"categorical": names, "numeric": ["year"]}, "train": train}
     settings |= {"model": model} if model else {"model": {"type": "wide_deep"}, "label": {"column": "click"}}
@@ -35,7 +35,6 @@ def resolved(row_count, table_rows, *, model=None, edition=EDITION, parent=None,
         features="",
         table=Snapshot(location="", version=0),
         rows={"train": row_count},
-        defaults_edition=edition,
         has_validation_queries=True,
     )
     features = FittedFeatures(ids=ids, numeric=[NumericFeature(name="year")], counts=counts)
@@ -78,12 +77,9 @@ def test_a_key_that_is_set_is_kept_even_at_its_fixed_default():
     assert resolved(10_000, [5000, 50], model=TOWERS).model["l2"] > 0.15
 
 
-def test_data_that_was_prepared_under_earlier_rules_keeps_them_and_a_warm_start_keeps_its_parents_shape():
-    model, train = resolved(10_000, [5000, 50], model=TOWERS, edition=1)
-
-    assert (train.batch_size, train.min_steps, model["l2"], "numeric_knots" in model) == (1024, 0, 0.06, False)
+def test_a_warm_start_keeps_its_parents_shape():
     assert resolved(10_000, [5000, 50], model=TOWERS).model["numeric_knots"] == 8
-    assert "numeric_knots" not in resolved(10_000, [5000, 50], model=TOWERS, parent=model).model
+    assert resolved(10_000, [5000, 50], model=TOWERS, parent=TOWERS).model["numeric_knots"] == 0
 
 
 @pytest.mark.parametrize("model", ["wide_deep", "dlrm", "dcn", "two_tower"])

@@ -135,4 +135,4 @@ def test_the_defaults_from_the_data_are_logged_and_a_key_that_is_set_is_kept(cli
     job = json.loads(next(clicks.folder.glob("clicks/runs/*/job.json")).read_text())
 
     assert (parameters["train.batch_size"], parameters["train.epochs"]) == ("128", "3")
-    assert (job["train"]["batch_size"], job["starts_at_prior"]) == (128, True)
+    assert job["train"]["batch_size"] == 128

@@ -365,13 +365,12 @@ class RecommenderConfig(LabelledConfig):
         return required_columns
 
     def preparation(self) -> object:
-        model = (self.model.MIN_COUNT, self.max_list_length, self.model.retrieval_sides())
-        settings: tuple[object, ...] = (self.label, self.split, self.features, model, self.train.init_from)
-        if self.model.ATTENDS_TO_HISTORY:
-            settings = (*settings, {"is_sequential": self.model.IS_SEQUENTIAL})
-        if self.labels or self.candidates:
-            settings = (*settings, self.labels, self.candidates, self.train.seed if self.candidates else None)
-        return settings if self.recency == "auto" else (*settings, self.recency)
+        model = self.model
+        shape = (model.MIN_COUNT, model.retrieval_sides(), model.ATTENDS_TO_HISTORY, model.IS_SEQUENTIAL, self.recency)
+        # The retrievers among the sources of candidates are trained by `prepare`.
+        first_stage = (self.candidates, self.train.seed) if self.candidates else None
+        rows = (self.label, self.labels, self.split, self.max_list_length)
+        return rows, self.features, shape, first_stage, self.train.init_from
 
     def variants(self) -> dict[str, Variant]:
         return {ONLY_MODEL: Variant(self.model.model_dump(mode="json"), self.train)}
@@ -388,14 +387,14 @@ class RecommenderConfig(LabelledConfig):
             id_columns.append(features.history.by)
         return self.label.group in id_columns
 
-    def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
+    def user_column(self, columns: list[str]) -> str | None:
         categorical = [entry.name for entry in self.features_among(columns).categorical]
         if self.split.by:
             return self.split.by
         if self.model.IS_SEQUENTIAL and self.features.history:
             return self.features.history.by
         sides = self.model.retrieval_sides()
-        if sides and sides.query[0] in categorical and not is_format_1:
+        if sides and sides.query[0] in categorical:
             return sides.query[0]
         return categorical[0] if categorical else None
 

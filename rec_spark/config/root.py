@@ -240,7 +240,7 @@ class LabelledConfig(Config):
         """Whether a list's rows are assigned to the splits one by one. Otherwise each list stays whole."""
         return False
 
-    def user_column(self, columns: list[str], *, is_format_1: bool = False) -> str | None:
+    def user_column(self, columns: list[str]) -> str | None:
         """Return the column that identifies the user, whose last rows the split method `last_n` holds out."""
         return self.split.by
 

@@ -54,16 +54,14 @@ def split_rows(
     time = str(config.time_column)
     sizes = splits.held_out_sizes(split, held_out_sources)
     cutoffs = parameters.cutoffs
-    # Format 1 had no row key. It kept every list whole, and its splits must be repeated as they were.
-    is_format_1 = ingested.row_key is None
-    whole_lists = bool(config.group) and (is_format_1 or not config.splits_within_lists)
+    whole_lists = bool(config.group) and (parameters.keeps_lists_whole or not config.splits_within_lists)
     if split.method == "random":
         main = splits.with_random_split(main, sizes, seed=split.seed, whole_lists=whole_lists)
     elif split.method == "time":
-        cutoffs = cutoffs or splits.time_cutoffs(main, split, sizes, time=time, ignore_strays=not is_format_1)
+        cutoffs = cutoffs or splits.time_cutoffs(main, split, sizes, time=time, ignore_strays=parameters.ignores_strays)
         main = splits.with_time_split(main, cutoffs, time=time, whole_lists=whole_lists)
     elif split.method == "last_n":
-        user = config.user_column(columns, is_format_1=is_format_1)
+        user = config.user_column(columns)
         if user is None or (user == config.group and whole_lists):
             raise RecSparkError("split.by must name the user's column, and one user must have several rows or lists.")
         main = splits.with_last_rows_held_out(

@@ -72,12 +72,12 @@ class IdFeature(Record):
     shares: str | None = None
     """The feature whose vocabulary and table this one uses, as a history uses those of the item id."""
     rule: HistoryRule | None = None
-    """Only a history has one, and in format 1 it has none."""
+    """Only a history has one. Without it, a history holds every row, and is read as it is given."""
     canonical_columns: tuple[str, ...] = ()
     """The columns whose ids are respelled first. A single id with a vocabulary needs no such step, since it is looked
     up in each of its spellings."""
     parses_lists: bool = False
-    """Whether text such as `['folk', 'rock']` is a list. In format 1 it was one id."""
+    """Whether text such as `['folk', 'rock']` is a list, and not one id."""
     is_words: bool = False
     """Whether this multi-hot feature's ids are the words of a text."""
     history_item: str | None = None

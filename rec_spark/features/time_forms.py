@@ -67,7 +67,7 @@ _UNIT_NAMES = {
 
 
 class TimeForm(Record):
-    """The default reads each value by itself, as format 1 did."""
+    """The default reads each value by itself."""
 
     pattern: str | None = None
     """`data.time_format`, which every value must match."""

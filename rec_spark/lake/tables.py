@@ -203,7 +203,7 @@ def replace_partition(
 def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[int]) -> None:
     """Delete the files of the versions that are older than both the last `keep` writes and every `needed` version."""
     table = identifier(location, False)
-    # The first release made its tables with Delta's default retention.
+    # Under Delta's default retention, the versions that manifests pin could not be read after a week.
     if not RETENTION.items() <= _detail(spark, location, in_catalog=False)["properties"].items():
         properties = ", ".join(f"'{key}' = '{value}'" for key, value in RETENTION.items())
         spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({properties})")

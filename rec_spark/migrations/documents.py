@@ -14,6 +14,24 @@ def _prepare_from_1(fields: Fields) -> Fields:
     return _without(fields, "example", "cutoffs") | {"split": {"cutoffs": fields["cutoffs"]}}
 
 
+def _prepare_from_2(fields: Fields) -> Fields:
+    return _without(fields, "defaults_edition")
+
+
+def _job_from_2(fields: Fields) -> Fields:
+    return _without(fields, "starts_at_prior")
+
+
+def _outcome_from_2(fields: Fields) -> Fields:
+    """The first release did not record the length of a run's schedule."""
+    return fields | {"schedule_length": fields.get("schedule_length") or fields["steps"]}
+
+
+def _train_from_2(fields: Fields) -> Fields:
+    fits = {name: fit | {"outcome": _outcome_from_2(fit["outcome"])} for name, fit in fields["fits"].items()}
+    return fields | {"fits": fits}
+
+
 def _train_from_1(fields: Fields) -> Fields:
     return _without(fields, "example")
 
@@ -44,8 +62,11 @@ def _series_from_2(fields: Fields) -> Fields:
 
 # By the name of a document's class, the conversion from each format to the next, where the two differ.
 _CONVERSIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
-    "PrepareManifest": {1: _prepare_from_1},
-    "TrainManifest": {1: _train_from_1},
+    "PrepareManifest": {1: _prepare_from_1, 2: _prepare_from_2},
+    "RefitManifest": {2: _prepare_from_2},
+    "Job": {2: _job_from_2},
+    "Outcome": {2: _outcome_from_2},
+    "TrainManifest": {1: _train_from_1, 2: _train_from_2},
     "EvaluateManifest": {2: _evaluate_from_2},
     "SeriesSpec": {2: _series_from_2},
     "Weights": {2: _weights_from_2},

@@ -11,7 +11,22 @@ def upgraded_metadata(metadata: Fields) -> Fields:
     if "format" in metadata:
         return metadata
     family = metadata.get("family") or _FAMILY_BY_PACKAGE[metadata["predictor"].split(".")[1]]
-    return metadata | {"family": family, "config": _with_defaults_of_format_2(metadata["config"])}
+    metadata = metadata | {"family": family, "config": _with_defaults_of_format_2(metadata["config"])}
+    return (
+        metadata if family == "forecaster" or metadata["lineage"].get("row_key") else _with_split_of_format_1(metadata)
+    )
+
+
+def _with_split_of_format_1(metadata: Fields) -> Fields:
+    """Format 1 kept every list whole, let a stray row end a split, and took the first id for the user."""
+    config, lineage = metadata["config"], metadata["lineage"]
+    split = config["split"]
+    if split["method"] == "last_n" and not split.get("by") and (ids := config["features"].get("categorical")):
+        first = ids[0].get("column") or ids[0]["columns"][0]
+        if not set(first) & set("*?"):
+            config = config | {"split": split | {"by": first}}
+    parameters = lineage.get("split", {}) | {"keeps_lists_whole": True, "ignores_strays": False}
+    return metadata | {"config": config, "lineage": lineage | {"split": parameters}}
 
 
 def _with_defaults_of_format_2(config: Fields) -> Fields:

@@ -37,7 +37,7 @@ class HistoryView:
     label: str | None = None
     min_label: float | None = None
     is_applied_by_model: bool = True
-    """Whether the model itself cuts a history, and leaves out the row's own item. In format 1 it did not."""
+    """Whether the model itself cuts a history, and leaves out the row's own item."""
 
     @classmethod
     def of(cls, history: History, features: FittedFeatures, *, label: str | None) -> "HistoryView":

@@ -1,8 +1,6 @@
 """The defaults that follow from the data. A key that the user has set is never changed.
 
-The rules were chosen on the validation rows of all the tasks in docs/figures.md together. A workspace must not train
-again because a rule has moved, so a change of the rules needs a new `EDITION`, which applies only to data that is
-prepared afterwards.
+The rules were chosen on the validation rows of all the tasks in docs/figures.md together.
 """
 
 import math
@@ -16,7 +14,6 @@ from rec_spark.features.fitted import FittedFeatures
 from rec_spark.metrics.definitions import SOFTMAX_LOSS
 from rec_spark.workspace.manifests import PrepareManifest
 
-EDITION = 2
 _NUMERIC_KNOTS = "numeric_knots"
 # A feature's ids are rare if they have fewer rows than this on average.
 _ROWS_PER_DENSE_ID = 100
@@ -40,15 +37,14 @@ def with_data_defaults(
     features: FittedFeatures,
     parent_options: Mapping[str, Any] | None,
 ) -> Variant:
-    train: dict[str, Any] = {}
+    row_count = prepared.rows["train"]
+    train = _train_defaults(config, row_count, features)
     model: dict[str, Any] = {}
-    if prepared.defaults_edition >= EDITION:
-        train = _train_defaults(config, prepared.rows["train"], features)
-        if _NUMERIC_KNOTS in type(config.model).model_fields:
-            model = _two_tower_defaults(config, prepared.rows["train"], features)
-        if features.counts or features.candidates:
-            train |= _short_schedule(config.train.with_defaults(train), prepared.rows["train"])
-            model["dropout"] = _DROPOUT_WITH_COUNTS
+    if _NUMERIC_KNOTS in type(config.model).model_fields:
+        model = _two_tower_defaults(config, row_count, features)
+    if features.counts or features.candidates:
+        train |= _short_schedule(config.train.with_defaults(train), row_count)
+        model["dropout"] = _DROPOUT_WITH_COUNTS
     if not config.task.has_label and not prepared.has_validation_queries:
         train["monitor"] = SOFTMAX_LOSS.name
     if parent_options is not None:

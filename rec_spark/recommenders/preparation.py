@@ -25,7 +25,6 @@ from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.candidate_lists import GRADE, TAKEN_GRADE, candidate_lists
-from rec_spark.recommenders.defaults import EDITION
 from rec_spark.recommenders.encoding import SplitTotals, encode, split_totals
 from rec_spark.recommenders.implicit_rows import implicit_rows
 from rec_spark.recommenders.labels import (
@@ -94,7 +93,6 @@ def _prepare_candidates(job: Fitting, events: SplitRows) -> PreparedData:
         label=label,
         rows=row_counts,
         split=rows.parameters,
-        defaults_edition=EDITION,
         retrievers=retrievers,
         report=_feature_reports(features, totals["validation"]),
         turnover=job.turnover(features),
@@ -222,7 +220,6 @@ def _prepare_rows(job: Fitting, rows: SplitRows) -> PreparedData:
         catalogue=catalogue,
         recency=recency,
         has_validation_queries=has_queries,
-        defaults_edition=EDITION,
         report=_feature_reports(features, totals["validation"]),
         turnover=job.turnover(features),
     )

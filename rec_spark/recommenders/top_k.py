@@ -133,11 +133,7 @@ def _build_index(spark: SparkSession, items_folder: str, weights: np.ndarray) ->
 def _published_index(items_folder: str) -> str | None:
     """Return the folder of the items' finished index, or None if there is none."""
     pointer = items_folder + _INDEX_POINTER
-    if storage.exists(pointer):
-        return items_folder + storage.read_bytes(pointer).decode()
-    # Older releases have no pointer. They build the index in this folder, and write `FILE_NAME` last.
-    legacy_folder = f"{items_folder}-faiss"
-    return legacy_folder if storage.exists(storage.join(legacy_folder, FILE_NAME)) else None
+    return items_folder + storage.read_bytes(pointer).decode() if storage.exists(pointer) else None
 
 
 def _publish_index(items_folder: str, draft: str) -> str:

@@ -15,7 +15,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
 from rec_spark.serving.runtime import Runtime
 
-# A model records its family's key. Models of the first release record these paths, which therefore never change.
+# A model's stored copy of this file names these paths, which therefore never change.
 PREDICTORS = {
     "recommender": "rec_spark.serving.recommender:Recommender",
     "forecaster": "rec_spark.forecasting.predictor:ForecastPredictor",

@@ -195,7 +195,7 @@ def _with_position(frame: DataFrame, fields: Sequence[str]) -> DataFrame:
 
 
 def content_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
-    """Hash all of a row's values. In format 1 this was the row's identity, so it must never change."""
+    """Hash all of a row's values. Stored models repeat their splits by it, so it must never change."""
     values = []
     for field in sorted(frame.schema, key=lambda field: field.name.casefold()):
         value = column(field.name)

@@ -1,14 +1,13 @@
 """Maps settings to training runs, so that an interrupted run is resumed and a finished one is reused."""
 
-import posixpath
 
 from rec_spark import storage
-from rec_spark.bundle.code import CODE, source_files
+from rec_spark.bundle.code import source_files
 from rec_spark.config.root import Variant, without_credentials
 from rec_spark.config.train import Train
 from rec_spark.records import Document
 from rec_spark.stages.placement import Placement
-from rec_spark.training.job import JOB, OUTCOME, STOP, Job, Outcome
+from rec_spark.training.job import OUTCOME, STOP, Outcome
 from rec_spark.training.user_callbacks import callback_files
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.layout import ATTEMPTS, RUNS, own_entries
@@ -51,15 +50,11 @@ def attempt_for(
 ) -> Attempt:
     """Return the attempt to resume or reuse, or else start a new one."""
     settings = variant.train
-    name = fingerprint(prepared.id, user_code(variant), variant.model, _learning_settings(settings))
-    if stop_at_share is not None:
-        name = fingerprint(name, stop_at_share)
+    name = fingerprint(prepared.id, user_code(variant), variant.model, _learning_settings(settings), stop_at_share)
     path = context.path(ATTEMPTS, f"{name}.json")
     placement_fingerprint = fingerprint(settings.model_dump(include=settings.PLACEMENT))
     context.require_lock()
-    previous = None
-    if not force:
-        previous = Attempt.read_if_present(path) or _format_1_attempt(context, prepared, variant)
+    previous = None if force else Attempt.read_if_present(path)
     if previous and _is_reusable(context, previous, placement_fingerprint):
         run = previous.run
         mlflow_run = previous.mlflow_run
@@ -89,31 +84,6 @@ def _is_reusable(context: Context, attempt: Attempt, placement_fingerprint: str)
 
 def _learning_settings(settings: Train) -> dict[str, object]:
     return settings.model_dump(exclude=settings.PLACEMENT | {"export", "refit"})
-
-
-def _format_1_attempt(context: Context, prepared: PrepareManifest, variant: Variant) -> Attempt | None:
-    """Find a matching attempt in format 1, and remove its file so that the caller can store it under its new name.
-
-    In format 1 the name also depended on the tracking store, so it cannot be recomputed once the workspace has moved.
-    """
-    if context.result_of(IngestManifest).row_key or prepared.split.trains_on_all:
-        return None
-    # Format 1 left `monitor` unset if the user had.
-    configured = variant.train.with_defaults({"monitor": None})
-    wanted = (
-        posixpath.basename(prepared.features),
-        variant.model,
-        _learning_settings(configured.with_default_epochs()),
-    )
-    for path, attempt in stored_attempts(context).items():
-        job = Job.read_if_present(context.path(attempt.run, JOB))
-        if job is None or (posixpath.basename(job.features), job.model, _learning_settings(job.train)) != wanted:
-            continue
-        copies = {context.path(attempt.run, CODE, name): text for name, text in user_code(variant).items()}
-        if all(storage.exists(copy) and storage.read_bytes(copy).decode() == text for copy, text in copies.items()):
-            storage.remove(path)
-            return attempt
-    return None
 
 
 def _start_mlflow_run(

@@ -7,7 +7,6 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.columns import names_of
 from rec_spark.config.data import SPLITS
-from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.forgotten import forgotten_in, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.id_forms import settle_id_forms
 from rec_spark.datasets.ingested import IngestedTables, is_join, sampled
@@ -28,7 +27,7 @@ from rec_spark.sources.periods import Period
 from rec_spark.sources.rejects import rejected_rows
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import IngestedSource, IngestManifest, new_id
+from rec_spark.workspace.manifests import IngestedSource, IngestManifest
 
 _REJECTS = "tables/rejects"
 _MICROS_UP_TO_1973 = 10**14
@@ -122,18 +121,6 @@ def _ingest(context: Context, *, force: bool, reads_all: bool, scratch: str) -> 
         unmatched = _count_unmatched(IngestedTables(context, ingested), None if force else last)
         ingested = ingested.model_copy(update={"unmatched": unmatched})
     return context.write_manifest(ingested)
-
-
-def with_row_key(context: Context, ingested: IngestManifest) -> IngestManifest:
-    """Give rows that were ingested in format 1 a key, without reading their sources again."""
-    config = context.config
-    stored = IngestedTables(context, ingested)
-    if ingested.row_key or not isinstance(config, LabelledConfig):
-        return ingested
-    required_columns = config.required_columns(stored.columns())
-    key = settle_row_key(config, stored.table("train"), required_columns, stored.value_format(), settled=None)
-    update = {"id": new_id(), "row_key": key, "id_forms": settle_id_forms(stored)}
-    return context.write_manifest(ingested.model_copy(update=update))
 
 
 def _time_forms(context: Context, opened: dict[str, OpenedSource]) -> dict[str, TimeForm]:

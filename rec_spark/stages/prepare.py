@@ -6,7 +6,6 @@ from rec_spark.datasets.overlap import UnknownTrainingRows, write_overlap
 from rec_spark.family import family_of
 from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.erased_models import erased_copy
-from rec_spark.stages.ingest import with_row_key
 from rec_spark.terminal import say, show_table, warn
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
@@ -35,7 +34,6 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
     if unchanged := context.manifest_if_unchanged(PrepareManifest, ingested.id, force=must_run):
         return unchanged
 
-    ingested = with_row_key(context, ingested)
     family = family_of(context)
     parent_bundle = None
     split = family.initial_split(ingested)

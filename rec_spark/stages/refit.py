@@ -4,12 +4,10 @@ from typing import Any
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.config.root import Variant
 from rec_spark.family import family_of
 from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.runs import fit_one, trained_model
 from rec_spark.terminal import say
-from rec_spark.training.job import Outcome
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainedModel, new_id
 
@@ -24,7 +22,7 @@ def refit(context: Context, prepared: PrepareManifest, chosen: TrainedModel, *, 
     variants = family_of(context).variants(prepared)
     fits = {}
     for name, fit in chosen.fits.items():
-        variant, share = _up_to_best_step(variants[name], fit.outcome)
+        variant, share = variants[name], fit.outcome.best_step / fit.outcome.schedule_length
         fits[name] = fit_one(context, all_rows, variant, force=force, parent_run=fit.mlflow_run, stop_at_share=share)
     model = trained_model(context, all_rows, fits, chosen.best.outcome.metrics)
     lineage = model.lineage.model_copy(update={"prepared": prepared.id, "before_refit": chosen.folders()})
@@ -55,11 +53,3 @@ def _prepare_all_rows(context: Context, prepared: PrepareManifest, *, force: boo
     return context.write_manifest(
         RefitManifest(settings=prepared.settings, inputs=prepared.id, features=folder, parent=prepared.parent, **fields)
     )
-
-
-def _up_to_best_step(variant: Variant, outcome: Outcome) -> tuple[Variant, float]:
-    """Return the settings of the refit, and the share of its schedule after which it stops."""
-    if outcome.schedule_length is None:
-        # A run of format 1 did not record its schedule, so the refit takes as many steps as the best checkpoint had.
-        return variant._replace(train=variant.train.model_copy(update={"max_steps": outcome.best_step})), 1.0
-    return variant, outcome.best_step / outcome.schedule_length

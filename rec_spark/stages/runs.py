@@ -132,7 +132,6 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
         query_rows=row_groups.get(QUERIES, ()) if prepared.has_validation_queries else (),
         candidate_rows=row_groups.get(CANDIDATES, ()) if prepared.has_validation_queries else (),
         time_bandwidth=recency.bandwidth if recency and recency.is_used else None,
-        starts_at_prior=prepared.defaults_edition > 1,
         warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,
     )
 

@@ -1,14 +1,13 @@
 """`train`: train the config's models, choose the best, and refit it if the config asks for that."""
 
-from rec_spark.config.root import Config, LabelledConfig
+from rec_spark.config.root import Config
 from rec_spark.family import family_of
 from rec_spark.stages.attempts import user_code
 from rec_spark.stages.refit import refit
 from rec_spark.stages.runs import fit_all, trained_model
-from rec_spark.terminal import warn
 from rec_spark.training.user_callbacks import callback_class
 from rec_spark.workspace.context import Context
-from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, TrainManifest, fingerprint, new_id
+from rec_spark.workspace.manifests import PrepareManifest, TrainManifest, fingerprint, new_id
 
 
 def train(context: Context, *, force: bool = False) -> TrainManifest:
@@ -19,11 +18,6 @@ def train(context: Context, *, force: bool = False) -> TrainManifest:
     is_tracked = last is not None and context.tracking.has_run(last.best.mlflow_run)
     if unchanged := context.manifest_if_unchanged(TrainManifest, inputs, force=force or not is_tracked):
         return unchanged
-    if isinstance(config, LabelledConfig) and context.result_of(IngestManifest).row_key is None:
-        warn(
-            "These rows were split in format 1, which kept identical rows together. "
-            "Run `prepare --force` to split them again."
-        )
     fits = fit_all(context, force=force)
     validation_metrics = next(iter(fits.values())).outcome.metrics
     chosen = trained_model(context, prepared, fits, validation_metrics)
@@ -48,7 +42,5 @@ def check_callbacks(config: Config) -> None:
 
 def _inputs_fingerprint(context: Context, prepared: PrepareManifest) -> str:
     code = [user_code(variant) for variant in context.config.variants().values()]
-    if prepared.defaults_edition == 1:
-        return fingerprint(prepared.id, code)
     # A key that is set to its fixed default has the same settings as one that is left to the data.
     return fingerprint(prepared.id, code, family_of(context).variants(prepared))

@@ -37,8 +37,6 @@ class Job(Document):
     """With `query_rows`, the top-k problem on which a retriever is validated."""
     time_bandwidth: float | None = None
     """For a retriever with a trend, how far apart in time quantiles a row and its negatives typically are."""
-    starts_at_prior: bool = False
-    """Whether the network's output bias starts at the logit of the label's mean."""
     stop_at_share: float | None = None
     """For a refit, the share of the learning rate schedule at which the chosen checkpoint was taken."""
     warm_start: str | None = None
@@ -51,7 +49,7 @@ class Outcome(Document):
     weights: str
     """The exported model's folder, relative to the run's."""
     steps: int
-    schedule_length: int | None = None
+    schedule_length: int
     """The number of steps over which the learning rates were scheduled. A refit follows the same schedule."""
     best_step: int
     metrics: dict[str, float]

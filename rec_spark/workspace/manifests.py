@@ -90,7 +90,7 @@ class IngestManifest(Manifest):
     unmatched: dict[str, int] = {}
     """For each side table, the number of rows that have no match in it."""
     row_key: RowKey | None = None
-    """What identifies a row. None for a forecaster, and in format 1, where all of a row's values identified it."""
+    """What identifies a row. With None, as for a forecaster, all of its values do."""
     production: "IngestManifest | None" = None
     """If this ingest is a backfill, the ingest of later rows that inference continues to read."""
     time_forms: dict[str, TimeForm] = {}
@@ -98,7 +98,7 @@ class IngestManifest(Manifest):
     time_zone: str | None = None
     """The zone in which the times were read, and in which every later command reads them."""
     id_forms: dict[str, IdForm] | None = None
-    """The text columns whose ids have a form. None in format 1, where every id was taken as it was spelled."""
+    """The text columns whose ids have a form. With None, every id is taken as it is spelled."""
     forgotten: str | None = None
     """A fingerprint of the forgotten ids that these tables no longer have."""
     has_unnamed_time: bool = False
@@ -116,8 +116,7 @@ class IngestManifest(Manifest):
     @classmethod
     def read_options_fingerprint(cls, config: Config) -> str:
         data = config.data.model_dump(exclude=config.data.AFTER_INGEST)
-        order = ["keeps_source_order"] if config.keeps_source_order else []
-        return fingerprint(data, config.required_columns(), config.number_patterns, *order)
+        return fingerprint(data, config.required_columns(), config.number_patterns, config.keeps_source_order)
 
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:
@@ -154,6 +153,10 @@ class SplitParameters(Record):
     """Parquet folders with the rows that the config would hold out, but that an earlier model has trained on."""
     trains_on_all: bool = False
     """Whether every row is a training row, as in a refit."""
+    keeps_lists_whole: bool = False
+    """Whether a list stays in one split even if its group is a feature."""
+    ignores_strays: bool = True
+    """Whether a split by duration passes over the rows in the far future when it looks for the newest."""
 
 
 class Recency(Record):
@@ -184,8 +187,6 @@ class PreparedData(Record):
     recency: Recency | None = None
     has_validation_queries: bool = False
     """Whether the table holds a top-k problem on which a retriever is validated."""
-    defaults_edition: int = 1
-    """The edition of the rules by which defaults follow from the data. In edition 1 there are none."""
     turnover: dict[str, Turnover] = {}
     """For a warm start, the ids that each vocabulary has gained and lost."""
     retrievers: tuple[Bundle, ...] = ()

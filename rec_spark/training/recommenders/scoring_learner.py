@@ -18,8 +18,7 @@ class ScoringLearner(RecommenderLearner):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         self.metrics = self.task.metric_accumulator(job.label)
-        if job.starts_at_prior:
-            self.network.initialize_output_bias(self.task.initial_bias(job.label))
+        self.network.initialize_output_bias(self.task.initial_bias(job.label))
 
     def forward(self, inputs: TensorBatch) -> Tensor:
         """Return the outputs: [B], or [B, T] for several labels."""
