@@ -22,6 +22,7 @@ from rec_spark.lake import tables
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted
+from rec_spark.lake.zones import session_zone
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, SOURCE_ORDER, RowKey, values_hash
 from rec_spark.sources.periods import Period
 from rec_spark.sources.rejects import rejected_rows
@@ -37,6 +38,8 @@ RAW_OPTIONS = {"delta.dataSkippingNumIndexedCols": "1"}
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
     last = context.last_manifest(IngestManifest)
+    # Rows whose zone is not recorded may have been read in another.
+    force = force or (last is not None and last.time_zone is None)
     is_settled = last and not force and last.settings == IngestManifest.settings_fingerprint(context.config)
     if context.written_config.looks_for_time and not is_settled:
         context.config = context.written_config
@@ -106,6 +109,7 @@ def _ingest(context: Context, *, force: bool, reads_all: bool, scratch: str) -> 
         rows=sources["train"].rows,
         row_key=key,
         time_forms=time_forms,
+        time_zone=config.data.time_zone or session_zone(context.spark),
         has_unnamed_time=context.config is not context.written_config,
     )
     if forgotten := forgotten_in(context):
