@@ -32,7 +32,6 @@ CONFIG = {
     "model": {"type": "nhits"},
     # What a network has learned does not change what it costs to run.
     "train": {"max_steps": 10, "refit": False},
-    "mlflow": {"gate": False},
 }
 # Spark's start is left out, since it would make any growth look less than linear.
 _TIMED_STAGE = """
