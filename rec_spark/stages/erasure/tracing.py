@@ -30,7 +30,7 @@ def trace(
     ids = dict(ids)
     for earlier in traces_since(context, None):
         for name in ids.keys() & earlier.digests.keys():
-            ids[name] = ids[name].filter(~earlier.is_id(name, ids[name]))
+            ids[name] = ids[name].filter(pa.array(~earlier.is_id(name, ids[name])))
     traces = Traces.of({name: values for name, values in ids.items() if len(values)}, verbatim=verbatim)
     if not traces.digests:
         return traces
@@ -88,7 +88,7 @@ def _entries_of_rows(
             columns = columns_of(batch, names)
             for number, feature in enumerate(features):
                 if feature.kind == "cross":
-                    keys = feature.keys(columns)[0].filter(has_id(columns, feature.columns, batch.num_rows))
+                    keys = feature.keys(columns)[0].filter(pa.array(has_id(columns, feature.columns, batch.num_rows)))
                     values, goes = _buckets(feature, keys), np.ones(len(keys), bool)
                 else:
                     hashes, is_valid = content_hashes(columns[feature.name], feature)
