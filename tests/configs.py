@@ -3,6 +3,7 @@
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import split_rows
+from rec_spark.family import family_of
 from rec_spark.lake.splits import SPLIT
 from rec_spark.stages.ingest import ingest
 from rec_spark.workspace.context import Context
@@ -25,6 +26,11 @@ def ratings_config(folder, source=None, *, data=None, **sections):
 
 def context_of(settings, frame=None):
     return Context(parse_config(settings), source=frame)
+
+
+def compare_with_itself(context, prepared, champion, split_name="test"):
+    """Ingest, and measure a model as the gate does, with the champion's own files as the challenger."""
+    return family_of(context).compare(ingest(context), prepared, split_name, champion.bundle(context), champion)
 
 
 def parts_by_row(settings, overrides=None, frame=None):

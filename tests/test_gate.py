@@ -24,7 +24,7 @@ from rec_spark.synthetic.series import generate_demand
 from rec_spark.synthetic.shop import generate_shop
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest, TrainManifest
 from rec_spark.workspace.model_copies import find_model
-from tests.configs import context_of, parts_by_row, ratings_config
+from tests.configs import compare_with_itself, context_of, parts_by_row, ratings_config
 from tests.ranks import launch_here
 
 RATINGS = generate_ratings(3000, users=30, items=20).drop(columns="timestamp")
@@ -70,10 +70,6 @@ def copied(first_night, tmp_path):
     """Gives the settings, with other sections, of a copy of the workspace. It reads the original's source."""
     workspace = shutil.copytree(first_night.folder / "work", tmp_path / "work")
     return partial(gated, first_night.folder, workspace=str(workspace))
-
-
-def compare_with_itself(context, prepared, champion, split_name="test"):
-    return family_of(context).compare(ingest(context), prepared, split_name, champion.bundle(context), champion)
 
 
 @pytest.mark.slow

@@ -15,7 +15,10 @@ from rec_spark.past.events import Events
 from rec_spark.recommenders import top_baselines
 from rec_spark.serving.runtime import SEEN
 from rec_spark.synthetic.shop import generate_shop
+from rec_spark.workspace.manifests import PrepareManifest
+from rec_spark.workspace.model_copies import find_model
 from rec_spark.workspace.omissions import Omissions
+from tests.configs import compare_with_itself, context_of
 from tests.ranks import launch_here
 
 
@@ -91,6 +94,16 @@ def test_examples_are_shown_on_request_with_numbered_users_and_items_as_text(sho
 @pytest.mark.slow
 def test_a_notebook_shows_a_results_text_as_text(shop):
     assert "&lt;script&gt;" in shop.result.model_copy(update={"reason": "<script>"})._repr_html_()
+
+
+@pytest.mark.slow
+def test_the_gate_pairs_two_retrievers_user_by_user(shop):
+    context = context_of(shop.settings, shop.events)
+
+    paired = compare_with_itself(context, context.result_of(PrepareManifest), find_model(context, "1"))
+
+    assert paired.intervals["champion"]["ndcg_at_5"] == pytest.approx(shop.result.intervals["ndcg_at_5"])
+    assert paired.differences["champion"]["ndcg_at_5"] == pytest.approx((0, 0), abs=1e-9)
 
 
 def test_a_failure_that_no_optional_part_causes_is_raised():

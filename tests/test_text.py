@@ -18,6 +18,9 @@ from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.text.metrics import ClassMetrics
 from rec_spark.text.pretrained import write_spec
 from rec_spark.text.tokens import Tokenizer, padded
+from rec_spark.workspace.manifests import PrepareManifest
+from rec_spark.workspace.model_copies import find_model
+from tests.configs import compare_with_itself
 from tests.tiny_bert import write_tiny_bert
 
 ODD = ["", None, "great " * 5000, "=ünknown"]
@@ -126,6 +129,16 @@ def test_score_reproduces_the_figure_that_training_logged(reviews):
     low, high = reviews.result.intervals["accuracy"]
     accuracy = (scored.label == scored.prediction).mean()
     assert (high - low) / 2 == pytest.approx(2 * (accuracy * (1 - accuracy) / len(scored)) ** 0.5, rel=0.5)
+
+
+@pytest.mark.slow
+def test_the_gate_pairs_two_classifiers_row_by_row(reviews):
+    context = reviews.pipeline._context
+
+    paired = compare_with_itself(context, context.result_of(PrepareManifest), find_model(context, "1"), "validation")
+
+    assert paired.methods["champion"]["mcc"] == pytest.approx(reviews.result.metrics["mcc"])
+    assert paired.differences["champion"]["mcc"] == pytest.approx((0, 0), abs=1e-9)
 
 
 @pytest.mark.slow

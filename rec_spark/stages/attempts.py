@@ -1,6 +1,5 @@
 """Maps settings to training runs, so that an interrupted run is resumed and a finished one is reused."""
 
-
 from rec_spark import storage
 from rec_spark.bundle.code import source_files
 from rec_spark.config.root import Variant, without_credentials
