@@ -7,6 +7,7 @@ from rec_spark.family import family_of
 from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.erased_models import erased_copy
 from rec_spark.terminal import say, show_table, warn
+from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     FeatureReport,
@@ -18,7 +19,6 @@ from rec_spark.workspace.manifests import (
 )
 from rec_spark.workspace.model_copies import RegisteredModel, find_model, is_backfill
 
-SPLITS_FOLDER = "splits"
 _DRIFT_SHARES = ("null_share", "unknown_share")
 
 
@@ -51,7 +51,7 @@ def prepare(context: Context, *, force: bool = False) -> PrepareManifest:
                 return unchanged
 
     train_earlier_models(context, ingested, split, force=force)
-    folder = f"features/{new_id()}"
+    folder = f"{layout.FEATURES}/{new_id()}"
     data = family.prepare(ingested, split, folder=context.path(folder), parent=parent_bundle)
     prepared = PrepareManifest(
         settings=PrepareManifest.settings_fingerprint(context.config),
@@ -107,7 +107,7 @@ def _split_for_warm_start(
     config = context.config
     if not isinstance(config, LabelledConfig):
         return split
-    folder = f"{SPLITS_FOLDER}/{new_id()}"
+    folder = f"{layout.SPLITS}/{new_id()}"
     counts = write_overlap(context, config, ingested, split, parent, folder=context.path(folder))
     if not counts:
         storage.remove(context.path(folder))

@@ -8,6 +8,7 @@ from rec_spark.family import family_of
 from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.runs import fit_one, trained_model
 from rec_spark.terminal import say
+from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainedModel, new_id
 
@@ -46,7 +47,7 @@ def _prepare_all_rows(context: Context, prepared: PrepareManifest, *, force: boo
     ingested = context.result_of(IngestManifest)
     split = prepared.split.model_copy(update={"trains_on_all": True})
     train_earlier_models(context, ingested, split, force=False)
-    folder = f"features/{new_id()}"
+    folder = f"{layout.FEATURES}/{new_id()}"
     family = family_of(context.with_table_prefix("refit_"))
     data = family.prepare_refit(ingested, prepared, folder=context.path(folder), parent=parent)
     fields: dict[str, Any] = dict(context.with_relative_paths(data)) | {"split": split}
