@@ -114,7 +114,7 @@ CONFIG_EDITS = [
     {"features.crosses": [["ad", "site"]]},
     {"label.weight": "price"},
     {"label": {"column": "price", "binarize": 5}},
-    {"data.time": "at"},
+    {"data.time": "at", "split.method": "random"},
     {"data.where": "site != 'b'"},
     {"data.sample": 0.5},
 ]

@@ -154,7 +154,8 @@ class SourceReader:
     def read(self, located: SourceFiles, files: list[File]) -> Source:
         """Read some or all of a source's files. The result has the identity of the whole source."""
         paths = {file.path: file.path for file in files}
-        decimal, is_point_in_doubt = self.data.decimal, False
+        decimal: str | None = self.data.decimal
+        is_point_in_doubt = False
         if located.format == "parquet":
             frame = read_parquet_files(self.spark, located.path, list(paths), used=self._used, numbers=self.numbers)
         elif located.format == "json":
