@@ -78,8 +78,7 @@ def test_a_scored_row_sees_the_counts_as_of_the_newest_event_before_it(spark):
     keys = counted.assign(user=counted.user.astype(int))
     expected = [by_hand(rows, row, rows.second[rows.second < row["at"] / 1e6].max()) for _, row in keys.iterrows()]
     np.testing.assert_allclose(filled(counted), expected, atol=1e-5)
-    later = rows[rows.second > rows.second.min()]
-    assert len(counted) == len(later[["user", "item.id", "second"]].dropna().drop_duplicates())
+    assert len(counted) == len(rows[["user", "item.id", "second"]].dropna().drop_duplicates())
 
 
 def test_no_count_predicts_labels_that_are_noise(spark):

@@ -1,5 +1,6 @@
 """What is popular now: each item's share of the events, with older events counting exponentially less."""
 
+import math
 from collections.abc import Sequence
 
 from pyspark.sql import Column, DataFrame
@@ -73,7 +74,8 @@ def _with_trends(
     events: Events, half_lives: Sequence[float], now: float, aggregates: Sequence[Column]
 ) -> tuple[DataFrame, list[Column]]:
     """Return one row per item, and for each half-life an expression for the item's share of the trend."""
-    age = F.greatest(now - events.seconds, F.lit(0.0))
+    # An event after `now` has a wrong clock, so it counts as one that is long past.
+    age = F.when(events.seconds <= now, now - events.seconds).otherwise(math.inf)
     names = [f"_rec_spark_decayed{index}" for index in range(len(half_lives))]
     decayed = [
         F.sum(events.weight * F.pow(0.5, age / half_life)).alias(name)
