@@ -12,12 +12,19 @@ import pytest
 from mlflow.pyfunc.scoring_server import invocations
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.load import parse_config
+from rec_spark.datasets.inference_inputs import open_input
+from rec_spark.features.fitted import RequestContract
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
+from rec_spark.recommenders.query_lists import read_queries
 from rec_spark.recommenders.signature import interface_of
+from rec_spark.recommenders.stored_model import features_of
 from rec_spark.serving.inputs import require_source_of_similarity
 from rec_spark.serving.recommender import RecommenderPredictor
 from rec_spark.serving.runtime import Runtime
+from rec_spark.workspace.context import Context
+from tests.configs import ratings_config
 from tests.ranks import launch_here
 from tests.shop import assert_same_lists, lists_of, write_shop
 
@@ -249,9 +256,9 @@ def test_two_stages_with_no_retriever_give_the_neighbours_as_similar_items(stage
 
     lists = stages.pipeline.similar(top=99, candidates=pd.DataFrame({"itemId": allowed}))
 
-    # Only a user's 30 best items are paired, so the cosines of the few who have more are a little off.
     cosines = (has.T @ has["8"] / (np.sqrt(has.sum() * has["8"].sum()) + 10)).drop("8")
-    assert stored[0]["scores"] == pytest.approx(cosines[stored[0]["items"]].tolist(), abs=0.1)
+    assert stored[0]["scores"] == pytest.approx(cosines[stored[0]["items"]].tolist())
+    assert stored[0]["scores"] == pytest.approx(cosines.nlargest(30).tolist())
     assert (len(stored[0]["items"]), stored[1]["items"]) == (30, [])
     expected = {"items": allowed, "scores": stored[0]["scores"][1::2]}
     assert_same_lists([lists_of(lists, "itemId", "similar_itemId")["8"]], [expected])
@@ -265,27 +272,33 @@ def test_similar_names_the_sources_that_two_stages_would_need():
         require_source_of_similarity(candidates)
 
 
-@pytest.mark.slow
+def stored_model(name, folder):
+    shutil.unpack_archive(Path(__file__).parent / "fixtures/models-2-release.tar.xz", folder, filter="data")
+    return mlflow.pyfunc.load_model(str(folder / "models" / name))
+
+
 def test_events_that_can_change_nothing_are_refused(spark, tmp_path):
-    _, settings = write_shop(tmp_path, rows=300, users=20, items=32)
-    settings["data"] |= {"repeats": True, "joins": []}
-    towers = {"type": "two_tower", "dim": 4, "query": ["userId"], "candidate": ["itemId"]}
-    pipeline, model = run(settings | SHORT | {"features": {"categorical": ["userId", "itemId"]}, "model": towers})
-    queries = pd.DataFrame({"userId": ["1"], "events": [["3"]]})
+    # This is a two-tower model with no history, which is given the contract of one that has repeats.
+    bundle = stored_model("content", tmp_path).unwrap_python_model().predictor.bundle
+    features = features_of(bundle).model_copy(update={"contract": RequestContract(needs_seen=False)})
+    features.write(f"{bundle.features}/features.json")
+    model, queries = RecommenderPredictor(bundle, Runtime()), pd.DataFrame({"userId": [1], "events": [[3]]})
+    context, user = Context(parse_config(ratings_config(tmp_path))), [RequiredColumn("userId", "id", "The model")]
+    source = open_input(context, spark.createDataFrame([(1, [3])], "userId long, events array<long>"), user)
 
     for ask in (
-        lambda: model.predict(queries, params=ALL),
-        lambda: model.predict(queries.assign(itemId=2)),
-        lambda: pipeline.recommend(queries=queries),
+        lambda: model.answer(queries, ALL),
+        lambda: model.answer(queries.assign(movieId=2, title="film", poster=None), {}),
+        lambda: read_queries(context, source, bundle, user, with_seen=False, no_seen_because=None),
     ):
         with pytest.raises(RecSparkError, match="`events` would change nothing"):
             ask()
-    assert model.predict(queries.assign(events=[[]]), params=ALL) == model.predict({"userId": ["1"]}, params=ALL)
+    assert "events" in interface_of(bundle).inputs
+    assert model.answer(queries.assign(events=[[]]), ALL) == model.answer(queries[["userId"]], ALL)
 
 
 def test_a_model_with_no_contract_answers_as_it_did(tmp_path):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/models-2.tar.xz", tmp_path, filter="data")
-    model, pair = mlflow.pyfunc.load_model(str(tmp_path / "models/shop")), {"userId": [1], "itemId": [2]}
+    model, pair = stored_model("shop", tmp_path), {"userId": [1], "itemId": [2]}
 
     assert model.predict(pair | {"seen": [[3]]}, params={"scores": True}) == model.predict(pair)
     assert 3 in model.predict({"userId": [None], "events": [[3]]}, params={"top": 99})[0]
