@@ -17,6 +17,8 @@ from rec_spark.bundle.tiles import whole_weights
 from rec_spark.datasets.forgotten import forgotten_in
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
+from rec_spark.serving.runtime import Runtime
+from rec_spark.serving.scorer import Scorer
 from rec_spark.stages import prepare, refresh, versions
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.locking import exclusive
@@ -44,6 +46,10 @@ def files_that_hold(folder, text):
     ]
 
 
+def reports_in(workspace):
+    return [path for path in workspace.rglob("report.html") if path.parent.name != "templates"]
+
+
 def served(context, version="champion"):
     """What a version answers, and what its files hold for the person and the item."""
     model = find_model(context, version)
@@ -61,7 +67,7 @@ def served(context, version="champion"):
         scores=dict(zip(users, pyfunc.predict({"userId": users, "itemId": ["5"] * 4}), strict=True)),
         items=set(pyfunc.predict({"userId": ["u1"]}, params={"top": 100})[0]),
         indices=indices,
-        tables={name: weights.get(f"table{position}") for position, name in enumerate(indices)},
+        tables={table.feature: weights.get(name) for name, table in Scorer(bundle, Runtime()).network.tables.items()},
         has_shared_taste=tastes.indices(pa.array([SHARED_TASTE]))[0] != UNKNOWN_INDEX,
     )
 
@@ -116,7 +122,7 @@ def shop(spark, tmp_path_factory):
         purchases=purchases,
         served=served(context),
         files=files_that_hold(folder / "work", PERSON),
-        reports=list(folder.glob("work/**/report.html")),
+        reports=reports_in(folder / "work"),
     )
 
 
@@ -138,7 +144,7 @@ def forgotten(shop, unconfirmed):
         served=served(shop.context),
         raw=shop.context.resolved(ingested.sources["train"].table).read(shop.context.spark).toPandas(),
         rejects=shop.context.resolved(ingested.rejects).read(shop.context.spark).count(),
-        reports=[*shop.work.glob("**/report.html"), *shop.work.glob("shop/evaluate.json")],
+        reports=[*reports_in(shop.work), *shop.work.glob("shop/evaluate.json")],
     )
 
 

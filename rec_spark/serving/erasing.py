@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from rec_spark import storage
 from rec_spark.bundle.code import stored_class
@@ -154,7 +153,8 @@ class Eraser:
             column, values = table.holds_ids_of.get(name, name), columns[index]
             if column in self._ids.digests:
                 flat = values.values if is_list(values.type) else values
-                flat = pc.if_else(pa.array(self._is_id(column, flat)), pa.scalar(None, flat.type), flat)
+                # `if_else` would only mask the id, and leave its bytes in the file.
+                flat = flat.take(pa.array(np.arange(len(flat)), mask=self._is_id(column, flat)))
                 columns[index] = pa.ListArray.from_arrays(values.offsets, flat) if is_list(values.type) else flat
         return pa.record_batch(columns, shard.schema.names)
 
