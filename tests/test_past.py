@@ -188,5 +188,5 @@ def test_an_event_in_the_far_future_does_not_age_the_others(spark):
 
     shares = dict(map(tuple, item_shares(events_of(spark, rows.assign(weight=1.0)), half_life=1).collect()))
 
-    # Three items get one and a half imaginary events, and the stray counts as an event of now.
-    assert shares == pytest.approx({"old": 0.375 / 4.5, "new": 2.75 / 4.5, "stray": 1.375 / 4.5})
+    # Three items get one and a half imaginary events, and the stray counts as an event that is long past.
+    assert shares == pytest.approx({"old": 0.375 / 3.5, "new": 2.75 / 3.5, "stray": 0.375 / 3.5})

@@ -125,6 +125,9 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(2**25),
         "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(2**27),
         "spark.log.level": "WARN" if verbose else "OFF",
+        "spark.python.daemon.module": "rec_spark.lake.worker_daemon",
+        # With one user, no session's classes need a loader of their own, through which every task would look.
+        "spark.sql.artifact.isolation.enabled": "false",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         # The defaults suit a cluster, and on one machine spend seconds on empty tasks.
