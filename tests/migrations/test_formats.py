@@ -33,7 +33,7 @@ from rec_spark.workspace.manifests import (
 from rec_spark.workspace.model_copies import model_with_alias
 from tests.shop import assert_same_lists
 
-FIXTURES = Path(__file__).parent / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 # These have a whole workspace with its registry, and the rows that made it. The last was written by the commit 8af8689.
 WORKSPACES = ["format-1-registry.tar.xz", "format-2.tar.xz", "format-2-release.tar.xz"]
 RELEASED_WORKSPACES = [WORKSPACES[0], WORKSPACES[-1]]

@@ -85,7 +85,7 @@ class WithLeakingQuery(MatrixFactorization):
 
 def test_the_contract_catches_an_unused_layer():
     class Contract(NetworkContract):
-        model = {"type": "tests.test_contracts.WithUnusedLayer"}
+        model = {"type": "tests.models.test_contracts.WithUnusedLayer"}
 
     with pytest.raises(AssertionError, match=r"unused\.weight"):
         Contract().test_every_parameter_gets_a_gradient_as_ddp_requires("all kinds", 5)
@@ -93,7 +93,7 @@ def test_the_contract_catches_an_unused_layer():
 
 def test_the_contract_catches_a_query_that_reads_the_candidate(tmp_path):
     class Contract(TestOutsideRetriever):
-        model = {"type": "tests.test_contracts.WithLeakingQuery"}
+        model = {"type": "tests.models.test_contracts.WithLeakingQuery"}
 
     trained = Contract()._train(tmp_path, Contract()._features, epochs=1)
 

@@ -273,7 +273,7 @@ def test_similar_names_the_sources_that_two_stages_would_need():
 
 
 def stored_model(name, folder):
-    shutil.unpack_archive(Path(__file__).parent / "fixtures/models-2-release.tar.xz", folder, filter="data")
+    shutil.unpack_archive(Path(__file__).parents[1] / "fixtures/models-2-release.tar.xz", folder, filter="data")
     return mlflow.pyfunc.load_model(str(folder / "models" / name))
 
 

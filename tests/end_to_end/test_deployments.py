@@ -192,11 +192,11 @@ def test_ingest_prepare_and_score_pass_their_tests_through_spark_connect(tmp_pat
     ]
     server = ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", "--master", "local[2]", *flags]
     tests = [
-        "tests/test_ingest.py",
-        "tests/test_prepare.py",
-        "tests/test_serving.py::test_score_writes_one_csv_with_every_column_as_it_came_and_no_formula",
+        "tests/datasets/test_ingest.py",
+        "tests/recommenders/test_prepare.py",
+        "tests/serving/test_serving.py::test_score_writes_one_csv_with_every_column_as_it_came_and_no_formula",
     ]
-    tests += ["tests/test_serving.py::test_score_writes_delta_from_the_best_checkpoint_in_batches_of_any_size"]
+    tests += ["tests/serving/test_serving.py::test_score_writes_delta_from_the_best_checkpoint_in_batches_of_any_size"]
 
     with serving(BIN / "spark-submit", *server, "spark-internal", port=port, cwd=tmp_path):
         options = ["--tb=short", f"--basetemp={tmp_path / 'tests'}", "-p", "no:cacheprovider"]

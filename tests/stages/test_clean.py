@@ -56,7 +56,7 @@ def test_a_folder_is_ours_if_it_is_empty_or_a_failed_ingest_or_inference_left_it
 
 @pytest.mark.parametrize("release", ["format-1-registry", "format-2"])
 def test_an_earlier_releases_folders_are_ours_with_every_entry_in_them(tmp_path, release):
-    with tarfile.open(Path(__file__).parent / f"fixtures/{release}.tar.xz") as archive:
+    with tarfile.open(Path(__file__).parents[1] / f"fixtures/{release}.tar.xz") as archive:
         archive.extractall(tmp_path, [each for each in archive if each.name.count("/") <= 4], filter="data")
     folders = [path.parent for path in tmp_path.glob("work/*/ingest.json")]
 

@@ -17,7 +17,7 @@ from rec_spark.sources.decimal_marks import evidence_in, shared_mark
 from rec_spark.stages.ingest import ingest
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.configs import context_of, ratings_config
-from tests.test_sources import open_source, rows_of, write
+from tests.sources.test_sources import open_source, rows_of, write
 
 pytestmark = pytest.mark.core
 HEADER = "userId,movieId,rating\n"
