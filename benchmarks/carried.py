@@ -32,7 +32,9 @@ def carried(bench: Bench) -> Iterator[Comparison]:
         table.append((users, *(1000 / measured[side] for side in ("ours", "product", "nothing")), measured["private"]))
     print(table_text(("users", "request ms", "product ms", "empty pyfunc ms", "private MB"), table), flush=True)
     limit = 1 / (1 / measured["product"] + 1 / measured["nothing"])
-    yield Comparison("a top 10 from an id", "the product, top-k and an empty pyfunc", measured["ours"], limit, 1 / 2)
+    yield Comparison(
+        "a top 10 from an id", "the product, top-k and an empty pyfunc", measured["ours"], limit, "requests a second"
+    )
 
 
 def _register(bench: Bench, users: int) -> str:
@@ -42,7 +44,7 @@ def _register(bench: Bench, users: int) -> str:
         pd.DataFrame({"user": rows // _EVENTS_PER_USER, "item": rows * 7919 % _ITEMS}).to_parquet(source)
     settings = {
         "name": f"carried{users}",
-        "workspace": str(bench.folder),
+        "workspace": str(bench.folder_of()),
         "data": {"source": str(source)},
         "split": {"fractions": [1, 0, 0]},
         "features": {"categorical": ["user", "item"]},

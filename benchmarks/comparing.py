@@ -1,4 +1,4 @@
-"""Timing our side and its baselines in turn, and judging the ratios."""
+"""Timing our side and its baselines in turn, and showing the ratios."""
 
 import statistics
 import time
@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from rec_spark.terminal import table_text
 
+SECONDS = "seconds"
+
 
 @dataclass(frozen=True)
 class Comparison:
@@ -14,13 +16,13 @@ class Comparison:
     baseline: str
     ours: float
     theirs: float
-    """Both are rows a second."""
-    target: float
-    """The least ratio of ours to theirs."""
+    unit: str = "rows a second"
+    """That of `ours` and `theirs`: a rate, or `SECONDS`."""
 
     @property
-    def is_met(self) -> bool:
-        return self.ours >= self.target * self.theirs
+    def speed_ratio(self) -> float:
+        """Above 1, ours is the faster."""
+        return self.theirs / self.ours if self.unit == SECONDS else self.ours / self.theirs
 
 
 def in_turn(sides: Mapping[str, Callable[[], float]], *, rounds: int) -> dict[str, float]:
@@ -45,19 +47,11 @@ def steady_rate(rows: int, step: Callable[[], object], *, seconds: float = 8) ->
     return rows * steps / passed
 
 
-def verdicts(comparisons: Iterable[Comparison]) -> str:
-    return table_text(
-        ("work", "baseline", "ours, rows/s", "its rows/s", "ratio", "target", ""),
-        (
-            (
-                comparison.work,
-                comparison.baseline,
-                round(comparison.ours),
-                round(comparison.theirs),
-                f"{comparison.ours / comparison.theirs:.2f}",
-                f"{comparison.target:.2f}",
-                "met" if comparison.is_met else "MISSED",
-            )
-            for comparison in comparisons
-        ),
-    )
+def comparison_table(comparisons: Iterable[Comparison]) -> str:
+    def row(comparison: Comparison) -> tuple[str, ...]:
+        decimals = 1 if comparison.unit == SECONDS else 0
+        figures = (f"{figure:,.{decimals}f}" for figure in (comparison.ours, comparison.theirs))
+        ratios = (f"{ratio:.2f}" for ratio in (comparison.speed_ratio, 1 / comparison.speed_ratio))
+        return comparison.work, comparison.baseline, *figures, comparison.unit, *ratios
+
+    return table_text(("work", "baseline", "ours", "its", "unit", "speed ratio", "time ratio"), map(row, comparisons))

@@ -11,16 +11,14 @@ import yaml
 
 from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison
-from benchmarks.watching import ROLES, Watched, rec_spark, watch_python
+from benchmarks.watching import MEMORY_HEADINGS, Watched, rec_spark, timed_call
 from rec_spark.terminal import table_text
 
 DAYS, HORIZON = 112, 14
 SERIES_COUNTS = {"few": 10_000, "many": 100_000}
 _SERIES_PER_FILE = 10_000
 CONFIG = {
-    "name": "sales",
     "mlflow": {"gate": False},
-    "data": {"source": "few"},
     "series": {
         "frequency": "D",
         "season": 7,
@@ -33,17 +31,6 @@ CONFIG = {
     # What a network has learned does not change what it costs to run.
     "train": {"max_steps": 10, "refit": False},
 }
-# Spark's start is left out, since it would make any growth look less than linear.
-_TIMED_STAGE = """
-import pathlib, sys, time
-from rec_spark import Pipeline
-from rec_spark.lake.session import get_session
-pipeline = Pipeline.from_yaml("sales.yaml", overrides={"name": sys.argv[1], "data.source": sys.argv[1]})
-get_session()
-started = time.perf_counter()
-pipeline.%s
-pathlib.Path("seconds").write_text(str(time.perf_counter() - started))
-"""
 
 
 def write_sales(folder: Path, series_count: int) -> None:
@@ -60,34 +47,29 @@ def write_sales(folder: Path, series_count: int) -> None:
         pd.DataFrame(rows).astype({"ds": "datetime64[us]"}).to_parquet(folder / f"{first}.parquet")
 
 
-def timed(call: str, *, pipeline: str, folder: Path) -> Watched:
-    watched = watch_python("-c", _TIMED_STAGE % call, pipeline, cwd=folder)
-    return Watched(float((folder / "seconds").read_text()), watched.peaks)
-
-
 def forecasting(bench: Bench) -> Iterator[Comparison]:
     """One model forecasts both sets of series. Each stage runs once, in a new process."""
     folder = Path(tempfile.mkdtemp(prefix="forecasting-", dir=bench.folder))
-    (folder / "sales.yaml").write_text(yaml.safe_dump(CONFIG))
     runs: dict[str, dict[str, Watched]] = {"prepare": {}, "forecast": {}}
     for name, count in SERIES_COUNTS.items():
         write_sales(folder / name, count)
-        rec_spark("ingest", "sales.yaml", "--set", f"name={name}", "--set", f"data.source={name}", cwd=folder)
-        runs["prepare"][name] = timed("prepare()", pipeline=name, folder=folder)
-    rec_spark("run", "sales.yaml", "--set", "name=few", cwd=folder)
+        (folder / f"{name}.yaml").write_text(yaml.safe_dump(CONFIG | {"name": name, "data": {"source": name}}))
+        rec_spark("ingest", f"{name}.yaml", cwd=folder)
+        runs["prepare"][name] = timed_call("prepare()", config=f"{name}.yaml", cwd=folder)
+    rec_spark("run", "few.yaml", cwd=folder)
     for name, count in SERIES_COUNTS.items():
-        runs["forecast"][name] = timed(f"forecast('{name}', '{name}-forecasts')", pipeline="few", folder=folder)
+        runs["forecast"][name] = timed_call(f"forecast('{name}', '{name}-forecasts')", config="few.yaml", cwd=folder)
         # The table has one version, and pyarrow passes over its log.
         written = pyarrow.dataset.dataset(folder / f"{name}-forecasts").count_rows()
         if written != count * HORIZON:
             raise RuntimeError(f"There are {written:,} forecasts for {count:,} series.")
 
     table = [
-        (stage, SERIES_COUNTS[name], round(run.seconds), *(run.peaks[role] // 10**6 for role in ROLES[:3]))
+        (stage, SERIES_COUNTS[name], round(run.seconds), *run.megabytes)
         for stage, stage_runs in runs.items()
         for name, run in stage_runs.items()
     ]
-    print(table_text(("stage", "series", "seconds", *(f"{role} MB" for role in ROLES[:3])), table), flush=True)
+    print(table_text(("stage", "series", "seconds", *MEMORY_HEADINGS), table), flush=True)
     for stage, stage_runs in runs.items():
         few, many = (SERIES_COUNTS[name] / run.seconds for name, run in stage_runs.items())
-        yield Comparison(f"{stage}, in series", "a tenth of the series", many, few, 0.9)
+        yield Comparison(f"{stage} of a forecaster", "a tenth of the series", many, few, "series a second")

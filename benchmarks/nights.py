@@ -33,15 +33,14 @@ def main(nights: int = 30) -> None:
             "name": "nights",
             "workspace": workspace,
             "data": {"time": "timestamp", "repeats": True},
-            "split": {"fractions": [1, 0, 0]},
+            "split": {"method": "random", "fractions": [1, 0, 0]},
             "features": {"categorical": ["userId", {"column": "itemId", "max_idle": "12h"}]},
             "model": {"type": "two_tower", "query": ["userId"], "candidate": ["itemId"], "dim": 16, "recency": "none"},
             "train": {"epochs": 3, "init_from": "champion"},
+            "mlflow": {"gate": False},
         }
         for night in range(nights):
-            pipeline = Pipeline(settings, source=events_of(night))
-            result = pipeline.run()
-            pipeline.promote(night + 1)
+            result = Pipeline(settings, source=events_of(night)).run()
             model = mlflow.pyfunc.load_model(result.model_uri)
             lists = np.array(model.predict({"userId": list(range(_USERS))}, params={"top": 5}))
             is_new = lists >= _NEW_ITEMS * night + _ITEMS - _NEW_ITEMS

@@ -1,99 +1,51 @@
-"""Counts and candidates on generated purchases with skewed keys, at one size and at ten times that."""
+"""`prepare` with counts, and with candidates, on purchases with skewed keys."""
 
-import tempfile
-import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-import typer
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+import yaml
 
-from benchmarks.watching import CHECKOUT, ROLES, watch_python
-from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
-from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.lake.clock import newest_micros
-from rec_spark.lake.session import get_session
-from rec_spark.lake.splits import ROW_HASH
-from rec_spark.past.counts import with_counts
-from rec_spark.past.events import Events
-from rec_spark.recommenders.first_stage import at_cutoff
-from rec_spark.recommenders.known import Known
-from rec_spark.serving.runtime import Runtime
-from rec_spark.synthetic.shop import generate_shop
-from rec_spark.terminal import table_text
-from rec_spark.workspace.manifests import IngestManifest
+from benchmarks import generated
+from benchmarks.bench import Bench
+from benchmarks.checkouts import compare_checkouts
+from benchmarks.comparing import Comparison
+from benchmarks.watching import Watched, timed_call
 
-_DAY = 86_400
-_COUNTS = [
-    FittedCount(by=by, period=_DAY, windows=(_DAY, 7 * _DAY, 28 * _DAY))
-    for by in (("userId",), ("itemId",), ("userId", "itemId"))
-]
-_SOURCES = [{"name": kind, "kind": kind, "top": 20} for kind in ("repeats", "trending", "neighbours")]
-app = typer.Typer()
+# Whatever has had another default in some release is set, so that two checkouts do the same work.
+_SHARED = {
+    "name": "past",
+    "split": {"method": "time", "validation": "7d", "test": "0d"},
+    "features": {
+        "counts": [
+            {"by": by, "refresh": "1d", "windows": ["1d", "7d", "28d"]}
+            for by in (["userId"], ["itemId"], ["userId", "itemId"])
+        ]
+    },
+    "model": {"type": "dcn"},
+    "train": {"refit": False},
+}
+_SOURCES = [{"type": kind, "top": 20} for kind in ("repeats", "trending", "neighbours")]
 
 
-@app.callback(invoke_without_command=True)
-def main(context: typer.Context, rows: int = 1_000_000) -> None:
-    """A tenth of the events are one user's, and a tenth are of one item. Each step runs in a new process."""
-    if context.invoked_subcommand:
-        return
-    table = []
-    for size in (rows, 10 * rows):
-        with tempfile.TemporaryDirectory() as folder:
-            purchases = generate_shop(size, users=size // 100, items=20_000).purchases
-            for name, seed in (("userId", 1), ("itemId", 2)):
-                purchases.loc[np.random.default_rng(seed).random(size) < 0.1, name] = 0
-            purchases.to_parquet(Path(folder, "events.parquet"), row_group_size=100_000)
-            for step in ("counts", "candidates"):
-                watched = watch_python("-m", "benchmarks.past", step, folder, cwd=CHECKOUT)
-                seconds = round(float(Path(folder, "seconds").read_text()))
-                table.append((step, size, seconds, *(watched.peaks[role] // 10**6 for role in ROLES[:3])))
-    print(table_text(("step", "events", "seconds", *(f"{role} MB" for role in ROLES[:3])), table))
+def counts(bench: Bench) -> Iterator[Comparison]:
+    """Every event gets the counts of its own day, and is encoded."""
+    yield from _compare(bench, "counts", {"label": {"column": "liked"}})
 
 
-@app.command(hidden=True)
-def counts(folder: Path) -> None:
-    """Every event gets the counts of its own day."""
-    events, started = _events(folder), time.perf_counter()
-    _finish(with_counts(events, events, _COUNTS, time="time"), folder, started)
+def candidates(bench: Bench) -> Iterator[Comparison]:
+    """At two cut-offs, one for training and one for validation, users get candidates with their counts."""
+    section = {"query": "userId", "item": "itemId", "horizon": "7d", "cutoffs": 1, "from": _SOURCES}
+    yield from _compare(bench, "candidates", {"candidates": section})
 
 
-@app.command(hidden=True)
-def candidates(folder: Path) -> None:
-    """Every user gets candidates, with their counts, at the last event."""
-    events, started = _events(folder), time.perf_counter()
-    sources = tuple(map(FittedSource.model_validate, _SOURCES))
-    fitted = FittedCandidates(
-        query="userId", item="itemId", item_type="bigint", horizon=7 * _DAY, repeats=True, sources=sources
-    )
-    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={})
-    known = at_cutoff(
-        Known(Events(events, "userId", "itemId", "time", F.lit(1.0)), ingested),
-        newest_micros(events, "time"),
-        fitted,
-        (),
-        counts=_COUNTS,
-        history=None,
-        side_tables=[],
-        tables_before=None,
-        own_tables={},
-        folder=str(folder / "known"),
-        with_seen=False,
-    )
-    wanted = [name for count in _COUNTS for name in count.columns]
-    _finish(known.proposed(events.select("userId").distinct(), wanted, Runtime()), folder, started)
+def _compare(bench: Bench, name: str, sections: dict[str, Any]) -> Iterator[Comparison]:
+    def measure(folder: Path, *, checkout: Path) -> dict[str, Watched]:
+        data = {"source": str(generated.purchases(bench.folder, bench.events)), "time": "timestamp", "repeats": True}
+        (folder / "conf.yaml").write_text(yaml.safe_dump(_SHARED | sections | {"data": data}))
+        timed = partial(timed_call, config="conf.yaml", cwd=folder, checkout=checkout)
+        timed("ingest()")
+        return {f"prepare with {name}, {bench.events:,} events": timed("prepare()")}
 
-
-def _events(folder: Path) -> DataFrame:
-    events = get_session().read.parquet(str(folder / "events.parquet"))
-    return events.withColumns({"time": F.timestamp_seconds("timestamp"), ROW_HASH: F.xxhash64(*events.columns)})
-
-
-def _finish(rows: DataFrame, folder: Path, started: float) -> None:
-    rows.write.format("noop").mode("overwrite").save()
-    (folder / "seconds").write_text(str(time.perf_counter() - started))
-
-
-if __name__ == "__main__":
-    app()
+    yield from compare_checkouts(bench, f"{name}-{bench.events}", measure)

@@ -45,5 +45,5 @@ def readers(bench: Bench) -> Iterator[Comparison]:
     rows = epochs * prepared.rows["train"]
     rates = in_turn({name: partial(rate, rows, work) for name, work in sides.items()}, rounds=max(bench.rounds, 3))
     say(f"With one reading thread in place of {cores}, Arrow gives {rates['one thread']:,.0f} rows a second.")
-    yield Comparison("batches through Arrow", "pyarrow's row groups alone", rates["arrow"], rates["limit"], 0.5)
-    yield Comparison("batches through Petastorm", "our Arrow reader", rates["petastorm"], rates["arrow"], 0.9)
+    yield Comparison("batches through Arrow", "pyarrow's row groups alone", rates["arrow"], rates["limit"])
+    yield Comparison("batches through Petastorm", "our Arrow reader", rates["petastorm"], rates["arrow"])

@@ -49,7 +49,7 @@ def trained(folder: Path) -> Pipeline:
 
 def recommend(bench: Bench) -> Iterator[Comparison]:
     """Ours also finds the users, leaves out what they have seen, and writes a Delta table."""
-    folder = bench.folder / "retrieval"
+    folder = bench.folder_of() / "retrieval"
     pipeline = trained(folder)
     queries, items = (
         torch.tensor(np.stack(pipeline.vectors(side).toArrow()["vector"].to_numpy()), device=bench.device)
@@ -66,7 +66,10 @@ def recommend(bench: Bench) -> Iterator[Comparison]:
         "bare": lambda: rate(len(queries), bare_search),
     }
     rates = in_turn(sides, rounds=bench.rounds)
-    yield Comparison(f"recommend, top {TOP}", "a blocked product and top-k", rates["ours"], rates["bare"], 0.6)
+    options = ("--top", TOP, "--device", bench.device, "--output", "best")
+    as_command = len(queries) / rec_spark("recommend", "conf.yaml", *options, cwd=folder).seconds
+    for how, ours in (("in a running session", rates["ours"]), ("as a command, with Spark's start", as_command)):
+        yield Comparison(f"recommend {how}", "a blocked product and top-k", ours, rates["bare"], "users a second")
 
 
 def main(folder: Path | None = None) -> None:
@@ -75,9 +78,13 @@ def main(folder: Path | None = None) -> None:
         pipeline = trained(folder)
         metrics = pipeline.evaluate()
         print(f"NDCG@10 is {metrics['ndcg_at_10']:.4f}, and popularity's is {metrics['baseline_ndcg_at_10']:.4f}.")
-        for index in ("exact", "faiss"):
-            speed = rate(_SIZE, partial(pipeline.recommend, folder / index, top=TOP, index=index))
-            print(f"{index}: {speed:,.0f} users a second, with any index's build.")
+        # The JVM's warm-up would otherwise count against the first index.
+        pipeline.recommend(folder / "exact", top=TOP)
+        exact_rate, faiss_rate = (
+            rate(_SIZE, partial(pipeline.recommend, folder / index, top=TOP, index=index))
+            for index in ("exact", "faiss")
+        )
+        print(f"With its build, FAISS has {faiss_rate / exact_rate:.2f} times the speed of the exact search.")
         spark = pipeline.recommend(top=1).sparkSession
         exact, approximate = (spark.read.format("delta").load(str(folder / index)) for index in ("exact", "faiss"))
         print(f"FAISS keeps {exact.join(approximate, ['user', 'item']).count() / exact.count():.1%} of the top {TOP}.")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from benchmarks.watching import CHECKOUT, ROLES, rec_spark
+from benchmarks.watching import CHECKOUT, MEMORY_HEADINGS, rec_spark
 from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.terminal import table_text
 
@@ -30,8 +30,8 @@ def main(rows: int = 1_000_000) -> None:
             write_criteo(Path(folder, "clicks"), size)
             for stage in ("ingest", "prepare", "train", "evaluate", "register"):
                 watched = rec_spark(stage, CHECKOUT / "conf/criteo_wide_deep.yaml", *options, cwd=Path(folder))
-                table.append((stage, size, round(watched.seconds), *(watched.peaks[role] // 10**6 for role in ROLES)))
-    print(table_text(("stage", "rows", "seconds", *(f"{role} MB" for role in ROLES)), table))
+                table.append((stage, size, round(watched.seconds), *watched.megabytes))
+    print(table_text(("stage", "rows", "seconds", *MEMORY_HEADINGS), table))
 
 
 if __name__ == "__main__":

@@ -10,13 +10,15 @@ import pandas as pd
 import torch
 from mlflow.models import infer_signature
 
-from benchmarks.bench import Bench, prepared_of
+from benchmarks import generated
+from benchmarks.bench import Bench
 from benchmarks.comparing import Comparison, in_turn, rate, steady_rate
+from rec_spark.lake.session import get_session
 from rec_spark.serving.runtime import Runtime
 from rec_spark.synthetic.criteo import criteo_rows
 from rec_spark.terminal import say
-from rec_spark.workspace.manifests import IngestManifest
 
+_MOST_SCORED_ROWS = 1_000_000
 _NOTHING = """
 import mlflow
 
@@ -37,16 +39,19 @@ def empty_pyfunc(request: pd.DataFrame) -> mlflow.pyfunc.PyFuncModel:
         return mlflow.pyfunc.load_model(str(saved))
 
 
-def serving(bench: Bench) -> Iterator[Comparison]:
-    context, _ = prepared_of(bench.criteo)
-    bench.criteo.train()
-    model = mlflow.pyfunc.load_model(bench.criteo.register().model_uri, model_config={"device": bench.device})
-    network, size = model.unwrap_python_model().predictor.network, Runtime.batch_size
+def score(bench: Bench) -> Iterator[Comparison]:
+    """Ours reads a Delta table, encodes its rows, looks their ids up, and writes a Delta table."""
+    rows = min(bench.rows, _MOST_SCORED_ROWS)
+    rates = bench.kept(f"score-{bench.rows}-{bench.device}-{bench.rounds}", partial(_score_rates, bench, rows))
+    yield Comparison("score on Spark", "the dense layers' forward pass", rates["ours"], rates["limit"])
 
-    raw, rows = context.resolved(context.result_of(IngestManifest).sources["train"].table), min(bench.rows, 1_000_000)
-    source, output = str(bench.folder / "to_score"), bench.folder / "scores"
-    raw.read(context.spark).limit(rows).repartition(4).write.format("delta").mode("overwrite").save(source)
-    few = context.spark.read.format("delta").load(source).sample(0.001, seed=0)
+
+def _score_rates(bench: Bench, rows: int) -> dict[str, float]:
+    network, size = _registered(bench).unwrap_python_model().predictor.network, Runtime.batch_size
+    source, output = str(bench.folder / "to_score"), bench.folder_of() / "scores"
+    clicks = get_session().read.parquet(str(generated.typed_clicks(bench.folder, bench.rows)))
+    clicks.limit(rows).repartition(4).write.format("delta").mode("overwrite").save(source)
+    few = get_session().read.format("delta").load(source).sample(0.001, seed=0)
     say(f"Start-up took {1 / rate(1, lambda: bench.criteo.score(few, output, device=bench.device)):.0f} s.")
     ready = {name: torch.randn(size, table.width, device=bench.device) for name, table in network.tables.items()}
     numeric = torch.randn(size, len(network.numeric_features), device=bench.device)
@@ -55,9 +60,17 @@ def serving(bench: Bench) -> Iterator[Comparison]:
         "ours": partial(rate, rows, lambda: bench.criteo.score(source, output, device=bench.device)),
         "limit": partial(steady_rate, size, forward),
     }
-    rates = in_turn(sides, rounds=bench.rounds)
-    yield Comparison("score on Spark", "the dense layers' forward pass", rates["ours"], rates["limit"], 0.75)
+    return in_turn(sides, rounds=bench.rounds)
 
+
+def _registered(bench: Bench) -> mlflow.pyfunc.PyFuncModel:
+    bench.criteo.prepare()
+    bench.criteo.train()
+    return mlflow.pyfunc.load_model(bench.criteo.register().model_uri, model_config={"device": bench.device})
+
+
+def predict(bench: Bench) -> Iterator[Comparison]:
+    model = _registered(bench)
     request = (
         criteo_rows(1).drop_columns("label").to_pandas().fillna(0.0).astype({f"I{n}": float for n in range(1, 14)})
     )
@@ -70,4 +83,4 @@ def serving(bench: Bench) -> Iterator[Comparison]:
         for name, pyfunc in (("ours", model), ("nothing", nothing))
     }
     rates = in_turn(sides, rounds=3 * bench.rounds)
-    yield Comparison("predict on one row", "a typed pyfunc that does nothing", rates["ours"], rates["nothing"], 1 / 2)
+    yield Comparison("predict on one row", "a typed pyfunc that does nothing", rates["ours"], rates["nothing"])

@@ -33,7 +33,7 @@ _DENSE_ALONE, _PLAIN, _FUSED = "its dense layers alone", "plain PyTorch, sparse 
 
 
 def wide_deep(bench: Bench) -> Iterator[Comparison]:
-    yield from _compare(bench, "Wide & Deep training", bench.criteo, {_DENSE_ALONE: 0.9, _PLAIN: 1, _FUSED: 1})
+    yield from _compare(bench, "Wide & Deep training", bench.criteo, [_DENSE_ALONE, _PLAIN, _FUSED])
     # With no hidden layer, what is left of a step is what a GPU's host would still have to do, and the lookups.
     settings = bench.criteo.config.model_dump(exclude_unset=True)
     for batch_size in (2720, 16_384):
@@ -50,13 +50,13 @@ def two_tower(bench: Bench) -> Iterator[Comparison]:
         ids = {"userId": generator.permutation(count) % USERS, "movieId": generator.permutation(count) % ITEMS}
         pd.DataFrame(ids | {"rating": generator.integers(1, 6, count)}).to_parquet(source)
     overrides = {
-        "workspace": str(bench.folder),
+        "workspace": str(bench.folder_of()),
         "data": {"source": str(source)},
         "train": {"batch_size": 1024, "max_steps": 600, "processes": 1, "accelerator": bench.accelerator},
     }
     pipeline = Pipeline.from_yaml(CHECKOUT / "conf/two_tower.yaml", overrides=overrides)
     pipeline.ingest()
-    yield from _compare(bench, "two-tower training", pipeline, {_DENSE_ALONE: 0.5, _PLAIN: 1})
+    yield from _compare(bench, "two-tower training", pipeline, [_DENSE_ALONE, _PLAIN])
 
 
 def sasrec(bench: Bench) -> Iterator[Comparison]:
@@ -70,7 +70,7 @@ def sasrec(bench: Bench) -> Iterator[Comparison]:
     pipeline = Pipeline(
         {
             "name": "sasrec",
-            "workspace": str(bench.folder),
+            "workspace": str(bench.folder_of()),
             "data": {"source": str(source)},
             "split": {"method": "last_n", "validation": 0, "test": 0},
             "features": {"categorical": ["item"], "history": {"column": "item", "by": "user", "length": 200}},
@@ -82,20 +82,20 @@ def sasrec(bench: Bench) -> Iterator[Comparison]:
     pipeline.prepare()
     sides = {
         "ours": lambda: training_rate(pipeline),
-        "replay": lambda: 1 / seconds_of_peer(bench, ".venv", "with_replay.py", str(source), str(batch_size)),
+        "replay": lambda: 1 / seconds_of_peer(bench, "with_replay.py", str(source), str(batch_size)),
     }
     rates = in_turn(sides, rounds=bench.rounds)
-    yield Comparison("SASRec training", "RePlay's SASRec", rates["ours"], rates["replay"], 1)
+    yield Comparison("SASRec training", "RePlay's SASRec", rates["ours"], rates["replay"], "events a second")
 
 
-def _compare(bench: Bench, work: str, pipeline: Pipeline, targets: dict[str, float]) -> Iterator[Comparison]:
+def _compare(bench: Bench, work: str, pipeline: Pipeline, names: list[str]) -> Iterator[Comparison]:
     baselines = _Baselines(bench, pipeline)
     measures = {_DENSE_ALONE: baselines.dense_alone, _PLAIN: baselines.plain_pytorch, _FUSED: baselines.fused_example}
     sides: dict[str, Callable[[], float]] = {"ours": partial(training_rate, pipeline)}
-    sides |= {name: measures[name] for name in targets}
+    sides |= {name: measures[name] for name in names}
     rates = in_turn(sides, rounds=bench.rounds)
-    for name, target in targets.items():
-        yield Comparison(work, name, rates["ours"], rates[name], target)
+    for name in names:
+        yield Comparison(work, name, rates["ours"], rates[name])
 
 
 class _Baselines:

@@ -20,6 +20,7 @@ def main(ratings: Path, yesterday: str = "2016-12-31", today: str = "2017-12-31"
                 "workspace": workspace,
                 "data": {"source": str(ratings), "as_of": day},
                 "label": {"column": "rating", "binarize": 4},
+                "split": {"method": "random"},
                 "features": {"categorical": ["userId", "movieId"]},
                 "model": {"type": "two_tower", "query": ["userId"], "candidate": ["movieId"]},
                 "train": {"init_from": init_from, "eval_every": 10, "patience": 10},

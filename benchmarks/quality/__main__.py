@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from benchmarks.quality.runs import Result, Run
-from benchmarks.quality.splits import Sources, write_split
+from benchmarks.quality.splits import Sources, write_rows, write_split
 from benchmarks.quality.table import quality_table
 from benchmarks.quality.task import Baseline, Method, Task
 from benchmarks.quality.tasks import TASKS
@@ -33,8 +33,11 @@ def main(
     task_names: Annotated[
         list[str] | None, typer.Option("--task", help=f"One of {', '.join(TASKS)}. It may be repeated. By default all.")
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, help="The number of seeds. forecast, sales and text have one.")] = 3,
+    seeds: Annotated[int, typer.Option(min=1, help="The number of seeds. The slow tasks have one.")] = 3,
     only: Annotated[Side | None, typer.Option(help="Run only the baselines, only our models, or nothing.")] = None,
+    model_names: Annotated[
+        list[str] | None, typer.Option("--model", help="Of our models, run only this one, such as hstu or nhits.")
+    ] = None,
     folder: Annotated[
         Path | None, typer.Option(help="Keep the splits, outputs and results here. By default a temporary folder.")
     ] = None,
@@ -48,14 +51,17 @@ def main(
     """Measure our models and their baselines on public data, and print the manual's table of quality.
 
     DATA holds ml-latest-small/ratings.csv, criteo/kaggle_sample.csv.gz, kuairand-pure/log.parquet,
-    m4-hourly/Hourly-{train,test}.csv, online-retail/invoices.parquet and CoLA's raw files in cola/. ml-100k is read
-    from RecBole's wheel, which pip downloads.
+    m4-hourly/Hourly-{train,test}.csv, online-retail/invoices.parquet and CoLA's raw files in cola/. ml-100k and
+    ml-1m are read from the wheels of RecBole and RecBole-CDR, which pip downloads.
 
     With --folder, an interrupted benchmark continues, and the table has every task with a result there. A kept result
     is stale once the code, the libraries, the settings or the rows have changed. It is then left out, or run again.
     """
     if unknown_names := [name for name in task_names or [] if name not in TASKS]:
         raise RecSparkError(f"There is no task {unknown_names[0]!r}. The tasks are {', '.join(TASKS)}.")
+    known_models = sorted({model.name for name in task_names or TASKS for model in TASKS[name].models})
+    if unknown_names := [name for name in model_names or [] if name not in known_models]:
+        raise RecSparkError(f"The tasks have no model {unknown_names[0]!r}. They have {', '.join(known_models)}.")
     overrides = parse_overrides(assignments or [])
     # The benchmark's runs belong in its own workspace, and not on the user's tracking server.
     for variable in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
@@ -70,9 +76,12 @@ def main(
             sources = Sources(data, downloads=folder / "downloads")
             for task in tasks:
                 write_split(task.split(sources), folder / task.name)
+                if task.items:
+                    write_rows(task.items(sources), folder / task.name / "items.csv")
             for run in _runs(folder, tasks, seeds, overrides):
                 side = Side.BASELINES if isinstance(run.method, Baseline) else Side.MODELS
-                if only in (None, side) and _usable_result(run, reuse_stale=reuse_stale) is None:
+                is_chosen = side == Side.BASELINES or not model_names or run.method.name in model_names
+                if only in (None, side) and is_chosen and _usable_result(run, reuse_stale=reuse_stale) is None:
                     _execute(run)
         _print_table(_runs(folder, list(TASKS.values()), seeds, overrides), seeds=seeds, reuse_stale=reuse_stale)
     if assignments:

@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from pydantic import BaseModel
 from threadpoolctl import threadpool_limits
 
@@ -52,6 +53,8 @@ class Run:
             settings = json.dumps([self.task.settings, self.method.overrides, self.overrides], default=str)
             method_parts = [_code_digest(Path(rec_spark.__file__).parent, MODEL_LIBRARIES), settings]
         files = [self._file("train.csv"), self._file("test.csv"), BENCHMARK / "measures.py"]
+        if self.task.items:
+            files.append(self._file("items.csv"))
         return _digest(files, method_parts)
 
     def kept_result(self) -> Result | None:
@@ -66,9 +69,10 @@ class Run:
         output_path = self._file(f"{self.name}.csv")
         train, test = read_rows(self._file("train.csv")), read_rows(self._file("test.csv"))
         if isinstance(self.method, Baseline):
+            items = {"items": read_rows(self._file("items.csv"))} if self.method.reads_items else {}
             # With one thread the figures do not depend on the number of cores.
             with threadpool_limits(1):
-                predictions = self.method.predict(train, test.drop(columns=self.task.label), self.seed)
+                predictions = self.method.predict(train, test.drop(columns=self.task.label), self.seed, **items)
             predictions.to_csv(output_path, index=False)
         else:
             self._train_and_predict(self.method, output_path)
@@ -82,7 +86,7 @@ class Run:
 
     def _train_and_predict(self, model: Model, output_path: Path) -> None:
         """The first pipeline starts a Spark session, and the later ones find it."""
-        overrides = {
+        overrides: dict[str, Any] = {
             # A pipeline skips a finished stage even if our code has changed, so other code gets another pipeline.
             "name": f"{self.name}-{self.fingerprint}",
             "workspace": str(self.folder / "workspace"),
@@ -92,6 +96,8 @@ class Run:
         }
         if "split" in self.task.settings:
             overrides["split.seed"] = self.seed
+        if self.task.items:
+            overrides["data.joins"] = [{"source": str(self._file("items.csv")), "key": "movieId", "static": True}]
         if self.task.output == "recommend":
             # The table has its own baselines, which are tuned.
             overrides["evaluate.als"] = False
@@ -100,9 +106,13 @@ class Run:
         if self.task.output == "score":
             pipeline.score(str(self._file("test.csv")), output_path, model=model_uri)
         elif self.task.output == "recommend":
-            pipeline.recommend(output_path, top=TOP, model=model_uri)
+            pipeline.recommend(output_path, top=TOP, candidates=self._new_items(), model=model_uri)
         else:
             pipeline.forecast(output=output_path, model=model_uri)
+
+    def _new_items(self) -> pd.DataFrame | None:
+        items = read_rows(self._file("items.csv")) if self.task.items else pd.DataFrame()
+        return items.loc[items.is_new, ["movieId"]] if "is_new" in items else None
 
     def _file(self, name: str) -> Path:
         return self.folder / self.task.name / name

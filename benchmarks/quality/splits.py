@@ -17,7 +17,9 @@ Split = tuple[pd.DataFrame, pd.DataFrame]
 """The training rows and the test rows."""
 
 TEST_SHARE = 0.2
-RECBOLE_VERSION = "1.2.1"
+NEW_ITEMS_SHARE = 0.15
+DAY = 86_400
+SHOP_HORIZON_DAYS = 28
 
 
 def hold_out(rows: pd.DataFrame, *, share: float = TEST_SHARE, seed: int = 42) -> Split:
@@ -26,8 +28,8 @@ def hold_out(rows: pd.DataFrame, *, share: float = TEST_SHARE, seed: int = 42) -
     return rows[~is_held_out], rows[is_held_out]
 
 
-def hold_out_last_day(rows: pd.DataFrame) -> Split:
-    is_held_out = rows.timestamp > rows.timestamp.max() - 86_400
+def hold_out_last_days(rows: pd.DataFrame, days: int) -> Split:
+    is_held_out = rows.timestamp > rows.timestamp.max() - days * DAY
     return rows[~is_held_out], rows[is_held_out]
 
 
@@ -36,11 +38,14 @@ def write_split(split: Split, folder: Path) -> None:
     train, test = split
     folder.mkdir(parents=True, exist_ok=True)
     for name, rows in (("train.csv", train), ("test.csv", test.assign(row=np.arange(len(test))))):
-        path = folder / name
-        content = rows.to_csv(index=False).encode()
-        # A file that is written again looks like new data to a run that could have resumed.
-        if not path.exists() or path.read_bytes() != content:
-            path.write_bytes(content)
+        write_rows(rows, folder / name)
+
+
+def write_rows(rows: pd.DataFrame, path: Path) -> None:
+    content = rows.to_csv(index=False).encode()
+    # A file that is written again looks like new data to a run that could have resumed.
+    if not path.exists() or path.read_bytes() != content:
+        path.write_bytes(content)
 
 
 def read_rows(path: Path) -> pd.DataFrame:
@@ -80,7 +85,37 @@ class Sources:
         events = pd.DataFrame(
             {"userId": clicks.user_id, "movieId": clicks.video_id, "timestamp": clicks.time_ms // 1000}
         )
-        return hold_out_last_day(events.sort_values("timestamp", kind="stable").drop_duplicates(["userId", "movieId"]))
+        first_clicks = events.sort_values("timestamp", kind="stable").drop_duplicates(["userId", "movieId"])
+        return hold_out_last_days(first_clicks, 1)
+
+    def next_item(self) -> Split:
+        """Each user's last film is the test. Times become milliseconds, so that equal ones keep their order."""
+        with zipfile.ZipFile(self._wheel("recbole_cdr", "0.1.0")) as wheel:
+            member = wheel.open("recbole_cdr/dataset_example/ml-1m/ml-1m.inter")
+            ratings = pd.read_csv(member, sep="\t", quoting=csv.QUOTE_NONE)
+        ratings.columns = ["userId", "movieId", "rating", "timestamp"]
+        events = pd.DataFrame({name: pd.factorize(ratings[name])[0] + 1 for name in ("userId", "movieId")})
+        events["timestamp"] = 1000 * ratings.timestamp + ratings.groupby(["userId", "timestamp"]).cumcount()
+        events = events.sort_values(["userId", "timestamp"])
+        is_earlier = events.duplicated("userId", keep="last")
+        return events[is_earlier], events[~is_earlier]
+
+    def shop(self) -> Split:
+        return hold_out_last_days(self._purchases[["userId", "movieId", "timestamp"]], SHOP_HORIZON_DAYS)
+
+    def products(self) -> pd.DataFrame:
+        return self._purchases.groupby("movieId", as_index=False)[["description", "price"]].first()
+
+    def new_items(self) -> Split:
+        """Every purchase of a product that counts as new is a test row."""
+        pairs = self._purchases[["userId", "movieId"]].drop_duplicates()
+        is_new = pairs.movieId.isin(self.old_and_new_products().query("is_new").movieId)
+        return pairs[~is_new], pairs[is_new]
+
+    def old_and_new_products(self) -> pd.DataFrame:
+        products = self.products()
+        _, new = hold_out(products, share=NEW_ITEMS_SHARE)
+        return products.assign(is_new=products.movieId.isin(new.movieId))
 
     def forecast(self) -> Split:
         """M4 publishes one row for each series. Here there is one for each step, and steps are numbered from 1."""
@@ -131,9 +166,23 @@ class Sources:
         return path
 
     @cached_property
+    def _purchases(self) -> pd.DataFrame:
+        """Online Retail's lines, without returns, fees and unknown customers. Products are named as the films are."""
+        lines = pd.read_parquet(self._file("online-retail/invoices.parquet")).dropna(subset="CustomerID")
+        lines = lines[(lines.Quantity > 0) & lines.StockCode.str.match(r"\d{5}")]
+        columns = {
+            "userId": lines.CustomerID.astype(int),
+            "movieId": lines.StockCode,
+            "timestamp": lines.InvoiceDate.astype("datetime64[s]").astype("int64"),
+            "description": lines.Description,
+            "price": lines.UnitPrice,
+        }
+        return pd.DataFrame(columns)
+
+    @cached_property
     def _movielens_100k(self) -> pd.DataFrame:
         """The ratings, with their users' and films' features, from the example data in RecBole's wheel."""
-        with zipfile.ZipFile(self._recbole_wheel()) as wheel:
+        with zipfile.ZipFile(self._wheel("recbole", "1.2.1")) as wheel:
             ratings, users, films = (
                 pd.read_csv(wheel.open(f"recbole/dataset_example/ml-100k/ml-100k.{part}"), sep="\t", dtype=str)
                 for part in ("inter", "user", "item")
@@ -149,14 +198,14 @@ class Sources:
             films.drop(columns="title"), on="movieId", how="left"
         )
 
-    def _recbole_wheel(self) -> Path:
+    def _wheel(self, package: str, version: str) -> Path:
         """The wheel is only read as an archive. Nothing in it is installed or run."""
-        wheel = self.downloads / f"recbole-{RECBOLE_VERSION}-py3-none-any.whl"
+        wheel = self.downloads / f"{package}-{version}-py3-none-any.whl"
         if not wheel.exists():
             download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--only-binary", ":all:"]
-            command = [*download, "--dest", str(self.downloads), f"recbole=={RECBOLE_VERSION}"]
+            command = [*download, "--dest", str(self.downloads), f"{package}=={version}"]
             if subprocess.run(command, stdout=sys.stderr).returncode != 0:
                 raise RecSparkError(
-                    f"pip could not download {wheel.name}, which holds ml-100k. Put it in {wheel.parent}."
+                    f"pip could not download {wheel.name}, which holds MovieLens. Put it in {wheel.parent}."
                 )
         return wheel

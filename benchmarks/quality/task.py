@@ -24,9 +24,11 @@ class Model:
 @dataclass(frozen=True)
 class Baseline:
     title: str
-    predict: Callable[[pd.DataFrame, pd.DataFrame, int], pd.DataFrame]
+    predict: Callable[..., pd.DataFrame]
     """It takes the training rows, the test rows without their labels, and a seed."""
     uses_seed: bool = True
+    reads_items: bool = False
+    """Whether `predict` also takes the task's `items`, by that name."""
 
     @property
     def name(self) -> str:
@@ -52,6 +54,8 @@ class Task:
     baselines: tuple[Baseline, ...]
     published: dict[str, dict[str, float]] = field(default_factory=dict)
     """Figures that others measured, by method and then by measure."""
+    items: Callable[[Sources], pd.DataFrame] | None = None
+    """It gives a side table of the items. If that has the column `is_new`, only the new items are ranked."""
     is_slow: bool = False
     """Whether a run takes several minutes on two cores. Such a task has one seed."""
 

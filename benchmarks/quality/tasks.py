@@ -1,8 +1,8 @@
 """The tasks of the table. Our models have their default settings, apart from the keys that are given here."""
 
 from benchmarks.quality import measures
-from benchmarks.quality.baselines import forecasting, linear, recent, retrieval, trees
-from benchmarks.quality.splits import Sources
+from benchmarks.quality.baselines import forecasting, linear, new_items, next_item, recent, retrieval, shop, trees
+from benchmarks.quality.splits import SHOP_HORIZON_DAYS, Sources
 from benchmarks.quality.task import Baseline, Model, Task
 
 CLASSIFIERS = (Baseline("logistic regression", linear.logistic_regression), Baseline("LightGBM", trees.boosted_trees))
@@ -128,7 +128,93 @@ TREND = Task(
     },
     output="recommend",
     models=(Model("softmax", "`two_tower` with a trend, refit"),),
-    baselines=(Baseline("trending", recent.trending, uses_seed=False), Baseline("ALS with decay", recent.decayed_als)),
+    baselines=(
+        Baseline("trending", recent.trending, uses_seed=False),
+        Baseline("ALS with decay", recent.decayed_als),
+        Baseline("ALS with a trend", recent.als_with_trend),
+    ),
+)
+
+NEXT = Task(
+    name="next",
+    title="Each user's last film, among all unseen films",
+    data="ml-1m",
+    split=Sources.next_item,
+    label="movieId",
+    measures=(measures.RETRIEVAL_NDCG,),
+    settings={
+        "split": {"method": "last_n", "by": "userId", "validation": 1, "test": 0},
+        "features": {"categorical": ["movieId"], "history": {"column": "movieId", "by": "userId", "length": 200}},
+        "model": {"type": "hstu"},
+    },
+    output="recommend",
+    models=(Model("hstu", "`hstu`"), Model("sasrec", "`sasrec`, refit", {"model.type": "sasrec", "train.refit": True})),
+    baselines=(Baseline("what follows the last item", next_item.after_last_item, uses_seed=False),),
+    published={
+        "SASRec with the full softmax": {measures.RETRIEVAL_NDCG.name: 0.182},
+        "HSTU": {measures.RETRIEVAL_NDCG.name: 0.172},
+        "SASRec": {measures.RETRIEVAL_NDCG.name: 0.160},
+    },
+    is_slow=True,
+)
+
+SHOP = Task(
+    name="shop",
+    title="A customer's next four weeks, repeats included",
+    data="Online Retail",
+    split=Sources.shop,
+    items=Sources.products,
+    label="movieId",
+    measures=(measures.RETRIEVAL_NDCG,),
+    settings={
+        "data": {"repeats": True},
+        "candidates": {
+            "query": "userId",
+            "item": "movieId",
+            "horizon": f"{SHOP_HORIZON_DAYS}d",
+            "from": ["repeats", "trending", "two_tower"],
+        },
+        "split": {"method": "time", "validation": f"{SHOP_HORIZON_DAYS}d", "test": "0d"},
+        "features": {**ID_FEATURES, "numeric": ["price"], "counts": [["userId", "movieId"], "userId", "movieId"]},
+        "model": {"type": "dcn"},
+    },
+    output="recommend",
+    models=(Model("two_stages", "two stages, refit"),),
+    baselines=(
+        Baseline("such candidates with LightGBM", shop.candidates_and_trees),
+        Baseline("buy it again", shop.buy_it_again),
+        Baseline("ALS with decay", shop.als_with_repeats),
+    ),
+    is_slow=True,
+)
+
+NEW_ITEMS = Task(
+    name="new_items",
+    title="New products, by their descriptions",
+    data="Online Retail",
+    split=Sources.new_items,
+    items=Sources.old_and_new_products,
+    label="movieId",
+    measures=(measures.RETRIEVAL_NDCG,),
+    settings={
+        "split": VALIDATE_ON_A_TWENTIETH,
+        "features": {**ID_FEATURES, "text": ["description"]},
+        "model": {**TWO_TOWERS, "candidate": ["movieId", "description"]},
+    },
+    output="recommend",
+    models=(
+        Model("words", "`two_tower` with words"),
+        Model(
+            "encoder",
+            "with all-MiniLM-L6-v2, frozen",
+            {"features.text": [{"column": "description", "pretrained": "sentence-transformers/all-MiniLM-L6-v2"}]},
+        ),
+    ),
+    baselines=(
+        Baseline("tf-idf neighbours", new_items.tfidf_neighbours, reads_items=True),
+        Baseline("a random order", new_items.random_order, reads_items=True),
+    ),
+    is_slow=True,
 )
 
 FORECAST = Task(
@@ -173,7 +259,8 @@ SALES = Task(
     output="forecast",
     models=FORECASTERS,
     baselines=(
-        Baseline("each weekday's quantiles", forecasting.weekday_quantiles, uses_seed=False),
+        Baseline("each weekday's quantiles, tuned", forecasting.tuned_weekday_quantiles, uses_seed=False),
+        Baseline("each weekday's quantiles over 13 weeks", forecasting.weekday_quantiles, uses_seed=False),
         Baseline("seasonal naive", forecasting.last_week, uses_seed=False),
     ),
     is_slow=True,
@@ -198,4 +285,6 @@ TEXT = Task(
     is_slow=True,
 )
 
-TASKS = {task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, FORECAST, SALES, TEXT)}
+TASKS = {
+    task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, NEXT, SHOP, NEW_ITEMS, FORECAST, SALES, TEXT)
+}

@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from benchmarks.quality.measures import QUANTILES, SEASON
+from benchmarks.quality.measures import QUANTILES, SEASON, weighted_quantile_loss
 
 _WEEKS = 13
+_WEEKS_TO_TRY = (3, 4, 6, 9, 13, 18, 26, 35)
 
 
 def seasonal_naive(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -20,6 +21,19 @@ def seasonal_naive(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.Dat
 def weekday_quantiles(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
     """The quantiles of a product's sales on the same weekday, over the last 13 weeks."""
     return _from_last_weeks(train, test, _WEEKS)
+
+
+def tuned_weekday_quantiles(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """The same over the number of weeks that does best on the last training days, as many as the test has."""
+    days = pd.date_range(end=train.date.max(), periods=test.date.nunique()).strftime("%Y-%m-%d")
+    fitting = train[train.date < days[0]]
+    every_day = pd.MultiIndex.from_product([fitting["product"].unique(), days], names=["product", "date"])
+    validation = train.set_index(["product", "date"]).reindex(every_day, fill_value=0).reset_index()
+
+    def validation_loss(weeks: int) -> float:
+        return weighted_quantile_loss(fitting, validation, _from_last_weeks(fitting, validation, weeks))
+
+    return _from_last_weeks(train, test, min(_WEEKS_TO_TRY, key=validation_loss))
 
 
 def last_week(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:

@@ -1,57 +1,78 @@
-"""Lists for the next day: the trending items, and implicit ALS on decayed events. Both are tuned on the last day."""
+"""Lists for the next day: the trend, implicit ALS on decayed events, and their blend. Each is tuned on the last day."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 
 import numpy as np
 import pandas as pd
-from implicit.cpu.als import AlternatingLeastSquares
-from scipy import sparse
-from sklearn.model_selection import ParameterGrid
 
-from benchmarks.quality.measures import TOP, retrieval_ndcg
-from benchmarks.quality.splits import hold_out_last_day
+from benchmarks.quality.baselines.events import EventMatrix, top_lists
+from benchmarks.quality.measures import retrieval_ndcg
+from benchmarks.quality.splits import hold_out_last_days
 
-# It maps the [users, items] matrix of decayed events and some users' rows in it to those users' scores.
+# It maps the events, some of their users and hyperparameters to those users' scores, [users, items].
 Scores = Callable[..., np.ndarray]
+
+_TREND_GRID = {"trend_days": [0.125, 0.25, 0.5, 1, 2, 4, 8]}
+_ALS_GRID = {
+    "half_life_days": [0.5, 1, 2, 4, 8, 16, 32],
+    "factors": [1, 2, 4, 8, 16, 32, 64],
+    "regularization": [3, 10, 30, 100, 300, 1000, 3000],
+    "alpha": [2.5, 5, 10, 20, 40, 80, 160],
+}
+_BLEND_GRID = {"trend_weight": [0, 0.1, 0.3, 1, 3, 10, 30]}
 
 
 def trending(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
-    def scores(decayed: sparse.csr_matrix, users: np.ndarray) -> np.ndarray:
-        return np.tile(np.asarray(decayed.sum(axis=0)), (len(users), 1))
-
-    return _tune_and_recommend(train, test, scores, {"half_life_hours": [3, 6, 12, 24, 48, 96]})
+    return _tune_and_recommend(train, test, _trend, _TREND_GRID)
 
 
 def decayed_als(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
-    def scores(decayed: sparse.csr_matrix, users: np.ndarray, **hyperparameters: float) -> np.ndarray:
-        model = AlternatingLeastSquares(**hyperparameters, num_threads=1, random_state=seed)
-        model.fit(decayed, show_progress=False)
-        return model.user_factors[users] @ model.item_factors.T
-
-    grid = {"half_life_hours": [48, 192], "factors": [4, 16], "regularization": [30, 100], "alpha": [10, 40]}
-    return _tune_and_recommend(train, test, scores, grid)
+    return _tune_and_recommend(train, test, partial(EventMatrix.als_scores, seed=seed), _ALS_GRID)
 
 
-def _tune_and_recommend(train: pd.DataFrame, test: pd.DataFrame, scores: Scores, grid: dict[str, Any]) -> pd.DataFrame:
-    fitting, validation = hold_out_last_day(train)
+def als_with_trend(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """As our model does, it adds the log of an item's share of the trend to the affinity."""
 
-    def validation_ndcg(hyperparameters: dict[str, float]) -> float:
-        return retrieval_ndcg(fitting, validation, _recommend(fitting, validation.userId, scores, **hyperparameters))
+    def scores(
+        events: EventMatrix, users: np.ndarray, *, trend_days: float, trend_weight: float, **als: float
+    ) -> np.ndarray:
+        affinity = events.als_scores(users, seed=seed, **als)
+        log_trend = np.log(_trend(events, users, trend_days=trend_days) + 1e-9)
+        return affinity / (affinity.std() + 1e-12) + trend_weight * log_trend
 
-    return _recommend(train, test.userId, scores, **max(ParameterGrid(grid), key=validation_ndcg))
+    return _tune_and_recommend(train, test, scores, _BLEND_GRID | _TREND_GRID | _ALS_GRID)
 
 
-def _recommend(
-    events: pd.DataFrame, asked: pd.Series, scores: Scores, *, half_life_hours: float, **hyperparameters: float
+def _trend(events: EventMatrix, users: np.ndarray, *, trend_days: float) -> np.ndarray:
+    return np.tile(events.popularity(trend_days), (len(users), 1))
+
+
+def _tune_and_recommend(
+    train: pd.DataFrame, test: pd.DataFrame, scores: Scores, grid: Mapping[str, Sequence[float]]
 ) -> pd.DataFrame:
-    user_codes, users = pd.factorize(events.userId)
-    item_codes, items = pd.factorize(events.movieId)
-    ages = (events.timestamp.max() - events.timestamp) / 3600
-    weights = (0.5 ** (ages / half_life_hours)).to_numpy(np.float32)
-    decayed = sparse.csr_matrix((weights, (user_codes, item_codes)))
-    rows = np.flatnonzero(users.isin(asked))
-    unseen_scores = np.where(decayed[rows].toarray() > 0, -np.inf, scores(decayed, rows, **hyperparameters))
-    top_items = np.argpartition(-unseen_scores, range(TOP), axis=1)[:, :TOP]
-    slots = pd.MultiIndex.from_product([users[rows], range(1, TOP + 1)], names=["userId", "rank"])
-    return slots.to_frame(index=False).assign(movieId=items[top_items.ravel()])
+    """Climb from the middle of the grid, by one step of one setting at a time, until no step does better."""
+    fitting, validation = hold_out_last_days(train, 1)
+    sizes = [len(values) for values in grid.values()]
+
+    def scores_at(point: tuple[int, ...]) -> Scores:
+        return partial(scores, **{name: grid[name][index] for name, index in zip(grid, point, strict=True)})
+
+    @cache
+    def validation_ndcg(point: tuple[int, ...]) -> float:
+        return retrieval_ndcg(fitting, validation, _recommend(fitting, validation.userId, scores_at(point)))
+
+    best, previous = tuple(size // 2 for size in sizes), None
+    while best != previous:
+        previous = best
+        for axis, size in enumerate(sizes):
+            steps = [index for index in (best[axis], best[axis] - 1, best[axis] + 1) if 0 <= index < size]
+            best = max(((*best[:axis], index, *best[axis + 1 :]) for index in steps), key=validation_ndcg)
+    return _recommend(train, test.userId, scores_at(best))
+
+
+def _recommend(rows: pd.DataFrame, asked: pd.Series, scores: Scores) -> pd.DataFrame:
+    events = EventMatrix(rows)
+    users = np.flatnonzero(events.users.isin(asked))
+    unseen_scores = np.where(events.counts()[users].toarray() > 0, -np.inf, scores(events, users))
+    return top_lists(unseen_scores, events.users[users], events.items)

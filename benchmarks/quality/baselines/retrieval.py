@@ -10,7 +10,8 @@ from implicit.cpu.als import AlternatingLeastSquares
 from scipy import sparse
 from sklearn.model_selection import ParameterGrid
 
-from benchmarks.quality.measures import TOP, retrieval_ndcg
+from benchmarks.quality.baselines.events import top_lists
+from benchmarks.quality.measures import retrieval_ndcg
 from benchmarks.quality.splits import hold_out
 
 VALIDATION_SHARE = 0.1
@@ -61,6 +62,4 @@ def _recommend(events: pd.DataFrame, scores: Callable[[sparse.csr_matrix], np.nd
     seen = np.zeros((len(users), len(items)), dtype=np.float32)
     seen[user_codes, item_codes] = 1
     unseen_scores = np.where(seen, -np.inf, scores(sparse.csr_matrix(seen)))
-    top_items = np.argsort(-unseen_scores, axis=1)[:, :TOP]
-    slots = pd.MultiIndex.from_product([users, range(1, TOP + 1)], names=["userId", "rank"])
-    return slots.to_frame(index=False).assign(movieId=items[top_items.ravel()])
+    return top_lists(unseen_scores, users, items)
