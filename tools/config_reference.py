@@ -1,6 +1,6 @@
 """Print docs/config.md, from the docstrings of the config's sections and the defaults that configs resolve to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 import yaml
@@ -23,7 +23,8 @@ from rec_spark.config import (
     tune,
 )
 from rec_spark.config.load import parse_config
-from rec_spark.config.section import Section
+from rec_spark.config.section import AdjustedToData, DefaultRule, Section
+from tools.markdown import markdown_table, one_line
 
 _INTRODUCTION = """# Configuration
 
@@ -32,7 +33,9 @@ nearest one that is. Relative paths start at the current directory. `--set key.p
 value is parsed as YAML. An empty default means that the key has none, or that its meaning describes the default.
 """
 
+_HEADER = ("Key", "Default", "Meaning")
 _HORIZON = 10
+_DATA_LINK = "[adjusted to the data](training.md#defaults-that-follow-from-the-data)"
 _DEFAULTS_HEADING = "Each model's defaults"
 _DEFAULTS_LINK = "[by model](#each-models-defaults)"
 _DEFAULTS_INTRODUCTION = f"""These keys have different defaults in different models.
@@ -40,10 +43,8 @@ A dash means that the model does not take the key. `min_count` is a key of an en
 
 `two_tower` uses the `softmax` loss when the config has no `label.column`. `sasrec` and `hstu` always do. The other
 recommenders' columns are for a config with a label and no `label.group`.
-The forecasters' columns are for a horizon of {_HORIZON} and no season.
-
-For a recommender, [some defaults then follow from the data](training.md#defaults-that-follow-from-the-data): the batch
-size, the tables' learning rate, `eval_every` with `patience`, and `l2`.
+Some of a recommender's values are then {_DATA_LINK}.
+[Forecasting](forecasting.md#defaults) has a forecaster's rules.
 """
 
 # The smallest valid config of each kind. These must set no key whose default is to be shown.
@@ -86,10 +87,22 @@ class ResolvedDefaults(NamedTuple):
 
     sections: tuple[type[Section], ...]
     """The classes of the sections that the values belong to."""
-    values: dict[str, Any]
-    """The value of each key, by its path, such as `train.epochs`."""
+    values: dict[str, str]
+    """The default of each key as the page shows it, by its path, such as `train.epochs`."""
 
 
+# By the path of their section, the keys that most configs set.
+_EVERYDAY_KEYS: dict[str, tuple[type[Section], tuple[str, ...]]] = {
+    "": (root.Config, ("name", "workspace")),
+    "data.": (data.Data, ("source", "time", "joins", "where", "window", "repeats", "max_rejected")),
+    "label.": (data.Label, ("column", "binarize", "group")),
+    "split.": (data.Split, ("method", "fractions", "validation", "test")),
+    "features.": (features.Features, ("categorical", "numeric", "multi_hot", "text", "history", "counts")),
+    "model.": (model.RetrieverOptions, ("type", "dim", "query", "candidate")),
+    "train.": (train.Train, ("epochs", "processes", "refit", "init_from")),
+    "serving.": (serving.Serving, ("carry",)),
+    "mlflow.": (tracking.Mlflow, ("tracking_uri", "model_name")),
+}
 _TOPICS = [
     Topic("The top level", root.Config),
     Topic("`data`", data.Data),
@@ -135,9 +148,9 @@ _TOPICS = [
 
 def reference() -> str:
     defaults = {kind: _resolve_defaults(settings) for kind, settings in _MINIMAL_CONFIGS.items()}
-    blocks = [_INTRODUCTION]
+    blocks = [_INTRODUCTION, "## Everyday keys\n", "Most configs need only these.\n", _everyday_table(defaults)]
     for topic in _TOPICS:
-        blocks += [f"## {topic.heading}\n", f"{_one_line(topic.section.__doc__)}\n", _keys_table(topic, defaults)]
+        blocks += [f"## {topic.heading}\n", f"{one_line(topic.section.__doc__)}\n", _keys_table(topic, defaults)]
     blocks += [f"## {_DEFAULTS_HEADING}\n", _DEFAULTS_INTRODUCTION, _defaults_table(defaults)]
     blocks.append(_custom_model_defaults(defaults))
     return "\n".join(blocks)
@@ -151,22 +164,22 @@ def _resolve_defaults(settings: dict[str, Any]) -> ResolvedDefaults:
     values = {}
     for key, field in type(config.model).model_fields.items():
         if key in variant.model and not field.is_required():
-            values[f"model.{key}"] = variant.model[key]
+            values[f"model.{key}"] = _rule_of(field) or _as_yaml(variant.model[key])
     for key, value in variant.train.with_default_epochs():
-        values[f"train.{key}"] = value
-    values["train.monitor"] = config.monitor.name
+        values[f"train.{key}"] = _rule_of(type(variant.train).model_fields[key]) or _as_yaml(value)
+    values["train.monitor"] = _as_yaml(config.monitor.name)
     if isinstance(variant.train, train.DenseTrain):
         for key in variant.train.TABLE_KEYS:
             del values[f"train.{key}"]
     if isinstance(config, recommender.RecommenderConfig):
         sections.append(features.Categorical)
-        values["min_count"] = config.model.MIN_COUNT
+        values["min_count"] = _as_yaml(config.model.MIN_COUNT)
     return ResolvedDefaults(tuple(sections), values)
 
 
 def _differs(path: str, defaults: Iterable[ResolvedDefaults]) -> bool:
     """Return whether the models that take a key have different defaults for it."""
-    return len({_as_yaml(resolved.values[path]) for resolved in defaults if path in resolved.values}) > 1
+    return len({resolved.values[path] for resolved in defaults if path in resolved.values}) > 1
 
 
 def _defaults_table(defaults: dict[str, ResolvedDefaults]) -> str:
@@ -175,9 +188,9 @@ def _defaults_table(defaults: dict[str, ResolvedDefaults]) -> str:
     # The sort is stable, so a section's keys keep their order.
     for path in sorted(paths, key=lambda path: path.split(".")[0]):
         if _differs(path, defaults.values()):
-            cells = [_as_yaml(each.values[path]) if path in each.values else "-" for each in defaults.values()]
+            cells = [each.values.get(path, "-") for each in defaults.values()]
             rows.append([f"`{path}`", *cells])
-    return _markdown_table(["Key", *defaults], rows)
+    return markdown_table(["Key", *defaults], rows)
 
 
 def _custom_model_defaults(defaults: dict[str, ResolvedDefaults]) -> str:
@@ -195,25 +208,40 @@ def _custom_model_defaults(defaults: dict[str, ResolvedDefaults]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _everyday_table(defaults: dict[str, ResolvedDefaults]) -> str:
+    rows = []
+    for prefix, (section, keys) in _EVERYDAY_KEYS.items():
+        for key in keys:
+            _, default, meaning = _row(section, key, defaults)
+            if section is model.RetrieverOptions and key not in model.ModelOptions.model_fields:
+                default += " for a retriever"
+            rows.append([f"`{prefix}{key}`", default, meaning])
+    return markdown_table(_HEADER, rows)
+
+
 def _keys_table(topic: Topic, defaults: dict[str, ResolvedDefaults]) -> str:
-    # A table speaks only for the models that use its section, or a subclass of it.
-    users = [
-        resolved
-        for resolved in defaults.values()
-        if any(issubclass(section, topic.section) for section in resolved.sections)
-    ]
     inherited = topic.extends.model_fields if topic.extends else {}
     rows = []
     for key, field in topic.section.model_fields.items():
-        is_listed_elsewhere = key in inherited and inherited[key].default == field.default
-        if is_listed_elsewhere or isinstance(field.default, Section):
-            continue
-        default = _DEFAULTS_LINK if _differs(_path_of(topic.section, key), users) else _declared_default(field)
-        meaning = _meaning(field)
-        if topic.section is train.Train and key in train.DenseTrain.TABLE_KEYS:
-            meaning += " Only recommenders take this key."
-        rows.append([f"`{field.alias or key}`", default, meaning])
-    return _markdown_table(["Key", "Default", "Meaning"], rows)
+        is_listed_elsewhere = key in inherited and _declared_default(inherited[key]) == _declared_default(field)
+        if not (is_listed_elsewhere or isinstance(field.default, Section)):
+            rows.append(_row(topic.section, key, defaults))
+    return markdown_table(_HEADER, rows)
+
+
+def _row(section: type[Section], key: str, defaults: dict[str, ResolvedDefaults]) -> list[str]:
+    field = section.model_fields[key]
+    # A row speaks only for the models that use its section, or a subclass of it.
+    users = [resolved for resolved in defaults.values() if any(issubclass(each, section) for each in resolved.sections)]
+    default = _declared_default(field)
+    if _differs(_path_of(section, key), users):
+        default = f"{default}, or {_DEFAULTS_LINK}" if _rule_of(field) else _DEFAULTS_LINK
+    if AdjustedToData() in field.metadata:
+        default += f", {_DATA_LINK}"
+    meaning = _meaning(field)
+    if section is train.Train and key in train.DenseTrain.TABLE_KEYS:
+        meaning += " Only recommenders take this key."
+    return [f"`{field.alias or key}`", default, meaning]
 
 
 def _path_of(section: type[Section], key: str) -> str:
@@ -228,7 +256,11 @@ def _path_of(section: type[Section], key: str) -> str:
 def _declared_default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
-    return "" if field.default in (None, (), {}) else _as_yaml(field.default)
+    return _rule_of(field) or ("" if field.default in (None, (), {}) else _as_yaml(field.default))
+
+
+def _rule_of(field: FieldInfo) -> str | None:
+    return next((each.text for each in field.metadata if isinstance(each, DefaultRule)), None)
 
 
 def _meaning(field: FieldInfo) -> str:
@@ -236,26 +268,15 @@ def _meaning(field: FieldInfo) -> str:
     for annotation in (field.annotation, *get_args(field.annotation)):
         if get_origin(annotation) is Literal:
             choices += [f"`{choice}`" for choice in get_args(annotation)]
-    meaning = _one_line(field.description)
+    meaning = one_line(field.description)
     # A description names the choices itself if there are only one or two.
     return f"{meaning} Choices: {', '.join(choices)}." if len(choices) > 2 else meaning
-
-
-def _markdown_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |\n"
-
-    return line(header) + "|---" * len(header) + "|\n" + "".join(map(line, rows))
 
 
 def _as_yaml(value: object) -> str:
     # PyYAML ends a bare scalar with a document marker, so the value is dumped in a list whose brackets are removed.
     in_list = yaml.safe_dump([to_jsonable_python(value)], default_flow_style=True).strip()
     return f"`{in_list[1:-1]}`"
-
-
-def _one_line(docstring: str | None) -> str:
-    return " ".join((docstring or "").split())
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import DefaultRule, Section, as_list
 from rec_spark.errors import suggestion
 from rec_spark.tasks.several_labels import LabelTask
 
@@ -145,9 +145,9 @@ class Data(ReadOptions):
     joins: tuple[Join, ...] = ()
     """A list of side tables, which are joined for training and again by `score` and `recommend`. Each takes its own
     reading options, from `format` to `time_zone`. A side table may also supply the time or the label."""
-    time: str | None = None
-    """The column that holds each row's time. The default is `timestamp`, if another setting needs a time, or if the
-    source has such a column and `split` does not say how to split."""
+    time: Annotated[str | None, DefaultRule("`timestamp`, if there is one")] = None
+    """The column that holds each row's time. The default applies if another setting needs a time, or if `split` does
+    not say how to split."""
     window: str | None = None
     """Use only the rows in a trailing time window of this length, such as `60d`. The window ends with the day `as_of`
     if that is set, and otherwise at the newest row."""
@@ -203,9 +203,8 @@ class Label(Section):
     relevant: float | None = None
     """The lowest label that counts as relevant in MRR, MAP and grouped AUC. By default any label above 0 is relevant.
     If no training label is 0, the default is the mean training label."""
-    max_list_length: PositiveInt | None = None
-    """The maximum number of rows in a list. A longer list is an error. The default is 10,000, or 2,000 with the
-    `pairwise` loss."""
+    max_list_length: Annotated[PositiveInt | None, DefaultRule("`10000`, or `2000` under `pairwise`")] = None
+    """The maximum number of rows in a list. A longer list is an error."""
 
 
 class LabelEntry(Section):
@@ -232,10 +231,11 @@ class LabelEntry(Section):
 class Split(Section):
     """This section says how the rows are divided into the training, validation and test splits."""
 
-    method: Literal["random", "time", "last_n", "column"] = "random"
+    method: Annotated[
+        Literal["random", "time", "last_n", "column"], DefaultRule("`time` if the rows have a time, else `random`")
+    ] = "random"
     """How rows are assigned to splits. `random` uses a hash of the row, `time` holds out the newest rows, `last_n`
-    holds out each user's last rows, and `column` reads the split from a column. The default is `time` if the rows
-    have a time, and otherwise `random`."""
+    holds out each user's last rows, and `column` reads the split from a column."""
     fractions: tuple[Share, Share, Share] = (0.8, 0.1, 0.1)
     """The fractions for training, validation and test, with the methods `random` and `time`."""
     key: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()

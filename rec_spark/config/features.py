@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt, model_validator
 
 from rec_spark.config.columns import is_glob
 from rec_spark.config.data import seconds
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import DefaultRule, Section, as_list
 from rec_spark.errors import RecSparkError, listing
 
 Width = Annotated[int, Field(gt=0, multiple_of=4, le=2048)]
@@ -22,8 +22,8 @@ class Entry(Section):
     """The name of the column, or a glob such as `C*`."""
     columns: tuple[str, ...] = ()
     """Several columns or globs that share the entry's options. In a cross, these are the columns to combine."""
-    dim: Width | None = None
-    """The width of the feature's embedding table, which must be a multiple of 4. The default is `model.dim`."""
+    dim: Annotated[Width | None, DefaultRule("`model.dim`")] = None
+    """The width of the feature's embedding table, which must be a multiple of 4."""
 
     @model_validator(mode="before")
     @classmethod
@@ -209,9 +209,11 @@ class Features(Section):
     """Adds the user's earlier items to each row, as a feature named `history`."""
     counts: tuple[Count, ...] = ()
     """The keys, such as the user, the item or the pair, whose earlier events are counted."""
-    numeric_bins: Annotated[int, Field(ge=0, le=256)] | None = None
-    """A ranker also reads each number as a piecewise-linear encoding over this many quantile bins. The default is 16
-    with `counts`, `candidates` or `labels`, and otherwise 0."""
+    numeric_bins: Annotated[
+        Annotated[int, Field(ge=0, le=256)] | None,
+        DefaultRule("`16` with `counts`, `candidates` or `labels`, else `0`"),
+    ] = None
+    """A ranker also reads each number as a piecewise-linear encoding over this many quantile bins."""
 
     @model_validator(mode="after")
     def _check_not_empty(self) -> Self:

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
-from rec_spark.config.section import Section
+from rec_spark.config.section import FROM_THE_DATA, DefaultRule, Section
 from rec_spark.config.series import BASELINES, DEFAULT_ID, ONLY_SERIES, Series
 from rec_spark.config.train import DenseTrain
 from rec_spark.metrics.definitions import Metric
@@ -18,14 +18,14 @@ class ForecasterOptions(Section):
 
     type: Literal["nhits", "lstm"]
     """The network, `nhits` or `lstm`."""
-    input_size: PositiveInt | None = None
+    input_size: Annotated[PositiveInt | None, FROM_THE_DATA] = None
     """The number of past time steps that the model sees. The default [follows from the horizon, the season and the
     series' lengths](forecasting.md#defaults)."""
-    width: PositiveInt | None = None
+    width: Annotated[PositiveInt | None, FROM_THE_DATA] = None
     """The width of the hidden layers. The default [follows from the network and the data](forecasting.md#defaults)."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """The dropout rate in training."""
-    windows: PositiveInt = 256
+    windows: Annotated[PositiveInt, DefaultRule("`256`, or `128` for `lstm`")] = 256
     """The number of windows that each process samples from its batch of series in a training step."""
     log: bool = True
     """Whether to put the target on a scale that is logarithmic for large values, so that relative errors count rather
@@ -49,9 +49,9 @@ class ForecasterOptions(Section):
 class ForecastTrain(DenseTrain):
     """A forecaster's `train` section, in which `batch_size` counts whole series."""
 
-    max_steps: PositiveInt | None = 3000
+    max_steps: Annotated[PositiveInt | None, FROM_THE_DATA] = 3000
     batch_size: PositiveInt = 64
-    learning_rate: PositiveFloat = 0.001
+    learning_rate: Annotated[PositiveFloat, DefaultRule("`0.001`, or `0.003` for `lstm`")] = 0.001
     decay: Literal["none", "linear", "cosine"] = "cosine"
     eval_every: PositiveInt | None = 250
     patience: PositiveInt | None = None

@@ -7,7 +7,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from rec_spark.config.data import seconds
 from rec_spark.config.features import History, Width
-from rec_spark.config.section import Section
+from rec_spark.config.section import AdjustedToData, DefaultRule, Section
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.tasks import LossName, task_for
 
@@ -41,12 +41,12 @@ class ModelOptions(Section):
     """The width of the embedding tables, which must be a multiple of 4."""
     layers: Layers = (256, 128)
     """The widths of the MLP's layers."""
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    dropout: Annotated[float, Field(ge=0, lt=1), AdjustedToData()] = 0.0
     """The dropout rate of the MLP in training."""
     loss: LossName = "bce"
     """The training loss. `bce` is binary cross-entropy. `listnet`, `listmle` and `pairwise` rank the lists of
-    `label.group`. `softmax` trains a retriever on implicit feedback, and is the default if `label.column` is not
-    set."""
+    `label.group`. `softmax` trains a retriever on implicit feedback. With no label the default is `softmax`, or with
+    `candidates` it is `listnet`."""
     list_weight: Literal["rows", "equal"] = "rows"
     """How lists are weighted in the mean loss. `rows` weights each list by its number of rows, and `equal` gives all
     lists the same weight."""
@@ -118,18 +118,21 @@ class TwoTowerOptions(RetrieverOptions):
     CONTENT_DEFAULTS: ClassVar[dict[str, Any]] = {"dim": 256, "l2": 0.02}
 
     dim: Width = 32
-    """The width of the embedding tables, which must be a multiple of 4."""
+    """The width of the embedding tables, which must be a multiple of 4. With implicit feedback and a candidate that has
+    a text or a vector, the default is 256."""
     layers: Layers = (64, 32)
     """The widths of each tower's layers. The last layer is linear. A tower with no layers sums the embeddings of its
     features."""
     temperature: PositiveFloat = 1.0
     """The temperature, by which the dot product is divided."""
-    l2: Annotated[float, Field(ge=0)] = 0.0
+    l2: Annotated[float, Field(ge=0), AdjustedToData()] = 0.0
     """The weight of an L2 penalty on each row's query and candidate vectors. It applies only to the `softmax` loss. A
     popular item's vector is penalized less in each row, since it occurs in more rows."""
-    numeric_knots: Literal[0] | Annotated[int, Field(ge=2, le=256)] = 0
+    numeric_knots: Annotated[
+        Literal[0] | Annotated[int, Field(ge=2, le=256)], DefaultRule("`8`, or a warm start's parent's")
+    ] = 0
     """A tower reads each numeric feature as an interpolation between this many knots, and so can prefer a range of
-    values. With 0 it reads the number itself, and a dot product then favours the extremes. By default it is 8."""
+    values. With 0 it reads the number itself, and a dot product then favours the extremes."""
 
     @model_validator(mode="after")
     def _resolve_defaults_for_task(self) -> Self:
@@ -158,9 +161,8 @@ class SequenceOptions(RetrieverOptions):
     """The dropout rate in training."""
     loss: LossName = "softmax"
     """The loss is always the softmax."""
-    negatives: Annotated[NonNegativeInt, Field(le=100_000)] = 0
-    """The number of negatives that are sampled uniformly for each batch. By default the softmax is over all the items
-    if there are up to 8,192, and otherwise 2,048 are sampled."""
+    negatives: Annotated[NonNegativeInt, Field(le=100_000), DefaultRule("all the items up to 8,192, else `2048`")] = 0
+    """The number of negatives that are sampled uniformly for each batch."""
     blocks: PositiveInt = 2
     """The number of attention blocks."""
     heads: PositiveInt = 2

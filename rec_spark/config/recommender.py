@@ -10,7 +10,7 @@ from rec_spark.config.data import Join, Label, LabelEntry
 from rec_spark.config.features import Features
 from rec_spark.config.model import BUILT_IN, ModelOptions, RetrieverOptions, TwoTowerOptions, parse_options
 from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, PROPOSALS_ROLE, LabelledConfig, Variant
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import DefaultRule, Section, as_list
 from rec_spark.config.serving import Serving
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.metrics.definitions import CANDIDATE_RECALL, Metric, top_k_metrics
@@ -36,19 +36,16 @@ Cutoff = Annotated[int, Field(gt=0, le=10_000)]
 class Evaluate(Section):
     """How a recommender is measured."""
 
-    top: Cutoff | Annotated[tuple[Cutoff, ...], Field(min_length=1)] = 10
-    """For implicit feedback, the k of NDCG@k and Recall@k, or a list of several. The gate uses the first. If this is
-    not set, k is 10, 20 and 50."""
+    top: Cutoff | Annotated[tuple[Cutoff, ...], Field(min_length=1)] = (10, 20, 50)
+    """For implicit feedback, the k of NDCG@k and Recall@k, or a list of several. The gate uses the first."""
     by: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()
     """Columns by which the metrics are broken down. Each column's 20 most frequent values are shown apart."""
-    als: bool = False
-    """For implicit feedback, whether to train and measure Spark's ALS too. If this is not set, it
-    is done for up to two million training rows."""
+    als: Annotated[bool, DefaultRule("`true` up to two million training rows")] = False
+    """For implicit feedback, whether to train and measure Spark's ALS too. Over Spark Connect, or with a workspace on a
+    Databricks volume, it runs only if this is set."""
 
     @property
     def cutoffs(self) -> tuple[int, ...]:
-        if "top" not in self.model_fields_set:
-            return (10, 20, 50)
         return (self.top,) if isinstance(self.top, int) else tuple(dict.fromkeys(self.top))
 
 
@@ -124,7 +121,9 @@ class RecommenderConfig(LabelledConfig):
         if not any(entry.loss_weight for entry in self.labels):
             raise ValueError("every `loss_weight` in `labels` is 0, so nothing would be learned")
         if len(self.labels) > 1 and not self.model.TAKES_SEVERAL_LABELS:
-            raise ValueError(f"{self.model.type} gives one score for each row. For several labels, choose such as mmoe")
+            raise ValueError(
+                f"{self.model.type} gives one score for each row. For several labels, choose a model such as mmoe"
+            )
         # A history keeps the rows in which the first label is positive.
         self._resolve("label", self.label.with_defaults({"column": first.column}))
         return self

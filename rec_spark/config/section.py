@@ -1,11 +1,30 @@
 """The base of every section of a config."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
 from rec_spark.errors import listing, suggestion
+
+
+@dataclass(frozen=True)
+class DefaultRule:
+    """Annotates a key whose default is settled from other keys or from the data. The reference shows this text.
+
+    The field's own value then applies only until the default is settled, or where the rule gives it.
+    """
+
+    text: str
+
+
+@dataclass(frozen=True)
+class AdjustedToData:
+    """Annotates a key whose default is a starting value, which training may adjust to the data."""
+
+
+FROM_THE_DATA = DefaultRule("from the data")
 
 
 def as_list(value: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import FROM_THE_DATA, Section, as_list
 from rec_spark.metrics.definitions import FORECAST_METRICS, QUANTILE_LOSS, Metric
 
 DEFAULT_ID = "unique_id"
@@ -48,17 +48,17 @@ class Series(Section):
     quantiles: Annotated[tuple[Annotated[float, Field(gt=0, lt=1)], ...], Field(max_length=99)] = ()
     """The levels to forecast, such as `[0.1, 0.5, 0.9]`. Each adds a column such as `forecast_q10`, and `forecast` is
     then the median."""
-    validation: NonNegativeInt | None = None
+    validation: Annotated[NonNegativeInt | None, FROM_THE_DATA] = None
     """The number of time steps at the end of each series that are held out for validation. The default is one
     horizon, or what `origins` needs."""
-    origins: PositiveInt | None = None
+    origins: Annotated[PositiveInt | None, FROM_THE_DATA] = None
     """The number of times from which the validation steps are forecast, in place of `validation`. With `quantiles` and
     long enough series, the default is three, half a horizon apart."""
     stride: PositiveInt | None = None
     """The number of time steps from one origin of a backtest to the next. It is at most one horizon, the default."""
     fallback: bool = True
     """Whether `forecast` comes from a baseline if that does better than every network on validation."""
-    test: NonNegativeInt | None = None
+    test: Annotated[NonNegativeInt | None, FROM_THE_DATA] = None
     """The number of time steps that are held out for the test split. They come after the validation steps. The default
     is one horizon if the series are [long enough](forecasting.md#backtests-and-the-choice-of-a-method), or else 0."""
     future: Columns = ()

@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import FROM_THE_DATA, AdjustedToData, DefaultRule, Section, as_list
 
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "host_memory"]
 ExportType = Literal["float32", "float16", "int8"]
@@ -55,11 +55,11 @@ class Train(Section):
     }
     DEFAULT_EPOCHS: ClassVar[int] = 20
 
-    epochs: PositiveInt | None = None
+    epochs: Annotated[PositiveInt | None, AdjustedToData()] = None
     """The maximum number of passes over the training rows. If `max_steps` is set, the default is no limit."""
     max_steps: PositiveInt | None = None
     """The maximum number of training steps."""
-    batch_size: PositiveInt = 1024
+    batch_size: Annotated[PositiveInt, FROM_THE_DATA] = 1024
     """The number of rows per step in one process. The global batch is this times `processes`. With `label.group`, a
     batch holds whole lists, enough to reach this many rows on average. For a forecaster, it is a number of series.
     For a recommender, the default [follows from the data](training.md#defaults-that-follow-from-the-data)."""
@@ -70,27 +70,29 @@ class Train(Section):
     embedding_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = "rowwise_adagrad"
     """The fused optimizer of the embedding tables. Row-wise Adagrad keeps one number of state for each row, while
     Adagrad keeps as much state as the table itself."""
-    embedding_learning_rate: PositiveFloat = 0.1
+    embedding_learning_rate: Annotated[PositiveFloat, AdjustedToData()] = 0.1
     """The learning rate of the embedding tables."""
     embedding_epsilon: PositiveFloat = 0.1
     """The epsilon that is added to Adagrad's denominator, in units of one training row's gradient. A larger value makes
     the embeddings of rare ids move less."""
     id_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.01
     """The fraction of ids that training replaces with the unknown id, so that its embedding is learned."""
-    item_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    item_dropout: Annotated[
+        float, Field(ge=0, lt=1), DefaultRule("`0.5` if the candidate has a text or a vector, else `0`")
+    ] = 0.0
     """For a retriever, the fraction of the rows in which the item's id is hidden, so that its other features learn to
-    place a new item. It is 0.5 if the candidate has a text or a vector."""
+    place a new item."""
     warmup_steps: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
     """The length of the warm-up, in which both learning rates rise from zero. It is a number of steps or, if below 1, a
     fraction of all the steps."""
-    decay: Literal["none", "linear", "cosine"] = "none"
+    decay: Annotated[Literal["none", "linear", "cosine"], AdjustedToData()] = "none"
     """The schedule by which both learning rates decay to zero, from the end of the warm-up to the last step."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of the dense layers. `auto` is bfloat16 if the hardware supports it, except for lists on a CPU,
     which are faster in float32. Embedding tables always train in float32."""
     seed: NonNegativeInt = 0
     """The random seed for the initial weights, the order of the rows and dropout."""
-    eval_every: PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None = None
+    eval_every: Annotated[PositiveInt | Annotated[float, Field(gt=0, lt=1)] | None, AdjustedToData()] = None
     """The number of steps between validations, or below 1 that share of an epoch. If it is `null`, validation runs at
     the end of each epoch."""
     checkpoint_every: PositiveInt = 10_000
@@ -98,14 +100,14 @@ class Train(Section):
     monitor: str | None = None
     """The validation metric that picks the best checkpoint. A recommender with `label.group` uses `ndcg_at_10` by
     default."""
-    patience: PositiveInt | None = 3
+    patience: Annotated[PositiveInt | None, AdjustedToData()] = 3
     """Stop early after this many consecutive validations with no improvement. `null` turns early stopping off."""
-    min_steps: NonNegativeInt = 0
-    """`patience` ends no run before this many steps, since a network may stall before it learns interactions.
-    For a recommender, it is 1,500 unless `patience` is set."""
-    refit: bool = False
-    """Once the model has been chosen and measured, train it again on the held-out rows too, and register that.
-    With a split by time the default is `true`, so that the served model has seen the newest rows."""
+    min_steps: Annotated[NonNegativeInt, DefaultRule("`1500` for a recommender with no `patience` set, else `0`")] = 0
+    """`patience` ends no run before this many steps, since a network may stall before it learns interactions."""
+    refit: Annotated[bool, DefaultRule("`true` if split by time")] = False
+    """Once the model has been chosen and measured, train it again on the held-out rows too, and register that, so
+    that the served model has seen the newest rows. It is off by default if `data.validation` and `data.test` are both
+    set."""
     keep: PositiveInt = 1
     """The number of best checkpoints to keep, in addition to the last checkpoint."""
     export: ExportType = "float32"
@@ -116,8 +118,8 @@ class Train(Section):
     alias yet, training starts from scratch."""
     callbacks: Annotated[tuple[CallbackOptions, ...], BeforeValidator(as_list)] = ()
     """A list of Lightning callbacks to run on every rank, in addition to the built-in ones."""
-    processes: PositiveInt | None = None
-    """The number of training processes, or ranks. The default is one for each GPU, or 1 if there is no GPU."""
+    processes: Annotated[PositiveInt | None, DefaultRule("one for each GPU, or `1`")] = None
+    """The number of training processes, or ranks."""
     on_driver: bool | None = None
     """Whether to run the ranks on the driver instead of on executors. By default they run on the driver only if Spark
     is local."""
