@@ -38,6 +38,7 @@ quality: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python -m tools.config_reference > docs/config.md
+	$(BIN)/python -m tools.api_reference > docs/api.md
 
 .venv-peers/installed: requirements/nvtabular.in requirements/peers.in | .venv/installed
 	$(BIN)/uv pip install --quiet --python .venv --no-deps --target .venv-peers/shared -r requirements/peers.in

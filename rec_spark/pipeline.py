@@ -54,10 +54,14 @@ Rows = Any
 class Pipeline:
     """Runs the stages of one config, on the active SparkSession or on a new local one.
 
-    `score`, `recommend`, `similar`, `vectors` and `forecast` use the version with the pipeline's alias, or the MLflow
-    URI `model`. They return a lazy Spark frame, or a pandas or polars frame if the input was one. With `output` they
-    also write the result there. With `partition`, as `column=value` or a mapping, they replace only that partition.
-    `overwrite` lets them replace a table or a file that rec_spark did not write.
+    Rows are given as a path, a table's name, or a Spark, pandas or polars frame. `score`, `recommend`, `similar`,
+    `vectors` and `forecast` return a lazy Spark frame, which has no set order, or a pandas or polars frame if their
+    input was one. Every fault of the config, the data or the environment raises `rec_spark.RecSparkError`.
+
+    After `run`, `register`, `tune` and `refresh`, MLflow's own functions use the pipeline's stores, so that
+    `mlflow.pyfunc.load_model(result.model_uri)` works. If you have pointed MLflow at other stores, it stays with yours:
+    call `mlflow.set_tracking_uri` before you load the model. No other pipeline and no child process inherits the
+    stores, and no other method changes MLflow's settings.
     """
 
     def __init__(
@@ -68,9 +72,13 @@ class Pipeline:
         verbose: bool = False,
         config_file: Path | None = None,
     ) -> None:
-        """`source` replaces `data.source`. `verbose` shows the libraries' own logs, and examples in `evaluate`.
+        """Make a pipeline from a config's settings.
 
-        `config_file` is the file that the config was read from. An output that would overwrite it is refused.
+        Args:
+            config: A mapping with the keys of a config file, or a parsed config.
+            source: Rows that replace `data.source`.
+            verbose: Whether to show the libraries' own logs, and examples in `evaluate`.
+            config_file: The file that the config was read from. An output that would overwrite it is refused.
         """
         self._config_file = None if config_file is None else storage.absolute(str(config_file))
         self.config = config if isinstance(config, Config) else parse_config(config)
@@ -84,11 +92,28 @@ class Pipeline:
     def from_yaml(
         cls, path: Path, *, overrides: Mapping[str, Any] | None = None, source: Rows = None, verbose: bool = False
     ) -> "Pipeline":
-        """Load a config file. `overrides` maps keys such as `train.epochs` to values."""
+        """Make a pipeline from a config file.
+
+        Args:
+            path: The YAML file.
+            overrides: Values that replace the file's, by their paths, such as `{"train.epochs": 5}`.
+            source: Rows that replace `data.source`.
+            verbose: Whether to show the libraries' own logs, and examples in `evaluate`.
+
+        Returns:
+            The pipeline.
+        """
         return cls(load_config(path, overrides), source=source, verbose=verbose, config_file=path)
 
     def run(self, *, force: bool = False) -> Result:
-        """Run every stage from ingest to register. Without `force`, a stage whose inputs are unchanged is skipped."""
+        """Run every stage from `ingest` to `register`. A stage whose inputs and settings are unchanged is skipped.
+
+        Args:
+            force: Whether to run even if nothing has changed. Training then does not resume.
+
+        Returns:
+            The new version's `Result`.
+        """
         with self._locked():
             # Connect to MLflow now, so that a mistake in its settings is reported before the data is prepared.
             _ = self._context.tracking
@@ -98,29 +123,52 @@ class Pipeline:
             return self.register(force=force)
 
     def ingest(self, *, force: bool = False) -> None:
-        """Read the sources into Delta tables."""
+        """Read the sources into Delta tables.
+
+        Args:
+            force: Whether to run even if nothing has changed. Training then does not resume.
+        """
         with self._locked(), _stage("ingest"):
             ingest(self._context, force=force)
 
     def prepare(self, *, force: bool = False) -> None:
-        """Split the rows, fit the features, and write the encoded table."""
+        """Split the rows, fit the features, and write the encoded table.
+
+        Args:
+            force: Whether to run even if nothing has changed. Training then does not resume.
+        """
         with self._locked(), _stage("prepare"):
             prepare(self._context, force=force)
 
     def train(self, *, force: bool = False) -> None:
-        """Train, or resume an interrupted run, and export the best checkpoint."""
+        """Train, or resume an interrupted run, and export the best checkpoint. With `train.refit`, also refit it.
+
+        Args:
+            force: Whether to run even if nothing has changed. Training then does not resume.
+        """
         with self._locked(), _stage("train"):
             train(self._context, force=force)
 
     def evaluate(self, *, force: bool = False) -> dict[str, float]:
-        """Measure the exported model on the test split, and log the report."""
+        """Measure the exported model on the held-out rows, and write the report.
+
+        Args:
+            force: Whether to run even if nothing has changed. Training then does not resume.
+
+        Returns:
+            The model's metrics and, with prefixes such as `baseline_`, those of the baselines.
+        """
         with self._locked(), _stage("evaluate"):
             return evaluate(self._context, force=force).metrics
 
     def register(self, *, force: bool = False) -> Result:
-        """Register the exported model, and move the alias.
+        """Register the exported model, and give it the alias if it passes the gate.
 
-        Afterwards MLflow's own functions use the same stores, unless the user has pointed them at others.
+        Args:
+            force: Whether to run even if nothing has changed. Training then does not resume.
+
+        Returns:
+            The new version's `Result`.
         """
         from rec_spark.stages.register import register
 
@@ -161,7 +209,14 @@ class Pipeline:
         return result
 
     def tune(self, *, force: bool = False) -> Result:
-        """Search `tune.space`, write the best settings to `best.yaml`, and evaluate and register their model."""
+        """Search `tune.space`, write the best settings to `best.yaml`, and evaluate and register their model.
+
+        Args:
+            force: Whether to start a new study, in place of continuing the last one.
+
+        Returns:
+            The new version's `Result`.
+        """
         from rec_spark.stages.tune import check_space, tune
 
         check_space(self.config)
@@ -180,13 +235,19 @@ class Pipeline:
     def promote(self, version: int) -> None:
         """Move the alias to a version, bypassing the gate. This is also the way to roll back.
 
-        If the version has ids that were forgotten since, the alias goes to a new version without them.
+        Args:
+            version: The version's number. If it has ids that were forgotten since, the alias goes to a new version
+                without them.
         """
         with self._locked(), _stage("promote"):
             promote(self._context, version)
 
     def refresh(self) -> str:
-        """Ingest, and register the champion again with what it carries as of now. Return the new version's URI."""
+        """Ingest, and register the champion again with what it carries as of now.
+
+        Returns:
+            The new version's URI.
+        """
         from rec_spark.stages.refresh import refresh
 
         family = family_of(self._context)
@@ -200,10 +261,13 @@ class Pipeline:
         return f"models:/{self._context.tracking.model_name}/{version}"
 
     def forget(self, rows: Rows, *, purge: bool = False, confirm: Callable[[list[str]], bool] | None = None) -> None:
-        """Erase the ids in `rows`, whose columns are id columns, from the tables and from the served model.
+        """Erase ids from the pipeline's tables and from the served model.
 
-        `purge` also deletes, for good, every earlier table version, run and registered version that holds them. If
-        `confirm` is given, it first gets the list of those, and nothing changes unless it returns True.
+        Args:
+            rows: The ids. Every column must be one of the config's id columns.
+            purge: Whether to also delete, for good, every earlier table version, run and registered version that holds
+                them.
+            confirm: With `purge`, a function that first gets the list of those. Nothing changes unless it returns True.
         """
         from rec_spark.stages.erasure.forget import forget
 
@@ -214,7 +278,11 @@ class Pipeline:
             forget(self._context, self._to_spark(rows), purge=purge, confirm=confirm)
 
     def clean(self, *, keep: int = 3) -> None:
-        """Delete old runs and table versions, except the last `keep` and those that a model with an alias needs."""
+        """Delete old runs and table versions, except those that a model with an alias needs.
+
+        Args:
+            keep: The number of finished runs, and of each table's versions, to keep.
+        """
         with self._locked(), _stage("clean"):
             clean(self._context, keep=keep)
 
@@ -234,10 +302,25 @@ class Pipeline:
         batch_size: int = Runtime.batch_size,
         cache_share: float = Runtime.cache_share,
     ) -> Any:
-        """Return `rows` with a score for each row.
+        """Score each row. If the rows have the config's time column, each sees only the events before its time.
 
-        `checkpoint` selects `best`, `last` or a kept step instead of a registered model. With `group`, each row also
-        gets its `rank` among the rows with the same value in that column, and `top` keeps only that many of each group.
+        Args:
+            rows: The rows to score. A feature that they lack comes from `data.joins`.
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            checkpoint: `best`, `last` or a kept step, in place of a registered model.
+            column: The name of the score's column.
+            group: A column. Each row also gets its `rank` among the rows with the same value in it.
+            top: With `group`, the number of rows to keep of each group.
+            partition: A column and a value, as `"day=2025-01-31"` or `{"day": "2025-01-31"}`. The column is added, and
+                only the output's rows with that value are replaced.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+            batch_size: The number of rows in one forward pass.
+            cache_share: On a GPU, the share of each embedding table's rows that is kept on the device.
+
+        Returns:
+            The input's columns, the score and `model_version`. A pandas or polars frame keeps its order and its index.
         """
         context = self._context
         runtime = Runtime(device, batch_size, cache_share)
@@ -271,10 +354,25 @@ class Pipeline:
         overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
-        """Return the `top` items for each user.
+        """List the best items for each user.
 
-        `queries` and `candidates` default to all users and all items. `index` is `exact` or `faiss`. `where` is a
-        condition on `item.` and `query.` columns, and `max_per`, such as `{"brand": 2}`, caps the items of one group.
+        Args:
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            top: The length of each list.
+            queries: The users, who may bring their own `seen`, `events` and history. The default is all ingested users.
+            candidates: The items to choose from. The default is the model's catalogue.
+            keep_seen: Whether a list may have items that its user has had.
+            index: `exact`, or `faiss` for an approximate search.
+            where: A condition on `item.` and `query.` columns, which every listed item must meet.
+            max_per: The most items of one group in a list, such as `{"brand": 2}`.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            partition: A column and a value, as `"day=2025-01-31"` or `{"day": "2025-01-31"}`. The column is added, and
+                only the output's rows with that value are replaced.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+        Returns:
+            The query's id, the item's, `rank` from 1, `score` and `model_version`.
         """
         check_top(top)
         rules = Rules.of(where, max_per)
@@ -310,7 +408,22 @@ class Pipeline:
         overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
-        """Return the `top` nearest of the `candidates` for each of `items`. Both default to all items."""
+        """List the nearest items for each item.
+
+        Args:
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            top: The length of each list.
+            items: The items that get a list. The default is all items.
+            candidates: The items to choose from. The default is all items.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            partition: A column and a value, as `"day=2025-01-31"` or `{"day": "2025-01-31"}`. The column is added, and
+                only the output's rows with that value are replaced.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+        Returns:
+            The item's id, `similar_<id>`, `rank`, `score` and `model_version`.
+        """
         check_top(top)
         family = family_of(self._context)
         if not isinstance(family, CanRetrieve):
@@ -335,9 +448,18 @@ class Pipeline:
         overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
-        """Return the id and `vector` of each of `rows`, or by default of every user or item.
+        """Compute a retriever's vectors. The dot product of a query's and a candidate's is the model's logit.
 
-        `side` is `query` or `candidate`. The dot product of a query vector and a candidate vector is the model's logit.
+        Args:
+            side: `query` or `candidate`.
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            rows: The users or the items. The default is all of them.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+        Returns:
+            The id, `vector` and `model_version`.
         """
         if side not in ("query", "candidate"):
             raise RecSparkError(f"The side is query or candidate, and not {side!r}.")
@@ -362,9 +484,20 @@ class Pipeline:
         overwrite: bool = False,
         device: str = Runtime.device,
     ) -> Any:
-        """Forecast the next horizon of each series in `history`, or by default of each ingested series.
+        """Forecast the next horizon of each series.
 
-        `future` holds the series' future covariates.
+        Args:
+            history: The series. The default is the ingested ones.
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            future: The future covariates, in place of the history's own future rows.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            partition: A column and a value, as `"day=2025-01-31"` or `{"day": "2025-01-31"}`. The column is added, and
+                only the output's rows with that value are replaced.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+        Returns:
+            The series' id, the time, `forecast`, a column for each quantile and each model, and `model_version`.
         """
         family = family_of(self._context)
         if not isinstance(family, CanForecast):
@@ -381,7 +514,17 @@ class Pipeline:
                 return self._deliver(with_version(forecasts, version), destination, history)
 
     def plan(self, *, gpus: int, gpu_memory: float = 80, gpus_per_host: int = 8, host_memory: float = 1000) -> str:
-        """Describe how the embedding tables would be sharded, or raise if they do not fit. Memory is in GB."""
+        """Plan the sharding of the embedding tables with no GPU, and raise if they do not fit.
+
+        Args:
+            gpus: The number of GPUs in all.
+            gpu_memory: Each GPU's memory, in GB.
+            gpus_per_host: The number of GPUs in a host.
+            host_memory: Each host's memory, in GB.
+
+        Returns:
+            A description of where each table would go.
+        """
         family = family_of(self._context)
         if not isinstance(family, CanPlanSharding):
             raise self._unsupported("be sharded")

@@ -6,14 +6,16 @@ from rec_spark.workspace.manifests import Slice
 
 
 class Result(Document):
-    """The registered model and its metrics. The same fields are stored in `summary.json`."""
+    """What `run`, `register` and `tune` return. The same fields are written to `<workspace>/<name>/summary.json`."""
 
     model_uri: str
     """The URI of the new version, for `mlflow.pyfunc.load_model`."""
     tracking_uri: str
+    """The MLflow tracking store, without any password."""
     run_id: str
+    """The MLflow run that trained the model."""
     metrics: dict[str, float]
-    """The model's metrics, and the trivial baseline's with the prefix `baseline_`."""
+    """The model's metrics, and the baselines' with prefixes such as `baseline_` and `trending_`."""
     metrics_split: str | None
     """The split that was measured: `test`, or `validation` if there are no test rows."""
     metrics_before_refit: bool = False
@@ -34,6 +36,7 @@ class Result(Document):
     promoted: bool
     """Whether the new version got the alias."""
     reason: str
+    """Why the version got the alias, or did not."""
     drift: dict[str, dict[str, float]]
     """For each feature, how its null and unknown shares have changed since the previous run."""
     rejected: int = 0
