@@ -6,10 +6,9 @@ labels:
   - {column: click, score_weight: 1}
   - {column: like, score_weight: 5}
   - {column: log_seconds, task: regression, score_weight: 0.2}
-split: {method: time, validation: 1d, test: 1d}
+split: {validation: 1d, test: 1d}
 features:
   categorical: [userId, itemId]
   counts: [{by: userId}, {by: itemId}]
 model: {type: mmoe}
-train: {refit: true}
 mlflow: {gate: {no_label_worse: true}}

@@ -1,4 +1,4 @@
-"""The manual's examples run, and its generated page is current."""
+"""The manual's examples run, and its links lead somewhere, and its generated pages are current."""
 
 import re
 import shlex
@@ -8,13 +8,14 @@ import pytest
 import typer.main
 import yaml
 
+from benchmarks.quality.tasks import TASKS
 from rec_spark.cli import app
 from rec_spark.config.load import load_config, parse_config
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.testing.rows import FEATURES
 from tests.commands import CHECKOUT
-from tools.config_reference import reference
+from tools import api_reference, config_reference
 
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 
@@ -61,5 +62,49 @@ def test_a_command_has_only_real_options_and_configs(line):
     assert not conf.startswith("conf/") or load_config(CHECKOUT / conf)
 
 
-def test_the_page_of_keys_is_what_the_code_gives():
-    assert (CHECKOUT / "docs/config.md").read_text() == reference(), "run `make docs`"
+@pytest.mark.parametrize("path", sorted((CHECKOUT / "conf").glob("*.yaml")), ids=lambda path: path.name)
+def test_a_shipped_config_is_valid(path):
+    assert load_config(path).variants()
+
+
+@pytest.mark.parametrize("task", TASKS.values(), ids=lambda task: task.name)
+def test_a_quality_tasks_configs_are_valid(task):
+    assert all(parse_config(task.settings, {"name": task.name} | model.overrides).variants() for model in task.models)
+
+
+@pytest.mark.parametrize(("page", "tool"), [("config.md", config_reference), ("api.md", api_reference)])
+def test_a_generated_page_is_what_the_code_gives(page, tool):
+    assert (CHECKOUT / "docs" / page).read_text() == tool.reference(), "run `make docs`"
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, CHECKOUT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_a_pages_links_lead_to_files_and_headings(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / name if name else page
+        assert target.is_file(), name
+        assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"^\| \[.*?\]\(docs/(.*?)\)", PAGES[0].read_text(), re.M))
+
+    assert listed == {page.name for page in PAGES[1:]}
+
+
+def test_the_pages_that_code_and_notebooks_name_exist():
+    files = [path for folder in ("rec_spark", "notebooks", "benchmarks") for path in (CHECKOUT / folder).rglob("*.py")]
+    named = {name for path in files for name in re.findall(r"docs/\w+\.md", path.read_text())}
+
+    assert "docs/install.md" in named
+    assert [name for name in named if not (CHECKOUT / name).is_file()] == []
+
+
+def test_every_command_that_a_scheduler_would_run_has_a_job():
+    commands = set(typer.main.get_command(app).commands) - {"init", "demo", "plan"}
+
+    assert {script.stem for script in (CHECKOUT / "jobs").glob("*.py")} == commands
