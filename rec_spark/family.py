@@ -57,6 +57,23 @@ class Interface:
     """The packages that this model needs, besides those of its family."""
 
 
+@dataclass(frozen=True)
+class ListRequest:
+    top: int = 10
+    queries: "str | DataFrame | None" = None
+    """The rows that each get a list: users, or for `similar` items. With None, all the known ones do."""
+    items: "str | DataFrame | None" = None
+    """The items that may be listed. With None, all may be."""
+    keep_seen: bool = False
+    index: str = "exact"
+    rules: Rules | None = None
+    runtime: Runtime = field(default_factory=Runtime)
+
+    def __post_init__(self) -> None:
+        if self.index not in ("exact", "faiss"):
+            raise RecSparkError(f"The index is exact or faiss, and not {self.index!r}.")
+
+
 class Family(ABC, Generic[FamilyConfig]):
     PREDICTOR: ClassVar[str]
     """The import path of the class that the registered model calls."""
@@ -174,39 +191,16 @@ class CanRetrieve(Protocol):
     """A family with the commands `recommend`, `similar` and `vectors`. By default they use all the known rows."""
 
     @abstractmethod
-    def recommend(
-        self,
-        bundle: Bundle,
-        runtime: Runtime,
-        *,
-        top: int,
-        queries: "str | DataFrame | None",
-        candidates: "str | DataFrame | None",
-        keep_seen: bool,
-        index: str,
-        rules: Rules | None,
-    ) -> DataFrame:
+    def recommend(self, bundle: Bundle, request: ListRequest) -> DataFrame:
         """Return each query's best items, with `rank` and `score`."""
 
     @abstractmethod
-    def similar(
-        self,
-        bundle: Bundle,
-        runtime: Runtime,
-        *,
-        top: int,
-        items: "str | DataFrame | None",
-        candidates: "str | DataFrame | None",
-    ) -> DataFrame:
+    def similar(self, bundle: Bundle, request: ListRequest) -> DataFrame:
         """Return each item's nearest items, with `rank` and `score`."""
 
     @abstractmethod
-    def query_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
-        """Return each query's id and `vector`."""
-
-    @abstractmethod
-    def candidate_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
-        """Return each item's id and `vector`."""
+    def vectors(self, bundle: Bundle, side: str, rows: "str | DataFrame | None", runtime: Runtime) -> DataFrame:
+        """Return the id and the `vector` of each query, or on the side `candidate` of each item."""
 
 
 @runtime_checkable

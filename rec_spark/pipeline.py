@@ -16,7 +16,7 @@ from rec_spark.config.load import load_config, parse_config
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
-from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanRevise, CanScore, family_of
+from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanRevise, CanScore, ListRequest, family_of
 from rec_spark.installation import has_nvidia_driver, installed_versions, torchrec_fault
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
@@ -193,7 +193,7 @@ class Pipeline:
                 intervals=evaluated.metric_intervals if evaluated else {},
                 slices=evaluated.slices if evaluated else (),
                 chosen=evaluated.chosen if evaluated else None,
-                counts=context.result_of(PrepareManifest).counts,
+                counts=context.result_of(PrepareManifest).series_tally,
                 promoted=registered.promoted,
                 reason=registered.reason,
                 drift=context.result_of(PrepareManifest).drift,
@@ -384,15 +384,9 @@ class Pipeline:
         )
         with _stage("recommend"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
+            rows = self._to_spark(queries), self._to_spark(candidates)
             recommendations = family.recommend(
-                bundle,
-                Runtime(device),
-                top=top,
-                queries=self._to_spark(queries),
-                candidates=self._to_spark(candidates),
-                keep_seen=keep_seen,
-                index=index,
-                rules=rules,
+                bundle, ListRequest(top, *rows, keep_seen, index, rules, Runtime(device))
             )
             return self._deliver(with_version(recommendations, version), destination, queries)
 
@@ -433,9 +427,8 @@ class Pipeline:
         )
         with _stage("similar"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
-            nearest = family.similar(
-                bundle, Runtime(device), top=top, items=self._to_spark(items), candidates=self._to_spark(candidates)
-            )
+            request = ListRequest(top, self._to_spark(items), self._to_spark(candidates), runtime=Runtime(device))
+            nearest = family.similar(bundle, request)
             return self._deliver(with_version(nearest, version), destination, items)
 
     def vectors(
@@ -469,8 +462,7 @@ class Pipeline:
         destination = self._destination(output, None, {"--input": rows}, overwrite=overwrite)
         with _stage("vectors"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
-            compute_vectors = family.query_vectors if side == "query" else family.candidate_vectors
-            vectors = compute_vectors(bundle, Runtime(device), self._to_spark(rows))
+            vectors = family.vectors(bundle, side, self._to_spark(rows), Runtime(device))
             return self._deliver(with_version(vectors, version), destination, rows)
 
     def forecast(

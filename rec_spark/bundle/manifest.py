@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rec_spark.config.train import ExportType
+from rec_spark.migrations.registered_models import upgraded_folder_names
 from rec_spark.records import Document, Record
 
 MANIFEST = "manifest.json"
@@ -33,7 +34,7 @@ class Bundle(Record):
     def folders(self) -> dict[str, str]:
         """Return the folders by their names among a registered model's artifacts."""
         folders = self.model_dump(exclude={"other_models", "retrievers"}, exclude_none=True)
-        folders |= {f"rival{number}": folder for number, folder in enumerate(self.other_models)}
+        folders |= {f"other_model{number}": folder for number, folder in enumerate(self.other_models)}
         for number, retriever in enumerate(self.retrievers):
             folders |= {f"retriever{number}_{name}": folder for name, folder in retriever.folders().items()}
         return folders
@@ -41,7 +42,8 @@ class Bundle(Record):
     @classmethod
     def of(cls, folders: Mapping[str, str]) -> "Bundle":
         """Build a bundle from a registered model's artifacts. This is the inverse of `folders`."""
-        other_models = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("rival"))
+        folders = upgraded_folder_names(folders)
+        other_models = tuple(folder for name, folder in sorted(folders.items()) if name.startswith("other_model"))
         named = {name: folder for name, folder in folders.items() if name in cls.model_fields}
         retrievers: list[Bundle] = []
         while (prefix := f"retriever{len(retrievers)}_") + "weights" in folders:

@@ -7,6 +7,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.ingested import HELD_OUT_SPLITS, IngestedTables, union
 from rec_spark.errors import RecSparkError
@@ -33,6 +34,9 @@ class SplitRows:
 
     def in_split(self, *names: str) -> DataFrame:
         return self.frame.where(F.col(SPLIT).isin(*names))
+
+    def sizes(self) -> dict[str, int]:
+        return dict.fromkeys(SPLITS, 0) | dict(map(tuple, self.frame.groupBy(SPLIT).count().collect()))
 
 
 def split_rows(

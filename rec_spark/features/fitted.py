@@ -38,6 +38,10 @@ class HistoryRule(Record):
     counts_as_seen: bool = False
     """Whether the items of a request's history are left out of its top items."""
     where: str | None = None
+    by: str | None = None
+    """The column of the user whose history it is."""
+    label: str | None = None
+    """The column that `min_label` is compared with."""
 
 
 class RequestContract(Record):

@@ -7,7 +7,7 @@ from rec_spark.records import Document, Record
 
 # A query's items, with the most recent and frequent first, and their weights.
 TAKEN, TAKEN_WEIGHTS = "_rec_spark_taken", "_rec_spark_taken_weights"
-IS_BACKFILL = "_rec_spark_is_backfill"
+IS_FILLER = "_rec_spark_is_filler"
 """Marks an item that is proposed only so that a list can be filled under the rules. It ranks after the others."""
 PROPOSALS_FILE = "proposals.json"
 

@@ -89,7 +89,7 @@ def prepare(
     }
     if not chosen:
         _announce(series, counts, lengths.steps)
-    return PreparedData(table=table, rows=split_sizes, report=report, counts=counts)
+    return PreparedData(table=table, rows=split_sizes, report=report, series_tally=counts)
 
 
 def _spec_of_times(tables: IngestedTables, series: Series) -> SeriesSpec:

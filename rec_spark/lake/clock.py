@@ -2,7 +2,7 @@
 
 import time
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.lake.columns import column
@@ -18,10 +18,14 @@ def tomorrow() -> int:
     return int(time.time() * 10**6) + _MICROS_PER_DAY
 
 
+def newest_time(micros: Column) -> Column:
+    """Return the aggregate of the newest time. One in the far future is not the newest, unless there is no other."""
+    return F.coalesce(F.max(F.when(micros < tomorrow(), micros)), F.max(micros))
+
+
 def newest_micros(events: DataFrame, time: str) -> int:
-    """Return the time of the newest event, or 0 if there is none. An event in the far future is not the newest."""
-    micros = F.unix_micros(column(time))
-    return events.agg(F.coalesce(F.max(F.when(micros < tomorrow(), micros)), F.max(micros), F.lit(0))).collect()[0][0]
+    """Return the time of the newest event, or 0 if there is none."""
+    return events.agg(newest_time(F.unix_micros(column(time)))).collect()[0][0] or 0
 
 
 def time_range(events: DataFrame, time: str) -> tuple[int, int]:

@@ -25,9 +25,9 @@ SORT_SCHEMA = f"{PARTITION} string, order long, key long"
 # Beside the three splits, the table of a model with implicit feedback has a row for each item, and the users and the
 # items of the top-k problem on which it is validated.
 QUERIES = "queries"
-CANDIDATES = "candidates"
+VALIDATION_ITEMS = "candidates"
 CATALOGUE = "catalogue"
-_PARTITIONS = (*SPLITS, QUERIES, CANDIDATES, CATALOGUE)
+_PARTITIONS = (*SPLITS, QUERIES, VALIDATION_ITEMS, CATALOGUE)
 # These bound a reader's memory, since it holds a few files at once.
 _BYTES_PER_FILE = 48 * 2**20
 _MOST_ROWS_PER_FILE = 500_000

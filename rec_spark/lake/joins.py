@@ -61,6 +61,12 @@ class SideTable:
         latest = frame.withColumn(_IS_LATEST, F.row_number().over(newest_first) == 1).where(_IS_LATEST)
         return replace(self, frame=latest.drop(_IS_LATEST), time=None)
 
+    def with_prefix(self, prefix: str) -> "SideTable":
+        """Rename the columns other than the key."""
+        names = [name if name in self.key else prefix + name for name in self.frame.columns]
+        holds_ids_of = {prefix + name: ids for name, ids in self.holds_ids_of.items()}
+        return replace(self, frame=self.frame.toDF(*names), holds_ids_of=holds_ids_of)
+
     def newest(self) -> "SideTable":
         return self.before(None)
 

@@ -16,6 +16,7 @@ from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.session import get_session
+from rec_spark.lake.shards import write_shards
 
 # A task holds a whole shard while it writes it.
 _ROWS_PER_SHARD = 100_000
@@ -63,13 +64,8 @@ def _write(side_table: SideTable, name: str, folder: str, scratch: str) -> Keyed
             keys, hashes = table.keys_of(columns_of(batch, key))
             yield pa.record_batch([pa.array(hashes), keys, *batch.columns[len(key) :]], names)
 
-    def write_shard(shard: pa.Table) -> pa.Table:
-        number = shard["part"][0].as_py()
-        write_keyed_rows(
-            storage.join(folder, table.file_name(number)), shard.select(names).combine_chunks().to_batches()[0]
-        )
-        return pa.table({"part": [number]})
+    def write_shard(number: int, shard: pa.Table) -> None:
+        write_keyed_rows(storage.join(folder, table.file_name(number)), shard.to_batches()[0])
 
     hashed = map_batches(rows, with_hashes, schema).withColumn("part", F.pmod("hash", F.lit(table.shard_count)))
-    written = hashed.repartition(table.shard_count, "part").groupBy("part").applyInArrow(write_shard, "part long")
-    return table.model_copy(update={"parts": tuple(sorted(row["part"] for row in written.collect()))})
+    return table.model_copy(update={"parts": write_shards(hashed, write_shard, tasks=table.shard_count)})

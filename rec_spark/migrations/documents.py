@@ -15,7 +15,8 @@ def _prepare_from_1(fields: Fields) -> Fields:
 
 
 def _prepare_from_2(fields: Fields) -> Fields:
-    return _without(fields, "defaults_edition")
+    renamed = {"trend": fields.get("recency"), "series_tally": fields.get("counts", {})}
+    return _without(fields, "defaults_edition", "recency", "counts") | renamed
 
 
 def _job_from_2(fields: Fields) -> Fields:

@@ -1,5 +1,8 @@
 """Converts the metadata of a registered model to the newest format."""
 
+import re
+from collections.abc import Mapping
+
 from rec_spark.migrations.documents import Fields
 
 # The first release recorded only the import path of a model's predictor.
@@ -40,3 +43,8 @@ def _with_defaults_of_format_2(config: Fields) -> Fields:
         sources = [source | {"static": True} if source.get("source") else source for source in candidates["from"]]
         config = config | {"candidates": candidates | {"from": sources}}
     return config
+
+
+def upgraded_folder_names(folders: Mapping[str, str]) -> dict[str, str]:
+    """Formats 1 and 2 call the weights of the other models `rival0`, `rival1` and so on."""
+    return {re.sub("^rival", "other_model", name): folder for name, folder in folders.items()}

@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from rec_spark.config.root import LabelledConfig
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import ROW_HASH
+from rec_spark.past.weights import row_weight
 
 
 @dataclass(frozen=True)
@@ -21,8 +23,17 @@ class Events:
     time: str | None
     weight: Column
 
+    @classmethod
+    def of(cls, rows: DataFrame, config: LabelledConfig, user: str, item: str) -> "Events":
+        """Return the rows as events, with the config's weight, and with its time if they have that."""
+        time = config.time_column if config.time_column in rows.columns else None
+        return cls(rows, user, item, time, row_weight(config.label))
+
     def where(self, condition: Column) -> "Events":
         return replace(self, frame=self.frame.where(condition))
+
+    def up_to(self, micros: int) -> "Events":
+        return self.where(F.unix_micros(column(str(self.time))) <= micros)
 
     @property
     def user_text(self) -> Column:

@@ -40,21 +40,31 @@ class HistoryView:
     """Whether the model itself cuts a history, and leaves out the row's own item."""
 
     @classmethod
-    def of(cls, history: History, features: FittedFeatures, *, label: str | None) -> "HistoryView":
-        """A model with no stored rule was trained on histories of all rows, whatever their labels."""
-        rule = features.history.rule if features.history else None
+    def of(
+        cls, features: FittedFeatures, section: History | None = None, *, label: str | None = None
+    ) -> "HistoryView | None":
+        """Return the view of a fitted history. The config's `section` and `label` give what its rule does not.
+
+        A model with no rule was trained on histories of all rows, whatever their labels.
+        """
+        history = features.history
+        rule = history.rule if history else None
+        user = (rule and rule.by) or (section.by if section else None)
+        if history is None or user is None:
+            return None
         if rule is None:
-            return cls(history.by, history.column, history.length, keeps_own_item=False, is_applied_by_model=False)
+            assert section is not None
+            return cls(user, section.column, section.length, keeps_own_item=False, is_applied_by_model=False)
         return cls(
-            history.by,
-            history.column,
+            user,
+            str(history.shares),
             rule.length,
             rule.keeps_own_item,
             is_sequence=bool(rule.user),
             attributes=tuple(feature.shares for feature in features.ids if feature.history_item and feature.shares),
             has_times=any(feature.is_times for feature in features.ids),
             where=rule.where,
-            label=label,
+            label=rule.label or label,
             min_label=rule.min_label,
         )
 

@@ -30,17 +30,20 @@ def time_span(events: Events) -> tuple[float, float]:
     return oldest / 1e6, newest / 1e6
 
 
-def item_shares(events: Events, *, half_life: float | None = None, features: Sequence[str] = ()) -> DataFrame:
+def item_shares(
+    events: Events, *, half_life: float | None = None, features: Sequence[str] = (), now: float | None = None
+) -> DataFrame:
     """Return one row per item, with its id, the latest values of `features`, and `SHARE`.
 
-    With a `half_life` in seconds the shares are the trend as of the newest event. Without one they are popularity.
+    With a `half_life` in seconds the shares are the trend as of `now`, which by default is the time of the newest event.
+    Without one they are popularity.
     """
     if half_life is None:
         items = _per_item(events, latest(features, time=events.time))
         total = items.agg(F.sum(_WEIGHT)).collect()[0][0] or 1.0
         share = F.col(_WEIGHT) / total
     else:
-        _, newest = time_span(events)
+        newest = time_span(events)[1] if now is None else now
         items, (share,) = _with_trends(events, [half_life], newest, latest(features, time=events.time))
     return items.select(*map(column, [events.item, *features]), share.alias(SHARE))
 

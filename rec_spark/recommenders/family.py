@@ -1,59 +1,37 @@
-"""The recommender family, through which the stages reach everything that is specific to recommenders."""
+"""The recommender family, through which the stages reach each kind of recommender."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from functools import partial
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
-from pyspark.sql.types import DoubleType, StructField
+from pyspark.sql import DataFrame
 
-from rec_spark import storage
-from rec_spark.bundle.manifest import MANIFEST, Bundle, Weights
+from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
-from rec_spark.config.features import History
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
-from rec_spark.datasets.inference_inputs import earliest_event_time, inference_input, with_event_time
+from rec_spark.datasets.inference_inputs import current_side_tables
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
-from rec_spark.datasets.weights import row_weight
 from rec_spark.errors import RecSparkError
-from rec_spark.family import CanPlanSharding, CanRetrieve, CanRevise, CanScore, Family, Interface
+from rec_spark.family import CanPlanSharding, CanRetrieve, CanRevise, CanScore, Family, Interface, ListRequest
 from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures
-from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.inference import WorkerModel, with_predictions
-from rec_spark.metrics.top_k import TREND_WEIGHT
-from rec_spark.past.events import Events
-from rec_spark.past.trend import item_shares
-from rec_spark.recommenders.carrying import with_carried
-from rec_spark.recommenders.catalogue import trending_items, with_items, with_new_items, write_items_without_events
-from rec_spark.recommenders.count_settings import refuse_taken_names
-from rec_spark.recommenders.cutoffs import choose_cutoffs, retriever_contexts, split_with_test_horizon
+from rec_spark.lake.keyed_tables import write_keyed_store
 from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
-from rec_spark.recommenders.evaluation import Evaluation
-from rec_spark.recommenders.inference import Present
-from rec_spark.recommenders.label_means import with_means_recorded, with_settled_means
-from rec_spark.recommenders.labels import label_column
-from rec_spark.recommenders.neighbours import similar_by_neighbours
-from rec_spark.recommenders.preparation import prepare
-from rec_spark.recommenders.recommend import Retrieval
+from rec_spark.recommenders.evaluation.held_out import HeldOut, Models
+from rec_spark.recommenders.fitting.label_means import with_means_recorded, with_settled_means
+from rec_spark.recommenders.fitting.model_inputs import Fitting
+from rec_spark.recommenders.fitting.warm_start import architecture_differences
+from rec_spark.recommenders.ranking import Ranking
+from rec_spark.recommenders.retrieval.kind import Retrieval
+from rec_spark.recommenders.retrieval.sequences import SequenceRetrieval
+from rec_spark.recommenders.scoring import show_examples
 from rec_spark.recommenders.sharding_report import sharding_report
-from rec_spark.recommenders.signature import interface_of, score_names
-from rec_spark.recommenders.stored_model import (
-    features_of,
-    required_for,
-    side_columns,
-    trend_of,
-)
-from rec_spark.recommenders.top_k import RECOMMENDER
-from rec_spark.recommenders.warm_start import architecture_differences
-from rec_spark.serving.rules import Rules
+from rec_spark.recommenders.signature import interface_of
+from rec_spark.recommenders.stored import PREDICTOR, StoredRecommender
+from rec_spark.recommenders.two_stage.kind import TwoStage
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
-from rec_spark.terminal import show_table
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     EvaluationResults,
@@ -65,28 +43,27 @@ from rec_spark.workspace.manifests import (
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
-_EXAMPLE_LABEL = "_rec_spark_label"
-_EXAMPLE_SCORE = "_rec_spark_score"
+_KINDS: dict[str, type[Ranking]] = {"ranking": Ranking, "retrieval": Retrieval, "two_stage": TwoStage}
 
 
 class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, CanPlanSharding):
-    PREDICTOR = RECOMMENDER
+    PREDICTOR = PREDICTOR
 
     @property
     def learner(self) -> str:
         return self.config.task.learner
 
+    def initial_split(self, ingested: IngestManifest) -> SplitParameters:
+        return self._kind(ingested).initial_split(ingested)
+
+    def earlier_models(self, ingested: IngestManifest, split: SplitParameters) -> list[Context]:
+        return self._kind(ingested).earlier_models(ingested, split)
+
     def prepare(
         self, ingested: IngestManifest, split: SplitParameters, *, folder: str, parent: Bundle | None
     ) -> PreparedData:
-        data = prepare(
-            self.context,
-            with_settled_means(self.context, self.config, is_warm_start=parent is not None),
-            split_rows(self.context, self.config, ingested, split),
-            ingested=ingested,
-            folder=folder,
-            parent_folder=parent.features if parent else None,
-        )
+        config = with_settled_means(self.context, self.config, is_warm_start=parent is not None)
+        data = Recommenders(self.context, config)._prepare(ingested, split, folder, parent, refit_of=None)
         return with_means_recorded(data, self.config, folder)
 
     def prepare_refit(
@@ -94,42 +71,22 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
     ) -> PreparedData:
         # The mean of all the rows might give another label than the one that was measured.
         label = self.config.label.model_copy(update={"binarize": prepared.label.threshold})
-        return prepare(
-            self.context,
-            self.config.model_copy(update={"label": label}),
-            split_rows(self.context, self.config, ingested, prepared.split.model_copy(update={"trains_on_all": True})),
-            ingested=ingested,
-            folder=folder,
-            parent_folder=parent.features if parent else None,
-            refit_of=prepared,
-        )
-
-    def initial_split(self, ingested: IngestManifest) -> SplitParameters:
-        return split_with_test_horizon(self.context, self.config, ingested)
-
-    def earlier_models(self, ingested: IngestManifest, split: SplitParameters) -> list[Context]:
-        context, config = self.context, self.config
-        if not config.retriever_configs:
-            return []
-        cutoffs = choose_cutoffs(config, split_rows(context, config, ingested, split))
-        return [
-            part
-            for cutoff in (*cutoffs.training, cutoffs.last)
-            for part in retriever_contexts(context, config, ingested, cutoff)
-        ]
+        family = Recommenders(self.context, self.config.model_copy(update={"label": label}))
+        split = prepared.split.model_copy(update={"trains_on_all": True})
+        return family._prepare(ingested, split, folder, parent, refit_of=prepared)
 
     def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
         features = FittedFeatures.read(self.context.path(prepared.features, FILE_NAME))
-        parent_options = None
-        if prepared.parent:
-            parent_options = Weights.read(self.context.path(prepared.parent.folder, "weights", MANIFEST)).model
+        parent_options = (
+            StoredRecommender(self.context.parent_bundle(prepared.parent)).options if prepared.parent else None
+        )
         return {ONLY_MODEL: with_data_defaults(self.config, prepared, features, parent_options)}
 
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
-        features = self.config.features_among(IngestedTables(self.context, ingested).columns())
-        parent_options = Weights.read(storage.join(parent.weights, MANIFEST)).model
-        options = self.config.model.with_defaults(inherited_options(self.config, parent_options))
-        if changes := architecture_differences(parent_options, features_of(parent), options, self.config, features):
+        config, earlier = self.config, StoredRecommender(parent)
+        features = config.features_among(IngestedTables(self.context, ingested).columns())
+        options = config.model.with_defaults(inherited_options(config, earlier.options))
+        if changes := architecture_differences(earlier.options, earlier.features, options, config, features):
             raise RecSparkError(
                 f"train.init_from names a model of another architecture: {'; '.join(changes)}. "
                 "To start cold, run once with --set train.init_from=null."
@@ -138,45 +95,14 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
     def write_items(
         self, prepared: PrepareManifest, bundle: Bundle, folder: str, validation_metrics: Mapping[str, float]
     ) -> bool:
-        if prepared.catalogue is None:
-            return False
-        context, config = self.context, self.config
-        has_trend = prepared.recency is not None and prepared.recency.is_used
-        items = context.resolved(prepared.catalogue).read(context.spark)
-        # A refit is never measured, so its items can have the values that inference takes.
-        takes_newest = prepared.split.trains_on_all and any(join.time for join in config.data.joins)
-        if not (has_trend or config.has_item_content or takes_newest):
-            with_items(bundle, items, folder, trend=None, runtime=Runtime())
-            return True
-        tables = IngestedTables(context, context.result_of(IngestManifest))
-        side_tables = tables.typed_side_tables(config.required_columns(tables.columns()))
-        if takes_newest:
-            tables = replace(tables, side_tables=[table.newest() for table in side_tables])
-        rows = tables.every_row()
-        user, item = (side_columns(bundle, side)[0] for side in ("query", "candidate"))
-        time = config.time_column if config.time_column in rows.columns else None
-        events = Events(rows, user, item, time, row_weight(config.label))
-        if prepared.recency is None or not has_trend:
-            if takes_newest:
-                items = item_shares(events, features=side_columns(bundle, "candidate")[1:])
-            with_items(bundle, with_new_items(bundle, items, events), folder, trend=None, runtime=Runtime())
-        else:
-            # A trend is counted and not trained, so it includes the held-out rows. `evaluate` counts it without them.
-            weight = validation_metrics.get(TREND_WEIGHT, 1.0)
-            with context.scratch() as scratch:
-                items, trend = trending_items(
-                    bundle, events, half_life=prepared.recency.half_life, weight=weight, scratch=scratch
-                )
-                with_items(bundle, items, folder, trend=trend, runtime=Runtime())
-        if config.has_item_content:
-            write_items_without_events(bundle, events, [table.newest() for table in side_tables], folder)
-        return True
+        kind = self._kind(self.context.result_of(IngestManifest))
+        return kind.write_items(prepared, StoredRecommender(bundle, self.config), folder, validation_metrics)
 
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
     ) -> EvaluationResults:
-        evaluation = Evaluation(self.context, self.config, ingested, prepared, split_name)
-        return evaluation.measure(bundles, self.config.features.history)
+        models = {name: StoredRecommender(bundle, self.config) for name, bundle in bundles.items()}
+        return self._measure(ingested, prepared, split_name, models, is_brief=False)
 
     def compare(
         self,
@@ -188,134 +114,81 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
     ) -> EvaluationResults | None:
         context, config = self.context, self.config
         models = {
-            "champion": (champion.bundle(context), config.as_stored(champion.settings).features.history),
-            "model": (challenger, config.features.history),
+            "model": StoredRecommender(challenger, config),
+            "champion": StoredRecommender(champion.bundle(context), config.as_stored(champion.settings)),
         }
         with context.scratch() as folder:
             prepared = split_without_overlap(context, config, ingested, prepared, champion, folder=folder)
             if not prepared.rows[split_name]:
                 return None
-            evaluation = Evaluation(context, config, ingested, prepared, split_name, is_brief=True)
-            apart = {name: evaluation.measure({name: bundle}, history) for name, (bundle, history) in models.items()}
+            apart = {
+                name: self._measure(ingested, prepared, split_name, {name: models[name]}, is_brief=True)
+                for name in ("champion", "model")
+            }
         # A row or a user is in the same group of the jackknife for both models, so their replicates pair up.
         return EvaluationResults.with_intervals(
-            {name: apart[name].methods[name] for name in ("model", "champion")},
+            {name: apart[name].methods[name] for name in models},
             {name: results.replicates.get(name, {}) for name, results in apart.items()},
         )
 
     def show_examples(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
-        if not self.config.task.has_label or self.config.candidates or self.config.labels:
-            return
-        evaluation = Evaluation(self.context, self.config, ingested, prepared, split_name, is_brief=True)
-        history = Present(self.context, self.config, bundle).history
-        names = features_of(bundle).columns
-        shown_columns = names[:4]
-        sample = evaluation.held_out(evaluation.rows_for(bundle, history), bundle, history).limit(5)
-        sample = sample.withColumn(_EXAMPLE_LABEL, label_column(self.config, prepared.label.threshold))
-        inputs = {name: name for name in names}
-        scored = _with_scores(
-            sample, inputs, bundle, Runtime(), keep=[*shown_columns, _EXAMPLE_LABEL], name=_EXAMPLE_SCORE
-        )
-        examples = []
-        for *values, label, score in scored.collect():
-            examples.append((*(str(value)[:24] for value in values), f"{label:g}", score))
-        show_table((*shown_columns, "expected", "predicted"), examples)
+        if self.config.label.column and not self.config.labels:
+            held_out = HeldOut(self.context, self.config, ingested, prepared, split_name, "", is_brief=True)
+            show_examples(held_out, StoredRecommender(bundle, self.config))
 
     def interface(self, trained: TrainedModel) -> Interface:
-        return interface_of(self.context.bundle(trained))
+        return self.interface_of(self.context.bundle(trained))
 
     def interface_of(self, bundle: Bundle) -> Interface:
-        return interface_of(bundle)
+        return interface_of(StoredRecommender(bundle))
 
     def with_carried(self, bundle: Bundle, folder: str) -> Bundle:
-        return with_carried(self.context, self.config, bundle, folder)
+        """Store beside the model the very tables that `score` and `recommend` would join."""
+        carry = self.config.serving.carry
+        kind, model = self._open(bundle.model_copy(update={"carried": None, "proposals": None}))
+        tables = current_side_tables(self.context, model.event_columns) if "joins" in carry else []
+        for table in tables:
+            table.require_unique_keys()
+        model = kind.with_current_items(model, folder)
+        if "past" in carry:
+            model, known_tables = kind.with_past(model, folder)
+            tables += known_tables
+        if not tables:
+            return model.bundle
+        with self.context.scratch() as scratch:
+            write_keyed_store(tables, f"{folder}/tables", scratch=scratch)
+        return model.with_folders(carried=f"{folder}/tables").bundle
 
     def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
-        features = features_of(bundle)
-        return required_for(features, list(dict.fromkeys([*features.columns, *features.count_keys])))
+        model = StoredRecommender(bundle)
+        return model.required([*model.features.columns, *model.features.count_keys])
 
     def score(self, source: Source, bundle: Bundle, runtime: Runtime, *, name: str) -> DataFrame:
-        features = features_of(bundle)
-        has_timed_joins = any(join.time for join in self.config.data.joins)
-        if trend_of(bundle) or features.history or features.computed_numbers or has_timed_joins:
-            source = with_event_time(self.context, source)
-        if trend_of(bundle):
-            retrieval = Retrieval(self.context, self.config, bundle, runtime)
-            bundle = retrieval.with_trend_before(earliest_event_time(source.frame))
-        present = Present(self.context, self.config, bundle)
-        refuse_taken_names(score_names(features, name)[:-1], source.frame.columns)
-        history = present.history
-        known = None
-        if history or features.computed_numbers:
-            known = partial(present.tables_to_score, source.frame, runtime, source=source.name)
-        rows = inference_input(self.context, source, self.required_inputs(bundle), known=known)
-        inputs: Mapping[str, Column | str] = rows.values
-        if history and not history.is_applied_by_model and History.NAME not in rows.source_columns:
-            # As in training, a row's own item is left out of its history.
-            item = as_text(rows.frame, history.item)
-            other_items = F.filter(column(History.NAME), lambda earlier: ~earlier.eqNullSafe(item))
-            inputs = {**inputs, History.NAME: other_items}
-        return _with_scores(
-            rows.frame, inputs, bundle, runtime, keep=rows.source_columns, name=name, skip=rows.unreadable
-        )
+        kind, model = self._open(bundle)
+        return kind.score(model, source, runtime, name=name)
 
     def score_here(self, columns: Columns, bundle: Bundle, runtime: Runtime, *, name: str) -> Columns | None:
-        if trend_of(bundle):
+        model = StoredRecommender(bundle)
+        if model.trend:
             # The trend is first brought up to date from the ingested rows.
             return None
-        scores = WorkerModel(RECOMMENDER, bundle, runtime)().all_scores(columns, name)
-        return {each: pa.array(values) for each, values in scores.items()}
+        return {
+            each: pa.array(values) for each, values in model.on_workers(runtime)().all_scores(columns, name).items()
+        }
 
-    def recommend(
-        self,
-        bundle: Bundle,
-        runtime: Runtime,
-        *,
-        top: int,
-        queries: "str | DataFrame | None",
-        candidates: "str | DataFrame | None",
-        keep_seen: bool,
-        index: str,
-        rules: Rules | None,
-    ) -> DataFrame:
-        if index not in ("exact", "faiss"):
-            raise RecSparkError(f"The index is exact or faiss, and not {index!r}.")
-        if features_of(bundle).candidates:
-            if index != "exact":
-                raise RecSparkError(
-                    "A two-stage model's retrievers search exactly, as they did in training. Leave out --index."
-                )
-            present = Present(self.context, self.config, bundle)
-            return present.recommend(
-                runtime, top=top, queries=queries, items=candidates, keep_seen=keep_seen, rules=rules
-            )
-        retrieval = Retrieval(self.context, self.config, bundle, runtime)
-        return retrieval.recommend(
-            top, queries=queries, candidates=candidates, keep_seen=keep_seen, index=index, rules=rules
-        )
+    def recommend(self, bundle: Bundle, request: ListRequest) -> DataFrame:
+        kind, model = self._open(bundle)
+        return kind.recommend(model, request)
 
-    def similar(
-        self,
-        bundle: Bundle,
-        runtime: Runtime,
-        *,
-        top: int,
-        items: "str | DataFrame | None",
-        candidates: "str | DataFrame | None",
-    ) -> DataFrame:
-        if features_of(bundle).candidates and not bundle.retrievers:
-            present = Present(self.context, self.config, bundle)
-            return similar_by_neighbours(present, runtime, top=top, items=items, candidates=candidates)
-        retriever = bundle.retrievers[0] if bundle.retrievers else bundle
-        return Retrieval(self.context, self.config, retriever, runtime).similar(top, items=items, candidates=candidates)
+    def similar(self, bundle: Bundle, request: ListRequest) -> DataFrame:
+        kind, model = self._open(bundle)
+        return kind.similar(model, request)
 
-    def query_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
-        return Retrieval(self.context, self.config, bundle, runtime).query_vectors(rows)
-
-    def candidate_vectors(self, bundle: Bundle, runtime: Runtime, rows: "str | DataFrame | None") -> DataFrame:
-        return Retrieval(self.context, self.config, bundle, runtime).candidate_vectors(rows)
+    def vectors(self, bundle: Bundle, side: str, rows: "str | DataFrame | None", runtime: Runtime) -> DataFrame:
+        kind, model = self._open(bundle)
+        return kind.vectors(model, side, rows, runtime)
 
     def plan(self, *, gpus: int, gpu_memory: float, gpus_per_host: int, host_memory: float) -> str:
         return sharding_report(
@@ -327,26 +200,43 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
             host_memory=host_memory,
         )
 
+    def _kind(self, ingested: IngestManifest) -> Ranking:
+        """Return the kind of recommender that the config describes."""
+        context, config = self.context, self.config
+        if config.candidates:
+            return TwoStage(context, config)
+        if config.model.IS_SEQUENTIAL:
+            return SequenceRetrieval(context, config)
+        if config.model.retrieval_sides() and config.can_retrieve(
+            config.features_among(IngestedTables(context, ingested).columns())
+        ):
+            return Retrieval(context, config)
+        return Ranking(context, config)
 
-def _with_scores(
-    frame: DataFrame,
-    inputs: Mapping[str, Column | str],
-    bundle: Bundle,
-    runtime: Runtime,
-    *,
-    keep: list[str],
-    name: str,
-    skip: Column | None = None,
-) -> DataFrame:
-    """Return the columns `keep`, and the model's score as `name`. An input that is a str names an unchanged column."""
-    model = WorkerModel(RECOMMENDER, bundle, runtime)
-    added = [StructField(each, DoubleType()) for each in score_names(features_of(bundle), name)]
-    return with_predictions(
-        frame,
-        inputs,
-        lambda columns: list(model().all_scores(columns).values()),
-        keep=keep,
-        added=added,
-        skip=skip,
-        max_tasks=model.max_tasks(frame),
-    )
+    def _open(self, bundle: Bundle) -> tuple[Ranking, StoredRecommender]:
+        """Return a stored model with its own kind, which need not be the config's."""
+        model = StoredRecommender(bundle, self.config)
+        return _KINDS[model.kind](self.context, self.config), model
+
+    def _prepare(
+        self,
+        ingested: IngestManifest,
+        split: SplitParameters,
+        folder: str,
+        parent: Bundle | None,
+        *,
+        refit_of: PrepareManifest | None,
+    ) -> PreparedData:
+        context, config = self.context, self.config
+        with context.scratch() as scratch:
+            fitting = Fitting(context, config, ingested, folder, scratch, parent.features if parent else None, refit_of)
+            return self._kind(ingested).prepare(fitting, split_rows(context, config, ingested, split))
+
+    def _measure(
+        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, models: Models, *, is_brief: bool
+    ) -> EvaluationResults:
+        models_kind, _ = self._open(next(iter(models.values())).bundle)
+        with self.context.scratch() as scratch:
+            held_out = HeldOut(self.context, self.config, ingested, prepared, split_name, scratch, is_brief)
+            results = self._kind(ingested).measure(held_out, models, models_kind)
+        return results.model_copy(update={"omitted": held_out.omissions.reasons})

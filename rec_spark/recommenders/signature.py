@@ -1,11 +1,10 @@
 """What a registered recommender takes and returns."""
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import Bundle
 from rec_spark.family import Interface
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.keyed_store import TABLES_FILE, KeyedTables
-from rec_spark.recommenders.stored_model import features_of
+from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.inputs import request_names
 
 _LIST_PARAMS: dict[str, int | str | bool] = {"top": 0, "where": "", "max_per": "", "scores": False, "similar": False}
@@ -15,10 +14,10 @@ def score_names(features: FittedFeatures, name: str) -> list[str]:
     return [f"{name}_{label.column}" for label in features.labels if features.scores_each_label] + [name]
 
 
-def interface_of(bundle: Bundle) -> Interface:
-    features = features_of(bundle)
+def interface_of(model: StoredRecommender) -> Interface:
+    bundle, features = model.bundle, model.features
     tables = KeyedTables.read(storage.join(bundle.carried, TABLES_FILE)).tables if bundle.carried else ()
-    ranks_items = bool(bundle.items or features.candidates)
+    ranks_items = model.kind != "ranking"
     inputs = request_names(features, tables, ranks_items=ranks_items)
     read = [name for name in features.columns if name not in {*features.history_columns, *features.computed_numbers}]
     numeric_names = {feature.name for feature in features.numeric}
@@ -34,7 +33,7 @@ def interface_of(bundle: Bundle) -> Interface:
     # A request for a list has only the query's features, or for `similar` only the item's. The predictor checks them,
     # and the past, since MLflow's message would not say that the model can carry it.
     optional = set(inputs) if ranks_items or tables else set(inputs) - set(read)
-    has_encoder = any(feature.pretrained for each in (bundle, *bundle.retrievers) for feature in features_of(each).ids)
+    has_encoder = any(feature.pretrained for each in (model, *model.retrievers) for feature in each.features.ids)
     outputs: dict[str | None, str | None] = {None: "double"}
     if features.scores_each_label:
         outputs = dict.fromkeys(score_names(features, "score"), "double")

@@ -12,7 +12,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import FirstStage
 from rec_spark.features.fitted import Columns
 from rec_spark.features.fitted_candidates import (
-    IS_BACKFILL,
+    IS_FILLER,
     PROPOSALS_FILE,
     TAKEN,
     TAKEN_WEIGHTS,
@@ -39,7 +39,7 @@ class Proposed(NamedTuple):
 
     queries: np.ndarray
     columns: dict[str, pa.Array]
-    """The item as text, each source's rank and score, and `IS_BACKFILL`."""
+    """The item as text, each source's rank and score, and `IS_FILLER`."""
 
 
 class Proposer:
@@ -78,18 +78,18 @@ class Proposer:
         )
         queries, codes = np.divmod(pairs, item_count)
         columns = {self.candidates.item: items.dictionary.take(codes)}
-        is_backfill = np.ones(len(pairs), bool)
+        is_filler = np.ones(len(pairs), bool)
         ends = np.cumsum([len(each.queries) for each in lists])
         for source, results, rows in zip(sources, lists, np.split(pair_of_result, ends), strict=False):
             ranks, scores = np.full((2, len(pairs)), np.nan)
-            ranks[rows], scores[rows], is_backfill[rows] = results.ranks, results.scores, False
+            ranks[rows], scores[rows], is_filler[rows] = results.ranks, results.scores, False
             if source.kind in ("trending", "retriever"):
                 scores = self._scores_of_pairs(source, profiles, queries, items.dictionary, codes, results)
             columns |= {
                 name: pa.array(values, from_pandas=True)
                 for name, values in zip(source.columns, (ranks, scores), strict=True)
             }
-        columns[IS_BACKFILL] = pa.array(is_backfill)
+        columns[IS_FILLER] = pa.array(is_filler)
         if rules is None:
             return Proposed(queries, columns)
         kept = np.flatnonzero(self.apply(rules, columns[self.candidates.item]).allowed_pairs(profiles, queries))
@@ -201,9 +201,7 @@ def best_of_lists(
     queries: np.ndarray, columns: Columns, item: str, scores: np.ndarray, top: int, rules: AppliedRules | None
 ) -> SearchResults:
     """Order the scored pairs, and keep each query's `top` best that the caps of `rules` leave."""
-    order = np.lexsort(
-        (id_hashes(columns[item]), -scores, columns[IS_BACKFILL].to_numpy(zero_copy_only=False), queries)
-    )
+    order = np.lexsort((id_hashes(columns[item]), -scores, columns[IS_FILLER].to_numpy(zero_copy_only=False), queries))
     if rules and rules.groups:
         lists = {query: CappedList(rules, top) for query in np.unique(queries).tolist()}
         order = order[

@@ -1,4 +1,4 @@
-"""A served model that scores rows and, if it is a retriever, searches its catalogue."""
+"""A retriever that scores rows with its trend, and searches its catalogue."""
 
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -10,29 +10,26 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import Columns
-from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.vocabulary import FIRST_INDEX, NULL_INDEX
 from rec_spark.metrics.top_k import blend_weights
 from rec_spark.models.retriever import Retriever
 from rec_spark.serving.items import FaissIndex, SearchResults
 from rec_spark.serving.popularity import PopularityScale
-from rec_spark.serving.recent_events import seen_items, with_events
+from rec_spark.serving.recent_events import seen_items
 from rec_spark.serving.rules import AppliedRules, Rules, apply_rules
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer, count_rows
 from rec_spark.serving.search import Searcher
 from rec_spark.serving.similarity import Similarity
 
-_NOT_A_RETRIEVER = "Only a retriever, such as a two-tower model, can rank a catalogue."
+NOT_A_RETRIEVER = "Only a retriever, such as a two-tower model, can rank a catalogue."
 
 
 class CatalogueScorer(Scorer):
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         super().__init__(bundle, runtime)
-        self.bundle = bundle
         self.searcher = Searcher(bundle.items, self.device) if bundle.items else None
         self.trend = self.searcher.catalogue.trend if self.searcher else None
-        self.carried = KeyedStore(bundle.carried) if bundle.carried else None
         self._rules_for_catalogue = lru_cache(maxsize=4)(self._apply_to_catalogue)
 
     def logits(self, columns: Columns) -> np.ndarray:
@@ -42,9 +39,6 @@ class CatalogueScorer(Scorer):
         searcher = self._require_searcher()
         _, shares = searcher.rows_at(searcher.positions_of(columns[searcher.catalogue.column]))
         return self.trend.logits(affinities, np.nan_to_num(shares).astype(np.float64))
-
-    def with_all_columns(self, columns: Columns) -> Columns:
-        return super().with_all_columns(with_events(columns, self.encoder.features, self.carried))
 
     def query_vectors(self, columns: Columns) -> np.ndarray:
         return self._queries(columns)[0]
@@ -131,14 +125,14 @@ class CatalogueScorer(Scorer):
     @property
     def _retriever(self) -> Retriever:
         if not isinstance(self.network, Retriever):
-            raise RecSparkError(_NOT_A_RETRIEVER)
+            raise RecSparkError(NOT_A_RETRIEVER)
         return self.network
 
     @property
     def _query_features(self) -> tuple[str, ...]:
         sides = self.network.options.retrieval_sides()
         if sides is None:
-            raise RecSparkError(_NOT_A_RETRIEVER)
+            raise RecSparkError(NOT_A_RETRIEVER)
         return sides.query
 
     def _has_no_known_id(self, encoded: layout.Encoded, row_count: int) -> np.ndarray:

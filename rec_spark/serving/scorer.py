@@ -15,12 +15,14 @@ from rec_spark.bundle.tensors import read_tensors
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import Columns
+from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import id_text
 from rec_spark.features.vectors import as_matrix, encoder_folder_name
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Embeddings, build_network, tables_with_weights
 from rec_spark.models.unpooled import arrange, assemble
 from rec_spark.serving.devices import to_device, torch_device
+from rec_spark.serving.recent_events import with_events
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import StoredTable, TieredTable
 from rec_spark.tasks import task_for
@@ -36,8 +38,9 @@ def count_rows(columns: Columns) -> int:
 
 class Scorer:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
+        self.bundle = bundle
+        self.carried = KeyedStore(bundle.carried) if bundle.carried else None
         self.encoder = Encoder(bundle.features)
-        self._features_folder = bundle.features
         self._columns = self.encoder.features.columns
         self.device = torch_device(runtime.device)
         self.batch_size = runtime.batch_size
@@ -114,12 +117,13 @@ class Scorer:
             vectors = encoded[layout.vectors_column(position)] = store.gather(indices)
             if len(new_rows := np.flatnonzero(indices == UNKNOWN_INDEX)):
                 texts = id_text(columns[feature.name].take(new_rows), feature.name).dictionary_encode()
-                folder = storage.join(self._features_folder, encoder_folder_name(position))
+                folder = storage.join(self.bundle.features, encoder_folder_name(position))
                 vectors[new_rows] = embed_texts(folder, texts.dictionary.to_pylist())[texts.indices.to_numpy()]
         return encoded
 
     def with_all_columns(self, columns: Columns) -> Columns:
         """Return the model's columns, with nulls for those that are absent, such as the other tower's."""
+        columns = with_events(columns, self.encoder.features, self.carried)
         row_count = count_rows(columns)
         return {name: columns[name] if name in columns else pa.nulls(row_count) for name in self._columns}
 

@@ -3,7 +3,6 @@
 from typing import Any
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import Bundle
 from rec_spark.family import family_of
 from rec_spark.stages.earlier_models import train_earlier_models
 from rec_spark.stages.runs import fit_one, trained_model
@@ -41,9 +40,7 @@ def _prepare_all_rows(context: Context, prepared: PrepareManifest, *, force: boo
         and all(storage.exists(context.path(path)) for path in last.outputs())
     ):
         return last
-    parent = None
-    if prepared.parent:
-        parent = Bundle.of({name: context.path(prepared.parent.folder, name) for name in ("features", "weights")})
+    parent = context.parent_bundle(prepared.parent) if prepared.parent else None
     ingested = context.result_of(IngestManifest)
     split = prepared.split.model_copy(update={"trains_on_all": True})
     train_earlier_models(context, ingested, split, force=False)

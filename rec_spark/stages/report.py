@@ -101,10 +101,10 @@ def _summary(context: Context, prepared: PrepareManifest, trained: TrainManifest
     outcome = trained.best.outcome
     row_counts = ", ".join(f"{count:,} {split_name}" for split_name, count in prepared.rows.items())
     notes = f" It started from version {prepared.parent.version}." if prepared.parent else ""
-    if (trend_weight := outcome.metrics.get(TREND_WEIGHT)) and prepared.recency:
-        days = prepared.recency.half_life / 86_400
+    if (trend_weight := outcome.metrics.get(TREND_WEIGHT)) and prepared.trend:
+        days = prepared.trend.half_life / 86_400
         notes += f" Its trend has a half-life of {days:.3g} days, and the weight {trend_weight:g}."
-    if short_count := prepared.counts.get("too_short_to_hold_out"):
+    if short_count := prepared.series_tally.get("too_short_to_hold_out"):
         notes += f" {short_count:,} series were too short to hold out, so they are forecast but not measured."
     if evaluated.chosen and evaluated.chosen not in trained.fits:
         notes += f" The baseline {evaluated.chosen} did better on validation, so it gives the forecasts."

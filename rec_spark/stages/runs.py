@@ -4,10 +4,9 @@ from collections.abc import Callable, Mapping
 
 from rec_spark import storage
 from rec_spark.bundle.code import CODE, pack_code, source_files
-from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.root import Variant
 from rec_spark.family import family_of
-from rec_spark.lake.encoded_table import CANDIDATES, CATALOGUE, QUERIES, partition_row_groups
+from rec_spark.lake.encoded_table import CATALOGUE, QUERIES, VALIDATION_ITEMS, partition_row_groups
 from rec_spark.readers.parquet import choose_reader
 from rec_spark.stages.attempts import Attempt, attempt_for
 from rec_spark.stages.launch import launch
@@ -36,8 +35,7 @@ def fit_all(
     """Train each of the config's models, and return their runs with the best on validation first."""
     prepared = context.result_of(PrepareManifest)
     if prepared.parent:
-        folders = {name: context.path(prepared.parent.folder, name) for name in ("features", "weights")}
-        family_of(context).check_parent(Bundle.of(folders), context.result_of(IngestManifest))
+        family_of(context).check_parent(context.parent_bundle(prepared.parent), context.result_of(IngestManifest))
     variants = family_of(context).variants(prepared)
     _print_data_defaults(context.config.variants(), variants)
     fits = {
@@ -117,7 +115,7 @@ def _print_data_defaults(configured: dict[str, Variant], resolved: dict[str, Var
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
     row_groups = partition_row_groups(context.spark, context.resolved(prepared.table))
-    recency = prepared.recency
+    trend = prepared.trend
     accelerator = "gpu" if placement.on_gpu else "cpu"
     return Job(
         learner=family_of(context).learner,
@@ -130,8 +128,8 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
         validation_rows=row_groups.get("validation", ()),
         catalogue_rows=row_groups.get(CATALOGUE, ()),
         query_rows=row_groups.get(QUERIES, ()) if prepared.has_validation_queries else (),
-        candidate_rows=row_groups.get(CANDIDATES, ()) if prepared.has_validation_queries else (),
-        time_bandwidth=recency.bandwidth if recency and recency.is_used else None,
+        candidate_rows=row_groups.get(VALIDATION_ITEMS, ()) if prepared.has_validation_queries else (),
+        time_bandwidth=trend.bandwidth if trend and trend.is_used else None,
         warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,
     )
 

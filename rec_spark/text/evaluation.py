@@ -10,13 +10,13 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.text import TextConfig
 from rec_spark.datasets.splitting import split_rows
-from rec_spark.datasets.weights import effective_rows, row_weight
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.columns import column
 from rec_spark.lake.inference import WorkerModel, sum_totals
 from rec_spark.lake.splits import ROW_HASH
 from rec_spark.metrics.intervals import GROUPS, jackknife
+from rec_spark.past.weights import effective_rows, row_weight
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics

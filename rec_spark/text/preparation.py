@@ -12,13 +12,13 @@ from pyspark.sql import functions as F
 from rec_spark.config.data import SPLITS
 from rec_spark.config.text import TextConfig
 from rec_spark.datasets.splitting import SplitRows
-from rec_spark.datasets.weights import normalized_weight
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.lake import encoded_table
 from rec_spark.lake.arrow import map_batches, with_positional_names
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import SPLIT
+from rec_spark.past.weights import normalized_weight
 from rec_spark.readers.packing import pack
 from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.terminal import warn

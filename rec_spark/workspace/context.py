@@ -18,7 +18,7 @@ from rec_spark.lake.tables import Snapshot
 from rec_spark.lake.zones import ZONE_SETTING, session_zone
 from rec_spark.terminal import say
 from rec_spark.workspace import layout
-from rec_spark.workspace.manifests import IngestManifest, Manifest, PreparedData, TrainedModel, new_id
+from rec_spark.workspace.manifests import IngestManifest, Manifest, Parent, PreparedData, TrainedModel, new_id
 
 if TYPE_CHECKING:
     from rec_spark.workspace.tracking import Tracking
@@ -157,6 +157,9 @@ class Context:
 
     def bundle(self, trained: TrainedModel) -> Bundle:
         return Bundle.of({name: self.path(folder) for name, folder in trained.folders().items()})
+
+    def parent_bundle(self, parent: Parent) -> Bundle:
+        return Bundle(features=self.path(parent.folder, "features"), weights=self.path(parent.folder, "weights"))
 
     def last_manifest(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(storage.join(self._manifest_folder, f"{stage.STAGE}.json"))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import Field
@@ -159,7 +159,7 @@ class SplitParameters(Record):
     """Whether a split by duration passes over the rows in the far future when it looks for the newest."""
 
 
-class Recency(Record):
+class TrendSettings(Record):
     """How the trend of a retriever, and that of the trending baseline, is computed."""
 
     half_life: int
@@ -184,14 +184,14 @@ class PreparedData(Record):
     catalogue: Snapshot | None = None
     """A retriever's items, with their features."""
     report: tuple[FeatureReport, ...] = ()
-    recency: Recency | None = None
+    trend: TrendSettings | None = None
     has_validation_queries: bool = False
     """Whether the table holds a top-k problem on which a retriever is validated."""
     turnover: dict[str, Turnover] = {}
     """For a warm start, the ids that each vocabulary has gained and lost."""
     retrievers: tuple[Bundle, ...] = ()
     """A two-stage model's retrievers, which have been trained on all the training events."""
-    counts: dict[str, int] = {}
+    series_tally: dict[str, int] = {}
     """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
 
 
@@ -355,6 +355,12 @@ class EvaluationResults(Record):
     """Why each baseline or other part that failed was left out."""
     replicates: dict[str, dict[str, list[float]]] = Field(default={}, exclude=True)
     """Each method's jackknife replicates, by which methods that were measured apart are paired. They are not stored."""
+
+    def with_metrics(self, more: Mapping[str, dict[str, float]]) -> Self:
+        """Add more metrics to the methods that have any."""
+        return self.model_copy(
+            update={"methods": {name: own | more.get(name, {}) for name, own in self.methods.items()}}
+        )
 
     @classmethod
     def with_intervals(

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 from rec_spark import Pipeline
-from rec_spark.recommenders.label_means import with_settled_means
+from rec_spark.recommenders.fitting.label_means import with_settled_means
 from rec_spark.workspace.manifests import PrepareManifest
 from tests.configs import context_of, ratings_config
 

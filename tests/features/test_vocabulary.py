@@ -11,7 +11,7 @@ from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
 from rec_spark.features.hashing import digests_of, hash_keys, salt_of
 from rec_spark.features.keys import crossed, uncrossed
 from rec_spark.features.vocabulary import UNKNOWN_INDEX, shard_file_name
-from rec_spark.recommenders.fitting import fit_features
+from rec_spark.recommenders.fitting.features import fit_features
 
 FEATURES = Features(categorical=["user"], crosses=[["user", "city"]])
 ANN, BOB, EVE = "ann@example.com", "bob@example.com", "eve@example.com"

@@ -12,14 +12,14 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.features import Features
 from rec_spark.datasets.opening import open_sources
-from rec_spark.features import counts
+from rec_spark.features import frequencies
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.hashing import hash_keys, salt_of
 from rec_spark.lake import encoded_table, read_ahead
 from rec_spark.lake.arrow import ArrowMap
 from rec_spark.lake.session import with_settings
 from rec_spark.readers.parquet import read_with_arrow
-from rec_spark.recommenders import counting, fitting
+from rec_spark.recommenders import fitting
 from rec_spark.sources import delimited
 from rec_spark.sources.identity import OCCURRENCE, POSITION, has_line_numbers
 from rec_spark.stages.ingest import ingest
@@ -85,7 +85,7 @@ def test_a_large_folders_identical_rows_get_the_numbers_that_a_small_ones_get(sp
 def test_ids_that_share_a_hash_keep_their_own_counts():
     entries = {"hash": [5, 5, 5, 5, 3], "feature": [0, 0, 1, 0, 0], "key": list("abaaz"), "count": [1, 2, 4, 8, 16]}
 
-    merged = counts.merged([pa.table(entries, counts.SCHEMA)])
+    merged = frequencies.merged([pa.table(entries, frequencies.SCHEMA)])
 
     assert [tuple(entry.values()) for entry in merged.to_pylist()] == [
         (3, 0, "z", 16),
@@ -98,12 +98,12 @@ def test_ids_that_share_a_hash_keep_their_own_counts():
 def test_ids_are_numbered_by_count_and_hash_in_any_number_of_buckets_and_a_warm_start_appends(
     spark, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(fitting, "KEYS_PER_SHARD", 40)
+    monkeypatch.setattr(fitted_ids, "KEYS_PER_SHARD", 40)
     generator = np.random.default_rng(0)
     expected = []
     parent = None
     for night, (highest, ids_per_bucket) in enumerate([(100, 10**6), (200, 150), (210, 10**6)]):
-        monkeypatch.setattr(counting, "IDS_PER_BUCKET", ids_per_bucket)
+        monkeypatch.setattr(id_frequencies, "IDS_PER_BUCKET", ids_per_bucket)
         ids = [str(number) for number in (generator.random(900) ** 2 * highest).astype(int)]
         rows = spark.createDataFrame([(key, 1.0) for key in ids], "user string, y double").repartition(3)
         folder = str(tmp_path / str(night))

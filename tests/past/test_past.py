@@ -15,7 +15,7 @@ from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.profiles import favourite_items, user_profiles
 from rec_spark.past.trend import choose_half_life, item_shares
-from rec_spark.recommenders.targets import earlier_events
+from rec_spark.recommenders.evaluation.targets import earlier_events
 
 HISTORY = History(column="item", by="user", length=3)
 IDS = tuple(IdFeature(name=name, kind="categorical", columns=(name,), rows=11) for name in ("item", "label"))

@@ -15,8 +15,6 @@ from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH
 from rec_spark.past.events import Events
-from rec_spark.recommenders.first_stage import at_cutoff
-from rec_spark.recommenders.known import Known
 from rec_spark.serving.runtime import Runtime
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
 from tests.ranks import launch_here

@@ -13,7 +13,7 @@ from rec_spark import Pipeline
 from rec_spark.config.load import parse_config
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.intervals import GROUPS, difference_intervals, intervals, jackknife
-from rec_spark.recommenders.row_metrics import _lengths_within
+from rec_spark.recommenders.evaluation.row_metrics import _lengths_within
 from rec_spark.stages.evaluate import _warn_of_losses
 from rec_spark.workspace.manifests import EvaluationResults
 from tests.configs import ratings_config

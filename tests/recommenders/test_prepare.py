@@ -18,7 +18,7 @@ from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import assign_in_order
-from rec_spark.recommenders import counting, fitting
+from rec_spark.recommenders import fitting
 from rec_spark.recommenders.encoding import encode
 from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
@@ -188,8 +188,8 @@ def fitted(spark, tmp_path_factory):
     )
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumn("y", F.lit(1.0))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fitting, "KEYS_PER_SHARD", 10)
-        patch.setattr(counting, "IDS_PER_BUCKET", 500)
+        patch.setattr(fitted_ids, "KEYS_PER_SHARD", 10)
+        patch.setattr(id_frequencies, "IDS_PER_BUCKET", 500)
         fitting.fit_features(
             frame,
             features,

@@ -15,8 +15,8 @@ from pyspark.sql import functions as F
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.cli import main
 from rec_spark.metrics.top_k import TopKMetrics
-from rec_spark.recommenders.top_k import _fewest_probes
-from rec_spark.recommenders.top_metrics import measure_lists, measure_variety
+from rec_spark.recommenders.evaluation.list_metrics import measure_lists, measure_variety
+from rec_spark.recommenders.retrieval.faiss_index import _fewest_probes
 from rec_spark.serving.approximate import dimension_weights, write_index
 from rec_spark.serving.items import FILE_NAME, Catalogue, FaissIndex, write_shard
 from rec_spark.serving.search import Searcher

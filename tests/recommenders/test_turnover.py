@@ -13,8 +13,8 @@ from rec_spark.config.features import Features
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import Turnover
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.recommenders.fitting import fit_features
-from rec_spark.recommenders.turnover import Churn
+from rec_spark.recommenders.fitting.features import fit_features
+from rec_spark.recommenders.fitting.turnover import Churn
 from rec_spark.training.recommenders import learner
 from rec_spark.workspace.manifests import TrainManifest
 

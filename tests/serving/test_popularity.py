@@ -13,7 +13,7 @@ from rec_spark.features import fitted
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.models.network import build_network
 from rec_spark.serving import items
-from rec_spark.serving.recommender import RecommenderPredictor
+from rec_spark.serving.recommender import open_predictor
 from rec_spark.serving.runtime import Runtime
 from rec_spark.testing.rows import FEATURES
 
@@ -44,7 +44,7 @@ def scores_by_user(folder, loss, biases, shares=SHARES):
         items.write_shard(bundle.items, part, pa.array(ids), shares[ids], vectors[ids])
     items.Catalogue(column="item", id_type="bigint", parts=(0, 1), size=4).write(f"{bundle.items}/{items.FILE_NAME}")
 
-    results = RecommenderPredictor(bundle, Runtime()).best_items({"user": pa.array(["known", None])}, 4)
+    results = open_predictor(bundle, Runtime()).best_items({"user": pa.array(["known", None])}, 4)
 
     return list(zip(results.ids.to_numpy().reshape(2, 4).tolist(), results.scores.reshape(2, 4), strict=True))
 

@@ -17,11 +17,10 @@ from rec_spark.config.load import parse_config
 from rec_spark.datasets.inference_inputs import open_input
 from rec_spark.features.fitted import RequestContract
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
-from rec_spark.recommenders.query_lists import read_queries
+from rec_spark.recommenders.lists.queries import read_queries
 from rec_spark.recommenders.signature import interface_of
-from rec_spark.recommenders.stored_model import features_of
 from rec_spark.serving.inputs import require_source_of_similarity
-from rec_spark.serving.recommender import RecommenderPredictor
+from rec_spark.serving.recommender import open_predictor
 from rec_spark.serving.runtime import Runtime
 from rec_spark.workspace.context import Context
 from tests.configs import ratings_config
@@ -81,7 +80,7 @@ def stages(spark, tmp_path_factory):
 
 def predictor_of(model, **changes):
     """Return the model as it would be with other folders, such as none that is carried."""
-    return RecommenderPredictor(model.unwrap_python_model().predictor.bundle.model_copy(update=changes), Runtime())
+    return open_predictor(model.unwrap_python_model().predictor.bundle.model_copy(update=changes), Runtime())
 
 
 def in_batch(pipeline, queries, **options):
@@ -280,9 +279,9 @@ def stored_model(name, folder):
 def test_events_that_can_change_nothing_are_refused(spark, tmp_path):
     # This is a two-tower model with no history, which is given the contract of one that has repeats.
     bundle = stored_model("content", tmp_path).unwrap_python_model().predictor.bundle
-    features = features_of(bundle).model_copy(update={"contract": RequestContract(needs_seen=False)})
+    features = StoredRecommender(bundle).features.model_copy(update={"contract": RequestContract(needs_seen=False)})
     features.write(f"{bundle.features}/features.json")
-    model, queries = RecommenderPredictor(bundle, Runtime()), pd.DataFrame({"userId": [1], "events": [[3]]})
+    model, queries = open_predictor(bundle, Runtime()), pd.DataFrame({"userId": [1], "events": [[3]]})
     context, user = Context(parse_config(ratings_config(tmp_path))), [RequiredColumn("userId", "id", "The model")]
     source = open_input(context, spark.createDataFrame([(1, [3])], "userId long, events array<long>"), user)
 

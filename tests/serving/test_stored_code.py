@@ -16,7 +16,7 @@ from rec_spark.config.features import Features
 from rec_spark.config.load import parse_config
 from rec_spark.config.model import ModelOptions, parse_options
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, NumericFeature
-from rec_spark.recommenders.warm_start import architecture_differences
+from rec_spark.recommenders.fitting.warm_start import architecture_differences
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
 from rec_spark.testing.jobs import make_job, train_here

@@ -12,7 +12,7 @@ from pyspark.sql import functions as F
 
 from rec_spark import Pipeline
 from rec_spark.past.events import Events
-from rec_spark.recommenders import top_baselines
+from rec_spark.recommenders.evaluation import list_baselines
 from rec_spark.serving.runtime import SEEN
 from rec_spark.synthetic.shop import generate_shop
 from rec_spark.workspace.manifests import PrepareManifest
@@ -54,7 +54,7 @@ def shop(spark, tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as terminal:
         patch.setattr("rec_spark.stages.runs.launch", launch_here)
-        patch.setattr(top_baselines, "buy_it_again", fails_when_computed)
+        patch.setattr(list_baselines, "buy_it_again", fails_when_computed)
         patch.setattr(mlflow.MlflowClient, "log_text", refuse_report)
         result = Pipeline(settings, source=events).run()
     outputs = outputs_of(folder) | {"terminal": terminal.getvalue()}
@@ -116,7 +116,7 @@ def test_als_is_fitted_although_ten_items_have_no_weight(spark, tmp_path):
     frame = spark.createDataFrame(rows.set_axis(["userId", "itemId", "weight"], axis=1))
     users = frame.select("userId", F.array().cast("array<string>").alias(SEEN)).distinct()
 
-    lists = top_baselines.als(
+    lists = list_baselines.als(
         users, Events(frame, "userId", "itemId", None, F.col("weight")), top=2, width=16, scratch=str(tmp_path)
     )
 

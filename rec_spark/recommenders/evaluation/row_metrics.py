@@ -1,0 +1,156 @@
+"""Evaluating models that score held-out rows, or rank held-out lists."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
+
+from rec_spark.features.fitted import Columns
+from rec_spark.lake.inference import sum_totals
+from rec_spark.lake.splits import ROW_HASH, uniform_draw
+from rec_spark.metrics import ScoreMetrics
+from rec_spark.metrics.binary import BinaryMetrics
+from rec_spark.metrics.definitions import CALIBRATION_ERROR
+from rec_spark.metrics.intervals import GROUPS, jackknife
+from rec_spark.recommenders.evaluation.breakdowns import Breakdown
+from rec_spark.recommenders.evaluation.held_out import Models
+from rec_spark.recommenders.evaluation.linear_baseline import LinearModel
+from rec_spark.tasks.task import LabelStatistics, ScoringTask
+from rec_spark.workspace.manifests import Chart, EvaluationResults, Slice
+
+_LABEL = "_rec_spark_label"
+_WEIGHT = "_rec_spark_weight"
+# A reproducible random number for each row, from which the baseline makes a random order.
+_DRAW = "_rec_spark_draw"
+_GROUP = "_rec_spark_group"
+
+
+class GroundTruth(NamedTuple):
+    """What the scores of held-out rows are compared with, and how."""
+
+    labels: Sequence[Column]
+    weight: Column
+    task: ScoringTask
+    statistics: LabelStatistics
+    list_key: Column | None
+
+
+def measure_rows(
+    frame: DataFrame,
+    stored: Models,
+    truth: GroundTruth,
+    *,
+    effective_row_count: float,
+    breakdowns: Sequence[Breakdown] = (),
+    linear: LinearModel | None = None,
+    with_charts: bool = False,
+) -> EvaluationResults:
+    """Evaluate each model and the baselines. The charts and the test against chance are for the first model."""
+    label_columns, weight, task, statistics, list_key = truth
+    metrics = task.metric_accumulator(statistics)
+    compact = task.metric_accumulator(statistics, is_compact=True)
+    models = [model.on_workers() for model in stored.values()]
+    feature_columns = next(iter(stored.values())).features.columns
+    names = [*stored, "baseline", "linear"] if linear else [*stored, "baseline"]
+    # A cell is one group of the jackknife or one slice. It holds compact totals, and then its number of rows.
+    cell_counts = {_GROUP: GROUPS} | {breakdown.column: len(breakdown.values) for breakdown in breakdowns}
+    cell_shape = (sum(cell_counts.values()), compact.size + 1)
+
+    def add(totals: np.ndarray, columns: Columns, lengths: np.ndarray | None) -> None:
+        labels, weights = labels_of(columns), columns[_WEIGHT].to_numpy()
+        logits = [model().logits(columns) for model in models]
+        logits.append(task.baseline_logits(statistics, columns[_DRAW].to_numpy()))
+        if linear:
+            logits.append(linear.logits(models[0]().encoder.encode(columns), len(labels)))
+        cell_indices = [index for name, count in cell_counts.items() for index in _rows_by_value(columns[name], count)]
+        for method_totals, method_logits in zip(totals, logits, strict=True):
+            metrics.add(method_totals[: metrics.size], method_logits, labels, lengths, weights)
+            for cell, rows in zip(method_totals[metrics.size :].reshape(cell_shape), cell_indices, strict=True):
+                compact.add(cell[:-1], method_logits[rows], labels[rows], _lengths_within(lengths, rows), weights[rows])
+                cell[-1] += len(rows)
+
+    inputs: dict[str, Column | str] = {name: name for name in [*feature_columns, *cell_counts]}
+    inputs |= {
+        **label_inputs(label_columns),
+        _WEIGHT: weight,
+        _DRAW: uniform_draw(F.col(ROW_HASH), "order"),
+        _GROUP: F.pmod(F.xxhash64(F.col(ROW_HASH) if list_key is None else list_key, F.lit("group")), F.lit(GROUPS)),
+    }
+    shape = (len(names), metrics.size + cell_shape[0] * cell_shape[1])
+    totals = sum_totals(frame, inputs, add, shape=shape, list_key=list_key)
+    cells = dict(zip(names, totals[:, metrics.size :].reshape(len(names), *cell_shape), strict=True))
+    methods = {name: _summary(metrics, row[: metrics.size]) for name, row in zip(names, totals, strict=True)}
+
+    replicates = {name: jackknife(cells[name][:GROUPS, :-1], compact.summarize) for name in names}
+    first = methods[names[0]]
+    has_curves = with_charts and isinstance(metrics, BinaryMetrics) and first
+    return EvaluationResults.with_intervals(
+        methods,
+        replicates,
+        slices=_slices(breakdowns, {name: method_cells[GROUPS:] for name, method_cells in cells.items()}, compact),
+        charts=_charts(*BinaryMetrics().curves(totals[0, : metrics.size])) if has_curves else (),
+        could_be_luck=task.could_be_luck(first, statistics, rows=effective_row_count),
+    )
+
+
+def label_inputs(labels: Sequence[Column]) -> dict[str, Column]:
+    return {f"{_LABEL}{index}": label.cast("float") for index, label in enumerate(labels)}
+
+
+def labels_of(columns: Columns) -> np.ndarray:
+    """Return the values of `label_inputs`: [B], or [B, T] for several labels."""
+    labels = [values.to_numpy() for name, values in columns.items() if name.startswith(_LABEL)]
+    return np.column_stack(labels) if len(labels) > 1 else labels[0]
+
+
+def _rows_by_value(values: pa.Array, count: int) -> list[np.ndarray]:
+    array = np.asarray(values)
+    return [np.flatnonzero(array == value) for value in range(count)]
+
+
+def _lengths_within(lengths: np.ndarray | None, rows: np.ndarray) -> np.ndarray | None:
+    """Return the lengths of the lists that are left if only these rows are kept."""
+    if lengths is None:
+        return None
+    counts = np.bincount(np.searchsorted(np.cumsum(lengths), rows, side="right"))
+    return counts[counts > 0]
+
+
+def _summary(metrics: ScoreMetrics, totals: np.ndarray) -> dict[str, float]:
+    summary = metrics.summarize(totals)
+    if isinstance(metrics, BinaryMetrics) and summary:
+        summary[CALIBRATION_ERROR.name] = metrics.calibration_error(totals)
+    return summary
+
+
+def _slices(
+    breakdowns: Sequence[Breakdown], cells: Mapping[str, np.ndarray], metrics: ScoreMetrics
+) -> tuple[Slice, ...]:
+    slices = []
+    labels = [(breakdown.by, value) for breakdown in breakdowns for value in breakdown.values]
+    row_counts = next(iter(cells.values()))[:, -1]
+    for index, (by, value) in enumerate(labels):
+        if row_counts[index]:
+            methods = {name: _summary(metrics, method_cells[index, :-1]) for name, method_cells in cells.items()}
+            slices.append(Slice(by=by, value=value, count=int(row_counts[index]), methods=methods))
+    return tuple(slices)
+
+
+def _charts(roc: np.ndarray, calibration: np.ndarray) -> tuple[Chart, ...]:
+    predicted, _ = calibration
+    diagonal = [float(predicted.min()), float(predicted.max())]
+    return (
+        Chart(
+            title="ROC",
+            axes=("false positive rate", "true positive rate"),
+            lines={"model": tuple(roc.tolist()), "baseline": ([0, 1], [0, 1])},
+        ),
+        Chart(
+            title="Calibration, by tenth of the rows",
+            axes=("predicted", "observed"),
+            lines={"model": tuple(calibration.tolist()), "ideal": (diagonal, diagonal)},
+        ),
+    )

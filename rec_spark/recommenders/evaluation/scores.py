@@ -1,0 +1,83 @@
+"""Measuring models by their scores of the held-out rows, beside the trivial baseline and the linear model."""
+
+from collections.abc import Collection, Sequence
+
+from rec_spark.datasets.splitting import SplitRows
+from rec_spark.errors import RecSparkError
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.lake.encoded_table import partition_row_groups
+from rec_spark.lake.parquet import materialized
+from rec_spark.past.weights import effective_rows, row_weight
+from rec_spark.recommenders.evaluation.held_out import BREAKDOWNS, IMPORTANCES, HeldOut, Models
+from rec_spark.recommenders.evaluation.importance import permutation_importance
+from rec_spark.recommenders.evaluation.linear_baseline import LinearModel, fit_linear_model
+from rec_spark.recommenders.evaluation.row_metrics import GroundTruth, measure_rows
+from rec_spark.recommenders.fitting.labels import encoded_labels
+from rec_spark.recommenders.stored import StoredRecommender
+from rec_spark.tasks import task_for
+from rec_spark.tasks.several_labels import FittedLabel
+from rec_spark.tasks.task import ScoringTask
+from rec_spark.workspace.manifests import EvaluationResults
+
+_CHARTS, _LINEAR = "the charts", "the baseline linear"
+
+
+def measure_scores(held_out: HeldOut, models: Models) -> EvaluationResults:
+    config, omissions, split_name = held_out.config, held_out.omissions, held_out.split_name
+    model = next(iter(models.values()))
+    rows = held_out.all_rows(model)
+    truth = _ground_truth(held_out, model, rows)
+    row_count = held_out.prepared.rows[split_name]
+    effective_count = effective_rows(rows.in_split(split_name), truth.weight) if config.label.weight else row_count
+    frame = held_out.with_past(rows, model)
+    parts, linear = [], None
+    if not held_out.is_brief:
+        parts = [BREAKDOWNS, _CHARTS]
+        if model.history or model.features.counts:
+            frame = materialized(frame, f"{held_out.scratch}/held-out")
+        if not truth.task.has_lists:
+            with omissions.optional(_LINEAR):
+                linear = _linear_model(held_out, model)
+                parts.append(_LINEAR)
+
+    def measure(parts: Collection[str]) -> EvaluationResults:
+        user, item = config.user_and_item(rows.columns)
+        sliced, breakdowns = held_out.with_breakdowns(frame, rows, user, item) if BREAKDOWNS in parts else (frame, [])
+        return measure_rows(
+            sliced,
+            models,
+            truth,
+            effective_row_count=effective_count,
+            breakdowns=breakdowns,
+            linear=linear if _LINEAR in parts else None,
+            with_charts=_CHARTS in parts,
+        )
+
+    results, importances = omissions.with_working_parts(parts, measure), {}
+    if not held_out.is_brief:
+        with omissions.optional(IMPORTANCES):
+            importances = permutation_importance(frame, model, truth, row_count=row_count)
+    return results.model_copy(update={"importances": importances})
+
+
+def _ground_truth(held_out: HeldOut, model: StoredRecommender, rows: SplitRows) -> GroundTruth:
+    config, prepared = held_out.config, held_out.prepared
+    labels = FittedFeatures.read(held_out.context.path(prepared.features, FILE_NAME)).labels
+    if _label_kinds(model.features.labels) != _label_kinds(labels):
+        raise RecSparkError("it predicts other labels")
+    task = task_for(config.model.loss, has_lists=config.task.has_lists, labels=labels)
+    assert isinstance(task, ScoringTask)
+    values = encoded_labels(config, labels, prepared.label.threshold)
+    return GroundTruth(values, row_weight(config.label), task, prepared.label, rows.list_key)
+
+
+def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:
+    """One binary label gives the same scores whether `label` or `labels` names it."""
+    return [(label.column, label.kind) for label in labels if len(labels) > 1 or label.kind != "binary"]
+
+
+def _linear_model(held_out: HeldOut, model: StoredRecommender) -> LinearModel | None:
+    context, prepared = held_out.context, held_out.prepared
+    row_groups = partition_row_groups(context.spark, context.resolved(prepared.table))
+    training, validation = row_groups.get("train", ()), row_groups.get("validation", ())
+    return fit_linear_model(model.features, training, validation, weighted=prepared.label.weighted)

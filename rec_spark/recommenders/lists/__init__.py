@@ -1,0 +1,1 @@
+"""What every kind that makes lists shares: the request, its queries and rules, the catalogue, and the search."""

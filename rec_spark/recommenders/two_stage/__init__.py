@@ -1,0 +1,1 @@
+"""Two-stage models: candidate generation from several sources, and a ranker that orders the candidates."""
