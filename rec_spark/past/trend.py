@@ -35,7 +35,7 @@ def item_shares(
 ) -> DataFrame:
     """Return one row per item, with its id, the latest values of `features`, and `SHARE`.
 
-    With a `half_life` in seconds the shares are the trend as of `now`, which by default is the time of the newest event.
+    With a `half_life` in seconds the shares are the trend as of `now`, by default the newest event's time.
     Without one they are popularity.
     """
     if half_life is None:

@@ -11,7 +11,7 @@ from functools import cached_property
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.columns import Condition, RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.inference_inputs import EVENT_TIME, production_rows
@@ -25,7 +25,6 @@ from rec_spark.past.counts import counts_at, counts_before
 from rec_spark.past.events import Events, cutoff_before, latest
 from rec_spark.past.history import HistoryView, histories_before
 from rec_spark.past.profiles import user_profiles
-from rec_spark.config.columns import Condition
 from rec_spark.serving.runtime import SEEN
 from rec_spark.sources.parsing import require
 from rec_spark.workspace.context import Context

@@ -4,13 +4,12 @@ import pandas as pd
 
 from rec_spark.features.fitted import Columns
 from rec_spark.serving.inputs import history_that_is_seen
-from rec_spark.serving.ranking_predictor import RankingPredictor
+from rec_spark.serving.ranking_predictor import Lists, RankingPredictor
 from rec_spark.serving.recent_events import with_history_as_seen
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import SEEN
 from rec_spark.serving.scorer import count_rows
-from rec_spark.serving.ranking_predictor import Lists
 
 
 class RetrievalPredictor(RankingPredictor, CatalogueScorer):

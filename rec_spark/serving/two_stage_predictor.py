@@ -12,17 +12,15 @@ import pyarrow.compute as pc
 from rec_spark.bundle.manifest import Bundle, FirstStage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
-from rec_spark.features.keys import crossed, id_text
-from rec_spark.features.keys import canonical
+from rec_spark.features.keys import canonical, crossed, id_text
 from rec_spark.serving.inputs import reads_events, require_source_of_similarity
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.proposer import Proposer, best_of_lists
-from rec_spark.serving.ranking_predictor import RankingPredictor
+from rec_spark.serving.ranking_predictor import Lists, RankingPredictor
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import Rules, apply_rules
 from rec_spark.serving.runtime import NEW_EVENTS, SEEN, Runtime
 from rec_spark.serving.scorer import count_rows
-from rec_spark.serving.ranking_predictor import Lists
 
 _INTEGER_TYPES = ("tinyint", "smallint", "int", "bigint")
 

@@ -20,6 +20,8 @@ from rec_spark.lake.arrow import ArrowMap
 from rec_spark.lake.session import with_settings
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.recommenders import fitting
+from rec_spark.recommenders.fitting import features as fitted_ids
+from rec_spark.recommenders.fitting import id_frequencies
 from rec_spark.sources import delimited
 from rec_spark.sources.identity import OCCURRENCE, POSITION, has_line_numbers
 from rec_spark.stages.ingest import ingest

@@ -15,6 +15,8 @@ from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH
 from rec_spark.past.events import Events
+from rec_spark.recommenders.point_in_time import PointInTime
+from rec_spark.recommenders.two_stage.candidate_generation import Stages
 from rec_spark.serving.runtime import Runtime
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
 from tests.ranks import launch_here
@@ -43,19 +45,9 @@ def proposed_at(spark, events, own, cutoff, folder):
     )
     count = FittedCount(by=("user", "item"), period=1, windows=(5,))
     ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
-    known = at_cutoff(
-        Known(Events(frame, "user", "item", "time", F.lit(1.0)), ingested),
-        cutoff * 10**6,
-        candidates,
-        (),
-        counts=[count],
-        history=None,
-        side_tables=[],
-        own_tables={"table": SideTable("own", own, ["user", "item"], time="time")},
-        tables_before=cutoff * 10**6 + 1,
-        folder=str(folder),
-        with_seen=False,
-    )
+    own_tables = {"table": SideTable("own", own, ["user", "item"], time="time")}
+    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0)), ingested, candidate_tables=own_tables)
+    known = Stages(candidates, (), [count]).generator(past.at(cutoff * 10**6), str(folder), with_seen=False)
     queries = spark.createDataFrame([("ann",), ("new",)], "user string")
     return (
         known.proposed(queries, ["price", *count.columns], Runtime())

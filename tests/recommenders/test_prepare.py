@@ -20,6 +20,8 @@ from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import assign_in_order
 from rec_spark.recommenders import fitting
 from rec_spark.recommenders.encoding import encode
+from rec_spark.recommenders.fitting import features as fitted_ids
+from rec_spark.recommenders.fitting import id_frequencies
 from rec_spark.serving.request import request_columns
 from rec_spark.stages.ingest import ingest
 from rec_spark.stages.placement import Placement

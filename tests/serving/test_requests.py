@@ -19,6 +19,7 @@ from rec_spark.features.fitted import RequestContract
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.recommenders.lists.queries import read_queries
 from rec_spark.recommenders.signature import interface_of
+from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.inputs import require_source_of_similarity
 from rec_spark.serving.recommender import open_predictor
 from rec_spark.serving.runtime import Runtime
@@ -129,7 +130,7 @@ def test_a_ranker_needs_the_counts_and_ranks_that_it_does_not_carry_or_else_thei
         bare.answer(pd.DataFrame(pair), {})
     with pytest.raises(RecSparkError, match="has no userId, which"):
         stages.model.predict(pair)
-    assert len(bare.answer(pd.DataFrame(interface_of(bare.bundle).example), {})) == 2
+    assert len(bare.answer(pd.DataFrame(interface_of(StoredRecommender(bare.bundle)).example), {})) == 2
 
 
 @pytest.mark.slow
@@ -288,11 +289,11 @@ def test_events_that_can_change_nothing_are_refused(spark, tmp_path):
     for ask in (
         lambda: model.answer(queries, ALL),
         lambda: model.answer(queries.assign(movieId=2, title="film", poster=None), {}),
-        lambda: read_queries(context, source, bundle, user, with_seen=False, no_seen_because=None),
+        lambda: read_queries(context, source, StoredRecommender(bundle), user, with_seen=False, no_seen_because=None),
     ):
         with pytest.raises(RecSparkError, match="`events` would change nothing"):
             ask()
-    assert "events" in interface_of(bundle).inputs
+    assert "events" in interface_of(StoredRecommender(bundle)).inputs
     assert model.answer(queries.assign(events=[[]]), ALL) == model.answer(queries[["userId"]], ALL)
 
 
