@@ -178,7 +178,7 @@ def _file_sizes(path: str) -> dict[str, int]:
         entries = filesystem.ls(name, detail=True)
     except (FileNotFoundError, NotADirectoryError):
         return {}
-    sizes = {}
+    sizes: dict[str, int] = {}
     for entry in entries:
         sizes |= _file_sizes(entry["name"]) if entry["type"] == "directory" else {entry["name"]: entry["size"]}
     return sizes

@@ -70,4 +70,6 @@ def _thresholds(features_folder: str, column: str | None, threshold: float | Non
     """The features name each of several labels. A single label's column and threshold are stored elsewhere."""
     features = FittedFeatures.read_if_present(storage.join(features_folder, FILE_NAME))
     labels = [(label.column, label.threshold) for label in features.labels] if features else []
-    return {name: value for name, value in labels or [(column, threshold)] if name and value is not None}
+    if not labels and column:
+        labels = [(column, threshold)]
+    return {name: value for name, value in labels if value is not None}
