@@ -71,6 +71,7 @@ def test_a_rank_obeys_the_users_variable_and_not_its_launchers(spark, monkeypatc
 def test_a_local_spark_obeys_the_variable(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
     monkeypatch.setattr(session, "_start", dict)
+    monkeypatch.setattr(session.LocalJvm, "record", lambda jvm, spark: None)
 
     assert session.local_session()["spark.master"] == "local[3]"
 

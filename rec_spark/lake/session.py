@@ -16,6 +16,7 @@ from pyspark.sql import SparkSession
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.installation import DELTA_FOR_SPARK, installed_versions, spark_release
+from rec_spark.lake.local_jvm import JAVA_OPTIONS, PACKAGES, LocalJvm
 from rec_spark.lake.object_stores import object_store_settings
 from rec_spark.machine import usable_cores, usable_memory
 from rec_spark.terminal import warn
@@ -29,7 +30,6 @@ _TIME_SETTINGS = {
     # Days, and so a row's split, must not depend on where the job runs.
     "spark.sql.session.timeZone": "UTC",
 }
-_PACKAGES = "spark.jars.packages"
 _LOCAL_FOLDER = "spark.local.dir"
 _NEWEST_TESTED = list(DELTA_FOR_SPARK)[-1]
 # The JVM never compiles a method above 8,000 bytes, which the code for a whole stage of wide rows would be.
@@ -39,6 +39,12 @@ _JAVA_OPTIONS = (
     # Spark checks for nulls and stays within bounds itself, so Arrow need not do so for every value.
     "-Darrow.enable_unsafe_memory_access=true -Darrow.enable_null_check_for_get=false"
 )
+# The optimizing compiler takes more time than it saves, until a job has run for minutes.
+_SMALL_JOB_JAVA_OPTIONS = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=256m"
+_SMALL_JOB_SETTINGS = {
+    JAVA_OPTIONS: f"{_JAVA_OPTIONS} {_SMALL_JOB_JAVA_OPTIONS}",
+}
+_job_settings: dict[str, str] = {}
 
 
 def delta_package() -> str:
@@ -89,6 +95,11 @@ def _active_or_new_session(*, verbose: bool, paths: Iterable[str]) -> SparkSessi
     return spark
 
 
+def expect_small_job() -> None:
+    """Have a local session that this process starts later trade its speed on many rows for a quick start."""
+    _job_settings.update(_SMALL_JOB_SETTINGS)
+
+
 def would_start_local_session() -> bool:
     has_other_spark = is_on_databricks() or {"SPARK_REMOTE", "PYSPARK_GATEWAY_PORT"} & os.environ.keys()
     return not has_other_spark and SparkSession.getActiveSession() is None
@@ -118,7 +129,7 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         _LOCAL_FOLDER: _private_folder(),
         "spark.app.name": "rec_spark",
         "spark.driver.memory": f"{memory_mb}m",
-        "spark.driver.defaultJavaOptions": _JAVA_OPTIONS,
+        JAVA_OPTIONS: _JAVA_OPTIONS,
         # Parquet fills this much of a dictionary before it gives up on a column of rare ids.
         "spark.hadoop.parquet.dictionary.page.size": str(2**17),
         # A Python worker's arrays would otherwise go back to the kernel after each batch, and be faulted in again.
@@ -135,19 +146,25 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(2 * cores),
         "spark.databricks.delta.snapshotPartitions": "1",
         "spark.python.sql.dataFrameDebugging.enabled": "false",
+        **_job_settings,
         **(settings or {}),
     }
-    all_settings[_PACKAGES] = ",".join(filter(None, [delta_package(), all_settings.get(_PACKAGES)]))
+    all_settings[PACKAGES] = ",".join(filter(None, [delta_package(), all_settings.get(PACKAGES)]))
+    jvm = LocalJvm(all_settings)
+    all_settings = jvm.settings()
     # Two sessions that fetch JARs at once spoil each other's downloads.
-    with FileLock(storage.host_cache() / "session.lock"), tempfile.TemporaryFile() as log:
+    lock = FileLock(storage.host_cache() / "session.lock") if PACKAGES in all_settings else nullcontext()
+    with lock, tempfile.TemporaryFile() as log:
         try:
             with nullcontext() if verbose else _output_to(log.fileno()):
-                return _start(all_settings)
+                spark = _start(all_settings)
         except Exception as error:
             log.seek(0)
             lines = [line for line in log.read().decode(errors="replace").splitlines() if not line.startswith("\tat ")]
             cause = (lines or [str(error)])[-1].strip()[:300]
             raise RecSparkError(f"Spark did not start: {cause}\nRun `rec-spark doctor`.") from error
+    jvm.record(spark)
+    return spark
 
 
 def _private_folder() -> str:
