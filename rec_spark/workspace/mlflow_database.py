@@ -85,16 +85,11 @@ class Database:
             self._claim(connection, name)
 
     def _create(self, connection: sqlite3.Connection) -> None:
-        """Run MLflow's migrations on a draft, since they cannot resume, then copy the draft in one transaction."""
-        with tempfile.TemporaryDirectory() as folder:
-            draft = os.path.join(folder, "mlflow.db")
-            try:
-                mlflow.MlflowClient(database_uri(draft))
-            except (SQLAlchemyError, mlflow.MlflowException) as error:
-                cause = str(error).splitlines()[0]
-                raise RecSparkError(f"MLflow's database could not be made in {folder}: {cause}") from error
-            with closing(sqlite3.connect(draft)) as source:
-                source.backup(connection)
+        """Copy an empty database in one transaction, since MLflow's migrations cannot resume."""
+        with closing(sqlite3.connect(_empty_database())) as source:
+            source.backup(connection)
+        # This adds the default experiment, so that a command that waits for the lock finds the database in use.
+        mlflow.MlflowClient(database_uri(str(self.path)))
 
     def _relocate(self, connection: sqlite3.Connection) -> None:
         """Point each run and model whose files came along with the workspace at those files."""
@@ -160,6 +155,35 @@ class Database:
             f"MLflow's database {self.path} is damaged: {cause}. Restore it from a backup, or move it away and run "
             "again with --force, which starts a new registry."
         )
+
+
+def _empty_database() -> Path:
+    """Return a database in the host's cache that has MLflow's tables. Its migrations take seconds, and run once."""
+    empty = storage.host_cache() / f"mlflow-{mlflow.__version__}.db"
+    if _is_intact(empty):
+        return empty
+    with tempfile.TemporaryDirectory() as folder:
+        draft = Path(folder, "mlflow.db")
+        try:
+            mlflow.MlflowClient(database_uri(str(draft)))
+        except (SQLAlchemyError, mlflow.MlflowException) as error:
+            cause = str(error).splitlines()[0]
+            raise RecSparkError(f"MLflow's database could not be made in {folder}: {cause}") from error
+        with closing(sqlite3.connect(draft)) as connection, connection:
+            # The default experiment names the current directory. MLflow adds it to a database that lacks it.
+            connection.execute("DELETE FROM experiments")
+        with storage.atomic_write(str(empty)) as file:
+            file.write(draft.read_bytes())
+    return empty
+
+
+def _is_intact(database: Path) -> bool:
+    try:
+        with closing(sqlite3.connect(f"{database.absolute().as_uri()}?mode=ro", uri=True)) as connection:
+            is_sound = connection.execute("PRAGMA quick_check(1)").fetchone() == ("ok",)
+            return is_sound and bool(_columns(connection, "experiments"))
+    except sqlite3.DatabaseError:
+        return False
 
 
 def _is_unused(connection: sqlite3.Connection) -> bool:

@@ -139,7 +139,8 @@ def interrupt_migrations(action):
         sqlalchemy.event.remove(sqlalchemy.Engine, "after_cursor_execute", interrupt)
 
 
-def test_a_database_that_mlflow_left_half_made_becomes_usable_even_after_another_interruption(tmp_path):
+def test_a_database_that_mlflow_left_half_made_becomes_usable_even_after_another_interruption(tmp_path, monkeypatch):
+    monkeypatch.setenv("REC_SPARK_CACHE", str(tmp_path / "cache"))
     interrupt_migrations(lambda: mlflow.MlflowClient(f"sqlite:///{tmp_path}/other/mlflow.db"))
     (tmp_path / "other").rename(tmp_path / "work")
     with closing(sqlite3.connect(tmp_path / "work/mlflow.db")) as connection:
@@ -153,7 +154,8 @@ def test_a_database_that_mlflow_left_half_made_becomes_usable_even_after_another
 
 
 @pytest.mark.slow
-def test_after_a_kill_amid_the_migrations_two_first_commands_start_together(tmp_path):
+def test_after_a_kill_amid_the_migrations_two_first_commands_start_together(tmp_path, monkeypatch):
+    monkeypatch.setenv("REC_SPARK_CACHE", str(tmp_path / "cache"))
     run(sys.executable, "-c", KILL_AMID_MIGRATIONS + OPEN, cwd=tmp_path, status=-SIGKILL, TMPDIR=str(tmp_path))
 
     command = (sys.executable, "-c", OPEN)
@@ -162,6 +164,18 @@ def test_after_a_kill_amid_the_migrations_two_first_commands_start_together(tmp_
 
     client = tracking_of(tmp_path).client
     assert len(client.search_runs([client.get_experiment_by_name("movies").experiment_id])) == 2
+
+
+def test_a_new_database_owes_nothing_to_the_directory_or_the_damage_of_the_cached_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("REC_SPARK_CACHE", str(tmp_path / "cache"))
+    (tmp_path / "cache").mkdir()
+    (tmp_path / f"cache/mlflow-{mlflow.__version__}.db").write_bytes(b"not a database" * 99)
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        default_experiment = tracking_of(tmp_path / name).client.get_experiment("0")
+
+        assert str(tmp_path / name) in default_experiment.artifact_location
 
 
 @pytest.mark.parametrize(
