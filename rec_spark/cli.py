@@ -101,8 +101,13 @@ def _stage_command(stage: str) -> Callable[..., None]:
     def command(
         conf: Conf, as_of: AsOf = None, overrides: Overrides = None, force: Force = False, verbose: Verbose = False
     ) -> None:
-        run_stage = getattr(_pipeline(conf, overrides, verbose, as_of), stage)
-        run_stage(force=force)
+        pipeline = _pipeline(conf, overrides, verbose, as_of)
+        from rec_spark.stages.startup import start_imports_of_ranks, suit_spark_to_sources
+
+        suit_spark_to_sources(pipeline.config)
+        if stage in ("run", "train", "tune"):
+            start_imports_of_ranks(pipeline.config, force=force)
+        getattr(pipeline, stage)(force=force)
 
     return command
 

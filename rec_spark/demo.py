@@ -4,10 +4,10 @@ import shlex
 import sys
 from pathlib import Path
 
-import mlflow
 import yaml
 
 from rec_spark.pipeline import Pipeline
+from rec_spark.stages.startup import start_imports_of_ranks, suit_spark_to_sources
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.terminal import say
 from rec_spark.workspace.layout import claim_folder
@@ -39,7 +39,12 @@ def run_demo(workspace: str, *, verbose: bool = False) -> None:
     config_file.write_text(yaml.safe_dump(settings, sort_keys=False, default_flow_style=None), encoding="utf-8")
     say(f"These {_ROWS:,} ratings are generated, and not real, with a planted signal.\nThe config is {config_file}.\n")
 
-    result = Pipeline.from_yaml(config_file, verbose=verbose).run()
+    pipeline = Pipeline.from_yaml(config_file, verbose=verbose)
+    suit_spark_to_sources(pipeline.config)
+    start_imports_of_ranks(pipeline.config, force=False)
+    result = pipeline.run()
+
+    import mlflow
 
     request = {"userId": [1, 1, 2], "movieId": [31, 7, 31]}
     scores = mlflow.pyfunc.load_model(result.model_uri).predict(request)

@@ -9,11 +9,22 @@ from pyspark import BarrierTaskContext
 from pyspark.ml.torch.distributor import TorchDistributor
 
 from rec_spark.lake.gpus import VISIBLE_GPUS, granted_gpu, visible_gpus
+from rec_spark.stages import forking
 
 
 class Distributor(TorchDistributor):
     def _get_spark_task_function(self, framework_wrapper_fn: Any, *args: Any, **kwargs: Any) -> Any:
         return super()._get_spark_task_function(partial(_start_rank, framework_wrapper_fn), *args, **kwargs)
+
+    def run_forked(self, function: Callable[..., None], *args: Any, learner: str) -> None:
+        """Do as `run` does in local mode, but fork torchrun and its ranks from a process that has their imports."""
+
+        def run_script(parameters: dict[str, Any], script: str) -> None:
+            # The command begins with `python -m` and the module in which TorchDistributor wraps torchrun.
+            arguments = ["--start-method=fork", "--run-path", *self._create_torchrun_command(parameters, script)[3:]]
+            forking.run_module("torch.distributed.run", arguments, learner=learner, variables={})
+
+        self._run(function, run_script, *args)
 
 
 def _start_rank(start_torchrun: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,25 +1,30 @@
-"""Starts the ranks through TorchDistributor, and follows them until they end."""
+"""Starts the ranks, and follows them until they end."""
 
 import io
 import logging
 import re
+import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import redirect_stdout
+from functools import partial
 from typing import TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError, redacted
+from rec_spark.stages import forking
 from rec_spark.stages.placement import Placement
 from rec_spark.terminal import console, say
 from rec_spark.training import rank
 from rec_spark.training.events import Events, take_events
-from rec_spark.training.job import FAILURES, OUTCOME, Failure, Outcome
+from rec_spark.training.job import FAILURES, JOB, OUTCOME, Failure, Job, Outcome
+
+_ONLY_RANK_KILLED = "The rank got SIGKILL."
 
 
 class _Tail(io.StringIO):
@@ -40,20 +45,16 @@ class _Tail(io.StringIO):
 
 def launch(run: str, placement: Placement, *, record: Callable[[Events], None], verbose: bool = False) -> Outcome:
     """Train the job in the folder `run`, passing its events to `record`."""
-    # Importing Spark ML takes a second, which the other stages are spared.
-    from rec_spark.stages.distributor import Distributor
-
     for stale in (OUTCOME, FAILURES):
         storage.remove(storage.join(run, stale))
-    distributor = Distributor(placement.processes, local_mode=placement.on_driver, use_gpu=placement.spark_assigns_gpus)
-    distributor.logger.setLevel(logging.INFO if verbose else logging.ERROR)
+    start_ranks = _starter(run, placement, verbose=verbose)
     tail = _Tail(sys.stdout if verbose else None)
     ended = threading.Event()
     error = None
     with ThreadPoolExecutor(1) as pool, redirect_stdout(tail):
         follower = pool.submit(_follow, run, record, ended)
         try:
-            distributor.run(rank.launched, run, placement.threads)
+            start_ranks()
         except Exception as raised:
             error = raised
         finally:
@@ -63,6 +64,27 @@ def launch(run: str, placement: Placement, *, record: Callable[[Events], None], 
     if outcome := Outcome.read_if_present(storage.join(run, OUTCOME)):
         return outcome
     raise _failure_error(run, [*tail.lines, *redacted(str(error or "")).splitlines()]) from error
+
+
+def _starter(run: str, placement: Placement, *, verbose: bool) -> Callable[[], object]:
+    """Return a function that runs the ranks to their end, and prints their output."""
+    learner = Job.read(storage.join(run, JOB)).learner
+    if placement.on_driver and placement.processes == 1 and not placement.spark_assigns_gpus:
+        return partial(_run_only_rank, run, learner)
+    # Importing Spark ML takes a second, which the other stages are spared.
+    from rec_spark.stages.distributor import Distributor
+
+    distributor = Distributor(placement.processes, local_mode=placement.on_driver, use_gpu=placement.spark_assigns_gpus)
+    distributor.logger.setLevel(logging.INFO if verbose else logging.ERROR)
+    if placement.on_driver and not placement.on_gpu and forking.can_preload():
+        return partial(distributor.run_forked, rank.launched, run, placement.threads, learner=learner)
+    return partial(distributor.run, rank.launched, run, placement.threads)
+
+
+def _run_only_rank(run: str, learner: str) -> None:
+    status = forking.run_module(rank.__name__, [run], learner=learner, variables=rank.only_rank_variables())
+    if status == -signal.SIGKILL:
+        print(_ONLY_RANK_KILLED)
 
 
 def _follow(run: str, record: Callable[[Events], None], ended: threading.Event) -> None:
@@ -118,4 +140,4 @@ def _was_killed(output: str) -> bool:
     """Whether a rank got SIGKILL from outside. torchrun itself kills the ranks that outlive one that has failed."""
     killed = re.findall(r"Signal 9 \(SIGKILL\) received by PID (\d+)", output)
     killed_by_torchrun = re.findall(r"Unable to shutdown process (\d+) via .*forcefully exiting", output)
-    return bool(set(killed) - set(killed_by_torchrun))
+    return _ONLY_RANK_KILLED in output or bool(set(killed) - set(killed_by_torchrun))

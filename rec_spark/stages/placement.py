@@ -1,6 +1,7 @@
 """Chooses the number of ranks, their hosts and their devices, and refuses an impossible choice before the launch."""
 
 import os
+import sys
 import time
 from dataclasses import dataclass, replace
 
@@ -8,6 +9,7 @@ from pyspark.sql import SparkSession
 
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
+from rec_spark.installation import has_nvidia_driver
 from rec_spark.lake.gpus import GPUS_PER_TASK
 from rec_spark.lake.session import is_connect, is_local, is_on_databricks
 from rec_spark.machine import THREADS
@@ -15,6 +17,8 @@ from rec_spark.machine import THREADS
 _SECONDS_FOR_EXECUTORS = 30
 # Where nothing says how many executors to expect, all have registered once their slots stay the same for this long.
 _SECONDS_UNCHANGED = 10
+# The device files of NVIDIA's driver, of AMD's, and of the one that WSL provides.
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")
 _EXECUTORS = "spark.executor.instances"
 _DATABRICKS_WORKERS = "spark.databricks.clusterUsageTags.clusterWorkers"
 
@@ -48,13 +52,25 @@ def place_ranks(spark: SparkSession, train: Train) -> Placement:
     return replace(placement, threads=threads)
 
 
-def _on_driver(spark: SparkSession, train: Train) -> Placement:
+def may_have_gpu() -> bool:
+    """Return False only if this machine has no driver through which torch could find a GPU."""
+    return has_nvidia_driver() or any(map(os.path.exists, _GPU_DEVICES))
+
+
+def _gpu_count() -> int:
+    # Importing torch takes seconds.
+    if "torch" not in sys.modules and not may_have_gpu():
+        return 0
     import torch
 
+    return torch.cuda.device_count()
+
+
+def _on_driver(spark: SparkSession, train: Train) -> Placement:
     gpus_from_spark = int(spark.conf.get("spark.driver.resource.gpu.amount", "0") or 0)
     gpus = 0
     if train.accelerator != "cpu":
-        gpus = gpus_from_spark or torch.cuda.device_count()
+        gpus = gpus_from_spark or _gpu_count()
     processes = train.processes or max(gpus, 1)
     if processes > gpus and (gpus or train.accelerator == "gpu"):
         raise RecSparkError(

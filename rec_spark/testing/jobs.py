@@ -1,7 +1,6 @@
 """Writing a training job without Spark, and running it in this process."""
 
 import os
-import socket
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,7 @@ from rec_spark.tasks.task import LabelStatistics
 from rec_spark.testing.rows import FEATURES, random_rows, write_rows
 from rec_spark.training import rank
 from rec_spark.training.job import JOB, OUTCOME, Job, Outcome
+from rec_spark.training.rank import free_port as free_port
 
 _VALIDATION_SEED = 1000
 _TRAIN = {"epochs": 2, "batch_size": 64, "accelerator": "cpu", "precision": "float32"}
@@ -80,17 +80,10 @@ def validation_rows(features: FittedFeatures, row_count: int) -> Encoded:
 
 def train_here(run: Path | str) -> Outcome:
     """Be the only rank of the job in `run`."""
-    environment = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
-    with mock.patch.dict(os.environ, environment, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port())):
+    with mock.patch.dict(os.environ, rank.only_rank_variables()):
         try:
             rank.main(str(run))
         finally:
             if dist.is_initialized():
                 dist.destroy_process_group()
     return Outcome.read(f"{run}/{OUTCOME}")
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]

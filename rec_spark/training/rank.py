@@ -1,8 +1,9 @@
-"""A rank's entry point. It is started by TorchDistributor, or by `torchrun --module rec_spark.training.rank RUN`."""
+"""A rank's entry point. It is started by `launch`, or by `torchrun --module rec_spark.training.rank RUN`."""
 
 import ctypes
 import os
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -26,7 +27,11 @@ def launched(run: str, threads: str | None) -> None:
 def main(run: str) -> None:
     """Train the job in the folder `run`. It returns nothing: all local ranks would pickle that into one file."""
     try:
-        _die_with_launcher()
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            die_with_parent()
+            # A rank that torchrun has forked has its handler, which would never run while the rank waits for a peer.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        import_torchmetrics()
         # The driver imports this module to name it, and may be unable to import TorchRec.
         import torch.distributed
 
@@ -42,9 +47,32 @@ def main(run: str) -> None:
         raise
 
 
-def _die_with_launcher() -> None:
-    """Have the kernel kill this rank if torchrun is killed, as Spark does to it. An orphan would hold its GPU."""
-    if sys.platform == "linux" and "TORCHELASTIC_RUN_ID" in os.environ:
+def only_rank_variables() -> dict[str, str]:
+    """Return the environment variables that torchrun would give a job's only rank."""
+    ranks = {"RANK": "0", "LOCAL_RANK": "0", "GROUP_RANK": "0", "WORLD_SIZE": "1", "LOCAL_WORLD_SIZE": "1"}
+    return ranks | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def import_torchmetrics() -> None:
+    """Import torchmetrics, as Lightning will, but without the seconds that it spends on transformers for BERTScore."""
+    if "transformers" in sys.modules:
+        return
+    sys.modules["transformers"] = None  # type: ignore[assignment]
+    try:
+        import torchmetrics  # noqa: F401
+    finally:
+        del sys.modules["transformers"]
+
+
+def die_with_parent() -> None:
+    """Have the kernel kill this process if its launcher is killed, as Spark does. An orphan would hold its GPU."""
+    if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 

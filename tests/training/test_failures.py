@@ -23,6 +23,11 @@ from tests.ranks import measurements, torchrun
 
 pytestmark = pytest.mark.slow
 RANK = "rec_spark.training.rank"
+LAUNCH = """
+import sys
+from rec_spark.stages.launch import Placement, launch
+launch(sys.argv[1], Placement(1, True, False, False), record=print)
+"""
 # On two ranks an epoch has 10 steps.
 SETTINGS = {
     "sizes": [500, 780],
@@ -95,6 +100,32 @@ def test_a_failing_rank_is_named_and_its_waiting_peer_ends_when_it_is_asked_to(s
     assert not psutil.pid_exists(int((tmp_path / "pid-0").read_text()))
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_launch_says_that_a_rank_was_killed_and_the_next_one_resumes(spark, tmp_path, monkeypatch, calm, ranks):
+    make_job(tmp_path, **SETTINGS)
+    placement = Placement(ranks, on_driver=True, on_gpu=False, spark_assigns_gpus=False)
+    monkeypatch.setenv("DOOM", "step:15")
+
+    with pytest.raises(RecSparkError, match="A rank was killed"):
+        launch(str(tmp_path), placement, record=lambda events: None)
+    assert complete_checkpoints(str(tmp_path))[-1] == 12
+    monkeypatch.delenv("DOOM")
+    outcome = launch(str(tmp_path), placement, record=lambda events: None)
+
+    assert outcome.steps == 60 // ranks
+    if ranks == 2:
+        forked, started_by_torchrun = (whole_weights(run / "model-float32") for run in (tmp_path, calm))
+        torch.testing.assert_close(forked, started_by_torchrun, atol=0, rtol=0)
+
+
+def test_the_error_of_an_only_rank_is_reported(tmp_path):
+    make_job(tmp_path, **SETTINGS)
+    (tmp_path / "0.parquet").unlink()
+
+    with pytest.raises(RecSparkError, match=r"Rank 0 failed: .*0\.parquet"):
+        launch(str(tmp_path), Placement(1, True, False, False), record=lambda events: None)
+
+
 def test_a_rank_that_torchrun_itself_killed_is_not_taken_for_one_that_ran_out_of_memory():
     killed = "traceback : Signal 9 (SIGKILL) received by PID 71"
     by_torchrun = "Unable to shutdown process 71 via 15, forcefully exiting via 9"
@@ -102,12 +133,14 @@ def test_a_rank_that_torchrun_itself_killed_is_not_taken_for_one_that_ran_out_of
     assert (_was_killed(killed), _was_killed(f"{by_torchrun}\n{killed}")) == (True, False)
 
 
-def test_a_waiting_rank_does_not_outlive_a_torchrun_that_is_killed(tmp_path):
+@pytest.mark.parametrize("launcher_name", ["torchrun", "driver"])
+def test_a_waiting_rank_does_not_outlive_a_launcher_that_is_killed(tmp_path, launcher_name):
     make_job(tmp_path, **SETTINGS)
     command = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [*command, "--module", RANK] if launcher_name == "torchrun" else [sys.executable, "-c", LAUNCH]
     pid_file = tmp_path / "pid-0"
 
-    with commands.started(*command, "--module", RANK, tmp_path, cwd=tmp_path, DOOM=f"hang:{tmp_path}") as launcher:
+    with commands.started(*command, tmp_path, cwd=tmp_path, DOOM=f"hang:{tmp_path}") as launcher:
         while not (pid_file.exists() and pid_file.read_text()):
             assert launcher.poll() is None
             time.sleep(0.2)
