@@ -14,10 +14,10 @@ from rec_spark.config.forecast import ForecastConfig
 from rec_spark.config.series import Series
 from rec_spark.datasets.inference_inputs import (
     InferenceInput,
-    current_side_tables,
     inference_input,
     open_input,
     production_rows,
+    side_table_histories,
 )
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.features.fitted import Columns
@@ -91,7 +91,7 @@ def rows_to_forecast_from(
         future_columns = [required for required in required_columns if required.name in future_names]
         plan = _read_long(context, config, spec, future, future_columns).typed()
         rows = SeriesRows(with_plan(rows.frame, plan, series, newest=rows.newest), rows.newest)
-    return _with_absent_steps(rows, spec, config, lambda: current_side_tables(context, required_columns), ahead=True)
+    return _with_absent_steps(rows, spec, config, lambda: side_table_histories(context, required_columns), ahead=True)
 
 
 def with_plan(history: DataFrame, plan: DataFrame, series: Series, *, newest: int | None) -> DataFrame:
@@ -129,13 +129,14 @@ def _with_absent_steps(
     *,
     ahead: bool,
 ) -> SeriesRows:
-    """Add a row for each step that has none, if a side table such as a calendar of holidays has covariates by time.
+    """Add a row for each step that has none, if a side table has covariates by time.
 
-    A transaction's own time matches no step in such a table, so with `aggregate` every step gets a row.
+    Such a table is keyed by the time, as a calendar of holidays is, or keeps its history, as a list of prices may. A
+    transaction's own time matches no step in a calendar, so with `aggregate` every step gets a row.
     """
     series = spec.series
     changing = [*series.future, *series.past]
-    if not changing or not any(series.time in join.key for join in config.data.joins):
+    if not changing or not any(join.time or series.time in join.key for join in config.data.joins):
         return rows
     bare_series = series.without_covariates()
     bare_spec = spec.model_copy(update={"series": bare_series, "cycles": ()})

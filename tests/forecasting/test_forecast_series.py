@@ -15,10 +15,11 @@ from rec_spark.config.series import Series
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.covariates import fit_covariates
 from rec_spark.forecasting.cycles import cycle_features, cycles_for
-from rec_spark.forecasting.inputs import with_plan
+from rec_spark.forecasting.inputs import rows_to_forecast_from, with_plan
 from rec_spark.forecasting.rows import SeriesRows
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec
+from tests.configs import context_of
 
 NAN = float("nan")
 
@@ -151,6 +152,10 @@ def test_calendar_features_follow_from_the_frequency_and_the_length(frequency, l
     assert cycles_for(Series(frequency=frequency, horizon=1), length) == cycles
 
 
+def test_calendar_features_can_be_turned_off():
+    assert cycles_for(Series(frequency="D", horizon=1, calendar=False), 730) == ()
+
+
 def test_a_calendar_feature_is_the_angle_of_a_time_within_its_cycle():
     features = cycle_features(("day", "month"), np.array(["2023-02-15T00:00", "2023-02-01T06:00"], "datetime64[us]"))
 
@@ -198,3 +203,26 @@ def test_a_plan_replaces_the_future_rows_and_its_other_days_and_series_are_unuse
     rows = with_plan(past, plan, series, newest=None).orderBy("ds").drop("ds").collect()
 
     assert list(map(tuple, rows)) == [(7, 5, 0), (7, None, 1)]
+
+
+def test_absent_and_future_steps_take_a_side_tables_values_from_before_them(spark, tmp_path):
+    prices = tmp_path / "prices.csv"
+    prices.write_text(
+        "unique_id,since,price\na,2023-12-01,1\na,2024-01-01 12:00,2\na,2024-01-04 12:00,3\na,2024-02-01,4\n"
+    )
+    settings = {
+        "name": "a",
+        "workspace": str(tmp_path / "work"),
+        "data": {"joins": [{"source": str(prices), "key": "unique_id", "time": "since"}]},
+        "series": {"frequency": "D", "horizon": 2, "gaps": "zero", "future": ["price"]},
+        "model": {"type": "nhits"},
+    }
+    context = context_of(settings)
+    spec = SeriesSpec(series=context.config.series, scaling={"price": (0, 1)})
+    history = spark.createDataFrame(
+        [("a", date(2024, 1, day), 5.0) for day in (1, 3)], "unique_id string, ds date, y double"
+    )
+
+    rows = rows_to_forecast_from(context, context.config, spec, history, None).frame.orderBy("ds").collect()
+
+    assert [(row.y, row.price) for row in rows] == [(5, 1), (None, 2), (5, 2), (None, 2), (None, 3)]
