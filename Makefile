@@ -2,9 +2,9 @@ PYTHON ?= python3.11
 UV := uv==0.13.15
 FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
 BIN := .venv/bin
-IN_PARALLEL := -n 2 --dist loadfile
+IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo test test-slow test-long test-latest lint bench quality docs lock
+.PHONY: install demo test test-unit test-slow test-all test-long test-latest lint bench quality docs lock
 
 install: .venv/installed
 
@@ -14,12 +14,18 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
+# With no Java, a test fails if it starts Spark without asking for the fixture.
+test-unit: .venv/installed
+	JAVA_HOME=/nonexistent $(BIN)/pytest $(IN_PARALLEL) -m "unit and not long and not latest"
+
 test-slow: .venv/installed .venv/azurite/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not long"
 
-test-long: .venv/installed .venv-latest/installed
+test-all: .venv/installed .venv/azurite/installed
+	$(BIN)/pytest $(IN_PARALLEL) -m "not long and not latest"
+
+test-long: .venv/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m long
-	.venv-latest/bin/pytest -m "long and latest"
 
 test-latest: .venv-latest/installed
 	.venv-latest/bin/pytest $(IN_PARALLEL) -m "((core and not slow) or latest) and not long"

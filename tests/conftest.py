@@ -1,5 +1,7 @@
+import gc
 import os
 import sys
+from collections import defaultdict
 
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["MLFLOW_DISABLE_AGENT_HINT"] = "1"
@@ -17,6 +19,38 @@ import pytest
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 hypothesis.settings.load_profile("seeded")
 
+# A test that asks for none of these, however indirectly, starts no Spark and launches no ranks.
+SPARK_OR_RANKS = {"spark", "two_ranks", "three_ranks"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Mark the unit tests, and deal the others to xdist's workers first, so that the workers end together."""
+    files = defaultdict(list)
+    for item in items:
+        if not (item.get_closest_marker("slow") or SPARK_OR_RANKS.intersection(item.fixturenames)):
+            item.add_marker(pytest.mark.unit)
+        files[item.path].append(item)
+
+    groups = defaultdict(list)
+    for path, tests in files.items():
+        # One worker runs all the files that need `movies`, which is thus trained once.
+        groups["movies" if any("movies" in test.fixturenames for test in tests) else path.stem] += tests
+    for name, tests in groups.items():
+        for test in tests:
+            test.add_marker(pytest.mark.xdist_group(name))
+
+    def is_light(name):
+        markers = [{marker.name for marker in test.iter_markers()} for test in groups[name]]
+        return name != "movies", all("slow" not in each for each in markers), all("unit" in each for each in markers)
+
+    items[:] = [test for name in sorted(groups, key=is_light) for test in groups[name]]
+
+
+def pytest_collection_finish():
+    # Each full collection of garbage would otherwise look through every module that the tests import.
+    gc.freeze()
+
 
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
@@ -28,6 +62,7 @@ def spark(tmp_path_factory):
     session = local_session(
         settings={
             "spark.master": "local[2]",
+            "spark.python.daemon.module": "tests.worker_daemon",
             "spark.sql.warehouse.dir": str(tmp_path_factory.mktemp("warehouse")),
             "spark.sql.shuffle.partitions": "2",
         }
@@ -37,7 +72,7 @@ def spark(tmp_path_factory):
 
 
 @pytest.fixture
-def in_process(monkeypatch):
+def in_process(spark, monkeypatch):
     """Run the `train` stage's one rank in this process, which spares a launch's half minute of imports."""
     from tests.ranks import launch_here
 

@@ -69,7 +69,7 @@ ON_GPUS = {
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def three_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gpus")
     rows = {"sizes": [90, 64 * RANKS * 5 + 1], "epochs": 1, "reader": "arrow"}
     for kind, job in JOBS.items():
@@ -86,8 +86,8 @@ def runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", ON_GPUS)
-def test_three_ranks_on_gpus_end_with_the_weights_and_the_metrics_of_three_on_cpus(runs, name):
-    on_gpus, on_cpus = runs / name, runs / name.partition("-")[0]
+def test_three_ranks_on_gpus_end_with_the_weights_and_the_metrics_of_three_on_cpus(three_ranks, name):
+    on_gpus, on_cpus = three_ranks / name, three_ranks / name.partition("-")[0]
 
     weights = [whole_weights(run / "model-float32") for run in (on_gpus, on_cpus)]
 
@@ -105,12 +105,12 @@ def waits_on_the_compute_stream(run):
 
 
 @pytest.mark.parametrize("name", [name for name in ON_GPUS if "one_stream" not in name])
-def test_within_a_step_the_host_never_waits_for_the_compute_stream(runs, name):
-    assert waits_on_the_compute_stream(runs / name) == set()
+def test_within_a_step_the_host_never_waits_for_the_compute_stream(three_ranks, name):
+    assert waits_on_the_compute_stream(three_ranks / name) == set()
 
 
-def test_on_one_stream_the_host_waits_only_for_torchrecs_exchange_of_ids(runs):
-    places = waits_on_the_compute_stream(runs / "ranker-one_stream")
+def test_on_one_stream_the_host_waits_only_for_torchrecs_exchange_of_ids(three_ranks):
+    places = waits_on_the_compute_stream(three_ranks / "ranker-one_stream")
 
     assert {place.split("/")[0] for place in places} == {"torchrec"}
 

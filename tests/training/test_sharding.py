@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-from rec_spark import Pipeline, RecSparkError
+from rec_spark import RecSparkError
 from rec_spark.bundle.manifest import Tile, Weights
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.bundle.tiles import read_into, whole_weights, write_tile
+from rec_spark.cli import main
 from rec_spark.config.train import Train
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Table
@@ -49,7 +50,7 @@ GROWN = WITH_HISTORY.model_copy(
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
+def two_ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     parent = tmp_path_factory.mktemp("parent")
     make_job(parent, features=WITH_HISTORY, model=WITH_HISTORY_TOWERS)
@@ -72,7 +73,7 @@ def runs(tmp_path_factory):
         make_job(folder / f"softmax-{sharding}", model=RETRIEVER, **implicit, **shared)
         shared |= {"model": WITH_HISTORY_TOWERS, "validation": 0}
         make_job(folder / f"history-{sharding}", **shared)
-        shared |= {"embedding_optimizer": "rowwise_adagrad", "embedding_learning_rate": 0.1}
+        shared |= {"embedding_optimizer": "rowwise_adagrad", "embedding_learning_rate": 0.1, "embedding_epsilon": 0.5}
         make_job(folder / f"adagrad-{sharding}", **shared)
         make_job(folder / f"warm-{sharding}", warm_start=parent, **shared | {"features": GROWN})
         for loss in LOSSES:
@@ -117,8 +118,8 @@ def zero_accumulators(weights, sharding):
 @pytest.mark.parametrize(
     ("kind", "features"), [("fit", FEATURES), ("history", WITH_HISTORY), ("softmax", WITH_HISTORY)]
 )
-def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch(runs, sharding, kind, features):
-    run = runs / f"{kind}-{sharding}"
+def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch(two_ranks, sharding, kind, features):
+    run = two_ranks / f"{kind}-{sharding}"
 
     plain = trained_plainly(run, features, whole_weights(run / "initial"))
 
@@ -126,8 +127,8 @@ def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch(runs, shardin
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
-def test_two_ranks_report_the_softmax_validation_loss_of_one(runs, sharding):
-    run = runs / f"softmax-{sharding}"
+def test_two_ranks_report_the_softmax_validation_loss_of_one(two_ranks, sharding):
+    run = two_ranks / f"softmax-{sharding}"
     job, outcome = Job.read(str(run / JOB)), Outcome.read(str(run / "outcome.json"))
 
     plain = PlainModel(job.model, WITH_HISTORY, whole_weights(run / "model-float32"))
@@ -136,8 +137,8 @@ def test_two_ranks_report_the_softmax_validation_loss_of_one(runs, sharding):
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
-def test_row_wise_adagrad_on_two_ranks_equals_plain_pytorch_with_a_shared_table(runs, sharding):
-    run = runs / f"adagrad-{sharding}"
+def test_row_wise_adagrad_on_two_ranks_equals_plain_pytorch_with_a_shared_table(two_ranks, sharding):
+    run = two_ranks / f"adagrad-{sharding}"
     initial = whole_weights(run / "initial")
 
     plain = trained_plainly(run, WITH_HISTORY, initial, accumulators=zero_accumulators(initial, sharding))
@@ -158,8 +159,8 @@ def warm_started(parent, run, sharding):
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
-def test_two_ranks_continue_from_one_ranks_model_with_grown_tables_as_plain_pytorch_does(runs, sharding):
-    run = runs / f"warm-{sharding}"
+def test_two_ranks_continue_from_one_ranks_model_with_grown_tables_as_plain_pytorch_does(two_ranks, sharding):
+    run = two_ranks / f"warm-{sharding}"
     weights, accumulators = warm_started(Path(Job.read(str(run / JOB)).warm_start), run, sharding)
 
     plain = trained_plainly(run, GROWN, weights, accumulators=accumulators)
@@ -168,8 +169,8 @@ def test_two_ranks_continue_from_one_ranks_model_with_grown_tables_as_plain_pyto
     torch.testing.assert_close(whole_weights(run / "model-float32"), plain.weights(), atol=1e-5, rtol=1e-4)
 
 
-def test_one_rank_continues_from_the_column_shards_of_two(runs, tmp_path):
-    parent = runs / "adagrad-column_wise/model-float32"
+def test_one_rank_continues_from_the_column_shards_of_two(two_ranks, tmp_path):
+    parent = two_ranks / "adagrad-column_wise/model-float32"
     # With a rate of nearly zero, the exported model is the one that the run started from.
     rates = {"learning_rate": 1e-30, "embedding_learning_rate": 1e-30}
     make_job(tmp_path, features=GROWN, model=WITH_HISTORY_TOWERS, warm_start=parent, max_steps=1, **rates)
@@ -182,8 +183,8 @@ def test_one_rank_continues_from_the_column_shards_of_two(runs, tmp_path):
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.parametrize("loss", LOSSES)
-def test_sharded_scores_and_gradients_equal_an_unsharded_models_row_for_row(runs, sharding, loss):
-    run = runs / f"step-{sharding}-{loss}"
+def test_sharded_scores_and_gradients_equal_an_unsharded_models_row_for_row(two_ranks, sharding, loss):
+    run = two_ranks / f"step-{sharding}-{loss}"
     initial, stepped = whole_weights(run / "initial"), whole_weights(run / "stepped")
     plain = PlainModel(Job.read(str(run / JOB)).model, FEATURES, initial)
     rows, lengths = joined([rank_rows(0), rank_rows(1)]), LISTS[0] + LISTS[1]
@@ -209,8 +210,8 @@ def test_sharded_scores_and_gradients_equal_an_unsharded_models_row_for_row(runs
     assert widths == {8 if sharding == "table_wise" else 4}
 
 
-def test_every_tables_weights_move_a_tiny_one_included(runs):
-    initial, final = (whole_weights(runs / "fit-defaults" / name) for name in ("initial", "model-float32"))
+def test_every_tables_weights_move_a_tiny_one_included(two_ranks):
+    initial, final = (whole_weights(two_ranks / "fit-defaults" / name) for name in ("initial", "model-float32"))
 
     tables = [name for name in initial if name.startswith("table")]
     assert sorted(len(initial[name]) for name in tables) == [4, 4, 12, 12, 32, 32, 42, 42]
@@ -273,8 +274,9 @@ def test_on_executors_each_shard_is_placed_on_the_gpu_that_its_rank_sees():
 
 
 @pytest.mark.parametrize("gpus", [8, 64])
-def test_mlperfs_model_is_planned_with_no_gpu_present(tmp_path, gpus):
-    text = Pipeline.from_yaml("conf/mlperf_dlrm_dcnv2.yaml", overrides={"workspace": str(tmp_path)}).plan(gpus=gpus)
+def test_mlperfs_model_is_planned_with_no_gpu_present(tmp_path, capsys, gpus):
+    assert main(["plan", "conf/mlperf_dlrm_dcnv2.yaml", "--gpus", str(gpus), "--set", f"workspace={tmp_path}"]) == 0
 
+    text = capsys.readouterr().out
     assert text.count("40,000,002") == 5
     assert f"the tables fit on {gpus} GPU(s) of 80 GB" in text
