@@ -16,7 +16,7 @@ def test_this_environment_passes(spark, capsys):
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 4
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_self_test_passes_on_two_local_ranks_and_leaves_nothing_behind(spark, tmp_path, capsys):
     assert main(["doctor", "--train", "--workspace", str(tmp_path)]) == 0
 

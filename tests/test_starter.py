@@ -26,7 +26,7 @@ def here(spark, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_config_for_a_spreadsheets_export_runs(here, in_process):
     rows = RATINGS.rename(columns={"userId": "User ID", "movieId": "product.id", "rating": "Rating"})
     rows = rows.assign(

@@ -19,7 +19,6 @@ from rec_spark.sources.reader import SourceReader
 from rec_spark.sources.rejects import audit
 from tests.configs import context_of, ratings_config
 
-pytestmark = pytest.mark.core
 HEADER = "userId,movieId,rating\n"
 RANKING = {"label": {"column": "label", "group": "qid"}, "features": {"numeric": ["f*"]}, "model": {"type": "dlrm"}}
 

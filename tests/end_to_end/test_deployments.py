@@ -79,7 +79,6 @@ def test_each_job_script_runs_the_command_of_its_name(script, monkeypatch, capsy
     assert capsys.readouterr().out.startswith(f"Usage: rec-spark {script.stem} ")
 
 
-@pytest.mark.long
 def test_the_self_test_passes_on_separate_executors_and_names_one_that_cannot_reach_the_workspace(tmp_path):
     submit = [BIN / "spark-submit", "--master", "local-cluster[2,1,1024]", *shlex.split(submit_flags())]
     self_test = [*submit, CHECKOUT / "jobs/doctor.py", "--train", "--workspace"]
@@ -112,7 +111,6 @@ def test_by_default_there_is_a_rank_for_every_executors_gpu_and_each_sees_only_i
     assert sorted((tmp_path / f"rank-{rank}").read_text() for rank in range(4)) == ["4", "4", "5", "5"]
 
 
-@pytest.mark.long
 def test_the_pipeline_runs_through_each_reader_with_its_workspace_on_s3(ratings, tmp_path):
     port = free_port()
     endpoint = f"http://127.0.0.1:{port}"
@@ -150,7 +148,6 @@ for reader in ("petastorm", "arrow"):
     assert auroc(by_arrow) > 0.7
 
 
-@pytest.mark.long
 def test_the_bundles_tasks_run_in_order_through_the_wheels_entry_point(
     spark, in_process, ratings, tmp_path, monkeypatch
 ):
@@ -178,7 +175,6 @@ def test_the_bundles_tasks_run_in_order_through_the_wheels_entry_point(
         entry.load()()
 
 
-@pytest.mark.long
 def test_ingest_prepare_and_score_pass_their_tests_through_spark_connect(tmp_path):
     port = free_port()
     settings = {
@@ -203,3 +199,15 @@ def test_ingest_prepare_and_score_pass_their_tests_through_spark_connect(tmp_pat
         output = run(BIN / "pytest", *options, *tests, cwd=CHECKOUT, SPARK_REMOTE=f"sc://127.0.0.1:{port}")
 
     assert int(re.search(r"(\d+) passed", output)[1]) > 20
+
+
+def test_the_demo_learns_with_sparks_own_defaults(tmp_path):
+    """Every other test turns off adaptive execution and code generation, in tests/spark."""
+    (tmp_path / "no_settings").mkdir()
+
+    output = run(BIN / "rec-spark", "demo", cwd=tmp_path, SPARK_CONF_DIR=str(tmp_path / "no_settings"))
+
+    summary = json.loads((tmp_path / "work/demo/summary.json").read_text())
+    assert (summary["model_uri"], summary["promoted"]) == ("models:/demo/1", True)
+    assert summary["metrics"]["auroc"] > 0.75
+    assert "model.predict(" in output

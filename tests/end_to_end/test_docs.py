@@ -24,6 +24,7 @@ def blocks(language, pages=PAGES):
     return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
+@pytest.mark.slow
 def test_the_python_examples_run(spark, in_process, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     generate_ratings(3000, users=40, items=40).to_csv("ratings.csv", index=False)

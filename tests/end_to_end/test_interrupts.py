@@ -13,7 +13,7 @@ from rec_spark.synthetic.ratings import generate_ratings
 from tests.commands import started
 from tests.configs import ratings_config
 
-pytestmark = pytest.mark.long
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize(("stage", "sign_of_work"), [("prepare", "features/*"), ("train", "runs/*/checkpoints/*")])

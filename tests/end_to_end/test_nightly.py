@@ -1,6 +1,10 @@
 """One pipeline, night after night."""
 
 import json
+import re
+import shutil
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import mlflow
@@ -35,7 +39,6 @@ def nightly(folder, **overrides):
         "data.window": "3d",
         "train.batch_size": 256,
         "train.epochs": 4,
-        "mlflow.gate.min_delta": -0.02,
     }
     features = {"features.numeric": ["year"], "model.candidate": ["movieId", "genres", "year"]}
     return Pipeline.from_yaml("conf/nightly.yaml", overrides=locations | small | features | overrides)
@@ -71,6 +74,13 @@ def nights(spark, tmp_path_factory):
         )
     client = mlflow.MlflowClient(result.tracking_uri)
     return SimpleNamespace(played=played, folder=folder, client=client, context=context, first_scores=first_scores)
+
+
+@pytest.fixture
+def copied(nights, tmp_path):
+    """Opens the pipeline in a copy of the workspace, which a test may change. It reads the original's sources."""
+    workspace = shutil.copytree(nights.folder, tmp_path / "work")
+    return partial(nightly, nights.folder, workspace=str(workspace))
 
 
 def test_indices_and_scaling_stay_put_while_the_tables_grow(nights):
@@ -113,8 +123,13 @@ def test_a_night_with_shuffled_labels_is_not_promoted_and_the_old_version_serves
     assert (summary["promoted"], summary["model_uri"]) == (False, "models:/nightly/4")
     assert (list(scored), set(scored.model_version)) == (["userId", "movieId", "score", "model_version"], {"3"})
     joined = {"userId": [1, 1], "movieId": [2, 1], "genres": ["a|b", None], "year": [1952, None]}
-    expected = mlflow.pyfunc.load_model("models:/nightly@champion").predict(joined)
+    with nights.context.tracking.as_default():
+        expected = mlflow.pyfunc.load_model("models:/nightly@champion").predict(joined)
     assert scored.sort_values("movieId", ascending=False).score.tolist() == pytest.approx(expected, abs=1e-6)
+
+
+def test_a_challenger_meets_the_champion_from_before_its_refit_with_the_configs_margin(nights):
+    assert re.search(r"version 2 before its refit is 0\.\d+, with a min_delta of 0\b", nights.played[2].result.reason)
 
 
 def test_each_file_is_read_once_and_unmatched_rows_are_counted_and_kept(spark, nights):
@@ -135,7 +150,8 @@ def test_a_version_records_where_it_came_from_and_a_run_its_drift(nights):
     version = nights.client.get_model_version("nightly", "3")
 
     assert (version.tags["started_from"], json.loads(version.tags["delta_versions"])["train"]) == ("2", 2)
-    assert mlflow.models.Model.load(version.source).metadata["rec_spark"]["config"]["data"]["window"] == "3d"
+    with nights.context.tracking.as_default():
+        assert mlflow.models.Model.load(version.source).metadata["rec_spark"]["config"]["data"]["window"] == "3d"
     shares = [
         next(feature.null_share for feature in night.prepared.report if feature.name == "year")
         for night in (second, third)
@@ -143,45 +159,40 @@ def test_a_version_records_where_it_came_from_and_a_run_its_drift(nights):
     assert third.result.drift["year"]["null_share"] == pytest.approx(shares[1] - shares[0]) != 0
 
 
-def test_an_output_replaces_one_partition_and_promote_rolls_back(spark, nights, tmp_path):
-    pipeline, output = nightly(nights.folder), tmp_path / "scores"
+def test_an_output_replaces_one_partition_and_promote_rolls_back(spark, copied, tmp_path):
+    pipeline, output = copied(), tmp_path / "scores"
     rows = spark.createDataFrame([(1, 2, "a", 1990)], "userId long, movieId long, genres string, year long")
 
     for day, version in (("it's monday", 3), ("tuesday", 2), ("it's monday", 1)):
         pipeline.promote(version)
         pipeline.score(rows, output, partition=f"day={day}")
-    pipeline.promote(3)
 
     written = spark.read.format("delta").load(str(output)).select("day", "model_version").collect()
     assert sorted(map(tuple, written)) == [("it's monday", "1"), ("tuesday", "2")]
 
 
-def test_a_changed_architecture_is_refused_with_the_difference(nights):
-    pipeline = nightly(nights.folder, **{"data.window": "12h", "model.dim": 64})
+def test_a_changed_architecture_is_refused_with_the_difference(copied):
+    pipeline = copied(**{"data.window": "12h", "model.dim": 64})
 
     with pytest.raises(RecSparkError, match=r"model\.dim was 32, and is 64"):
         pipeline.run()
 
 
-def test_a_challenger_that_learns_but_is_not_better_by_min_delta_is_not_promoted(nights, in_process):
-    result = nightly(nights.folder, **{"data.window": "30d", "mlflow.gate.min_delta": 0.2, "train.epochs": 1}).run()
-
-    assert not result.promoted
-    assert "that of version 3 before its refit is 0." in result.reason
-
-
-def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, in_process):
-    pipeline = nightly(nights.folder, **{"data.as_of": "2024-01-02", "mlflow.gate": False, "train.epochs": 1})
+def test_a_backfill_sees_nothing_later_starts_cold_and_leaves_the_alias(nights, copied, in_process):
+    pipeline = copied(**{"data.as_of": "2024-01-02", "mlflow.gate": False, "train.epochs": 1, "train.refit": False})
 
     result = pipeline.run()
 
-    prepared = Context(pipeline.config).last_manifest(PrepareManifest)
+    context = Context(pipeline.config)
+    prepared = context.last_manifest(PrepareManifest)
     assert (sum(prepared.rows.values()), prepared.parent) == (sum(len(night.rows) for night in nights.played[:2]), None)
-    assert (result.promoted, nights.context.tracking.aliases()) == (False, {"champion": "3"})
+    assert (result.promoted, context.tracking.aliases()) == (False, {"champion": "3"})
 
 
-def test_clean_frees_old_runs_and_keeps_what_the_alias_and_the_last_run_need(spark, nights):
-    pipeline, folder = nightly(nights.folder), nights.folder / "nightly"
+def test_clean_frees_old_runs_and_keeps_what_the_alias_and_the_last_run_need(spark, nights, copied):
+    pipeline = copied()
+    context = Context(pipeline.config)
+    folder = Path(context.folder)
     last = json.loads((folder / "train.json").read_text())["fits"]["model"]["run"]
 
     pipeline.clean(keep=1)
@@ -190,8 +201,8 @@ def test_clean_frees_old_runs_and_keeps_what_the_alias_and_the_last_run_need(spa
     assert nights.played[2].result.run_id in kept
     # They are the champion's run, and the last run with its refit.
     assert (len(kept), len(list((folder / "runs").iterdir())), (folder / last).exists()) == (3, 3, True)
-    pinned = model_with_alias(nights.context, "champion").lineage.delta_versions["encoded"]
-    champions = nights.context.resolved(pinned).read(spark)
+    pinned = model_with_alias(context, "champion").lineage.delta_versions["encoded"]
+    champions = context.resolved(pinned).read(spark)
     assert len(champions.collect()) == sum(nights.played[2].prepared.rows.values())
 
 

@@ -19,10 +19,10 @@ TINY = {"width": 8, "windows": 8}
 # The source, more settings, and the rows of the table that is displayed.
 RUNS = {
     "two_tower": ("ratings.csv", {}, 20 * 10),
-    "next_item": ("ratings.csv", {"evaluate.als": False, "train.refit": False}, 20 * 10),
+    "next_item": ("ratings.csv", {"evaluate.als": False}, 20 * 10),
     "shop": (
         "purchases.csv",
-        {"candidates.from": ["repeats", "trending"], "evaluate.als": False, "train.refit": False},
+        {"candidates.from": ["repeats", "trending"], "evaluate.als": False},
         20 * 5,
     ),
     "criteo_wide_deep": ("day_0", {"model.layers": [8]}, 600),
@@ -34,13 +34,9 @@ RUNS = {
     ),
     "text_classifier": ("reviews.csv", {"model.pretrained": "{volume}/bert"}, 100),
 }
-NOTEBOOKS = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.long] if path.stem in ("forecasting", "shop") else [])
-    for path in sorted((CHECKOUT / "notebooks").glob("*.py"))
-]
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS)
+@pytest.mark.parametrize("path", sorted((CHECKOUT / "notebooks").glob("*.py")), ids=lambda path: path.stem)
 def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path, monkeypatch, path):
     (source, settings, rows), volume = RUNS[path.stem], tmp_path / "spark_catalog/default/rec_spark"
     write_tiny_bert(volume / "bert")
@@ -51,7 +47,7 @@ def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path
     shop.purchases.to_csv(volume / "purchases.csv", index=False)
     shop.items.to_csv(volume / "items.csv", index=False)
     generate_reviews(100).to_csv(volume / "reviews.csv", index=False)
-    text = json.dumps(settings | {"train.max_steps": 3}).replace("{volume}", str(volume))
+    text = json.dumps(settings | {"train.max_steps": 3, "train.refit": False}).replace("{volume}", str(volume))
     values, shown = {"catalog": "spark_catalog", "volumes_root": str(tmp_path), "source": source, "settings": text}, []
     widgets = SimpleNamespace(text=lambda name, default, *_: values.setdefault(name, default), get=values.get)
     monkeypatch.chdir(path.parent)

@@ -91,7 +91,7 @@ def test_what_cannot_run_is_refused_before_the_launch(movies, train, message):
         Pipeline.from_yaml(movies.conf, overrides={"train": train}).train()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(movies):
     diverging = Pipeline.from_yaml(movies.conf, overrides={"train.optimizer": "sgd", "train.learning_rate": 1e20})
 
@@ -104,7 +104,7 @@ def test_a_nan_loss_on_a_real_rank_is_shown_by_the_driver_and_registers_nothing(
     assert Context(movies.pipeline.config).last_manifest(TrainManifest).best.mlflow_run == movies.result.run_id
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(spark, in_process, tmp_path):
     write_criteo(tmp_path / "day_0.gz", 12_000)
     write_criteo(tmp_path / "day_1", 2_000, seed=1)
@@ -138,7 +138,7 @@ def test_the_criteo_recipe_trains_exports_int8_and_scores_a_file_with_no_label(s
     )
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_users_own_class_ranks_lists_and_travels_with_the_registered_model(spark, in_process, tmp_path):
     from tests.isolated import predict_in_isolation
 

@@ -6,8 +6,10 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+import yaml
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.cli import main
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.forecasting.evaluation import measure_with_baselines
 from rec_spark.forecasting.family import Forecasters
@@ -120,8 +122,13 @@ def test_the_unfinished_day_is_not_learned_from_and_the_rejected_rows_day_is_mis
     assert np.flatnonzero(np.isnan(series.values[:, 0])).tolist() == [9]
 
 
-def test_the_unfinished_day_is_forecast_from_an_input_and_by_the_registered_model(stores):
-    batch = Pipeline(stores.settings).forecast(stores.log)
+def test_the_unfinished_day_is_forecast_from_an_input_and_by_the_registered_model(stores, tmp_path):
+    conf, history, output = (tmp_path / name for name in ("conf.yaml", "history.csv", "forecasts.csv"))
+    conf.write_text(yaml.safe_dump(stores.settings))
+    stores.log.to_csv(history, index=False)
+
+    assert main(["forecast", str(conf), "--input", str(history), "--output", str(output)]) == 0
+    batch = pd.read_csv(output)
     served = mlflow.pyfunc.load_model(stores.result.model_uri).predict(stores.log)
 
     assert days_and_sales(batch) == days_and_sales(served) == (NEXT_DAYS, [True] * 6 + [False])

@@ -9,7 +9,8 @@ from rec_spark import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.models.layers import Dropout
 from rec_spark.models.network import build_network
-from rec_spark.testing.rows import FEATURE_SETS, FEATURES
+from rec_spark.tasks.several_labels import FittedLabel
+from rec_spark.testing.rows import FEATURE_SETS, FEATURES, WITH_HISTORY
 
 
 @pytest.mark.parametrize("model", ["dlrm", "dcn"])
@@ -72,3 +73,32 @@ def test_dropout_drops_its_share_of_every_column_and_keeps_the_mean(share):
 
     assert dropped.unique().tolist() == pytest.approx([0, 1 / (1 - share)])
     assert (dropped == 0).float().mean(dim=0).tolist() == pytest.approx([share] * 7, abs=0.015)
+
+
+def linear_widths(module):
+    return [layer.out_features for layer in module.modules() if isinstance(layer, torch.nn.Linear)]
+
+
+@pytest.mark.parametrize("model", ["sasrec", "hstu"])
+def test_each_further_block_of_a_sequence_model_adds_as_many_weights(model):
+    def weight_count(blocks):
+        network = build_network({"type": model, "candidate": ["item"], "blocks": blocks}, WITH_HISTORY)
+        return sum(weights.numel() for weights in network.parameters())
+
+    one, two, four = map(weight_count, (1, 2, 4))
+
+    assert four - one == 3 * (two - one) > 0
+
+
+def test_dins_attention_has_the_layers_that_it_is_given():
+    network = build_network({"type": "din", "attention_layers": [7, 5]}, WITH_HISTORY)
+
+    assert linear_widths(network.attention) == [7, 5, 1]
+
+
+def test_each_label_of_mmoe_has_a_tower_of_the_layers_that_it_is_given():
+    features = FEATURES.model_copy(update={"labels": (FittedLabel(column="click"), FittedLabel(column="buy"))})
+
+    widths = linear_widths(build_network({"type": "mmoe", "tower_layers": [7, 5]}, features))
+
+    assert widths.count(7) == widths.count(5) == 2

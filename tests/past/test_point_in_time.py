@@ -24,7 +24,8 @@ from tests.configs import context_of
 from tests.ranks import launch_here
 
 START, DAY = 1_700_000_000, 86_400
-USER = "user.id"
+# Spark reads a dot and a backtick in a name as syntax, unless they are quoted.
+USER = "user.i`d"
 QUICK = {"max_steps": 10, "batch_size": 64}
 
 
@@ -75,7 +76,6 @@ def trained(settings):
         return pipeline, pipeline.run()
 
 
-@pytest.mark.core
 def test_no_later_row_or_change_alters_a_training_rows_features(spark, tmp_path):
     counts = [FittedCount(by=("brand",), period=DAY, windows=(3 * DAY,), labels=(FittedLabel(column="click"),))]
     history = HistoryView(USER, "item", 5, keeps_own_item=True, attributes=("brand",))

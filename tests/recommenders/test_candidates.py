@@ -124,7 +124,7 @@ def two_stages(spark, tmp_path_factory):
             "item": "itemId",
             "horizon": "14d",
             "cutoffs": 1,
-            "from": [*counted, retriever, str(folder / "picks.csv")],
+            "from": [*counted, retriever, {"source": str(folder / "picks.csv"), "static": True}],
         },
         "features": {
             "categorical": ["brand"],
@@ -178,9 +178,9 @@ def test_each_retriever_is_trained_once_and_only_on_the_events_up_to_its_cut_off
 
     row_counts = sorted(PrepareManifest.read(str(path)).rows["train"] for path in manifests)
 
-    assert row_counts == [(times <= times.max() - days * DAY).sum() for days in (28, 14, 0)]
-    # Three retrievers, one of them started twice, and the ranker before and after its refit.
-    assert (len(two_stages.launched), len(set(two_stages.launched))) == (6, 5)
+    assert row_counts == [(times <= times.max() - days * DAY).sum() for days in (42, 28, 14, 0)]
+    # Four retrievers, one of them started twice, and the ranker before and after its refit.
+    assert (len(two_stages.launched), len(set(two_stages.launched))) == (7, 6)
 
 
 @pytest.mark.slow
@@ -219,16 +219,16 @@ def test_rules_keep_the_order_of_the_candidates_and_fill_the_list_from_beyond_th
         assert answer == filtered_by_hand(answer, 10, is_allowed.get, [(items.brand, 2)])
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_a_challenger_with_a_history_and_no_repeats_meets_the_champion_and_clean_keeps_both_stages(two_stages):
     settings = two_stages.settings
     changes = {
         "data.repeats": False,
-        "candidates.from": ["trending", "neighbours", str(two_stages.folder / "picks.csv")],
+        "candidates.from": ["trending", "neighbours", settings["candidates"]["from"][-1]],
         "features": {"categorical": ["itemId"], "history": {"column": "itemId", "by": "userId", "length": 5}},
         "model": {"type": "din"},
-        "train": {"epochs": 1},
+        "train": {"epochs": 1, "refit": False},
     }
     two_stages.pipeline.clean(keep=1)
     assert two_stages.pipeline.run().model_uri == two_stages.result.model_uri

@@ -75,9 +75,7 @@ def shop(folder, feature):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "kind", ["words", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("pretrained", "vector"))]
-)
+@pytest.mark.parametrize("kind", ["words", "pretrained", "vector"])
 def test_content_alone_places_an_item_that_has_no_events(spark, in_process, tmp_path, kind):
     feature = {"words": {"text": ["title"]}, "vector": {"vector": ["photo"]}}.get(kind)
     feature = feature or {"text": [{"column": "title", "pretrained": write_tiny_bert(tmp_path / "bert")}]}

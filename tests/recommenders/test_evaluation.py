@@ -11,6 +11,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from rec_spark import Pipeline
 from rec_spark.config.load import parse_config
+from rec_spark.features.fitted import FittedFeatures
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.intervals import GROUPS, difference_intervals, intervals, jackknife
 from rec_spark.recommenders.evaluation.row_metrics import _lengths_within
@@ -80,7 +81,7 @@ def clicks(spark, tmp_path_factory):
         "workspace": str(folder),
         "label": {"column": "click"},
         "split": {"method": "column", "column": "part"},
-        "features": {"categorical": ["user", "ad"], "numeric": ["price"]},
+        "features": {"categorical": ["user", "ad"], "numeric": ["price"], "numeric_bins": 4},
         "model": {"type": "wide_deep", "layers": [16]},
         "train": {"epochs": 3},
         "evaluate": {"by": ["site.name"]},
@@ -136,3 +137,12 @@ def test_the_defaults_from_the_data_are_logged_and_a_key_that_is_set_is_kept(cli
 
     assert (parameters["train.batch_size"], parameters["train.epochs"]) == ("128", "3")
     assert job["train"]["batch_size"] == 128
+
+
+def test_numeric_bins_are_the_quantiles_of_the_training_rows(clicks):
+    prices = clicks.rows.price[clicks.rows.part == "train"]
+
+    (price,) = FittedFeatures.read(str(next(clicks.folder.glob("clicks/features/*/features.json")))).numeric
+
+    quartiles = np.quantile((prices - prices.mean()) / prices.std(), [0.25, 0.5, 0.75])
+    assert price.quantiles[1:-1] == pytest.approx(quartiles, abs=0.01)

@@ -119,7 +119,10 @@ def feed(spark, tmp_path_factory):
     settings = {
         "name": "feed",
         "workspace": str(folder / "work"),
-        "data": {"source": str(folder / "rows.csv"), "joins": [{"source": str(folder / "items.csv"), "key": "itemId"}]},
+        "data": {
+            "source": str(folder / "rows.csv"),
+            "joins": [{"source": str(folder / "items.csv"), "key": "itemId", "static": True}],
+        },
         "labels": [
             {"column": "click", "score_weight": 100},
             {"column": "seconds", "task": "regression", "score_weight": 1},
@@ -128,7 +131,7 @@ def feed(spark, tmp_path_factory):
         "split": {"method": "time"},
         "features": {"categorical": ["userId"], "numeric": ["length"], "counts": ["author", "userId"]},
         "model": {"type": "mmoe", "private_experts": 1, "experts": 2},
-        "train": {"epochs": 4, "patience": None},
+        "train": {"epochs": 4, "patience": None, "refit": False},
         "serving": {"carry": True},
         "mlflow": {"gate": {"metric": "rmse_seconds", "min_delta": -1000, "no_label_worse": True}},
     }
@@ -166,7 +169,7 @@ def test_score_needs_no_labels_and_the_pyfunc_gives_the_same_from_two_ids(feed):
         feed.pipeline.score(pairs.assign(score_click=1))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_the_gate_refuses_a_version_in_which_one_label_is_worse(feed):
     labels = [{"column": "click", "loss_weight": 0}, *feed.settings["labels"][1:]]

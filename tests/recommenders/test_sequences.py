@@ -186,7 +186,7 @@ def test_the_pyfunc_recommend_and_validation_give_the_same_lists(spark, in_proce
     assert len(pd.read_csv(tmp_path / "a.csv")) == len(recommended)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_hstu_with_attributes_times_a_condition_and_a_trend_is_refit_continued_and_gated(spark, in_process, tmp_path):
     rows = walks(users=60).assign(
         timestamp=lambda rows: rows.timestamp + 3 * rows.user, kind=["buy"] * 11 * 60 + ["view"] * 60

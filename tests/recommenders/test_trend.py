@@ -65,6 +65,7 @@ def tastes(spark, tmp_path_factory):
     )
 
 
+@pytest.mark.slow
 def test_where_users_have_tastes_the_model_is_clearly_ahead_of_the_trending_list(tastes):
     metrics = tastes.result.metrics
 
@@ -72,15 +73,16 @@ def test_where_users_have_tastes_the_model_is_clearly_ahead_of_the_trending_list
     assert tastes.evaluated["differences"]["trending"]["ndcg_at_10"][0] > 0
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_where_users_have_no_tastes_the_model_is_not_behind_the_trending_list(spark, in_process, tmp_path):
     write_events(tmp_path, "first", generate_events(20_000, users=600, items=300, taste=0))
 
-    metrics = Pipeline(events_config(tmp_path, train={"epochs": 5})).run().metrics
+    metrics = Pipeline(events_config(tmp_path, train={"epochs": 5, "refit": False})).run().metrics
 
     assert metrics["ndcg_at_10"] > 0.995 * metrics["trending_ndcg_at_10"] > 1.5 * metrics["baseline_ndcg_at_10"]
 
 
+@pytest.mark.slow
 def test_the_trending_baseline_equals_one_written_in_pandas_from_the_rows_before_the_test(tastes):
     half_life = json.loads((tastes.folder / "work/events/prepare.json").read_text())["recency"]["half_life"]
     is_test = tastes.events.timestamp > tastes.events.timestamp.max() - 2 * 86_400
@@ -101,6 +103,7 @@ def test_the_trending_baseline_equals_one_written_in_pandas_from_the_rows_before
     assert (high - low) / 2 == pytest.approx(1.96 * np.std(ndcgs) / len(ndcgs) ** 0.5, rel=0.4)
 
 
+@pytest.mark.slow
 def test_recommend_the_registered_model_and_score_agree_and_know_the_newest_item(tastes):
     users = pd.DataFrame({"userId": [4, 5, 99_999]})
     seen = [tastes.events[tastes.events.userId == user].itemId.tolist() for user in users.userId]
@@ -119,6 +122,7 @@ def test_recommend_the_registered_model_and_score_agree_and_know_the_newest_item
     assert abs(unknown_scores.mean() - lists.score[known.index].mean()) < 2
 
 
+@pytest.mark.slow
 def test_the_results_have_several_cutoffs_and_slices_that_hold_every_user(tastes):
     slices = {(data.by, data.value): data for data in tastes.result.slices}
     metrics = tastes.result.metrics
@@ -132,6 +136,7 @@ def test_the_results_have_several_cutoffs_and_slices_that_hold_every_user(tastes
     assert slices["device", "tv"].count + slices["device", "phone"].count >= known.count > slices["device", "tv"].count
 
 
+@pytest.mark.slow
 def test_the_report_shows_ten_users_with_the_items_names_as_text(tastes):
     report = (tastes.folder / "work/events/report.html").read_text()
 
@@ -141,6 +146,7 @@ def test_the_report_shows_ten_users_with_the_items_names_as_text(tastes):
     assert all(text in report for text in ("the model is better", "device: tv", "before its refit", "half-life"))
 
 
+@pytest.mark.slow
 def test_recommend_brings_the_trend_up_to_newly_ingested_rows_with_no_training(tastes):
     write_events(tastes.folder, "second", burst(LATER_ITEM, range(300, 600), tastes.events.timestamp.max() + 86_400))
     tastes.pipeline.ingest()
@@ -165,14 +171,14 @@ def test_a_half_life_that_cannot_work_is_refused(tmp_path, overrides, message):
         parse_config(events_config(tmp_path), overrides)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_repeats_are_targets_and_recommended_only_with_the_key_and_the_message_names_it(
     spark, in_process, tmp_path, capsys
 ):
     """Each user plays only their own two items, over and over."""
     plays = pd.DataFrame({"userId": np.tile(np.arange(40), 30), "timestamp": 1_700_000_000 + 1440 * np.arange(1200)})
     write_events(tmp_path, "first", plays.assign(itemId=2 * plays.userId + plays.index // 40 % 2))
-    settings = events_config(tmp_path, train={"epochs": 10})
+    settings = events_config(tmp_path, train={"epochs": 10, "refit": False})
 
     without = Pipeline(settings).run()
     message = " ".join(capsys.readouterr().err.split())
@@ -187,7 +193,7 @@ def test_repeats_are_targets_and_recommended_only_with_the_key_and_the_message_n
     assert set(pipeline.recommend(top=2, queries=pd.DataFrame({"userId": [3]})).itemId) == {6, 7}
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_two_ranks_validate_on_the_lists_that_evaluate_measures(spark, tmp_path):
     """The model has a history, sampled negatives and weights, and its half-life is given."""
     write_events(
@@ -200,7 +206,7 @@ def test_two_ranks_validate_on_the_lists_that_evaluate_measures(spark, tmp_path)
         "model.query": ["userId", "history"],
         "model.negatives": 32,
         "model.recency": "1d",
-        "train": {"processes": 2, "epochs": 4},
+        "train": {"processes": 2, "epochs": 4, "refit": False},
         "evaluate.top": [100, 10],
     }
 

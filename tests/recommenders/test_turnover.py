@@ -78,7 +78,7 @@ def night(number, generator):
     return pd.DataFrame({"userId": generator.integers(30, size=len(items)), "itemId": items, "timestamp": seconds})
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.usefixtures("in_process")
 def test_a_new_item_starts_from_a_reset_row_of_a_full_table_and_is_recommended(spark, tmp_path, monkeypatch):
     generator, started = np.random.default_rng(0), {}
@@ -86,6 +86,7 @@ def test_a_new_item_starts_from_a_reset_row_of_a_full_table_and_is_recommended(s
         "name": "nights",
         "mlflow": {"gate": False},
         "workspace": str(tmp_path),
+        "split": {"method": "random"},
         "data": {"time": "timestamp", "window": "1d", "repeats": True},
         "features": {"categorical": ["userId", {"column": "itemId", "max_size": 40}]},
         "model": {"type": "two_tower", "query": ["userId"], "candidate": ["itemId"], "dim": 8},

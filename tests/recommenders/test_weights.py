@@ -24,6 +24,7 @@ def clicks_config(folder, **sections):
     return {"name": "clicks", "workspace": str(folder), "label": {"column": "click"}, **features, **sections}
 
 
+@pytest.mark.slow
 def test_on_a_log_of_identical_rows_the_reported_auroc_is_the_true_models(spark, tmp_path, in_process):
     rows, chance = clicks(100_000)
 
@@ -32,7 +33,7 @@ def test_on_a_log_of_identical_rows_the_reported_auroc_is_the_true_models(spark,
     assert result.metrics["auroc"] == pytest.approx(roc_auc_score(rows.click, chance), abs=0.02)
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_metrics_and_the_baseline_are_weighted_and_the_unit_of_the_weights_changes_nothing(spark, tmp_path, in_process):
     rows, _ = clicks(4000)
     rows = rows.assign(part=np.resize(["train", "train", "validation", "test"], len(rows)), weight=10 - 9 * rows.click)
@@ -82,13 +83,18 @@ def test_rows_that_can_teach_nothing_are_refused_with_the_cause(spark, tmp_path,
         pipeline.prepare()
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_the_fallback_list_and_the_baseline_follow_the_weight_of_the_rows(spark, tmp_path, in_process):
     # Item a has the most rows, and item b the most weight. Each test user is new, and wants one item.
     training = [(user, "a", 1, "train") for user in range(6)] + [(0, "b", 20, "train"), (1, "c", 2, "train")]
     test = [(10, "b", 3, "test"), (11, "a", 1, "test"), (12, "c", 0, "test")]
     rows = pd.DataFrame(training + test, columns=["userId", "movieId", "plays", "part"])
-    sections = {"label": {"weight": "plays"}, "split": BY_COLUMN, "evaluate": {"top": 1}, "train": {"epochs": 1}}
+    sections = {
+        "label": {"weight": "plays"},
+        "split": BY_COLUMN,
+        "evaluate": {"top": 1, "als": False},
+        "train": {"epochs": 1},
+    }
     pipeline = Pipeline(ratings_config(tmp_path, **sections), source=rows)
 
     metrics = pipeline.run().metrics

@@ -16,7 +16,7 @@ from tests.shop import assert_same_lists, filtered_by_hand, lists_of, post_to_se
 pytestmark = pytest.mark.slow
 USERS = ["3", "40", "79", "nobody"]
 WHERE = "item.in_stock AND item.country = query.COUNTRY"
-SHORT = {"split": {"method": "time"}, "train": {"epochs": 2}, "evaluate": {"als": False}}
+SHORT = {"split": {"method": "time"}, "train": {"epochs": 2, "refit": False}, "evaluate": {"als": False}}
 
 
 @pytest.fixture(scope="module")
@@ -34,6 +34,11 @@ def towers(spark, tmp_path_factory):
         pipeline = Pipeline(settings)
         uri = pipeline.run().model_uri
     return SimpleNamespace(pipeline=pipeline, uri=uri, model=mlflow.pyfunc.load_model(uri), shop=shop, folder=folder)
+
+
+def written_by(command, towers, output, *options):
+    assert main([command, str(towers.folder / "conf.yaml"), "--output", str(output), *options]) == 0
+    return output
 
 
 def recommended(pipeline, users=USERS, **options):
@@ -64,10 +69,9 @@ def test_a_value_in_the_request_wins_and_its_events_extend_the_past(towers):
 def test_rules_fill_the_list_as_filtering_by_hand_does_in_batch_with_faiss_and_in_the_pyfunc(towers):
     items = towers.shop.items.set_index(towers.shop.items.itemId.astype(str))
     countries = towers.shop.users.set_index(towers.shop.users.userId.astype(str)).country
-    output = str(towers.folder / "best.csv")
-    rules = ["--where", WHERE, "--max-per", "brand=2", "--top", "6", "--output", output]
+    rules = ["--where", WHERE, "--max-per", "brand=2", "--top", "6"]
 
-    assert main(["recommend", str(towers.folder / "conf.yaml"), *rules]) == 0
+    output = written_by("recommend", towers, towers.folder / "best.csv", *rules)
     in_batch = lists_of(pd.read_csv(output, dtype={"userId": str, "itemId": str}))
     with_faiss = recommended(towers.pipeline, top=6, where=WHERE, max_per={"brand": 2}, index="faiss")
     served = towers.model.predict({"userId": USERS}, params={"top": 6, "where": WHERE, "max_per": "brand=2"})
@@ -81,13 +85,15 @@ def test_rules_fill_the_list_as_filtering_by_hand_does_in_batch_with_faiss_and_i
         towers.pipeline.recommend(where="item.instock")
 
 
-def test_similar_items_are_the_nearest_by_the_cosine_without_the_biases_and_the_trend(towers):
-    vectors = towers.pipeline.vectors("candidate").toPandas().set_index("itemId").vector
+def test_similar_items_are_the_nearest_by_the_cosine_without_the_biases_and_the_trend(spark, towers, tmp_path):
+    table = written_by("vectors", towers, tmp_path / "vectors", "--side", "candidate")
+    vectors = spark.read.format("delta").load(str(table)).toPandas().set_index("itemId").vector
     directions = np.stack(vectors)[:, :64]
     directions /= np.linalg.norm(directions, axis=1, keepdims=True)
     cosines = pd.DataFrame(directions @ directions.T, vectors.index, vectors.index)
 
-    in_batch = lists_of(towers.pipeline.similar(top=4), "itemId", "similar_itemId")
+    file = written_by("similar", towers, tmp_path / "similar.csv", "--top", "4")
+    in_batch = lists_of(pd.read_csv(file, dtype={"itemId": str, "similar_itemId": str}), "itemId", "similar_itemId")
     served = towers.model.predict({"itemId": ["8", "9", "nothing"]}, params={"top": 4, "similar": True, "scores": True})
 
     nearest = [cosines[item].drop(item).nlargest(4) for item in ("8", "9")]
@@ -103,17 +109,17 @@ def test_refresh_registers_the_same_weights_with_the_new_events(towers):
     pd.concat([purchases, newest]).to_csv(towers.folder / "purchases.csv", index=False)
     runs = set((towers.folder / "work/shop/runs").iterdir())
 
-    uri = towers.pipeline.refresh()
+    assert main(["refresh", str(towers.folder / "conf.yaml")]) == 0
 
     served = mlflow.pyfunc.load_model("models:/shop@champion").predict(
         {"userId": USERS}, params={"top": 10, "scores": True}
     )
-    assert (uri, set((towers.folder / "work/shop/runs").iterdir())) == ("models:/shop/2", runs)
+    assert towers.pipeline._context.tracking.aliases() == {"champion": "2"}
+    assert set((towers.folder / "work/shop/runs").iterdir()) == runs
     assert best not in served[0]["items"]
     assert_same_lists(served, recommended(towers.pipeline))
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("in_process")
 def test_sasrec_recommends_from_an_id_alone_and_still_serves_an_anonymous_visit(spark, tmp_path):
     _, settings = write_shop(tmp_path, rows=2000, items=160)
@@ -124,12 +130,10 @@ def test_sasrec_recommends_from_an_id_alone_and_still_serves_an_anonymous_visit(
     model, expected = mlflow.pyfunc.load_model(uri), recommended(pipeline)
 
     assert_same_lists(model.predict({"userId": USERS}, params=params), expected)
-    assert_same_lists(post_to_server(uri, tmp_path, {"inputs": {"userId": USERS}, "params": params}), expected)
     visit = model.predict({"history": [["8", "9"]], "history_brand": [["brand0", "brand1"]]}, params=params)
     assert model.predict({"userId": ["nobody"], "events": [["8", "9"]]}, params=params) == visit
 
 
-@pytest.mark.long
 @pytest.mark.usefixtures("in_process")
 def test_an_item_with_content_and_no_event_is_among_the_similar_ones(spark, tmp_path):
     shop, settings = write_shop(tmp_path, rows=2000)

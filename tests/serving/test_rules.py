@@ -1,8 +1,9 @@
 """Conditions against Spark's own SQL, and searches under rules against filtering the full ranking by hand."""
 
+import cProfile
 import gc
+import pstats
 import random
-import time
 from datetime import UTC, date, datetime
 from decimal import Decimal
 
@@ -27,7 +28,6 @@ from rec_spark.serving.rules import AppliedRules, Rules, apply_rules, query_colu
 from rec_spark.serving.search import Searcher
 from tests.shop import filtered_by_hand
 
-pytestmark = pytest.mark.core
 CONDITIONS = [
     "item.in_stock AND item.country = query.country",
     "NOT item.in_stock OR item.price <= query.budget",
@@ -42,6 +42,7 @@ CONDITIONS = [
 ]
 
 
+@pytest.mark.core
 def test_a_condition_means_what_it_does_in_spark_whether_its_columns_are_typed_or_text(spark):
     generator = np.random.default_rng(0)
 
@@ -105,6 +106,7 @@ def random_condition(draw, depth=1):
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Europe/Berlin"])
+@pytest.mark.core
 def test_random_conditions_on_a_carried_table_keep_the_items_that_spark_sql_does(spark, tmp_path, zone):
     draw = random.Random(zone)
     conditions = ["item.label != ''", "item.expires < '2024-01-15T06:00:00Z'"]
@@ -146,14 +148,14 @@ def test_text_that_is_no_number_is_refused_even_among_numbers_but_a_missing_one_
     ],
     ids=lambda where: where[:14],
 )
-def test_a_short_condition_is_refused_in_a_short_time(where):
+def test_a_short_condition_is_refused_with_little_work(where):
+    """If each level of nesting doubled the parser's work, it would make millions of calls."""
     Condition("item.price < 1")
-    started = time.thread_time()
 
-    with pytest.raises(RecSparkError):
+    with cProfile.Profile() as profile, pytest.raises(RecSparkError):
         Rules.of(where, None)
 
-    assert time.thread_time() - started < 1
+    assert pstats.Stats(profile).total_calls < 200_000
 
 
 def test_a_column_may_be_named_as_a_keyword_is():
@@ -262,6 +264,7 @@ def test_a_search_under_rules_equals_filtering_the_full_ranking(catalogue, seed,
         assert results.ranks[results.queries == query].tolist() == list(range(1, len(expected) + 1))
 
 
+@pytest.mark.core
 def test_a_keyed_store_joins_as_spark_does_across_shards_spellings_and_chains_of_keys(spark, tmp_path, monkeypatch):
     monkeypatch.setattr("rec_spark.lake.keyed_tables._ROWS_PER_SHARD", 10)
     items = spark.createDataFrame(

@@ -24,7 +24,6 @@ from rec_spark.workspace.context import Context
 from tests.commands import BIN, serving
 from tests.isolated import predict_in_isolation
 
-pytestmark = pytest.mark.core
 INTEGERS = {"userId": [1, 2, 999_999, None], "movieId": [31, 7, 7, 3]}
 STRINGS = {"userId": ["1", "2", "nobody", None], "movieId": ["31", "7", "7", "3"]}
 
@@ -60,6 +59,7 @@ def expected(model):
     ],
     ids=["strings", "frame", "nullable frame", "frame of strings", "mixed", "a series"],
 )
+@pytest.mark.core
 def test_ids_of_any_type_give_the_same_scores(model, expected, model_input):
     assert model.predict(model_input) == expected
 
@@ -83,6 +83,7 @@ def test_one_row_and_no_rows_work(model):
         ({"userId": [[1], [2]], "movieId": [3, 4]}, "userId holds list"),
     ],
 )
+@pytest.mark.core
 def test_a_bad_request_gets_a_message_that_names_the_column(model, model_input, message):
     with pytest.raises(mlflow.MlflowException, match=message):
         model.predict(model_input)
@@ -124,6 +125,7 @@ def test_mlflows_server_gives_the_same_scores(folder, expected, tmp_path):
         assert (refused.status_code, "no param tpo" in refused.json()["message"]) == (400, True)
 
 
+@pytest.mark.core
 def test_spark_udf_gives_the_same_scores(spark, folder, expected):
     predict = mlflow.pyfunc.spark_udf(spark, folder, env_manager="local")
     integers = spark.createDataFrame(zip(*INTEGERS.values(), strict=True), "userId long, movieId long").coalesce(1)
@@ -133,6 +135,7 @@ def test_spark_udf_gives_the_same_scores(spark, folder, expected):
     assert [row[0] for row in strings.select(predict(F.struct("userId", "movieId"))).collect()] == expected
 
 
+@pytest.mark.core
 def test_score_writes_one_csv_with_every_column_as_it_came_and_no_formula(movies, expected, tmp_path):
     (tmp_path / "in.csv").write_text('USERID,movieId,note\n1,31,=1+1\n2,7,"a,""b"""\nnobody,7,-4.50\n,3,007\n')
 
@@ -147,6 +150,7 @@ def test_score_writes_one_csv_with_every_column_as_it_came_and_no_formula(movies
 
 
 @pytest.mark.parametrize("destination", ["path", "default.scores"])
+@pytest.mark.core
 def test_score_writes_delta_from_the_best_checkpoint_in_batches_of_any_size(
     spark, movies, expected, tmp_path, destination
 ):
@@ -199,11 +203,12 @@ def test_a_score_that_fails_leaves_the_last_output_alone(movies, tmp_path, conte
     (tmp_path / "out.csv").write_text("last night's")
 
     with pytest.raises(RecSparkError, match=message):
-        movies.pipeline.score(tmp_path / "in.csv", tmp_path / "out.csv", **options)
+        movies.pipeline.score(tmp_path / "in.csv", tmp_path / "out.csv", overwrite=True, **options)
 
     assert (tmp_path / "out.csv").read_text() == "last night's"
 
 
+@pytest.mark.core
 def test_an_error_in_a_worker_reaches_the_user_as_its_own_message(spark, movies, tmp_path):
     frame = spark.createDataFrame([(1e17, 1)], "userId double, movieId long")
 
@@ -215,6 +220,7 @@ def test_an_error_in_a_worker_reaches_the_user_as_its_own_message(spark, movies,
 
 @pytest.mark.parametrize("cache_share", [0, 0.3, 1])
 @pytest.mark.parametrize(("kind", "tolerance"), [("float32", 0), ("float16", 1e-3), ("int8", 1 / 255 / 2 + 1e-6)])
+@pytest.mark.core
 def test_tiles_of_any_shape_and_type_with_any_cache_give_the_tables_rows(tmp_path, kind, tolerance, cache_share):
     table = torch.rand(10, 8)
     tiles = [
@@ -237,12 +243,13 @@ def test_a_format_from_a_later_release_is_refused_by_name(tmp_path):
     (tmp_path / "manifest.json").write_text(json.dumps({"format": 99}))
 
     with pytest.raises(
-        RecSparkError, match=r"^\S+ is in format 99, and this release of rec_spark reads formats up to 2"
+        RecSparkError, match=r"^\S+ is in format 99, and this release of rec_spark reads formats up to 3"
     ):
         Weights.read(str(tmp_path / "manifest.json"))
 
 
 @pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
+@pytest.mark.core
 def test_a_small_frame_is_scored_without_starting_spark_and_as_spark_scores_it(movies, library, monkeypatch):
     rows = library.DataFrame({"note": ["a", None, "c"], "userId": [1, 2, 10**6], "movieId": ["31", None, "7"]})
     on_spark = movies.pipeline.score(rows, column="liked")

@@ -10,10 +10,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import yaml
 from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.bundle.tiles import whole_weights
+from rec_spark.cli import main
 from rec_spark.datasets.forgotten import forgotten_in
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
@@ -110,6 +112,7 @@ def shop(spark, tmp_path_factory):
         "evaluate": {"als": False, "by": "userId"},
         "mlflow": {"gate": False},
     }
+    (folder / "conf.yaml").write_text(yaml.safe_dump(settings))
     pipeline = Pipeline(settings)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rec_spark.stages.runs.launch", launch_here)
@@ -118,6 +121,7 @@ def shop(spark, tmp_path_factory):
     return SimpleNamespace(
         pipeline=pipeline,
         context=context,
+        conf=str(folder / "conf.yaml"),
         work=folder / "work",
         purchases=purchases,
         served=served(context),
@@ -150,7 +154,7 @@ def forgotten(shop, unconfirmed):
 
 @pytest.fixture(scope="module")
 def rolled_back(shop, forgotten):
-    shop.pipeline.promote(1)
+    assert main(["promote", shop.conf, "--version", "1"]) == 0
     config = shop.pipeline.config
     warm = Context(config.model_copy(update={"train": config.train.model_copy(update={"init_from": "1"})}))
     parent = prepare._warm_start_model(warm, warm.last_manifest(IngestManifest))
@@ -178,7 +182,9 @@ def purged(shop, rolled_back):
         patch.delattr(LocalArtifactRepository, "delete_artifacts")
         with pytest.raises(RecSparkError) as refusal:
             shop.pipeline.forget(REQUEST[["itemId"]], purge=True)
-    shop.pipeline.forget(REQUEST[["itemId"]], purge=True, confirm=lambda _: True)
+    ids = shop.work.parent / "ids.csv"
+    REQUEST[["itemId"]].to_csv(ids, index=False)
+    assert main(["forget", shop.conf, "--input", str(ids), "--purge", "--yes"]) == 0
     return SimpleNamespace(
         refusal=str(refusal.value),
         files=files_that_hold(shop.work, PERSON),

@@ -24,7 +24,6 @@ def manifest(folder, stage):
     return json.loads(next(folder.glob(f"**/{stage}.json")).read_text())
 
 
-@pytest.mark.long
 def test_nights_with_a_refit_resume_continue_and_pass_the_gate_on_rows_that_no_measured_model_trained_on(
     spark, in_process, tmp_path, monkeypatch, capsys
 ):

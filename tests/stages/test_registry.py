@@ -9,6 +9,7 @@ import mlflow
 import pytest
 
 from rec_spark import Pipeline, RecSparkError, storage
+from rec_spark.cli import main
 from rec_spark.config.load import parse_config
 from rec_spark.stages import register
 from rec_spark.synthetic.ratings import generate_ratings
@@ -24,7 +25,9 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def pipeline(spark, tmp_path_factory):
     folder = tmp_path_factory.mktemp("registry")
-    settings = ratings_config(folder, train={"max_steps": 2, "reader": "arrow"})
+    settings = ratings_config(
+        folder, train={"max_steps": 2, "reader": "arrow"}, mlflow={"gate": False, "experiment": "the team's"}
+    )
     pipeline = Pipeline(settings, source=generate_ratings(500, users=20, items=20))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("rec_spark.stages.runs.launch", launch_here)
@@ -51,6 +54,13 @@ def test_register_leaves_the_users_experiment_and_run_as_they_are(pipeline, monk
     assert client.get_model_version("movies", version_of(result)).run_id == result.run_id
 
 
+def test_a_run_is_logged_in_the_experiment_that_the_config_names(pipeline):
+    result = pipeline.register()
+
+    client = mlflow.MlflowClient(result.tracking_uri)
+    assert client.get_experiment(client.get_run(result.run_id).info.experiment_id).name == "the team's"
+
+
 def test_load_model_finds_the_new_version_though_the_environment_names_no_store(pipeline):
     uri = pipeline.register().model_uri
 
@@ -63,8 +73,9 @@ def test_the_layout_names_all_that_a_run_and_a_repeated_output_leave_and_clean_k
     for _ in range(2):
         pipeline.score(generate_ratings(9, users=3, items=3), tmp_path / "scores.csv")
     before = sorted(folder.glob("*/*"))
+    (conf := tmp_path / "conf.yaml").write_text(pipeline.config.model_dump_json(exclude_unset=True))
 
-    pipeline.clean(keep=1)
+    assert main(["clean", str(conf), "--keep", "1"]) == 0
 
     assert set(os.listdir(folder)) <= set(layout.PIPELINE_ENTRIES)
     subfolders = [path.name for path in folder.iterdir() if path.is_dir()]

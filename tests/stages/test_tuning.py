@@ -6,19 +6,33 @@ import mlflow
 import pytest
 import yaml
 
-from rec_spark import Pipeline, RecSparkError
+from rec_spark import Pipeline, RecSparkError, Result
+from rec_spark.cli import main
+from rec_spark.stages import runs
+from rec_spark.stages.ingest import ingest
+from rec_spark.stages.prepare import prepare
+from rec_spark.stages.tune import tune
 from rec_spark.synthetic.ratings import generate_ratings
-from tests.configs import ratings_config
+from tests.configs import context_of, ratings_config
 from tests.ranks import launch_here
 
 RATINGS = generate_ratings(4000, users=40, items=40)
+STRONG_THEN_WEAK = [0.1, 0.05, 1e-6]
 
 
 def study_of(folder, choices, **settings):
-    tune = {"trials": len(choices), "space": {"train.embedding_learning_rate": choices}}
-    return Pipeline(
-        ratings_config(folder, tune=tune, train={"batch_size": 256, "epochs": 2} | settings), source=RATINGS
+    RATINGS.to_csv(folder / "ratings.csv", index=False)
+    search = {"trials": len(choices), "space": {"train.embedding_learning_rate": choices}}
+    return ratings_config(
+        folder, folder / "ratings.csv", tune=search, train={"batch_size": 256, "epochs": 2} | settings
     )
+
+
+def prepared(settings):
+    context = context_of(settings)
+    ingest(context)
+    prepare(context)
+    return context
 
 
 def trials_of(folder):
@@ -26,7 +40,7 @@ def trials_of(folder):
     return json.loads(path.read_text())["trials"]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark, tmp_path, monkeypatch):
     launched = []
 
@@ -37,12 +51,14 @@ def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark
         return launch_here(run, *arguments, **options)
 
     monkeypatch.setattr("rec_spark.stages.runs.launch", launch)
-    pipeline = study_of(tmp_path, [1e-6, 1e38, 0.1])
+    settings = study_of(tmp_path, [1e-6, 1e38, 0.1])
+    (conf := tmp_path / "conf.yaml").write_text(yaml.safe_dump(settings))
 
     with pytest.raises(KeyboardInterrupt):
-        pipeline.tune()
-    result = pipeline.tune()
+        Pipeline(settings).tune()
+    assert main(["tune", str(conf)]) == 0
 
+    result = Result.read(str(tmp_path / "work/movies/summary.json"))
     trials = trials_of(tmp_path)
     assert [trial["state"] for trial in trials] == ["COMPLETE", "FAIL", "COMPLETE"]
     assert (len(launched), launched[2]) == (4, launched[3])
@@ -54,15 +70,29 @@ def test_a_killed_study_resumes_past_a_failed_trial_and_registers_the_best(spark
     assert mlflow.MlflowClient(result.tracking_uri).get_run(run.data.tags["mlflow.parentRunId"]).info.run_name == "tune"
 
 
-@pytest.mark.long
-def test_trials_run_on_two_real_ranks_and_a_weak_one_is_pruned(spark, tmp_path):
-    pipeline = study_of(tmp_path, [0.1, 0.05, 1e-6], processes=2, epochs=60, learning_rate=1e-5, patience=None)
+@pytest.mark.slow
+def test_a_weak_trial_is_stopped_while_its_rank_runs(spark, tmp_path, monkeypatch):
+    # Only a rank in another process can be stopped midway.
+    launchers = iter([launch_here, launch_here, runs.launch])
+    monkeypatch.setattr(runs, "launch", lambda *arguments, **options: next(launchers)(*arguments, **options))
+    settings = study_of(tmp_path, STRONG_THEN_WEAK, epochs=60, learning_rate=1e-5, patience=None)
 
-    pipeline.tune()
+    tune(prepared(settings))
 
     first, second, weak = trials_of(tmp_path)
     assert [trial["state"] for trial in (first, second, weak)] == ["COMPLETE", "COMPLETE", "PRUNED"]
     assert len(weak["curve"]) < len(first["curve"]) == 60
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("prune", "state"), [(True, "PRUNED"), (False, "COMPLETE")])
+def test_pruning_can_be_turned_off(in_process, tmp_path, prune, state):
+    settings = study_of(tmp_path, STRONG_THEN_WEAK, learning_rate=1e-5)
+    settings["tune"]["prune"] = prune
+
+    tune(prepared(settings))
+
+    assert trials_of(tmp_path)[-1]["state"] == state
 
 
 @pytest.mark.parametrize(

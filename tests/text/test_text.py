@@ -47,8 +47,8 @@ def test_the_metrics_equal_scikit_learns(classes):
     )
 
 
-def spec_of(pretrained, folder, columns=("a",)):
-    options = TextOptions(type="text_classifier", pretrained=str(pretrained))
+def spec_of(pretrained, folder, columns=("a",), **keys):
+    options = TextOptions(type="text_classifier", pretrained=str(pretrained), **keys)
     write_spec(options, columns, (0, 1), folder=str(folder / "features"), cache=str(folder / "cache"))
     return Tokenizer(str(folder / "features"))
 
@@ -73,6 +73,20 @@ def test_pickled_weights_and_a_folder_with_no_model_are_refused(tmp_path):
         spec_of(folder, tmp_path)
     with pytest.raises(RecSparkError, match="which is no folder or Hub model that loads"):
         spec_of(tmp_path, tmp_path)
+
+
+def test_a_revision_chooses_among_the_hubs_snapshots(tmp_path, monkeypatch):
+    cached = tmp_path / "hub/models--team--bert"
+    (cached / "refs").mkdir(parents=True)
+    for revision, commit, positions in (("main", "a" * 40, 24), ("short", "b" * 40, 16)):
+        (cached / "refs" / revision).write_text(commit)
+        write_tiny_bert(cached / "snapshots" / commit, positions=positions)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+    default, chosen = (spec_of("team/bert", tmp_path / str(each), revision=each).spec for each in (None, "short"))
+
+    assert (default.max_length, chosen.max_length) == (24, 16)
 
 
 def test_held_out_rows_add_no_class_and_an_unlabelled_test_source_is_not_used(spark, tmp_path, capsys):

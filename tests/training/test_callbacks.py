@@ -60,6 +60,7 @@ def test_a_wrong_callback_is_refused_before_any_data_is_read(tmp_path, callback,
         Pipeline(ratings_config(tmp_path, tmp_path / "missing.csv", train={"callbacks": [callback]})).run()
 
 
+@pytest.mark.slow
 def test_a_pipeline_packs_its_callback_logs_its_values_and_records_none_of_its_credentials(spark, tmp_path, in_process):
     callback = {"class_path": COUNT_STEPS, "init_args": {"name": "steps seen", "api_token": "hunter2"}}
     monitor = {

@@ -156,7 +156,6 @@ def test_a_waiting_rank_does_not_outlive_a_launcher_that_is_killed(tmp_path, lau
                 time.sleep(0.1)
 
 
-@pytest.mark.long
 @pytest.mark.timeout(1200)
 def test_after_a_kill_in_each_stage_a_rerun_gives_the_tables_of_an_undisturbed_run(spark, in_process, tmp_path):
     ratings = generate_ratings(3000, users=40, items=40).astype({"rating": str})

@@ -11,6 +11,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from rec_spark import RecSparkError
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.bundle.tiles import whole_weights
+from rec_spark.features.vocabulary import UNKNOWN_INDEX
+from rec_spark.models.network import build_network
 from rec_spark.models.plain import PlainModel
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.scorer import Scorer
@@ -92,6 +94,21 @@ def test_dropping_ids_trains_the_null_and_unknown_rows(tmp_path, id_dropout):
     assert [bool(row.any()) for row in wide[:2]] == [bool(id_dropout)] * 2
 
 
+@pytest.mark.parametrize("item_dropout", [0, 0.5])
+def test_item_dropout_trains_the_unknown_row_of_the_items_main_table_alone(tmp_path, item_dropout):
+    model = {"type": "two_tower", "dim": 8, "query": ["user", "tiny", "price"], "candidate": ["item", "tags"]}
+    make_job(tmp_path, model=model, id_dropout=0, item_dropout=item_dropout, validation=0, keep=2)
+
+    train_here(tmp_path)
+
+    first, last = (
+        whole_weights(checkpoint_folder(str(tmp_path), step)) for step in complete_checkpoints(str(tmp_path))
+    )
+    network = build_network(model, FEATURES)
+    moved = {name for name in network.tables if (first[name] != last[name])[UNKNOWN_INDEX].any()}
+    assert moved == ({network.main_table("item")} if item_dropout else set())
+
+
 @pytest.mark.parametrize(
     "optimizers", [("adam", "rowwise_adagrad"), ("adagrad", "adagrad"), ("sgd", "sgd")], ids="+".join
 )
@@ -163,7 +180,7 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
     assert np.load(Path(tmp_path, small.weights, "tiles/table0-0-0.weights.npy")).nbytes == 42 * 8 * bytes_per_number
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_early_stopping_waits_out_the_plateau_before_an_interaction_is_learned(tmp_path):
     settings = {"sizes": [1500], "validation": 500, "make_rows": interacting_rows, "epochs": 60, "monitor": "log_loss"}
     settings |= {"model": {"type": "wide_deep", "dim": 8, "layers": [32, 16]}, "reader": "arrow"}

@@ -1,6 +1,5 @@
 """A workspace's state: stale stages, backfills, side tables, moves, other stores and lost leases."""
 
-import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +15,7 @@ from rec_spark.workspace.model_copies import model_at
 from tests.configs import context_of, ratings_config
 from tests.ranks import launch_here
 
+pytestmark = pytest.mark.slow
 DAY, NEW_YEAR = 86_400, 1_704_067_200
 # Each of four days brings ten new users, and a new item for each user so far.
 EVENTS = pd.DataFrame(
@@ -41,6 +41,7 @@ def settings_in(folder, **data):
         "features": {"categorical": ["userId", "movieId"], "numeric": ["age"]},
         "model": {"type": "two_tower", "query": ["userId", "age"], "candidate": ["movieId"], "dim": 8},
         "train": {"epochs": 2, "batch_size": 32},
+        "evaluate": {"als": False},
     }
     return ratings_config(folder, folder / "events.csv", data=data, **sections)
 
@@ -73,7 +74,6 @@ def files_in(folder):
     return {path: path.stat().st_mtime_ns for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.long
 def test_a_backfill_and_a_clean_after_it_change_nothing_that_recommend_reads(original, copy, tmp_path):
     backfill = Pipeline(settings_in(tmp_path, as_of="2024-01-02", where="movieId != 'item3'"))
 
@@ -84,7 +84,6 @@ def test_a_backfill_and_a_clean_after_it_change_nothing_that_recommend_reads(ori
     assert original[1].userId.nunique() == 40
 
 
-@pytest.mark.long
 def test_recommend_for_all_users_joins_the_side_tables_as_they_are_now(original, copy, tmp_path):
     USERS.assign(age=USERS.age[::-1].to_numpy()).to_csv(tmp_path / "users.csv", index=False)
     pipeline = Pipeline(settings_in(tmp_path))
@@ -115,7 +114,6 @@ def test_a_copy_skips_every_stage_and_writes_nothing_in_the_original(original, c
     assert files_in(original[0]) == before
 
 
-@pytest.mark.long
 def test_another_tracking_store_gets_the_model_without_a_second_training(copy, tmp_path, monkeypatch):
     store = f"sqlite:///{tmp_path}/other.db"
     monkeypatch.setattr(mlflow.tracking._tracking_service.utils, "_tracking_uri", None)
@@ -139,16 +137,13 @@ def test_commands_that_start_together_share_one_whole_copy_of_a_model(copy, tmp_
     assert Path(context.path(folder, "weights", "manifest.json")).exists()
 
 
-def test_no_input_example_or_manifest_holds_a_real_row_apart_from_the_reports_examples(original):
+def test_no_input_example_or_manifest_holds_a_real_row(original):
     work = original[0] / "work"
     examples = list(work.rglob("*input_example.json"))
 
     assert examples
     for path in [*examples, *work.glob("movies/*.json")]:
-        document = json.loads(path.read_text())
-        if path.name == "evaluate.json":
-            del document["examples"]
-        text = json.dumps(document)
+        text = path.read_text()
         assert not any(f'"{value}"' in text for value in {*EVENTS.userId, *EVENTS.movieId})
 
 
