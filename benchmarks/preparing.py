@@ -85,10 +85,18 @@ def _locally(stage: str, folder: Path) -> Watched:
 
 
 def _on_executors(stage: str, folder: Path) -> Watched:
+    cores = usable_cores()
+    settings = {
+        "spark.executor.memory": f"{_EXECUTOR_MB}m",
+        "spark.ui.enabled": "false",
+        # The defaults of these two suit hundreds of cores.
+        "spark.sql.shuffle.partitions": 2 * cores,
+        "spark.databricks.delta.snapshotPartitions": cores,
+    }
     command = [
         Path(sys.executable).with_name("spark-submit"),
-        *("--master", f"local-cluster[{usable_cores()},1,{_EXECUTOR_MB}]"),
-        *("--conf", f"spark.executor.memory={_EXECUTOR_MB}m", "--conf", "spark.ui.enabled=false"),
+        *("--master", f"local-cluster[{cores},1,{_EXECUTOR_MB}]"),
+        *(word for key, value in settings.items() for word in ("--conf", f"{key}={value}")),
         *shlex.split(submit_flags()),
         *(CHECKOUT / f"jobs/{stage}.py", "conf.yaml", "--set", f"workspace={folder / 'work'}"),
     ]

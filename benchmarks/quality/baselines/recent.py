@@ -1,6 +1,6 @@
 """Lists for the next day: the trend, implicit ALS on decayed events, and their blend. Each is tuned on the last day."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 
 import numpy as np
@@ -12,15 +12,16 @@ from benchmarks.quality.splits import hold_out_last_days
 
 # It maps the events, some of their users and hyperparameters to those users' scores, [users, items].
 Scores = Callable[..., np.ndarray]
+Grid = dict[str, list[float]]
 
-_TREND_GRID = {"trend_days": [0.125, 0.25, 0.5, 1, 2, 4, 8]}
-_ALS_GRID = {
+_TREND_GRID: Grid = {"trend_days": [0.125, 0.25, 0.5, 1, 2, 4, 8]}
+_ALS_GRID: Grid = {
     "half_life_days": [0.5, 1, 2, 4, 8, 16, 32],
     "factors": [1, 2, 4, 8, 16, 32, 64],
     "regularization": [3, 10, 30, 100, 300, 1000, 3000],
     "alpha": [2.5, 5, 10, 20, 40, 80, 160],
 }
-_BLEND_GRID = {"trend_weight": [0, 0.1, 0.3, 1, 3, 10, 30]}
+_BLEND_GRID: Grid = {"trend_weight": [0, 0.1, 0.3, 1, 3, 10, 30]}
 
 
 def trending(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
@@ -48,9 +49,7 @@ def _trend(events: EventMatrix, users: np.ndarray, *, trend_days: float) -> np.n
     return np.tile(events.popularity(trend_days), (len(users), 1))
 
 
-def _tune_and_recommend(
-    train: pd.DataFrame, test: pd.DataFrame, scores: Scores, grid: Mapping[str, Sequence[float]]
-) -> pd.DataFrame:
+def _tune_and_recommend(train: pd.DataFrame, test: pd.DataFrame, scores: Scores, grid: Grid) -> pd.DataFrame:
     """Climb from the middle of the grid, by one step of one setting at a time, until no step does better."""
     fitting, validation = hold_out_last_days(train, 1)
     sizes = [len(values) for values in grid.values()]
