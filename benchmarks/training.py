@@ -107,7 +107,7 @@ class _Baselines:
         self._device = torch.device(bench.device)
         self._network: Network = build_network(pipeline.config.variants()["model"].model, features).to(self._device)
         self._tables = self._network.tables
-        groups = partition_row_groups(context.spark, context.resolved(prepared.table))["train"]
+        groups = partition_row_groups(context.resolved(prepared.table))["train"]
         assignment = assign_in_order(groups, ranks=1, batch_size=pipeline.config.train.batch_size)
         types = layout.column_types(features) | {LABEL: "float32"}
         self._size = assignment.size(0, 0)

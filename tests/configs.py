@@ -1,12 +1,19 @@
 """Configs that tests start from."""
 
+import uuid
+
+from pyspark.sql import functions as F
+
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.load import parse_config
-from rec_spark.datasets.splitting import split_rows
+from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.family import family_of
+from rec_spark.lake import tables
 from rec_spark.lake.splits import SPLIT
+from rec_spark.recommenders.point_in_time import with_counts
 from rec_spark.stages.ingest import ingest
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import SplitParameters
 
 
 def ratings_config(folder, source=None, *, data=None, **sections):
@@ -39,3 +46,15 @@ def parts_by_row(settings, overrides=None, frame=None):
     ingested = ingest(context)
     rows = split_rows(context, context.config, ingested, also=[RequiredColumn("row", "number", "the test")])
     return {int(row): part for row, part in rows.frame.select("row", SPLIT).collect()}
+
+
+def overwrite_delta(frame, path, **options):
+    """Write a user's own Delta table, and return its new version."""
+    frame.write.format("delta").mode("overwrite").options(**options).save(str(path))
+    return tables.latest(frame.sparkSession, str(path))
+
+
+def with_counts_of(frame, is_event, counts, folder, *, time):
+    """Give each of a frame's rows its counts over those that meet an SQL condition."""
+    rows = SplitRows(frame.withColumn(SPLIT, F.expr(f"if({is_event}, 'train', 'test')")), [], SplitParameters(), None)
+    return with_counts(rows, counts, str(folder / uuid.uuid4().hex), time=time).frame

@@ -98,3 +98,10 @@ def movies(spark, tmp_path_factory):
     conf.write_text(yaml.safe_dump(ratings_config(folder, folder / "ratings.csv", train=train)))
     pipeline = Pipeline.from_yaml(conf)
     return SimpleNamespace(pipeline=pipeline, result=pipeline.run(), ratings=ratings, conf=conf, folder=folder)
+
+
+@pytest.fixture
+def in_tasks(monkeypatch):
+    """Make a few rows go the way of many: through Spark's tasks, each with a small piece."""
+    monkeypatch.setattr("rec_spark.lake.tasks.SMALL_BYTES", 0)
+    monkeypatch.setattr("rec_spark.lake.tasks.BYTES_PER_TASK", 300)

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from rec_spark.config.columns import names_of
 from rec_spark.datasets.ingested import IngestedTables, join_key_names
-from rec_spark.lake.ids import IdForm, IdSurvey, could_have_form, survey_ids
+from rec_spark.lake.ids import IdForm, IdSurvey, could_have_form, survey_ids, text_columns
 from rec_spark.terminal import say, warn
 
 _ROWS_WORTH_A_LOOK_FIRST = 200_000
@@ -18,11 +18,10 @@ def settle_id_forms(stored: IngestedTables) -> dict[str, IdForm]:
     names = list(dict.fromkeys([*id_columns, *join_key_names(config)]))
     surveys: dict[str, IdSurvey] = defaultdict(IdSurvey)
     for role, source in stored.ingested.sources.items():
-        table = stored.table(role)
-        if role == "train" and config.time_column:
-            table = stored.timeline(table).within(stored.ingested.period)
-        is_large = source.rows > _ROWS_WORTH_A_LOOK_FIRST
-        for name, survey in survey_ids(table, could_have_form(table, names) if is_large else names).items():
+        present = text_columns(stored.table(role), names)
+        if source.rows > _ROWS_WORTH_A_LOOK_FIRST:
+            present = could_have_form(stored.in_tasks(role, present), present)
+        for name, survey in survey_ids(stored.in_tasks(role, present), present).items():
             surveys[name] += survey
 
     for name, survey in surveys.items():

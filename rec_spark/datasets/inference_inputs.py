@@ -19,9 +19,8 @@ from rec_spark.lake.names import own_columns, with_implied_columns
 from rec_spark.lake.table_history import is_readable
 from rec_spark.lake.tables import latest
 from rec_spark.sources.formulas import unescaped
-from rec_spark.sources.identity import POSITION
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import FAULT, require
+from rec_spark.sources.parsing import FAULT, POSITION, require
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import warn
 from rec_spark.workspace.context import Context
@@ -58,7 +57,7 @@ def open_input(
     numbers = context.config.number_patterns + names_of(required_columns, kinds=NUMBER_KINDS)
     source = source_reader(context, wanted=wanted, numbers=numbers, refresh=True).for_other_source().open(rows)
     if source.format == "csv" and _is_our_output(context, str(rows), source.frame.columns):
-        source = replace(source, frame=unescaped(source.frame))
+        source = source.with_frame(unescaped(source.frame))
     ingested = context.last_manifest(IngestManifest)
     for name in names_of(required_columns, kinds=("time",)):
         source = source.with_time_settled(name, earlier=ingested.time_forms.get("train") if ingested else None)
@@ -83,7 +82,7 @@ def with_event_time(context: Context, source: Source) -> Source:
         # A row whose time cannot be read is rejected, since it would be scored from events that are later than it.
         other_fault = F.col(FAULT) if FAULT in source.frame.columns else F.lit(None)
         added[FAULT] = F.when(F.trim(column(name)) != "", parsed.fault).otherwise(other_fault)
-    return replace(source, frame=source.frame.withColumns(added))
+    return source.with_frame(source.frame.withColumns(added))
 
 
 def earliest_event_time(rows: DataFrame) -> int | None:
@@ -107,7 +106,7 @@ def inference_input(
     side_tables = []
     if not set(required_names) <= set(frame.columns):
         if context.config.time_column in required_names and any(join.time for join in context.config.data.joins):
-            frame = with_event_time(context, replace(source, frame=frame)).frame
+            frame = with_event_time(context, source.with_frame(frame)).frame
         side_tables = [
             replace(table, event_time=EVENT_TIME) for table in side_table_histories(context, required_columns)
         ]
@@ -117,8 +116,11 @@ def inference_input(
         required_here = required_of_source(frame, required_columns, side_tables)
     require(frame, required_here, source=source.name_for_columns, is_delimited=source.is_delimited)
 
-    rows = ParsedRows(frame, required_here, source.value_format)
-    _check_rejects(rows, source, max_rejected=context.config.data.max_rejected)
+    rows = ParsedRows(
+        frame, required_here, source.value_format, in_tasks=source.rows if frame is source.frame else None
+    )
+    if not _has_faults(rows, source, max_rejected=context.config.data.max_rejected):
+        rows = replace(rows, is_checked=True)
     frame = frame.drop(POSITION)
     for side_table in side_tables:
         if side_table.columns_for(required_names, frame.columns) and not side_table.is_computed:
@@ -142,7 +144,9 @@ def tables_for_inference(context: Context) -> IngestedTables:
             location, in_catalog = source.table.location, source.table.in_catalog
             table = latest(context.spark, location, in_catalog=in_catalog)
             warn(f"Version {source.table.version} of {location} is gone, so version {table.version} is read.")
-            sources[role] = source.model_copy(update={"table": table, "has_unique_keys": False})
+            sources[role] = source.model_copy(
+                update={"table": table, "has_unique_keys": False, "is_all_readable": False}
+            )
     return IngestedTables(context, ingested.model_copy(update={"sources": sources}))
 
 
@@ -204,14 +208,16 @@ def side_table_histories(context: Context, required_columns: list[RequiredColumn
     ]
 
 
-def _check_rejects(rows: ParsedRows, source: Source, *, max_rejected: float) -> None:
+def _has_faults(rows: ParsedRows, source: Source, *, max_rejected: float) -> bool:
     """Refuse unreadable rows, or warn of them if the config allows so many."""
     if not rows.can_have_faults:
-        return
+        return False
     counts = rows.reject_counts(source=source.name, origins=source.origins)
     counts.require_at_most(max_rejected)
     if counts.rejected:
         warn(f"{counts.rejected:,} rows of {source.name} cannot be read, and get no result. In one, {counts.example}.")
+    # A frame may give other rows the next time that it is read.
+    return bool(counts.rejected or counts.has_empty_rows) or source.identity is None
 
 
 def _check_join(context: Context, frame: DataFrame, side_table: SideTable) -> None:

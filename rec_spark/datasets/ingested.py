@@ -1,29 +1,33 @@
 """Read the ingested tables as a config asks for them: typed, filtered, sampled and joined."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
+import pyarrow as pa
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
-from rec_spark.config import Config
 from rec_spark.config.columns import NUMBER_KINDS, Condition, RequiredColumn, names_of
 from rec_spark.config.data import SPLITS, Join
-from rec_spark.config.root import PROPOSALS_ROLE
+from rec_spark.config.root import PROPOSALS_ROLE, Config
 from rec_spark.datasets.forgotten import without_forgotten
 from rec_spark.datasets.side_tables import required_of_side_table
+from rec_spark.lake import delta_log, own_tables
 from rec_spark.lake.columns import as_text, column, is_internal, rows_where, with_columns
+from rec_spark.lake.data_files import DataFile, read_file
+from rec_spark.lake.delta_log import TableFiles
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
+from rec_spark.lake.tasks import ArrowRows, Read
 from rec_spark.sources import identity
 from rec_spark.sources.identity import KEY_HASH, SOURCE_ORDER, VARIANT, RowKey
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import ValueFormat
-from rec_spark.sources.periods import Timeline
+from rec_spark.sources.periods import Period, Timeline
+from rec_spark.sources.values import ValueFormat, typed_as
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
 
@@ -65,20 +69,20 @@ class IngestedTables:
         frame = with_names_spelled_as(frame, names_of([*also, *required_columns]), source=role)
 
         source_columns = _present_in(frame, required_columns)
-        parsed = ParsedRows(frame, source_columns, value_format)
-        if self.ingested.sources[role].is_copy:
+        source = self.ingested.sources[role]
+        if source.is_copy:
             # Ingest applied `data.where` and `data.sample` when it wrote the copy.
-            frame = parsed.readable()
+            frame = _typed_copy(frame, source_columns, value_format)
         else:
+            parsed = ParsedRows(frame, source_columns, value_format, is_checked=source.is_all_readable)
             frame = sampled(parsed.where(config.data.where).readable(), config, source_columns, self.ingested.row_key)
-
         # A row is hashed before the joins, so that it keeps its split when a side table changes.
         frame = self._with_hashes(frame, source_columns)
         frame = with_side_tables(frame, self.typed_side_tables(required_columns), names_of([*required_columns, *also]))
         frame = with_ids_respelled(frame, self.ingested.id_forms)
         typed_names = names_of(required_columns)
         extra_columns = [extra for extra in _present_in(frame, also) if extra.name not in typed_names]
-        frame = with_columns(frame, ParsedRows(frame, extra_columns, value_format).values)
+        frame = with_columns(frame, ParsedRows(frame, extra_columns, value_format, is_checked=True).values)
         conditions = {each.name: each for each in (*config.conditions, *also) if isinstance(each, Condition)}
         for name, condition in conditions.items():
             frame = frame.withColumn(name, F.coalesce(F.expr(condition.sql), F.lit(False)))
@@ -88,10 +92,14 @@ class IngestedTables:
         """Return the rows of the main source and of any held-out sources, in the columns that they share."""
         return union([self.rows(role, also=also) for role in SPLITS if role in self.ingested.sources])
 
-    def table(self, role: str, *, with_position: bool = False) -> DataFrame:
-        """Return a source's table as it is stored, with the config's spelling of its columns."""
-        snapshot = self.context.resolved(self.ingested.sources[role].table)
-        frame = snapshot.read(self.context.spark)
+    def table(self, role: str, *, with_position: bool = False, period: Period | None = None) -> DataFrame:
+        """Return a source's table with the config's spelling of its columns. Files outside `period` may be left out."""
+        source = self.ingested.sources[role]
+        snapshot = self.context.resolved(source.table)
+        if source.is_copy:
+            frame = own_tables.read(self.context.spark, snapshot, keep=partial(_may_be_within, period or Period()))
+        else:
+            frame = snapshot.read(self.context.spark)
         if with_position:
             frame = identity.with_delta_position(frame)
         config = self.context.config
@@ -100,6 +108,29 @@ class IngestedTables:
         if not self.ingested.sources[role].is_copy:
             frame = without_forgotten(self.context, frame)
         return with_implied_columns(frame, config.implied_columns) if role in SPLITS else frame
+
+    def files(self, role: str) -> TableFiles | None:
+        """Return the files of a source's copy, if tasks can read them."""
+        source = self.ingested.sources[role]
+        snapshot = self.context.resolved(source.table)
+        return delta_log.table_files(snapshot.location, snapshot.version) if source.is_copy else None
+
+    def pieces(self, role: str, names: Sequence[str]) -> list[tuple[Read, int]] | None:
+        """Return the pieces with some columns of a copy's rows within the period, or None if Spark must read them."""
+        table, time = self.files(role), self.context.config.time_column
+        period = self.ingested.period if role == "train" and time else Period()
+        if table is None or not set(names) <= set(table.schema.names):
+            return None
+        files = [file for file in table.files if _may_be_within(period, file)]
+        if period == Period():
+            return [(partial(read_file, file.path, names), file.size) for file in files]
+        return [(partial(_read_within, file.path, names, str(time), period), file.size) for file in files]
+
+    def in_tasks(self, role: str, names: Sequence[str]) -> ArrowRows:
+        """Return some columns of a source's rows within the period, as they are stored."""
+        if (pieces := self.pieces(role, names)) is not None:
+            return ArrowRows.of_pieces(self.context.spark, pieces)
+        return ArrowRows.of_frame(self._within_period(role, self.table(role)), {name: name for name in names})
 
     def value_format(self, role: str = "train") -> ValueFormat:
         return ValueFormat.declared_in(self.context.config.data, time=self.ingested.time_forms.get(role))
@@ -125,29 +156,24 @@ class IngestedTables:
             if role in self.ingested.sources
         }
 
+    def _within_period(self, role: str, table: DataFrame) -> DataFrame:
+        has_period = role == "train" and self.context.config.time_column
+        return self.timeline(table).within(self.ingested.period) if has_period else table
+
     def _identified(self, role: str, value_format: ValueFormat) -> DataFrame:
         """Return a source's rows within the period, adding their identities if ingest did not store them."""
-        config = self.context.config
-        key = self.ingested.row_key
-        source = self.ingested.sources[role]
-
-        def within_period(frame: DataFrame) -> DataFrame:
-            if role != "train" or not config.time_column:
-                return frame
-            return self.timeline(frame).within(self.ingested.period)
-
-        table = self.table(role)
+        key, source = self.ingested.row_key, self.ingested.sources[role]
+        table = self.table(role, period=self.ingested.period if role == "train" else None)
         if key is None or (source.is_copy and KEY_HASH in table.columns):
-            return within_period(table)
+            return self._within_period(role, table)
         if key.is_explicit or source.has_unique_keys:
             # The rows need no occurrence numbers, which saves a shuffle.
-            unnumbered_key = key.model_copy(update={"is_explicit": True})
-            return identity.with_identity(within_period(table), unnumbered_key, value_format)
+            return identity.with_key(self._within_period(role, table), key, value_format)
         table = self.table(role, with_position=True)
         if key.has_time:
             # Rows with equal keys have equal times, so filtering first does not change their numbers.
-            return identity.with_pinned_identity(within_period(table), key, value_format)
-        return within_period(identity.with_pinned_identity(table, key, value_format))
+            return identity.with_pinned_identity(self._within_period(role, table), key, value_format)
+        return self._within_period(role, identity.with_pinned_identity(table, key, value_format))
 
     def _with_hashes(self, frame: DataFrame, required_columns: list[RequiredColumn]) -> DataFrame:
         """Add `ROW_ID`, `ROW_HASH` and, if the rows form lists, `LIST_HASH`."""
@@ -177,10 +203,14 @@ class IngestedTables:
     def _side_table(self, role: str, join: Join, required_columns: list[RequiredColumn]) -> SideTable:
         table = self.table(role)
         value_format = ValueFormat.declared_in(join, time=self.ingested.time_forms.get(role))
-        parsed = ParsedRows(table, required_of_side_table(table, join, required_columns), value_format)
+        source, supplied = self.ingested.sources[role], required_of_side_table(table, join, required_columns)
+        if source.is_copy:
+            table = _typed_copy(table, supplied, value_format)
+        else:
+            table = ParsedRows(table, supplied, value_format, is_checked=source.is_all_readable).readable()
         return SideTable(
             storage.without_secrets(join.source),
-            parsed.readable(),
+            table,
             join.key,
             self.ingested.any_spelling(join.key),
             time=join.time,
@@ -227,3 +257,19 @@ def _present_in(frame: DataFrame, required_columns: Sequence[RequiredColumn]) ->
 
 def _list_hash(rows: DataFrame, group: str, key: RowKey | None) -> Column:
     return F.xxhash64(identity.canonical_id(rows, group) if key else column(group).cast("string"))
+
+
+def _typed_copy(frame: DataFrame, required_columns: Sequence[RequiredColumn], value_format: ValueFormat) -> DataFrame:
+    """Ingest has typed a copy's columns, but for any that only another config or another model requires."""
+    untyped = [each for each in required_columns if typed_as(each) not in (None, frame.schema[each.name].dataType)]
+    return ParsedRows(frame, untyped, value_format).readable() if untyped else frame
+
+
+def _may_be_within(period: Period, file: DataFile) -> bool:
+    return file.oldest is None or file.newest is None or (file.newest >= period.start and file.oldest < period.end)
+
+
+def _read_within(path: str, names: Sequence[str], time: str, period: Period) -> Iterator[pa.RecordBatch]:
+    for batch in read_file(path, list(dict.fromkeys([*names, time]))):
+        micros = batch[time].cast(pa.int64()).to_numpy()
+        yield batch.select(list(names)).filter((micros >= period.start) & (micros < period.end))

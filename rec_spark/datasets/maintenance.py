@@ -1,10 +1,11 @@
 """Keep the last ingest when its Delta sources have only been maintained since, as by OPTIMIZE or VACUUM."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from rec_spark.config.columns import names_of
 from rec_spark.config.data import SPLITS
-from rec_spark.datasets.opening import OpenedSource
+from rec_spark.datasets.opening import OpenedSource, source_reader
 from rec_spark.lake.columns import normalized_name
 from rec_spark.lake.tables import Snapshot
 from rec_spark.sources.identity import has_row_ids
@@ -16,13 +17,28 @@ def inputs_fingerprint(opened: Mapping[str, OpenedSource], pins: Mapping[str, Sn
     """Return a value that changes whenever a source does. `pins` replace the versions of Delta sources."""
     identities: list[object] = []
     for role, each in opened.items():
-        identity = each.source.identity
+        identity = each.identity
         if pins and role in pins and isinstance(identity, tuple):
             table_id, _ = identity
             identity = (table_id, pins[role].version)
-        # A source with no identity of its own is hashed.
-        identities.append(identity or (each.audit, each.rows.dtypes))
+        identities.append(identity)
     return fingerprint(identities)
+
+
+def listing_fingerprint(context: Context) -> str | None:
+    """Return a value that changes whenever a source does, if all are plain files. It takes no Spark."""
+    config, data = context.config, context.config.data
+    reader = source_reader(context, wanted=(), numbers=())
+    tables = [*data.joins, *(options for options, _ in config.proposal_tables.values())]
+    sources = [
+        (reader, data.source),
+        *((reader.for_other_source(), name) for name in (data.validation, data.test) if name),
+        *((replace(reader, data=table), table.source) for table in tables),
+    ]
+    if context.source is not None or not all(name and each.is_files(name) for each, name in sources):
+        return None
+    located = [each.locate(str(name)) for each, name in sources]
+    return fingerprint([each.identity for each in located])
 
 
 def move_pins(context: Context, last: IngestManifest, opened: Mapping[str, OpenedSource]) -> None:

@@ -49,7 +49,7 @@ def require_same_keys(context: Context, side_table: SideTable, role: str) -> Non
     source = ingested.sources[role]
     if not source.is_copy and not is_readable(context.spark, source.table):
         return
-    copy = with_names_spelled_as(context.resolved(source.table).read(context.spark), side_table.key, source=role)
+    copy = with_names_spelled_as(context.read(source.table), side_table.key, source=role)
     if set(side_table.key) <= set(copy.columns):
         lost, total = replace(side_table, event_time=None).match_counts(copy)
         if lost == total > 0:

@@ -1,11 +1,9 @@
 """Incremental ingest: find the files that are new since the last ingest, so that only those are read."""
 
-from rec_spark.config.root import LabelledConfig
 from rec_spark.features.time_forms import TimeForm
-from rec_spark.lake import tables
+from rec_spark.lake import own_tables
 from rec_spark.lake.columns import normalized_name
 from rec_spark.sources.files import File, partition_columns
-from rec_spark.sources.identity import KEY_HASH
 from rec_spark.sources.periods import Timeline
 from rec_spark.sources.times import settled_form
 from rec_spark.workspace.context import Context
@@ -50,19 +48,10 @@ class NewFiles:
             or context.config.data.limit
         ):
             return False
-        if isinstance(context.config, LabelledConfig) and not self._can_continue_numbering(last):
-            return False
-        # A run that was killed after its append leaves a version that no manifest names.
-        return tables.is_delta(table.location) and table.has_latest_rows(context.spark)
-
-    def _can_continue_numbering(self, last: IngestManifest) -> bool:
-        """Whether the table has every earlier row of each key, which it must since new rows are numbered after them."""
+        # New rows are numbered after the earlier ones of their keys, so the table must have all of those.
         key = last.row_key
-        table = self._context.resolved(last.sources["train"].table)
-        if key is None or not tables.is_delta(table.location):
-            return False
-        has_every_row = not self._context.config.data.sample or key.has_time or key.is_explicit
-        return has_every_row and KEY_HASH in table.read(self._context.spark).columns
+        has_every_row = not context.config.data.sample or key is None or key.has_time or key.is_explicit
+        return has_every_row and own_tables.appendable(table) is not None
 
     def _in_period(self, folder: str, files: list[File]) -> list[File]:
         """If the folder is partitioned by the time column, keep only the files of the partitions in the period."""

@@ -1,12 +1,11 @@
 """Open a config's sources, and check that they have the columns that it requires."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
@@ -22,27 +21,19 @@ from rec_spark.datasets.side_tables import (
 )
 from rec_spark.errors import RecSparkError
 from rec_spark.features.time_forms import TimeForm
+from rec_spark.lake.columns import with_columns
 from rec_spark.lake.frames import to_spark
-from rec_spark.lake.ids import survey_ids
+from rec_spark.lake.ids import survey_ids, text_columns
 from rec_spark.lake.joins import SideTable, with_side_tables
-from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
-from rec_spark.lake.parquet import stored
+from rec_spark.lake.own_tables import plainly_typed
 from rec_spark.lake.table_history import last_version_on
-from rec_spark.sources.identity import (
-    KEY_HASH,
-    POSITION,
-    SOURCE_ORDER,
-    RowKey,
-    has_line_numbers,
-    values_hash,
-    with_identity,
-    with_identity_from_keys,
-)
+from rec_spark.lake.tasks import ArrowRows
+from rec_spark.sources.identity import KeyColumn, spelled_by_spark
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import FAULT, require
+from rec_spark.sources.parsing import FAULT, POSITION, require
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
-from rec_spark.sources.rejects import RejectCounts, audit
+from rec_spark.sources.rejects import RejectCounts, digest_of
 from rec_spark.sources.wide import wide_to_long
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
@@ -63,7 +54,6 @@ class OpenedSource:
     join_key: Sequence[str] = ()
     """The key, if this is a side table."""
     join_time: str | None = None
-    _keys: DataFrame | None = None
 
     @property
     def rows(self) -> DataFrame:
@@ -80,56 +70,45 @@ class OpenedSource:
 
     @cached_property
     def audit(self) -> RejectCounts:
-        if self._keys is not None and not self.condition:
-            return audit(self._keys, F.col(FAULT), source=self.source.name, origins=self.source.origins)
-        # A source with no identity needs a digest, to tell later whether its rows have changed.
-        counts = self._selected.reject_counts(
-            source=self.source.name, origins=self.source.origins, with_digest=self.source.identity is None
-        )
-        if self.join_key and counts.example:
-            return replace(counts, example=with_keys_of_join(counts.example))
-        return counts
+        return self.advised(self._selected.reject_counts(source=self.source.name, origins=self.source.origins))
 
-    def as_side_table(self) -> SideTable:
-        return SideTable(
-            self.source.name, self.readable, self.join_key, self._keys_in_any_spelling, time=self.join_time
+    def advised(self, counts: RejectCounts) -> RejectCounts:
+        """Make the advice on a fault name this source's own keys."""
+        return (
+            replace(counts, example=with_keys_of_join(counts.example)) if self.join_key and counts.example else counts
         )
 
     @cached_property
-    def _keys_in_any_spelling(self) -> list[str]:
-        surveys = survey_ids(self.readable, self.join_key)
-        return [name for name in self.join_key if name not in surveys or surveys[name].form != "decimal"]
+    def identity(self) -> object:
+        """A value that changes when the rows do. The rows of a source that has none of its own are hashed."""
+        return self.source.identity or (digest_of(self.rows), self.rows.dtypes)
 
-    def scan_keys(self, key: RowKey, *, scratch: str) -> None:
-        """Store each row's key, position and fault, if its reader numbers lines.
-
-        From those few bytes a row, `audit` needs no pass of its own, and `identified` no shuffle of whole rows.
-        """
-        if has_line_numbers(self.frame) and not (key.is_explicit or self.limit):
-            key_hash = values_hash(self.frame, key.columns, self.source.value_format)
-            keys = self.frame.select(key_hash.alias(KEY_HASH), POSITION, self._parse(self.frame).fault.alias(FAULT))
-            self._keys = stored(keys, f"{scratch}/keys")
-
-    def identified(
-        self, key: RowKey, *, earlier: DataFrame | None, scratch: str, with_order: bool = False
-    ) -> DataFrame:
-        """Return the readable rows with their identities.
-
-        Rows are numbered before `data.where` or a fault leaves any out, so that their identities depend on neither.
-        """
-        value_format = self.source.value_format
+    def in_tasks(self, names: Sequence[str], key_columns: Sequence[KeyColumn] = ()) -> ArrowRows:
+        """Return some columns with what `hash_rows` needs. `data.where` is applied only if a limit depends on it."""
         frame = self.rows if self.limit else self.frame
-        if with_order:
-            frame = frame.withColumn(SOURCE_ORDER, F.monotonically_increasing_id())
-        if self._keys is None:
-            numbered = with_identity(frame, key, value_format, earlier=earlier)
-        else:
-            keys = self._keys.drop(FAULT)
-            numbered = with_identity_from_keys(frame, key, value_format, keys, earlier=earlier, scratch=scratch)
-        parsed = self._parse(numbered).where(self.condition)
-        # Only a source with an identity is sure to give the rows that were audited.
-        is_all_read = self.source.identity and not (self.audit.rejected or self.audit.has_empty_rows or self.limit)
-        return parsed.typed() if is_all_read else parsed.readable()
+        spelled = spelled_by_spark(frame, key_columns)
+        if frame is self.source.frame and self.source.rows and not spelled:
+            return self.source.in_tasks(names)
+        frame = plainly_typed(with_columns(frame, spelled))
+        return ArrowRows.of_frame(frame, {name: name for name in (*names, *spelled)})
+
+    def as_side_table(self, readable: DataFrame | None = None) -> SideTable:
+        """`readable` stands for the source's readable rows, if there is a copy of them."""
+        rows = self.readable if readable is None else readable
+        names = text_columns(rows, self.join_key)
+        in_tasks = (
+            self.source.in_tasks(names)
+            if self.source.rows
+            else ArrowRows.of_frame(rows, dict(zip(names, names, strict=True)))
+        )
+        surveys = survey_ids(in_tasks, names)
+        any_spelling = [name for name in self.join_key if name not in surveys or surveys[name].form != "decimal"]
+        return SideTable(self.source.name, rows, self.join_key, any_spelling, time=self.join_time)
+
+    @property
+    def columns_offered(self) -> SideTable:
+        """The side table, good only for saying which columns it supplies. That reads no row."""
+        return SideTable(self.source.name, self.frame.drop(POSITION, FAULT), self.join_key, time=self.join_time)
 
     @cached_property
     def _selected(self) -> ParsedRows:
@@ -139,7 +118,8 @@ class OpenedSource:
         return selected
 
     def _parse(self, frame: DataFrame) -> ParsedRows:
-        return ParsedRows(frame, self.required_columns, self.source.value_format)
+        in_tasks = self.source.rows if frame is self.source.frame else None
+        return ParsedRows(frame, self.required_columns, self.source.value_format, in_tasks=in_tasks)
 
 
 def source_reader(
@@ -148,7 +128,7 @@ def source_reader(
     """Return a reader with the config's `data` options, which looks for the `wanted` columns and the join keys."""
     config = context.config
     names = [*wanted, *join_key_names(config), *side_time_names(config)]
-    return SourceReader(context.spark, config.data, context.cache, names, numbers, refresh=refresh)
+    return SourceReader(lambda: context.spark, config.data, context.cache, names, numbers, refresh=refresh)
 
 
 def main_source_of(context: Context) -> "str | DataFrame":
@@ -200,11 +180,10 @@ def open_sources(
 
     def checked(source: Source, *, is_main: bool, earlier: TimeForm | None) -> OpenedSource:
         required_columns = config.required_columns(columns, main=is_main)
-        frame = with_names_spelled_as(source.frame, names_of(required_columns), source=source.name)
-        source = replace(source, frame=frame).with_time_settled(config.time_column, earlier=earlier)
+        source = source.with_names(names_of(required_columns)).with_time_settled(config.time_column, earlier=earlier)
         source, join_keys = _with_borrowed_columns(source, required_columns, opened_joins.values())
-        frame = with_implied_columns(source.frame, config.implied_columns)
-        side_tables = [opened_join.as_side_table() for opened_join in opened_joins.values()]
+        source = source.with_names((), config.implied_columns)
+        frame, side_tables = source.frame, [opened_join.columns_offered for opened_join in opened_joins.values()]
         required_columns = required_of_source(frame, required_columns, side_tables) + join_keys
         require(frame, required_columns, source=source.name_for_columns, is_delimited=source.is_delimited)
         period = None
@@ -260,19 +239,21 @@ def _as_of_day(reader: SourceReader, join: Join, day: date | None, time_form: Ti
 
 
 def _with_borrowed_columns(
-    source: Source, required_columns: list[RequiredColumn], opened_joins: Iterable[OpenedSource]
+    source: Source, required_columns: list[RequiredColumn], opened_joins: Collection[OpenedSource]
 ) -> tuple[Source, list[RequiredColumn]]:
     """Join the time, the label and their like from the side tables. Return the source, and the keys that it took."""
     names = borrowed_names(source.frame, required_columns)
-    side_tables = [opened_join.as_side_table() for opened_join in opened_joins]
-    suppliers = [side_table for side_table in side_tables if side_table.columns_for(names, source.frame.columns)]
+    suppliers = [
+        each.columns_offered for each in opened_joins if each.columns_offered.columns_for(names, source.frame.columns)
+    ]
     if not suppliers:
         return source, []
+    side_tables = [opened_join.as_side_table() for opened_join in opened_joins]
     frame = with_side_tables(source.frame, side_tables, names)
     keys = [RequiredColumn(name, "id", "data.joins") for side_table in suppliers for name in side_table.key]
     require(frame, keys, source=source.name)
     # These are no longer the rows of a table that could be pinned.
-    return replace(source, frame=frame, snapshot=None), keys
+    return replace(source.with_frame(frame), snapshot=None), keys
 
 
 def _open_main_source(reader: SourceReader, main: "str | DataFrame", new_files: NewFiles | None) -> Source:

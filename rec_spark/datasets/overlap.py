@@ -20,8 +20,8 @@ from rec_spark.lake.columns import column
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.splits import ROW_ID, SPLIT
 from rec_spark.sources.identity import KeyColumn, present_in, values_hash
-from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.periods import Period
+from rec_spark.sources.values import ValueFormat
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestedSource, IngestManifest, PrepareManifest, SplitParameters
 from rec_spark.workspace.model_copies import RegisteredModel

@@ -4,25 +4,21 @@ from collections.abc import Sequence
 
 from pyspark.sql import DataFrame
 
-from rec_spark.config import Config
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn
-from rec_spark.config.root import LabelledConfig
+from rec_spark.config.root import Config, LabelledConfig
+from rec_spark.datasets.opening import OpenedSource
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import normalized_name
+from rec_spark.lake.zones import session_zone
 from rec_spark.sources.identity import KeyColumn, RowKey, narrowest_key, present_in
-from rec_spark.sources.parsing import ValueFormat
 from rec_spark.terminal import say, warn
 
+_ROWS_TO_CHOOSE_KEY = 100_000
 
-def settle_row_key(
-    config: Config,
-    frame: DataFrame,
-    required_columns: Sequence[RequiredColumn],
-    value_format: ValueFormat,
-    *,
-    settled: RowKey | None,
-) -> RowKey | None:
+
+def settle_row_key(config: Config, main: OpenedSource, *, settled: RowKey | None) -> RowKey | None:
     """Return the key for the main source's rows: `split.key`, the one that was `settled` before, or a new one."""
+    frame, required_columns = main.frame, main.required_columns
     if not isinstance(config, LabelledConfig):
         return None
     if config.split.key:
@@ -33,7 +29,12 @@ def settle_row_key(
         names = listing(key_column.name for key_column in settled.columns)
         warn(f"Rows were identified by {names}, and the source no longer has all of these. The rows are split anew.")
 
-    key = narrowest_key(frame, _candidate_keys(frame, required_columns), value_format)
+    candidates = _candidate_keys(frame, required_columns)
+    key_columns = [each for columns in candidates for each in columns]
+    first_rows = main.in_tasks(list(dict.fromkeys(each.name for each in key_columns)), key_columns).head(
+        _ROWS_TO_CHOOSE_KEY
+    )
+    key = narrowest_key(first_rows, candidates, main.source.value_format, session_zone(frame.sparkSession))
     names = listing(key_column.name for key_column in key.columns)
     say(f"Rows are identified by {names}. Set split.key to choose other columns.")
     return key

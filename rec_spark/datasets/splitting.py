@@ -1,20 +1,24 @@
 """Assign each ingested row to its split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
 
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import SPLITS
 from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.ingested import HELD_OUT_SPLITS, IngestedTables, union
+from rec_spark.datasets.split_files import ScratchFiles, SplitFiles
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import splits
 from rec_spark.lake.columns import column
+from rec_spark.lake.data_files import DataFile, frame_of_files
 from rec_spark.lake.parquet import read_parquet
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, SPLIT
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, SplitParameters
 
@@ -31,6 +35,23 @@ class SplitRows:
     """The parameters with which `split_rows` repeats this split."""
     list_key: Column | None
     """A hash that the rows of one list share. None if the rows do not form lists."""
+
+    files: SplitFiles | ScratchFiles | None = None
+    """The same rows in files that tasks can read."""
+
+    def with_frame(self, frame: DataFrame) -> "SplitRows":
+        """Return other rows or columns, which only Spark can compute."""
+        return replace(self, frame=frame, files=None)
+
+    def in_files(self, files: Sequence[DataFile], schema: StructType) -> "SplitRows":
+        spark = self.frame.sparkSession
+        return replace(self, frame=frame_of_files(spark, files, schema), files=ScratchFiles(spark, files))
+
+    def in_tasks(self, names: Sequence[str], only: str | None = None) -> ArrowRows:
+        """Return some columns of one split or of all, straight from the files where that is possible."""
+        names = list(dict.fromkeys(names))
+        rows = self.files.rows(names, only) if self.files else None
+        return rows or ArrowRows.of_frame(self.in_split(only) if only else self.frame, {name: name for name in names})
 
     def in_split(self, *names: str) -> DataFrame:
         return self.frame.where(F.col(SPLIT).isin(*names))
@@ -89,7 +110,8 @@ def split_rows(
         frame = frame.withColumn(SPLIT, F.lit("train"))
     # A list with rows in two splits counts as one list in each.
     list_key = F.xxhash64(F.col(LIST_HASH), F.col(SPLIT)) if config.group else None
-    return SplitRows(frame, columns, parameters.model_copy(update={"cutoffs": cutoffs}), list_key)
+    parameters = parameters.model_copy(update={"cutoffs": cutoffs})
+    return SplitRows(frame, columns, parameters, list_key, SplitFiles(tables, config, parameters))
 
 
 def _with_rows_moved_to_training(frame: DataFrame, moved: DataFrame) -> DataFrame:

@@ -1,12 +1,12 @@
 """Counts of ids, as Arrow tables that can be cut by the ids' hashes, merged, and ranked."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rec_spark.features.hashing import HASH_BITS, hash_keys, salt_of
+from rec_spark.features.hashing import hash_keys, salt_of
 
 SCHEMA = pa.schema([("hash", pa.int64()), ("feature", pa.int32()), ("key", pa.large_string()), ("count", pa.int64())])
 
@@ -20,19 +20,6 @@ def count_keys(keys: pa.StringArray, *, feature: int, name: str) -> pa.Table:
     return pa.table(
         [hash_keys(distinct, salt_of(name)), features, distinct.cast(pa.large_string()), counts], schema=SCHEMA
     )
-
-
-def by_bucket(counts: pa.Table, bucket_bits: int) -> Iterator[tuple[int, pa.Table]]:
-    """Cut a table by the leading bits of its hashes."""
-    counts = counts.combine_chunks()
-    buckets = counts["hash"].to_numpy() >> (HASH_BITS - bucket_bits)
-    if bucket_bits:
-        # NumPy sorts the narrowest integers in linear time.
-        order = np.argsort(buckets.astype(np.min_scalar_type(2**bucket_bits - 1)), kind="stable")
-        counts = pc.take(counts, order, boundscheck=False)
-    sizes = np.bincount(buckets)
-    for bucket, end in zip(np.flatnonzero(sizes).tolist(), np.cumsum(sizes[sizes > 0]).tolist(), strict=True):
-        yield bucket, counts.slice(end - sizes[bucket], sizes[bucket])
 
 
 def merged(tables: Sequence[pa.Table]) -> pa.Table:
@@ -70,14 +57,3 @@ def frequency_classes(counts: pa.Table) -> tuple[pa.Table, np.ndarray]:
     starts = np.flatnonzero((np.diff(features, prepend=-1) != 0) | (np.diff(frequencies, prepend=0) != 0))
     sizes = np.diff(starts, append=len(order))
     return pa.table({"feature": features[starts], "count": frequencies[starts], "size": sizes}), order
-
-
-def to_bytes(counts: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, SCHEMA) as writer:
-        writer.write_table(counts)
-    return sink.getvalue()
-
-
-def from_bytes(content: pa.Buffer | bytes) -> pa.Table:
-    return pa.ipc.open_stream(content).read_all()

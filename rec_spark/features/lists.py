@@ -88,3 +88,7 @@ def flat_values(lists: pa.Array, value_type: pa.DataType) -> tuple[np.ndarray, p
         return np.empty(0, np.int64), pa.array([], value_type)
     lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
     return np.repeat(np.arange(len(lists)), lengths), lists.flatten().cast(value_type)
+
+
+def is_text(values: pa.Array) -> bool:
+    return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)

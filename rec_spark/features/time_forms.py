@@ -39,23 +39,6 @@ _COMPACT_PATTERNS = (
     *("yyyy", "yyyyMM", "yyyyMMdd", "yyyyMMddHH", "yyyyMMddHHmm", "yyyyMMddHHmmss", "yyyyMMddHHmmssSSS"),
     *("ddMMyyyy", "MMddyyyy", "yyMMdd", "yyMMddHH", "yyMMddHHmm", "yyMMddHHmmss"),
 )
-_SPARK_FIELD_OF_DIRECTIVE = {
-    "Y": "yyyy",
-    "y": "yy",
-    "m": "MM",
-    "d": "dd",
-    "j": "DDD",
-    "H": "HH",
-    "I": "hh",
-    "M": "mm",
-    "S": "ss",
-    "f": "SSSSSS",
-    "p": "a",
-    "b": "MMM",
-    "B": "MMMM",
-    "z": "[XXX][XX]",
-    "Z": "z",
-}
 _UNIT_NAMES = {
     "s": "seconds since 1970",
     "ms": "milliseconds since 1970",
@@ -115,40 +98,6 @@ def is_conclusive(counts: Mapping[str, int]) -> bool:
 def are_small_numbers(counts: Mapping[str, int]) -> bool:
     numbers = _numbers(counts)
     return bool(numbers) and _median_size(numbers) < _SMALLEST_EPOCH
-
-
-def spark_pattern(pattern: str) -> str:
-    """Translate a `strftime` pattern to Spark's. One of Spark's is returned as it is."""
-    if "%" not in pattern:
-        return pattern
-    tokens = re.findall(r"%-?.|[^%]+", pattern.replace("%F", "%Y-%m-%d").replace("%T", "%H:%M:%S"))
-    pieces = []
-    for before, token, after in zip(["", *tokens], tokens, [*tokens[1:], ""], strict=False):
-        if not token.startswith("%"):
-            pieces.append("'" + token.replace("'", "''") + "'" if re.search(r"[A-Za-z'\[\]{}#]", token) else token)
-            continue
-        if token[-1] not in _SPARK_FIELD_OF_DIRECTIVE:
-            raise RecSparkError(f"data.time_format has {token}, which Spark cannot read. Leave it out of the column.")
-        field = _SPARK_FIELD_OF_DIRECTIVE[token[-1]]
-        # `strptime` needs no leading zero, unless the fields run together.
-        needs_no_zero = token[-1] in "mdHI" and not before.startswith("%") and not after.startswith("%")
-        pieces.append(field[0] if needs_no_zero else field)
-    return "".join(pieces)
-
-
-def strftime_pattern(pattern: str) -> str:
-    """Translate one of Spark's patterns to `strftime`'s, which is returned as it is."""
-    if "%" in pattern:
-        return pattern
-    directives = {field: directive for directive, field in _SPARK_FIELD_OF_DIRECTIVE.items()}
-    by_letter = {field.strip("[")[0]: directive for field, directive in reversed(directives.items())} | {"Z": "z"}
-
-    def translated(token: re.Match[str]) -> str:
-        if token[0].startswith("'"):
-            return token[0][1:-1]
-        return "%" + directives.get(token[0], by_letter.get(token[0][0], "%"))
-
-    return re.sub(rf"'[^']*'|{_FIELD.pattern}", translated, pattern.replace("[", "").replace("]", ""))
 
 
 def _numbers(counts: Mapping[str, int]) -> dict[str, int]:

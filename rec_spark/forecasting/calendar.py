@@ -7,18 +7,20 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
+from rec_spark.features import time_patterns
 from rec_spark.features.fitted import numbers
-from rec_spark.features.keys import id_text
-from rec_spark.features.time_forms import DAY_AND_MONTH, SPREADSHEET_DAY_OF_1970, TimeForm, strftime_pattern
+from rec_spark.features.lists import is_text
+from rec_spark.features.time_forms import TimeForm
+from rec_spark.features.time_parsing import MICROS_PER_DAY, as_mask, match_times, parse_times, time_text, utc_offsets
 
 MONTHS_PER_UNIT = {"M": 1, "Q": 3, "Y": 12}
 _SECONDS_PER_UNIT = {"s": 1, "min": 60, "h": 3600, "D": 86_400, "B": 86_400, "W": 7 * 86_400}
 _SECONDS_PER_SHORT_MONTH = 28 * 86_400
 HOUR = np.timedelta64(1, "h")
-_OFFSET = r"(?i)(:\d\d[.\d]*) ?(?:Z|UTC|GMT|[-+]\d\d(?::?\d\d)?)$"
 
 
 @dataclass(frozen=True)
@@ -38,11 +40,8 @@ class Calendar:
         """Read local times as Spark does: a repeated hour as its first, and a skipped one as the next."""
         if self.zone == "UTC":
             return local_times
-        are_first = np.ones(len(local_times), bool)
-        zoned = pd.DatetimeIndex(local_times).tz_localize(
-            self.zone, ambiguous=are_first, nonexistent=pd.Timedelta(HOUR)
-        )
-        return zoned.tz_convert(None).as_unit("us").to_numpy()
+        micros = local_times.astype("datetime64[us]").view(np.int64)
+        return (micros - utc_offsets(micros, self.zone)).view("datetime64[us]")
 
     def shown(self, time: np.generic) -> str:
         if not self.series.has_dates:
@@ -83,54 +82,31 @@ def read_times(series: Series, values: pa.Array, form: TimeForm, *, whole_days: 
         if (floats != np.floor(floats)).any():
             raise RecSparkError(f"{series.time} must hold a whole number in every row.")
         return np.nan_to_num(floats).astype(np.int64), Calendar(series)
+    values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
     own_zone = values.type.tz if pa.types.is_timestamp(values.type) else None
     calendar = Calendar(series, form.zone or own_zone or "UTC")
-    try:
-        local, instants = _local_times_and_instants(values, form, series.time)
-    except (ValueError, TypeError, OverflowError) as error:
-        cause = str(error).splitlines()[0]
-        raise RecSparkError(f"{series.time} must hold times in ISO 8601, or as in training: {cause}") from None
-    if local.isna().any():
+    times = parse_times(values, form)
+    if not times.is_valid.all() and is_text(values):
+        # Whatever form the training rows had, a request may have ISO 8601.
+        rows = np.flatnonzero(~times.is_valid & ~as_mask(pc.ascii_is_decimal(values)))
+        times = times.completed(rows, match_times(time_text(values.take(rows)), time_patterns.ISO))
+    if values.null_count:
         raise RecSparkError(f"{series.time} must hold a time in every row.")
+    is_untold_number = not (form.pattern or form.unit or form.compact) and _are_numbers(values)
+    if is_untold_number or not times.is_valid.all():
+        example = str(values[int(np.argmin(times.is_valid))])[:40]
+        raise RecSparkError(f"{series.time} must hold times in ISO 8601, or as in training, and has {example!r}.")
+    local = (
+        values.to_pandas().dt.tz_localize(None).dt.as_unit("us").to_numpy().view(np.int64) if own_zone else times.local
+    )
     # A model of whole days takes midnight in any zone for that day.
-    is_local = instants.isna() | (whole_days and (local == local.dt.normalize()).all())
-    as_local = calendar.instants(local.dt.as_unit("us").to_numpy())
-    return np.where(is_local, as_local, instants.dt.as_unit("us").to_numpy()), calendar
+    if whole_days and not (local % MICROS_PER_DAY).any():
+        return calendar.instants(local.astype("datetime64[us]")), calendar
+    return times.instants(calendar.zone).astype("datetime64[us]"), calendar
 
 
-def _local_times_and_instants(values: pa.Array, form: TimeForm, name: str) -> tuple[pd.Series, pd.Series]:
-    """Return each time as it is written and, if it names a zone or counts from 1970, as a time in UTC."""
-    if pa.types.is_temporal(values.type) or pa.types.is_null(values.type):
-        times = pd.to_datetime(values.to_pandas())
-        return times.dt.tz_localize(None), times.dt.tz_convert(None) if times.dt.tz else _no_times(times)
-    text = id_text(values, name).to_pandas().str.strip()
-    if text.str.match(r"\d{4}-\d\d-\d\d", na=True).all() and not text.empty:
-        options: dict[str, object] = {"format": "ISO8601"}
-    elif pattern := form.pattern or form.compact:
-        if form.compact:
-            text = text.str.removesuffix(".0").str.zfill(len(form.compact))
-        times = pd.to_datetime(text, format=strftime_pattern(pattern), utc=True).dt.tz_convert(None)
-        return times, times.where(text.str.contains(_OFFSET.replace("(:", "(?::", 1), na=False))
-    elif form.unit in ("d", "spreadsheet"):
-        days = pd.to_numeric(text) - (SPREADSHEET_DAY_OF_1970 if form.unit == "spreadsheet" else 0)
-        return pd.to_datetime(days, unit="D").dt.round("s"), _no_times(text)
-    elif form.unit:
-        times = pd.to_datetime(pd.to_numeric(text), unit=form.unit)
-        return times, times
-    elif text.str.match(DAY_AND_MONTH, na=False).any() and not form.first:
-        raise ValueError("they may have the day or the month first")
-    elif pd.to_numeric(text, errors="coerce").notna().any():
-        raise ValueError("they are numbers")
-    else:
-        starts_with_year = text.str.match(r"\d{4}", na=True).all()
-        options = {"format": "mixed", "dayfirst": form.first != "month" and not starts_with_year}
-    without_offsets = text.str.replace(_OFFSET, r"\1", regex=True)
-    instants = pd.to_datetime(text.where(text != without_offsets), utc=True, **options).dt.tz_convert(None)
-    return pd.to_datetime(without_offsets, **options), instants
-
-
-def _no_times(like: pd.Series) -> pd.Series:
-    return pd.Series(pd.NaT, like.index, "datetime64[us]")
+def _are_numbers(values: pa.Array) -> bool:
+    return not pa.types.is_temporal(values.type) and pd.to_numeric(values.to_pandas(), errors="coerce").notna().any()
 
 
 @cache

@@ -170,7 +170,7 @@ def _rejected_at_ingest(
     """Return the id and the time of the main source's rejected rows, if it has any."""
     if not ingested.sources["train"].rejected or ingested.rejects is None:
         return None
-    rejects = context.resolved(ingested.rejects).read(context.spark)
+    rejects = context.read(ingested.rejects)
     side_sources = [storage.without_secrets(join.source) for join in context.config.data.joins]
     fields = F.from_json("row", "map<string, string>")
     frame = rejects.where(~F.col("source").isin(side_sources)).select(
@@ -193,5 +193,5 @@ def _read_long(
     if config.wide_series and not is_long:
         source = wide_to_long(source, config.wide_series)
     if spec.whole_days and context.callers_zone:
-        source = replace(source, frame=midnights_as_dates(source.frame, spec.series.time, context.callers_zone))
+        source = source.with_frame(midnights_as_dates(source.frame, spec.series.time, context.callers_zone))
     return inference_input(context, source, required_columns)

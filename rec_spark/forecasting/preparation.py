@@ -30,6 +30,7 @@ from rec_spark.forecasting.series import in_batches, split_series
 from rec_spark.forecasting.spec import FILE_NAME, VALUES, SeriesSpec
 from rec_spark.lake import encoded_table
 from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.lake.zones import session_zone
 from rec_spark.readers.packing import pack
 from rec_spark.terminal import say, warn
@@ -73,7 +74,8 @@ def prepare(
 
     encoded = map_series(rows.frame, series, partial(_encode, spec, rows.newest), ["binary", "string", "long", "long"])
     table = encoded_table.write_encoded(
-        encoded.toDF(VALUES, encoded_table.PARTITION, "order", "key"),
+        ArrowRows.of_frame(encoded.toDF(VALUES, encoded_table.PARTITION, "order", "key")),
+        {VALUES: "binary"},
         tables.context.table_to_write("encoded"),
         # Each series has a training row and, at most, a validation row.
         rows=2 * lengths.series,

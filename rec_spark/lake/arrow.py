@@ -1,12 +1,12 @@
 """Helpers for running Arrow code over a frame's partitions with `mapInArrow`."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
@@ -32,31 +32,10 @@ def map_batches(frame: DataFrame, function: BatchFunction, schema: StructType | 
     return frame.mapInArrow(reading_ahead_when_blocked(function), schema)
 
 
-@dataclass(frozen=True)
-class ArrowMap:
-    """A `mapInArrow` to which more steps can be added. Between two of Spark's own, every row would visit the JVM."""
-
-    rows: DataFrame
-    function: BatchFunction
-    schema: str
-
-    def frame(self) -> DataFrame:
-        return map_batches(self.rows, self.function, self.schema)
-
-    def then(self, function: BatchFunction, schema: str) -> "ArrowMap":
-        first = self.function
-        return ArrowMap(self.rows, lambda batches: function(first(batches)), schema)
-
-
 def blocks_batch(blocks: Mapping[int, Any]) -> pa.RecordBatch:
     """Return a row of `BLOCKS` for each bucket. A block is any object that has a buffer."""
     contents = pa.array([memoryview(block).cast("B") for block in blocks.values()], pa.binary())
     return pa.record_batch([pa.array(blocks.keys(), pa.int32()), contents], ["bucket", "block"])
-
-
-def shuffled_blocks(blocks: DataFrame, task_count: int) -> DataFrame:
-    """Bring each bucket's blocks together, as `blocks_by_bucket` needs them."""
-    return blocks.repartition(task_count, "bucket").sortWithinPartitions("bucket")
 
 
 def blocks_by_bucket(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.Buffer]]]:
@@ -144,3 +123,29 @@ def collect_totals(totals: DataFrame, size: int) -> np.ndarray:
     result = np.zeros(size)
     result[sums["position"].to_numpy()] = sums["value"].to_numpy()
     return result
+
+
+def to_block(table: pa.Table) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write_table(table)
+    return sink.getvalue()
+
+
+def from_block(block: pa.Buffer | bytes) -> pa.Table:
+    return pa.ipc.open_stream(block).read_all()
+
+
+def blocks_of(table: pa.Table, buckets: np.ndarray) -> pa.RecordBatch:
+    """Cut a table into `BLOCKS`, given each row's bucket. The rows of a block keep their order."""
+    # NumPy sorts the narrowest integers in linear time.
+    order = np.argsort(buckets.astype(np.min_scalar_type(buckets.max(initial=0))), kind="stable")
+    table, sizes = pc.take(table, order, boundscheck=False), np.bincount(buckets)
+    starts = np.cumsum(sizes) - sizes
+    return blocks_batch({int(each): to_block(table.slice(starts[each], sizes[each])) for each in np.flatnonzero(sizes)})
+
+
+def tables_by_bucket(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:
+    """Yield each bucket with all the rows that `blocks_of` put into it."""
+    for bucket, blocks in blocks_by_bucket(batches):
+        yield bucket, pa.concat_tables(map(from_block, blocks)).combine_chunks()

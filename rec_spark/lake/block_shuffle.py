@@ -1,39 +1,45 @@
 """Shuffle encoded rows of a fixed width in blocks. Spark would serialize and sort them one at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame
 
-from rec_spark.lake.arrow import BLOCKS, ArrowMap, blocks_batch, blocks_by_bucket, map_batches, shuffled_blocks
+from rec_spark.lake.arrow import blocks_batch, blocks_by_bucket
+from rec_spark.lake.tasks import ArrowRows
 
 _ROWS_PER_BATCH = 16_384
 
 
-def shuffled_in_blocks(encoded: ArrowMap, partitions: tuple[str, ...], *, buckets: int, tasks: int) -> DataFrame:
+def shuffled_in_blocks(
+    encoded: ArrowRows,
+    types: Mapping[str, str],
+    partition: str,
+    partitions: tuple[str, ...],
+    *,
+    buckets: int,
+    tasks: int,
+) -> ArrowRows:
     """Return the rows in buckets by their keys, each sorted by partition and key. A task holds one bucket at a time.
 
     The rows have columns of `int` and `float`, then one of `partitions`, and then `order` and `key`, which are dropped.
     """
-    *stored_fields, _order, _key = encoded.schema.split(", ")
-    shuffle = _BlockShuffle([field.split() for field in stored_fields], partitions, buckets)
-    blocks = encoded.then(shuffle.pack, BLOCKS).frame()
-    return map_batches(shuffled_blocks(blocks, tasks), shuffle.unpack, ", ".join(stored_fields))
+    shuffle = _BlockShuffle([*types.items(), (partition, "string")], partitions, buckets)
+    return encoded.then(shuffle.pack).shuffled(tasks).then(shuffle.unpack)
 
 
 @dataclass(frozen=True)
 class _BlockShuffle:
     """A block is a matrix of 32-bit words. Each row has its numbers, its partition's number, and its key's halves."""
 
-    fields: list[list[str]]
+    fields: list[tuple[str, str]]
     partitions: tuple[str, ...]
     bucket_count: int
 
     def pack(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in batches:
+        for batch in (batch for batch in batches if batch.num_rows):
             *numbers, partition, _order, key = batch.columns
             keys = key.to_numpy()
             buckets = (keys % self.bucket_count).astype(np.min_scalar_type(self.bucket_count))

@@ -1,27 +1,32 @@
 """Write the encoded table that training reads. It is shuffled, and cut into files of a bounded size."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame, SparkSession
-from pyspark.sql import functions as F
+from pyspark.sql import types as T
+from pyspark.sql.types import StructField, StructType
 
+from rec_spark import storage
 from rec_spark.config.data import SPLITS
 from rec_spark.errors import RecSparkError
-from rec_spark.lake import tables
-from rec_spark.lake.arrow import ArrowMap, map_batches, whole_lists
+from rec_spark.lake import delta_log, own_tables
+from rec_spark.lake.arrow import whole_lists
 from rec_spark.lake.block_shuffle import shuffled_in_blocks
-from rec_spark.lake.session import with_settings
-from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.lake.data_files import DataFile, write_file
+from rec_spark.lake.delta_log import TableFiles
+from rec_spark.lake.tables import Snapshot
+from rec_spark.lake.tasks import ArrowRows, batch_of, sorted_batches
+from rec_spark.lake.xxhash import xxhash64
 from rec_spark.readers.packing import pack, unpack
-from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup
 
 PARTITION = "split"
-SORT_SCHEMA = f"{PARTITION} string, order long, key long"
+_SORT_SCHEMA = f"{PARTITION} string, order long, key long"
+_SPARK_TYPES = {"int": T.IntegerType(), "float": T.FloatType(), "binary": T.BinaryType(), "string": T.StringType()}
 # Beside the three splits, the table of a model with implicit feedback has a row for each item, and the users and the
 # items of the top-k problem on which it is validated.
 QUERIES = "queries"
@@ -37,47 +42,82 @@ _BUCKETS_PER_FILE = 4
 USUAL_BAG_SIZE = 16
 
 
-def sort_columns(seed: int, list_key: Column | None = None) -> dict[str, Column]:
-    """Return the last columns that `write_encoded` expects: the row's split, and the two keys to sort by."""
-    order = F.xxhash64(F.col(ROW_HASH), F.lit(seed))
-    return {
-        PARTITION: F.col(SPLIT),
-        "order": order,
-        "key": order if list_key is None else F.xxhash64(list_key, F.lit(seed)),
-    }
+def with_sort_keys(
+    columns: Mapping[str, pa.Array],
+    split_names: pa.Array,
+    row_hashes: pa.Array,
+    list_keys: pa.Array | None,
+    *,
+    seed: int,
+) -> pa.RecordBatch:
+    """Add the last columns that `write_encoded` expects: the row's split, and the two keys to sort by."""
+    order = xxhash64(row_hashes.to_numpy(), seed)
+    key = order if list_keys is None else xxhash64(list_keys.to_numpy(), seed)
+    return batch_of({**columns, PARTITION: split_names, "order": order, "key": key})
 
 
 def write_encoded(
-    encoded: DataFrame | ArrowMap,
+    encoded: ArrowRows,
+    types: Mapping[str, str],
     location: str,
     *,
     rows: int,
     list_length: float | None = None,
     values_per_cell: float = USUAL_BAG_SIZE,
-) -> tables.Snapshot:
+) -> Snapshot:
     """Shuffle and store the rows. With `list_length`, each list is stored as one row, so no reader can cut it.
 
-    `rows` is the number of rows, and `values_per_cell` is roughly how many numbers a binary cell holds.
+    `types` are the SQL types of the columns before the sort keys. `rows` is the number of rows, and `values_per_cell`
+    is roughly how many numbers a binary cell holds.
     """
-    frame = encoded.frame() if isinstance(encoded, ArrowMap) else encoded
-    types = [data_type for _, data_type in frame.dtypes]
-    bytes_per_row = sum(4 * values_per_cell if data_type == "binary" else 4 for data_type in types)
+    bytes_per_row = sum(4 * values_per_cell if data_type == "binary" else 4 for data_type in types.values()) + 12
     rows_per_file = min(math.ceil(_BYTES_PER_FILE / bytes_per_row), _MOST_ROWS_PER_FILE)
     file_count = math.ceil(rows / rows_per_file)
     tasks = math.ceil(file_count / _FILES_PER_TASK)
-    # A bucket of blocks must fit in memory, so only rows of a known size are shuffled that way.
-    if isinstance(encoded, ArrowMap) and tasks > 1 and not list_length and "binary" not in types:
-        shuffled = shuffled_in_blocks(encoded, _PARTITIONS, buckets=_BUCKETS_PER_FILE * file_count, tasks=tasks)
+    order = [PARTITION, "key", "order"]
+    if encoded.is_small:
+        shuffled = encoded.then(partial(sorted_batches, by=order))
+    elif not list_length and "binary" not in types.values():
+        # A bucket of blocks must fit in memory, so only rows of a known size are shuffled that way.
+        buckets = _BUCKETS_PER_FILE * file_count if tasks > 1 else 1
+        shuffled = shuffled_in_blocks(encoded, types, PARTITION, _PARTITIONS, buckets=buckets, tasks=tasks)
     else:
-        shuffled = frame.repartition(tasks, "key").sortWithinPartitions(PARTITION, "key", "order").drop("order")
+        frame = encoded.frame(", ".join([*(f"{name} {each}" for name, each in types.items()), _SORT_SCHEMA]))
+        shuffled = ArrowRows.of_frame(frame.repartition(tasks, "key").sortWithinPartitions(*order))
     if list_length:
-        *stored_names, _key = shuffled.columns
-        schema = ", ".join(f"{name} {'string' if name == PARTITION else 'binary'}" for name in stored_names)
-        shuffled = map_batches(shuffled, _pack_lists, schema)
-    options = tables.PLAIN_FILES | {"maxRecordsPerFile": str(math.ceil(rows_per_file / (list_length or 1)))}
-    # With a file open for each partition, Spark does not sort the rows again.
-    with with_settings(frame.sparkSession, {"spark.sql.maxConcurrentOutputFileWriters": str(len(_PARTITIONS) + 1)}):
-        return tables.overwrite(shuffled.drop("key"), location, partition_by=PARTITION, options=options)
+        shuffled = shuffled.each(lambda batch: batch.select([*types, PARTITION, "key"])).then(_pack_lists)
+        types, rows_per_file = dict.fromkeys(types, "binary"), math.ceil(rows_per_file / list_length)
+
+    fields = [StructField(name, _SPARK_TYPES[each]) for name, each in {**types, PARTITION: "string"}.items()]
+    with own_tables.new_files(location) as folder:
+        written = shuffled.results(partial(_write_partitions, folder, list(types), rows_per_file))
+        files = [DataFile(*each) for task_files in written for each in task_files]
+        return own_tables.commit(encoded.spark, location, TableFiles(StructType(fields), files, PARTITION))
+
+
+def _write_partitions(
+    folder: str, names: list[str], most_rows: int, batches: Iterable[pa.RecordBatch]
+) -> list[DataFile]:
+    files = []
+    pending: dict[str, pa.Table] = {}
+
+    def write(partition: str, rows: pa.Table) -> None:
+        files.append(write_file(f"{folder}/{PARTITION}={partition}", rows, partition=partition, has_repeats=False))
+
+    for batch in batches:
+        partitions = batch[PARTITION].unique().to_pylist()
+        for partition in partitions:
+            part = batch.filter(pc.equal(batch[PARTITION], partition)) if len(partitions) > 1 else batch
+            rows = pa.Table.from_batches([part.select(names)])
+            rows = pa.concat_tables([pending[partition], rows]) if partition in pending else rows
+            while rows.num_rows >= most_rows:
+                write(partition, rows.slice(0, most_rows))
+                rows = rows.slice(most_rows)
+            pending[partition] = rows
+    for partition, rows in pending.items():
+        if rows.num_rows:
+            write(partition, rows)
+    return files
 
 
 def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -97,18 +137,22 @@ def _pack_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         yield pa.record_batch(arrays, stored_names)
 
 
-def partition_row_groups(spark: SparkSession, table: tables.Snapshot) -> dict[str, tuple[RowGroup, ...]]:
-    """Return the row groups of each partition that has rows, after checking that they hold all the table's rows."""
-    frame = table.read(spark)
-    files = tables.partition_files(frame, table.location, PARTITION)
-    groups = {partition: tuple(row_groups(paths)) for partition, paths in files.items()}
-    listed_rows = sum(group.rows for partition_groups in groups.values() for group in partition_groups)
-    # Delta answers this from its log.
-    table_rows = frame.count()
-    if listed_rows != table_rows:
+def partition_files(table: Snapshot) -> dict[str, list[DataFile]]:
+    """Return the files of each partition that has rows. Each file is one row group."""
+    listed = delta_log.table_files(table.location, table.version)
+    if listed is None:
         raise RecSparkError(
-            f"The table {table.location} has {table_rows:,} rows, but the files that Spark lists for its splits have "
-            f"{listed_rows:,}. Training reads those files, so nothing else may change the table. "
-            "Remove it, and run `rec-spark prepare`."
+            f"Version {table.version} of {storage.without_secrets(table.location)} is gone, or was not written by this "
+            "release. Run `rec-spark prepare --force`."
         )
-    return groups
+    files: dict[str, list[DataFile]] = {}
+    for file in listed.files:
+        files.setdefault(str(file.partition), []).append(file)
+    return files
+
+
+def partition_row_groups(table: Snapshot) -> dict[str, tuple[RowGroup, ...]]:
+    return {
+        name: tuple(RowGroup(file.path, 0, file.rows) for file in files)
+        for name, files in partition_files(table).items()
+    }

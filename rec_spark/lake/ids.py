@@ -1,15 +1,18 @@
 """How a text column spells its ids. Whether "7.0" is the id 7 depends on the whole column."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import Literal
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.features.keys import CAPITALIZED_BOOLEANS, WHOLE_WITH_POINT
 from rec_spark.lake.columns import column, with_columns
+from rec_spark.lake.tasks import ArrowRows
 
 IdForm = Literal["integer", "boolean", "decimal"]
 """An `integer` column has ids such as "7.0", and a `boolean` one such as "True", which are respelled as they are read.
@@ -43,25 +46,30 @@ class IdSurvey:
         return "boolean" if self.kinds == _CAPITALIZED_BOOLEAN else None
 
 
-def survey_ids(frame: DataFrame, names: Sequence[str]) -> dict[str, IdSurvey]:
-    """Survey those of the columns that are text, in one pass."""
+def text_columns(frame: DataFrame, names: Sequence[str]) -> list[str]:
     types = dict(frame.dtypes)
-    names = [name for name in names if types.get(name) == "string"]
-    if not names:
-        return {}
-    kinds = frame.select(*(_kind(column(name)).alias(f"c{index}") for index, name in enumerate(names)))
-    aggregates = [F.struct(F.bit_or(name), F.count_if(F.col(name).isNull())) for name in kinds.columns]
-    row_count, *surveys = kinds.agg(F.count("*"), *aggregates).collect()[0]
-    return {name: IdSurvey(bits or 0, missing, row_count) for name, (bits, missing) in zip(names, surveys, strict=True)}
+    return [name for name in names if types.get(name) == "string"]
 
 
-def could_have_form(frame: DataFrame, names: Sequence[str]) -> list[str]:
+def survey_ids(rows: ArrowRows, names: Sequence[str]) -> dict[str, IdSurvey]:
+    """Survey text columns, in one pass."""
+
+    def survey(batches: Iterable[pa.RecordBatch]) -> list[tuple[int, ...]]:
+        surveys = [IdSurvey()] * len(names)
+        for batch in batches:
+            surveys = [total + _survey(batch[name]) for name, total in zip(names, surveys, strict=True)]
+        return list(map(astuple, surveys))
+
+    by_task = rows.results(survey) if names else []
+    return {name: sum((IdSurvey(*each[index]) for each in by_task), IdSurvey()) for index, name in enumerate(names)}
+
+
+def could_have_form(rows: ArrowRows, names: Sequence[str]) -> list[str]:
     """Return the text columns that are worth a survey: all but those whose first rows are mostly words or hashes."""
-    names = [name for name in names if dict(frame.dtypes).get(name) == "string"]
-    first_rows = frame.select(*map(column, names)).take(_FIRST_ROWS) if names else []
+    first_rows = rows.head(_FIRST_ROWS) if names else []
     worth_survey = []
-    for index, name in enumerate(names):
-        values = [row[index] for row in first_rows if row[index] is not None]
+    for name in names:
+        values = [text for batch in first_rows for text in batch[name].drop_null().to_pylist()]
         plain_words = [text for text in values if not (text in _MISSING or _COULD_BE_TYPED.search(text))]
         if 2 * len(plain_words) <= len(values) or any("." in text for text in values):
             worth_survey.append(name)
@@ -84,12 +92,18 @@ def canonical(text: Column) -> Column:
     return respelled.when(text.isin(*CAPITALIZED_BOOLEANS), F.lower(text)).otherwise(text)
 
 
-def _kind(text: Column) -> Column:
-    """Return the bit of a value's kind: 0 for a value that says nothing of the form, and null for one such as `NA`."""
-    with_point = F.when(text.rlike(WHOLE_WITH_POINT), _WHOLE_WITH_POINT)
-    # In a list such as "7.0|8.0", each number counts.
-    with_point = with_point.when(text.rlike(r"\d\.(?!0\b)\d|\d\.0\.\d"), _DECIMAL).otherwise(_OTHER)
-    word = F.when(text.isin(*CAPITALIZED_BOOLEANS), _CAPITALIZED_BOOLEAN).when(text.isin("true", "false"), 0)
-    word = word.when(~text.isin(*_MISSING), _OTHER)
-    is_short = F.octet_length(text) <= len("false")
-    return F.when(text.isNull(), 0).when(text.contains("."), with_point).when(is_short, word).otherwise(_OTHER)
+def _survey(ids: pa.Array) -> IdSurvey:
+    counted = ids.drop_null().value_counts()
+    texts, counts = counted.field("values"), counted.field("counts")
+    is_missing = pc.is_in(texts, pa.array(_MISSING))
+    texts = texts.filter(pc.invert(pc.or_(is_missing, pc.is_in(texts, pa.array(["true", "false"])))))
+    with_point = texts.filter(pc.match_substring(texts, "."))
+    kinds = {
+        _WHOLE_WITH_POINT: pc.match_substring_regex(with_point, WHOLE_WITH_POINT),
+        # In a list such as "7.0|8.0", each number counts.
+        _DECIMAL: pc.match_substring_regex(with_point, r"\d\.([1-9]|0\w)|\d\.0\.\d"),
+        _CAPITALIZED_BOOLEAN: (is_boolean := pc.is_in(texts, pa.array(CAPITALIZED_BOOLEANS))),
+        _OTHER: pc.invert(is_boolean),
+    }
+    bits = sum(bit for bit, flags in kinds.items() if pc.any(flags).as_py())
+    return IdSurvey(bits, pc.sum(counts.filter(is_missing)).as_py() or 0, len(ids))

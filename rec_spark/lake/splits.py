@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection
 from datetime import UTC, datetime
 
+import numpy as np
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
@@ -11,6 +12,7 @@ from rec_spark.config.data import Split, seconds
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
+from rec_spark.lake.xxhash import xxhash64
 from rec_spark.terminal import warn
 
 SPLIT = "_rec_spark_part"
@@ -31,6 +33,11 @@ _STRAY_GAP_SECONDS = 90 * 86_400
 def uniform_draw(hashed: Column, *salts: int | str) -> Column:
     """Return a pseudo-random number in [0, 1) that depends only on the hash and the salts."""
     return F.shiftrightunsigned(F.xxhash64(hashed, *(F.lit(str(salt)) for salt in salts)), 11) / 2.0**53
+
+
+def uniform_draws(hashes: np.ndarray, salt: int | str) -> np.ndarray:
+    """Do in a task what `uniform_draw` does."""
+    return (xxhash64(hashes, str(salt)).view(np.uint64) >> np.uint64(11)) / 2.0**53
 
 
 def held_out_sizes(split: Split, separate_sources: Collection[str]) -> tuple[float, float]:

@@ -1,13 +1,10 @@
-"""Read and write Delta tables, by path or by name.
+"""Read and write the user's Delta tables through Spark, by path or by name.
 
 Only SQL and the DataFrame API are used, so this works over Spark Connect.
 """
 
-import math
-import posixpath
 import re
-import time
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from py4j.protocol import Py4JJavaError
@@ -19,36 +16,11 @@ from pyspark.sql.types import ArrayType, DataType, MapType, NumericType, StructT
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import PIN_AGAIN
-from rec_spark.lake.session import with_settings
 from rec_spark.records import Record
 
-# Training reads the encoded table's files directly, so they must hold exactly the table's rows and names. That rules
-# out deletion vectors and column mapping. Compaction would undo the files' order and size.
-PLAIN_FILES = {
-    "delta.enableDeletionVectors": "false",
-    "delta.columnMapping.mode": "none",
-    "delta.autoOptimize.autoCompact": "false",
-    "delta.autoOptimize.optimizeWrite": "false",
-    "delta.dataSkippingNumIndexedCols": "0",
-}
-# Manifests and models pin versions of our tables. By default Delta forgets a version's files after a week, and from
-# 4.1 on it then refuses to read the version. It is `vacuum` that decides what is deleted.
-RETENTION = {
-    "delta.deletedFileRetentionDuration": "interval 366 days",
-    "delta.logRetentionDuration": "interval 366 days",
-}
-# A session's settings overrule a table's properties.
-_NO_COMPACTION = {"spark.databricks.delta.autoCompact.enabled": "false"}
-_EXACT_VACUUM = {
-    "spark.databricks.delta.retentionDurationCheck.enabled": "false",
-    # From 4.1 on, Delta otherwise ignores RETAIN.
-    "spark.databricks.delta.vacuum.retentionWindowIgnore.enabled": "false",
-}
 _CHANGES_ROWS = "operation NOT LIKE 'VACUUM%' AND operation NOT LIKE '%SET TBLPROPERTIES' AND operation != 'OPTIMIZE'"
 _COLUMN_MAPPING = "delta.columnMapping.mode"
 _STORABLE_TYPES = ("string", "binary", "boolean", "date", "timestamp", "timestamp_ntz", "variant", "char", "varchar")
-_MILLIS_PER_HOUR = 3_600_000
-_UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _COMMIT = re.compile(r"\d{20}\.json")
 _TOO_OLD = "TIME_TRAVEL_BEYOND_DELETED_FILE_RETENTION"
 _NO_SUCH_VERSION = re.compile(
@@ -79,11 +51,12 @@ class Snapshot(Record):
             # A vacuum's own commits make a version an old one, though it has the rows of the latest.
             if _TOO_OLD in str(error) and self.has_latest_rows(spark):
                 return latest(spark, self.location, in_catalog=self.in_catalog).read(spark)
-            raise VersionGoneError(
-                f"Version {self.version} of the Delta table {storage.without_secrets(self.location)} is gone. "
-                f"{PIN_AGAIN}"
-            ) from error
+            raise self.gone_error() from error
         return frame
+
+    def gone_error(self) -> VersionGoneError:
+        location = storage.without_secrets(self.location)
+        return VersionGoneError(f"Version {self.version} of the Delta table {location} is gone. {PIN_AGAIN}")
 
     def has_latest_rows(self, spark: SparkSession) -> bool:
         """Whether the table has this version, and no later commit has changed its rows. A vacuum changes none."""
@@ -149,16 +122,6 @@ def storable(frame: DataFrame) -> DataFrame:
     return frame.withColumns({name: F.col(quoted(name)).cast("string") for name in names}) if names else frame
 
 
-def overwrite(
-    frame: DataFrame, location: str, *, partition_by: str | None = None, options: Mapping[str, Any] | None = None
-) -> Snapshot:
-    """Replace the rows of one of our own tables in one commit. Its earlier versions stay readable."""
-    own_options = {**RETENTION, "optimizeWrite": "false", **(options or {})}
-    with with_settings(frame.sparkSession, _NO_COMPACTION):
-        replace_rows(frame, location, in_catalog=False, partition_by=partition_by, options=own_options)
-    return latest(frame.sparkSession, location)
-
-
 def replace_rows(
     frame: DataFrame,
     location: str,
@@ -176,13 +139,6 @@ def replace_rows(
     _save(writer, location, in_catalog=in_catalog)
 
 
-def append(frame: DataFrame, location: str) -> Snapshot:
-    frame = storable(frame)
-    _allow_columns(frame, location, in_catalog=False)
-    _save(frame.write.mode("append").option("mergeSchema", True), location, in_catalog=False)
-    return latest(frame.sparkSession, location)
-
-
 def replace_partition(
     frame: DataFrame, location: str, *, in_catalog: bool, column: str, value: str, options: Mapping[str, Any]
 ) -> None:
@@ -198,45 +154,6 @@ def replace_partition(
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
     writer = frame.write.mode("overwrite").options(replaceWhere=condition, mergeSchema=True, **options)
     _save(writer, location, in_catalog=in_catalog)
-
-
-def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[int]) -> None:
-    """Delete the files of the versions that are older than both the last `keep` writes and every `needed` version."""
-    table = identifier(location, False)
-    # Under Delta's default retention, the versions that manifests pin could not be read after a week.
-    if not RETENTION.items() <= _detail(spark, location, in_catalog=False)["properties"].items():
-        properties = ", ".join(f"'{key}' = '{value}'" for key, value in RETENTION.items())
-        spark.sql(f"ALTER TABLE {table} SET TBLPROPERTIES ({properties})")
-    history = _history(spark, location, in_catalog=False)
-    commits = history.selectExpr(
-        "version", "operation", "unix_millis(timestamp) AS millis", f"{_CHANGES_ROWS} AS is_write"
-    ).collect()
-    writes = sorted(commit.version for commit in commits if commit.is_write)
-    kept = [commit for commit in commits if commit.version in {*writes[-keep:], *needed}]
-    oldest_kept = min(kept or commits, key=lambda commit: commit.version)
-    # A vacuum goes by the time at which a file left the table, and its retention is in whole hours.
-    hours = 0
-    later_commits = [commit for commit in commits if commit.version > oldest_kept.version]
-    if any(commit.is_write or commit.operation == "OPTIMIZE" for commit in later_commits):
-        hours = math.ceil((time.time() * 1000 - oldest_kept.millis) / _MILLIS_PER_HOUR)
-    with with_settings(spark, _EXACT_VACUUM):
-        spark.sql(f"VACUUM {table} RETAIN {hours} HOURS").collect()
-
-
-def partition_files(table: DataFrame, location: str, column: str) -> dict[str, list[str]]:
-    """Return each partition's files as Delta lists them, since the folder also holds the files of other versions.
-
-    The files are told apart by their folders. `inputFiles` does not promise to apply a filter.
-    """
-    paths: dict[str, list[str]] = {}
-    # Without their UUIDs, the file names give the same order each time that the same rows are written.
-    for uri in sorted(table.inputFiles(), key=lambda uri: _UUID.sub("", posixpath.basename(uri))):
-        # Spark may spell the table's path differently, such as `dbfs:/Volumes/...`, so only the end is taken from it.
-        *_, partition_folder, file_name = uri.split("/")
-        key, _, value = partition_folder.partition("=")
-        if key == column:
-            paths.setdefault(value, []).append(storage.join(location, partition_folder, file_name))
-    return paths
 
 
 def _load(reader: DataFrameReader, location: str, *, in_catalog: bool) -> DataFrame:

@@ -1,22 +1,21 @@
 """A key's earlier events: how many there were, how long ago, and the rate of each label.
 
-In training, time is cut into periods. Events are first added up by key and period, so a key with a billion events has
-no more rows than one with an event in each period. At inference the last period ends at the newest known event.
+These are the counts of inference, whose last period ends at the newest known event. `period_counts` has training's.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.lake.clock import newest_micros, tomorrow
+from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.joins import as_of_join
 from rec_spark.tasks.several_labels import FittedLabel
 
 # A rate is computed as if the key had this many more events, each with the label's mean.
-_PRIOR_EVENTS = 3
+PRIOR_EVENTS = 3
 _PERIOD, _AT, _END = "_rec_spark_period", "_rec_spark_at", "_rec_spark_end"
 _MICROS_PER_HOUR = 3_600 * 10**6
 
@@ -35,27 +34,6 @@ def counts_at(events: DataFrame, count: FittedCount, *, time: str, end: int) -> 
     totals = {name: total(name) for name, total in _totals(count).items()}
     features = _features(count, totals, in_windows, now=F.lit(end + 1))
     return steps.groupBy(*keys).agg(*features).toDF(*count.by, *count.columns)
-
-
-def with_counts(rows: DataFrame, events: DataFrame, counts: Sequence[FittedCount], *, time: str) -> DataFrame:
-    """Add each row's counts over the events before its period. A row after all the events gets `counts_at` the newest.
-
-    The periods start at 1970, so that a later event cannot move the periods of the earlier rows.
-    """
-    newest = newest_micros(events, time)
-    counted = rows
-    for count in counts:
-        keys, length = _key_names(count), count.period * 10**6
-        end = (newest // length + 1) * length - 1
-        period = F.when(F.unix_micros(column(time)) <= newest, _period_of(count, time, end)).otherwise(0)
-        key_values = {**_key_values(rows, count), _PERIOD: period}
-        periods = rows.select(*(value.alias(name) for name, value in key_values.items())).where(F.col(_PERIOD) < 0)
-        at_newest = counts_at(events, count, time=time, end=newest).toDF(*keys, *count.columns)
-        table = _counts_by_period(periods.dropna(), events, count, time=time, end=end).union(
-            at_newest.select(*keys, F.lit(0), *map(column, count.columns))
-        )
-        counted = counted.withColumns(key_values).join(table, [*keys, _PERIOD], "left").drop(*keys, _PERIOD)
-    return counted
 
 
 def counts_before(rows: DataFrame, events: DataFrame, count: FittedCount, *, time: str, at: str) -> DataFrame:
@@ -105,23 +83,6 @@ def _newest_before(moments: DataFrame, events: DataFrame, time: str) -> DataFram
     return in_hour.join(hours, "hour", "inner").select(at, F.coalesce(_END, "earlier_hours").alias(_END))
 
 
-def _counts_by_period(periods: DataFrame, events: DataFrame, count: FittedCount, *, time: str, end: int) -> DataFrame:
-    """Return the counts at the start of each period in which a key has an event, or is among `periods`."""
-    keys = _key_names(count)
-    # Those periods join the events' with nothing to add, so that each of them gets a result.
-    steps = _steps(events, count, time=time, end=end).unionByName(periods, allowMissingColumns=True)
-    by_period = steps.groupBy(*keys, _PERIOD).agg(*(total(name).alias(name) for name, total in _totals(count).items()))
-
-    in_order = Window.partitionBy(*keys).orderBy(_PERIOD)
-    earlier = in_order.rangeBetween(Window.unboundedPreceding, -1)
-    totals = {name: total(name).over(earlier) for name, total in _totals(count).items()}
-    in_windows = [
-        F.sum("events").over(in_order.rangeBetween(-(window // count.period), -1)) for window in count.windows
-    ]
-    features = _features(count, totals, in_windows, now=end + 1 + F.col(_PERIOD) * (count.period * 10**6))
-    return by_period.select(*keys, _PERIOD, *features)
-
-
 def _key_names(count: FittedCount) -> list[str]:
     return [f"_rec_spark_count_key{index}" for index in range(len(count.by))]
 
@@ -156,7 +117,7 @@ def _totals(count: FittedCount) -> dict[str, Callable[[str], Column]]:
 def _features(count: FittedCount, totals: dict[str, Column], in_windows: list[Column], *, now: Column) -> list[Column]:
     ages = [(now - totals[name]) / 1e6 for name in ("first", "last")]
     rates = [
-        (totals[f"sum{index}"] + _PRIOR_EVENTS * label.mean) / (totals[f"known{index}"] + _PRIOR_EVENTS)
+        (totals[f"sum{index}"] + PRIOR_EVENTS * label.mean) / (totals[f"known{index}"] + PRIOR_EVENTS)
         for index, label in enumerate(count.labels)
     ]
     event_counts = [F.coalesce(value, F.lit(0)) for value in (totals["events"], *in_windows)]

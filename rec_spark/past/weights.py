@@ -12,17 +12,18 @@ def row_weight(label: Label) -> Column:
     return F.coalesce(column(label.weight), F.lit(0.0)) if label.weight else F.lit(1.0)
 
 
-def normalized_weight(label: Label, training: DataFrame) -> Column:
-    """Return the weights scaled to a mean of 1 in training, so that their unit does not act as a learning rate."""
-    weight = row_weight(label)
-    if not label.weight:
-        return weight
-    mean = training.agg(F.avg(weight)).collect()[0][0]
+def training_mean_weight(label: Label, training: DataFrame) -> float:
+    mean = training.agg(F.avg(row_weight(label))).collect()[0][0] if label.weight else 1.0
     if mean == 0:
         raise RecSparkError(
             f"label.weight is {label.weight}, which is 0 in every training row, so nothing can be learned."
         )
-    return weight / (mean or 1.0)
+    return mean or 1.0
+
+
+def normalized_weight(label: Label, training: DataFrame) -> Column:
+    """Return the weights scaled to a mean of 1 in training, so that their unit does not act as a learning rate."""
+    return row_weight(label) / training_mean_weight(label, training)
 
 
 def effective_rows(frame: DataFrame, weight: Column) -> float:

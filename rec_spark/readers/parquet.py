@@ -28,7 +28,7 @@ def row_groups(files: Sequence[str]) -> list[RowGroup]:
 
     def groups_of(path: str) -> list[RowGroup]:
         try:
-            with _open(path) as file:
+            with open_parquet(path) as file:
                 footer = pq.read_metadata(file)
         except FileNotFoundError:
             raise missing_file_error(path) from None
@@ -46,7 +46,7 @@ def missing_file_error(path: str) -> RecSparkError:
 
 
 def read_with_arrow(group: RowGroup, columns: Sequence[str]) -> Block:
-    with _open(group.file) as file:
+    with open_parquet(group.file) as file:
         parquet = pq.ParquetFile(file, pre_buffer=not storage.is_on_disk(group.file))
         table = parquet.read_row_group(group.number, columns=list(columns), use_threads=False)
     arrays = dict(zip(table.column_names, table.combine_chunks().to_batches()[0].columns, strict=True))
@@ -79,14 +79,14 @@ def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
     }
 
 
-def _open(path: str) -> Any:
+def open_parquet(path: str) -> Any:
     # Arrow asks for just the ranges that it needs, and fsspec would read 50 MB past each.
     return storage.open_file(path, cache_type="none") if storage.is_url(path) else pa.OSFile(path)
 
 
 def _download_row_group(group: RowGroup, local_path: str) -> None:
     """Copy a file's footer and one of its row groups. The other row groups are holes."""
-    with _open(group.file) as source, open(local_path, "wb") as target:
+    with open_parquet(group.file) as source, open(local_path, "wb") as target:
         footer = pq.read_metadata(source)
         row_group = footer.row_group(group.number)
         chunks = [row_group.column(index) for index in range(row_group.num_columns)]

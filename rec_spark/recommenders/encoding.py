@@ -4,23 +4,29 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+from pyspark.sql import SparkSession
 
 from rec_spark.config.data import SPLITS
+from rec_spark.datasets.splitting import SplitRows
 from rec_spark.features import layout
-from rec_spark.features.encoder import columns_of, shared_encoder
-from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.encoder import shared_encoder
+from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.lake.arrow import TOTALS, ArrowMap, collect_totals, large_batches, totals_batch, with_positional_names
-from rec_spark.lake.encoded_table import PARTITION, SORT_SCHEMA, sort_columns
+from rec_spark.lake.arrow import large_batches
+from rec_spark.lake.data_files import read_file
+from rec_spark.lake.encoded_table import partition_files, with_sort_keys
+from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.lake.tables import Snapshot
+from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
 from rec_spark.readers.packing import pack, unpack
 from rec_spark.tasks.task import LABEL
 
+_LIST_KEY = "_rec_spark_list_key"
 _SQL_TYPES = {"int32": "int", "float32": "float"}
 
 
@@ -34,75 +40,88 @@ class SplitTotals:
     """The number of those ids that are not in the vocabulary."""
 
 
+class Target(NamedTuple):
+    """A float column of the encoded table, such as a label or a weight, by the column that it comes from."""
+
+    source: str
+    threshold: float | None = None
+    missing: float = math.nan
+    divisor: float = 1.0
+
+    def of(self, columns: Columns) -> np.ndarray:
+        values = numbers(columns[self.source], self.source)
+        known = values / self.divisor if self.threshold is None else values >= self.threshold
+        return np.where(np.isnan(values), self.missing, known).astype(np.float32)
+
+
 def encode(
-    rows: DataFrame,
+    rows: SplitRows,
     features: FittedFeatures,
     *,
     folder: str,
-    targets: Mapping[str, Column],
-    list_key: Column | None,
+    targets: Mapping[str, Target],
     seed: int,
-    key_lists: Mapping[str, Column] | None = None,
-) -> ArrowMap:
-    """Return the encoded feature columns of `rows`, then the `targets`, the packed `key_lists` and the sort keys."""
-    bags = layout.bag_columns(features)
-    types = layout.column_types(features)
-    feature_fields = [f"{name} {'binary' if name in bags else _SQL_TYPES[dtype]}" for name, dtype in types.items()]
-    target_fields = [f"{name} float" for name in targets]
-    key_lists = key_lists or {}
-    schema = ", ".join([*feature_fields, *target_fields, *(f"{name} binary" for name in key_lists), SORT_SCHEMA])
-    passed_through = {name: value.cast("float") for name, value in targets.items()}
-    passed_through |= {**key_lists, **sort_columns(seed, list_key)}
-    inputs = with_positional_names(rows, [*features.columns, *passed_through.values()])
-    return ArrowMap(inputs, partial(_encode, folder, list(types), list(passed_through)), schema)
+    key_lists: Mapping[str, str] | None = None,
+) -> tuple[ArrowRows, dict[str, str]]:
+    """Return the encoded features, the `targets`, the packed `key_lists` and the sort keys, and the former's types."""
+    bags, key_lists = layout.bag_columns(features), key_lists or {}
+    types = {
+        name: "binary" if name in bags else _SQL_TYPES[dtype] for name, dtype in layout.column_types(features).items()
+    }
+    names = [*features.columns, *(target.source for target in targets.values()), *key_lists.values(), SPLIT, ROW_HASH]
+    if rows.list_key is not None:
+        rows, names = rows.with_frame(rows.frame.withColumn(_LIST_KEY, rows.list_key)), [*names, _LIST_KEY]
+    encoded = rows.in_tasks(names).then(partial(_encode, folder, targets, key_lists, seed))
+    return encoded, types | dict.fromkeys(targets, "float") | dict.fromkeys(key_lists, "binary")
 
 
-def split_totals(encoded: DataFrame, *, id_columns: Sequence[str]) -> dict[str, SplitTotals]:
+def split_totals(spark: SparkSession, table: Snapshot, *, id_columns: Sequence[str]) -> dict[str, SplitTotals]:
     """Count each split's rows and sum its labels. In the validation split, also count the unknown ids."""
     # Each split has a pair of totals for the label (rows, sum), and then a pair for each id column (ids, unknown ids).
     shape = (len(SPLITS), 1 + len(id_columns), 2)
 
-    def sum_totals(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    def totals_of(path: str, split_name: str) -> Iterator[pa.RecordBatch]:
         totals = np.zeros(shape)
-        for batch in batches:
-            for split_name in batch[PARTITION].unique().to_pylist():
-                rows = batch.filter(pc.equal(batch[PARTITION], split_name))
-                label_totals, *id_totals = totals[SPLITS.index(split_name)]
-                labels = unpack(rows[LABEL], "float32")
-                label_totals += len(labels), labels.sum(dtype=np.float64)
-                if split_name == "validation":
-                    for name, column_totals in zip(id_columns, id_totals, strict=True):
-                        ids = unpack(rows[name], "int32")
-                        column_totals += len(ids), np.sum(ids == UNKNOWN_INDEX)
-        yield totals_batch(totals.ravel())
+        names = [LABEL, *(id_columns if split_name == "validation" else ())]
+        for batch in read_file(path, names):
+            labels, *ids = (unpack(batch[name], "float32" if name == LABEL else "int32") for name in names)
+            pairs = [
+                (len(labels), labels.sum(dtype=np.float64)),
+                *((len(each), np.sum(each == UNKNOWN_INDEX)) for each in ids),
+            ]
+            totals[SPLITS.index(split_name), : len(pairs)] += pairs
+        yield batch_of({"totals": totals.ravel()})
 
-    # The splits are scanned separately, so that only the validation split's ids are read.
-    validation = encoded.where(F.col(PARTITION) == "validation").select(PARTITION, LABEL, *id_columns)
-    others = encoded.where(F.col(PARTITION).isin("train", "test")).select(PARTITION, LABEL)
-    task_totals = validation.mapInArrow(sum_totals, TOTALS).unionByName(others.mapInArrow(sum_totals, TOTALS))
-    totals_by_split = {}
-    for split_name, totals in zip(SPLITS, collect_totals(task_totals, math.prod(shape)).reshape(shape), strict=True):
-        row_count, label_sum = totals[0]
-        id_counts, unknown_counts = totals[1:].T
-        totals_by_split[split_name] = SplitTotals(int(row_count), label_sum, id_counts, unknown_counts)
-    return totals_by_split
+    def added_up(batches: Iterable[pa.RecordBatch]) -> list[float]:
+        return sum((batch["totals"].to_numpy() for batch in batches), np.zeros(math.prod(shape))).tolist()
+
+    pieces = [
+        (partial(totals_of, file.path, name), file.size if name == "validation" else 4 * file.rows)
+        for name, files in partition_files(table).items()
+        for file in files
+        if name in SPLITS
+    ]
+    sums = np.sum(ArrowRows.of_pieces(spark, pieces).results(added_up), axis=0).reshape(shape)
+    return {
+        name: SplitTotals(int(each[0, 0]), each[0, 1], *each[1:].T) for name, each in zip(SPLITS, sums, strict=True)
+    }
 
 
 def _encode(
-    folder: str, names: list[str], passed_through: list[str], batches: Iterable[pa.RecordBatch]
+    folder: str,
+    targets: Mapping[str, Target],
+    key_lists: Mapping[str, str],
+    seed: int,
+    batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
     encoder = shared_encoder(folder)
-    bags = layout.bag_columns(encoder.features)
+    bags, names = layout.bag_columns(encoder.features), layout.column_types(encoder.features)
     for batch in large_batches(batches):
-        encoded = encoder.encode(columns_of(batch, encoder.features.columns))
-        arrays = [
-            pack(encoded[name], encoded[bags[name]]) if name in bags else pa.array(encoded[name]) for name in names
-        ]
-        passed_arrays = [_packed_if_list(array) for array in batch.columns[-len(passed_through) :]]
-        yield pa.record_batch([*arrays, *passed_arrays], [*names, *passed_through])
-
-
-def _packed_if_list(array: pa.Array) -> pa.Array:
-    if not pa.types.is_list(array.type):
-        return array
-    return pack(array.flatten().to_numpy(), pc.list_value_length(array).fill_null(0).to_numpy())
+        columns = named_columns(batch)
+        encoded = encoder.encode(columns)
+        arrays = {name: pack(encoded[name], encoded[bags[name]]) if name in bags else encoded[name] for name in names}
+        arrays |= {name: target.of(columns) for name, target in targets.items()}
+        for name, source in key_lists.items():
+            lists = columns[source]
+            arrays[name] = pack(lists.flatten().to_numpy(), pc.list_value_length(lists).fill_null(0).to_numpy())
+        yield with_sort_keys(arrays, columns[SPLIT], columns[ROW_HASH], columns.get(_LIST_KEY), seed=seed)

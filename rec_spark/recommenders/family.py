@@ -135,8 +135,9 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundle: Bundle
     ) -> None:
         if self.config.label.column and not self.config.labels:
-            held_out = HeldOut(self.context, self.config, ingested, prepared, split_name, "", is_brief=True)
-            show_examples(held_out, StoredRecommender(bundle, self.config))
+            with self.context.scratch() as scratch:
+                held_out = HeldOut(self.context, self.config, ingested, prepared, split_name, scratch, is_brief=True)
+                show_examples(held_out, StoredRecommender(bundle, self.config))
 
     def interface(self, trained: TrainedModel) -> Interface:
         return self.interface_of(self.context.bundle(trained))

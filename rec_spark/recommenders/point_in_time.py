@@ -4,18 +4,20 @@ Training's cut-offs, `evaluate`, `score`, `recommend` and `serving.carry` all re
 view is a side table, which Spark joins to rows, and which a registered model can carry.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql import types as T
 
 from rec_spark.config.columns import Condition, RequiredColumn
 from rec_spark.config.features import History
 from rec_spark.config.root import LabelledConfig
 from rec_spark.datasets.inference_inputs import EVENT_TIME, production_rows
 from rec_spark.datasets.ingested import IngestedTables
+from rec_spark.datasets.splitting import SplitRows
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.clock import newest_micros
 from rec_spark.lake.columns import column
@@ -24,6 +26,7 @@ from rec_spark.lake.joins import SideTable
 from rec_spark.past.counts import counts_at, counts_before
 from rec_spark.past.events import Events, cutoff_before, latest
 from rec_spark.past.history import HistoryView, histories_before
+from rec_spark.past.period_counts import write_counted
 from rec_spark.past.profiles import user_profiles
 from rec_spark.serving.runtime import SEEN
 from rec_spark.sources.parsing import require
@@ -117,3 +120,20 @@ class PointInTime:
     def respelled(self, rows: DataFrame, names: Sequence[str]) -> DataFrame:
         """Spell some ids as the events do."""
         return with_ids_respelled(rows, dict.fromkeys(self.ingested.any_spelling(names), "integer"))
+
+
+def with_counts(
+    rows: SplitRows,
+    counts: Sequence[FittedCount],
+    scratch: str,
+    *,
+    time: str,
+    event_splits: Collection[str] = ("train",),
+    only: str | None = None,
+) -> SplitRows:
+    """Give the rows, or those of one split, their counts over the events of some splits before their periods."""
+    newest = newest_micros(rows.in_split(*event_splits), time)
+    in_tasks = rows.in_tasks(rows.frame.columns)
+    files = write_counted(in_tasks, counts, scratch, time=time, newest=newest, event_splits=event_splits, only=only)
+    added = [T.StructField(name, T.DoubleType()) for count in counts for name in count.columns]
+    return rows.in_files(files, T.StructType([*rows.frame.schema, *added]).toNullable())

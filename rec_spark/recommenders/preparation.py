@@ -10,13 +10,13 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table
-from rec_spark.lake.parquet import materialized
-from rec_spark.past.counts import with_counts
 from rec_spark.past.history import HistoryView, with_history
-from rec_spark.past.weights import normalized_weight
-from rec_spark.recommenders.encoding import SplitTotals, encode, split_totals
-from rec_spark.recommenders.fitting.labels import encoded_labels, label_statistics
+from rec_spark.past.trend import SHARE
+from rec_spark.past.weights import row_weight, training_mean_weight
+from rec_spark.recommenders.encoding import SplitTotals, Target, encode, split_totals
+from rec_spark.recommenders.fitting.labels import label_statistics
 from rec_spark.recommenders.fitting.model_inputs import Fitting
+from rec_spark.recommenders.point_in_time import with_counts
 from rec_spark.tasks.task import WEIGHT, LabelStatistics
 from rec_spark.terminal import say
 from rec_spark.workspace.manifests import FeatureReport, PreparedData
@@ -29,28 +29,29 @@ class FittedRows:
     rows: SplitRows
     features: FittedFeatures
     label: LabelStatistics
-    targets: dict[str, Column]
+    targets: dict[str, Target]
     """The encoded table's columns of labels and weights."""
     training_count: float
     weight: Column
     """Each row's weight, scaled to a mean of 1 in training."""
     has_label_mean: bool = True
     """If not, the mean is taken from the encoded table."""
-    key_lists: dict[str, Column] = field(default_factory=dict)
+    key_lists: dict[str, str] = field(default_factory=dict)
+    """The encoded table's columns of lists of integers, by the columns that they come from."""
 
     def with_frame(self, frame: DataFrame) -> "FittedRows":
-        return replace(self, rows=replace(self.rows, frame=frame))
+        return replace(self, rows=self.rows.with_frame(frame))
 
 
 def fit_rows(fitting: Fitting, rows: SplitRows) -> FittedRows:
     """Fit the labels and the features, and store the features. The rows gain their counts, but not their histories."""
     config = fitting.config
     declared = config.features_among(rows.columns)
-    weight = normalized_weight(config.label, rows.in_split("train"))
+    mean_weight = training_mean_weight(config.label, rows.in_split("train"))
+    weight = row_weight(config.label) / mean_weight
     labels = fitting.labels(rows.in_split("train"), weight)
     if counts := fitting.counts(rows, labels):
-        counted = with_counts(rows.frame, rows.in_split("train"), counts, time=str(config.time_column))
-        rows = replace(rows, frame=materialized(counted, f"{fitting.scratch}/counted"))
+        rows = with_counts(rows, counts, f"{fitting.scratch}/counts", time=str(config.time_column))
     features, moments = fitting.features(rows, declared, counts=counts, max_rows=fitting.ingested.max_total_rows)
     if config.declared_labels:
         features = features.model_copy(update={"labels": labels, "scores_each_label": bool(config.labels)})
@@ -59,11 +60,13 @@ def fit_rows(fitting: Fitting, rows: SplitRows) -> FittedRows:
     has_positives = config.task.has_label and not (labels and labels[0].kind == "regression")
     least_positive = label.relevant if label.threshold is None else label.threshold
     features = fitting.store(features, declared, min_label=least_positive if has_positives else None)
+    # With implicit feedback, the label's column holds the item's share.
+    values = [Target(each.column, each.threshold) for each in features.labels]
     targets = dict(
-        zip(config.task.label_columns, encoded_labels(config, features.labels, label.threshold), strict=True)
+        zip(config.task.label_columns, values or [Target(config.label.column or SHARE, label.threshold)], strict=True)
     )
     if config.label.weight:
-        targets[WEIGHT] = weight
+        targets[WEIGHT] = Target(config.label.weight, missing=0.0, divisor=mean_weight)
     has_mean = bool(labels or (config.label.weight and config.task.has_label))
     return FittedRows(rows, features, label, targets, moments.rows, weight, has_label_mean=has_mean)
 
@@ -76,13 +79,12 @@ def with_histories(fitting: Fitting, fitted: FittedRows) -> FittedRows:
 def write_prepared(fitting: Fitting, fitted: FittedRows, *, max_rows: int) -> PreparedData:
     """Encode the rows into the table that training reads. `max_rows` is a bound by which the work is divided."""
     context, config, features, rows = fitting.context, fitting.config, fitted.features, fitted.rows
-    encoded = encode(
-        rows.frame,
+    encoded, types = encode(
+        rows,
         features,
         folder=fitting.folder,
         targets=fitted.targets,
         key_lists=fitted.key_lists,
-        list_key=rows.list_key,
         seed=config.split.seed,
     )
     declared = config.features_among(rows.columns)
@@ -91,13 +93,14 @@ def write_prepared(fitting: Fitting, fitted: FittedRows, *, max_rows: int) -> Pr
     with fitting.spark_settings(declared):
         table = encoded_table.write_encoded(
             encoded,
+            types,
             context.table_to_write("encoded"),
             rows=max_rows,
             list_length=fitted.label.list_length,
             values_per_cell=bag_size,
         )
     id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
-    totals = split_totals(table.read(context.spark), id_columns=id_columns)
+    totals = split_totals(context.spark, table, id_columns=id_columns)
     label = fitted.label
     if not fitted.has_label_mean and totals["train"].row_count:
         label = label.model_copy(update={"mean": totals["train"].label_sum / totals["train"].row_count})

@@ -45,8 +45,8 @@ from rec_spark.workspace.manifests import (
 )
 
 _NO_LISTS = (
-    "Only a retriever, such as a two-tower model, can rank a catalogue. Each of its sides must start with a categorical "
-    "id, and they must share no column."
+    "Only a retriever, such as a two-tower model, can rank a catalogue. Each of its sides must start with a "
+    "categorical id, and they must share no column."
 )
 
 

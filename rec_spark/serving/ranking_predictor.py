@@ -10,7 +10,7 @@ import pyarrow as pa
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import Columns
-from rec_spark.features.lists import is_list
+from rec_spark.features.lists import is_list, is_text
 from rec_spark.serving.inputs import (
     EVENTS_ARE_UNREAD,
     missing_columns_error,
@@ -19,7 +19,7 @@ from rec_spark.serving.inputs import (
     require_whole_history,
 )
 from rec_spark.serving.items import SearchResults
-from rec_spark.serving.recent_events import as_id_lists, is_text
+from rec_spark.serving.recent_events import as_id_lists
 from rec_spark.serving.request import request_columns
 from rec_spark.serving.retrieval import NOT_A_RETRIEVER, CatalogueScorer
 from rec_spark.serving.rules import Rules, carried_columns, query_column

@@ -12,12 +12,8 @@ from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import bags, canonical, id_text
-from rec_spark.features.lists import flat_values, is_list, parsed_lists
+from rec_spark.features.lists import flat_values, is_list, is_text, parsed_lists
 from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN
-
-
-def is_text(values: pa.Array) -> bool:
-    return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
 
 
 def as_id_lists(lists: pa.Array, name: str) -> pa.Array:

@@ -8,20 +8,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rec_spark.errors import RecSparkError
+from rec_spark.features import time_patterns
 from rec_spark.features.fitted import MISSING_NUMBERS
 from rec_spark.features.keys import canonical, id_text
+from rec_spark.features.time_parsing import MICROS_PER_DAY, match_times, time_text, utc_offsets
 
 _NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _WORDS = pa.array(["false", "true", "no", "yes", "f", "t", "n", "y"])
 _MISSING = pa.array(MISSING_NUMBERS)
 _DATE = r"^\s*\d{4}-\d\d?-\d\d?($|[ T])"
-# These are the forms that Spark SQL casts to a timestamp, except those with a zone's name.
-_TIME = (
-    r"^\s*(?P<year>\d{4})(?:-(?P<month>\d\d?)(?:-(?P<day>\d\d?)"
-    r"(?:[ T](?P<hour>\d\d?)(?::(?P<minute>\d\d?)(?::(?P<second>\d\d?(?:\.\d*)?))?)?"
-    r" ?(?P<zone>Z|UTC|(?P<zone_hours>[-+]\d\d?)(?::?(?P<zone_minutes>\d\d))?)?)?)?)?\s*$"
-)
-_MICROS_PER_MINUTE = 60_000_000
 
 
 class Times(NamedTuple):
@@ -109,30 +104,8 @@ class Values:
 
 
 def _parse_times(text: pa.Array, zone: str) -> Times:
-    matches = pc.extract_regex(text, _TIME)
-
-    def part(name: str, default: float = 0) -> np.ndarray:
-        digits = pc.struct_field(matches, name)
-        numbers = pc.if_else(pc.equal(digits, ""), None, digits).cast(pa.float64())
-        return numbers.fill_null(default).to_numpy(zero_copy_only=False)
-
-    def has(name: str) -> np.ndarray:
-        return pc.not_equal(pc.struct_field(matches, name), "").fill_null(False).to_numpy(zero_copy_only=False)
-
-    def from_local(micros: np.ndarray) -> np.ndarray:
-        if zone == "UTC":
-            return micros
-        local = pa.array(micros, pa.timestamp("us"))
-        return pc.assume_timezone(local, zone, ambiguous="earliest", nonexistent="latest").cast(pa.int64()).to_numpy()
-
-    month, hour, minute, second = part("month", 1), part("hour"), part("minute"), part("second")
-    months = ((part("year", 1970) - 1970) * 12 + month - 1).astype(np.int64).astype("datetime64[M]")
-    days = months.astype("datetime64[D]") + (part("day", 1) - 1).astype(np.int64)
-    is_time = has("year") & (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
-    is_time &= (hour < 24) & (minute < 60) & (second < 60)
-    midnights = days.astype("datetime64[us]").astype(np.int64)
-    local = midnights + np.rint((hour * 60 + minute) * _MICROS_PER_MINUTE + second * 1e6).astype(np.int64)
-    zone_hours = part("zone_hours")
-    offsets = (zone_hours * 60 + np.copysign(part("zone_minutes"), zone_hours)).astype(np.int64) * _MICROS_PER_MINUTE
-    instants = np.where(has("zone"), local - offsets, from_local(local))
-    return Times(pa.array(instants, mask=~is_time), pa.array(from_local(midnights), mask=~is_time), ~has("hour"))
+    """Only ISO 8601 counts, as when Spark SQL casts text to a timestamp."""
+    times = match_times(time_text(text), time_patterns.ISO)
+    midnights = np.where(times.is_valid, times.local - times.local % MICROS_PER_DAY, 0)
+    instants, days = times.instants(zone), midnights - utc_offsets(midnights, zone)
+    return Times(pa.array(instants, mask=~times.is_valid), pa.array(days, mask=~times.is_valid), ~times.has_clock)

@@ -4,14 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from rec_spark.errors import RecSparkError
+import pyarrow as pa
 
-# These patterns mean the same to Python and to Java.
-GROUP_SPACES = " \u00a0\u202f"
-SPACED_NUMBER = rf"^[-+]?[1-9]\d{{0,2}}(?:[{GROUP_SPACES}]\d{{3}})+(?:[.,]\d*)?$"
-"""A number with a space, a no-break space or a narrow one between its groups of three digits."""
-TWO_READINGS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
-"""A number such as 4.500, whose mark may be that of decimals or that of thousands."""
+from rec_spark.errors import RecSparkError
+from rec_spark.sources.numbers import TWO_READINGS, bare_numbers, in_mark
+
 POINT_SEPARATORS = (",", "\t")
 """The delimiters of files in which a point is taken for the decimal mark, unless the values speak against it."""
 
@@ -26,10 +23,11 @@ class DecimalEvidence:
 
 
 def evidence_in(columns: Sequence[Sequence[str]], separator: str) -> DecimalEvidence:
+    columns = [bare_numbers(pa.array(column, pa.string())).to_pylist() for column in columns]
     values = [value for column in columns for value in column if "." in value or "," in value]
     doubtful = [value for value in values if re.match(TWO_READINGS, value)]
     certain = [value for value in values if not re.match(TWO_READINGS, value)]
-    points, commas = (sum(_needs_mark(value, mark) for value in certain) for mark in ".,")
+    points, commas = (len(in_mark(pa.array(certain, pa.string()), mark).drop_null()) for mark in ".,")
     if points or commas:
         return DecimalEvidence("," if commas > points else ".")
     if not doubtful:
@@ -58,13 +56,6 @@ def shared_mark(evidence_by_path: Mapping[str, DecimalEvidence]) -> str | None:
                 "Set data.decimal to the decimal mark, ',' or '.'."
             )
     return None
-
-
-def _needs_mark(value: str, mark: str) -> bool:
-    """Whether the value is a number if this is the decimal mark, as `1.234.567` and `0,5` are for a comma."""
-    thousands = "," if mark == "." else "."
-    whole_part = rf"(\d*|[1-9]\d{{0,2}}(([{GROUP_SPACES}]\d{{3}})+|([{thousands}]\d{{3}})+))"
-    return bool(re.fullmatch(rf"[-+]?{whole_part}([{mark}]\d+)?([eE][-+]?\d+)?", value))
 
 
 def _looks_grouped(column: Sequence[str]) -> bool:

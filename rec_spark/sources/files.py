@@ -120,8 +120,8 @@ def _table_advice(folder: str, subfolders: list[str]) -> str | None:
     """Say how to read the table in `folder`, if the files under these subfolders belong to one."""
     name = storage.without_secrets(folder)
     by_name = "Name it as a table of the catalog, or pass it as a DataFrame."
-    # Delta keeps its files in partitions, or in folders with random names of two characters.
-    if all("=" in subfolder or len(subfolder) == 2 for subfolder in subfolders) and is_delta(folder):
+    # Delta keeps its files in partitions, or in folders with random names of two characters. Ours have twelve.
+    if all("=" in subfolder or len(subfolder) in (2, 12) for subfolder in subfolders) and is_delta(folder):
         return f"the Delta table {name}. Name that as the source, and choose its rows with data.where."
     if storage.exists(storage.join(folder, ".hoodie")):
         return f"the Hudi table {name}. {by_name}"

@@ -3,29 +3,34 @@
 from collections.abc import Collection, Sequence
 from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame, Window, WindowSpec
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from rec_spark.config.columns import RequiredColumn
+from rec_spark.features.fitted import Columns
 from rec_spark.lake.columns import as_text, column, normalized_name, optimizer_barrier
-from rec_spark.lake.parquet import stored
+from rec_spark.lake.tasks import named_columns
+from rec_spark.lake.xxhash import xxhash64
 from rec_spark.records import Record
-from rec_spark.sources.parsing import ValueFormat, as_number
-from rec_spark.sources.times import parse_time
+from rec_spark.sources.parsing import POSITION
+from rec_spark.sources.spark_values import parse_expression
+from rec_spark.sources.values import ValueFormat, parse_column
 
 KEY_HASH = "_rec_spark_key"
 OCCURRENCE = "_rec_spark_occurrence"
 SOURCE_ORDER = "_rec_spark_order"
 """A number that rises from row to row within a block of a file. Only a sequence model's raw table has it."""
-POSITION = "_rec_spark_position"
-"""The column that orders the blocks of a source's files. The order stays the same when rows are appended."""
 
 VARIANT = "_rec_spark_variant"
 """In a pinned table, the number of a row's values among the different ones that the rows with its key have."""
 
 _VALUES = "_rec_spark_other_values"
-_START = "_rec_spark_start"
-_ROWS_TO_CHOOSE_KEY = 100_000
+_SPELLED = "_rec_spark_spelled_"
+_WHOLE_WITH_POINT = r"^(-?\d+)\.0$"
 
 
 class KeyColumn(Record):
@@ -60,7 +65,7 @@ def present_in(frame: DataFrame, columns: Sequence[KeyColumn]) -> list[KeyColumn
 
 def values_hash(frame: DataFrame, columns: Sequence[KeyColumn], value_format: ValueFormat) -> Column:
     """Hash the frame's values in these columns, whatever their order and types."""
-    ordered = sorted(present_in(frame, columns), key=lambda key_column: normalized_name(key_column.name))
+    ordered = _in_hashed_order(present_in(frame, columns))
     return optimizer_barrier(
         F.xxhash64(F.lit(0), *(_canonical(frame, key_column, value_format) for key_column in ordered))
     )
@@ -71,44 +76,72 @@ def canonical_id(frame: DataFrame, name: str) -> Column:
     text = as_text(frame, name)
     if isinstance(frame.schema[name].dataType, T.ArrayType):
         return F.array_join(text, "|")
-    return F.when(text.endswith(".0"), F.regexp_replace(text, r"^(-?\d+)\.0$", "$1")).otherwise(text)
+    return F.when(text.endswith(".0"), F.regexp_replace(text, _WHOLE_WITH_POINT, "$1")).otherwise(text)
 
 
-def narrowest_key(frame: DataFrame, candidates: Sequence[Sequence[KeyColumn]], value_format: ValueFormat) -> RowKey:
+def hash_rows(
+    raw: Columns, typed: Columns, columns: Sequence[KeyColumn], value_format: ValueFormat, zone: str
+) -> np.ndarray:
+    """Give a batch the hashes that `values_hash` gives. `typed` has those `raw` columns that are parsed already."""
+    inputs: list[pa.Array | np.ndarray] = []
+    for key_column in _in_hashed_order(columns):
+        name, is_time = key_column.name, key_column.kind == "time"
+        if key_column.kind == "id":
+            text = raw.get(_SPELLED + name, raw[name]).cast(pa.string()).fill_null("")
+            has_point = pc.any(pc.ends_with(text, ".0")).as_py() and _SPELLED + name not in raw
+            inputs.append(pc.replace_substring_regex(text, _WHOLE_WITH_POINT, r"\1") if has_point else text)
+            continue
+        is_parsed = typed[name].type == (pa.timestamp("us", "UTC") if is_time else pa.float64())
+        values = typed[name] if is_parsed else parse_column(raw[name], _required(key_column), value_format, zone)[0]
+        if is_time:
+            inputs.append(values.cast(pa.int64()).fill_null(-1).to_numpy())
+        else:
+            inputs.append(values.cast(pa.float32(), safe=False).to_numpy(zero_copy_only=False))
+    return xxhash64(0, *inputs)
+
+
+def spelled_by_spark(frame: DataFrame, columns: Sequence[KeyColumn]) -> dict[str, Column]:
+    """Return the columns that `hash_rows` needs besides the frame's: the ids that Arrow would spell in another way."""
+    alike = T.StringType | T.IntegralType | T.BooleanType | T.DateType
+    names = [
+        each.name for each in columns if each.kind == "id" and not isinstance(frame.schema[each.name].dataType, alike)
+    ]
+    return {_SPELLED + name: canonical_id(frame, name) for name in names}
+
+
+def narrowest_key(
+    first_rows: Sequence[pa.RecordBatch],
+    candidates: Sequence[Sequence[KeyColumn]],
+    value_format: ValueFormat,
+    zone: str,
+) -> RowKey:
     """Choose the first candidate that has as many distinct values in the first rows as the last, widest one."""
-    hashes = frame.select(*(values_hash(frame, columns, value_format) for columns in candidates))
-    # `take` reads one partition after another until it has enough, while any other action would start on all of them.
-    sample = hashes.take(_ROWS_TO_CHOOSE_KEY)
-    distinct_counts = [len({row[index] for row in sample}) for index in range(len(candidates))]
-    first_sufficient = distinct_counts.index(distinct_counts[-1])
-    columns = tuple(candidates[first_sufficient])
+
+    def distinct_count(columns: Sequence[KeyColumn]) -> int:
+        hashes = [hash_rows(batch, batch, columns, value_format, zone) for batch in map(named_columns, first_rows)]
+        return len(np.unique(np.concatenate([np.empty(0, np.int64), *hashes])))
+
+    distinct_counts = list(map(distinct_count, candidates))
+    columns = tuple(candidates[distinct_counts.index(distinct_counts[-1])])
     names = {key_column.name for key_column in columns}
     return RowKey(columns=columns, other_columns=tuple(each for each in candidates[-1] if each.name not in names))
 
 
-def with_identity(
-    frame: DataFrame, key: RowKey, value_format: ValueFormat, *, earlier: DataFrame | None = None
-) -> DataFrame:
-    """Add `KEY_HASH` and `OCCURRENCE`, and drop `POSITION`. Numbering continues after the rows of `earlier`."""
-    keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, value_format))
-    if key.is_explicit:
-        return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
-    numbered = _numbered(_in_source_order(keyed), Window.partitionBy(KEY_HASH))
-    if earlier is None:
-        return numbered
-    continued = F.col(OCCURRENCE) + F.coalesce(F.col(_START), F.lit(0))
-    joined = numbered.join(_next_occurrences(earlier), KEY_HASH, "left").withColumn(OCCURRENCE, continued)
-    return joined.select(*map(column, numbered.columns))
+def with_key(frame: DataFrame, key: RowKey, value_format: ValueFormat) -> DataFrame:
+    """Add `KEY_HASH` to rows that need no numbers, and an `OCCURRENCE` of 0."""
+    return frame.withColumns(
+        {KEY_HASH: values_hash(frame, key.columns, value_format), OCCURRENCE: F.lit(0).cast("long")}
+    )
 
 
 def with_pinned_identity(table: DataFrame, key: RowKey, value_format: ValueFormat) -> DataFrame:
-    """Do what `with_identity` does for a user's Delta table, whose rows change their order when it is compacted.
+    """Add `KEY_HASH` and `OCCURRENCE` to a user's Delta table, whose rows change their order when it is compacted.
 
     Rows are numbered only among those that are equal in the key's other columns too, so it does not matter which gets
     which number. Rows that differ there share their numbers, and so their splits, and `VARIANT` tells them apart.
     """
     if not key.other_columns:
-        return with_identity(table, key, value_format)
+        return _numbered(_in_source_order(with_key(table, key, value_format)), Window.partitionBy(KEY_HASH))
     hashes = {KEY_HASH: key.columns, _VALUES: key.other_columns}
     keyed = table.withColumns({name: values_hash(table, columns, value_format) for name, columns in hashes.items()})
     # The second window needs no shuffle of its own after the first.
@@ -126,46 +159,6 @@ def _in_source_order(keyed: DataFrame) -> DataFrame:
 def _numbered(keyed: DataFrame, equal_rows: WindowSpec) -> DataFrame:
     occurrence = F.row_number().over(equal_rows.orderBy(POSITION)).cast("long") - 1
     return keyed.withColumn(OCCURRENCE, occurrence).drop(POSITION)
-
-
-def has_line_numbers(frame: DataFrame) -> bool:
-    """Whether `POSITION` tells each row apart, and is the same on every read."""
-    return POSITION in frame.columns and "line" in frame.schema[POSITION].dataType.names  # type: ignore[attr-defined]
-
-
-def with_identity_from_keys(
-    frame: DataFrame,
-    key: RowKey,
-    value_format: ValueFormat,
-    keys: DataFrame,
-    *,
-    earlier: DataFrame | None,
-    scratch: str,
-) -> DataFrame:
-    """Do what `with_identity` does, given every row's `KEY_HASH` and `POSITION` in `keys`.
-
-    Only the keys that repeat are sorted. They are usually few enough to broadcast, so the rows need no shuffle.
-    """
-    # Nearly all keys differ, so counting them before the shuffle would only cost time.
-    by_key = keys.repartition(KEY_HASH).groupBy(KEY_HASH).count()
-    repeated = by_key.where(F.col("count") > 1).select(KEY_HASH, F.lit(0).cast("long").alias(_START))
-    if earlier is not None:
-        continued = by_key.join(_next_occurrences(earlier), KEY_HASH, "left")
-        continued = continued.where((F.col("count") > 1) | F.col(_START).isNotNull())
-        repeated = continued.select(KEY_HASH, F.coalesce(F.col(_START), F.lit(0)).alias(_START))
-    occurrence = F.row_number().over(Window.partitionBy(KEY_HASH).orderBy(POSITION)) - 1 + F.col(_START)
-    numbered = keys.join(stored(repeated, f"{scratch}/repeated"), KEY_HASH).withColumn(OCCURRENCE, occurrence)
-    later_occurrences = stored(numbered.where(F.col(OCCURRENCE) > 0).select(POSITION, OCCURRENCE), f"{scratch}/numbers")
-
-    keyed = frame.withColumn(KEY_HASH, values_hash(frame, key.columns, value_format))
-    if later_occurrences.isEmpty():
-        return keyed.withColumn(OCCURRENCE, F.lit(0).cast("long")).drop(POSITION)
-    joined = keyed.join(later_occurrences, POSITION, "left").withColumn(OCCURRENCE, F.coalesce(OCCURRENCE, F.lit(0)))
-    return joined.select(*(column(name) for name in keyed.columns if name != POSITION), OCCURRENCE)
-
-
-def _next_occurrences(earlier: DataFrame) -> DataFrame:
-    return earlier.groupBy(KEY_HASH).agg((F.max(OCCURRENCE) + 1).alias(_START))
 
 
 def row_id() -> Column:
@@ -206,11 +199,18 @@ def content_hash(frame: DataFrame, *, numbers: Collection[str]) -> Column:
 
 def _canonical(frame: DataFrame, key_column: KeyColumn, value_format: ValueFormat) -> Column:
     """Return a value that is never null, since `xxhash64` skips a null and would confuse two columns."""
-    name = key_column.name
-    if key_column.kind == "number":
-        # Single precision makes a float column equal to the text or the double that it was converted from.
-        return F.coalesce(as_number(frame, name, value_format).cast("float"), F.lit(float("nan")).cast("float"))
+    if key_column.kind == "id":
+        return F.coalesce(canonical_id(frame, key_column.name), F.lit(""))
+    value, _ = parse_expression(frame, _required(key_column), value_format)
     if key_column.kind == "time":
-        time, _ = parse_time(column(name), frame.schema[name].dataType, value_format.time)
-        return F.coalesce(F.unix_micros(time), F.lit(-1))
-    return F.coalesce(canonical_id(frame, name), F.lit(""))
+        return F.coalesce(F.unix_micros(value), F.lit(-1))
+    # Single precision makes a float column equal to the text or the double that it was converted from.
+    return F.coalesce(value.cast("float"), F.lit(float("nan")).cast("float"))
+
+
+def _required(key_column: KeyColumn) -> RequiredColumn:
+    return RequiredColumn(key_column.name, "time" if key_column.kind == "time" else "label", "split.key")
+
+
+def _in_hashed_order(columns: Sequence[KeyColumn]) -> list[KeyColumn]:
+    return sorted(columns, key=lambda key_column: normalized_name(key_column.name))

@@ -6,7 +6,7 @@ from itertools import takewhile
 from urllib.parse import unquote
 
 from rec_spark import storage
-from rec_spark.sources.unquoted import WHITE_SPACE
+from rec_spark.sources.quoting import WHITE_SPACE
 
 # The driver counts the lines, which further into a file would take minutes.
 _MOST_BYTES_SEARCHED = 2**30
@@ -17,7 +17,7 @@ class Origins:
     """The files that a frame was read from."""
 
     paths: Mapping[str, str]
-    """Each file's path by the path that Spark reads, which may be that of a copy."""
+    """Each file's path by what `POSITION` has for it: its number, or the path that Spark reads."""
     encoding: str
     is_one_file: bool
     """Whether the source's name is that of its only file."""

@@ -3,7 +3,7 @@
 import operator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import reduce
+from functools import cached_property, reduce
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -14,7 +14,8 @@ from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.records import Record
-from rec_spark.sources.times import TIME_TYPES, parse_time
+from rec_spark.sources.spark_values import parsed_time
+from rec_spark.sources.times import TIME_TYPES
 
 _MICROS_PER_DAY = 86_400 * 10**6
 _FEW_FILES = 8
@@ -59,15 +60,16 @@ class Timeline:
             return rows.where(_pushdown_filter(raw, period) | raw.isNull())
         return rows
 
-    def period(self) -> Period:
-        """Return the period that `data.window` and `data.as_of` ask for."""
+    def period(self, newest: int | None = None) -> Period:
+        """Return the period that `data.window` and `data.as_of` ask for. The `newest` time may be known already."""
         window = seconds(self.data.window or 0) * 10**6
         if self.data.as_of:
             midnight = F.lit(str(self.data.as_of + timedelta(days=1))).cast("timestamp")
             end = self.frame.sparkSession.range(1).select(F.unix_micros(midnight)).collect()[0][0]
             return Period(start=end - window, end=end) if window else Period(end=end)
-        newest = self._newest(window) if window else None
-        return Period() if newest is None else Period(start=newest - window + 1)
+        if window and newest is None:
+            newest = self._newest(window)
+        return Period() if newest is None or not window else Period(start=newest - window + 1)
 
     def _newest(self, resolution: int) -> int | None:
         """Return the latest time up to tomorrow.
@@ -88,10 +90,9 @@ class Timeline:
                 return newest
         return None
 
-    @property
+    @cached_property
     def _parsed(self) -> Column:
-        time, _ = parse_time(column(self.name), self.frame.schema[self.name].dataType, self.form)
-        return time
+        return parsed_time(self.frame, self.name, self.form)
 
 
 def _pushdown_filter(number: Column, period: Period) -> Column:

@@ -1,8 +1,9 @@
 """Open any source as a Spark frame: files, a URL, a zip archive, a Delta path, a table or a DataFrame."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import PySparkException
@@ -13,8 +14,9 @@ from rec_spark.config.data import Format, ReadOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake import tables
-from rec_spark.lake.names import with_names_spelled_as
+from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
 from rec_spark.lake.tables import Snapshot, VersionGoneError
+from rec_spark.lake.tasks import ArrowRows, renamed
 from rec_spark.sources import downloads
 from rec_spark.sources.delimited import read_delimited
 from rec_spark.sources.files import (
@@ -28,9 +30,9 @@ from rec_spark.sources.files import (
 from rec_spark.sources.json_files import read_json_files
 from rec_spark.sources.origins import Origins
 from rec_spark.sources.parquet_files import read_parquet_files
-from rec_spark.sources.parsing import ValueFormat
 from rec_spark.sources.svmlight import holds_group_sizes, read_svmlight, with_sizes_stamp
 from rec_spark.sources.times import settled_form
+from rec_spark.sources.values import ValueFormat
 from rec_spark.terminal import say
 
 _TABLE_FORMATS = ("delta", "table")
@@ -51,6 +53,24 @@ class Source:
     """The file format, if the source is files."""
     origins: Origins | None = None
     """The files that were read, if the source is files."""
+    rows: ArrowRows | None = None
+    """The frame's rows under its names, if tasks can read them without the JVM."""
+
+    def with_frame(self, frame: DataFrame) -> "Source":
+        """Return the source with other rows or columns, which only Spark can compute."""
+        return replace(self, frame=frame, rows=None)
+
+    def with_names(self, wanted: Collection[str], implied: Mapping[str, str] | None = None) -> "Source":
+        """Give the source each of the `wanted` names that it has in some way, and the `implied` columns it lacks."""
+        frame = with_implied_columns(with_names_spelled_as(self.frame, wanted, source=self.name), implied or {})
+        if self.rows is None or len(frame.columns) > len(self.frame.columns):
+            return self.with_frame(frame)
+        return replace(self, frame=frame, rows=self.rows.each(partial(renamed, names=frame.columns)))
+
+    def in_tasks(self, names: Sequence[str]) -> ArrowRows:
+        if self.rows is None:
+            return ArrowRows.of_frame(self.frame, {name: name for name in names})
+        return self.rows.each(lambda batch: batch.select(list(names)))
 
     @property
     def name_for_columns(self) -> str:
@@ -73,7 +93,12 @@ class Source:
         if name is None or name not in self.frame.columns:
             return self
         form = settled_form(
-            self.frame, name, self.value_format.time, earlier=earlier, is_delta=self.snapshot is not None
+            self.frame,
+            name,
+            self.value_format.time,
+            earlier=earlier,
+            is_delta=self.snapshot is not None,
+            rows=self.rows,
         )
         return replace(self, value_format=replace(self.value_format, time=form))
 
@@ -96,7 +121,8 @@ class SourceFiles:
 class SourceReader:
     """Opens sources with the options of a `data` section."""
 
-    spark: SparkSession
+    get_spark: Callable[[], SparkSession]
+    """Files are listed without it, so that finding them unchanged starts no Spark."""
     data: ReadOptions
     cache: str
     wanted: Collection[str] = ()
@@ -105,12 +131,14 @@ class SourceReader:
     """Names or globs of the numeric columns, from which the decimal mark is detected."""
     fallback_format: Format | None = None
     """The format of files whose names do not tell it, where `data.format` is not set."""
-    is_preview: bool = False
-    """Whether only the first rows will be read, so that no file is worth a scan."""
     refresh: bool = False
     """Whether to fetch a URL again, and to make every other cached copy of a file again."""
     fresh_copies: set[str] = field(default_factory=set)
     """The copies refreshed so far. Readers that are derived from this one share it, so each is refreshed once."""
+
+    @property
+    def spark(self) -> SparkSession:
+        return self.get_spark()
 
     def for_other_source(self) -> "SourceReader":
         """Return a reader for a source that borrows the main source's options, such as a test set or a file to score.
@@ -128,6 +156,16 @@ class SourceReader:
         if isinstance(located, SourceFiles):
             return self.read(located, located.files)
         return located
+
+    def is_files(self, source: str) -> bool:
+        """Whether a source is known to be plain files, without asking Spark."""
+        # Only Spark may be able to open a URL, and `locate` explains any error.
+        with suppress(Exception):
+            is_download = downloads.is_download(source)
+            return is_download or not (
+                is_catalog_table(source, self.data.format) or tables.is_delta(storage.absolute(source))
+            )
+        return False
 
     def locate(self, source: "str | DataFrame") -> Source | SourceFiles:
         """List a source's files, so that the caller can choose which to `read`. Any other source is opened at once."""
@@ -153,36 +191,25 @@ class SourceReader:
 
     def read(self, located: SourceFiles, files: list[File]) -> Source:
         """Read some or all of a source's files. The result has the identity of the whole source."""
-        paths = {file.path: file.path for file in files}
-        decimal: str | None = self.data.decimal
-        is_point_in_doubt = False
-        if located.format == "parquet":
-            frame = read_parquet_files(self.spark, located.path, list(paths), used=self._used, numbers=self.numbers)
-        elif located.format == "json":
-            frame = read_json_files(self.spark, located.path, list(paths), encoding=self.data.encoding, used=self._used)
+        spark, folder, paths = self.spark, located.path, {file.path: file.path for file in files}
+        value_format, rows = ValueFormat.declared_in(self.data), None
+        if located.format == "json":
+            frame = read_json_files(spark, folder, list(paths), encoding=self.data.encoding, used=self._used)
         elif located.format == "svmlight":
-            frame, paths = read_svmlight(self.spark, files, wanted=self.wanted, cache=self._cache)
+            frame, paths = read_svmlight(spark, files, wanted=self.wanted, cache=self._cache)
         else:
-            quote = "" if located.format == "criteo" else self.data.quote
-            rows = read_delimited(
-                self.spark,
-                located.path,
-                files,
-                self.data.model_copy(update={"format": located.format, "quote": quote}),
-                wanted=self.wanted,
-                numbers=self.numbers,
-                used=self._used,
-                cache=self._cache,
-                is_preview=self.is_preview,
-            )
-            frame, paths, decimal, is_point_in_doubt = rows.frame, rows.paths, rows.decimal, rows.is_point_in_doubt
-        source = self._source(located.name, frame, located.identity)
-        return replace(
-            source,
-            value_format=replace(source.value_format, decimal=decimal, is_point_in_doubt=is_point_in_doubt),
-            format=located.format,
-            origins=Origins(paths, self.data.encoding, is_one_file=files[0].path == located.path),
-        )
+            if located.format == "parquet":
+                read = read_parquet_files(spark, folder, list(paths), used=self._used, numbers=self.numbers)
+            else:
+                quote = {"quote": ""} if located.format == "criteo" else {}
+                data = self.data.model_copy(update={"format": located.format, **quote})
+                read, value_format = read_delimited(
+                    spark, folder, files, data, wanted=self.wanted, numbers=self.numbers
+                )
+            frame, rows, paths = read.rows.frame(read.schema), read.rows, read.paths
+        origins = Origins(paths, self.data.encoding, is_one_file=files[0].path == folder)
+        source = Source(located.name, frame, value_format, located.identity, None, located.format, origins, rows)
+        return source.with_names(self.wanted)
 
     def _is_delta(self, path: str) -> bool:
         """Ask fsspec, or else Spark, which may have a client or credentials for the URL that fsspec lacks."""
@@ -207,8 +234,7 @@ class SourceReader:
     def _source(
         self, name: str, frame: DataFrame, identity: object = None, *, snapshot: Snapshot | None = None
     ) -> Source:
-        value_format = ValueFormat.declared_in(self.data)
-        return Source(name, with_names_spelled_as(frame, self.wanted, source=name), value_format, identity, snapshot)
+        return Source(name, frame, ValueFormat.declared_in(self.data), identity, snapshot).with_names(self.wanted)
 
     def _table(self, name: str) -> Source:
         if not self.spark.catalog.tableExists(tables.table_name(name)):

@@ -9,9 +9,8 @@ from pyspark.sql import types as T
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, is_internal, rows_where
 from rec_spark.lake.names import own_columns
-from rec_spark.sources.identity import POSITION
 from rec_spark.sources.origins import Origins
-from rec_spark.sources.parsing import FAULT, UNCLOSED_QUOTE
+from rec_spark.sources.parsing import FAULT, POSITION, UNCLOSED_QUOTE
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,7 @@ class RejectCounts:
     rejected: int
     example: str | None
     """Why one of the rows is rejected, and where it is. It never has the text of a malformed line."""
-    digest: str | None
-    """A checksum of all the rows, if one was asked for."""
+
     has_empty_rows: bool = False
     """Whether some rows have no value at all. They are neither read nor counted."""
 
@@ -38,16 +36,14 @@ class RejectCounts:
             )
 
 
-def audit(
-    frame: DataFrame, fault: Column, *, source: str, origins: Origins | None = None, with_digest: bool = False
-) -> RejectCounts:
-    """Count the rows and the faults, and compute the digest if asked. Where there is no fault, that is one pass."""
-    counts = _count(frame, fault, source, origins, with_digest=with_digest)
+def audit(frame: DataFrame, fault: Column, *, source: str, origins: Origins | None = None) -> RejectCounts:
+    """Count the rows and the faults. Where there is no fault, that is one pass."""
+    counts = _count(frame, fault, source, origins)
     # A reader that reports faults has left the empty rows out. Otherwise finding them means reading every column.
     if not counts.rejected or FAULT in frame.columns:
         return counts
     filled = _count(rows_where(frame, ~(fault.isNotNull() & is_empty(frame))), fault, source, origins)
-    return replace(filled, digest=counts.digest, has_empty_rows=filled.rows < counts.rows)
+    return replace(filled, has_empty_rows=filled.rows < counts.rows)
 
 
 def is_empty(frame: DataFrame) -> Column:
@@ -56,18 +52,15 @@ def is_empty(frame: DataFrame) -> Column:
     return F.coalesce(*(F.when(column(name).isNotNull(), False) for name in names), F.lit(True))
 
 
-def _count(
-    frame: DataFrame, fault: Column, source: str, origins: Origins | None, *, with_digest: bool = False
-) -> RejectCounts:
+def _count(frame: DataFrame, fault: Column, source: str, origins: Origins | None) -> RejectCounts:
     block = [F.lit(""), F.lit(0)]
     if POSITION in frame.columns:
         block = [F.col(POSITION).file_path, F.col(POSITION).file_block_start]
-    row_hash = (_row_hash(frame) if with_digest else F.lit(None)).cast("decimal(38, 0)")
-    faults = frame.select(fault, row_hash, *block).toDF("fault", "hash", "uri", "start")
+    faults = frame.select(fault, *block).toDF("fault", "uri", "start")
     # The example is an unclosed quote if there is one, and otherwise a fault of the first block that has any.
     order = F.struct((~F.col("fault").startswith(UNCLOSED_QUOTE)).alias("is_closed"), "uri", "start", "fault")
-    row_count, rejected_count, first, hash_sum = faults.agg(
-        F.count("*"), F.count("fault"), F.min(F.when(F.col("fault").isNotNull(), order)), F.sum("hash")
+    row_count, rejected_count, first = faults.agg(
+        F.count("*"), F.count("fault"), F.min(F.when(F.col("fault").isNotNull(), order))
     ).collect()[0]
     example = None
     if first:
@@ -75,15 +68,13 @@ def _count(
         reason, _, line = first.fault.partition(": ") if first.fault.startswith("it ") else (first.fault, "", "")
         place = origins.place(first.uri, first.start, line) if origins and first.uri else ""
         example = f"{reason[:300]} ({place})" if place else reason[:300]
-    return RejectCounts(source, row_count, rejected_count, example, None if hash_sum is None else str(hash_sum))
+    return RejectCounts(source, row_count, rejected_count, example)
 
 
-def _row_hash(frame: DataFrame) -> Column:
-    """Hash a whole row. `xxhash64` skips a null, so each value follows a null flag that holds its position."""
-    inputs = []
-    for field in frame.schema:
-        inputs += [column(field.name).isNull(), _exact_text(field)]
-    return F.xxhash64(*inputs)
+def digest_of(frame: DataFrame) -> str:
+    """Return a checksum of all the rows. `xxhash64` skips a null, so each value follows a flag that holds its place."""
+    inputs = [part for field in frame.schema for part in (column(field.name).isNull(), _exact_text(field))]
+    return str(tuple(frame.agg(F.count("*"), F.sum(F.xxhash64(*inputs).cast("decimal(38, 0)"))).collect()[0]))
 
 
 def _exact_text(field: T.StructField) -> Column:

@@ -1,6 +1,5 @@
 """Detect a delimited file's delimiter, header and decimal mark from its first lines."""
 
-import csv
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -13,6 +12,7 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import normalized_name
 from rec_spark.lake.names import distinct_names, matches
 from rec_spark.sources.decimal_marks import DecimalEvidence, evidence_in
+from rec_spark.sources.quoting import Dialect
 
 SEPARATORS = (",", "\t", ";", "::", "|")
 _HEAD_CHARACTERS = 2**18
@@ -41,8 +41,6 @@ class FileLayout:
     lines_above: int
     """The number of title lines and empty lines before the header, or before the first row where there is no header."""
     decimal: DecimalEvidence
-    is_multiline: bool
-    """Whether a quoted field may hold a line break. `sniff` sets it if the file's first lines have one."""
     has_line_feeds: bool
     """False if the lines end in a carriage return alone."""
     checked: tuple[int, ...]
@@ -103,7 +101,7 @@ def sniff(
     # Only a header may have a title above it. With no header, a first line that does not fit is a row to reject.
     lines_above = best.index if has_header else candidates[0].index
     first_row_index = lines_above + 1 if has_header else lines_above
-    rows = _split_lines(lines[first_row_index:], best.separator, data.quote)
+    rows = Dialect(best.separator, data.quote).rows("".join(lines[first_row_index:]))
     checked = tuple(index for index, name in enumerate(names) if matches(name, used))
     texts = [row[index] for row in rows if len(row) == len(names) for index in checked]
     if not all(any(matches(name, [pattern]) for name in names) for pattern in wanted if not pattern.isascii()):
@@ -119,7 +117,6 @@ def sniff(
         has_header=has_header,
         lines_above=lines_above,
         decimal=decimal,
-        is_multiline=any("\n" in field for row in rows for field in row),
         has_line_feeds=has_line_feeds,
         checked=checked,
     )
@@ -153,7 +150,7 @@ def _candidate_lines(lines: list[str], data: ReadOptions) -> list[_SplitLine]:
         if not line.strip(" \t\r\n,;"):
             continue
         for separator in separators:
-            fields = _split_lines([line], separator, data.quote)[0]
+            fields = Dialect(separator, data.quote).rows(line)[0]
             if any(fields):
                 candidates.append(_SplitLine(index, separator, fields))
     return candidates
@@ -162,11 +159,14 @@ def _candidate_lines(lines: list[str], data: ReadOptions) -> list[_SplitLine]:
 def _first_line_that_fits(
     candidates: list[_SplitLine], declared_names: list[tuple[str, ...]], path: str
 ) -> tuple[_SplitLine, tuple[str, ...]]:
-    """Return the first line that has as many fields as one of the declared lists of names, and that list."""
-    for line in candidates:
-        for names in declared_names:
-            if len(names) == len(line.fields):
-                return line, names
+    """Return the first line that has as many fields as one of the declared lists of names, and that list.
+
+    The delimiter is the one with which most lines fit.
+    """
+    fitting = [(line, names) for line in candidates for names in declared_names if len(names) == len(line.fields)]
+    separators = Counter(line.separator for line, _ in fitting)
+    if fitting:
+        return max(fitting, key=lambda pair: (separators[pair[0].separator], -pair[0].index))
     expected_names = declared_names[0]
     field_count = max(len(line.fields) for line in candidates if line.index == candidates[0].index)
     raise RecSparkError(
@@ -179,16 +179,3 @@ def _numeric_columns(rows: list[list[str]], names: tuple[str, ...], numbers: Col
     """Return the fields of each column that `numbers` names or matches."""
     indices = [index for index, name in enumerate(names) if matches(name, numbers)]
     return [[row[index] for row in rows if len(row) == len(names)] for index in indices]
-
-
-def _split_lines(lines: list[str], separator: str, quote: str) -> list[list[str]]:
-    if len(separator) > 1 or not quote:
-        return [[field.strip().strip(quote) for field in line.split(separator)] for line in lines]
-    try:
-        return [
-            [field.strip() for field in row]
-            for row in csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True)
-        ] or [[]]
-    except csv.Error:
-        # A field is too long for the csv module. Spark has no such limit, and decides whether the row is readable.
-        return [[]]

@@ -17,8 +17,8 @@ from rec_spark.errors import RecSparkError
 from rec_spark.lake.arrow import map_batches
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, list_files, load
-from rec_spark.sources.identity import POSITION, with_file_position
-from rec_spark.sources.parsing import FAULT
+from rec_spark.sources.identity import with_file_position
+from rec_spark.sources.parsing import FAULT, POSITION
 
 MAX_FEATURES = 10_000
 _NUMBER = r"[-+]?+(?:\d++\.?+\d*+|\.\d++)(?:[eE][-+]?+\d++)?+"

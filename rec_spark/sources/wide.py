@@ -1,14 +1,11 @@
 """Reshape files that have one row for each time series, as the M4 competition publishes them."""
 
-from dataclasses import replace
-
 from pyspark.sql import functions as F
 
 from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, is_internal
-from rec_spark.sources.identity import POSITION
-from rec_spark.sources.parsing import FAULT
+from rec_spark.sources.parsing import FAULT, POSITION
 from rec_spark.sources.reader import Source
 
 
@@ -30,4 +27,4 @@ def wide_to_long(source: Source, series: Series) -> Source:
     long_rows = rows.select(
         F.col("id").alias(series.id), time.alias(series.time), F.col("value").alias(series.target), FAULT, *position
     )
-    return replace(source, frame=long_rows)
+    return source.with_frame(long_rows)

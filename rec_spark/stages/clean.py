@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
-from rec_spark.lake import tables
+from rec_spark.lake import own_tables, tables
 from rec_spark.stages.attempts import Attempt
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
@@ -65,10 +65,9 @@ def clean(context: Context, *, keep: int) -> None:
 
     snapshots = needed_snapshots(inventory)
     for location in layout.own_entries(context.folder, layout.TABLES):
-        if tables.is_delta(context.path(location)):
-            versions = [snapshot.version for snapshot in snapshots if snapshot.location == location]
-            context.require_lock()
-            tables.vacuum(context.spark, context.path(location), keep=keep, needed=versions)
+        versions = [snapshot.version for snapshot in snapshots if snapshot.location == location]
+        context.require_lock()
+        own_tables.vacuum(context.spark, context.path(location), keep=keep, needed=versions)
     say(f"Removed {len(unneeded)} old files and folders, and the files of old table versions.")
 
 

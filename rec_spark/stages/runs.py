@@ -114,7 +114,7 @@ def _print_data_defaults(configured: dict[str, Variant], resolved: dict[str, Var
 
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
-    row_groups = partition_row_groups(context.spark, context.resolved(prepared.table))
+    row_groups = partition_row_groups(context.resolved(prepared.table))
     trend = prepared.trend
     accelerator = "gpu" if placement.on_gpu else "cpu"
     return Job(

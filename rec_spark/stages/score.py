@@ -1,6 +1,5 @@
 """`score`: add the model's score to every row of a source."""
 
-from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
@@ -51,7 +50,7 @@ def score(
             f"retrieval_{column_name}" if normalized_name(column_name) in new_columns else column_name
             for column_name in source.frame.columns
         ]
-        source = replace(source, frame=source.frame.toDF(*renamed))
+        source = source.with_frame(source.frame.toDF(*renamed))
     new_names = set(map(normalized_name, new_columns))
     for existing_name in map(normalized_name, source.frame.columns):
         if existing_name in new_names:

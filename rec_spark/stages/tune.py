@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -69,7 +70,7 @@ def tune(context: Context, *, force: bool = False) -> Config:
 
     best_config = _config_for(config, best.draws)
     best_settings = best_config.model_dump(mode="json", exclude_unset=True, exclude={"tune"})
-    as_yaml = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+    as_yaml: Callable[[object], Any] = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
     with storage.atomic_write(context.path(BEST)) as file:
         file.write(as_yaml(without_credentials(best_settings, to_run_again=True)).encode())
     context.tracking.client.log_text(study.mlflow_run, as_yaml(without_credentials(best_settings)), BEST)

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from pydantic import ValidationError
 from pyspark.sql import DataFrame
 from pyspark.sql import types as T
@@ -20,10 +22,11 @@ from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths, with_names_spelled_as
 from rec_spark.lake.session import get_session
-from rec_spark.sources.decimal_marks import GROUP_SPACES, SPACED_NUMBER
+from rec_spark.sources.numbers import parse_numbers
 from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
-from rec_spark.sources.times import parse_time, settled_form
+from rec_spark.sources.spark_values import parsed_time
+from rec_spark.sources.times import settled_form
 
 SAMPLE_SIZE = 50_000
 # These formats have no header and often no suffix, so they are known by their first line.
@@ -52,10 +55,11 @@ class Sample:
 
     def numbers(self, name: str) -> pd.Series | None:
         """Return a column's values as numbers, without the missing ones, or None if any is not a number."""
-        values = self.values(name).str.strip().str.lower()
-        values = values[~values.isin(MISSING_NUMBERS)].replace({"true": "1", "false": "0"})
-        values = values.mask(values.str.match(SPACED_NUMBER), values.str.replace(f"[{GROUP_SPACES}]", "", regex=True))
-        numbers = pd.to_numeric(values.str.replace(",", "."), errors="coerce")
+        values = self.values(name)
+        values = values[~values.str.strip().str.lower().isin(MISSING_NUMBERS)]
+        text = pa.array(values, pa.string())
+        in_either_mark = pc.coalesce(*(parse_numbers(text, decimal=mark).values for mark in ".,"))
+        numbers = pd.Series(in_either_mark.to_numpy(zero_copy_only=False), values.index)
         is_plain = isinstance(self.types[name], T.NumericType | T.StringType | T.BooleanType)
         return numbers if is_plain and len(numbers) and numbers.notna().all() else None
 
@@ -63,7 +67,7 @@ class Sample:
         """Return a column's times, which are null where they cannot be read, and its form."""
         frame = self.source.frame
         form = settled_form(frame, name, self.source.value_format.time)
-        time, _ = parse_time(column(name), self.types[name], form)
+        time = parsed_time(frame, name, form)
         micros = self.readable.select(time.cast("timestamp_ntz")).limit(SAMPLE_SIZE).toArrow().column(0)
         return micros.to_pandas(), form
 
@@ -79,7 +83,7 @@ def read_sample(location: str, read_options: Mapping[str, Any], *, wanted: Colle
     except ValidationError as error:
         raise RecSparkError(describe_validation_error(error)) from None
     spark = get_session(paths=[location])
-    reader = SourceReader(spark, options, storage.absolute("work/_downloads"), wanted, is_preview=True)
+    reader = SourceReader(lambda: spark, options, storage.absolute("work/_downloads"), wanted)
     located = reader.locate(location)
     detected = {}
     if isinstance(located, SourceFiles):
@@ -96,9 +100,7 @@ def read_sample(location: str, read_options: Mapping[str, Any], *, wanted: Colle
     texts = _without_faults(frame).select(*as_text).limit(SAMPLE_SIZE).toArrow().to_pandas()
     if texts.empty:
         raise RecSparkError(f"{located.name} has no rows that can be read.")
-    return Sample(
-        replace(located, frame=frame), {**detected, **read_options}, types, texts.set_axis(list(types), axis=1)
-    )
+    return Sample(located.with_frame(frame), {**detected, **read_options}, types, texts.set_axis(list(types), axis=1))
 
 
 def _without_faults(frame: DataFrame) -> DataFrame:

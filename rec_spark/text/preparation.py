@@ -1,7 +1,6 @@
 """Find the classes in the training split, store the tokenizer, and write the tokenized rows as the encoded table."""
 
 import re
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -15,9 +14,10 @@ from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.encoder import columns_of
 from rec_spark.lake import encoded_table
-from rec_spark.lake.arrow import map_batches, with_positional_names
+from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.past.weights import normalized_weight
 from rec_spark.readers.packing import pack
 from rec_spark.tasks.task import LABEL, WEIGHT
@@ -29,6 +29,7 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import FeatureReport, PreparedData
 
 MAX_CLASSES = 10_000
+_TYPES = {TOKENS: "binary", SEGMENTS: "binary", LABEL: "int", WEIGHT: "float"}
 
 
 class _SplitCounts(NamedTuple):
@@ -55,7 +56,7 @@ def prepare(context: Context, config: TextConfig, rows: SplitRows, *, row_count:
     usable_rows = rows.in_split(*(split_name for split_name in SPLITS if split_sizes[split_name]))
     encoded = _tokenize(config, usable_rows, classes, weight=weight, folder=folder)
     table = encoded_table.write_encoded(
-        encoded, context.table_to_write("encoded"), rows=row_count, values_per_cell=config.model.max_length / 2
+        encoded, _TYPES, context.table_to_write("encoded"), rows=row_count, values_per_cell=config.model.max_length / 2
     )
     total_weight = sum(class_weights.values())
     return PreparedData(
@@ -126,21 +127,19 @@ def _usable_split_sizes(config: TextConfig, counts: list[_SplitCounts]) -> dict[
     return sizes
 
 
-def _tokenize(config: TextConfig, frame: DataFrame, classes: Classes, *, weight: Column, folder: str) -> DataFrame:
-    text_columns = list(config.features.text)
-    passed_through = {WEIGHT: weight.cast("float")} | encoded_table.sort_columns(config.split.seed)
-    result_names = [TOKENS, SEGMENTS, LABEL, *passed_through]
+def _tokenize(config: TextConfig, frame: DataFrame, classes: Classes, *, weight: Column, folder: str) -> ArrowRows:
+    text_columns, seed = list(config.features.text), config.split.seed
 
-    def tokenize_partition(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-        for batch in batches:
-            tokens, segments, lengths = shared_tokenizer(folder).encode(columns_of(batch, text_columns))
-            labels, *unchanged = batch.columns[len(text_columns) :]
-            arrays = [pack(tokens, lengths), pack(segments, lengths), class_indices(labels, classes), *unchanged]
-            yield pa.record_batch(arrays, result_names)
+    def tokenize(batch: pa.RecordBatch) -> pa.RecordBatch:
+        tokens, segments, lengths = shared_tokenizer(folder).encode(columns_of(batch, text_columns))
+        labels, weights, split_names, row_hashes = batch.columns[len(text_columns) :]
+        arrays = [pack(tokens, lengths), pack(segments, lengths), class_indices(labels, classes), weights]
+        return encoded_table.with_sort_keys(
+            dict(zip(_TYPES, arrays, strict=True)), split_names, row_hashes, None, seed=seed
+        )
 
-    inputs = with_positional_names(frame, [*text_columns, label_text(config, frame), *passed_through.values()])
-    schema = f"{TOKENS} binary, {SEGMENTS} binary, {LABEL} int, {WEIGHT} float, {encoded_table.SORT_SCHEMA}"
-    return map_batches(inputs, tokenize_partition, schema)
+    inputs: list[Column | str] = [*text_columns, label_text(config, frame), weight.cast("float"), SPLIT, ROW_HASH]
+    return ArrowRows.of_frame(with_positional_names(frame, inputs)).each(tokenize)
 
 
 def _report(config: TextConfig, counts: list[_SplitCounts]) -> tuple[FeatureReport, ...]:

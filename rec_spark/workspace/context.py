@@ -12,6 +12,7 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
+from rec_spark.lake import own_tables
 from rec_spark.lake.executors import probe_executors, require_shared
 from rec_spark.lake.session import get_session, is_connect, is_local, with_settings
 from rec_spark.lake.tables import Snapshot
@@ -154,6 +155,11 @@ class Context:
 
     def resolved(self, table: Snapshot) -> Snapshot:
         return table if table.in_catalog else table.model_copy(update={"location": self.path(table.location)})
+
+    def read(self, table: Snapshot) -> DataFrame:
+        """Read a table that a manifest pins, which is either the user's or one of the pipeline's own."""
+        is_own = not table.in_catalog and table.location.startswith(f"{layout.TABLES}/")
+        return own_tables.read(self.spark, self.resolved(table)) if is_own else self.resolved(table).read(self.spark)
 
     def bundle(self, trained: TrainedModel) -> Bundle:
         return Bundle.of({name: self.path(folder) for name, folder in trained.folders().items()})

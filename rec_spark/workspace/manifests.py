@@ -65,6 +65,8 @@ class IngestedSource(Record):
     rejected: int
     has_unique_keys: bool = False
     """Whether a pinned source is known to have no two rows with the same key."""
+    is_all_readable: bool = False
+    """Whether a pinned source is known to have no row to leave out, so that none is looked for."""
 
     @property
     def is_copy(self) -> bool:
@@ -82,6 +84,8 @@ class IngestManifest(Manifest):
     """A fingerprint of how the main source was read."""
     files: tuple[str, ...] = ()
     """A fingerprint of each file whose rows are in the main source's table."""
+    listing: str | None = None
+    """If every source is plain files, a fingerprint of their names, sizes and times."""
     period: Period = Period()
     rows: int
     """The number of the main source's rows within the period."""

@@ -3,21 +3,17 @@
 import os
 import shutil
 import threading
-from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
-from pyspark.sql import functions as F
 
 from rec_spark import Pipeline, RecSparkError
-from rec_spark.config.data import ReadOptions
 from rec_spark.datasets.inference_inputs import open_input
-from rec_spark.lake import tables
+from rec_spark.lake import own_tables, tables
 from rec_spark.sources.downloads import Cache, download
-from rec_spark.sources.reader import SourceReader
-from rec_spark.sources.rejects import audit
-from tests.configs import context_of, ratings_config
+from rec_spark.sources.rejects import digest_of
+from tests.configs import context_of, overwrite_delta, ratings_config
 
 HEADER = "userId,movieId,rating\n"
 RANKING = {"label": {"column": "label", "group": "qid"}, "features": {"numeric": ["f*"]}, "model": {"type": "dlrm"}}
@@ -69,16 +65,6 @@ def test_the_input_of_a_trained_model_is_fetched_each_time(spark, tmp_path, url)
         assert open_input(context, url, []).frame.collect()[0].userId == user
 
 
-def test_a_refresh_sees_an_edit_that_kept_the_size_and_the_time_of_a_file_with_a_copy(spark, tmp_path):
-    reader = SourceReader(spark, ReadOptions(encoding="utf-16"), str(tmp_path / "cache"))
-
-    for user in ("1", "2"):
-        (tmp_path / "a.csv").write_text(f"{HEADER}{user},2,3\n", encoding="utf-16")
-        os.utime(tmp_path / "a.csv", (0, 0))
-        fresh = replace(reader, refresh=True, fresh_copies=set())
-        assert fresh.open(str(tmp_path / "a.csv")).frame.collect()[0].userId == user
-
-
 def test_an_edited_file_of_group_sizes_is_ingested(spark, tmp_path):
     (tmp_path / "rank.svm").write_text("1 1:1\n0 1:2\n1 1:3\n")
     pipeline = Pipeline(ratings_config(tmp_path, tmp_path / "rank.svm", **RANKING))
@@ -103,10 +89,9 @@ def test_an_edited_file_of_group_sizes_is_ingested(spark, tmp_path):
     ],
 )
 def test_frames_that_differ_have_different_digests(spark, before, after):
-    no_fault = F.lit(None).cast("string")
     frames = [spark.sql(f"SELECT {values}") for values in (before, before, after)]
 
-    first, same, other = (audit(frame, no_fault, source="", with_digest=True).digest for frame in frames)
+    first, same, other = (digest_of(frame) for frame in frames)
 
     assert first == same != other
 
@@ -115,11 +100,11 @@ def test_frames_that_differ_have_different_digests(spark, before, after):
 def test_a_pinned_version_that_was_vacuumed_or_removed_gets_the_remedy(spark, tmp_path):
     source = str(tmp_path / "ratings")
     rows = spark.range(200).selectExpr("id % 10 AS userId", "id % 7 AS movieId", "id % 5 AS rating")
-    pinned = tables.overwrite(rows, source)
+    pinned = overwrite_delta(rows, source)
     pipeline = Pipeline(ratings_config(tmp_path, source))
     pipeline.ingest()
-    tables.overwrite(rows, source)
-    tables.vacuum(spark, source, keep=1, needed=())
+    overwrite_delta(rows, source)
+    own_tables.vacuum(spark, source, keep=1, needed=())
 
     with pytest.raises(RecSparkError, match=r"^[^\n]*Run `rec-spark ingest`[^\n]*$"):
         pipeline.prepare()

@@ -4,7 +4,6 @@ import pytest
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.datasets.splitting import split_rows
-from rec_spark.lake import tables
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
@@ -155,14 +154,3 @@ def test_a_folders_files_are_read_once_within_the_window_and_all_again_if_one_ch
     assert users_after(10, "a,x,1") == ["a"]
     assert users_after(11, "b,x,1") == ["a", "b"]
     assert users_after(10, "mended,x,1") == ["b", "mended"]
-
-
-def test_a_vacuum_frees_the_files_of_old_versions(spark, tmp_path):
-    for rows in (1, 2):
-        tables.overwrite(spark.range(rows, numPartitions=1), str(tmp_path))
-
-    tables.vacuum(spark, str(tmp_path), keep=1, needed=[0])
-    assert len(list(tmp_path.glob("*.parquet"))) == 2
-    tables.vacuum(spark, str(tmp_path), keep=1, needed=[1])
-    assert len(list(tmp_path.glob("*.parquet"))) == 1
-    assert len(spark.read.format("delta").load(str(tmp_path)).collect()) == 2

@@ -27,7 +27,7 @@ def test_a_materialized_view_that_has_no_history_or_detail_is_read_unpinned(spar
         raise AnalysisException("[EXPECT_TABLE_NOT_VIEW.NO_ALTERNATIVE] It expects a table, but this is a view.")
 
     monkeypatch.setattr(tables, refused, refuse)
-    source = SourceReader(spark, ReadOptions(), str(tmp_path)).open("default.materialized")
+    source = SourceReader(lambda: spark, ReadOptions(), str(tmp_path)).open("default.materialized")
 
     assert (source.snapshot, source.frame.count()) == (None, 2)
 

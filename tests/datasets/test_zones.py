@@ -5,13 +5,12 @@ from datetime import date
 import pandas as pd
 import pytest
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from rec_spark import Pipeline
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.session import with_settings
 from rec_spark.lake.zones import ZONE_SETTING, midnights_as_dates, session_zone
-from rec_spark.sources.times import parse_time
+from rec_spark.sources.spark_values import parsed_time
 from rec_spark.workspace.manifests import IngestManifest
 from tests.configs import context_of, ratings_config
 
@@ -47,8 +46,8 @@ def test_the_zone_starts_no_session(tmp_path):
 def test_a_lazy_frame_reads_its_times_in_the_zone_in_which_it_was_made(spark, tmp_path, text, form, expected):
     context = context_of(ratings_config(tmp_path, data={"time": "at"}))
     with context.in_time_zone("Asia/Tokyo"):
-        time, _ = parse_time(F.col("at"), T.StringType(), form)
-        frame = context.spark.createDataFrame([(text,)], "at string").select(F.unix_micros(time))
+        frame = context.spark.createDataFrame([(text,)], "at string")
+        frame = frame.select(F.unix_micros(parsed_time(frame, "at", form)))
         frame = context.with_zone_fixed(frame)
 
     assert pd.Timestamp(frame.first()[0], unit="us") == pd.Timestamp(expected)

@@ -6,82 +6,17 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from pyspark.sql import functions as F
 
 from rec_spark.config.features import Features
-from rec_spark.datasets.opening import open_sources
 from rec_spark.features import frequencies
 from rec_spark.features.encoder import Encoder
 from rec_spark.features.hashing import hash_keys, salt_of
 from rec_spark.lake import encoded_table, read_ahead
-from rec_spark.lake.arrow import ArrowMap
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.readers.parquet import read_with_arrow
-from rec_spark.recommenders import fitting
 from rec_spark.recommenders.fitting import features as fitted_ids
 from rec_spark.recommenders.fitting import id_frequencies
-from rec_spark.sources import delimited
-from rec_spark.sources.identity import OCCURRENCE, POSITION, has_line_numbers
-from rec_spark.stages.ingest import ingest
-from tests.configs import context_of, ratings_config
-
-FIELD = st.sampled_from(
-    [b"", b"7", b" 007 ", b"1.5", b"a b", "Zoë".encode(), b"\xff", b"x\ry", b"\x01", b"'", b"\\", b"#"]
-)
-SMALL_SPLITS = {"spark.sql.files.maxPartitionBytes": "150", "spark.sql.execution.arrow.maxRecordsPerBatch": "3"}
-
-
-@pytest.mark.core
-@pytest.mark.parametrize(("separator", "line_end"), [(b",", b"\r\n"), (b"\t", b"\n"), (b"::", b"\r\n")])
-@settings(max_examples=3, phases=[Phase.generate])
-@given(lines=st.lists(st.lists(FIELD, max_size=4), min_size=30, max_size=40))
-def test_arrow_splits_lines_into_the_rows_and_faults_that_sparks_reader_gives(
-    spark, tmp_path_factory, lines, separator, line_end
-):
-    folder = tmp_path_factory.mktemp("text")
-    # Only a file's first lines must be valid text.
-    head = [[b"userId", b"movieId", b"rating"], *[[b"1", b"2", b"3"]] * 3]
-    content = line_end.join(separator.join(fields) for fields in head + lines)
-    for day in (1, 2):
-        (folder / f"in/day=0{day}").mkdir(parents=True)
-        (folder / f"in/day=0{day}/a.csv").write_bytes(content)
-
-    def rows(*, by_arrow):
-        with pytest.MonkeyPatch.context() as patch, with_settings(spark, SMALL_SPLITS):
-            patch.setattr(delimited, "_SMALL_FILE", 0)
-            patch.setattr(delimited, "_has_quotes", lambda *_: not by_arrow)
-            patch.setattr(
-                "rec_spark.sources.sniffing._read_head", lambda *_: ([separator.join(head[0]).decode()], True)
-            )
-            frame = open_sources(context_of(ratings_config(folder, folder / "in")))["train"].frame
-            assert has_line_numbers(frame) == by_arrow
-            return Counter(map(tuple, frame.drop(POSITION).collect()))
-
-    assert rows(by_arrow=True) == rows(by_arrow=False)
-
-
-@pytest.mark.slow
-def test_a_large_folders_identical_rows_get_the_numbers_that_a_small_ones_get(spark, tmp_path, monkeypatch):
-    nights = ["a,x,1,first\nb,x,2,\na,x,1,second\nc,x,bad,\n" * 3, "d,x,1,\na,x,1,third\n"]
-
-    def stored_rows(name):
-        (tmp_path / name).mkdir()
-        context = context_of(ratings_config(tmp_path / f"{name}-work", tmp_path / name, data={"max_rejected": 0.5}))
-        for night, content in enumerate(nights):
-            (tmp_path / name / f"{night}.csv").write_text(f"userId,movieId,rating,note\n{content}")
-            ingested = ingest(context)
-        source = ingested.sources["train"]
-        return source.rejected, sorted(map(str, context.resolved(source.table).read(spark).collect()))
-
-    small = stored_rows("small")
-    monkeypatch.setattr(delimited, "_SMALL_FILE", 0)
-    with with_settings(spark, SMALL_SPLITS):
-        large = stored_rows("large")
-
-    assert large == small
-    assert any("note='third'" in row and f"{OCCURRENCE}=6" in row for row in large[1])
 
 
 def test_ids_that_share_a_hash_keep_their_own_counts():
@@ -111,12 +46,12 @@ def test_ids_are_numbered_by_count_and_hash_in_any_number_of_buckets_and_a_warm_
         folder = str(tmp_path / str(night))
         places = {"folder": folder, "scratch": f"{folder}-scratch", "parent_folder": parent}
 
-        fitting.fit_features(rows, Features(categorical=["user"]), label="y", min_count=2, max_rows=900, **places)
+        fitted_ids.fit_features(rows, Features(categorical=["user"]), label="y", min_count=2, max_rows=900, **places)
 
-        frequencies = Counter(ids)
-        new = [key for key, count in frequencies.items() if count >= 2 and key not in expected]
+        counts = Counter(ids)
+        new = [key for key, count in counts.items() if count >= 2 and key not in expected]
         hashes = dict(zip(new, hash_keys(pa.array(new, pa.string()), salt_of("user")), strict=True))
-        expected += sorted(new, key=lambda key: (-frequencies[key], hashes[key]))
+        expected += sorted(new, key=lambda key: (-counts[key], hashes[key]))
         indices = Encoder(folder).encode({"user": pa.array([*expected, "never"])})["ids0"]
         assert indices.tolist() == [*range(2, len(expected) + 2), 1]
         parent = folder
@@ -131,10 +66,10 @@ def test_rows_that_are_shuffled_in_blocks_arrive_whole_in_their_splits_in_bounde
     split = F.when(F.col("id") % 10 == 0, "test").otherwise("train")
     columns = [F.col("id").cast("int"), (-F.col("id") / 4).cast("float"), split, F.xxhash64("id"), F.xxhash64("id")]
     rows = spark.range(1000, numPartitions=3).select(*columns).toDF("row", "number", "split", "order", "key")
-    encoded = ArrowMap(rows, lambda batches: batches, f"row int, number float, {encoded_table.SORT_SCHEMA}")
+    encoded, types = ArrowRows.of_frame(rows), {"row": "int", "number": "float"}
 
     def written(name):
-        groups = encoded_table.partition_row_groups(spark, encoded_table.write_encoded(encoded, str(name), rows=1000))
+        groups = encoded_table.partition_row_groups(encoded_table.write_encoded(encoded, types, str(name), rows=1000))
         assert max(group.rows for group in groups["train"]) == 100
         blocks = {split: [read_with_arrow(group, ["row", "number"]) for group in groups[split]] for split in groups}
         assert all((block["number"] == -block["row"] / 4).all() for block in blocks["train"] + blocks["test"])

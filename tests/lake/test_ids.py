@@ -14,6 +14,7 @@ from rec_spark.features.fitted import IdFeature, numbers
 from rec_spark.features.hashing import hash_keys
 from rec_spark.features.vocabulary import UNKNOWN_INDEX, Vocabulary, with_digests, write_shard
 from rec_spark.lake import ids
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
@@ -34,7 +35,11 @@ def test_of_a_large_table_only_the_columns_that_could_have_a_form_are_surveyed(s
     columns = {"hex": ["0af3", "77c1", "1234"], "number": ["1", "2", "x"], "flag": ["True", None, "NA"]}
     frame = spark.createDataFrame(pa.table(columns | {"mixed": ["a", "b", "7.0"], "typed": [1, 2, 3]}))
 
-    assert ids.could_have_form(frame, frame.columns) == ["number", "flag", "mixed"]
+    assert ids.could_have_form(ArrowRows.of_frame(frame), ids.text_columns(frame, frame.columns)) == [
+        "number",
+        "flag",
+        "mixed",
+    ]
 
 
 def test_a_vocabulary_finds_an_id_as_it_is_spelled_before_any_other_spelling(tmp_path):
@@ -123,7 +128,7 @@ def test_ingested_ids_are_merged_and_joined_by_their_columns_form(spark, tmp_pat
     assert "coupon is NA, null or the like in 67% of the rows" in " ".join(capsys.readouterr().err.split())
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_a_model_trained_on_floats_as_text_knows_its_users_and_their_seen_items_in_every_spelling(
     spark, in_process, tmp_path
 ):

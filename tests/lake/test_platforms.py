@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import pandas as pd
 import pytest
 
-from rec_spark import Pipeline, RecSparkError, storage
+from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.data import ReadOptions
 from rec_spark.config.train import Train
-from rec_spark.lake import encoded_table, session, tables
+from rec_spark.lake import own_tables, session, tables
 from rec_spark.lake.session import DELTA_SETTINGS, settings_to_add, with_settings
 from rec_spark.sources.reader import SourceReader
 from rec_spark.stages import placement
@@ -81,24 +81,10 @@ def test_an_old_tables_needed_version_outlives_a_vacuum_by_weeks_and_an_unneeded
     write_versions(spark, tmp_path, 1, 2, 3)
     age_logs(spark, tmp_path, days=20)
 
-    tables.vacuum(spark, str(tmp_path), keep=1, needed=[1])
-    assert tables.Snapshot(location=str(tmp_path), version=1).read(spark).select("userId").distinct().count() == 2
-
-    tables.vacuum(spark, str(tmp_path), keep=1, needed=[])
+    own_tables.vacuum(spark, str(tmp_path), keep=1, needed=[1])
+    assert len(list(tmp_path.glob("*.parquet"))) == 2
+    own_tables.vacuum(spark, str(tmp_path), keep=1, needed=[])
     assert len(list(tmp_path.glob("*.parquet"))) == 1
-
-
-@pytest.mark.latest
-def test_a_vacuum_keeps_files_for_the_hours_that_it_asks_for_whatever_the_tables_own_retention(spark, tmp_path):
-    write_versions(spark, tmp_path, 1, 2)
-    (first_file,) = tables.Snapshot(location=str(tmp_path), version=0).read(spark).inputFiles()
-    orphan = tmp_path / "part-orphan.parquet"
-    orphan.write_bytes(b"left by a failed write")
-    os.utime(orphan, (0, time.time() - 3 * 3600))
-
-    tables.vacuum(spark, str(tmp_path), keep=2, needed=[])
-
-    assert (orphan.exists(), storage.exists(storage.absolute(first_file))) == (False, True)
 
 
 @pytest.mark.latest
@@ -120,32 +106,8 @@ def test_inference_reads_a_source_whose_pinned_version_is_too_old(spark, tmp_pat
     assert tables_for_inference(context).table("train").count() == 2
 
 
-@pytest.mark.core
-def test_the_files_of_each_split_are_its_own_whatever_the_session_says_of_skipping_and_compaction(spark, tmp_path):
-    rows = spark.range(30, numPartitions=3).selectExpr("id", "if(id % 3 = 0, 'test', 'train') as split")
-    settings = {
-        "spark.databricks.delta.stats.skipping": "false",
-        "spark.databricks.delta.optimizeWrite.enabled": "true",
-        "spark.databricks.delta.autoCompact.enabled": "true",
-        "spark.databricks.delta.autoCompact.minNumFiles": "2",
-    }
-
-    with with_settings(spark, settings):
-        table = tables.overwrite(rows, str(tmp_path), partition_by="split", options=tables.PLAIN_FILES)
-        groups = encoded_table.partition_row_groups(spark, table)
-        assert spark.conf.get("spark.databricks.delta.autoCompact.enabled") == "true"
-
-    assert {split: sorted(group.rows for group in groups[split]) for split in groups} == {
-        "train": [6, 7, 7],
-        "test": [3, 3, 4],
-    }
-    tables.overwrite(rows, str(tmp_path / "unpartitioned"))
-    with pytest.raises(RecSparkError, match="has 30 rows, but the files that Spark lists for its splits have 0"):
-        encoded_table.partition_row_groups(spark, tables.latest(spark, str(tmp_path / "unpartitioned")))
-
-
 def opened(spark, source):
-    return SourceReader(spark, ReadOptions(), cache="unused").open(str(source))
+    return SourceReader(lambda: spark, ReadOptions(), cache="unused").open(str(source))
 
 
 @pytest.mark.parametrize(

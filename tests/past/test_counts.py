@@ -9,8 +9,9 @@ from sklearn.metrics import roc_auc_score
 from rec_spark import RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.past.counts import counts_at, counts_before, with_counts
+from rec_spark.past.counts import counts_at, counts_before
 from rec_spark.tasks.several_labels import FittedLabel
+from tests.configs import with_counts_of
 
 pytestmark = pytest.mark.core
 PAIRS = FittedCount(
@@ -52,11 +53,17 @@ def filled(frame):
     return frame[PAIRS.columns].astype(float).fillna(fills).to_numpy()
 
 
-def test_a_row_sees_the_periods_before_its_own_and_a_later_row_sees_what_inference_does(spark):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_row_sees_the_periods_before_its_own_and_a_later_row_sees_what_inference_does(
+    spark, tmp_path, monkeypatch, is_large
+):
+    if is_large:
+        monkeypatch.setattr("rec_spark.lake.tasks.SMALL_BYTES", 0)
+        monkeypatch.setattr("rec_spark.past.period_counts._ROWS_PER_BUCKET", 150)
     rows = random_events(400, users=4, seed=0)
     frame = as_spark(spark, rows)
 
-    counted = with_counts(frame, frame.where("second <= 100"), [PAIRS], time="time").orderBy("row").toPandas()
+    counted = with_counts_of(frame, "second <= 100", [PAIRS], tmp_path, time="time").orderBy("row").toPandas()
     at_end = counts_at(frame, PAIRS, time="time", end=100 * 10**6).toPandas()
 
     newest_seen = np.where(rows.second > 100, 100, rows.second // 10 * 10 - 1e-6)
@@ -81,11 +88,11 @@ def test_a_scored_row_sees_the_counts_as_of_the_newest_event_before_it(spark):
     assert len(counted) == len(rows[["user", "item.id", "second"]].dropna().drop_duplicates())
 
 
-def test_no_count_predicts_labels_that_are_noise(spark):
+def test_no_count_predicts_labels_that_are_noise(spark, tmp_path):
     rows = random_events(8000, users=800, seed=1).dropna()
     frame = as_spark(spark, rows)
 
-    counted = with_counts(frame, frame, [PAIRS], time="time").toPandas()
+    counted = with_counts_of(frame, "true", [PAIRS], tmp_path, time="time").toPandas()
 
     for values in np.nan_to_num(filled(counted)).T:
         assert roc_auc_score(counted.click, values) == pytest.approx(0.5, abs=0.025)

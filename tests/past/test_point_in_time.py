@@ -13,14 +13,13 @@ from rec_spark.config.load import parse_config
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.splits import ROW_HASH, SPLIT
-from rec_spark.past.counts import with_counts
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import choose_half_life
 from rec_spark.stages.ingest import ingest
 from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.workspace.manifests import PrepareManifest
-from tests.configs import context_of
+from tests.configs import context_of, with_counts_of
 from tests.ranks import launch_here
 
 START, DAY = 1_700_000_000, 86_400
@@ -84,7 +83,7 @@ def test_no_later_row_or_change_alters_a_training_rows_features(spark, tmp_path)
         write_world(tmp_path, *later)
         context = context_of(ranker_in(tmp_path))
         rows = IngestedTables(context, ingest(context)).rows().withColumn(SPLIT, F.lit("train"))
-        rows = with_history(with_counts(rows, rows, counts, time="timestamp"), history, time="timestamp")
+        rows = with_history(with_counts_of(rows, "true", counts, tmp_path, time="timestamp"), history, time="timestamp")
         earlier = rows.where(F.unix_seconds("timestamp") < START + 20 * DAY).orderBy(ROW_HASH)
         return earlier.select(
             "item", F.unix_seconds("timestamp").alias("at"), "price", *counts[0].columns, *history.columns

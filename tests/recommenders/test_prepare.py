@@ -11,6 +11,7 @@ from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
 from rec_spark.config.features import Features
+from rec_spark.datasets.splitting import SplitRows
 from rec_spark.features.encoder import Encoder
 from rec_spark.lake import encoded_table
 from rec_spark.lake.splits import ROW_HASH, SPLIT
@@ -27,6 +28,7 @@ from rec_spark.stages.ingest import ingest
 from rec_spark.stages.placement import Placement
 from rec_spark.stages.prepare import prepare
 from rec_spark.stages.runs import job_for
+from rec_spark.workspace.manifests import SplitParameters
 from tests.configs import context_of, ratings_config
 from tests.plain import column_types
 
@@ -240,8 +242,10 @@ def test_spark_and_the_served_model_encode_alike_and_no_index_leaves_its_table(s
     frame = spark.createDataFrame(rows, ROW_SCHEMA).withColumns({SPLIT: F.lit("train"), ROW_HASH: F.lit(0)})
     request = pd.DataFrame([{name: [row[name] for row in rows] for name in features.columns}])
 
+    split = SplitRows(frame.withColumn(ROW_HASH, F.lit(0).cast("long")), [], SplitParameters(), None)
+    encoded, types = encode(split, features, folder=folder, targets={}, seed=0)
     on_spark = (
-        encode(frame, features, folder=folder, targets={"label": F.lit(1)}, list_key=None, seed=0).frame().toArrow()
+        encoded.each(lambda batch: batch.select(list(types))).frame(", ".join(map(" ".join, types.items()))).toArrow()
     )
     served = encoder.encode(request_columns(request, features.columns, lists=features.list_columns))
 

@@ -11,15 +11,13 @@ from rec_spark.cli import main
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import current_side_tables, inference_input, open_input
 from rec_spark.datasets.opening import open_sources
-from rec_spark.lake.session import with_settings
-from rec_spark.sources import delimited, sniffing
+from rec_spark.sources import sniffing
 from rec_spark.sources.decimal_marks import evidence_in, shared_mark
 from rec_spark.stages.ingest import ingest
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.configs import context_of, ratings_config
 from tests.sources.test_sources import open_source, rows_of, write
 
-pytestmark = pytest.mark.core
 HEADER = "userId,movieId,rating\n"
 SECRET = "ann@example.com"
 IDS = [RequiredColumn(name, "id", "The model") for name in ("userId", "movieId")]
@@ -29,12 +27,6 @@ IDS = [RequiredColumn(name, "id", "The model") for name in ("userId", "movieId")
 def short_head(monkeypatch):
     """Sniff only a file's header and its first row."""
     monkeypatch.setattr(sniffing, "_HEAD_CHARACTERS", len(HEADER) + 3)
-
-
-@pytest.fixture(params=["by Spark", "by Arrow"])
-def either_reader(request, monkeypatch):
-    if request.param == "by Arrow":
-        monkeypatch.setattr(delimited, "_SMALL_FILE", 0)
 
 
 def refusal(opened):
@@ -160,7 +152,7 @@ def test_a_new_file_that_lacks_a_column_is_named(spark, tmp_path):
 
 @pytest.mark.parametrize("is_in_head", [True, False])
 def test_a_valid_replacement_character_is_kept_and_invalid_bytes_are_rejected_wherever_they_stand(
-    spark, tmp_path, short_head, either_reader, is_in_head
+    spark, tmp_path, short_head, is_in_head
 ):
     valid = ["a\ufffd,1,1,\n".encode(), b"b,1,1,caf\xe9\n"]
     head = b"userId,movieId,rating,x\n" + b"".join(valid if is_in_head else valid[::-1])
@@ -218,7 +210,7 @@ def test_a_malformed_svmlight_line_is_located_and_not_shown(spark, tmp_path):
     assert opened.audit.example == "it is not `label qid:1 1:0.5 ...` (line 2)"
 
 
-def test_an_allowed_malformed_line_is_in_the_rejects_table_and_not_in_the_log(spark, tmp_path, capsys, either_reader):
+def test_an_allowed_malformed_line_is_in_the_rejects_table_and_not_in_the_log(spark, tmp_path, capsys):
     source = write(tmp_path / "a.csv", f"{HEADER}1,2,3\n{SECRET},2,3,4\n")
     context = context_of(ratings_config(tmp_path, source, data={"max_rejected": 0.5}))
 
@@ -263,13 +255,11 @@ def test_the_summary_counts_the_rejected_rows(spark, in_process, tmp_path):
     assert json.loads((tmp_path / "work/movies/summary.json").read_text())["rejected"] == 2
 
 
-@pytest.mark.parametrize("is_vectorized", ["true", "false"])
-def test_nanoseconds_are_read_lazily_and_leave_the_session_as_it_was(spark, tmp_path, is_vectorized):
-    setting, at = "spark.sql.legacy.parquet.nanosAsLong", pd.Timestamp("2024-03-01 10:00")
-    pd.DataFrame({"userId": [1], "movieId": [2], "at": [at.as_unit("ns")]}).to_parquet(tmp_path / "a.parquet")
+@pytest.mark.core
+def test_nanoseconds_are_read_as_times(spark, tmp_path):
+    at = pd.Timestamp("2024-03-01 10:00").as_unit("ns")
+    pd.DataFrame({"userId": [1], "movieId": [2], "at": [at]}).to_parquet(tmp_path / "a.parquet")
 
-    with with_settings(spark, {setting: "false", "spark.sql.parquet.enableVectorizedReader": is_vectorized}):
-        frame = open_input(context_of(ratings_config(tmp_path)), str(tmp_path / "a.parquet"), IDS).frame
+    frame = open_input(context_of(ratings_config(tmp_path)), str(tmp_path / "a.parquet"), IDS).frame
 
-        assert spark.conf.get(setting) == "false"
-        assert frame.selectExpr("string(at)").collect()[0][0] == "2024-03-01 10:00:00"
+    assert frame.selectExpr("string(at)").collect()[0][0] == "2024-03-01 10:00:00"

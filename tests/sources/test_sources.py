@@ -13,7 +13,8 @@ from pyspark.sql import functions as F
 
 from rec_spark import RecSparkError
 from rec_spark.datasets.opening import open_sources
-from rec_spark.sources import delimited, sniffing
+from rec_spark.lake import tasks
+from rec_spark.sources import sniffing, text_blocks
 from tests.configs import context_of, ratings_config
 
 pytestmark = pytest.mark.core
@@ -54,6 +55,7 @@ FORMS = {
         CLEAN.replace("\n", ",x\n").replace(",x", ",Année.de sortie", 1),
         {},
     ),
+    "another quote": ("a.csv", CLEAN.replace("Zoë", "'Zoë'"), {"quote": "'"}),
     "cp1252": ("a.csv", CLEAN.encode("cp1252"), {"encoding": "cp1252"}),
     "utf-16": ("a.csv", CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
     "gzip": ("a.csv.gz", gzip.compress(CLEAN.encode()), {}),
@@ -101,8 +103,9 @@ def test_a_file_that_cannot_be_read_for_sure_is_refused_with_the_cause(spark, tm
 
 @pytest.fixture
 def every_file_is_large(monkeypatch):
-    """Make every file count as large, and sniff only its first two lines."""
-    monkeypatch.setattr(delimited, "_SMALL_FILE", 0)
+    """Cut a file into many ranges and blocks, and sniff only its first two lines."""
+    monkeypatch.setattr(tasks, "BYTES_PER_TASK", 32)
+    monkeypatch.setattr(text_blocks, "BYTES_PER_BLOCK", 7)
     monkeypatch.setattr(sniffing, "_HEAD_CHARACTERS", len("userId,movieId,rating\n") + 3)
 
 
@@ -127,12 +130,8 @@ def test_a_large_file_whose_quotes_close_on_each_line_is_read_in_parallel(spark,
     content = 'userId,movieId,rating\n1,2,3\n4,12" single,1\n"5,",",""a""",2\n6,a\rb,3\n'
     source = write(tmp_path / "a.csv", content)
 
-    spark.conf.set("spark.sql.files.maxPartitionBytes", "16")
-    try:
-        task_count = open_source(tmp_path, source).frame.select(F.spark_partition_id()).distinct().count()
-        rows = rows_of(tmp_path, source)
-    finally:
-        spark.conf.unset("spark.sql.files.maxPartitionBytes")
+    task_count = open_source(tmp_path, source).frame.select(F.spark_partition_id()).distinct().count()
+    rows = rows_of(tmp_path, source)
 
     assert task_count > 1
     assert rows == [("1", "2", 3.0), ("4", '12" single', 1.0), ("5,", ',"a"', 2.0), ("6", "a\rb", 3.0)]
@@ -144,7 +143,7 @@ def test_a_quote_that_is_never_closed_is_refused_whatever_share_is_allowed(spark
         request.getfixturevalue("every_file_is_large")
     source = write(tmp_path / "a.csv", 'userId,movieId,rating\n1,2,3\n"4,5,1\n6,7,2\n8,9,3\n')
 
-    with pytest.raises(RecSparkError, match="a quote is never closed"):
+    with pytest.raises(RecSparkError, match="a quote mark that is never closed"):
         open_source(tmp_path, source).audit.require_at_most(1.0)
 
 

@@ -20,7 +20,7 @@ from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.session import with_settings
 from rec_spark.sources import times
 from rec_spark.sources.parsed_rows import ParsedRows
-from rec_spark.sources.parsing import ValueFormat
+from rec_spark.sources.values import ValueFormat
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
@@ -157,7 +157,7 @@ def test_a_change_of_the_clocks_makes_no_gap(start, frequency, written):
         list(split_series(spec, {name: each.take(without_one) for name, each in columns.items()}, ahead=True))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 @pytest.mark.parametrize("zone", [None, "Europe/Berlin"])
 def test_a_single_series_across_a_clock_change_is_served_as_it_was_trained(spark, in_process, tmp_path, zone):
     import mlflow

@@ -14,7 +14,6 @@ from pyspark.sql import functions as F
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.datasets.ingested import IngestedTables
-from rec_spark.sources import delimited
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
@@ -42,7 +41,7 @@ def ingested_rows(settings, *names, frame=None):
 
 
 @pytest.mark.parametrize("seed", [*range(7), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(7, 28))])
-def test_one_table_in_any_form_gives_the_same_rows(spark, tmp_path, monkeypatch, seed):
+def test_one_table_in_any_form_gives_the_same_rows(spark, tmp_path, request, seed):
     draw = random.Random(seed)
     container = CONTAINERS[seed % len(CONTAINERS)]
     rows = [
@@ -62,7 +61,7 @@ def test_one_table_in_any_form_gives_the_same_rows(spark, tmp_path, monkeypatch,
         quoting = csv.QUOTE_ALL if "quoted" in container else csv.QUOTE_MINIMAL
         table.to_csv(source, sep=separator, quoting=quoting, index=False, lineterminator=draw.choice(["\n", "\r\n"]))
         if "large" in container:
-            monkeypatch.setattr(delimited, "_SMALL_FILE", 0)
+            request.getfixturevalue("in_tasks")
     elif container == "json":
         table.to_json(source, orient="records", lines=draw.random() < 0.5)
     elif container == "parquet":
@@ -134,7 +133,7 @@ def test_a_nested_field_is_a_feature_and_a_whole_struct_names_its_fields(spark, 
         ingested_rows(settings(categorical=["device"]))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_an_orders_table_supplies_its_lines_with_a_time_and_a_label_and_a_line_with_no_order_is_rejected(
     spark, tmp_path
 ):

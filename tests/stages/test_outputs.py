@@ -185,12 +185,3 @@ def test_an_output_table_can_gain_a_column_with_a_space_and_its_first_version_st
 
     Destination(name, partition).write(plain, scratch="")
     assert rows() == ([(1, "1", None), (1, "2", None)] if partition else [(1,)])
-
-
-@pytest.mark.slow
-def test_appended_rows_can_bring_a_nested_field_with_a_space(spark, tmp_path):
-    tables.overwrite(spark.sql("SELECT 1 AS id"), str(tmp_path))
-
-    table = tables.append(spark.sql("SELECT 2 AS id, array(named_struct('a b', 3)) AS tags"), str(tmp_path))
-
-    assert sorted(map(tuple, table.read(spark).collect())) == [(1, None), (2, [(3,)])]

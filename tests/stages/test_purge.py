@@ -12,7 +12,6 @@ from rec_spark.config.features import Categorical
 from rec_spark.datasets.forgotten import forgotten_in, record, traces_since, without_forgotten
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
 from rec_spark.features.traces import Traces
-from rec_spark.lake import erasing, tables
 from rec_spark.serving.erasing import Eraser
 from rec_spark.stages.erased_models import erased_copy
 from rec_spark.stages.erasure import forget
@@ -161,30 +160,3 @@ def test_an_empty_column_beside_the_ids_is_passed_over_and_a_filled_one_is_refus
     ids.write_text("userId,email\n7,a@example.com\n")
     with pytest.raises(RecSparkError, match="has email, but each column must hold ids"):
         forget._read_ids(context, str(ids), None, frozenset())
-
-
-@pytest.mark.parametrize(
-    ("endings", "expected"),
-    [
-        (["checkpoint.parquet"], True),
-        (["json", "crc"], False),
-        (["checkpoint.0000000001.0000000002.parquet"], False),
-        (["checkpoint.0000000001.0000000002.parquet", "checkpoint.0000000002.0000000002.parquet"], True),
-    ],
-)
-def test_a_checkpoint_counts_only_with_all_its_parts(endings, expected):
-    log = [f"{2:020}.checkpoint.parquet", *(f"{3:020}.{ending}" for ending in endings)]
-
-    assert erasing.has_checkpoint(log, 3) == expected
-
-
-def test_the_delta_log_stays_if_the_kept_version_has_no_checkpoint(spark, tmp_path, monkeypatch):
-    monkeypatch.setattr(erasing, "CHECKPOINT_WAIT_SECONDS", 0)
-    tables.overwrite(spark.range(3), str(tmp_path))
-    kept = tables.overwrite(spark.range(2), str(tmp_path))
-    files = set(tmp_path.rglob("*"))
-
-    with pytest.raises(RecSparkError, match="no checkpoint of version 1"):
-        erasing.erase_before(spark, str(tmp_path), [kept.version])
-
-    assert set(tmp_path.rglob("*")) == files

@@ -1,17 +1,20 @@
 """The held-out split on which models are measured, as each model reads it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.errors import RecSparkError
-from rec_spark.past.counts import with_counts
+from rec_spark.lake.columns import column
+from rec_spark.lake.splits import SPLIT
 from rec_spark.past.history import with_history
 from rec_spark.recommenders.evaluation.breakdowns import Breakdown, with_breakdowns
+from rec_spark.recommenders.point_in_time import with_counts
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.sources.parsing import require
 from rec_spark.workspace.context import Context
@@ -50,11 +53,21 @@ class HeldOut:
     def with_past(self, rows: SplitRows, model: StoredRecommender) -> DataFrame:
         """Return the held-out rows with their histories and counts, to which they themselves never add."""
         time, counts = str(self.config.time_column), model.features.counts
-        earlier = rows.in_split(*{"train", "validation"} - {self.split_name})
-        if model.history:
-            rows = replace(rows, frame=with_history(rows.frame, model.history, time=time))
-        held_out = rows.in_split(self.split_name)
-        return with_counts(held_out, earlier, counts, time=time) if counts else held_out
+        earlier_splits = {"train", "validation"} - {self.split_name}
+        frame = with_history(rows.frame, model.history, time=time) if model.history else rows.frame
+        held_out = frame.where(F.col(SPLIT) == self.split_name)
+        if not counts:
+            return held_out
+        counted_columns = {
+            time,
+            SPLIT,
+            *model.features.count_keys,
+            *(label.column for each in counts for label in each.labels),
+        }
+        events = rows.in_split(*earlier_splits).select(*map(column, sorted(counted_columns)))
+        both = rows.with_frame(held_out.unionByName(events, allowMissingColumns=True))
+        scratch = f"{self.scratch}/counts"
+        return with_counts(both, counts, scratch, time=time, event_splits=earlier_splits, only=self.split_name).frame
 
     def with_breakdowns(
         self, held_out: DataFrame, rows: SplitRows, user: str | None, item: str | None

@@ -33,7 +33,7 @@ def measure_scores(held_out: HeldOut, models: Models) -> EvaluationResults:
     parts, linear = [], None
     if not held_out.is_brief:
         parts = [BREAKDOWNS, _CHARTS]
-        if model.history or model.features.counts:
+        if model.history and not model.features.counts:
             frame = materialized(frame, f"{held_out.scratch}/held-out")
         if not truth.task.has_lists:
             with omissions.optional(_LINEAR):
@@ -78,6 +78,6 @@ def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:
 
 def _linear_model(held_out: HeldOut, model: StoredRecommender) -> LinearModel | None:
     context, prepared = held_out.context, held_out.prepared
-    row_groups = partition_row_groups(context.spark, context.resolved(prepared.table))
+    row_groups = partition_row_groups(context.resolved(prepared.table))
     training, validation = row_groups.get("train", ()), row_groups.get("validation", ())
     return fit_linear_model(model.features, training, validation, weighted=prepared.label.weighted)

@@ -1,8 +1,9 @@
 """Fitting the features on the training split: vocabularies, numeric scaling and bucket boundaries."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+import numpy as np
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
@@ -13,6 +14,7 @@ from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
 from rec_spark.features.moments import Moments, bounds, fit_numeric
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake.columns import column
+from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
 from rec_spark.recommenders.fitting.id_frequencies import IdFrequencies, count_ids
 from rec_spark.recommenders.fitting.numbering import write_vocabulary
 
@@ -21,13 +23,15 @@ KEYS_PER_SHARD = 1_000_000
 # Indices are 32-bit integers.
 _MAX_TABLE_ROWS = 2**31 - 1
 _NEVER_ENOUGH = 2**62
+# A constant column that stands in for a label which is absent, or may be null.
+_ONE = "_rec_spark_one"
 
 
 def fit_features(
     rows: DataFrame,
     features: Features,
     *,
-    label: str,
+    label: str | None,
     min_count: int,
     max_rows: int,
     folder: str,
@@ -35,10 +39,12 @@ def fit_features(
     parent_folder: str | None = None,
     verbatim: Collection[str] = (),
     skipped: Collection[int] = (),
+    in_tasks: Callable[[list[str]], ArrowRows] | None = None,
 ) -> tuple[FittedFeatures, Moments]:
     """Fit the ids and the numbers on `rows`, and store them in `folder`. Return them, and the label's moments.
 
-    `max_rows` is a bound on the number of rows, by which the work is divided.
+    `max_rows` is a bound on the number of rows, by which the work is divided. `in_tasks` reads the same rows' columns
+    without the JVM.
     For a warm start, the features in `parent_folder` keep their indices, scaling and buckets, and only gain new ids.
     In the `verbatim` columns, "1.0" and "1" are different ids. The features at the positions `skipped` gain no ids.
     """
@@ -46,11 +52,17 @@ def fit_features(
 
     entries = features.id_entries
     declared = [IdFeature.declared_by(entry, verbatim=verbatim) for entry in entries]
+
+    def columns(names: list[str]) -> ArrowRows:
+        read = [name for name in names if name != _ONE]
+        given = in_tasks(read) if in_tasks else ArrowRows.of_frame(rows, {name: name for name in read})
+        return given.each(lambda batch: batch_of({**named_columns(batch), _ONE: np.ones(batch.num_rows)}))
+
     counts = count_ids(
-        rows,
+        columns,
         declared,
         # The label is measured in the same pass, as one more numeric column.
-        [*features.numeric, Numeric(column=label, log=False)],
+        [*features.numeric, Numeric(column=label or _ONE, log=False)],
         min_counts=[
             _NEVER_ENOUGH if index in skipped else entry.min_count or min_count for index, entry in enumerate(entries)
         ],

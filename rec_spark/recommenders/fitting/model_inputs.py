@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.config.features import Features
@@ -20,6 +19,7 @@ from rec_spark.features.moments import Moments
 from rec_spark.lake.arrow import SHORT_ROWS
 from rec_spark.lake.ids import verbatim_columns
 from rec_spark.lake.session import with_settings
+from rec_spark.lake.splits import SPLIT
 from rec_spark.recommenders.fitting.count_settings import refuse_taken_names, settle_counts
 from rec_spark.recommenders.fitting.features import KEYS_PER_SHARD, fit_features
 from rec_spark.recommenders.fitting.frozen_vectors import store_vectors
@@ -29,9 +29,6 @@ from rec_spark.recommenders.fitting.turnover import Churn
 from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
-
-# A constant column that stands in for a label which is absent, or may be null.
-_ONE = "_rec_spark_one"
 
 
 @dataclass(frozen=True)
@@ -92,9 +89,10 @@ class Fitting:
         first_folder = f"{self.scratch}/other-ids" if churn else self.folder
         with self.spark_settings(declared):
             features, label_moments = fit_features(
-                training.withColumn(_ONE, F.lit(1.0)),
+                training,
                 declared.model_copy(update={"numeric": (*declared.numeric, *computed)}),
-                label=_ONE if config.declared_labels else config.label.column or _ONE,
+                label=None if config.declared_labels else config.label.column,
+                in_tasks=lambda names: rows.in_tasks(names or [SPLIT], "train"),
                 min_count=config.model.MIN_COUNT,
                 max_rows=max_rows,
                 folder=first_folder,
@@ -110,7 +108,7 @@ class Fitting:
                 for position, entry in enumerate(declared.frozen_entries, len(features.ids))
             ]
         if not self._parent:
-            features = with_quantiles(features, training, bins=config.numeric_bins, row_count=label_moments.rows)
+            features = with_quantiles(features, rows, bins=config.numeric_bins, row_count=label_moments.rows)
         contract = RequestContract(needs_seen=not config.data.repeats)
         changes = {"ids": (*features.ids, *frozen), "counts": counts, "candidates": candidates, "contract": contract}
         return features.model_copy(update=changes), label_moments

@@ -106,7 +106,7 @@ def write_trained_catalogue(
     config = context.config
     assert prepared.catalogue is not None and isinstance(config, RecommenderConfig)
     settings = prepared.trend if prepared.trend and prepared.trend.is_used else None
-    items = context.resolved(prepared.catalogue).read(context.spark)
+    items = context.read(prepared.catalogue)
     # A refit is never measured, so its items can have the values that inference takes.
     takes_newest = prepared.split.trains_on_all and any(join.time for join in config.data.joins)
     if not (settings or config.has_item_content or takes_newest):

@@ -15,6 +15,7 @@ from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
 from rec_spark.past.trend import SHARE, item_shares
+from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.targets import HAS_PAST, USER_WEIGHT, WANTED, earlier_events, users_with_targets
 from rec_spark.recommenders.preparation import FittedRows
 from rec_spark.recommenders.retrieval.trend_settings import time_quantile
@@ -46,7 +47,7 @@ def with_implicit_rows(
     candidates = catalogue
     if trend and trend.is_used:
         rows = rows.withColumn(_TIME_QUANTILE, time_quantile(events))
-        numbers[TIME_QUANTILE] = F.coalesce(F.col(_TIME_QUANTILE), F.lit(1.0))
+        numbers[TIME_QUANTILE] = Target(_TIME_QUANTILE, missing=1.0)
         features = [name for name in catalogue.columns if name not in (item, SHARE)]
         candidates = item_shares(earlier_events(events, "validation"), half_life=trend.half_life, features=features)
     candidates = candidates.orderBy(F.desc(SHARE), F.xxhash64(column(item))).limit(MAX_CANDIDATES)
@@ -73,7 +74,7 @@ def with_implicit_rows(
     ]
     frame = reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), partitions, rows)
     # Each of these is a list of 32-bit hashes of item ids.
-    key_lists = {ITEM_KEYS: F.col(_ITEM_KEYS), EXCLUDED_KEYS: F.col(_EXCLUDED_KEYS)}
+    key_lists = {ITEM_KEYS: _ITEM_KEYS, EXCLUDED_KEYS: _EXCLUDED_KEYS}
     return replace(fitted.with_frame(frame), targets=fitted.targets | numbers, key_lists=key_lists)
 
 

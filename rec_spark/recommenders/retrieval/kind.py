@@ -11,7 +11,7 @@ from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.family import ListRequest
-from rec_spark.lake import tables
+from rec_spark.lake import own_tables
 from rec_spark.lake.encoded_table import QUERIES, partition_row_groups
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import SPLIT
@@ -46,12 +46,12 @@ class Retrieval(Ranking):
         query_columns = fitted.features.columns_of_side(sides.query)
         events = replace(Events.of(rows.frame, config, query_columns[0], item), weight=fitted.weight)
         items = item_shares(events.where(F.col(SPLIT) == "train"), features=item_features)
-        catalogue = tables.overwrite(items, context.table_to_write("catalogue"))
+        catalogue = own_tables.overwrite(items, context.table_to_write("catalogue"))
         fitted, max_rows = self._with_histories(fitting, fitted)
         if config.task.has_label:
             return write_prepared(fitting, fitted, max_rows=max_rows).model_copy(update={"catalogue": catalogue})
 
-        items = catalogue.read(context.spark)
+        items = own_tables.read(context.spark, catalogue)
         if items.where(F.col(SHARE) > 0).limit(2).count() < 2:
             raise RecSparkError(f"The training rows have only one {item}, so there is no choice to learn.")
         chosen = fitting.refit_of
@@ -61,7 +61,7 @@ class Retrieval(Ranking):
             config, fitted, events, items, query_columns=query_columns, static=static, trend=trend
         )
         data = write_prepared(fitting, fitted, max_rows=max_rows)
-        has_queries = QUERIES in partition_row_groups(context.spark, data.table)
+        has_queries = QUERIES in partition_row_groups(data.table)
         if data.rows["validation"] and not has_queries:
             warn(
                 "No user with training rows has a validation row with an item that is new to them, so the checkpoint "

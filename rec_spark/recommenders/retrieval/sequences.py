@@ -7,6 +7,7 @@ from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
+from rec_spark.lake import own_tables
 from rec_spark.lake.encoded_table import PARTITION, USUAL_BAG_SIZE
 from rec_spark.lake.splits import SPLIT
 from rec_spark.past.history import HistoryView, with_history
@@ -21,7 +22,7 @@ class SequenceRetrieval(Retrieval):
         data = super().prepare(fitting, rows)
         features = FittedFeatures.read(storage.join(fitting.folder, FILE_NAME))
         lengths_column, *_ = layout.bag_columns(features).values()
-        training = data.table.read(self.context.spark).where(F.col(PARTITION) == "train")
+        training = own_tables.read(self.context.spark, data.table).where(F.col(PARTITION) == "train")
         mean_length = training.agg(F.avg(lengths_column)).collect()[0][0]
         if mean_length is None:
             raise RecSparkError(

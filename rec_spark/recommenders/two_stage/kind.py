@@ -10,6 +10,7 @@ from rec_spark.family import ListRequest
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import LIST_HASH
 from rec_spark.past.history import HistoryView
+from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.held_out import HeldOut, Models
 from rec_spark.recommenders.evaluation.lists import ListTask, measure_top_k
 from rec_spark.recommenders.fitting.model_inputs import Fitting
@@ -52,7 +53,7 @@ class TwoStage(Ranking):
         features, _ = fitting.features(lists, declared, counts=counts, candidates=stages.candidates, max_rows=max_rows)
         label = LabelStatistics(mean=mean_grade, top=TAKEN_GRADE, list_length=row_count / list_count)
         fitted = FittedRows(
-            lists, fitting.store(features, declared), label, {LABEL: F.col(GRADE)}, row_count, F.lit(1.0)
+            lists, fitting.store(features, declared), label, {LABEL: Target(GRADE)}, row_count, F.lit(1.0)
         )
         changes = {
             "rows": events.sizes() | {"train": row_count},

@@ -41,7 +41,7 @@ def training_lists(
     context, config, ingested = fitting.context, fitting.config, fitting.ingested
     assert config.candidates is not None
     query, item = config.candidates.query, config.candidates.item
-    rows = replace(rows, frame=materialized(rows.frame, f"{fitting.scratch}/events"))
+    rows = rows.with_frame(materialized(rows.frame, f"{fitting.scratch}/events"))
     cutoffs = choose_cutoffs(config, rows)
 
     def retrievers_at(cutoff: int) -> list[StoredRecommender]:
@@ -68,7 +68,7 @@ def training_lists(
                 "Lengthen candidates.horizon, or add sources to candidates.from."
             )
     lists = reduce(lambda left, right: left.unionByName(right), frames)
-    return replace(rows, frame=lists, list_key=F.col(LIST_HASH)), stages
+    return replace(rows.with_frame(lists), list_key=F.col(LIST_HASH)), stages
 
 
 def _graded_lists(

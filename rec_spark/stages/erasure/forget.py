@@ -13,7 +13,7 @@ from rec_spark.datasets.forgotten import Forgotten, record, rejects_without_forg
 from rec_spark.datasets.inference_inputs import VERSION, open_input
 from rec_spark.datasets.ingested import IngestedTables, join_key_names
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.lake import erasing, tables
+from rec_spark.lake import own_tables, tables
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
 from rec_spark.lake.tables import Snapshot
@@ -24,7 +24,6 @@ from rec_spark.stages.erasure.artifacts import delete_reports
 from rec_spark.stages.erasure.mentions import find_mentions
 from rec_spark.stages.erasure.purge import Purge
 from rec_spark.stages.erasure.tracing import trace
-from rec_spark.stages.ingest import RAW_OPTIONS
 from rec_spark.stages.promote import move_alias
 from rec_spark.terminal import say, warn
 from rec_spark.workspace import layout
@@ -124,16 +123,18 @@ def _rewrite_tables(
     rejects = [each.rejects for each in manifests if each.rejects]
     snapshots = list(dict.fromkeys([*copies, *rejects]))
     locations = {snapshot.location for snapshot in snapshots}
-    for location in locations if purge else ():
-        erasing.start_afresh(spark, context.path(location))
-
+    # The pinned versions stay readable until the log before these is erased.
+    emptied = [own_tables.empty(spark, context.path(location)) for location in locations if purge]
     replaced, removed = {}, {}
     for snapshot in snapshots:
-        frame = context.resolved(snapshot).read(spark)
+        frame = context.read(snapshot)
         kept = (rejects_without_forgotten if snapshot in rejects else without_forgotten)(context, frame)
         context.require_lock()
-        written = tables.overwrite(kept, context.path(snapshot.location), options=RAW_OPTIONS)
-        replaced[snapshot], removed[snapshot] = context.relative(written), frame.count() - written.read(spark).count()
+        written = own_tables.overwrite(kept, context.path(snapshot.location), time=context.config.time_column)
+        replaced[snapshot], removed[snapshot] = (
+            context.relative(written),
+            frame.count() - own_tables.read(spark, written).count(),
+        )
         say(f"Removed {removed[snapshot]:,} rows from {snapshot.location}.")
     if pinned := [source.table.location for source in ingested.sources.values() if not source.is_copy]:
         warn(
@@ -164,12 +165,10 @@ def _rewrite_tables(
     # The other tables are made from these. The rows of an encoded one no longer say whose they are.
     for location in layout.own_entries(context.folder, layout.TABLES):
         if location not in locations and not purge and tables.exists(spark, context.path(location)):
-            tables.overwrite(tables.latest(spark, context.path(location)).read(spark).limit(0), context.path(location))
+            own_tables.empty(spark, context.path(location))
     context.write_manifest(updated(ingested))
-    for location in locations if purge else ():
-        erasing.erase_before(
-            spark, context.path(location), [new.version for new in replaced.values() if new.location == location]
-        )
+    for snapshot in emptied:
+        own_tables.erase_before(spark, snapshot)
     return replaced
 
 
