@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 import torchrec.distributed.train_pipeline  # noqa: F401
 
-from rec_spark.testing.jobs import free_port
 from rec_spark.training.fit import fit
 from rec_spark.training.job import JOB, Job
 from rec_spark.training.module import TrainingModule
+from rec_spark.training.rank import free_port as free_port
 from rec_spark.training.recommenders import sharding
 from tests.simulated_gpu import simulated_gpu
 

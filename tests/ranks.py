@@ -11,9 +11,10 @@ import torch
 from rec_spark.features import layout
 from rec_spark.tasks.next_item import ITEM_SHARE
 from rec_spark.tasks.task import WEIGHT
-from rec_spark.testing.jobs import free_port, train_here
+from rec_spark.testing.jobs import train_here
 from rec_spark.testing.rows import FEATURES, random_rows
 from rec_spark.training.events import take_events
+from rec_spark.training.rank import free_port as free_port
 
 WITH_HISTORY = FEATURES.model_copy(update={"ids": (*FEATURES.ids, FEATURES.ids[1].as_history())})
 RETRIEVER = {

@@ -6,7 +6,7 @@ import pandas as pd
 import requests
 
 from rec_spark.synthetic.shop import generate_shop
-from rec_spark.testing.jobs import free_port
+from rec_spark.training.rank import free_port as free_port
 from tests.commands import BIN, serving
 
 

@@ -20,7 +20,7 @@ from rec_spark import RecSparkError, storage
 from rec_spark.bundle.manifest import Tile
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.sources.files import list_files
-from rec_spark.testing.jobs import free_port
+from rec_spark.training.rank import free_port as free_port
 from rec_spark.workspace import locking
 from rec_spark.workspace.locking import exclusive
 from tests.commands import BIN, CHECKOUT, run, serving

@@ -141,9 +141,6 @@ def _feature_reports(features: FittedFeatures, validation: SplitTotals) -> tuple
 
 
 def _print_summary(config: RecommenderConfig, label: LabelStatistics, features: FittedFeatures) -> None:
-    # Only the network knows which embedding tables it needs. It is imported late because it imports torch.
-    from rec_spark.models.network import build_network, tables_with_weights
-
     for each in features.labels if features.scores_each_label else ():
         rule = "" if each.threshold is None else f" is 1 from {each.threshold:.10g} up, and"
         say(f"The label {each.column}{rule} has the mean {each.mean:.4g} in training.")
@@ -152,6 +149,3 @@ def _print_summary(config: RecommenderConfig, label: LabelStatistics, features: 
             f"The label is 1 where {config.label.column} is at least {label.threshold:.10g}, "
             f"as in {label.mean:.1%} of training."
         )
-    embedding_tables = tables_with_weights(build_network(config.model.model_dump(), features).tables).values()
-    total_bytes = sum(config.train.table_bytes(table.rows, table.width) for table in embedding_tables)
-    say(f"The tables and their optimizer will need {total_bytes / 1e6:,.1f} MB, shared among the ranks.")

@@ -16,7 +16,7 @@ from sklearn.metrics import roc_auc_score
 from rec_spark import RecSparkError
 from rec_spark.lake.session import submit_flags
 from rec_spark.synthetic.ratings import generate_ratings
-from rec_spark.testing.jobs import free_port
+from rec_spark.training.rank import free_port as free_port
 from tests.commands import BIN, CHECKOUT, run, serving
 from tests.configs import ratings_config
 

@@ -19,7 +19,7 @@ from rec_spark.cli import main
 from rec_spark.models.network import Table
 from rec_spark.serving import request as request_module
 from rec_spark.serving.store import StoredTable, TieredTable
-from rec_spark.testing.jobs import free_port
+from rec_spark.training.rank import free_port as free_port
 from rec_spark.workspace.context import Context
 from tests.commands import BIN, serving
 from tests.isolated import predict_in_isolation

@@ -15,8 +15,9 @@ from rec_spark.bundle.tiles import whole_weights
 from rec_spark.stages.launch import _was_killed, launch
 from rec_spark.stages.placement import Placement
 from rec_spark.synthetic.ratings import generate_ratings
-from rec_spark.testing.jobs import free_port, make_job
+from rec_spark.testing.jobs import make_job
 from rec_spark.training.job import OUTCOME, Outcome, checkpoint_steps, complete_checkpoints
+from rec_spark.training.rank import free_port as free_port
 from tests import commands
 from tests.configs import ratings_config
 from tests.ranks import measurements, torchrun

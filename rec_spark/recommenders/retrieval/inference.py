@@ -18,7 +18,7 @@ from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.trend import SHARE, item_shares
-from rec_spark.recommenders.lists.queries import KEEPS_SEEN, read_queries
+from rec_spark.recommenders.lists.queries import KEEPS_SEEN, LISTS, read_queries
 from rec_spark.recommenders.lists.rule_columns import with_rule_columns
 from rec_spark.recommenders.lists.top_k import top_k_frame
 from rec_spark.recommenders.point_in_time import PointInTime
@@ -32,7 +32,6 @@ from rec_spark.serving.runtime import SEEN, Runtime
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
-from tests.sharded_ranks import LISTS
 
 
 @dataclass(frozen=True)

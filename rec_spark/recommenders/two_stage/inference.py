@@ -21,7 +21,7 @@ from rec_spark.family import ListRequest
 from rec_spark.lake.columns import column, distinct_ids
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.joins import SideTable
-from rec_spark.recommenders.lists.queries import KEEPS_SEEN, read_queries
+from rec_spark.recommenders.lists.queries import KEEPS_SEEN, LISTS, read_queries
 from rec_spark.recommenders.lists.rule_columns import store_item_columns, with_rule_columns
 from rec_spark.recommenders.lists.top_k import top_k_frame
 from rec_spark.recommenders.point_in_time import PointInTime
@@ -35,7 +35,6 @@ from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
-from tests.sharded_ranks import LISTS
 
 
 @dataclass(frozen=True)
