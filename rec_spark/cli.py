@@ -3,6 +3,8 @@
 Imports are lazy, so that `--help` and `--version` answer at once, and a config is checked before Spark is imported.
 """
 
+import atexit
+import gc
 import logging
 import os
 import signal
@@ -56,6 +58,7 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DEST even 
 Device = Annotated[str, typer.Option(help="Run the model on this device: auto, cpu, cuda or cuda:N.")]
 
 _INTERRUPTED = 128 + signal.SIGINT
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 # The list of commands shows the first sentence of each help text, and cuts it short after about 60 characters.
 _STAGES = {
     "run": "Ingest, prepare, train, evaluate and register. A stage is skipped if nothing has changed since it ran.",
@@ -468,7 +471,12 @@ def _quiet_interrupts() -> Iterator[None]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # The process is the command's own. Python would search the libraries' objects for garbage again and again as
+        # they are imported, and once more at the end.
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
+        atexit.register(gc.freeze)
     try:
         with _quiet_interrupts():
             app(list(arguments), prog_name="rec-spark")
