@@ -24,8 +24,6 @@ from rec_spark.training import rank
 from rec_spark.training.events import Events, take_events
 from rec_spark.training.job import FAILURES, JOB, OUTCOME, Failure, Job, Outcome
 
-_ONLY_RANK_KILLED = "The rank got SIGKILL."
-
 
 class _Tail(io.StringIO):
     """Keeps the last lines of the ranks' output, with secrets removed, and passes all of it on to `echo`."""
@@ -83,8 +81,12 @@ def _starter(run: str, placement: Placement, *, verbose: bool) -> Callable[[], o
 
 def _run_only_rank(run: str, learner: str) -> None:
     status = forking.run_module(rank.__name__, [run], learner=learner, variables=rank.only_rank_variables())
-    if status == -signal.SIGKILL:
-        print(_ONLY_RANK_KILLED)
+    if status < 0:
+        print(_ended_by(-status))
+
+
+def _ended_by(signal_number: int) -> str:
+    return f"The rank was ended by signal {signal_number:d} ({signal.strsignal(signal_number)})."
 
 
 def _follow(run: str, record: Callable[[Events], None], ended: threading.Event) -> None:
@@ -140,4 +142,4 @@ def _was_killed(output: str) -> bool:
     """Whether a rank got SIGKILL from outside. torchrun itself kills the ranks that outlive one that has failed."""
     killed = re.findall(r"Signal 9 \(SIGKILL\) received by PID (\d+)", output)
     killed_by_torchrun = re.findall(r"Unable to shutdown process (\d+) via .*forcefully exiting", output)
-    return _ONLY_RANK_KILLED in output or bool(set(killed) - set(killed_by_torchrun))
+    return _ended_by(signal.SIGKILL) in output or bool(set(killed) - set(killed_by_torchrun))

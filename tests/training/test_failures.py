@@ -12,6 +12,7 @@ import yaml
 
 from rec_spark import Pipeline, RecSparkError
 from rec_spark.bundle.tiles import whole_weights
+from rec_spark.stages import forking
 from rec_spark.stages.launch import _was_killed, launch
 from rec_spark.stages.placement import Placement
 from rec_spark.synthetic.ratings import generate_ratings
@@ -181,3 +182,21 @@ def test_after_a_kill_in_each_stage_a_rerun_gives_the_tables_of_an_undisturbed_r
         expected, actual = (sorted(spark.read.format("delta").load(path).collect()) for path in paths)
         assert (actual, len(actual)) == (expected, count)
     assert (rerun.model_uri, rerun.metrics) == ("models:/movies/1", pytest.approx(calm.metrics, abs=1e-6))
+
+
+def test_a_launch_uses_the_imports_that_were_started_early_and_outlives_a_dead_server(tmp_path):
+    learner = make_job(tmp_path / "first", epochs=1).learner
+    make_job(tmp_path / "second", epochs=1)
+    placement = Placement(1, on_driver=True, on_gpu=False, spark_assigns_gpus=False)
+    if not forking.can_preload():
+        pytest.skip("On a machine with a GPU, each rank makes its own imports.")
+    forking.preload(learner)
+    (server,) = forking._idle_servers
+
+    first = launch(str(tmp_path / "first"), placement, record=lambda events: None)
+    assert forking._idle_servers == [server]
+    server.process.kill()
+    server.process.wait()
+    second = launch(str(tmp_path / "second"), placement, record=lambda events: None)
+
+    assert second.metrics == first.metrics
