@@ -14,7 +14,7 @@ from rec_spark.config.series import Series
 from rec_spark.config.tracking import Mlflow
 from rec_spark.config.train import Train
 from rec_spark.config.tune import Tune
-from rec_spark.errors import listing, settings_without_secrets
+from rec_spark.errors import RecSparkError, listing, settings_without_secrets
 from rec_spark.metrics.definitions import Metric, metric_named
 
 # The name of the variant, in a config that trains only one model.
@@ -144,12 +144,16 @@ class Config(Section):
         return False
 
     def with_default_time(self) -> Self:
-        """Return the config with `timestamp` as its time. Without one, it could not say how its joins change."""
+        """Return the config with `timestamp` as its time, which its joins must then account for."""
+        if unversioned := [join for join in self.data.joins if not join.static and DEFAULT_TIME_COLUMN not in join.key]:
+            raise RecSparkError(
+                f"The rows have a {DEFAULT_TIME_COLUMN}, so the entry of data.joins for "
+                f"{storage.without_secrets(unversioned[0].source)} must say how its table changes, or later values could "
+                "leak into earlier rows. Give it `static: true` if the table never changes. Otherwise set "
+                f"`data.time: {DEFAULT_TIME_COLUMN}`, and give it `time: COLUMN` for the column that says from when each row holds."
+            )
         settings = self.model_dump(mode="json", exclude_unset=True)
-        data = settings.setdefault("data", {})
-        data["time"] = DEFAULT_TIME_COLUMN
-        for join in data.get("joins", ()):
-            join["static"] = True
+        settings.setdefault("data", {})["time"] = DEFAULT_TIME_COLUMN
         return self.model_validate(settings)
 
     @property

@@ -25,5 +25,5 @@ def has_unnamed_time(context: Context) -> bool:
     times = [micros for each in parsed for micros in each.local[each.is_valid].tolist()]
     if 2 * len(times) <= sum(batch.num_rows for batch in batches):
         return False
-    every_time = source.frame.select(parsed_time(source.frame, name, form)).dropna()
+    every_time = source.frame.select(parsed_time(source.frame, name, form).alias(name)).dropna()
     return len(set(times)) > 1 or every_time.distinct().limit(2).count() > 1

@@ -126,7 +126,8 @@ def test_tasks_that_die_after_writing_lose_and_repeat_no_row_and_clean_removes_t
         def dying_once(rows, summarize):
             def summarize_and_die(batches):
                 summary = summarize(batches)
-                if TaskContext.get().attemptNumber() == 0 == TaskContext.get().partitionId():
+                task = TaskContext.get()
+                if task and task.attemptNumber() == 0 == task.partitionId():
                     os._exit(1)
                 return summary
 

@@ -217,6 +217,18 @@ def test_a_join_must_say_how_its_table_changes(tmp_path):
         parse_config(ranker_in(tmp_path), {"data.joins": [{"source": "users.csv", "key": USER}]})
 
 
+def test_a_join_must_also_say_so_if_the_config_does_not_name_the_timestamp(spark, tmp_path):
+    EVENTS.to_csv(tmp_path / "events.csv", index=False)
+    EVENTS[[USER]].drop_duplicates().to_csv(tmp_path / "users.csv", index=False)
+    join = {"source": str(tmp_path / "users.csv"), "key": USER}
+    settings = ranker_in(tmp_path) | {"data": {"source": str(tmp_path / "events.csv"), "joins": [join]}}
+    settings["features"] = {"categorical": ["item"]}
+
+    with pytest.raises(RecSparkError, match=r"users\.csv.*`static: true`.*`data\.time: timestamp`"):
+        Pipeline(settings).ingest()
+    Pipeline(parse_config(settings, {"data.joins": [join | {"static": True}]})).ingest()
+
+
 def test_a_wrong_clock_changes_no_half_life(spark):
     # Each item is in fashion for one day.
     seconds = START + np.arange(0, 20 * DAY, 900)
