@@ -146,11 +146,12 @@ class Config(Section):
     def with_default_time(self) -> Self:
         """Return the config with `timestamp` as its time, which its joins must then account for."""
         if unversioned := [join for join in self.data.joins if not join.static and DEFAULT_TIME_COLUMN not in join.key]:
+            table = storage.without_secrets(unversioned[0].source)
             raise RecSparkError(
-                f"The rows have a {DEFAULT_TIME_COLUMN}, so the entry of data.joins for "
-                f"{storage.without_secrets(unversioned[0].source)} must say how its table changes, or later values could "
-                "leak into earlier rows. Give it `static: true` if the table never changes. Otherwise set "
-                f"`data.time: {DEFAULT_TIME_COLUMN}`, and give it `time: COLUMN` for the column that says from when each row holds."
+                f"The rows have a {DEFAULT_TIME_COLUMN}, so the entry of data.joins for {table} must say how its table "
+                "changes, or later values could leak into earlier rows. Give it `static: true` if the table never "
+                f"changes. Otherwise set `data.time: {DEFAULT_TIME_COLUMN}`, and give it `time: COLUMN` for the column "
+                "that says from when each row holds."
             )
         settings = self.model_dump(mode="json", exclude_unset=True)
         settings.setdefault("data", {})["time"] = DEFAULT_TIME_COLUMN
