@@ -14,9 +14,9 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest $(IN_PARALLEL)
 
-# With no Java, a test fails if it starts Spark without asking for the fixture.
+# spark-submit refuses this argument, so a test fails if it starts Spark without asking for the fixture.
 test-unit: .venv/installed
-	JAVA_HOME=/nonexistent $(BIN)/pytest $(IN_PARALLEL) -m "unit and not long and not latest"
+	PYSPARK_SUBMIT_ARGS=--no-spark $(BIN)/pytest $(IN_PARALLEL) -m "unit and not long and not latest"
 
 test-slow: .venv/installed .venv/azurite/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not long"

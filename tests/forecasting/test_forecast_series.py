@@ -92,7 +92,8 @@ def test_zeros_run_from_a_series_first_row_to_the_newest_of_all_and_missing_step
     st.sampled_from([("h", "h"), ("6h", "6h"), ("D", "D"), ("B", "B"), ("W", "W-MON"), ("M", "MS"), ("Q", "QE")]),
     st.sampled_from(["2024-03-29", "2024-10-25"]),
     st.sampled_from(["UTC", "Europe/Berlin"]),
-    st.sets(st.integers(1, 70), min_size=1),
+    # pandas knows no summer time after 2037, which is 54 quarters on.
+    st.sets(st.integers(1, 48), min_size=1),
 )
 def test_gaps_are_filled_as_pandas_reindexes_across_a_change_of_the_clocks(frequencies, start, zone, kept):
     positions = [0, *sorted(kept)]

@@ -94,19 +94,19 @@ def test_dropping_ids_trains_the_null_and_unknown_rows(tmp_path, id_dropout):
     assert [bool(row.any()) for row in wide[:2]] == [bool(id_dropout)] * 2
 
 
-@pytest.mark.parametrize("item_dropout", [0, 0.5])
-def test_item_dropout_trains_the_unknown_row_of_the_items_main_table_alone(tmp_path, item_dropout):
+def test_item_dropout_trains_the_unknown_row_of_the_items_main_table_alone(tmp_path):
     model = {"type": "two_tower", "dim": 8, "query": ["user", "tiny", "price"], "candidate": ["item", "tags"]}
-    make_job(tmp_path, model=model, id_dropout=0, item_dropout=item_dropout, validation=0, keep=2)
 
-    train_here(tmp_path)
+    def trained_with(item_dropout):
+        run = tmp_path / str(item_dropout)
+        make_job(run, model=model, id_dropout=0, item_dropout=item_dropout, validation=0, epochs=1)
+        return whole_weights(run / train_here(run).weights)
 
-    first, last = (
-        whole_weights(checkpoint_folder(str(tmp_path), step)) for step in complete_checkpoints(str(tmp_path))
-    )
+    without, with_dropout = trained_with(0), trained_with(0.5)
+
     network = build_network(model, FEATURES)
-    moved = {name for name in network.tables if (first[name] != last[name])[UNKNOWN_INDEX].any()}
-    assert moved == ({network.main_table("item")} if item_dropout else set())
+    moved = {name for name in network.tables if (without[name] != with_dropout[name])[UNKNOWN_INDEX].any()}
+    assert moved == {network.main_table("item")}
 
 
 @pytest.mark.parametrize(
