@@ -80,7 +80,8 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
             raise RecSparkError(f"--set takes key.path=value, such as train.epochs=3, but got {shown!r}.")
         try:
             # YAML reads a lone `|` as the start of a block, and `::` as a mapping, but here they are delimiters.
-            overrides[key.strip()] = value if key.endswith(("separator", "where")) else yaml.safe_load(value)
+            is_text = key.endswith(("separator", "where")) or (key.endswith("quote") and len(value) < 2)
+            overrides[key.strip()] = value if is_text else yaml.safe_load(value)
         except (yaml.YAMLError, ValueError):
             overrides[key.strip()] = value
     return overrides

@@ -12,22 +12,25 @@ _CLOCK = (
 )
 _YEAR, _MONTH, _DAY, _NAME = r"(?P<year>\d{4})", r"(?P<month>\d\d?)", r"(?P<day>\d\d?)", r"(?P<name>[A-Z]{3,9})\.?"
 _ANY_YEAR = r"(?P<year>\d{4}|\d\d)"
+_WEEK, _WEEKDAY = r"(?:W|WEEK )(?P<week>\d\d?)", r"(?:(?:MON|TUE|WED|THU|FRI|SAT|SUN)[A-Z]*,? )?"
 
 ISO = rf"{_YEAR}(?:-{_MONTH}(?:-{_DAY}{_CLOCK})?)?"
 SPELLED = (
     ISO,
     rf"{_YEAR}[/.]{_MONTH}[/.]{_DAY}{_CLOCK}",
     rf"{_DAY}\.{_MONTH}\.{_YEAR}{_CLOCK}",
-    rf"{_DAY}[ -]{_NAME}[ -]{_YEAR}{_CLOCK}",
-    rf"{_NAME} {_DAY},? {_YEAR}{_CLOCK}",
+    rf"{_WEEKDAY}{_DAY}\.?[ -]{_NAME}[ -]{_ANY_YEAR}{_CLOCK}",
+    rf"{_WEEKDAY}{_NAME} {_DAY},? {_YEAR}{_CLOCK}",
     # The label of a period stands for its first day.
-    rf"{_YEAR}[ -]?Q(?P<quarter>[1-4])",
-    rf"Q(?P<quarter>[1-4])[ /-]?{_YEAR}",
-    rf"{_YEAR}[ -]?W(?P<week>\d\d?)",
+    rf"{_YEAR}[ /-]?Q(?P<quarter>[1-4])",
+    rf"Q(?P<quarter>[1-4])[ /'-]*{_ANY_YEAR}",
+    rf"(?P<quarter>[1-4])Q[ /'-]*{_ANY_YEAR}",
+    rf"{_YEAR}[ /-]?{_WEEK}",
+    rf"{_WEEK},?[ /-]{_YEAR}",
     rf"{_YEAR}-{_MONTH}-{_DAY}/\d{{4}}-\d\d-\d\d",
     rf"{_YEAR}(?:[ -]?M|/){_MONTH}",
-    rf"{_MONTH}/{_YEAR}",
-    rf"{_NAME}[ -]{_YEAR}",
+    rf"{_MONTH}[/-]{_YEAR}",
+    rf"{_NAME},?[ /-]{_YEAR}",
     rf"{_YEAR}[ -]{_NAME}",
 )
 """The forms that have one reading."""
@@ -56,10 +59,13 @@ _LETTERS_OF_DIRECTIVE = {
     "z": "X",
     "Z": "z",
     "q": "Q",
+    "G": "yyyy",
+    "V": "ww",
 }
 _FIELD_OF_LETTER = {
     "M": "month",
     "L": "month",
+    "w": "week",
     "d": "day",
     "H": "hour",
     "h": "hour",
@@ -67,6 +73,21 @@ _FIELD_OF_LETTER = {
     "m": "minute",
     "s": "second",
 }
+
+
+def patterns_like(text: str) -> tuple[str, str]:
+    """Return the patterns of a time such as `01/02/24 5:30 PM`, with its day first and with its month first."""
+    for field, letters in (
+        (r"^\d+(.)\d+(.)\d{4}", r"d\1M\2yyyy"),
+        (r"^\d+(.)\d+(.)\d\d", r"d\1M\2yy"),
+        (r"\d+:\d+", "H:mm"),
+        (r"(?<=mm):\d+", ":ss"),
+        (r"(?<=ss[.,])\d+", "SSS"),
+        (r"(?i)H(.*)[AP]M\b", r"h\1a"),
+        (r"(Z|[-+][\d:]+|\b[A-Z]{3,4})$", "X"),
+    ):
+        text = re.sub(field, letters, text, count=1)
+    return text, f"M{text[1]}d{text[3:]}"
 
 
 @cache

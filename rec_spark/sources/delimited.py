@@ -55,9 +55,7 @@ def read_delimited(
     pieces: list[tuple[Read, int]] = []
     for number, (file, layout) in enumerate(layouts.items()):
         dialect = Dialect(layout.separator, data.quote)
-        text = TextFile(
-            file.path, file.size, data.encoding, dialect, layout.lines_above + layout.has_header, layout.has_line_feeds
-        )
+        text = TextFile(file.path, file.size, data.encoding, dialect, layout.lines_above, layout.has_line_feeds)
         splitter = FieldSplitter(
             dialect, len(layout.names), layout.checked, data.encoding, "quote" in data.model_fields_set
         )

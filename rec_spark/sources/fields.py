@@ -10,10 +10,8 @@ from rec_spark.features.keys import offsets_of
 from rec_spark.features.time_parsing import as_mask
 from rec_spark.sources.parsing import FIELD_TOO_LONG, MAX_FIELD, UNCLOSED_QUOTE, not_text_in, wrong_field_count
 from rec_spark.sources.quoting import WHITE_SPACE, Dialect, Skeleton
+from rec_spark.sources.stray_quotes import SEPARATORS_THAT_NEED_QUOTES, without_strays
 from rec_spark.sources.text_blocks import UNDECODED
-
-# With these, quotes are so usual that a stray one may be what is left of a quoted field.
-_SEPARATORS_THAT_NEED_QUOTES = (",", ";")
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,9 @@ class FieldSplitter:
     def split(self, text: str) -> tuple[list[pa.Array], pa.Array]:
         """Return the columns, in which an empty field is null, and each row's fault. An empty row is left out."""
         skeleton = self.dialect.skeleton(text.removesuffix("\n"))
+        doubtful: list[int] = []
+        if not self.trusts_quotes:
+            skeleton, doubtful = without_strays(skeleton, self.dialect, self.column_count)
         lines = pc.split_pattern(pa.array([skeleton.text]), "\n").flatten()
         lists = pc.split_pattern(lines, self.dialect.separator)
         counts, values = np.diff(lists.offsets.to_numpy()), lists.flatten()
@@ -37,8 +38,9 @@ class FieldSplitter:
             values = pc.ascii_trim(values, WHITE_SPACE)
         is_misquoted = np.zeros(len(lines), bool)
         if self.dialect.quote and self.dialect.quote in text:
-            values, misquoted = self._unquoted(values, skeleton, starts, counts)
+            values, misquoted = self._unquoted(values, skeleton, counts)
             is_misquoted[np.searchsorted(starts, misquoted, side="right") - 1] = True
+            is_misquoted[doubtful] = True
 
         # These have the shape [columns, lines]. A line with too few fields points past its end.
         places = np.arange(self.column_count)[:, None]
@@ -61,40 +63,18 @@ class FieldSplitter:
             return columns, faults
         return [pc.filter(each, is_row) for each in columns], pc.filter(faults, is_row)
 
-    def _unquoted(
-        self, values: pa.Array, skeleton: Skeleton, starts: np.ndarray, counts: np.ndarray
-    ) -> tuple[pa.Array, np.ndarray]:
+    def _unquoted(self, values: pa.Array, skeleton: Skeleton, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
         """Put the quoted fields back. Also return the positions of the fields whose quote cannot be trusted."""
         quote = self.dialect.quote
         is_stray = as_mask(pc.starts_with(values, quote))
         if is_stray.any():
             is_stray &= pc.count_substring(values, quote).to_numpy() % 2 == 1
-            if self.dialect.separator not in _SEPARATORS_THAT_NEED_QUOTES:
+            if self.dialect.separator not in SEPARATORS_THAT_NEED_QUOTES:
                 is_stray &= np.repeat(counts != self.column_count, counts)
-        if not skeleton.quoted:
-            return values, np.flatnonzero(is_stray)
-        is_quoted, quoted = pc.equal(values, skeleton.placeholder), pa.array(skeleton.quoted, pa.string())
-        positions = np.flatnonzero(as_mask(is_quoted))
-        places = positions - starts[np.searchsorted(starts, positions, side="right") - 1]
-        values = pc.replace_with_mask(values, is_quoted, pc.replace_substring(quoted, quote * 2, quote))
-        return values, np.append(np.flatnonzero(is_stray), positions[self._holding_rows(quoted, places)])
-
-    def _holding_rows(self, quoted: pa.Array, places: np.ndarray) -> list[int]:
-        """Return the fields in which two stray quotes may have met: without them, each line would be a whole row."""
-        separator, gaps = self.dialect.separator, self.column_count - 1
-        breaks, separators = (pc.count_substring(quoted, each).to_numpy() for each in ("\n", separator))
-        if self.trusts_quotes or not gaps:
-            return []
-        suspects = []
-        for index in np.flatnonzero((breaks > 0) & (separators == gaps * breaks)).tolist():
-            text, place = quoted[index].as_py(), int(places[index])
-            expected = [gaps - place, *[gaps] * (breaks[index] - 1), place]
-            is_prose = separator in _SEPARATORS_THAT_NEED_QUOTES and text.count(f"{separator} ") == separators[index]
-            if [line.count(separator) for line in text.split("\n")] == expected and not is_prose:
-                suspects.append(index)
-        # A program that quotes other fields where they need it would have doubled a stray mark.
-        needs_quotes = (breaks > 0) | (separators > 0) | as_mask(pc.match_substring(quoted, self.dialect.quote))
-        return suspects if needs_quotes.sum() == len(suspects) else []
+        if skeleton.quoted:
+            quoted = pc.replace_substring(pa.array(skeleton.quoted, pa.string()), quote * 2, quote)
+            values = pc.replace_with_mask(values, pc.equal(values, skeleton.placeholder), quoted)
+        return values, np.flatnonzero(is_stray)
 
     def _faults_of_fields(self, columns: list[pa.Array], sizes: np.ndarray, *, has_undecoded: bool) -> pa.Array:
         faults = pa.nulls(sizes.shape[1], pa.string())

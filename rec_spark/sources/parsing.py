@@ -19,7 +19,8 @@ A reason that starts with "it " may end in ": " and the line itself. Only the re
 POSITION = "_rec_spark_position"
 """The column that says in which file a row is, and in which block of it."""
 UNCLOSED_QUOTE = (
-    "it has a quote mark that is never closed, or that takes in whole rows; mend it, or set data.quote to ''"
+    "it has a quote mark that is never closed, or that takes in whole rows; mend it, set data.quote to '\"' if those "
+    "are one field, or set data.quote to ''"
 )
 MAX_FIELD = 10_000_000
 FIELD_TOO_LONG = f"a field has more than the limit of {MAX_FIELD:,} characters"
@@ -45,7 +46,9 @@ def require(
             names = [path for other, data_type in types.items() for path in field_paths(other, data_type)]
             hint = suggestion(name, names)
             if is_delimited and not any(other.name in types for other in required_columns):
-                hint += " If it has no header, name its columns in data.columns."
+                hint += (
+                    " If it has no header, name its columns in data.columns. For another delimiter, set data.separator."
+                )
             raise RecSparkError(f"{config_key} names {name!r}, but {source} has {listing(names)}.{hint}")
         if advice := _type_advice(required_column, types[name]):
             raise RecSparkError(

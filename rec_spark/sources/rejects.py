@@ -68,6 +68,8 @@ def _count(frame: DataFrame, fault: Column, source: str, origins: Origins | None
         reason, _, line = first.fault.partition(": ") if first.fault.startswith("it ") else (first.fault, "", "")
         place = origins.place(first.uri, first.start, line) if origins and first.uri else ""
         example = f"{reason[:300]} ({place})" if place else reason[:300]
+        if reason.startswith("it does not have") and rejected_count > max(row_count / 10, 2):
+            example += "; check data.separator and data.quote"
     return RejectCounts(source, row_count, rejected_count, example)
 
 

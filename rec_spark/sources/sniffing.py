@@ -37,9 +37,8 @@ _KNOWN_COLUMNS: dict[str, list[tuple[str, ...]]] = {
 class FileLayout:
     separator: str
     names: tuple[str, ...]
-    has_header: bool
     lines_above: int
-    """The number of title lines and empty lines before the header, or before the first row where there is no header."""
+    """The number of lines before the first row: the header, a title, and empty lines."""
     decimal: DecimalEvidence
     has_line_feeds: bool
     """False if the lines end in a carriage return alone."""
@@ -49,11 +48,18 @@ class FileLayout:
 
 @dataclass(frozen=True)
 class _SplitLine:
-    """One of a file's first lines, split at one of the possible delimiters."""
+    """One of a file's first rows, split at one of the possible delimiters."""
 
     index: int
+    end: int
+    """The index of the line after it. A quoted field may have line breaks."""
     separator: str
     fields: list[str]
+
+    @property
+    def has_rare_separator(self) -> bool:
+        """Whether its delimiter wins a tie, since values hold it less often than they hold a comma."""
+        return len(self.fields) > 1 and self.separator in ("\t", ";")
 
 
 def open_text(path: str, data: ReadOptions) -> TextIOWrapper:
@@ -82,12 +88,14 @@ def sniff(
     def wanted_count(line: _SplitLine) -> int:
         return len(wanted_names & set(map(normalized_name, line.fields)))
 
-    # A tie goes to the shape that most lines have, then to the line with the most fields, and then to the earliest.
+    # A tie goes to the shape that most lines have, and in the end to the earliest line.
     shapes = Counter((line.separator, len(line.fields)) for line in candidates if len(line.fields) > 1)
-    best = max(
-        candidates,
-        key=lambda line: (wanted_count(line), shapes[line.separator, len(line.fields)], len(line.fields), -line.index),
-    )
+
+    def merit(line: _SplitLine) -> tuple[int, ...]:
+        width = len(line.fields)
+        return wanted_count(line), shapes[line.separator, width], line.has_rare_separator, width, -line.index
+
+    best = max(candidates, key=merit)
     looks_like_header = data.header is not False and wanted_count(best) > 0
     declared_names = [data.columns] if data.columns else _KNOWN_COLUMNS.get(data.format or "", [])
     replaces_header = bool(data.header and data.columns)
@@ -99,9 +107,8 @@ def sniff(
         has_header = True
 
     # Only a header may have a title above it. With no header, a first line that does not fit is a row to reject.
-    lines_above = best.index if has_header else candidates[0].index
-    first_row_index = lines_above + 1 if has_header else lines_above
-    rows = Dialect(best.separator, data.quote).rows("".join(lines[first_row_index:]))
+    lines_above = best.end if has_header else candidates[0].index
+    rows = Dialect(best.separator, data.quote).rows("".join(lines[lines_above:]))
     checked = tuple(index for index, name in enumerate(names) if matches(name, used))
     texts = [row[index] for row in rows if len(row) == len(names) for index in checked]
     if not all(any(matches(name, [pattern]) for name in names) for pattern in wanted if not pattern.isascii()):
@@ -110,11 +117,10 @@ def sniff(
         raise not_in_encoding(path, data)
     decimal = DecimalEvidence(data.decimal)
     if not data.decimal:
-        decimal = evidence_in(_numeric_columns(rows, names, numbers), best.separator)
+        decimal = evidence_in(_numeric_columns(rows, names, numbers), best.separator, beside=max(rows[:5], key=len))
     return FileLayout(
         separator=best.separator,
         names=tuple(distinct_names([_UNDECODED.sub("\ufffd", name) for name in names], used, source=path)),
-        has_header=has_header,
         lines_above=lines_above,
         decimal=decimal,
         has_line_feeds=has_line_feeds,
@@ -146,14 +152,15 @@ def _candidate_lines(lines: list[str], data: ReadOptions) -> list[_SplitLine]:
     """Split each line that could be the header or the first row, once for each possible delimiter."""
     separators = (data.separator,) if data.separator else SEPARATORS
     candidates = []
-    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        if not line.strip(" \t\r\n,;"):
-            continue
-        for separator in separators:
-            fields = Dialect(separator, data.quote).rows(line)[0]
-            if any(fields):
-                candidates.append(_SplitLine(index, separator, fields))
-    return candidates
+    for separator in separators:
+        index = 0
+        for fields in Dialect(separator, data.quote).rows("".join(lines[: 3 * _MOST_TITLE_LINES]))[:_MOST_TITLE_LINES]:
+            text = "".join(fields)
+            end = index + 1 + text.count("\n")
+            if text.strip(" \t\n,;"):
+                candidates.append(_SplitLine(index, end, separator, fields))
+            index = end
+    return sorted(candidates, key=lambda line: line.index)
 
 
 def _first_line_that_fits(
@@ -166,7 +173,9 @@ def _first_line_that_fits(
     fitting = [(line, names) for line in candidates for names in declared_names if len(names) == len(line.fields)]
     separators = Counter(line.separator for line, _ in fitting)
     if fitting:
-        return max(fitting, key=lambda pair: (separators[pair[0].separator], -pair[0].index))
+        return max(
+            fitting, key=lambda pair: (separators[pair[0].separator], pair[0].has_rare_separator, -pair[0].index)
+        )
     expected_names = declared_names[0]
     field_count = max(len(line.fields) for line in candidates if line.index == candidates[0].index)
     raise RecSparkError(

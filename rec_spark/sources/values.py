@@ -14,6 +14,7 @@ from rec_spark.features.fitted import MISSING_NUMBERS, Columns
 from rec_spark.features.lists import is_text
 from rec_spark.features.time_forms import DAY_AND_MONTH, TimeForm
 from rec_spark.features.time_parsing import as_mask, parse_times, time_text
+from rec_spark.features.time_patterns import patterns_like
 from rec_spark.sources.numbers import parse_numbers
 from rec_spark.sources.parsing import FAULT
 
@@ -127,8 +128,7 @@ def _numbers(raw: pa.Array, kind: Kind, value_format: ValueFormat) -> tuple[pa.A
             is_point_in_doubt=value_format.is_point_in_doubt,
             is_label=kind != "number",
         )
-        advice = "which may mark decimals or thousands; set data.decimal"
-        checks += [(rows, f"has a {mark}, {advice}") for mark, rows in doubtful.items()]
+        checks += [(rows, reason) for reason, rows in doubtful.items()]
         if values.null_count > raw.null_count:
             is_missing = as_mask(pc.is_in(pc.ascii_lower(pc.utf8_trim_whitespace(raw)), pa.array(MISSING_NUMBERS)))
     else:
@@ -164,8 +164,11 @@ def _times(raw: pa.Array, form: TimeForm, zone: str) -> tuple[pa.Array, Checks]:
         return values, [(~times.is_valid, f"does not match data.time_format, {form.pattern}")]
     checks: Checks = []
     if is_text(raw) and not form.first:
-        advice = "may have its day or its month first; set data.time_format, such as to d/M/yyyy"
-        checks.append((as_mask(pc.match_substring_regex(time_text(raw), DAY_AND_MONTH)), advice))
+        is_ambiguous = as_mask(pc.match_substring_regex(time_text(raw), DAY_AND_MONTH))
+        if is_ambiguous.any():
+            day_first, month_first = patterns_like(time_text(raw)[int(is_ambiguous.argmax())].as_py())
+            advice = f"may have its day or its month first; set data.time_format to '{day_first}' or '{month_first}'"
+            checks.append((is_ambiguous, advice))
     if form.unit or form.compact or form.first:
         reason = f"is not a time, in a column of {form.description}; set data.time_format or data.time_unit"
     else:

@@ -68,7 +68,7 @@ def test_between_tabs_a_quote_that_opens_no_field_is_text(tmp_path):
     assert [text for _, text in read(tmp_path / "a.tsv", "\t", 2)] == ['" he said', "no", '"Weird Al" Y', '" she said']
 
 
-@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("separator", ",;")
 def test_two_stray_quotes_that_enclose_whole_rows_are_refused_unless_the_quote_is_declared(tmp_path, separator):
     (tmp_path / "a.txt").write_text('1,"five,a\n2,six,b\n3,seven",c\n'.replace(",", separator))
 

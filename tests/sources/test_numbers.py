@@ -12,6 +12,11 @@ from rec_spark.sources.numbers import parse_numbers
         ("$59.65", None, 59.65),
         ("-$1,234.50", None, -1234.5),
         ("($1,234.50)", ".", -1234.5),
+        ("$ (1,234.50)", None, -1234.5),
+        ("R$ 1.234,5", None, 1234.5),
+        ("(5,5 kr)", ",", -5.5),
+        ("USD 5", None, 5),
+        ("50¢", None, None),
         ("1.234,5 €", None, 1234.5),
         ("1.234", ",", 1234),
         ("1'234.5", None, 1234.5),
@@ -32,4 +37,6 @@ def test_a_number_with_one_reading_is_read(text, decimal, expected):
 
 
 def test_a_lone_comma_has_two_readings_until_the_mark_is_known():
-    assert parse_numbers(pa.array(["$1,234", "1,234.5"]), decimal=None).doubtful["comma"].tolist() == [True, False]
+    ((reason, rows),) = parse_numbers(pa.array(["$1,234", "1,234.5"]), decimal=None).doubtful.items()
+
+    assert (reason.startswith("has a comma"), rows.tolist()) == (True, [True, False])
