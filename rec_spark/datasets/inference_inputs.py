@@ -145,7 +145,7 @@ def tables_for_inference(context: Context) -> IngestedTables:
             table = latest(context.spark, location, in_catalog=in_catalog)
             warn(f"Version {source.table.version} of {location} is gone, so version {table.version} is read.")
             sources[role] = source.model_copy(
-                update={"table": table, "has_unique_keys": False, "is_all_readable": False}
+                update={"table": table, "has_unique_keys": False, "is_all_readable": False, "has_repeats": True}
             )
     return IngestedTables(context, ingested.model_copy(update={"sources": sources}))
 
@@ -160,8 +160,6 @@ def production_rows(context: Context, required_columns: list[RequiredColumn], *,
         return ingested.every_row(also=required_columns)
     required_by_config = context.config.required_columns(ingested.columns())
     side_tables = side_table_histories(context, [*required_by_config, *required_columns])
-    for side_table in side_tables:
-        side_table.require_unique_keys()
     if newest:
         side_tables = [side_table.newest() for side_table in side_tables]
     return replace(ingested, side_tables=side_tables).every_row(also=required_columns)
@@ -203,7 +201,9 @@ def side_table_histories(context: Context, required_columns: list[RequiredColumn
     for index, table in enumerate(side_tables):
         require_same_keys(context, table, f"join{index}")
     return [
-        replace(table, frame=without_forgotten(context, table.frame), event_time=context.config.time_column)
+        replace(
+            table, frame=without_forgotten(context, table.frame), event_time=context.config.time_column
+        ).with_unique_keys()
         for table in side_tables
     ]
 
@@ -221,7 +221,6 @@ def _has_faults(rows: ParsedRows, source: Source, *, max_rejected: float) -> boo
 
 
 def _check_join(context: Context, frame: DataFrame, side_table: SideTable) -> None:
-    side_table.require_unique_keys()
     if set(side_table.key) <= set(frame.columns):
         check_matches(side_table, frame, context.last_manifest(IngestManifest))
 

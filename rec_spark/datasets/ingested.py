@@ -208,7 +208,7 @@ class IngestedTables:
             table = _typed_copy(table, supplied, value_format)
         else:
             table = ParsedRows(table, supplied, value_format, is_checked=source.is_all_readable).readable()
-        return SideTable(
+        side_table = SideTable(
             storage.without_secrets(join.source),
             table,
             join.key,
@@ -216,6 +216,7 @@ class IngestedTables:
             time=join.time,
             event_time=self.context.config.time_column,
         )
+        return side_table.without_repeats() if source.has_repeats else side_table
 
 
 def is_join(role: str) -> bool:

@@ -248,7 +248,7 @@ def _with_borrowed_columns(
     ]
     if not suppliers:
         return source, []
-    side_tables = [opened_join.as_side_table() for opened_join in opened_joins]
+    side_tables = [opened_join.as_side_table().with_unique_keys() for opened_join in opened_joins]
     frame = with_side_tables(source.frame, side_tables, names)
     keys = [RequiredColumn(name, "id", "data.joins") for side_table in suppliers for name in side_table.key]
     require(frame, keys, source=source.name)

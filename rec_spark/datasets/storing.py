@@ -58,8 +58,10 @@ def store_sources(
             counts.require_at_most(config.data.max_rejected, advice=f" All are in {context.path(_REJECTS)}.")
             if counts.rows == counts.rejected and not (kept and role == "train"):
                 raise no_rows_error(config, counts.source)
+        has_repeats = {}
         for role in filter(is_join, opened):
-            opened[role].as_side_table(copies[role].readable if role in copies else None).require_unique_keys()
+            side_table = opened[role].as_side_table(copies[role].readable if role in copies else None)
+            has_repeats[role] = side_table.with_unique_keys() is not side_table
         files = {role: copy.kept_files(_selection(context, role, copy.opened, key)) for role, copy in copies.items()}
 
         sources = {}
@@ -70,6 +72,7 @@ def store_sources(
             else:
                 table = _commit(context, role, TableFiles(copies[role].schema, files[role]), earlier)
                 sources[role] = _with_earlier(context.relative(table), audits[role], earlier)
+            sources[role] = sources[role].model_copy(update={"has_repeats": has_repeats.get(role, False)})
             _announce(
                 context, role, context.resolved(sources[role].table), audits[role], is_appended=earlier is not None
             )

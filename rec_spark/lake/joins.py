@@ -7,11 +7,12 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical
 
 _AT, _LEFT, _RIGHT = "_rec_spark_at", "_rec_spark_left", "_rec_spark_right"
-_IS_LATEST, _HAS_MATCH = "_rec_spark_is_latest", "_rec_spark_has_match"
+_IS_LATEST, _HAS_MATCH, _VARIANTS = "_rec_spark_is_latest", "_rec_spark_has_match", "_rec_spark_variants"
+_TO_THE_MICROSECOND = dict.fromkeys(("timestampFormat", "timestampNTZFormat"), "yyyy-MM-dd HH:mm:ss.SSSSSS")
 
 
 def as_of_join(left: DataFrame, right: DataFrame, *, on: Sequence[str], time: str) -> DataFrame:
@@ -70,16 +71,30 @@ class SideTable:
     def newest(self) -> "SideTable":
         return self.before(None)
 
-    def require_unique_keys(self) -> None:
+    def with_unique_keys(self) -> "SideTable":
+        """Return this very table if no key repeats, or else one without the repeats. Rows that differ are refused."""
         times = {self.time: column(self.time).cast("string")} if self.time else {}
         groups = self.frame.groupBy(*self._keys(), *times.values())
-        if repeated := groups.count().where(F.col("count") > 1).limit(1).collect():
-            *values, count = repeated[0]
+        if groups.count().where(F.col("count") > 1).isEmpty():
+            return self
+        others = [column(name) for name in self.frame.columns if name not in self.key and not is_internal(name)]
+        content = F.to_json(F.struct(F.lit(0), *others), _TO_THE_MICROSECOND)
+        variants = groups.agg(F.count_distinct(content).alias(_VARIANTS))
+        if differing := variants.where(F.col(_VARIANTS) > 1).limit(1).collect():
+            *values, count = differing[0]
             key = ", ".join(f"{name} {value!r}" for name, value in zip([*self.key, *times], values, strict=True))
             advice = "" if self.time else " If the table keeps its history, name the column of its times in `time`."
             raise RecSparkError(
-                f"{self.name} has {count} rows with {key}, so a join would repeat rows. Keep one.{advice}"
+                f"{self.name} has {count} rows with {key} that differ, so a join would repeat rows. Keep one.{advice}"
             )
+        return self.without_repeats()
+
+    def without_repeats(self) -> "SideTable":
+        """Keep one of the rows with the same key and time, which must be known to be equal."""
+        times = [column(self.time).alias(_AT)] if self.time else []
+        keyed = self.frame.select("*", *self._keys(), *times)
+        added = keyed.columns[len(self.frame.columns) :]
+        return replace(self, frame=keyed.dropDuplicates(added).drop(*added))
 
     def joined_to(self, rows: DataFrame, columns: Sequence[str]) -> DataFrame:
         """Left-join this table's `columns` to `rows`. They are null where it has no earlier row with a row's key."""

@@ -150,8 +150,6 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         carry = self.config.serving.carry
         kind, model = self._open(bundle.model_copy(update={"carried": None, "proposals": None}))
         tables = current_side_tables(self.context, model.event_columns) if "joins" in carry else []
-        for table in tables:
-            table.require_unique_keys()
         model = kind.with_current_items(model, folder)
         if "past" in carry:
             model, known_tables = kind.with_past(model, folder)

@@ -49,7 +49,7 @@ def _versioning(join: Join, settings: Mapping[str, Any], time: str) -> tuple[dic
     named = (column for pattern in _VERSION_TIME for column in sample.types if re.fullmatch(pattern, squashed(column)))
     if column := next((each for each in named if each not in join.key and _holds_times(sample, each)), None):
         return {"time": column}, f"Each row of {name} holds from its {column} on, so no event sees a later one."
-    if sample.texts.duplicated(list(join.key)).any():
+    if sample.texts.drop_duplicates().duplicated(list(join.key)).any():
         raise RecSparkError(
             f"{name} has several rows for one {listing(join.key)}, and no column reads as the time from which a row "
             "holds. Name that column in the join, as `time: COLUMN`."

@@ -67,6 +67,8 @@ class IngestedSource(Record):
     """Whether a pinned source is known to have no two rows with the same key."""
     is_all_readable: bool = False
     """Whether a pinned source is known to have no row to leave out, so that none is looked for."""
+    has_repeats: bool = False
+    """Whether a side table may have rows that are repeated whole, which count once."""
 
     @property
     def is_copy(self) -> bool:

@@ -3,6 +3,8 @@ import shutil
 import pytest
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.datasets.inference_inputs import side_table_histories
+from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE
 from rec_spark.stages.ingest import ingest
@@ -102,6 +104,23 @@ def test_sparks_own_error_is_one_line_with_no_stack_trace(spark, tmp_path):
         with pytest.raises(RecSparkError, match=cause) as raised:
             pipeline.ingest()
         assert "\n" not in str(raised.value)
+
+
+@pytest.mark.parametrize("keys", [{"static": True}, {"time": "since"}])
+def test_a_side_tables_rows_that_are_repeated_whole_count_once_at_ingest_and_at_inference(spark, tmp_path, keys):
+    (tmp_path / "users").mkdir()
+    (tmp_path / "users/a.csv").write_text("userId,plan,since\n1,free,2020-01-01\n2,,2020-01-01\n")
+    (tmp_path / "users/b.csv").write_text("since;plan;userId\n2020-01-01;free;1\n2020-01-01;;2\n")
+    (tmp_path / "a.csv").write_text("userId,rating,at\n1,5,2024-01-01\n2,3,2024-01-02\n")
+    data = {"time": "at", "joins": [{"source": str(tmp_path / "users"), "key": "userId", **keys}]}
+    sections = {"features": {"categorical": ["userId", "plan"]}, "model": {"type": "dlrm"}}
+    context = context_of(ratings_config(tmp_path, tmp_path / "a.csv", data=data, **sections))
+
+    ingested = IngestedTables(context, ingest(context)).rows()
+    (current,) = side_table_histories(context, context.config.required_columns())
+
+    for rows in (ingested, current.frame):
+        assert sorted(map(tuple, rows.select("userId", "plan").collect())) == [("1", "free"), ("2", None)]
 
 
 def test_a_side_table_with_a_repeated_key_is_refused(spark, tmp_path):

@@ -155,7 +155,7 @@ def test_a_run_that_has_lost_its_lease_writes_nothing(copy, tmp_path, monkeypatc
     def take_over(*_):
         shutil.rmtree(folder / "leases")
 
-    monkeypatch.setattr("rec_spark.lake.joins.SideTable.require_unique_keys", take_over)
+    monkeypatch.setattr("rec_spark.lake.joins.SideTable.with_unique_keys", take_over)
     before = files_in(folder)
 
     with pytest.raises(RecSparkError, match="another has taken over its lease"):

@@ -100,7 +100,6 @@ def _tables_with(
 
     for table in current_side_tables(context, features) if lacking() else ():
         if set(table.key) <= set(available()):
-            table.require_unique_keys()
             tables.append(table)
     offered = available()
     if lacking():

@@ -123,6 +123,4 @@ class TwoStageInference:
             table = replace(source.as_side_table(), frame=without_forgotten(context, source.readable))
             candidate_tables[role.removeprefix(PROPOSALS_ROLE)] = table
         side_tables = side_table_histories(context, model.event_columns)
-        for side_table in side_tables:
-            side_table.require_unique_keys()
         return replace(past, side_tables=side_tables, candidate_tables=candidate_tables)
