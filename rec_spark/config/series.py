@@ -1,7 +1,7 @@
 """The `series` section: which columns form the time series, and how far ahead they are forecast."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
@@ -12,7 +12,15 @@ DEFAULT_ID = "unique_id"
 ONLY_SERIES = "all"
 """The id of the series in rows that have no id column."""
 UNITS = ("s", "min", "h", "D", "B", "W", "M", "Q", "Y")
-_UNIT_ALIASES = {"H": "h", "d": "D", "w": "W", "MS": "M", "ME": "M", "QS": "Q", "QE": "Q", "YS": "Y", "YE": "Y"}
+# pandas' names. Which day of a month stands for it follows from the rows.
+_UNIT_ALIASES = {"S": "s", "T": "min", "H": "h", "d": "D", "w": "W"} | {
+    f"{business}{letter}{side}": unit
+    for letter, unit in {"M": "M", "Q": "Q", "Y": "Y", "A": "Y"}.items()
+    for business in ("", "B")
+    for side in ("", "S", "E")
+}
+# The anchors with which pandas' periods are those over which a log is summed.
+_CALENDAR_ANCHORS = r"W-SUN|B?[QYA](E?-DEC|S-JAN)"
 MEDIAN = 0.5
 SEASONAL_NAIVE, SEASONAL_QUANTILES = BASELINES = ("baseline", "seasonal_quantiles")
 """The names of the simple methods among the metrics."""
@@ -34,7 +42,7 @@ class Series(Section):
     series, with its id and then its values in order, as in the M4 data set."""
     frequency: PositiveInt | str
     """The interval between time steps. If the times are integers, it is an integer. Otherwise it is a frequency such as
-    `15min`, `h`, `D`, `B` (weekdays), `W`, `M`, `Q` or `Y`."""
+    `15min`, `h`, `D`, `B` (weekdays), `W`, `M`, `Q` or `Y`, or pandas' name for one, such as `BME` or `W-FRI`."""
     horizon: Annotated[int, Field(gt=0, le=10_000)]
     """The number of time steps to forecast."""
     season: PositiveInt = 1
@@ -74,12 +82,20 @@ class Series(Section):
     """Whether the networks see each step's place in the day, the week, the month and the year, as far as the frequency
     and the series' lengths allow."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_anchor(cls, keys: Any) -> Any:
+        frequency = str(keys.get("frequency")) if isinstance(keys, dict) and keys.get("aggregate") == "sum" else ""
+        if re.search(r"-[A-Z]{3}$", frequency) and not re.search(_CALENDAR_ANCHORS, frequency):
+            raise ValueError(f"a log is summed by calendar periods and weeks from Monday, so write {frequency[:-4]}")
+        return keys
+
     @field_validator("frequency")
     @classmethod
     def _normalize_frequency(cls, frequency: int | str) -> int | str:
         if isinstance(frequency, int) or frequency.isdigit():
             return max(int(frequency), 1)
-        match = re.fullmatch(r"([1-9]\d*)? ?([A-Za-z]+)", frequency)
+        match = re.fullmatch(r"([1-9]\d*)? ?([A-Za-z]+)(-[A-Z]{3})?", frequency)
         if not match or (unit := _UNIT_ALIASES.get(match[2], match[2])) not in UNITS:
             raise ValueError(f"{frequency!r} is not a frequency. Write a number, or one of {', '.join(UNITS)}")
         return f"{match[1] or 1}{unit}"

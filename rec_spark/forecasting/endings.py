@@ -62,7 +62,7 @@ def refuse_strays(calendar: Calendar, targets: TargetTimes, *, also_early: bool)
 
     def refusal(stray: int, problem: str, advice: str = "") -> RecSparkError:
         return RecSparkError(
-            f"A row has a value of {series.target} at {_shown(calendar, stray)}, {problem}. With `series.gaps: "
+            f"A row has a value of {series.target} at {shown_time(calendar, stray)}, {problem}. With `series.gaps: "
             f"{series.gaps}`, every step in between would be filled in. Correct its {series.time}, or leave the row "
             f"out, for example with data.where.{advice}"
         )
@@ -82,7 +82,9 @@ def refuse_strays(calendar: Calendar, targets: TargetTimes, *, also_early: bool)
             # An early row pads only its own series, so it counts as a stray only if it would double the history.
             least_gap = min(long_gap, span) if side == "after" else max(long_gap, span)
             if gap_count > 0 and gaps[index] > max(least_gap, _STRAY_MEAN_GAPS * span / gap_count):
-                problem = f"far {side} the other rows, of which the nearest is at {_shown(calendar, times[index + 1])}"
+                problem = (
+                    f"far {side} the other rows, of which the nearest is at {shown_time(calendar, times[index + 1])}"
+                )
                 raise refusal(times[index], problem, f" If it is right, add rows with a {series.target} in between.")
 
 
@@ -125,5 +127,5 @@ def _typed(calendar: Calendar, times: np.ndarray) -> np.ndarray:
     return times.astype("datetime64[us]") if calendar.series.has_dates else times
 
 
-def _shown(calendar: Calendar, time: int) -> str:
+def shown_time(calendar: Calendar, time: int) -> str:
     return calendar.shown(_typed(calendar, np.array([time]))[0])

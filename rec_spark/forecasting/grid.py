@@ -63,14 +63,48 @@ def place_on_grid(calendar: Calendar, times: np.ndarray, end: np.generic, ahead:
     return times[0] + step * np.arange(count + ahead), positions[is_within]
 
 
+def months_per_step(calendar: Calendar) -> int:
+    """Return 0 if the steps are not months, quarters or years."""
+    frequency = calendar.series.frequency
+    multiple, unit = (0, "") if isinstance(frequency, int) else multiple_and_unit(frequency)
+    return multiple * MONTHS_PER_UNIT.get(unit, 0)
+
+
+def place_in_months(
+    calendar: Calendar, times: np.ndarray, end: np.generic, ahead: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """As `place_on_grid`, for rows on any day of their months, quarters or years.
+
+    A step with no row is dated as most rows are: by a day of the month, or by its last or its first weekday.
+    """
+    size, local = months_per_step(calendar), calendar.local(np.append(times, end))
+    periods, offsets = np.divmod(local.astype("datetime64[M]").astype(np.int64), size)
+    count = periods[-1] - periods[0] + 1 + ahead
+    positions = periods[:-1][periods[:-1] < periods[0] + count] - periods[0]
+    if (is_repeat := np.diff(positions, prepend=-1) == 0).any():
+        raise RecSparkError(
+            f"has more than one row in the step of {calendar.shown(times[is_repeat.argmax()])}. Check series.id and "
+            "series.frequency. If the rows are transactions, set series.aggregate to sum"
+        )
+    days = local[: len(positions)].astype("datetime64[D]")
+    months = ((periods[0] + np.arange(count)) * size + np.bincount(offsets[:-1]).argmax()).astype("datetime64[M]")
+    firsts, lasts = months.astype(days.dtype), (months + 1).astype(days.dtype) - 1
+    usual_day = np.bincount((days - days.astype("datetime64[M]")).astype(np.int64)).argmax()
+    weekdays = np.busday_offset(lasts, 0, roll="backward"), np.busday_offset(firsts, 0, roll="forward")
+    dates = max(np.minimum(firsts + usual_day, lasts), lasts, *weekdays, key=lambda each: np.isin(days, each).sum())
+    grid = calendar.instants(dates + (local[0] - days[0]))
+    grid[positions] = times[: len(positions)]
+    return grid, positions
+
+
 def _place_on_local_grid(
     calendar: Calendar, times: np.ndarray, end: np.generic, ahead: int, *, most_steps: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    local = calendar.local(times)
+    local, (local_end,) = calendar.local(times), calendar.local(np.array([end]))
     grid = steps_from(calendar.series, local, most_steps + ahead)
-    grid = grid[: np.searchsorted(grid, calendar.local(np.array([end]))[0] + HOUR, "right") + ahead]
-    local = local[local <= grid[-1] + HOUR]
-    positions = np.searchsorted(grid, local - HOUR)
+    grid = grid[: max(int(np.searchsorted(grid, local_end + HOUR, "right")), 1) + ahead]
+    local = local[local <= max(grid[-1] + HOUR, local_end)]
+    positions = np.searchsorted(grid, local - HOUR).clip(max=len(grid) - 1)
     # A change of the clocks in another zone moves the steps by an hour.
     drift = local - grid[positions]
     is_off = ((np.abs(drift) != HOUR) & drift.astype(bool)) | (np.diff(positions, prepend=-1) == 0)
@@ -84,5 +118,6 @@ def _require_on_grid(calendar: Calendar, times: np.ndarray, *, is_off: np.ndarra
         raise RecSparkError(
             f"has a row at {calendar.shown(times[is_off.argmax()])}, which at the frequency "
             f"{calendar.series.frequency} is not a whole number of steps after its first, at "
-            f"{calendar.shown(times[0])}. If the rows are transactions, set series.aggregate to sum"
+            f"{calendar.shown(times[0])}. Check series.frequency. To count each row to the step that it lies in, as "
+            "for transactions, set series.aggregate to sum"
         )

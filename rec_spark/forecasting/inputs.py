@@ -157,7 +157,7 @@ def _with_absent_steps(
     given = given.select(as_text(given, series.id).alias(_NAME), time_number(series).alias(_TIME))
     is_given = (as_text(steps, series.id) == F.col(_NAME)) & (time_number(series) == F.col(_TIME))
     added = with_side_tables(steps.join(given, is_given, "left_anti"), side_tables(), changing)
-    return SeriesRows(_union(rows.frame, added, series), newest)
+    return replace(rows, frame=_union(rows.frame, added, series))
 
 
 def _required_by(series: Series, config: ForecastConfig) -> list[RequiredColumn]:

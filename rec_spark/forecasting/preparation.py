@@ -19,7 +19,7 @@ from rec_spark.features.hashing import hash_keys
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.covariates import fit_covariates
 from rec_spark.forecasting.cycles import cycles_for
-from rec_spark.forecasting.endings import refuse_strays
+from rec_spark.forecasting.endings import refuse_strays, shown_time
 from rec_spark.forecasting.extents import series_extents
 from rec_spark.forecasting.frames import map_series
 from rec_spark.forecasting.grid import MAX_STEPS
@@ -57,6 +57,9 @@ def prepare(
     if series.gaps != "refuse" and not chosen:
         refuse_strays(spec.calendar, FrameTimes(tables.rows(), series), also_early=True)
     rows = ingested_rows(tables, config, spec)
+    if rows.unfinished_from is not None and not chosen:
+        start = shown_time(spec.calendar, rows.unfinished_from)
+        say(f"The step from {start} is unfinished, so it is forecast, and not learned from.")
     splits = possible_splits(series)
     lengths = _measure_lengths(series_extents(rows.frame, spec, newest=rows.newest), splits)
     given_test_steps = series.test or 0

@@ -21,6 +21,8 @@ class SeriesRows:
     frame: DataFrame
     newest: int | None
     """With `gaps: zero`, the `time_number` of a time in the step to which every series extends."""
+    unfinished_from: int | None = None
+    """The `time_number` at which an unfinished last step starts, whose targets are left out."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +58,15 @@ def series_rows(
     targets = FrameTimes(frame, series)
     if not len(latest := targets.outermost(1, latest=True)):
         return SeriesRows(frame, None)
-    newest = int(latest[0])
+    newest, unfinished_from = int(latest[0]), None
     if series.aggregate == "sum" and spec.checks_ending:
         end = end_of_whole_steps(spec.calendar, targets, newest, covered_until=covered_until)
         if end <= newest:
-            frame = _without_targets_from(end, frame, series)
+            frame, unfinished_from = _without_targets_from(end, frame, series), end
         newest = end - 1
     if rejected is not None and series.gaps != "refuse":
         frame = _with_rejected_steps(frame, rejected, series, newest=newest)
-    return SeriesRows(frame, newest if series.gaps == "zero" else None)
+    return SeriesRows(frame, newest if series.gaps == "zero" else None, unfinished_from)
 
 
 def _without_targets_from(end: int, frame: DataFrame, series: Series) -> DataFrame:

@@ -11,10 +11,10 @@ from rec_spark.config.series import Series
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
-from rec_spark.forecasting.calendar import Calendar, read_times
+from rec_spark.forecasting.calendar import HOUR, Calendar, read_times
 from rec_spark.forecasting.cycles import cycle_features
 from rec_spark.forecasting.endings import SortedTimes, end_of_whole_steps, refuse_strays
-from rec_spark.forecasting.grid import place_on_grid, step_starts
+from rec_spark.forecasting.grid import months_per_step, place_in_months, place_on_grid, step_starts
 from rec_spark.forecasting.spec import MAX_MAGNITUDE, REJECTED_TARGET, UNKNOWN_CATEGORY, SeriesSpec
 
 # Filling the gaps of a few rows can make many steps, so a batch of series is bounded by the numbers that it holds.
@@ -72,6 +72,12 @@ def split_series(spec: SeriesSpec, columns: Columns, *, ahead: bool, newest: int
         end = (step_starts(calendar, ends) if series.aggregate == "sum" else ends)[0]
         if spec.whole_days and series.aggregate == "none":
             end = _read_steps(spec, pa.array([newest], columns[series.time].type))[0][0]
+
+    if end is not None and spec.checks_ending and (size := months_per_step(calendar)):
+        # Each series extends to the newest month, whichever of its days it is dated by.
+        month = step_starts(calendar, np.array([end]))
+        following = (calendar.local(month).astype("datetime64[M]") + size).astype(times.dtype)
+        end = np.maximum(end, calendar.instants(following)[0] - 2 * HOUR)
 
     order = np.lexsort((times, name_codes))
     layout = _Layout(spec, calendar, end, steps_ahead=series.horizon if ahead else 0)
@@ -186,11 +192,19 @@ class _Layout:
     def _place(self, times: np.ndarray, *, last_target: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the times of all the steps, and the positions among them of the first rows. The rest are not used."""
         series = self.spec.series
-        if series.gaps == "refuse":
-            used = times[: last_target + 1 + (self.steps_ahead if series.future else 0)]
-            return self.calendar.continued(used, last_target + 1 + self.steps_ahead), np.arange(len(used))
         end = times[last_target] if self.end is None else np.maximum(self.end, times[last_target])
-        return place_on_grid(self.calendar, times if series.future else times[times <= end], end, self.steps_ahead)
+        used = times[: last_target + 1 + (self.steps_ahead if series.future else 0)]
+        try:
+            if series.gaps == "refuse":
+                return self.calendar.continued(used, last_target + 1 + self.steps_ahead), np.arange(len(used))
+            return place_on_grid(self.calendar, times if series.future else times[times <= end], end, self.steps_ahead)
+        except RecSparkError:
+            if months_per_step(self.calendar):
+                return place_in_months(self.calendar, times, end, self.steps_ahead)
+            if series.gaps == "refuse":
+                # To fill the gaps would not mend a row that lies between two steps, so that is named first.
+                place_on_grid(self.calendar, used, used[-1], 0)
+            raise
 
     def _complete(
         self, name: str, channel: np.ndarray, grid: np.ndarray, positions: np.ndarray, is_absent: np.ndarray
@@ -203,7 +217,10 @@ class _Layout:
         if name in series.static:
             distinct = np.unique(channel[~np.isnan(channel)])
             if len(distinct) > 1 or not (len(distinct) or is_category):
-                raise RecSparkError(f"has {len(distinct)} values of the static covariate {name}, and needs one")
+                advice = "If it changes, name it in series.past instead" if len(distinct) else "Fill it in"
+                raise RecSparkError(
+                    f"has {len(distinct)} values of the static covariate {name}, and needs one. {advice}"
+                )
             channel[:] = distinct[0] if len(distinct) else null_code or UNKNOWN_CATEGORY
             return
 
@@ -221,5 +238,10 @@ class _Layout:
         is_carried = is_absent & np.isnan(history)
         history[:] = history[np.maximum.accumulate(np.where(is_carried, 0, np.arange(length)))]
         if len(missing := np.flatnonzero(np.isnan(channel))):
-            description = f"its future covariate {name}" if missing[0] >= length else name
-            raise RecSparkError(f"lacks {description} at {self.calendar.shown(grid[missing[0]])}")
+            time = self.calendar.shown(grid[missing[0]])
+            if missing[0] < length:
+                raise RecSparkError(f"lacks {name} at {time}. Fill it in, or leave it out of the covariates")
+            raise RecSparkError(
+                f"lacks its future covariate {name} at {time}. Give each step of the horizon a row with no "
+                f"{series.target}, or a row in --future. If {name} is not known ahead, name it in series.past instead"
+            )

@@ -46,6 +46,14 @@ def history(series, channel=0):
         ("M", ["2023-12-01", "2024-01-01"], ["2024-02-01", "2024-03-01"]),
         ("M", ["2023-12-31", "2024-01-31"], ["2024-02-29", "2024-03-31"]),
         ("Q", ["2024-03-31", "2024-06-30"], ["2024-09-30", "2024-12-31"]),
+        ("BME", ["2024-03-29", "2024-04-30", "2024-05-31"], ["2024-06-28", "2024-07-31"]),
+        ("BMS", ["2024-05-01", "2024-06-03", "2024-07-01"], ["2024-08-01", "2024-09-02"]),
+        ("M", ["2024-01-30", "2024-02-29", "2024-03-30"], ["2024-04-30", "2024-05-30"]),
+        ("ME", ["2024-01-15", "2024-02-02", "2024-03-15"], ["2024-04-15", "2024-05-15"]),
+        ("BQE-DEC", ["2023-09-29", "2023-12-29", "2024-03-29", "2024-06-28"], ["2024-09-30", "2024-12-31"]),
+        ("QE", ["2023-02-10", "2023-04-01", "2023-08-10"], ["2023-11-10", "2024-02-10"]),
+        ("A", ["2020-12-31", "2021-12-31", "2022-12-30"], ["2023-12-29", "2024-12-31"]),
+        ("W-FRI", ["2024-01-05", "2024-01-12"], ["2024-01-19", "2024-01-26"]),
     ],
 )
 def test_times_go_on_at_their_frequency(frequency, times, following, gaps):
@@ -90,7 +98,8 @@ def test_zeros_run_from_a_series_first_row_to_the_newest_of_all_and_missing_step
 
 @given(
     st.sampled_from([("h", "h"), ("6h", "6h"), ("D", "D"), ("B", "B"), ("W", "W-MON"), ("M", "MS"), ("Q", "QE")]),
-    st.sampled_from(["2024-03-29", "2024-10-25"]),
+    # pandas knows no summer time after 2037, which 70 quarters must not reach.
+    st.sampled_from(["2014-03-28", "2014-10-24"]),
     st.sampled_from(["UTC", "Europe/Berlin"]),
     # pandas knows no summer time after 2037, which is 54 quarters on.
     st.sets(st.integers(1, 48), min_size=1),
@@ -121,6 +130,70 @@ def test_transactions_are_summed_as_pandas_resamples_them_in_local_time(frequenc
     expected = expected[expected.cumsum() > 0].loc[: expected[expected > 0].index[-1]]
     assert expected.tolist() == history(series)
     assert list(pd.to_datetime(series.times, utc=True)) == list(expected.index)
+
+
+@given(
+    st.sampled_from("MQY"),
+    st.sampled_from(["UTC", "America/New_York"]),
+    st.lists(st.dictionaries(st.integers(0, 20), st.floats(0, 0.999), min_size=1), min_size=2, max_size=2),
+)
+def test_any_day_stands_for_its_period_as_in_pandas(frequency, zone, places):
+    periods = pd.period_range("2001-01-01", periods=23, freq=frequency)
+    rows = [
+        (name, (periods[n].start_time + share * (periods[n].end_time - periods[n].start_time)).floor("D"), n + 1.0)
+        for name, shares in zip("ab", places, strict=True)
+        for n, share in shares.items()
+    ]
+    names, days, values = zip(*rows, strict=True)
+    columns = {"unique_id": names, "ds": [str(day) for day in days], "y": values}
+    fitted, last = {"time_form": TimeForm(zone=zone), "whole_days": True}, int(max(values))
+
+    both = all_series(columns, fitted=fitted, frequency=frequency, gaps="zero")
+
+    for series, shares in zip(both, places, strict=True):
+        assert [(n + 1) * (n in shares) for n in range(min(shares), last)] == history(series)
+        assert list(pd.DatetimeIndex(series.next_times).to_period(frequency)) == list(periods[last : last + 2])
+
+
+def test_a_last_row_on_another_day_is_never_left_out_of_training():
+    def trained_on(frequency, days):
+        spec = SeriesSpec(series=Series(frequency=frequency, horizon=1, gaps="missing"), scaling={})
+        columns = {"unique_id": pa.repeat("a", 3), "ds": pa.array(days), "y": pa.array([1, 2, 3])}
+        return history(next(split_series(spec, columns, ahead=False)))
+
+    assert trained_on("M", ["2024-01-31", "2024-02-29", "2024-03-29"]) == [1, 2, 3]
+    with pytest.raises(RecSparkError, match="has a row at 2024-01-18"):
+        trained_on("W", ["2024-01-05", "2024-01-12", "2024-01-18"])
+
+
+MONTHS = ["2024-01-31", "2024-02-15", "2024-04-30"]
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings", "advice", "mended", "expected"),
+    [
+        ({"ds": [1, 3]}, {}, "Set series.gaps to zero", {"gaps": "zero"}, [1, 0, 1]),
+        ({"ds": [1, 3]}, {}, "or to missing", {"gaps": "missing"}, [1, NAN, 1]),
+        ({"ds": [1, 3]}, {}, "check series.frequency", {"frequency": 2}, [1, 1]),
+        ({"ds": [1, 2, 3], "y": [1, None, 3]}, {}, "Set series.gaps to zero", {"gaps": "zero"}, [1, 0, 3]),
+        ({"ds": [1, 1, 2]}, {}, "set series.aggregate to sum", {"aggregate": "sum"}, [2, 1]),
+        ({"ds": [0, 10**9]}, {"gaps": "zero"}, "Check series.frequency", {"frequency": 10**9}, [1, 1]),
+        ({"ds": MONTHS}, {"frequency": "M"}, "at 2024-03-31. Set series.gaps", {"gaps": "zero"}, [1, 1, 0, 1]),
+        ({"ds": MONTHS}, {"frequency": "Q"}, "step of 2024-02-15.*aggregate to sum", {"aggregate": "sum"}, [2, 1]),
+        ({"ds": ["2024-01-05", "2024-01-11"]}, {"frequency": "W"}, "aggregate to sum", {"aggregate": "sum"}, [1, 1]),
+        ({"ds": ["2024-01-05", "2024-01-06"]}, {"frequency": "B"}, "Check series.freq", {"frequency": "D"}, [1, 1]),
+        ({"ds": [1, 2], "x": [1, 2]}, {"static": "x"}, "series.past instead", {"static": [], "past": "x"}, [1, 1]),
+        ({"ds": [1, 2], "x": [1, 2]}, {"future": "x"}, "series.past instead", {"future": [], "past": "x"}, [1, 1]),
+        ({"ds": [1, 2], "x": [1, None]}, {"past": "x"}, "leave it out of the covariates", {"past": []}, [1, 1]),
+    ],
+)
+def test_the_advice_of_a_refusal_mends_the_series(columns, settings, advice, mended, expected):
+    with pytest.raises(RecSparkError, match=advice):
+        all_series(columns, **settings)
+
+    (series,) = all_series(columns, **settings | mended)
+
+    assert expected == history(series)
 
 
 def test_an_absent_step_keeps_the_last_price_and_weather_but_is_no_holiday():
@@ -171,6 +244,7 @@ def test_a_calendar_feature_is_the_angle_of_a_time_within_its_cycle():
         ({"quantiles": [10, 90]}, "less than 1"),
         ({"categorical": ["kind"]}, "must also be in `future`"),
         ({"origins": 2, "validation": 4}, "either `origins` or `validation`"),
+        ({"frequency": "W-WED", "aggregate": "sum"}, "weeks from Monday, so write W"),
         ({"stride": 3}, "cannot exceed `horizon`"),
     ],
 )
