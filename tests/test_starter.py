@@ -164,6 +164,39 @@ def test_sales_that_mostly_have_gaps_and_never_a_zero_count_a_gap_as_zero(here):
     assert (settings["series"]["gaps"], "where" in settings["data"]) == ("zero", False)
 
 
+@pytest.mark.parametrize(
+    "values", [["$61.32", "$2.00"], [6_559_559, 8_266_805], [1, 0]], ids=["prices", "large counts", "written zeros"]
+)
+def test_a_gap_among_other_values_is_missing(here, values):
+    days = pd.bdate_range("2024-01-01", periods=41).delete(10).strftime("%m/%d/%Y")
+    pd.DataFrame({"Date": days, " Close/Last": values * 20, " Open": values * 20}).to_csv("a.csv", index=False)
+
+    series = written("a.csv")["series"]
+
+    assert (series["target"], series["frequency"], series["gaps"]) == ("Close/Last", "B", "missing")
+
+
+@pytest.mark.parametrize(
+    ("times", "frequency"),
+    [
+        (pd.period_range("2012Q1", periods=30, freq="Q"), "Q"),
+        (pd.period_range("2024-01-01", periods=30, freq="W"), "W"),
+        (pd.period_range("2021-01", periods=30, freq="M").strftime("%b %Y"), "M"),
+        (pd.date_range("2019-01-01", periods=30, freq="BME").strftime("%d.%m.%Y"), "M"),
+        (pd.date_range("2019-01-01", periods=30, freq="28D"), "28D"),
+    ],
+    ids=["quarters", "weeks", "months", "last weekdays", "four weeks"],
+)
+def test_periods_are_found_under_any_name(here, times, frequency):
+    amounts = [f"{900 + 11 * step:_} €".replace("_", ".") for step in range(30)]
+    pd.DataFrame({"Zeitraum": times.astype(str), "Umsatz": amounts}).to_csv("a.csv", sep=";", index=False)
+
+    series = written("a.csv")["series"]
+
+    assert (series["time"], series["target"], series["frequency"]) == ("Zeitraum", "Umsatz", frequency)
+    assert "gaps" not in series
+
+
 def test_an_order_log_is_not_a_forecast_and_its_repeats_are_noticed(here):
     names = {"userId": "CustomerID", "movieId": "StockCode", "rating": "Quantity", "timestamp": "InvoiceDate"}
     pd.concat([RATINGS, RATINGS]).rename(columns=names).to_csv("orders.csv", index=False)

@@ -45,7 +45,7 @@ def guess_feature(sample: Sample, name: str) -> Guess:
         return Guess(None, "known only after the event")
     if values.str.contains("\ufffd").any():
         return Guess(None, "not text in data.encoding")
-    if isinstance(data_type, TIME_TYPES) or values.str.match(r"\d{4}-\d\d-\d\d|\d\d?[/.]\d\d?[/.]\d{4}").all():
+    if isinstance(data_type, TIME_TYPES) or sample.spells_times(name):
         return Guess(None, "a time")
     if isinstance(data_type, T.ArrayType) or values.str.fullmatch(r"(?s)\[.*\]").all():
         return _guess_list(values, data_type)
@@ -63,8 +63,8 @@ def _guess_single_value(sample: Sample, name: str, declared: str | None) -> Gues
     if numbers is not None and not is_code:
         if len(numbers) > 100 and (numbers.diff().dropna() == 1).all():
             return Guess(None, "a row number")
-        if values.str.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}").any():
-            return Guess(None, "numbers whose comma needs data.decimal")
+        if sample.decimal.doubtful and values.str.contains("[.,]").any():
+            return Guess(None, f"numbers such as {sample.decimal.doubtful}, which need --set data.decimal=MARK")
         return Guess("numeric")
     if numbers is not None and isinstance(sample.types[name], T.FractionalType) and numbers.abs().max() >= 2**24:
         return Guess(None, "ids that were rounded to floats")

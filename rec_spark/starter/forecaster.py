@@ -8,6 +8,8 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from rec_spark.config.forecast import ForecastConfig
 from rec_spark.config.series import DEFAULT_ID
@@ -27,18 +29,14 @@ from rec_spark.starter.sample import Sample
 from rec_spark.workspace.context import Context
 
 _NAMED_LIKE_SERIES = r"uniqueid|id|(series|store|shop|item|product|sku|station|meter|region|site|city)(id|nbr|name)?"
-# By the shortest and the longest interval in days, the frequency and its season.
-_CALENDAR_FREQUENCIES = {
-    (1, 1): ("D", 7),
-    (7, 7): ("W", 52),
-    (28, 31): ("M", 12),
-    (89, 92): ("Q", 4),
-    (365, 366): ("Y", 1),
-}
+_FREQUENCY_OF_MONTHS = {12: "Y", 6: "6M", 4: "4M", 3: "Q", 2: "2M", 1: "M"}
 _MINUTES_PER_DAY = 1440
 _MOST_LEFT_OUT = 500
+# Counts come near zero if this share of them is no larger than this.
+_SMALL_SHARE, _SMALL_COUNT = 0.01, 3
 _GAP_REASONS = {
-    "zero": "Most series have gaps and no row has a 0, so a gap counts as 0. If its value is unknown, write missing.",
+    "zero": "Most series have gaps, and the values are counts that come near 0 but never are, so a gap counts as 0. "
+    "If its value is unknown, write missing.",
     "missing": "Most series have gaps, and their values are taken to be unknown. If they are 0, write zero.",
 }
 
@@ -83,8 +81,8 @@ def leave_out_faulty_series(draft: Draft, config: ForecastConfig) -> None:
             return
         if len(faulty) > min(_MOST_LEFT_OUT, checked.count() / 2):
             if series.gaps != "refuse" or not any("series.gaps" in row.fault for row in faulty):
-                raise RecSparkError(faulty[0].fault)
-            gaps = "missing" if rows.where(column(series.target) <= 0).take(1) else "zero"
+                raise RecSparkError(f"{faulty[0].fault} Save this config, and mend it:\n{draft.to_yaml()}")
+            gaps = "zero" if _are_counts_near_zero(rows, series.target) else "missing"
             draft.set("series", _GAP_REASONS[gaps], gaps=gaps)
             with_gaps = config.model_copy(update={"series": series.model_copy(update={"gaps": gaps})})
             leave_out_faulty_series(draft, with_gaps)
@@ -94,6 +92,17 @@ def leave_out_faulty_series(draft: Draft, config: ForecastConfig) -> None:
         f"CAST({quoted(series.id)} AS STRING) NOT IN ({literals})",
         f"`where` leaves out {len(faulty)} series that cannot be used as they are. {faulty[0].fault}",
     )
+
+
+def _are_counts_near_zero(rows: DataFrame, target: str) -> bool:
+    """Whether rows seem to be left out where nothing happened. A source that writes some zeros would write all."""
+    value = column(target)
+    are_counts, small_share = (
+        rows.where(~F.isnan(value))
+        .agg(F.bool_and((value > 0) & (value % 1 == 0)), F.avg((value <= _SMALL_COUNT).cast("double")))
+        .collect()[0]
+    )
+    return bool(are_counts) and small_share >= _SMALL_SHARE
 
 
 def _faults(spec: SeriesSpec, columns: Columns) -> Iterator[list[pa.Array]]:
@@ -135,7 +144,9 @@ def _series_id(sample: Sample, time: str, target: str) -> str | None:
 def _frequency_and_season(sample: Sample, time: str, names: pd.Series) -> tuple[int | str, int]:
     times, form = sample.times(time)
     if times.count() < len(sample.values(time)):
-        raise RecSparkError(f"Not every {time} can be read as a time. Add --set data.time_format=PATTERN.")
+        raise RecSparkError(
+            f"Not every {time} can be read as a time. Add --set data.time_format=PATTERN, such as d/M/yyyy."
+        )
     steps = pd.DataFrame({"name": names, "time": times}).dropna().drop_duplicates().sort_values("time")
     intervals = steps.groupby("name")["time"].diff().dropna().dt.total_seconds()
     if intervals.empty:
@@ -147,9 +158,15 @@ def _frequency_and_season(sample: Sample, time: str, names: pd.Series) -> tuple[
     days = round(seconds / 86_400) if seconds >= 23 * 3600 else 0
     if days == 1 and times.dt.dayofweek.max() < 5 and intervals.max() >= 3 * 86_400:
         return "B", 5
-    for (shortest, longest), frequency_and_season in _CALENDAR_FREQUENCIES.items():
-        if shortest <= days <= longest:
-            return frequency_and_season
+    # Any day of a month can stand for it, but rows that are always some weeks apart are not monthly.
+    months = 12 * steps["time"].dt.year + steps["time"].dt.month - 1
+    is_in_weeks = days % 7 == 0 and (intervals.div(86_400).round() == days).mean() > 0.9
+    for size, frequency in () if is_in_weeks else _FREQUENCY_OF_MONTHS.items():
+        is_apart = (months // size).groupby(steps["name"]).diff().dropna() > 0
+        if is_apart.mean() > 0.95 and intervals.median() > size * 24 * 86_400:
+            return frequency, 12 // size
+    if days in (1, 7):
+        return ("D", 7) if days == 1 else ("W", 52)
     if days:
         return f"{days}D", 1
     if seconds % 60:

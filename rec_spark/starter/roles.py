@@ -25,7 +25,12 @@ _LABEL = (
 )
 _GROUP = ("qid|query(id)?|(srch|search|list|slate)id",)
 _TEXT = ("text|sentence|review(text)?|comment(text)?|body|message|tweet|content",)
-_TARGET = ("y", "(weekly|daily|monthly|unit|total)?sales|demand|units(sold)?|quantity|qty", "value|target|count|load")
+_TARGET = (
+    "y",
+    "(weekly|daily|monthly|unit|total)?sales|demand|units(sold)?|quantity|qty",
+    "value|target|count|load",
+    "close(last|price)?|revenue",
+)
 _TIME = (
     r"(unix)?(event|created|order|invoice|review|transaction|click|purchase|sales?)?(time(stamp)?|date(time)?|at)"
     r"(ms|s|utc)?|ts|ds|tdat|hour|day|week|month|year"
@@ -68,7 +73,9 @@ def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles
     )
     may_be_class = text is not None and not (roles.user and roles.item)
     label = given.label or find(_LABEL, lambda name: varies(name) and (may_be_class or is_numeric_label(sample, name)))
-    roles = replace(roles, label=label, time=given.time or _find_time(sample, taken))
+    roles = replace(
+        roles, label=label, time=given.time or _find_time(sample, taken, by_values=not (label or roles.user))
+    )
     if not (roles.target or roles.label or roles.user):
         numeric = [
             name for name in sample.types if name != roles.time and guess_feature(sample, name).kind == "numeric"
@@ -93,16 +100,17 @@ def _has_single_values(sample: Sample, name: str) -> bool:
     return isinstance(sample.types.get(name), T.AtomicType)
 
 
-def _find_time(sample: Sample, taken: set[str]) -> str | None:
-    """Of the columns that are named or typed like a time, return the one with the most distinct values."""
+def _find_time(sample: Sample, taken: set[str], *, by_values: bool) -> str | None:
+    """Of the columns that are named, typed or, with `by_values`, written like a time, return the most varied."""
     typed = [name for name, data_type in sample.types.items() if isinstance(data_type, TIME_TYPES)]
     named = [name for name in _named_like(sample, (_TIME,)) if _has_single_values(sample, name)]
-    candidates = [name for name in named or typed if name not in taken and len(sample.values(name))]
+    spelled = [name for name in sample.types if by_values and sample.spells_times(name)]
+    candidates = [name for name in [*(named or typed), *spelled] if name not in taken and len(sample.values(name))]
 
-    def merit(name: str) -> tuple[bool, int]:
+    def merit(name: str) -> tuple[bool, bool, int]:
         # The hour of the day or the month of the year is a small number.
         numbers = sample.numbers(name)
-        return numbers is None or bool(numbers.median() > 10_000), sample.values(name).nunique()
+        return numbers is None or bool(numbers.median() > 10_000), name in named, sample.values(name).nunique()
 
     return max(candidates, key=merit, default=None)
 

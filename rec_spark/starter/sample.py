@@ -19,9 +19,11 @@ from rec_spark.config.load import describe_validation_error
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import MISSING_NUMBERS
 from rec_spark.features.time_forms import TimeForm
+from rec_spark.features.time_parsing import MICROS_PER_DAY, parse_times
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths, with_names_spelled_as
 from rec_spark.lake.session import get_session
+from rec_spark.sources.decimal_marks import DecimalEvidence, evidence_in
 from rec_spark.sources.numbers import parse_numbers
 from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.reader import Source, SourceFiles, SourceReader
@@ -29,6 +31,9 @@ from rec_spark.sources.spark_values import parsed_time
 from rec_spark.sources.times import settled_form
 
 SAMPLE_SIZE = 50_000
+_ROWS_TO_SETTLE = 2000
+_EITHER_FIRST = (TimeForm(first="day"), TimeForm(first="month"))
+_130_YEARS = 130 * 365 * MICROS_PER_DAY
 # These formats have no header and often no suffix, so they are known by their first line.
 _FIRST_LINES = {
     "criteo": rb"[01](\t-?\d*){13}(\t[0-9a-f]*){26}\r?\n?",
@@ -55,13 +60,34 @@ class Sample:
 
     def numbers(self, name: str) -> pd.Series | None:
         """Return a column's values as numbers, without the missing ones, or None if any is not a number."""
-        values = self.values(name)
+        return self._numbers(self.values(name), name, self.decimal.mark or ".")
+
+    @cached_property
+    def decimal(self) -> DecimalEvidence:
+        """What the columns of numbers that are text show of the decimal mark."""
+        value_format, head = self.source.value_format, self.texts.head(_ROWS_TO_SETTLE)
+        if value_format.decimal:
+            return DecimalEvidence(value_format.decimal)
+        texts = [head[name].dropna() for name, data_type in self.types.items() if isinstance(data_type, T.StringType)]
+        columns = [list(values) for values in texts if self._numbers(values, str(values.name), ".") is not None]
+        return evidence_in(columns, ";" if value_format.is_point_in_doubt else ",", beside=list(head.iloc[0].dropna()))
+
+    def spells_times(self, name: str) -> bool:
+        """Whether a column has dates or the labels of periods, and no bare numbers, from 1840 to 2100."""
+        values = self.values(name).head(_ROWS_TO_SETTLE)
+        may_be_dates = values.str.contains(r"\d") & ~values.str.fullmatch(r"[-+]?\d*\.?\d*([eE][-+]?\d+)?|[\da-f]+")
+        if values.empty or not may_be_dates.all():
+            return False
+        readings = (parse_times(pa.array(values, pa.string()), form) for form in _EITHER_FIRST)
+        return any((times.is_valid & (abs(times.local) < _130_YEARS)).all() for times in readings)
+
+    def _numbers(self, values: pd.Series, name: str, mark: str) -> pd.Series | None:
         values = values[~values.str.strip().str.lower().isin(MISSING_NUMBERS)]
         text = pa.array(values, pa.string())
-        in_either_mark = pc.coalesce(*(parse_numbers(text, decimal=mark).values for mark in ".,"))
-        numbers = pd.Series(in_either_mark.to_numpy(zero_copy_only=False), values.index)
+        readings = [parse_numbers(text, decimal=each) for each in (mark, "," if mark == "." else ".")]
+        numbers = pd.Series(pc.coalesce(*(each.values for each in readings)).to_numpy(False), values.index)
         is_plain = isinstance(self.types[name], T.NumericType | T.StringType | T.BooleanType)
-        return numbers if is_plain and len(numbers) and numbers.notna().all() else None
+        return numbers if is_plain and len(numbers) and numbers.notna().all() and not readings[0].doubtful else None
 
     def times(self, name: str) -> tuple[pd.Series, TimeForm]:
         """Return a column's times, which are null where they cannot be read, and its form."""
