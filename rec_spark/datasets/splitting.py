@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
@@ -22,7 +22,7 @@ from rec_spark.lake.tasks import ArrowRows
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, SplitParameters
 
-_MOVED = "_rec_spark_moved"
+_MOVED, _LIST_KEY = "_rec_spark_moved", "_rec_spark_list_key"
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,8 @@ class SplitRows:
     """The names of all the columns that the sources have."""
     parameters: SplitParameters
     """The parameters with which `split_rows` repeats this split."""
-    list_key: Column | None
-    """A hash that the rows of one list share. None if the rows do not form lists."""
+    list_key: str | None
+    """The column of a hash that the rows of one list share. None if the rows do not form lists."""
 
     files: SplitFiles | ScratchFiles | None = None
     """The same rows in files that tasks can read."""
@@ -108,8 +108,10 @@ def split_rows(
         frame = _with_rows_moved_to_training(frame, read_parquet(context.spark, context.path(folder)))
     if parameters.trains_on_all:
         frame = frame.withColumn(SPLIT, F.lit("train"))
-    # A list with rows in two splits counts as one list in each.
-    list_key = F.xxhash64(F.col(LIST_HASH), F.col(SPLIT)) if config.group else None
+    list_key = _LIST_KEY if config.group else None
+    if list_key:
+        # A list with rows in two splits counts as one list in each.
+        frame = frame.withColumn(list_key, F.xxhash64(LIST_HASH, SPLIT))
     parameters = parameters.model_copy(update={"cutoffs": cutoffs})
     return SplitRows(frame, columns, parameters, list_key, SplitFiles(tables, config, parameters))
 

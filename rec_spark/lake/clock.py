@@ -2,6 +2,7 @@
 
 import time
 
+import numpy as np
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
@@ -30,10 +31,15 @@ def newest_micros(events: DataFrame, time: str) -> int:
 
 def time_range(events: DataFrame, time: str) -> tuple[int, int]:
     """Return the times of the oldest and the newest event in microseconds, without the strays of a wrong clock."""
-    micros = F.unix_micros(column(time))
-    quantiles = [F.percentile_approx(each, [0.01, 0.99]) for each in (F.when(micros < tomorrow(), micros), micros)]
-    low, high = events.agg(F.coalesce(*quantiles)).collect()[0][0] or (0, 0)
-    margin = max(_STRAY_SPANS * (high - low), _STRAY_DAYS * _MICROS_PER_DAY)
-    is_plausible = micros.between(low - margin, min(high + margin, max(high, tomorrow())))
-    oldest, newest = events.where(is_plausible).agg(F.min(micros), F.max(micros)).collect()[0]
-    return oldest or 0, newest or 0
+    micros, latest_possible = F.unix_micros(column(time)), tomorrow()
+    by_day = events.where(micros.isNotNull()).groupBy(F.floor((micros - latest_possible) / _MICROS_PER_DAY))
+    days = by_day.agg(F.min(micros), F.max(micros), F.count("*")).toDF("day", "first", "last", "events").collect()
+    if not days:
+        return 0, 0
+    _, firsts, lasts, counts = np.array(sorted(days)).T
+    so_far = np.cumsum(counts * (lasts < latest_possible) if lasts[0] < latest_possible else counts)
+    low_day, high_day = np.searchsorted(so_far, [0.01 * so_far[-1], 0.99 * so_far[-1]])
+    low, high = firsts[low_day], lasts[high_day]
+    margin = max(_STRAY_SPANS * int(high - low), _STRAY_DAYS * _MICROS_PER_DAY)
+    is_plausible = (firsts >= int(low) - margin) & (lasts <= min(int(high) + margin, max(high, latest_possible)))
+    return int(firsts[is_plausible][0]), int(lasts[is_plausible][-1])

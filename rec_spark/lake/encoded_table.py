@@ -77,10 +77,12 @@ def write_encoded(
     order = [PARTITION, "key", "order"]
     if encoded.is_small:
         shuffled = encoded.then(partial(sorted_batches, by=order))
-    elif not list_length and "binary" not in types.values():
+    elif "binary" not in types.values():
         # A bucket of blocks must fit in memory, so only rows of a known size are shuffled that way.
         buckets = _BUCKETS_PER_FILE * file_count if tasks > 1 else 1
-        shuffled = shuffled_in_blocks(encoded, types, PARTITION, _PARTITIONS, buckets=buckets, tasks=tasks)
+        shuffled = shuffled_in_blocks(
+            encoded, types, PARTITION, _PARTITIONS, buckets=buckets, tasks=tasks, has_lists=bool(list_length)
+        )
     else:
         frame = encoded.frame(", ".join([*(f"{name} {each}" for name, each in types.items()), _SORT_SCHEMA]))
         shuffled = ArrowRows.of_frame(frame.repartition(tasks, "key").sortWithinPartitions(*order))

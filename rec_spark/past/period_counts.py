@@ -7,12 +7,14 @@ Keys are told apart by 64-bit hashes.
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyspark.sql import SparkSession
+from pyspark.sql.types import DoubleType, StructField, StructType
 
 from rec_spark.features.fitted import Columns, numbers
 from rec_spark.features.fitted_counts import FittedCount
@@ -21,7 +23,7 @@ from rec_spark.features.time_parsing import as_mask
 from rec_spark.lake.arrow import blocks_batch, blocks_by_bucket, blocks_of, from_block
 from rec_spark.lake.data_files import DataFile, read_file, write_file, write_files
 from rec_spark.lake.splits import SPLIT
-from rec_spark.lake.tasks import ArrowRows, named_columns
+from rec_spark.lake.tasks import ArrowRows, Read, named_columns
 from rec_spark.lake.xxhash import xxhash64
 from rec_spark.past.counts import PRIOR_EVENTS
 
@@ -48,10 +50,38 @@ def write_counted(
     """
     # A task that is retried must find each row in the same place, so the rows are stored first.
     files = write_files(rows, f"{folder}/rows", most_rows=_ROWS_PER_FILE)
-    bucket_count = math.ceil(sum(file.rows for file in files) / _ROWS_PER_BUCKET) or 1
-    counter = _Counter(counts, time, newest, tuple(event_splits), only, bucket_count)
+    counter = _Counter(counts, time, newest, tuple(event_splits), only, _bucket_count(files))
+    return _counted(rows.spark, counter, files, [], folder)
+
+
+def write_counted_at(
+    rows: ArrowRows, counts: Sequence[FittedCount], folder: str, *, events: Sequence[DataFile], time: str, newest: int
+) -> list[DataFile]:
+    """Write rows that are no events, with `counts_at` a microsecond over the training events of other files."""
+    files = write_files(rows, f"{folder}/rows", most_rows=_ROWS_PER_FILE)
+    if not (counts and files):
+        return files
+    counter = _Counter(counts, time, newest, (), None, _bucket_count([*files, *events]), fixed_time=newest + 1)
+    # No row asks for the counts of an earlier time, so the events are added up as one period.
+    of_events = replace(counter, event_splits=("train",), fixed_time=newest)
+    pieces = [(partial(of_events.totals_of, file.path, None), file.size) for file in events]
+    return _counted(rows.spark, counter, files, pieces, folder)
+
+
+def with_count_fields(schema: StructType, counts: Sequence[FittedCount]) -> StructType:
+    added = [StructField(name, DoubleType()) for count in counts for name in count.columns]
+    return StructType([*schema, *added]).toNullable()
+
+
+def _bucket_count(files: Sequence[DataFile]) -> int:
+    return math.ceil(sum(file.rows for file in files) / _ROWS_PER_BUCKET) or 1
+
+
+def _counted(
+    spark: SparkSession, counter: "_Counter", files: Sequence[DataFile], events: Sequence[tuple[Read, int]], folder: str
+) -> list[DataFile]:
     pieces = [(partial(counter.totals_of, file.path, number), file.size) for number, file in enumerate(files)]
-    by_key = ArrowRows.of_pieces(rows.spark, pieces).shuffled(bucket_count * len(counts))
+    by_key = ArrowRows.of_pieces(spark, [*pieces, *events]).shuffled(counter.bucket_count * len(counter.counts))
     by_file = by_key.then(counter.count).shuffled(math.ceil(len(files) / 4) or 1)
     written = by_file.results(partial(counter.write, [file.path for file in files], f"{folder}/counted"))
     return [DataFile(*fields) for _, fields in sorted(each for result in written for each in result)]
@@ -65,9 +95,14 @@ class _Counter:
     event_splits: tuple[str, ...]
     only: str | None
     bucket_count: int
+    fixed_time: int | None = None
+    """If set, every row is in the period of this microsecond."""
 
-    def totals_of(self, path: str, number: int) -> Iterator[pa.RecordBatch]:
-        """Yield, for each key and period of a file, the totals of its events, and whether a row asks for its counts."""
+    def totals_of(self, path: str, number: int | None) -> Iterator[pa.RecordBatch]:
+        """Yield, for each key and period of a file, the totals of its events, and whether a row asks for its counts.
+
+        No row of a file without a number does.
+        """
         labels = [label.column for count in self.counts for label in count.labels]
         rows = _read(path, [self.time, SPLIT, *labels, *(name for count in self.counts for name in count.by)])
         micros = rows[self.time].cast(pa.int64()).fill_null(_NO_TIME).to_numpy()
@@ -93,16 +128,18 @@ class _Counter:
             first, last = np.full(len(keys), _NO_TIME), np.full(len(keys), -_NO_TIME)
             np.minimum.at(first, entries[has_key & is_event], micros[has_key & is_event])
             np.maximum.at(last, entries[has_key & is_event], micros[has_key & is_event])
-            origin = {"file": np.full(len(keys), number, np.int32), "entry": np.arange(len(keys), dtype=np.int32)}
-            is_asked = total(self._is_wanted(rows)) > 0
+            origin = {"file": np.full(len(keys), number or 0, np.int32), "entry": np.arange(len(keys), dtype=np.int32)}
+            is_asked = total(self._is_wanted(rows) & (number is not None)) > 0
             table = pa.table(
                 {"key": keys, "period": periods, **origin, "is_asked": is_asked, "first": first, "last": last}
             )
             for name, values in totals.items():
                 table = table.append_column(name, [values if name.startswith("sum") else values.astype(np.int32)])
-            yield blocks_of(table, index * self.bucket_count + keys % self.bucket_count)
-        # A file whose rows have no key is written too.
-        yield blocks_batch({-1 - number: b" "})
+            is_needed = is_asked | (totals["events"] > 0)
+            yield blocks_of(table.filter(is_needed), index * self.bucket_count + keys[is_needed] % self.bucket_count)
+        if number is not None:
+            # A file whose rows have no key is written too.
+            yield blocks_batch({-1 - number: b" "})
 
     def count(self, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for bucket, blocks in blocks_by_bucket(batches):
@@ -146,6 +183,7 @@ class _Counter:
         has_key = np.all([as_mask(text.is_valid()) for text in texts], axis=0)
         keys = xxhash64(*(text.fill_null("") for text in texts))[has_key]
         micros = rows[self.time].cast(pa.int64()).fill_null(_NO_TIME).to_numpy()[has_key]
+        micros = micros if self.fixed_time is None else np.full(len(micros), self.fixed_time)
         periods = np.where(micros <= self.newest, micros // (count.period * 10**6), _LATE)
         coded = pa.array(xxhash64(keys, periods)).dictionary_encode()
         entries, some_rows = np.full(len(has_key), -1), np.zeros(len(coded.dictionary), np.int64)

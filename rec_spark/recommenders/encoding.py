@@ -26,7 +26,6 @@ from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
 from rec_spark.readers.packing import pack, unpack
 from rec_spark.tasks.task import LABEL
 
-_LIST_KEY = "_rec_spark_list_key"
 _SQL_TYPES = {"int32": "int", "float32": "float"}
 
 
@@ -69,9 +68,8 @@ def encode(
         name: "binary" if name in bags else _SQL_TYPES[dtype] for name, dtype in layout.column_types(features).items()
     }
     names = [*features.columns, *(target.source for target in targets.values()), *key_lists.values(), SPLIT, ROW_HASH]
-    if rows.list_key is not None:
-        rows, names = rows.with_frame(rows.frame.withColumn(_LIST_KEY, rows.list_key)), [*names, _LIST_KEY]
-    encoded = rows.in_tasks(names).then(partial(_encode, folder, targets, key_lists, seed))
+    names += [rows.list_key] if rows.list_key else []
+    encoded = rows.in_tasks(names).then(partial(_encode, folder, targets, key_lists, rows.list_key, seed))
     return encoded, types | dict.fromkeys(targets, "float") | dict.fromkeys(key_lists, "binary")
 
 
@@ -111,6 +109,7 @@ def _encode(
     folder: str,
     targets: Mapping[str, Target],
     key_lists: Mapping[str, str],
+    list_key: str | None,
     seed: int,
     batches: Iterable[pa.RecordBatch],
 ) -> Iterator[pa.RecordBatch]:
@@ -124,4 +123,6 @@ def _encode(
         for name, source in key_lists.items():
             lists = columns[source]
             arrays[name] = pack(lists.flatten().to_numpy(), pc.list_value_length(lists).fill_null(0).to_numpy())
-        yield with_sort_keys(arrays, columns[SPLIT], columns[ROW_HASH], columns.get(_LIST_KEY), seed=seed)
+        yield with_sort_keys(
+            arrays, columns[SPLIT], columns[ROW_HASH], columns[list_key] if list_key else None, seed=seed
+        )

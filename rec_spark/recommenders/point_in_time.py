@@ -10,7 +10,6 @@ from functools import cached_property
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
-from pyspark.sql import types as T
 
 from rec_spark.config.columns import Condition, RequiredColumn
 from rec_spark.config.features import History
@@ -26,7 +25,7 @@ from rec_spark.lake.joins import SideTable
 from rec_spark.past.counts import counts_at, counts_before
 from rec_spark.past.events import Events, cutoff_before, latest
 from rec_spark.past.history import HistoryView, histories_before
-from rec_spark.past.period_counts import write_counted
+from rec_spark.past.period_counts import with_count_fields, write_counted
 from rec_spark.past.profiles import user_profiles
 from rec_spark.serving.runtime import SEEN
 from rec_spark.sources.parsing import require
@@ -135,5 +134,4 @@ def with_counts(
     newest = newest_micros(rows.in_split(*event_splits), time)
     in_tasks = rows.in_tasks(rows.frame.columns)
     files = write_counted(in_tasks, counts, scratch, time=time, newest=newest, event_splits=event_splits, only=only)
-    added = [T.StructField(name, T.DoubleType()) for count in counts for name in count.columns]
-    return rows.in_files(files, T.StructType([*rows.frame.schema, *added]).toNullable())
+    return rows.in_files(files, with_count_fields(rows.frame.schema, counts))

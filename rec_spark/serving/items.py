@@ -131,8 +131,3 @@ class SearchResults:
     scores: np.ndarray
     positions: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """Where a search found each item in its catalogue."""
-
-
-def ranks_within(queries: np.ndarray) -> np.ndarray:
-    """Number the results of each query from 1. They must be sorted by query."""
-    return np.arange(1, len(queries) + 1) - np.searchsorted(queries, queries)

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy import sparse
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import FirstStage
@@ -19,10 +20,11 @@ from rec_spark.features.fitted_candidates import (
     FittedSource,
     Proposals,
 )
+from rec_spark.features.groups import best_within, ranks_within
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import id_text
 from rec_spark.features.lists import flat_values
-from rec_spark.serving.items import SearchResults, id_hashes, ranks_within
+from rec_spark.serving.items import SearchResults, id_hashes
 from rec_spark.serving.recent_events import events_of, extended, seen_items
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import AppliedRules, CappedList, Rules, apply_rules
@@ -115,12 +117,16 @@ class Proposer:
         names = (source.own("items"), source.own("scores")) if source.kind == "table" else (TAKEN, TAKEN_WEIGHTS)
         queries, items = flat_values(profiles[names[0]], pa.string())
         scores = flat_values(profiles[names[1]], pa.float64())[1].to_numpy(zero_copy_only=False)
-        results = _best(queries, items, scores, _SEEDS if source.kind == "neighbours" else None)
-        if source.kind == "neighbours":
-            seeds, items, similarities = self._neighbours_of(results.ids)
-            results = _best(results.queries[seeds], items, similarities * np.log1p(results.scores[seeds]), None)
-        is_new = ~_is_seen(results, seen_items(profiles))
-        return _best(results.queries[is_new], results.ids.filter(pa.array(is_new)), results.scores[is_new], source.top)
+        if source.kind != "neighbours":
+            return _best(queries, items, scores, source.top, seen=seen_items(profiles))
+        seeds = _best(queries, items, scores, _SEEDS)
+        coded_seeds = seeds.ids.dictionary_encode()
+        rows, items, similarities = self._neighbours_of(coded_seeds.dictionary)
+        coded = items.dictionary_encode()
+        near = _matrix(rows, coded.indices, similarities, (len(coded_seeds.dictionary), len(coded.dictionary)))
+        weights = np.log1p(seeds.scores)
+        totals = _matrix(seeds.queries, coded_seeds.indices, weights, (count_rows(profiles), near.shape[0])) @ near
+        return _best_of_rows(totals, coded.dictionary, source.top, seen_items(profiles))
 
     def _search(
         self, retriever: FittedSource | None, profiles: Columns, top: int, rules: Rules | None
@@ -171,30 +177,35 @@ def _with_events_taken(profiles: Columns) -> Columns:
     return {**profiles, TAKEN: extended(profiles[TAKEN], events), TAKEN_WEIGHTS: weights}
 
 
-def _best(queries: np.ndarray, items: pa.Array, scores: np.ndarray, top: int | None) -> SearchResults:
-    """Add up the scores of each pair, and keep each query's `top` best. The items' hashes break ties."""
+def _matrix(rows: np.ndarray, columns: pa.Array, values: np.ndarray, shape: tuple[int, int]) -> sparse.csr_matrix:
+    """Return a matrix whose rows keep their entries' order, so that no query's sums depend on the other queries."""
+    is_item = columns.is_valid().to_numpy(zero_copy_only=False)
+    starts = np.searchsorted(rows[is_item], np.arange(shape[0] + 1))
+    return sparse.csr_matrix((values[is_item], columns.drop_null().to_numpy(), starts), shape)
+
+
+def _best(
+    queries: np.ndarray, items: pa.Array, scores: np.ndarray, top: int, *, seen: pa.Array | None = None
+) -> SearchResults:
+    """Add up the scores of each pair, and keep each query's `top` best."""
     coded = items.dictionary_encode()
-    is_item = coded.is_valid().to_numpy(zero_copy_only=False)
-    item_count = max(len(coded.dictionary), 1)
-    pairs, pair_of_row = np.unique(
-        queries[is_item] * item_count + coded.indices.drop_null().to_numpy(), return_inverse=True
-    )
-    totals = np.bincount(pair_of_row, scores[is_item], len(pairs))
-    queries, codes = np.divmod(pairs, item_count)
-    order = np.lexsort((id_hashes(coded.dictionary)[codes], -totals, queries))
-    ranks = ranks_within(queries[order])
-    order, ranks = (order, ranks) if top is None else (order[ranks <= top], ranks[ranks <= top])
-    return SearchResults(queries[order], ranks, coded.dictionary.take(codes[order]), totals[order])
+    totals = _matrix(queries, coded.indices, scores, (queries.max(initial=0) + 1, len(coded.dictionary)))
+    totals.sum_duplicates()
+    return _best_of_rows(totals, coded.dictionary, top, seen)
 
 
-def _is_seen(results: SearchResults, seen: pa.Array | None) -> np.ndarray:
-    if seen is None:
-        return np.zeros(len(results.queries), bool)
-    seen_queries, seen_items = flat_values(seen, pa.string())
-    items = results.ids.dictionary_encode()
-    codes = pc.index_in(seen_items, items.dictionary).fill_null(-1).to_numpy()
-    count = len(items.dictionary)
-    return np.isin(results.queries * count + items.indices.to_numpy(), (seen_queries * count + codes)[codes >= 0])
+def _best_of_rows(scores: sparse.csr_matrix, items: pa.Array, top: int, seen: pa.Array | None) -> SearchResults:
+    """Keep each query's `top` best items that it has not seen. The items' hashes break ties."""
+    pairs = scores.tocoo()
+    queries, codes, totals = pairs.row.astype(np.int64), pairs.col, pairs.data
+    if seen is not None:
+        seen_queries, seen_ids = flat_values(seen, pa.string())
+        seen_codes = pc.index_in(seen_ids, items).fill_null(-1).to_numpy()
+        seen_pairs = pa.array((seen_queries * len(items) + seen_codes)[seen_codes >= 0])
+        is_new = ~pc.is_in(queries * len(items) + codes, seen_pairs).to_numpy(zero_copy_only=False)
+        queries, codes, totals = queries[is_new], codes[is_new], totals[is_new]
+    best = best_within(queries, totals, id_hashes(items)[codes], top)
+    return SearchResults(queries[best], ranks_within(queries[best]), items.take(codes[best]), totals[best])
 
 
 def best_of_lists(

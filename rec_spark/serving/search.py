@@ -16,6 +16,7 @@ from torch import Tensor
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
+from rec_spark.features.groups import ranks_within
 from rec_spark.serving.approximate import approximate_top_k
 from rec_spark.serving.items import (
     FILE_NAME,
@@ -26,7 +27,6 @@ from rec_spark.serving.items import (
     ItemShard,
     SearchResults,
     catalogue_hashes,
-    ranks_within,
 )
 from rec_spark.serving.rules import AppliedRules, CappedList
 

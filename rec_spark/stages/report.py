@@ -161,7 +161,7 @@ def _logged_text(context: Context, trained: TrainManifest, name: str) -> str | N
     run = trained.best.mlflow_run
     if name not in [artifact.path for artifact in client.list_artifacts(run)]:
         return None
-    with tempfile.TemporaryDirectory() as folder:
+    with context.tracking.as_default(), tempfile.TemporaryDirectory() as folder:
         return Path(client.download_artifacts(run, name, folder)).read_text(encoding="utf-8")
 
 

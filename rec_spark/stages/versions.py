@@ -26,7 +26,7 @@ from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import Lineage
 from rec_spark.workspace.model_copies import METADATA, ORIGINALS, RegisteredModel
 
-_PACKAGES = ("mlflow", "torch", "numpy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
+_PACKAGES = ("mlflow", "torch", "numpy", "scipy", "pyarrow", "pandas", "pydantic", "safetensors", "fsspec", "filelock")
 # Unity Catalog refuses longer values.
 _MAX_TAG_LENGTH = 250
 # A logged model has the name that it is meant for, so that a purge finds one that a killed run never registered.

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Sequence
 
+from pyspark.sql import functions as F
+
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
@@ -68,7 +70,9 @@ def _ground_truth(held_out: HeldOut, model: StoredRecommender, rows: SplitRows) 
     task = task_for(config.model.loss, has_lists=config.task.has_lists, labels=labels)
     assert isinstance(task, ScoringTask)
     values = encoded_labels(config, labels, prepared.label.threshold)
-    return GroundTruth(values, row_weight(config.label), task, prepared.label, rows.list_key)
+    return GroundTruth(
+        values, row_weight(config.label), task, prepared.label, F.col(rows.list_key) if rows.list_key else None
+    )
 
 
 def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:

@@ -7,14 +7,14 @@ import numpy as np
 import pyarrow as pa
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
-from pyspark.sql.types import BooleanType, DataType, DoubleType, StringType, StructField, StructType
+from pyspark.sql.types import BooleanType, DataType, DoubleType, LongType, StringType, StructField, StructType
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import FirstStage
 from rec_spark.config.features import History
 from rec_spark.config.recommender import PROPOSAL_SCORE
 from rec_spark.errors import RecSparkError
-from rec_spark.features.encoder import columns_of
+from rec_spark.features.fitted import Columns
 from rec_spark.features.fitted_candidates import (
     IS_FILLER,
     PROPOSALS_FILE,
@@ -25,7 +25,9 @@ from rec_spark.features.fitted_candidates import (
     Proposals,
 )
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.lake.arrow import in_at_most, map_batches, repartition_evenly, with_positional_names
+from rec_spark.features.keys import id_text
+from rec_spark.features.lists import flat_values
+from rec_spark.lake.arrow import in_at_most, repartition_evenly
 from rec_spark.lake.clock import newest_micros
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical
@@ -33,7 +35,11 @@ from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.keyed_tables import write_keyed_store
 from rec_spark.lake.parquet import materialized
+from rec_spark.lake.splits import LIST_HASH, ROW_HASH
+from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
+from rec_spark.lake.xxhash import xxhash64
 from rec_spark.past import proposals
+from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.lists.catalogue import write_items
@@ -49,6 +55,11 @@ _REPEATS_HALF_LIFE = 3
 _TREND_HALF_LIFE = 1 / 4
 _MOST_TRENDING = 20_000
 _PAIRS_PER_CHUNK = 100_000
+GRADE = "_rec_spark_grade"
+"""Whether a candidate was taken later. It is null throughout a list of which nothing was."""
+# ListNet's target is the softmax of the grades. At 1, the hundreds of items that were not taken would have most of it.
+TAKEN_GRADE = 10.0
+_LATER_ITEMS = "_rec_spark_later_items"
 
 
 @dataclass(frozen=True)
@@ -60,35 +71,65 @@ class CandidateGenerator:
     profile_columns: list[str]
     side_tables: Sequence[SideTable]
     known_tables: Sequence[SideTable]
+    cutoff: int
 
     def proposed(
         self, queries: DataFrame, wanted: Sequence[str], runtime: Runtime, *, rules: Rules | None = None, top: int = 0
     ) -> DataFrame:
         """Return a row for each query and proposed item, with the `wanted` features. The item is text."""
-        candidates, tables = self.candidates, [*self.side_tables, *self.known_tables]
-        profiles = with_side_tables(queries, tables, [*wanted, *self.profile_columns]).drop(column(candidates.item))
+        pairs, schema = self.pairs(queries, wanted, runtime, rules=rules, top=top)
+        return self.with_features(pairs.frame(schema), wanted)
+
+    def with_features(self, rows: DataFrame, wanted: Sequence[str]) -> DataFrame:
+        return with_side_tables(rows, [*self.side_tables, *self.known_tables], wanted)
+
+    def pairs(
+        self, queries: DataFrame, wanted: Sequence[str], runtime: Runtime, *, rules: Rules | None = None, top: int = 0
+    ) -> tuple[ArrowRows, StructType]:
+        """Return the pairs with only the queries' features. Those of `with_later_items` get grades and hashes."""
+        candidates, cutoff = self.candidates, self.cutoff
+        profiles = self.with_features(queries, [*wanted, *self.profile_columns]).drop(column(candidates.item))
         names = profiles.columns
         kept = [name for name in names if name == NEW_EVENTS or (name != SEEN and not is_internal(name))]
         added: dict[str, DataType] = {candidates.item: StringType(), IS_FILLER: BooleanType()}
         added |= dict.fromkeys(candidates.columns, DoubleType())
-        types = [*(profiles.schema[name].dataType for name in kept), *added.values()]
-        schema = StructType([StructField(f"r{index}", data_type) for index, data_type in enumerate(types)])
-        result_names = schema.names
+        if _LATER_ITEMS in names:
+            added |= {GRADE: DoubleType(), LIST_HASH: LongType(), ROW_HASH: LongType()}
+        types = {name: profiles.schema[name].dataType for name in kept} | added
         proposer = WorkerModel(PROPOSER, self.stage, runtime)
         chunk_size = max(_PAIRS_PER_CHUNK // sum(source.top + top for source in candidates.sources), 1)
 
         def propose(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             for batch in batches:
                 for start in range(0, batch.num_rows, chunk_size):
-                    columns = columns_of(batch.slice(start, chunk_size), names)
+                    columns = named_columns(batch.slice(start, chunk_size))
                     indices, pairs = proposer().propose(columns, rules=rules, top=top)
-                    yield pa.record_batch(
-                        [*(columns[name].take(indices) for name in kept), *(pairs[name] for name in added)],
-                        result_names,
+                    if _LATER_ITEMS in columns:
+                        pairs |= _grades(columns, candidates.query, indices, pairs[candidates.item], cutoff)
+                    yield batch_of(
+                        {name: pairs[name] if name in added else columns[name].take(indices) for name in types}
                     )
 
-        spread = in_at_most(proposer.max_tasks(profiles), repartition_evenly(with_positional_names(profiles, names)))
-        return with_side_tables(map_batches(spread, propose, schema).toDF(*kept, *added), tables, wanted)
+        spread = in_at_most(proposer.max_tasks(profiles), repartition_evenly(profiles))
+        return ArrowRows.of_frame(spread).then(propose), StructType([StructField(*each) for each in types.items()])
+
+
+def with_later_items(queries: DataFrame, later: Events) -> DataFrame:
+    """Give each query the items of its `later` events, by which its candidates are then graded."""
+    items = later.frame.groupBy(later.user_text.alias(later.user)).agg(
+        F.collect_set(later.item_text).alias(_LATER_ITEMS)
+    )
+    return SideTable("the events", items, [later.user]).joined_to(queries, [_LATER_ITEMS])
+
+
+def _grades(queries: Columns, query: str, indices: np.ndarray, items: pa.Array, cutoff: int) -> dict[str, pa.Array]:
+    list_hashes = xxhash64(id_text(queries[query], query).fill_null(""), cutoff)
+    row_hashes = xxhash64(list_hashes[indices], items)
+    later_indices, later_items = flat_values(queries[_LATER_ITEMS], pa.string())
+    is_taken = np.isin(row_hashes, xxhash64(list_hashes[later_indices], later_items))
+    has_taken = np.bincount(indices, is_taken)[indices] > 0
+    grades = pa.array(TAKEN_GRADE * is_taken, mask=~has_taken)
+    return {GRADE: grades, LIST_HASH: pa.array(list_hashes[indices]), ROW_HASH: pa.array(row_hashes)}
 
 
 @dataclass(frozen=True)
@@ -135,7 +176,7 @@ class Stages:
         Proposals(candidates=candidates, profile_columns=tuple(names)).write(f"{stage_folder}/{PROPOSALS_FILE}")
         stage = FirstStage(proposals=stage_folder, retrievers=tuple(retrievers))
         tables += past.counts(self.counts)
-        return CandidateGenerator(candidates, stage, names, past.current_side_tables(), tables)
+        return CandidateGenerator(candidates, stage, names, past.current_side_tables(), tables, past.end)
 
     def _write_trending(self, past: PointInTime, folder: str) -> None:
         item = self.candidates.item
@@ -147,15 +188,20 @@ class Stages:
     def _taken_items(self, past: PointInTime, folder: str) -> SideTable:
         """Return each query's own items, and store the items' neighbours if a source proposes those."""
         candidates, query, item = self.candidates, self.candidates.query, self.candidates.item
-        taken = proposals.taken_items(past.events, end=past.end, half_life=_REPEATS_HALF_LIFE * candidates.horizon)
+        top = max(source.top for source in candidates.of_kind("repeats", "neighbours"))
+        taken = proposals.taken_items(
+            past.events,
+            end=past.end,
+            half_life=_REPEATS_HALF_LIFE * candidates.horizon,
+            top=max(top, proposals.ITEMS_PAIRED),
+            event_count=past.ingested.max_total_rows,
+        )
         if candidates.of_kind("neighbours"):
             taken = materialized(taken, f"{folder}/taken")
-            pairs = proposals.neighbours(taken)
-            lists = proposals.as_lists(pairs, "item", ["neighbour", "similarity"], top=_MOST_TRENDING)
-            table = past.table(lists.toDF(item, "neighbours", "similarities"), [item], {"neighbours": item})
+            lists = proposals.neighbours(taken, f"{folder}/paired").toDF(item, "neighbours", "similarities")
+            table = past.table(lists, [item], {"neighbours": item})
             write_keyed_store([table], f"{folder}/proposals/neighbours", scratch=folder)
-        top = max(source.top for source in candidates.of_kind("repeats", "neighbours"))
-        lists = proposals.as_lists(taken, "user", ["item", "weight"], top=top)
+        lists = taken.select("key", F.slice("items", 1, top), F.slice("scores", 1, top))
         return past.table(lists.toDF(query, TAKEN, TAKEN_WEIGHTS), [query], {TAKEN: item})
 
 
@@ -182,9 +228,10 @@ def _own_lists(past: PointInTime, source: FittedSource) -> SideTable:
         F.col("time") == F.col("latest")
     )
     pairs = rows.groupBy("user", "item").agg(F.max("score").alias("score"))
-    lists = proposals.as_lists(
-        proposals.with_rank(pairs, "user", "item", F.col("score")), "user", ["item", "score"], top=2 * source.top
-    )
+    rank = F.row_number().over(Window.partitionBy("user").orderBy(F.desc("score"), F.xxhash64("item")))
+    best = F.sort_array(F.collect_list(F.struct("rank", "item", "score")))
+    ranked = pairs.withColumn("rank", rank).where(F.col("rank") <= 2 * source.top)
+    lists = ranked.groupBy("user").agg(best.getField("item"), best.getField("score"))
     return past.table(
         lists.toDF(query, source.own("items"), source.own("scores")), [query], {source.own("items"): item}
     )

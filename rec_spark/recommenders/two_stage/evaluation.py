@@ -19,9 +19,8 @@ from rec_spark.recommenders.evaluation.row_metrics import GroundTruth
 from rec_spark.recommenders.evaluation.targets import end_of
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.stored import StoredRecommender
-from rec_spark.recommenders.two_stage.candidate_generation import Stages
+from rec_spark.recommenders.two_stage.candidate_generation import GRADE, Stages, with_later_items
 from rec_spark.recommenders.two_stage.second_stage import ranked
-from rec_spark.recommenders.two_stage.training_lists import GRADE, with_grades
 from rec_spark.serving.runtime import Runtime
 from rec_spark.tasks.task import ScoringTask
 from rec_spark.workspace.manifests import EvaluationResults
@@ -33,7 +32,6 @@ class ProposedLists(ModelLists):
     model: StoredRecommender
     pairs: DataFrame
     """Each user's candidates, with their features."""
-    cutoff: int
 
     @classmethod
     def of(cls, problem: ListProblem, models: Models) -> "ProposedLists":
@@ -42,13 +40,15 @@ class ProposedLists(ModelLists):
         cutoff = end_of(earlier.frame, str(earlier.time), held_out.prepared.split, held_out.split_name)
         past = PointInTime.as_ingested(problem.tables, earlier, model.event_columns).at(cutoff)
         generator = stages.generator(past, f"{held_out.scratch}/known", with_seen=not stages.candidates.repeats)
-        proposed = generator.proposed(problem.users.select(column(model.user)), model.features.columns, Runtime())
+        later = problem.events.where(F.col(SPLIT) == held_out.split_name)
+        queries = with_later_items(problem.users.select(column(model.user)), later)
+        proposed = generator.proposed(queries, model.features.columns, Runtime())
         pairs = materialized(proposed, f"{held_out.scratch}/proposed")
         lists = {
             name: as_lists(ranked(pairs, each, generator.stage, Runtime(), top=problem.top), model.user, model.item)
             for name, each in models.items()
         }
-        return cls(lists, problem=problem, model=model, pairs=pairs, cutoff=cutoff)
+        return cls(lists, problem=problem, model=model, pairs=pairs)
 
     def baselines(self) -> Baselines:
         """Each source's own lists are a baseline."""
@@ -90,7 +90,7 @@ class ProposedLists(ModelLists):
         task = held_out.config.task
         assert isinstance(task, ScoringTask)
         truth = GroundTruth([F.col(GRADE)], F.lit(1.0), task, held_out.prepared.label, F.col(LIST_HASH))
-        graded = with_grades(self.pairs, self.problem.events.where(F.col(SPLIT) == held_out.split_name), self.cutoff)
+        graded = self.pairs.where(F.col(GRADE).isNotNull())
         return permutation_importance(graded, self.model, truth, row_count=max(self.pairs.count(), 1))
 
 

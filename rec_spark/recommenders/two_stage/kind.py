@@ -18,11 +18,11 @@ from rec_spark.recommenders.preparation import FittedRows, write_prepared
 from rec_spark.recommenders.ranking import Ranking
 from rec_spark.recommenders.retrieval.kind import Retrieval
 from rec_spark.recommenders.stored import StoredRecommender
-from rec_spark.recommenders.two_stage.candidate_generation import Stages
+from rec_spark.recommenders.two_stage.candidate_generation import GRADE, TAKEN_GRADE, Stages
 from rec_spark.recommenders.two_stage.cutoffs import choose_cutoffs, retriever_contexts, split_with_test_horizon
 from rec_spark.recommenders.two_stage.evaluation import ProposedLists
 from rec_spark.recommenders.two_stage.inference import TwoStageInference
-from rec_spark.recommenders.two_stage.training_lists import GRADE, TAKEN_GRADE, training_lists
+from rec_spark.recommenders.two_stage.training_lists import training_lists
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
 from rec_spark.tasks.task import LABEL, LabelStatistics

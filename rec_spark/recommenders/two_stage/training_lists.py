@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import reduce
 
-from pyspark.sql import DataFrame, Window
+import pyarrow as pa
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import StringType, StructType, TimestampType
 
 from rec_spark.config.data import seconds
 from rec_spark.config.recommender import RecommenderConfig
@@ -14,24 +15,24 @@ from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
-from rec_spark.lake.columns import as_text, column, distinct_ids
+from rec_spark.lake.columns import column, distinct_ids
+from rec_spark.lake.data_files import DataFile, frame_of_files, write_files
 from rec_spark.lake.joins import SideTable, with_side_tables
-from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, SPLIT
+from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
+from rec_spark.past.period_counts import with_count_fields, write_counted_at
 from rec_spark.recommenders.fitting.model_inputs import Fitting
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.stored import StoredRecommender
-from rec_spark.recommenders.two_stage.candidate_generation import Stages
+from rec_spark.recommenders.two_stage.candidate_generation import GRADE, Stages, with_later_items
 from rec_spark.recommenders.two_stage.cutoffs import as_day, choose_cutoffs, retriever_contexts
 from rec_spark.serving.runtime import Runtime
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.manifests import TrainManifest
 
-GRADE = "_rec_spark_grade"
-# ListNet's target is the softmax of the grades. At 1, the hundreds of items that were not taken would have most of it.
-TAKEN_GRADE = 10.0
+_EVENTS_PER_FILE = 500_000
 
 
 def training_lists(
@@ -40,8 +41,11 @@ def training_lists(
     """Return the training and validation lists, and the stages with the retrievers of the last cut-off."""
     context, config, ingested = fitting.context, fitting.config, fitting.ingested
     assert config.candidates is not None
-    query, item = config.candidates.query, config.candidates.item
-    rows = rows.with_frame(materialized(rows.frame, f"{fitting.scratch}/events"))
+    query, item, time = config.candidates.query, config.candidates.item, str(config.time_column)
+    event_files = write_files(
+        rows.in_tasks(rows.frame.columns), f"{fitting.scratch}/events", most_rows=_EVENTS_PER_FILE
+    )
+    rows = rows.in_files(event_files, rows.frame.schema.toNullable())
     cutoffs = choose_cutoffs(config, rows)
 
     def retrievers_at(cutoff: int) -> list[StoredRecommender]:
@@ -55,62 +59,54 @@ def training_lists(
     retrievers = retrievers_at(cutoffs.last)
     stages = Stages(_fitted(config, training.frame, past.side_tables, columns, retrievers), retrievers, counts, history)
 
-    frames = []
+    files: list[DataFile] = []
     for cutoff, split_name in [*((cutoff, "train") for cutoff in cutoffs.training), (cutoffs.last, "validation")]:
-        later = events_within_horizon(replace(training, frame=rows.in_split(split_name)), cutoff, stages.candidates)
-        stages_then = replace(stages, retrievers=retrievers_at(cutoff))
-        graded = _graded_lists(stages_then, past.at(cutoff), later, columns, f"{fitting.scratch}/{cutoff}")
-        if graded is not None:
-            frames.append(graded.withColumn(SPLIT, F.lit(split_name)))
-        elif not frames and cutoff == cutoffs.training[-1]:
+        micros, folder = F.unix_micros(column(time)), f"{fitting.scratch}/{cutoff}"
+        is_later = micros.between(cutoff + 1, cutoff + stages.candidates.horizon * 10**6)
+        later = replace(training, frame=rows.in_split(split_name).where(is_later))
+        if not later.frame.isEmpty():
+            stages_then = replace(stages, retrievers=retrievers_at(cutoff))
+            lists, schema = _graded_lists(stages_then, past.at(cutoff), later, columns, split_name, folder)
+            written = write_counted_at(lists, counts, folder, events=event_files, time=time, newest=cutoff)
+            hashes = frame_of_files(context.spark, written, StructType([schema[LIST_HASH]]))
+            list_count, row_count = hashes.distinct().count(), sum(file.rows for file in written)
+            say(f"At {as_day(cutoff)}, {list_count:,} queries went on to take one of their {row_count:,} candidates.")
+            files += written
+        if not files and cutoff == cutoffs.training[-1]:
             raise RecSparkError(
                 "No query took any of its candidates within the horizon, so the ranker has nothing to learn. "
                 "Lengthen candidates.horizon, or add sources to candidates.from."
             )
-    lists = reduce(lambda left, right: left.unionByName(right), frames)
-    return replace(rows.with_frame(lists), list_key=F.col(LIST_HASH)), stages
+    return replace(rows.in_files(files, with_count_fields(schema, counts)), list_key=LIST_HASH), stages
 
 
 def _graded_lists(
-    stages: Stages, past: PointInTime, later: Events, columns: Sequence[str], folder: str
-) -> DataFrame | None:
-    """Return the lists of one cut-off that have an item which was then taken, or None if none has."""
-    if later.frame.isEmpty():
-        return None
-    candidates, cutoff = stages.candidates, past.end
-    computed = [*candidates.columns, *(name for count in stages.counts for name in count.columns)]
+    stages: Stages, past: PointInTime, later: Events, columns: Sequence[str], split_name: str, folder: str
+) -> tuple[ArrowRows, StructType]:
+    """Return the lists of one cut-off that have an item which was then taken. They have no counts yet."""
+    candidates, time, cutoff = stages.candidates, str(later.time), past.end
     history = stages.history.columns if stages.history else []
-    wanted = list(dict.fromkeys([candidates.query, candidates.item, *columns, *computed, *history]))
-    generator = stages.generator(past, folder, with_seen=not candidates.repeats)
-    proposed = generator.proposed(distinct_ids(later.frame, candidates.query), wanted, Runtime())
-    graded = materialized(with_grades(proposed.select(*map(column, wanted)), later, cutoff), f"{folder}/lists")
-    row_count, list_count = graded.agg(F.count("*"), F.count_distinct(LIST_HASH)).collect()[0]
-    say(f"At {as_day(cutoff)}, {list_count:,} queries went on to take one of their {row_count:,} candidates.")
-    return graded if row_count else None
+    wanted = [candidates.query, candidates.item, *columns, *candidates.columns, *history, GRADE, LIST_HASH, ROW_HASH]
+    wanted = [name for name in dict.fromkeys(wanted) if name != time]
+    generator = replace(stages, counts=()).generator(past, folder, with_seen=not candidates.repeats)
+    queries = with_later_items(distinct_ids(later.frame, candidates.query), later)
+    pairs, schema = generator.pairs(queries, wanted, Runtime())
+    pairs = pairs.each(lambda batch: batch.filter(batch[GRADE].is_valid()))
+    if not set(wanted) <= set(schema.names):
+        joined = generator.with_features(pairs.frame(schema), wanted).select(*map(column, wanted))
+        joined = past.respelled(
+            joined, [name for count in stages.counts for name in count.by if name not in schema.names]
+        )
+        pairs, schema = ArrowRows.of_frame(joined), joined.schema
 
+    def with_constants(batch: pa.RecordBatch) -> pa.RecordBatch:
+        constants = {time: pa.scalar(cutoff, pa.timestamp("us", "UTC")), SPLIT: split_name}
+        repeated = {name: pa.repeat(value, batch.num_rows) for name, value in constants.items()}
+        return batch_of(named_columns(batch.select(wanted)) | repeated)
 
-def events_within_horizon(events: Events, cutoff: int, candidates: FittedCandidates) -> Events:
-    micros = F.unix_micros(column(str(events.time)))
-    return events.where((micros > cutoff) & (micros <= cutoff + candidates.horizon * 10**6))
-
-
-def with_grades(proposed: DataFrame, later: Events, cutoff: int) -> DataFrame:
-    """Add `GRADE`, the cut-off's time and the hashes, and keep the lists that have an item which was taken."""
-    taken = later.frame.select(
-        later.user_text.alias(later.user), later.item_text.alias(later.item), F.lit(TAKEN_GRADE).alias(GRADE)
+    return pairs.each(with_constants), StructType([schema[name] for name in wanted]).add(time, TimestampType()).add(
+        SPLIT, StringType()
     )
-    graded = SideTable("the events", taken.distinct(), [later.user, later.item]).joined_to(proposed, [GRADE])
-    list_hash = F.xxhash64(as_text(graded, later.user), F.lit(cutoff))
-    graded = graded.withColumns(
-        {
-            GRADE: F.coalesce(F.col(GRADE), F.lit(0.0)),
-            LIST_HASH: list_hash,
-            ROW_HASH: F.xxhash64(list_hash, column(later.item)),
-            str(later.time): F.timestamp_micros(F.lit(cutoff)),
-        }
-    )
-    best = "_rec_spark_best_grade"
-    return graded.withColumn(best, F.max(GRADE).over(Window.partitionBy(LIST_HASH))).where(F.col(best) > 0).drop(best)
 
 
 def _fitted(
