@@ -32,8 +32,15 @@ _TIME_SETTINGS = {
 }
 _LOCAL_FOLDER = "spark.local.dir"
 _NEWEST_TESTED = list(DELTA_FOR_SPARK)[-1]
-# The JVM never compiles a method above 8,000 bytes, which the code for a whole stage of wide rows would be.
-_SPEED_SETTINGS = {"spark.sql.codegen.hugeMethodLimit": "8000"}
+_SPEED_SETTINGS = {
+    # The JVM never compiles a method above 8,000 bytes, which the code for a whole stage of wide rows would be.
+    "spark.sql.codegen.hugeMethodLimit": "8000",
+    # A Python worker's arrays would otherwise go back to the kernel after each batch, and be faulted in again.
+    "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
+    "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "spark.executorEnv.GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 _JAVA_OPTIONS = (
     "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseTransparentHugePages "
     # Spark checks for nulls and stays within bounds itself, so Arrow need not do so for every value.
@@ -132,9 +139,6 @@ def local_session(*, verbose: bool = False, settings: dict[str, str] | None = No
         JAVA_OPTIONS: _JAVA_OPTIONS,
         # Parquet fills this much of a dictionary before it gives up on a column of rare ids.
         "spark.hadoop.parquet.dictionary.page.size": str(2**17),
-        # A Python worker's arrays would otherwise go back to the kernel after each batch, and be faulted in again.
-        "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(2**25),
-        "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(2**27),
         "spark.log.level": "WARN" if verbose else "OFF",
         "spark.python.daemon.module": "rec_spark.lake.worker_daemon",
         # With one user, no session's classes need a loader of their own, through which every task would look.

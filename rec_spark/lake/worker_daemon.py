@@ -17,6 +17,7 @@ def main() -> None:
     import pyarrow.parquet  # noqa: F401
     from pyspark.daemon import manager
 
+    import rec_spark.lake.data_files  # noqa: F401
     # PySpark collects garbage after each task, and need not visit the modules' objects each time.
     gc.freeze()
     gc.enable()

@@ -181,7 +181,7 @@ def _matrix(rows: np.ndarray, columns: pa.Array, values: np.ndarray, shape: tupl
     """Return a matrix whose rows keep their entries' order, so that no query's sums depend on the other queries."""
     is_item = columns.is_valid().to_numpy(zero_copy_only=False)
     starts = np.searchsorted(rows[is_item], np.arange(shape[0] + 1))
-    return sparse.csr_matrix((values[is_item], columns.drop_null().to_numpy(), starts), shape)
+    return sparse.csr_matrix((values[is_item], columns.drop_null().to_numpy(), starts), shape, copy=True)
 
 
 def _best(
