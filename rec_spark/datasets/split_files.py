@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import SparkSession
+from pyspark.sql.types import StructType
 
 from rec_spark.config.data import SPLITS, Split
 from rec_spark.config.root import LabelledConfig
@@ -77,6 +78,8 @@ class SplitFiles:
     tables: IngestedTables
     config: LabelledConfig
     parameters: SplitParameters
+    schema: StructType
+    """The types of the split rows. A column that only another model reads may be stored in another."""
 
     def rows(self, names: Sequence[str], only: str | None) -> ArrowRows | None:
         """Return some columns of one split or of all, or None if only Spark can compute them."""
@@ -88,12 +91,12 @@ class SplitFiles:
         tables = [self.tables.files(role) for role in roles]
         stored = [name for name in names if name not in (SPLIT, ROW_ID, ROW_HASH)]
         types = {
-            tuple(table.schema[name].dataType for name in stored)
+            tuple(table.schema[name].dataType.simpleString() for name in stored)
             if table and set(stored) <= set(table.schema.names)
             else None
             for table in tables
         }
-        if None in types or len(types) > 1:
+        if types != {tuple(self.schema[name].dataType.simpleString() for name in stored)}:
             return None
         respelled = [name for name, form in (ingested.id_forms or {}).items() if form != "decimal"]
         sizes = held_out_sizes(config.split, roles)

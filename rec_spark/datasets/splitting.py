@@ -113,7 +113,7 @@ def split_rows(
         # A list with rows in two splits counts as one list in each.
         frame = frame.withColumn(list_key, F.xxhash64(LIST_HASH, SPLIT))
     parameters = parameters.model_copy(update={"cutoffs": cutoffs})
-    return SplitRows(frame, columns, parameters, list_key, SplitFiles(tables, config, parameters))
+    return SplitRows(frame, columns, parameters, list_key, SplitFiles(tables, config, parameters, frame.schema))
 
 
 def _with_rows_moved_to_training(frame: DataFrame, moved: DataFrame) -> DataFrame:

@@ -32,10 +32,13 @@ from rec_spark.lake.arrow import (
     with_positional_names,
 )
 from rec_spark.lake.gpus import device_of_task, max_gpu_tasks
+from rec_spark.lake.tasks import ArrowRows, named_columns
 from rec_spark.records import Record
 from rec_spark.serving.runtime import Runtime
 
 Files = TypeVar("Files", bound=Record)
+AddTotals = Callable[[np.ndarray, Columns, np.ndarray | None], None]
+_LIST_KEY = "_rec_spark_sorted_by"
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,7 @@ def with_predictions(
 def sum_totals(
     frame: DataFrame,
     inputs: Mapping[str, Column | str],
-    add: Callable[[np.ndarray, Columns, np.ndarray | None], None],
+    add: AddTotals,
     *,
     shape: tuple[int, int],
     list_key: Column | None = None,
@@ -128,20 +131,24 @@ def sum_totals(
     `add(totals, columns, lengths)` adds one batch to a task's totals. With `list_key`, a batch holds whole lists, and
     `lengths` has their lengths. Otherwise it is None.
     """
-    names = list(inputs)
-    has_lists = list_key is not None
-    rows = with_positional_names(frame, [*inputs.values(), F.lit(0) if list_key is None else list_key])
-    if has_lists:
-        rows = sorted_by_key(rows)
+    if list_key is None:
+        return sum_task_totals(ArrowRows.of_frame(frame, inputs), add, shape=shape)
+    rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), list_key]))
+    named = ArrowRows.of_frame(rows, dict(zip([*inputs, _LIST_KEY], rows.columns, strict=True)))
+    return sum_task_totals(named, add, shape=shape, has_lists=True)
+
+
+def sum_task_totals(rows: ArrowRows, add: AddTotals, *, shape: tuple[int, int], has_lists: bool = False) -> np.ndarray:
+    """Do as `sum_totals` does. Rows that form lists must be sorted by their last column."""
 
     def task_totals(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         totals = np.zeros(shape)
         if has_lists:
             for batch, lengths in whole_lists(batches):
-                add(totals, columns_of(batch, names), lengths)
+                add(totals, named_columns(batch), lengths)
         else:
             for batch in large_batches(batches):
-                add(totals, columns_of(batch, names), None)
+                add(totals, named_columns(batch), None)
         yield totals_batch(totals.ravel())
 
-    return collect_totals(rows.mapInArrow(task_totals, TOTALS), shape[0] * shape[1]).reshape(shape)
+    return collect_totals(rows.then(task_totals).frame(TOTALS), shape[0] * shape[1]).reshape(shape)

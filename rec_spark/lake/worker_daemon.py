@@ -18,6 +18,7 @@ def main() -> None:
     from pyspark.daemon import manager
 
     import rec_spark.lake.data_files  # noqa: F401
+
     # PySpark collects garbage after each task, and need not visit the modules' objects each time.
     gc.freeze()
     gc.enable()

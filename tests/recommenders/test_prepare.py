@@ -88,7 +88,8 @@ def test_after_an_overwrite_no_stale_row_is_read(spark, tmp_path):
     prepared, job = prepared_from(config, frame(30))
 
     in_folder = sum(
-        pq.read_metadata(path).num_rows for path in (tmp_path / "work/movies/tables/encoded").glob("*/split=*/*.parquet")
+        pq.read_metadata(path).num_rows
+        for path in (tmp_path / "work/movies/tables/encoded").glob("*/split=*/*.parquet")
     )
     assert (prepared.table.version, in_folder) == (1, 530)
     assert sorted(all_rows(job, job.training_rows).columns["ids0"]) == list(range(2, 32))

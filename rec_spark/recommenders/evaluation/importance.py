@@ -2,20 +2,19 @@
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns, FittedFeatures
 from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.splits import ROW_HASH, uniform_draw
-from rec_spark.recommenders.evaluation.row_metrics import GroundTruth, label_inputs, labels_of
+from rec_spark.recommenders.evaluation.row_metrics import GroundTruth
 from rec_spark.recommenders.stored import StoredRecommender
 
 # One task holds the sample. A list counts as one observation, so lists need more rows.
 _SAMPLE_ROWS = 20_000
 _SAMPLE_ROWS_IN_LISTS = 100_000
-_WEIGHT = "_rec_spark_weight"
 
 
 def feature_groups(features: FittedFeatures) -> dict[str, list[str]]:
@@ -37,23 +36,18 @@ def permutation_importance(
     row_count: int,
 ) -> dict[str, float]:
     """Return how much each feature's shuffling costs in the task's first metric, with the greatest cost first."""
-    labels, weight, task, statistics, list_key = truth
+    task, statistics, list_key = truth.task, truth.statistics, truth.list_key
     features = stored.features
     groups = feature_groups(features)
     # With fewer than three features, importances say nothing.
     if len(groups) < 3:
         return {}
-    key = F.col(ROW_HASH) if list_key is None else list_key
+    key = F.col(list_key or ROW_HASH)
     size = _SAMPLE_ROWS if list_key is None else _SAMPLE_ROWS_IN_LISTS
-    inputs: dict[str, Column | str] = {
-        **{name: name for name in features.columns},
-        **label_inputs(labels),
-        _WEIGHT: weight,
-    }
+    names, has_lists = list(dict.fromkeys([*features.columns, *truth.columns])), list_key is not None
     sampled = held_out.where(uniform_draw(key, "importance") < size / row_count)
-    sample = with_positional_names(sampled, [*inputs.values(), key, F.col(ROW_HASH), F.lit(0)])
+    sample = with_positional_names(sampled, [*names, key, F.col(ROW_HASH), F.lit(0)])
     *_, key_column, order_column, constant_column = sample.columns
-    names, has_lists = list(inputs), list_key is not None
     model = stored.on_workers()
     metrics, metric = task.metric_accumulator(statistics), task.validation_metrics[0]
 
@@ -65,7 +59,7 @@ def permutation_importance(
         def merit(changed: Columns) -> float:
             totals = np.zeros(metrics.size)
             logits = model().logits({**columns, **changed})
-            metrics.add(totals, logits, labels_of(columns), lengths, columns[_WEIGHT].to_numpy())
+            metrics.add(totals, logits, truth.labels_of(columns), lengths, truth.weights_of(columns))
             return metric.merit(metrics.summarize(totals).get(metric.name, 0.0))
 
         order = np.random.default_rng(0).permutation(batch.num_rows)

@@ -5,41 +5,56 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.features.fitted import Columns
-from rec_spark.lake.inference import sum_totals
-from rec_spark.lake.splits import ROW_HASH, uniform_draw
+from rec_spark.datasets.splitting import SplitRows
+from rec_spark.features.fitted import Columns, numbers
+from rec_spark.lake.inference import sum_task_totals, sum_totals
+from rec_spark.lake.splits import ROW_HASH, uniform_draws
+from rec_spark.lake.xxhash import xxhash64
 from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.definitions import CALIBRATION_ERROR
 from rec_spark.metrics.intervals import GROUPS, jackknife
+from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.breakdowns import Breakdown
 from rec_spark.recommenders.evaluation.held_out import Models
 from rec_spark.recommenders.evaluation.linear_baseline import LinearModel
 from rec_spark.tasks.task import LabelStatistics, ScoringTask
 from rec_spark.workspace.manifests import Chart, EvaluationResults, Slice
 
-_LABEL = "_rec_spark_label"
-_WEIGHT = "_rec_spark_weight"
-# A reproducible random number for each row, from which the baseline makes a random order.
-_DRAW = "_rec_spark_draw"
 _GROUP = "_rec_spark_group"
 
 
 class GroundTruth(NamedTuple):
     """What the scores of held-out rows are compared with, and how."""
 
-    labels: Sequence[Column]
-    weight: Column
+    labels: Sequence[Target]
+    weight: str | None
     task: ScoringTask
     statistics: LabelStatistics
-    list_key: Column | None
+    list_key: str | None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(filter(None, [*(label.source for label in self.labels), self.weight, ROW_HASH, self.list_key]))
+
+    def labels_of(self, columns: Columns) -> np.ndarray:
+        """Return [B], or [B, T] for several labels."""
+        labels = [label.of(columns) for label in self.labels]
+        return np.column_stack(labels) if len(labels) > 1 else labels[0]
+
+    def weights_of(self, columns: Columns) -> np.ndarray:
+        return (
+            np.nan_to_num(numbers(columns[self.weight], self.weight))
+            if self.weight
+            else np.ones(len(columns[ROW_HASH]))
+        )
 
 
 def measure_rows(
-    frame: DataFrame,
+    held_out: SplitRows,
+    split_name: str,
     stored: Models,
     truth: GroundTruth,
     *,
@@ -49,7 +64,7 @@ def measure_rows(
     with_charts: bool = False,
 ) -> EvaluationResults:
     """Evaluate each model and the baselines. The charts and the test against chance are for the first model."""
-    label_columns, weight, task, statistics, list_key = truth
+    task, statistics, list_key = truth.task, truth.statistics, truth.list_key
     metrics = task.metric_accumulator(statistics)
     compact = task.metric_accumulator(statistics, is_compact=True)
     models = [model.on_workers() for model in stored.values()]
@@ -60,9 +75,11 @@ def measure_rows(
     cell_shape = (sum(cell_counts.values()), compact.size + 1)
 
     def add(totals: np.ndarray, columns: Columns, lengths: np.ndarray | None) -> None:
-        labels, weights = labels_of(columns), columns[_WEIGHT].to_numpy()
+        labels, weights = truth.labels_of(columns), truth.weights_of(columns)
+        groups = xxhash64(columns[list_key or ROW_HASH].to_numpy(), "group") % GROUPS
+        columns = {**columns, _GROUP: pa.array(groups)}
         logits = [model().logits(columns) for model in models]
-        logits.append(task.baseline_logits(statistics, columns[_DRAW].to_numpy()))
+        logits.append(task.baseline_logits(statistics, uniform_draws(columns[ROW_HASH].to_numpy(), "order")))
         if linear:
             logits.append(linear.logits(models[0]().encoder.encode(columns), len(labels)))
         cell_indices = [index for name, count in cell_counts.items() for index in _rows_by_value(columns[name], count)]
@@ -72,15 +89,13 @@ def measure_rows(
                 compact.add(cell[:-1], method_logits[rows], labels[rows], _lengths_within(lengths, rows), weights[rows])
                 cell[-1] += len(rows)
 
-    inputs: dict[str, Column | str] = {name: name for name in [*feature_columns, *cell_counts]}
-    inputs |= {
-        **label_inputs(label_columns),
-        _WEIGHT: weight,
-        _DRAW: uniform_draw(F.col(ROW_HASH), "order"),
-        _GROUP: F.pmod(F.xxhash64(F.col(ROW_HASH) if list_key is None else list_key, F.lit("group")), F.lit(GROUPS)),
-    }
+    read = [*feature_columns, *(breakdown.column for breakdown in breakdowns), *truth.columns]
     shape = (len(names), metrics.size + cell_shape[0] * cell_shape[1])
-    totals = sum_totals(frame, inputs, add, shape=shape, list_key=list_key)
+    if list_key:
+        inputs = {name: name for name in read}
+        totals = sum_totals(held_out.in_split(split_name), inputs, add, shape=shape, list_key=F.col(list_key))
+    else:
+        totals = sum_task_totals(held_out.in_tasks(read, split_name), add, shape=shape)
     cells = dict(zip(names, totals[:, metrics.size :].reshape(len(names), *cell_shape), strict=True))
     methods = {name: _summary(metrics, row[: metrics.size]) for name, row in zip(names, totals, strict=True)}
 
@@ -94,16 +109,6 @@ def measure_rows(
         charts=_charts(*BinaryMetrics().curves(totals[0, : metrics.size])) if has_curves else (),
         could_be_luck=task.could_be_luck(first, statistics, rows=effective_row_count),
     )
-
-
-def label_inputs(labels: Sequence[Column]) -> dict[str, Column]:
-    return {f"{_LABEL}{index}": label.cast("float") for index, label in enumerate(labels)}
-
-
-def labels_of(columns: Columns) -> np.ndarray:
-    """Return the values of `label_inputs`: [B], or [B, T] for several labels."""
-    labels = [values.to_numpy() for name, values in columns.items() if name.startswith(_LABEL)]
-    return np.column_stack(labels) if len(labels) > 1 else labels[0]
 
 
 def _rows_by_value(values: pa.Array, count: int) -> list[np.ndarray]:

@@ -2,19 +2,17 @@
 
 from collections.abc import Collection, Sequence
 
-from pyspark.sql import functions as F
-
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.lake.encoded_table import partition_row_groups
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.weights import effective_rows, row_weight
+from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.held_out import BREAKDOWNS, IMPORTANCES, HeldOut, Models
 from rec_spark.recommenders.evaluation.importance import permutation_importance
 from rec_spark.recommenders.evaluation.linear_baseline import LinearModel, fit_linear_model
 from rec_spark.recommenders.evaluation.row_metrics import GroundTruth, measure_rows
-from rec_spark.recommenders.fitting.labels import encoded_labels
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.tasks import task_for
 from rec_spark.tasks.several_labels import FittedLabel
@@ -30,7 +28,7 @@ def measure_scores(held_out: HeldOut, models: Models) -> EvaluationResults:
     rows = held_out.all_rows(model)
     truth = _ground_truth(held_out, model, rows)
     row_count = held_out.prepared.rows[split_name]
-    effective_count = effective_rows(rows.in_split(split_name), truth.weight) if config.label.weight else row_count
+    effective_count = effective_rows(rows.in_split(split_name), row_weight(config.label)) if truth.weight else row_count
     frame = held_out.with_past(rows, model)
     parts, linear = [], None
     if not held_out.is_brief:
@@ -45,8 +43,11 @@ def measure_scores(held_out: HeldOut, models: Models) -> EvaluationResults:
     def measure(parts: Collection[str]) -> EvaluationResults:
         user, item = config.user_and_item(rows.columns)
         sliced, breakdowns = held_out.with_breakdowns(frame, rows, user, item) if BREAKDOWNS in parts else (frame, [])
+        # Rows that need no join and no window are read from the ingested files.
+        is_as_stored = not (breakdowns or model.history or model.features.counts)
         return measure_rows(
-            sliced,
+            rows if is_as_stored else rows.with_frame(sliced),
+            split_name,
             models,
             truth,
             effective_row_count=effective_count,
@@ -69,10 +70,9 @@ def _ground_truth(held_out: HeldOut, model: StoredRecommender, rows: SplitRows) 
         raise RecSparkError("it predicts other labels")
     task = task_for(config.model.loss, has_lists=config.task.has_lists, labels=labels)
     assert isinstance(task, ScoringTask)
-    values = encoded_labels(config, labels, prepared.label.threshold)
-    return GroundTruth(
-        values, row_weight(config.label), task, prepared.label, F.col(rows.list_key) if rows.list_key else None
-    )
+    targets = [Target(each.column, each.threshold) for each in labels]
+    targets = targets or [Target(str(config.label.column), prepared.label.threshold)]
+    return GroundTruth(targets, config.label.weight, task, prepared.label, rows.list_key)
 
 
 def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:

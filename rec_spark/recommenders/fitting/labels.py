@@ -1,6 +1,5 @@
 """The training split's labels: the binarization threshold, their mean, and checks that there is something to learn."""
 
-import math
 from collections.abc import Sequence
 from typing import Literal
 
@@ -27,11 +26,6 @@ def label_column(config: RecommenderConfig, threshold: float | None) -> Column:
     """Return the encoded table's label. With implicit feedback, that column holds the item's share instead."""
     label = column(config.label.column or SHARE)
     return label if threshold is None else (label >= threshold).cast("double")
-
-
-def encoded_labels(config: RecommenderConfig, labels: Sequence[FittedLabel], threshold: float | None) -> list[Column]:
-    """Return the value of each of the task's label columns. A missing label is NaN."""
-    return [F.coalesce(label_value(label), F.lit(math.nan)) for label in labels] or [label_column(config, threshold)]
 
 
 def fit_labels(

@@ -11,6 +11,7 @@ from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import LIST_HASH, SPLIT
 from rec_spark.metrics.definitions import CANDIDATE_RECALL
+from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.held_out import IMPORTANCES, Models
 from rec_spark.recommenders.evaluation.importance import permutation_importance
 from rec_spark.recommenders.evaluation.list_baselines import as_lists
@@ -89,7 +90,7 @@ class ProposedLists(ModelLists):
         held_out = self.problem.held_out
         task = held_out.config.task
         assert isinstance(task, ScoringTask)
-        truth = GroundTruth([F.col(GRADE)], F.lit(1.0), task, held_out.prepared.label, F.col(LIST_HASH))
+        truth = GroundTruth([Target(GRADE)], None, task, held_out.prepared.label, LIST_HASH)
         graded = self.pairs.where(F.col(GRADE).isNotNull())
         return permutation_importance(graded, self.model, truth, row_count=max(self.pairs.count(), 1))
 
