@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 
 from rec_spark import storage
-from rec_spark.lake.arrow import blocks_of, tables_by_bucket
+from rec_spark.lake.blocks import blocks_of, tables_by_bucket
 from rec_spark.lake.data_files import DataFile, read_file, write_file
 from rec_spark.lake.tasks import ArrowRows
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE

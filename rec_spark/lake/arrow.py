@@ -1,12 +1,9 @@
 """Helpers for running Arrow code over a frame's partitions with `mapInArrow`."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import groupby
-from typing import Any
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
@@ -17,13 +14,11 @@ from rec_spark.lake.read_ahead import BatchFunction, reading_ahead_when_blocked
 TOTALS = "position long, value double"
 """The schema of the batches that `totals_batch` makes."""
 
-BLOCKS = "bucket int, block binary"
-"""The schema of the batches that `blocks_batch` makes. Spark shuffles a block of many rows as cheaply as one row."""
 
 SHORT_ROWS = {"spark.sql.execution.arrow.maxBytesPerBatch": str(2**31 - 1)}
 """The setting for rows of ids and numbers. It stops Spark from measuring every column of a batch after each row."""
 
-_LARGE_BATCH_ROWS = 200_000
+_LARGE_BATCH_ROWS = 100_000
 _LARGE_BATCH_BYTES = 64 * 2**20
 
 
@@ -32,26 +27,13 @@ def map_batches(frame: DataFrame, function: BatchFunction, schema: StructType | 
     return frame.mapInArrow(reading_ahead_when_blocked(function), schema)
 
 
-def blocks_batch(blocks: Mapping[int, Any]) -> pa.RecordBatch:
-    """Return a row of `BLOCKS` for each bucket. A block is any object that has a buffer."""
-    contents = pa.array([memoryview(block).cast("B") for block in blocks.values()], pa.binary())
-    return pa.record_batch([pa.array(blocks.keys(), pa.int32()), contents], ["bucket", "block"])
-
-
-def blocks_by_bucket(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, Iterator[pa.Buffer]]]:
-    """Yield each bucket with its blocks, which are read only as they are asked for."""
-    rows = (row for batch in batches for row in zip(batch["bucket"].to_pylist(), batch["block"], strict=True))
-    for bucket, bucket_rows in groupby(rows, key=lambda row: row[0]):
-        yield bucket, (block.as_buffer() for _, block in bucket_rows)
-
-
 def with_positional_names(frame: DataFrame, columns: Iterable[str | Column]) -> DataFrame:
     """Select the columns as `c0`, `c1` and so on, since `mapInArrow` fails on a name with a dot."""
     chosen = [column(name) if isinstance(name, str) else name for name in columns]
     return frame.select(*(value.alias(f"c{index}") for index, value in enumerate(chosen)))
 
 
-def _concatenated(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
+def concatenated(batches: list[pa.RecordBatch]) -> pa.RecordBatch:
     if len(batches) == 1:
         return batches[0]
     return pa.Table.from_batches(batches).combine_chunks().to_batches()[0]
@@ -66,11 +48,11 @@ def large_batches(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]
         row_count += batch.num_rows
         byte_count += batch.nbytes
         if row_count >= _LARGE_BATCH_ROWS or byte_count >= _LARGE_BATCH_BYTES:
-            yield _concatenated(pending)
+            yield concatenated(pending)
             pending = []
             row_count = byte_count = 0
     if row_count:
-        yield _concatenated(pending)
+        yield concatenated(pending)
 
 
 def whole_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
@@ -80,7 +62,7 @@ def whole_lists(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[pa.RecordBa
     """
     last_list: pa.RecordBatch | None = None
     for batch in large_batches(batches):
-        rows = batch if last_list is None else _concatenated([last_list, batch])
+        rows = batch if last_list is None else concatenated([last_list, batch])
         keys = rows.columns[-1].to_numpy()
         starts = np.concatenate([[0], np.flatnonzero(np.diff(keys)) + 1])
         # The last list may continue in the next batch, so it is held back.
@@ -123,29 +105,3 @@ def collect_totals(totals: DataFrame, size: int) -> np.ndarray:
     result = np.zeros(size)
     result[sums["position"].to_numpy()] = sums["value"].to_numpy()
     return result
-
-
-def to_block(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-def from_block(block: pa.Buffer | bytes) -> pa.Table:
-    return pa.ipc.open_stream(block).read_all()
-
-
-def blocks_of(table: pa.Table, buckets: np.ndarray) -> pa.RecordBatch:
-    """Cut a table into `BLOCKS`, given each row's bucket. The rows of a block keep their order."""
-    # NumPy sorts the narrowest integers in linear time.
-    order = np.argsort(buckets.astype(np.min_scalar_type(buckets.max(initial=0))), kind="stable")
-    table, sizes = pc.take(table, order, boundscheck=False), np.bincount(buckets)
-    starts = np.cumsum(sizes) - sizes
-    return blocks_batch({int(each): to_block(table.slice(starts[each], sizes[each])) for each in np.flatnonzero(sizes)})
-
-
-def tables_by_bucket(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.Table]]:
-    """Yield each bucket with all the rows that `blocks_of` put into it."""
-    for bucket, blocks in blocks_by_bucket(batches):
-        yield bucket, pa.concat_tables(map(from_block, blocks)).combine_chunks()

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rec_spark.lake.arrow import blocks_batch, blocks_by_bucket
+from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket
 from rec_spark.lake.tasks import ArrowRows, batch_of
 
 _ROWS_PER_BATCH = 16_384

@@ -19,7 +19,7 @@ from rec_spark.lake.parquet import path_to_read
 from rec_spark.lake.tasks import ArrowRows, task_number
 from rec_spark.readers.parquet import open_parquet
 
-_ROWS_PER_BATCH = 262_144
+_ROWS_PER_BATCH = 131_072
 # A task holds a file's rows until it writes them.
 BYTES_PER_FILE = 128 * 2**20
 

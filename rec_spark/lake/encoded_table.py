@@ -79,7 +79,7 @@ def write_encoded(
         shuffled = encoded.then(partial(sorted_batches, by=order))
     elif "binary" not in types.values():
         # A bucket of blocks must fit in memory, so only rows of a known size are shuffled that way.
-        buckets = _BUCKETS_PER_FILE * file_count if tasks > 1 else 1
+        buckets = _BUCKETS_PER_FILE * file_count if file_count > 1 else 1
         shuffled = shuffled_in_blocks(
             encoded, types, PARTITION, _PARTITIONS, buckets=buckets, tasks=tasks, has_lists=bool(list_length)
         )

@@ -38,7 +38,7 @@ _SPEED_SETTINGS = {
     # A Python worker's arrays would otherwise go back to the kernel after each batch, and be faulted in again.
     "spark.executorEnv.ARROW_DEFAULT_MEMORY_POOL": "system",
     "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": str(2**25),
-    "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(2**28),
+    "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": str(2**27),
     "spark.executorEnv.GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
 }
 _JAVA_OPTIONS = (

@@ -13,7 +13,8 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructField, StructType
 
-from rec_spark.lake.arrow import BLOCKS, map_batches, with_positional_names
+from rec_spark.lake.arrow import map_batches, with_positional_names
+from rec_spark.lake.blocks import SLICES, rejoined, sliced
 from rec_spark.lake.read_ahead import BatchFunction
 
 Read = Callable[[], Iterable[pa.RecordBatch]]
@@ -108,10 +109,12 @@ class ArrowRows:
         return with_positional_names(self.frame(schema), schema.names).limit(most_rows).toArrow()
 
     def shuffled(self, task_count: int) -> "ArrowRows":
-        """Bring each bucket's `BLOCKS` together, as `blocks_by_bucket` needs them."""
+        """Bring each bucket's blocks together, as `blocks_by_bucket` needs them."""
         if self.is_small:
             return self.then(partial(sorted_batches, by=["bucket"]))
-        return ArrowRows.of_frame(self.frame(BLOCKS).repartition(task_count, "bucket").sortWithinPartitions("bucket"))
+        slices = self.then(lambda batches: sliced(batches, first_position=task_number() << 32)).frame(SLICES)
+        by_bucket = slices.repartition(task_count, "bucket").sortWithinPartitions("bucket", "position")
+        return ArrowRows.of_frame(by_bucket).then(rejoined)
 
     def head(self, count: int) -> list[pa.RecordBatch]:
         """Return the first rows, computed in the driver's process."""

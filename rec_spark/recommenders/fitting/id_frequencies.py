@@ -23,15 +23,8 @@ from rec_spark.features.fitted import IdFeature, numbers
 from rec_spark.features.hashing import HASH_BITS, salt_of
 from rec_spark.features.moments import ColumnStatistics, measure
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.lake.arrow import (
-    blocks_batch,
-    blocks_by_bucket,
-    blocks_of,
-    from_block,
-    large_batches,
-    tables_by_bucket,
-    to_block,
-)
+from rec_spark.lake.arrow import large_batches
+from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of, from_block, tables_by_bucket, to_block
 from rec_spark.lake.encoded_table import USUAL_BAG_SIZE
 from rec_spark.lake.tasks import ArrowRows, named_columns
 
