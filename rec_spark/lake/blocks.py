@@ -19,7 +19,9 @@ _SLICE_BYTES = 4096
 
 def blocks_batch(blocks: Mapping[int, Any]) -> pa.RecordBatch:
     """Return a row for each bucket. A block is any object that has a buffer."""
-    contents = pa.array([memoryview(block).cast("B") for block in blocks.values()], pa.binary())
+    # `pa.array` never releases a memoryview, and so would keep every block alive.
+    sizes = [memoryview(block).nbytes for block in blocks.values()]
+    contents = _cut_at(pa.py_buffer(b"".join(blocks.values())), np.cumsum([0, *sizes]))
     return pa.record_batch([pa.array(blocks.keys(), pa.int32()), contents], ["bucket", "block"])
 
 
@@ -63,7 +65,7 @@ def sliced(batches: Iterable[pa.RecordBatch], *, first_position: int) -> Iterato
         counts = np.maximum(-(-np.diff(offsets) // _SLICE_BYTES), 1)
         blocks = np.repeat(np.arange(batch.num_rows), counts)
         places = ranks_within(blocks) - 1
-        slices = _cut_at(batch["block"], np.append(offsets[blocks] + _SLICE_BYTES * places, offsets[-1]))
+        slices = _cut_at(batch["block"].buffers()[2], np.append(offsets[blocks] + _SLICE_BYTES * places, offsets[-1]))
         positions, first_position = first_position + np.arange(len(blocks)), first_position + len(blocks)
         columns = [batch["bucket"].take(blocks), positions, places == counts[blocks] - 1, slices]
         yield pa.record_batch(columns, ["bucket", "position", "is_last", "slice"])
@@ -80,7 +82,7 @@ def rejoined(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for whole in (concatenated([*unfinished, batch[: ends[0]]]), batch[ends[0] : ends[-1]]):
             slices, bounds = whole["slice"].cast(pa.binary()), np.append(0, _ends_of_blocks(whole))
             if whole.num_rows:
-                blocks = _cut_at(slices, offsets_of(slices)[bounds])
+                blocks = _cut_at(slices.buffers()[2], offsets_of(slices)[bounds])
                 yield pa.record_batch([whole["bucket"].take(bounds[:-1]), blocks], ["bucket", "block"])
         unfinished = [batch[ends[-1] :]] if ends[-1] < batch.num_rows else []
 
@@ -89,6 +91,6 @@ def _ends_of_blocks(slices: pa.RecordBatch) -> np.ndarray:
     return np.flatnonzero(slices["is_last"].to_numpy(zero_copy_only=False)) + 1
 
 
-def _cut_at(values: pa.Array, offsets: np.ndarray) -> pa.Array:
-    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), values.buffers()[2]]
+def _cut_at(content: pa.Buffer, offsets: np.ndarray) -> pa.Array:
+    buffers = [None, pa.py_buffer(offsets.astype(np.int32)), content]
     return pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)

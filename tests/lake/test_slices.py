@@ -1,3 +1,5 @@
+import weakref
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -23,3 +25,13 @@ def test_blocks_come_back_whole_however_spark_batches_their_slices(slices_per_ba
     assert {bucket: [block.to_pybytes() for block in blocks] for bucket, blocks in received} == {
         bucket: [each[bucket] for each in sent] for bucket in range(4)
     }
+
+
+def test_a_batch_keeps_no_block_alive():
+    block = np.zeros((3, 2), np.int32)
+    reference = weakref.ref(block)
+
+    blocks_batch({0: block})
+    del block
+
+    assert reference() is None
