@@ -106,7 +106,7 @@ class _Counter:
         labels = [label.column for count in self.counts for label in count.labels]
         rows = _read(path, [self.time, SPLIT, *labels, *(name for count in self.counts for name in count.by)])
         micros = rows[self.time].cast(pa.int64()).fill_null(_NO_TIME).to_numpy()
-        is_event = as_mask(pc.is_in(rows[SPLIT], pa.array(self.event_splits))) & (micros <= self.newest)
+        is_event = as_mask(pc.is_in(rows[SPLIT], pa.array(self.event_splits, pa.string()))) & (micros <= self.newest)
         for index, count in enumerate(self.counts):
             entries, keys, periods = self._entries(rows, count)
             has_key = entries >= 0

@@ -14,6 +14,7 @@ from pyspark.sql import functions as F
 from rec_spark import Pipeline
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, values_hash
 from rec_spark.sources.values import ValueFormat
 from rec_spark.stages.ingest import ingest
@@ -29,6 +30,11 @@ def ratings(count, seed=0):
         "at": 1_700_000_000 + generator.integers(4, size=count),
     }
     return pd.DataFrame(columns | {"part": generator.choice(["train", "val", "test"], count)})
+
+
+def sorted_by_spark(encoded, types, *_, **__):
+    schema = ", ".join([*map(" ".join, types.items()), "split string, order long, key long"])
+    return ArrowRows.of_frame(encoded.frame(schema).repartition(1).sortWithinPartitions("split", "key", "order"))
 
 
 def stored(context, ingested):
@@ -83,16 +89,20 @@ def test_tasks_split_the_ingested_files_as_spark_does(spark, tmp_path, monkeypat
         assert sorted(map(str, from_files)) == sorted(str(row.asDict()) for row in frame.select(names).collect())
 
 
-def test_prepare_encodes_the_same_rows_in_tasks_as_in_one_process(spark, tmp_path, monkeypatch):
+@pytest.mark.parametrize("changes", [{}, {"label": {"column": "rating", "group": "userId"}, "model": {"type": "dcn"}}])
+def test_prepare_encodes_the_same_rows_in_tasks_as_in_one_process(spark, tmp_path, monkeypatch, changes):
     ratings(300).assign(userId=np.arange(300) % 40).to_csv(tmp_path / "a.csv", index=False)
 
     def encoded(name):
-        pipeline = Pipeline(ratings_config(tmp_path, tmp_path / "a.csv", name=name))
+        pipeline = Pipeline(ratings_config(tmp_path, tmp_path / "a.csv", name=name) | changes)
         pipeline.ingest()
         pipeline.prepare()
         return sorted(spark.read.format("delta").load(str(tmp_path / f"work/{name}/tables/encoded")).collect())
 
-    small = encoded("small")
+    with monkeypatch.context() as patch:
+        # Rows that form lists come from Spark, and this has Spark sort them too.
+        patch.setattr("rec_spark.lake.encoded_table.shuffled_in_blocks", sorted_by_spark)
+        small = encoded("small")
     monkeypatch.setattr("rec_spark.lake.tasks.SMALL_BYTES", 0)
     monkeypatch.setattr("rec_spark.lake.tasks.BYTES_PER_TASK", 3000)
     monkeypatch.setattr("rec_spark.lake.encoded_table._MOST_ROWS_PER_FILE", 50)

@@ -9,7 +9,11 @@ from sklearn.metrics import roc_auc_score
 from rec_spark import RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.features.fitted_counts import FittedCount
+from rec_spark.lake.data_files import write_files
+from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.tasks import ArrowRows
 from rec_spark.past.counts import counts_at, counts_before
+from rec_spark.past.period_counts import write_counted_at
 from rec_spark.tasks.several_labels import FittedLabel
 from tests.configs import with_counts_of
 
@@ -72,6 +76,19 @@ def test_a_row_sees_the_periods_before_its_own_and_a_later_row_sees_what_inferen
     keys = at_end.assign(user=at_end.user.astype(int))
     np.testing.assert_allclose(filled(at_end), [by_hand(rows, row, 100) for _, row in keys.iterrows()], atol=1e-5)
     assert len(at_end) == 8
+
+
+def test_candidates_get_the_counts_of_their_cut_off_and_add_to_none(spark, tmp_path):
+    events, pairs = random_events(300, users=4, seed=2), random_events(40, users=6, seed=3).dropna()
+
+    def in_tasks(rows):
+        return ArrowRows.of_frame(as_spark(spark, rows).withColumn(SPLIT, F.lit("train")).repartition(2))
+
+    files = write_files(in_tasks(events), str(tmp_path / "events"))
+    written = write_counted_at(in_tasks(pairs), [PAIRS], str(tmp_path), events=files, time="time", newest=95 * 10**6)
+
+    counted = pd.concat(pd.read_parquet(file.path) for file in written).sort_values("row")
+    np.testing.assert_allclose(filled(counted), [by_hand(events, row, 95) for _, row in pairs.iterrows()], atol=1e-5)
 
 
 def test_a_scored_row_sees_the_counts_as_of_the_newest_event_before_it(spark):

@@ -19,7 +19,6 @@ from rec_spark.readers.batches import read_batches
 from rec_spark.readers.packing import unpack
 from rec_spark.readers.parquet import read_with_arrow
 from rec_spark.readers.plan import assign_in_order
-from rec_spark.recommenders import fitting
 from rec_spark.recommenders.encoding import encode
 from rec_spark.recommenders.fitting import features as fitted_ids
 from rec_spark.recommenders.fitting import id_frequencies
@@ -195,7 +194,7 @@ def fitted(spark, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(fitted_ids, "KEYS_PER_SHARD", 10)
         patch.setattr(id_frequencies, "IDS_PER_BUCKET", 500)
-        fitting.fit_features(
+        fitted_ids.fit_features(
             frame,
             features,
             label="y",
