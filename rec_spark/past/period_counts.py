@@ -179,9 +179,9 @@ class _Counter:
 
     def _entries(self, rows: Columns, count: FittedCount) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Return each row's number among the distinct keys and periods, or -1 with no key, and those two."""
-        texts = [id_text(rows[name], name) for name in count.by]
-        has_key = np.all([as_mask(text.is_valid()) for text in texts], axis=0)
-        keys = xxhash64(*(text.fill_null("") for text in texts))[has_key]
+        hashes, are_known = zip(*(_hashes_of(rows[name], name) for name in count.by), strict=True)
+        has_key = np.all(are_known, axis=0)
+        keys = xxhash64(*hashes)[has_key]
         micros = rows[self.time].cast(pa.int64()).fill_null(_NO_TIME).to_numpy()[has_key]
         micros = micros if self.fixed_time is None else np.full(len(micros), self.fixed_time)
         periods = np.where(micros <= self.newest, micros // (count.period * 10**6), _LATE)
@@ -235,6 +235,13 @@ class _Counter:
             rate = (total(f"sum{place}") + PRIOR_EVENTS * label.mean) / (known + PRIOR_EVENTS)
             values.append(np.where(known > 0, rate, np.nan))
         return dict(zip(count.columns, values, strict=True))
+
+
+def _hashes_of(ids: pa.Array, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hash of each id's text, and whether it is an id at all. Each distinct one is spelled only once."""
+    coded = (ids if pa.types.is_integer(ids.type) else id_text(ids, name)).dictionary_encode(null_encoding="encode")
+    texts, codes = id_text(coded.dictionary, name), coded.indices.to_numpy()
+    return xxhash64(texts.fill_null(""))[codes], as_mask(texts.is_valid())[codes]
 
 
 def _read(path: str, names: Sequence[str] | None) -> Columns:

@@ -67,10 +67,10 @@ class Dialect:
         if not self.quote or self.quote not in text:
             return end
         whole = "\n" + text[:end]
-        *fields, last = [None, *self._field_so_far.finditer(whole)]
-        if last is None or last[2]:
+        fields = list(self._field_so_far.finditer(whole))
+        if not fields or fields[-1][2]:
             return end
-        end, spans = whole.rfind("\n", 0, last.end(1)), [field.span() for field in fields if field]
+        end, spans = whole.rfind("\n", 0, fields[-1].end(1)), [field.span() for field in fields[:-1]]
         for start, stop in reversed(spans):
             if start < end < stop:
                 end = whole.rfind("\n", 0, start + 1)
