@@ -330,7 +330,8 @@ class Pipeline:
         destination = self._destination(output, partition, {"--input": rows}, overwrite=overwrite)
         with _stage("score"), self._context.in_time_zone():
             bundle_and_version = model_for_inference(context, model, checkpoint)
-            if destination is None and group is None and top is None:
+            ingested = context.last_manifest(IngestManifest)
+            if destination is None and group is None and top is None and not (ingested and ingested.list_column):
                 scored = score_without_spark(family, rows, bundle_and_version, runtime, name=column)
                 if scored is not None:
                     return scored

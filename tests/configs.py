@@ -9,7 +9,8 @@ from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import SplitRows, split_rows
 from rec_spark.family import family_of
 from rec_spark.lake import tables
-from rec_spark.lake.splits import SPLIT
+from rec_spark.lake.columns import column
+from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.recommenders.point_in_time import with_counts
 from rec_spark.stages.ingest import ingest
 from rec_spark.workspace.context import Context
@@ -33,6 +34,32 @@ def ratings_config(folder, source=None, *, data=None, **sections):
 
 def context_of(settings, frame=None):
     return Context(parse_config(settings), source=frame)
+
+
+def sequence_config(folder, *, data=None, **sections):
+    return {
+        "name": "next",
+        "workspace": str(folder / "work"),
+        "data": {"source": str(folder / "rows.csv")} | (data or {}),
+        "features": {"categorical": ["item"], "history": {"column": "item", "by": "user"}},
+        "model": {"type": "sasrec", "dim": 32},
+        "train": {"max_steps": 100, "learning_rate": 0.01, "refit": False, "reader": "arrow"},
+        "evaluate": {"top": 10, "als": False},
+        **sections,
+    }
+
+
+def sequences_of(settings):
+    """Ingest, and return each user's items in order, with a letter for each: `t`rain, `v`alidation or `T`est."""
+    context = context_of(settings)
+    config, sequences = context.config, {}
+    history, letters = config.features.history, {"train": "t", "validation": "v", "test": "T"}
+    for row in (
+        split_rows(context, config, ingest(context)).frame.orderBy(column(config.time_column), ROW_HASH).collect()
+    ):
+        items, parts = sequences.get(str(row[history.by]), ([], ""))
+        sequences[str(row[history.by])] = ([*items, row[history.column]], parts + letters[row[SPLIT]])
+    return sequences
 
 
 def compare_with_itself(context, prepared, champion, split_name="test"):

@@ -8,10 +8,12 @@ from typing import Literal
 # A `label` is any number. Among several labels, each may be missing, and is then of a kind in `OPTIONAL_KINDS`.
 Kind = Literal[
     "id", "ids", "text", "vector", "number", "label", "binary", "amount", "step", "time", "part", "key",
-    "optional_label", "optional_binary",
+    "optional_label", "optional_binary", "order",
 ]  # fmt: skip
 OPTIONAL_KINDS: dict[Kind, Kind] = {"optional_label": "label", "optional_binary": "binary"}
-NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step", *OPTIONAL_KINDS)
+NUMBER_KINDS: tuple[Kind, ...] = ("number", "label", "binary", "amount", "step", "order", *OPTIONAL_KINDS)
+ORDER_BITS = 42
+"""An `order` is a whole number of at most this many bits, which is enough for milliseconds since 1970."""
 
 
 @dataclass(frozen=True)

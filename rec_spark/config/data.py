@@ -148,6 +148,12 @@ class Data(ReadOptions):
     time: Annotated[str | None, DefaultRule("`timestamp`, if there is one")] = None
     """The column that holds each row's time. The default applies if another setting needs a time, or if `split` does
     not say how to split."""
+    order: str | None = None
+    """A column of whole numbers that orders a user's events of one time, such as a line number. Without it, a hash
+    shuffles them."""
+    list_separator: str | None = None
+    """What separates the items, if a row has a list of them as text. By default it is detected. An empty string says
+    that each cell is one item."""
     window: str | None = None
     """Use only the rows in a trailing time window of this length, such as `60d`. The window ends with the day `as_of`
     if that is set, and otherwise at the newest row."""

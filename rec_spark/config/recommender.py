@@ -303,6 +303,23 @@ class RecommenderConfig(LabelledConfig):
         return super().time_column
 
     @property
+    def may_lack_time(self) -> bool:
+        """Whether the model needs only the order of the events, and no key asks for their times."""
+        data, history = self.data, self.features.history
+        durations = [self.split.validation, self.split.test, *(entry.max_idle for entry in self.features.id_entries)]
+        uses_durations = any(isinstance(each, str) for each in durations) or self.recency not in ("auto", "none")
+        uses_times = data.time or data.window or data.as_of or any(join.time for join in data.joins)
+        return self.model.IS_SEQUENTIAL and not (uses_times or uses_durations or (history and history.times))
+
+    @property
+    def implicit_item(self) -> str | None:
+        """The column of the item, if the rows are events with no label."""
+        if self.candidates:
+            return self.candidates.item
+        sides = self.model.retrieval_sides()
+        return sides.candidate[0] if sides and not self.task.has_label else None
+
+    @property
     def conditions(self) -> list[RequiredColumn]:
         return history_condition(next(iter(self._history_conditions), None))
 

@@ -81,6 +81,12 @@ class Config(Section):
                 join.require_time_or_static(f"the entry of data.joins for {storage.without_secrets(join.source)}")
         return self
 
+    @model_validator(mode="after")
+    def _check_keys_of_events(self) -> Self:
+        if self.FAMILY != "recommender" and (self.data.order or self.data.list_separator):
+            raise ValueError("data.order and data.list_separator are for a recommender's events. Remove them")
+        return self
+
     @property
     @abstractmethod
     def validation_metrics(self) -> tuple[Metric, ...]:
@@ -179,7 +185,7 @@ class Config(Section):
 
     @property
     def keeps_source_order(self) -> bool:
-        """Whether rows of one instant follow each other as they do in the source. Otherwise a hash orders them."""
+        """Whether the raw table records the source's order, by which some stored models and row keys break ties."""
         return False
 
     @property
@@ -256,6 +262,7 @@ class LabelledConfig(Config):
             (label.column, label_kind, "label.column"),
             (label.weight, "amount", "label.weight"),
             (label.group, "key", "label.group"),
+            (self.data.order, "order", "data.order"),
         ]
         if main:
             named += [

@@ -9,7 +9,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark import storage
-from rec_spark.config.columns import NUMBER_KINDS, Condition, RequiredColumn, names_of
+from rec_spark.config.columns import NUMBER_KINDS, ORDER_BITS, Condition, RequiredColumn, names_of
 from rec_spark.config.data import SPLITS, Join
 from rec_spark.config.root import PROPOSALS_ROLE, Config
 from rec_spark.datasets.forgotten import without_forgotten
@@ -21,10 +21,10 @@ from rec_spark.lake.delta_log import TableFiles
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import with_implied_columns, with_names_spelled_as
-from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
+from rec_spark.lake.splits import EVENT_ORDER, LIST_HASH, ROW_HASH, ROW_ID, uniform_draw
 from rec_spark.lake.tasks import ArrowRows, Read
 from rec_spark.sources import identity
-from rec_spark.sources.identity import KEY_HASH, SOURCE_ORDER, VARIANT, RowKey
+from rec_spark.sources.identity import KEY_HASH, VARIANT, RowKey
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.periods import Period, Timeline
 from rec_spark.sources.values import ValueFormat, typed_as
@@ -77,7 +77,7 @@ class IngestedTables:
             parsed = ParsedRows(frame, source_columns, value_format, is_checked=source.is_all_readable)
             frame = sampled(parsed.where(config.data.where).readable(), config, source_columns, self.ingested.row_key)
         # A row is hashed before the joins, so that it keeps its split when a side table changes.
-        frame = self._with_hashes(frame, source_columns)
+        frame = _in_event_order(self._with_hashes(frame, source_columns), config.data.order)
         frame = with_side_tables(frame, self.typed_side_tables(required_columns), names_of([*required_columns, *also]))
         frame = with_ids_respelled(frame, self.ingested.id_forms)
         typed_names = names_of(required_columns)
@@ -183,9 +183,8 @@ class IngestedTables:
         if group and group in frame.columns:
             hashes[LIST_HASH] = _list_hash(frame, group, key)
         hashed = frame.withColumns(hashes)
-        if SOURCE_ORDER in frame.columns:
-            # It is `ROW_HASH` that orders the rows of one instant.
-            return hashed.withColumn(ROW_HASH, F.col(SOURCE_ORDER))
+        if EVENT_ORDER in frame.columns:
+            return hashed.withColumn(ROW_HASH, F.col(EVENT_ORDER))
         if VARIANT in frame.columns:
             varied_hash = F.when(F.col(VARIANT) > 0, F.xxhash64(ROW_ID, VARIANT)).otherwise(F.col(ROW_ID))
             return hashed.withColumn(ROW_HASH, varied_hash).drop(VARIANT)
@@ -244,6 +243,16 @@ def union(frames: list[DataFrame]) -> DataFrame:
         for frame in frames
     ]
     return reduce(lambda left, right: left.unionByName(right), aligned)
+
+
+def _in_event_order(rows: DataFrame, order: str | None) -> DataFrame:
+    """Put `data.order` in the high bits of `ROW_HASH`, which is what sorts the rows of one instant."""
+    if order is None:
+        return rows
+    high = F.shiftleft(column(order).cast("long"), 63 - ORDER_BITS)
+    row_hash = high + F.col(ROW_HASH).bitwiseAND(2 ** (63 - ORDER_BITS) - 1)
+    # In a list, those low bits are the event's position.
+    return rows.withColumns({ROW_HASH: row_hash, EVENT_ORDER: row_hash if EVENT_ORDER in rows.columns else high})
 
 
 def _row_id(rows: DataFrame, required_columns: list[RequiredColumn], key: RowKey | None) -> Column:

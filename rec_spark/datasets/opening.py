@@ -9,6 +9,8 @@ from pyspark.sql import Column, DataFrame
 
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
+from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.event_rows import as_events
 from rec_spark.datasets.ingested import join_key_names, side_time_names
 from rec_spark.datasets.new_files import NewFiles
 from rec_spark.datasets.side_tables import (
@@ -54,6 +56,8 @@ class OpenedSource:
     join_key: Sequence[str] = ()
     """The key, if this is a side table."""
     join_time: str | None = None
+    list_column: str | None = None
+    """The column whose lists of items have become rows."""
 
     @property
     def rows(self) -> DataFrame:
@@ -162,6 +166,14 @@ def open_sources(
     side_sources = [
         _as_of_day(reader, join, data.as_of, time_forms.get(f"join{index}")) for index, join in enumerate(data.joins)
     ]
+    locations = {
+        role: name for role, name in (("validation", data.validation), ("test", data.test)) if name is not None
+    }
+    held_out, list_column = [reader.for_other_source().open(name) for name in locations.values()], None
+    if isinstance(config, RecommenderConfig):
+        (main_source, *held_out), list_column = as_events(
+            [main_source, *held_out], config, joined=_column_names(side_sources)
+        )
     columns = _column_names([main_source, *side_sources])
     borrowed = borrowed_names(main_source.frame, config.required_columns(columns))
     opened_joins = {}
@@ -193,11 +205,11 @@ def open_sources(
             frame = timeline.within(period)
         return OpenedSource(source, frame, required_columns, data.where, data.limit, period, borrows=bool(join_keys))
 
-    opened = {"train": checked(main_source, is_main=True, earlier=time_forms.get("train"))}
-    for role, location in (("validation", data.validation), ("test", data.test)):
-        if location is not None:
-            source = reader.for_other_source().open(location)
-            opened[role] = checked(source, is_main=False, earlier=opened["train"].source.value_format.time)
+    opened = {
+        "train": replace(checked(main_source, is_main=True, earlier=time_forms.get("train")), list_column=list_column)
+    }
+    for role, source in zip(locations, held_out, strict=True):
+        opened[role] = checked(source, is_main=False, earlier=opened["train"].source.value_format.time)
     return opened | opened_joins | open_proposal_tables(context, time_forms)
 
 

@@ -10,6 +10,7 @@ from rec_spark.datasets.opening import OpenedSource
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake.columns import normalized_name
 from rec_spark.lake.zones import session_zone
+from rec_spark.sources.cell_lists import ROW_NUMBER
 from rec_spark.sources.identity import KeyColumn, RowKey, narrowest_key, present_in
 from rec_spark.terminal import say, warn
 
@@ -29,6 +30,9 @@ def settle_row_key(config: Config, main: OpenedSource, *, settled: RowKey | None
         names = listing(key_column.name for key_column in settled.columns)
         warn(f"Rows were identified by {names}, and the source no longer has all of these. The rows are split anew.")
 
+    if ROW_NUMBER in frame.columns and not config.data.time:
+        # Such a time only counts the rows, and would change with every row that is put in before.
+        required_columns = [each for each in required_columns if each.kind != "time"]
     candidates = _candidate_keys(frame, required_columns)
     key_columns = [each for columns in candidates for each in columns]
     first_rows = main.in_tasks(list(dict.fromkeys(each.name for each in key_columns)), key_columns).head(

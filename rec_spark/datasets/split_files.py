@@ -19,10 +19,10 @@ from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.features import keys
 from rec_spark.features.lists import is_text
 from rec_spark.lake.data_files import DataFile, rows_of_files
-from rec_spark.lake.splits import ROW_HASH, ROW_ID, SPLIT, held_out_sizes, uniform_draws
+from rec_spark.lake.splits import EVENT_ORDER, ROW_HASH, ROW_ID, SPLIT, held_out_sizes, uniform_draws
 from rec_spark.lake.tasks import ArrowRows, Read, batch_of, named_columns
 from rec_spark.lake.xxhash import xxhash64
-from rec_spark.sources.identity import KEY_HASH, OCCURRENCE, SOURCE_ORDER
+from rec_spark.sources.identity import KEY_HASH, OCCURRENCE
 from rec_spark.workspace.manifests import SplitParameters
 
 _SPLIT_NAMES = pa.array(SPLITS)
@@ -85,7 +85,7 @@ class SplitFiles:
         """Return some columns of one split or of all, or None if only Spark can compute them."""
         config, ingested, parameters = self.config, self.tables.ingested, self.parameters
         needs_window = config.group or config.split.method == "last_n" or parameters.moved_to_training
-        if needs_window or ingested.row_key is None or ingested.row_key.is_explicit:
+        if needs_window or config.data.order or ingested.row_key is None or ingested.row_key.is_explicit:
             return None
         roles = [role for role in SPLITS if role in ingested.sources]
         tables = [self.tables.files(role) for role in roles]
@@ -102,7 +102,7 @@ class SplitFiles:
         sizes = held_out_sizes(config.split, roles)
         pieces = []
         for role, table in zip(roles, tables, strict=True):
-            order_column = SOURCE_ORDER if table and SOURCE_ORDER in table.schema.names else None
+            order_column = EVENT_ORDER if table and EVENT_ORDER in table.schema.names else None
             rule = _Rule(role, config.split, sizes, parameters, config.time_column, order_column, respelled)
             if (reads := self.tables.pieces(role, list(dict.fromkeys([*stored, *rule.columns])))) is None:
                 return None

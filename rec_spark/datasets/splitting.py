@@ -17,8 +17,9 @@ from rec_spark.lake import splits
 from rec_spark.lake.columns import column
 from rec_spark.lake.data_files import DataFile, frame_of_files
 from rec_spark.lake.parquet import read_parquet
-from rec_spark.lake.splits import LIST_HASH, ROW_HASH, ROW_ID, SPLIT
+from rec_spark.lake.splits import EVENT_ORDER, LIST_HASH, ROW_HASH, ROW_ID, SPLIT
 from rec_spark.lake.tasks import ArrowRows
+from rec_spark.sources.identity import SOURCE_ORDER
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, SplitParameters
 
@@ -89,9 +90,8 @@ def split_rows(
         user = config.user_column(columns)
         if user is None or (user == config.group and whole_lists):
             raise RecSparkError("split.by must name the user's column, and one user must have several rows or lists.")
-        main = splits.with_last_rows_held_out(
-            main, sizes, user=user, time=time, whole_lists=whole_lists, is_ordered=config.keeps_source_order
-        )
+        ties = _last_of_ties_first(main, config, ingested)
+        main = splits.with_last_rows_held_out(main, sizes, user=user, time=time, whole_lists=whole_lists, ties=ties)
     else:
         main = main.withColumn(SPLIT, column(str(split.column)))
 
@@ -102,6 +102,8 @@ def split_rows(
         ROW_ID,
         ROW_HASH,
         LIST_HASH,
+        EVENT_ORDER,
+        SOURCE_ORDER,
     }
     frame = union([rows.select(*(column(name) for name in rows.columns if name in kept_names)) for rows in frames])
     for folder in parameters.moved_to_training:
@@ -114,6 +116,15 @@ def split_rows(
         frame = frame.withColumn(list_key, F.xxhash64(LIST_HASH, SPLIT))
     parameters = parameters.model_copy(update={"cutoffs": cutoffs})
     return SplitRows(frame, columns, parameters, list_key, SplitFiles(tables, config, parameters, frame.schema))
+
+
+def _last_of_ties_first(rows: DataFrame, config: LabelledConfig, ingested: IngestManifest) -> Column:
+    """Where rows of one instant follow each other, the last is the one that a history would end with."""
+    if EVENT_ORDER in rows.columns:
+        return F.desc(ROW_HASH)
+    if SOURCE_ORDER in rows.columns and ingested.row_key and ingested.row_key.ties_in_source_order:
+        return F.desc(SOURCE_ORDER)
+    return F.desc(ROW_HASH) if config.keeps_source_order else F.asc(ROW_HASH)
 
 
 def _with_rows_moved_to_training(frame: DataFrame, moved: DataFrame) -> DataFrame:

@@ -42,6 +42,8 @@ class HistoryRule(Record):
     """The column of the user whose history it is."""
     label: str | None = None
     """The column that `min_label` is compared with."""
+    ties_in_source_order: bool = False
+    """Whether events of one instant keep the order of their file, where the raw table records that."""
 
 
 class RequestContract(Record):

@@ -38,7 +38,10 @@ def refuse_decimals(ids: pa.Array, column: str) -> None:
 
 
 def parsed_lists(text: pa.StringArray, column: str, separator: str) -> pa.Array:
-    """Split each text at the separator or, if Python, NumPy, JSON or Spark wrote a list there, into its elements."""
+    """Split each text at the separator or, if Python, NumPy, JSON or Spark wrote a list there, into its elements.
+
+    Decimals are refused, unless `column` is empty.
+    """
     if not pc.any(pc.starts_with(text, "[")).as_py():
         return pc.split_pattern(text, separator)
     coded = text.dictionary_encode()
@@ -57,7 +60,7 @@ def _elements(text: str, column: str, separator: str) -> list[str]:
             # The brackets belong to the ids, as in `[a]|[b]`.
             return text.split(separator)
         elif _NUMBERS.fullmatch(unquoted):
-            if decimal := next(filter(_DECIMAL.fullmatch, unquoted.split()), None):
+            if column and (decimal := next(filter(_DECIMAL.fullmatch, unquoted.split()), None)):
                 raise _decimal_error(decimal, column)
             elements += unquoted.split()
         elif unquoted.strip() not in _NULLS:

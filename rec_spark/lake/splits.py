@@ -20,6 +20,8 @@ ROW_ID = "_rec_spark_id"
 """The row's identity, which decides a random split and a sample."""
 ROW_HASH = "_rec_spark_hash"
 """The hash that shuffles rows and breaks ties. It is `ROW_ID`, unless `split.key` lets several rows share that."""
+EVENT_ORDER = "_rec_spark_event_order"
+"""The order of a user's events of one time, if `data.order` or a list in a cell gives one. `ROW_HASH` rises with it."""
 LIST_HASH = "_rec_spark_list"
 _TIME = "_rec_spark_time"
 
@@ -129,18 +131,18 @@ def with_time_split(frame: DataFrame, cutoffs: tuple[int, int], *, time: str, wh
 
 
 def with_last_rows_held_out(
-    frame: DataFrame, sizes: tuple[float, float], *, user: str, time: str, whole_lists: bool, is_ordered: bool = False
+    frame: DataFrame, sizes: tuple[float, float], *, user: str, time: str, whole_lists: bool, ties: Column
 ) -> DataFrame:
     """Add `SPLIT`, holding out each user's last rows or last lists. A user's first one always goes to training.
 
-    With `is_ordered`, the later of two rows of one instant is the one with the greater `ROW_HASH`, as in a history.
+    `ties` sorts the rows of one instant from the last to the first.
     """
     validation, test = sizes
     by_user = Window.partitionBy(column(user))
     if whole_lists:
         rank = F.dense_rank().over(by_user.orderBy(F.desc(_TIME), LIST_HASH))
     else:
-        rank = F.row_number().over(by_user.orderBy(F.desc(_TIME), F.desc(ROW_HASH) if is_ordered else ROW_HASH))
+        rank = F.row_number().over(by_user.orderBy(F.desc(_TIME), ties))
     # `SPLIT` first holds the rank from the newest. The user's oldest gets a null instead, which is never held out.
     ranked = frame.withColumn(_TIME, _list_time(time, whole_lists)).withColumn(SPLIT, rank)
     from_end = F.when(F.col(SPLIT) < F.max(SPLIT).over(by_user), F.col(SPLIT))

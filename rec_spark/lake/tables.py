@@ -69,6 +69,11 @@ def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 
+def sql_name(name: str) -> str:
+    """Return a name as a person would write it in SQL, with backticks only if it needs them."""
+    return name if re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) else quoted(name)
+
+
 def name_parts(name: str) -> list[str]:
     return [part.strip("`") for part in re.findall(r"`[^`]*`|[^.]+", name)]
 

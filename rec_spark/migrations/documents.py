@@ -5,9 +5,21 @@ from typing import Any
 
 Fields = dict[str, Any]
 
+# In format 2, a sequence model took the events of one instant in the order of their file.
+_IN_SOURCE_ORDER = {"ties_in_source_order": True}
+
 
 def _without(fields: Fields, *names: str) -> Fields:
     return {name: value for name, value in fields.items() if name not in names}
+
+
+def with_row_key_from_2(fields: Fields) -> Fields:
+    return fields | {"row_key": fields["row_key"] | _IN_SOURCE_ORDER} if fields.get("row_key") else fields
+
+
+def _ingest_from_2(fields: Fields) -> Fields:
+    production = fields.get("production")
+    return with_row_key_from_2(fields) | {"production": production and _ingest_from_2(production)}
 
 
 def _prepare_from_1(fields: Fields) -> Fields:
@@ -30,7 +42,7 @@ def _outcome_from_2(fields: Fields) -> Fields:
 
 def _train_from_2(fields: Fields) -> Fields:
     fits = {name: fit | {"outcome": _outcome_from_2(fit["outcome"])} for name, fit in fields["fits"].items()}
-    return fields | {"fits": fits}
+    return fields | {"fits": fits, "lineage": with_row_key_from_2(fields["lineage"])}
 
 
 def _train_from_1(fields: Fields) -> Fields:
@@ -48,7 +60,8 @@ def _weights_from_2(fields: Fields) -> Fields:
 
 def _features_from_2(fields: Fields) -> Fields:
     numeric = [_without(feature, "reach") | {"bound": feature["reach"]} for feature in fields["numeric"]]
-    return fields | {"numeric": numeric}
+    ids = [each | {"rule": each["rule"] | _IN_SOURCE_ORDER} if each.get("rule") else each for each in fields["ids"]]
+    return fields | {"numeric": numeric, "ids": ids}
 
 
 def _series_from_2(fields: Fields) -> Fields:
@@ -63,6 +76,7 @@ def _series_from_2(fields: Fields) -> Fields:
 
 # By the name of a document's class, the conversion from each format to the next, where the two differ.
 _CONVERSIONS: dict[str, dict[int, Callable[[Fields], Fields]]] = {
+    "IngestManifest": {2: _ingest_from_2},
     "PrepareManifest": {1: _prepare_from_1, 2: _prepare_from_2},
     "RefitManifest": {2: _prepare_from_2},
     "Job": {2: _job_from_2},

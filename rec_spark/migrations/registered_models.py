@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from rec_spark.migrations.documents import Fields
+from rec_spark.migrations.documents import Fields, with_row_key_from_2
 
 # The first release recorded only the import path of a model's predictor.
 _FAMILY_BY_PACKAGE = {"serving": "recommender", "forecasting": "forecaster", "text": "text_classifier"}
@@ -14,7 +14,8 @@ def upgraded_metadata(metadata: Fields) -> Fields:
     if "format" in metadata:
         return metadata
     family = metadata.get("family") or _FAMILY_BY_PACKAGE[metadata["predictor"].split(".")[1]]
-    metadata = metadata | {"family": family, "config": _with_defaults_of_format_2(metadata["config"])}
+    config, lineage = _with_defaults_of_format_2(metadata["config"]), with_row_key_from_2(metadata["lineage"])
+    metadata = metadata | {"family": family, "config": config, "lineage": lineage}
     return (
         metadata if family == "forecaster" or metadata["lineage"].get("row_key") else _with_split_of_format_1(metadata)
     )

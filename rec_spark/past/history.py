@@ -14,9 +14,11 @@ from rec_spark.config.columns import MEETS_HISTORY_CONDITION
 from rec_spark.config.features import History
 from rec_spark.features.fitted import FittedFeatures, HistoryRule
 from rec_spark.features.keys import id_text
+from rec_spark.features.time_parsing import as_mask
 from rec_spark.lake.arrow import map_batches, sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.lake.splits import EVENT_ORDER, ROW_HASH, SPLIT
+from rec_spark.sources.identity import SOURCE_ORDER
 
 _ROWS_PER_CHUNK = 20_000
 
@@ -30,7 +32,7 @@ class HistoryView:
     length: int
     keeps_own_item: bool
     is_sequence: bool = False
-    """Whether events of one instant follow each other, in the order of `ROW_HASH`, and so see the ones before them."""
+    """Whether events of one instant always follow each other, and so see the ones before them."""
     attributes: tuple[str, ...] = ()
     has_times: bool = False
     where: str | None = None
@@ -38,6 +40,7 @@ class HistoryView:
     min_label: float | None = None
     is_applied_by_model: bool = True
     """Whether the model itself cuts a history, and leaves out the row's own item."""
+    ties_in_source_order: bool = False
 
     @classmethod
     def of(
@@ -66,6 +69,7 @@ class HistoryView:
             where=rule.where,
             label=rule.label or label,
             min_label=rule.min_label,
+            ties_in_source_order=rule.ties_in_source_order,
         )
 
     @classmethod
@@ -94,27 +98,41 @@ class HistoryView:
         """The names of the lists that make up a history."""
         return [History.NAME, *map(History.name_for, self.attributes), *([History.TIMES] if self.has_times else [])]
 
+    def tie_breaker(self, frame: DataFrame) -> Column:
+        """Return what sorts the events of one instant within a history."""
+        is_recorded = SOURCE_ORDER in frame.columns and EVENT_ORDER not in frame.columns
+        return F.col(SOURCE_ORDER if self.ties_in_source_order and is_recorded else ROW_HASH)
+
+    def step(self, frame: DataFrame) -> Column:
+        """Return a number such that, of the events of its own instant, a row sees those with a lower one."""
+        return self.tie_breaker(frame) if self.is_sequence else given_order(frame)
+
     def values_beside_item(self, frame: DataFrame, time: str) -> list[Column]:
         """Return an event's value for each of `columns` but the first."""
         times = [F.unix_seconds(column(time))] if self.has_times else []
         return [*(as_text(frame, name) for name in self.attributes), *times]
 
 
-def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_windows: bool = False) -> DataFrame:
-    """Add each row's history: the user's latest training events from strictly earlier times.
+def given_order(frame: DataFrame) -> Column:
+    """Return the order that the source gives to events of one instant. Where it gives none, they are all equal."""
+    return F.col(EVENT_ORDER) if EVENT_ORDER in frame.columns else F.lit(0)
 
+
+def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_windows: bool = False) -> DataFrame:
+    """Add each row's history: the user's latest training events from before it.
+
+    A user with no training row, such as a new session, sees their own earlier held-out events instead.
     With `in_windows`, only the rows that `_window_ends` picks are returned, so each event is stored about once.
     """
     user = as_text(frame, history.user)
     item = column(history.item)
     # Rows with no user have no history. They are spread by their own hash, so that they do not all go to one task.
     user_key = F.when(user.isNull(), F.col(ROW_HASH)).otherwise(F.xxhash64(user))
-    is_event = (F.col(SPLIT) == "train") & user.isNotNull() & history.is_event
     beside_item = history.values_beside_item(frame, time)
-    rows = with_positional_names(
-        frame, [*frame.columns, *beside_item, item, is_event, F.unix_micros(column(time)), F.col(ROW_HASH), user_key]
-    )
-    *_, item_column, is_event_column, time_column, row_hash_column, _ = rows.columns
+    flags = [user.isNotNull() & history.is_event, F.col(SPLIT) == "train"]
+    order = [F.unix_micros(column(time)), history.step(frame), history.tie_breaker(frame)]
+    rows = with_positional_names(frame, [*frame.columns, *beside_item, item, *flags, *order, user_key])
+    *_, item_column, is_event_column, is_training_column, time_column, step_column, tie_column, _ = rows.columns
     kept_columns = rows.columns[: len(frame.columns)]
     other_columns = rows.columns[len(kept_columns) :][: len(beside_item)]
     schema = StructType(rows.schema.fields[: len(kept_columns)]).add(History.NAME, ArrayType(StringType()))
@@ -125,13 +143,16 @@ def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_window
 
     def add_history(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
         for batch, rows_per_user in whole_lists(batches):
-            is_event = batch[is_event_column].to_numpy(zero_copy_only=False)
+            is_event, is_training = (as_mask(batch[name]) for name in (is_event_column, is_training_column))
+            is_known_user = np.logical_or.reduceat(is_training, np.cumsum(rows_per_user) - rows_per_user)
+            is_event = is_event & (is_training | ~np.repeat(is_known_user, rows_per_user))
+            times, steps = batch[time_column].to_numpy(), batch[step_column].to_numpy()
             is_wanted = _window_ends(is_event, rows_per_user, length) if in_windows else np.ones(len(is_event), bool)
             items = id_text(batch[item_column], history.item)
             chunks = _earlier_events(
                 items,
                 is_event,
-                np.arange(batch.num_rows) if history.is_sequence else batch[time_column].to_numpy(),
+                (times != np.roll(times, 1)) | (steps != np.roll(steps, 1)) | history.is_sequence,
                 rows_per_user,
                 length,
                 keeps_own_item=history.keeps_own_item,
@@ -145,7 +166,7 @@ def with_history(frame: DataFrame, history: HistoryView, *, time: str, in_window
                 lists = [pa.ListArray.from_arrays(offsets, each.take(events)) for each in values]
                 yield pa.record_batch([*kept.slice(start, len(offsets) - 1).columns, *lists], output_names)
 
-    by_user_and_time = sorted_by_key(rows, time_column, row_hash_column)
+    by_user_and_time = sorted_by_key(rows, time_column, tie_column)
     return map_batches(by_user_and_time, add_history, schema).toDF(*frame.columns, *history.columns)
 
 
@@ -154,7 +175,7 @@ def histories_before(rows: DataFrame, events: DataFrame, history: HistoryView, *
     user = history.user
     moments = rows.select(as_text(rows, user).alias(user), at).where(column(user).isNotNull()).distinct()
     texts = [as_text(events, name).alias(name) for name in dict.fromkeys([user, history.item, *history.attributes])]
-    events = events.where(history.is_event).select(*texts, column(time), ROW_HASH)
+    events = events.where(history.is_event).select(*texts, column(time), history.tie_breaker(events).alias(ROW_HASH))
     events = events.join(moments.select(column(user).alias(at)), column(user) == F.col(at), "left_semi")
     asked = [column(user), *(F.lit(None).cast("string") for _ in texts[1:]), F.timestamp_micros(at), F.col(at)]
     both = events.withColumn(SPLIT, F.lit("train")).union(moments.select(*asked, F.lit("asked")))
@@ -179,7 +200,7 @@ def _window_ends(is_event: np.ndarray, rows_per_user: np.ndarray, length: int) -
 def _earlier_events(
     items: pa.Array,
     is_event: np.ndarray,
-    times: np.ndarray,
+    follows_previous: np.ndarray,
     rows_per_user: np.ndarray,
     max_length: int,
     *,
@@ -192,7 +213,7 @@ def _earlier_events(
     """
     positions = np.arange(len(items))
     first_of_user = np.repeat(np.cumsum(rows_per_user) - rows_per_user, rows_per_user)
-    starts_new_time = (positions == first_of_user) | (times != np.roll(times, 1))
+    starts_new_time = (positions == first_of_user) | follows_previous
     first_at_same_time = np.maximum.accumulate(np.where(starts_new_time, positions, 0))
     # A row's history is a slice of the events, which stops before the first row that has the same user and time.
     events = np.flatnonzero(is_event)

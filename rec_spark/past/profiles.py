@@ -36,7 +36,7 @@ def user_profiles(
     is_known = F.lit(True) if is_held_out is None else ~is_held_out
     is_past = is_known
     if is_held_out is not None and time:
-        order = F.struct(column(time), ROW_HASH) if history and history.is_sequence else column(time)
+        order = F.struct(column(time), history.step(rows)) if history else column(time)
         first_held_out = F.min(F.when(is_held_out, order)).over(by_user)
         is_past = is_known & F.coalesce(order < first_held_out, F.lit(True))
     rows = rows.withColumn(_IS_PAST, is_past)
@@ -49,7 +49,7 @@ def user_profiles(
     if history:
         # The events are ranked first so that the collected list stays short, however many events a user has.
         is_event = F.col(_IS_PAST) & history.is_event
-        newest_first = by_user.orderBy(is_event.desc(), column(str(time)).desc(), F.desc(ROW_HASH))
+        newest_first = by_user.orderBy(is_event.desc(), column(str(time)).desc(), history.tie_breaker(rows).desc())
         rows = rows.withColumn(_RECENCY_RANK, F.when(is_event, F.row_number().over(newest_first)))
         values = [as_text(rows, history.item), *history.values_beside_item(rows, str(time))]
         event = F.struct(_RECENCY_RANK, *(value.alias(f"value{index}") for index, value in enumerate(values)))

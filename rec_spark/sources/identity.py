@@ -47,6 +47,8 @@ class RowKey(Record):
     """Whether `split.key` names them. Rows with equal keys then share one identity, and are not numbered."""
     other_columns: tuple[KeyColumn, ...] = ()
     """The other columns that the config used when the key was chosen."""
+    ties_in_source_order: bool = False
+    """Whether a sequence model's `last_n` takes the rows of one instant in the order of `SOURCE_ORDER`."""
 
     @property
     def has_time(self) -> bool:

@@ -1,5 +1,6 @@
 """Give a batch's columns their types, and say why a row is unreadable. Every source's values pass through here."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,13 +9,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark.sql import types as T
 
-from rec_spark.config.columns import NUMBER_KINDS, OPTIONAL_KINDS, Kind, RequiredColumn, VectorColumn
+from rec_spark.config.columns import NUMBER_KINDS, OPTIONAL_KINDS, ORDER_BITS, RequiredColumn, VectorColumn
 from rec_spark.config.data import ReadOptions
 from rec_spark.features.fitted import MISSING_NUMBERS, Columns
 from rec_spark.features.lists import is_text
 from rec_spark.features.time_forms import DAY_AND_MONTH, TimeForm
 from rec_spark.features.time_parsing import as_mask, parse_times, time_text
 from rec_spark.features.time_patterns import patterns_like
+from rec_spark.lake.tables import sql_name
 from rec_spark.sources.numbers import parse_numbers
 from rec_spark.sources.parsing import FAULT
 
@@ -57,7 +59,7 @@ def parse_column(
     kind, values = required.kind, raw
     checks: Checks = []
     if kind in NUMBER_KINDS:
-        values, checks = _numbers(raw, kind, value_format)
+        values, checks = _numbers(raw, required, value_format)
     elif kind == "time":
         values, checks = _times(raw, value_format.time, zone)
     elif isinstance(required, VectorColumn):
@@ -118,7 +120,14 @@ def _faults(raw: pa.Array, required: RequiredColumn, checks: Checks, *, may_be_n
     return pa.array(map(faults.get, range(len(raw))), pa.string()) if faults else None
 
 
-def _numbers(raw: pa.Array, kind: Kind, value_format: ValueFormat) -> tuple[pa.Array, Checks]:
+def _filter_of_negatives(required: RequiredColumn) -> str:
+    """A weight of 0 counts for nothing, but a grade of 0 is an item that was not wanted."""
+    condition = f"{sql_name(required.name)} {'>' if required.key == 'label.weight' else '>='} 0"
+    return f"data.where: {json.dumps(condition, ensure_ascii=False) if '`' in condition else condition}"
+
+
+def _numbers(raw: pa.Array, required: RequiredColumn, value_format: ValueFormat) -> tuple[pa.Array, Checks]:
+    kind = required.kind
     checks: Checks = []
     is_missing = np.zeros(len(raw), bool)
     if is_text(raw):
@@ -148,7 +157,10 @@ def _numbers(raw: pa.Array, kind: Kind, value_format: ValueFormat) -> tuple[pa.A
     if kind == "step":
         checks.append((numbers != np.rint(numbers), "is not a whole number"))
     if kind == "amount":
-        checks.append((numbers < 0, "is negative"))
+        checks.append((numbers < 0, f"is negative; to leave such rows out, set {_filter_of_negatives(required)}"))
+    if kind == "order":
+        is_unfit = (numbers != np.rint(numbers)) | (np.abs(numbers) >= 2**ORDER_BITS)
+        checks.append((is_unfit, "is not a whole number of up to 12 digits, which data.order needs"))
     if kind in OPTIONAL_KINDS:
         is_missing = is_missing | as_mask(pc.is_nan(values))
         return pc.if_else(is_missing, None, values), [(failed & ~is_missing, reason) for failed, reason in checks]

@@ -20,6 +20,7 @@ from rec_spark.lake.clock import newest_time, tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted
 from rec_spark.lake.zones import session_zone
+from rec_spark.sources.cell_lists import ROW_NUMBER
 from rec_spark.sources.periods import Period
 from rec_spark.terminal import say, warn
 from rec_spark.workspace.context import Context
@@ -90,6 +91,7 @@ def _ingest(context: Context, listing: str | None, *, force: bool, reads_all: bo
         time_zone=config.data.time_zone or session_zone(context.spark),
         forgotten=None if forgotten is None else kept.forgotten if kept else forgotten.fingerprint,
         has_unnamed_time=context.config is not context.written_config,
+        list_column=main.list_column,
     )
     return context.write_manifest(_with_facts_of_tables(context, ingested, main, last, force=force))
 
@@ -100,7 +102,8 @@ def _fits_table(context: Context, main: OpenedSource, kept: IngestManifest, time
     table = own_tables.appendable(context.resolved(kept.sources["train"].table))
     has_same_columns = table is not None and set(table.schema) == set(schema)
     # What the earlier rows took from a side table may have changed since, and all vectors need one length.
-    depends_on_all_rows = main.borrows or names_of(main.required_columns, kinds=("vector",))
+    has_vectors = names_of(main.required_columns, kinds=("vector",))
+    depends_on_all_rows = main.borrows or has_vectors or ROW_NUMBER in main.frame.columns
     return has_same_columns and not depends_on_all_rows and kept.time_forms.get("train") == time_forms.get("train")
 
 

@@ -8,6 +8,8 @@ from pyspark.sql import functions as F
 
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import NUMBER_KINDS, RequiredColumn
+from rec_spark.config.recommender import RecommenderConfig
+from rec_spark.datasets.event_rows import as_rows_to_score
 from rec_spark.datasets.inference_inputs import VERSION, open_input, with_version
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanScore
@@ -17,6 +19,7 @@ from rec_spark.lake.session import would_start_local_session
 from rec_spark.serving.runtime import Runtime, check_top
 from rec_spark.sources.parsing import require
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.manifests import IngestManifest
 
 RANK = "rank"
 # Up to here, one process is done before Spark would have started.
@@ -40,6 +43,9 @@ def score(
             raise RecSparkError("--top keeps the best rows of each group, so it needs --group.")
     bundle, version = model
     source = open_input(context, rows, family.required_inputs(bundle), optional=(group,) if group else ())
+    ingested = context.last_manifest(IngestManifest)
+    if ingested and ingested.list_column and isinstance(context.config, RecommenderConfig):
+        source = as_rows_to_score(source, context.config, ingested.list_column, group=group)
     version_column = _version_column(name)
     new_columns = [name, version_column]
     if group:

@@ -4,9 +4,11 @@ import re
 from typing import NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 from pyspark.sql import types as T
 
 from rec_spark.config.columns import is_glob
+from rec_spark.sources.cell_lists import SAMPLED_ROWS, separator_of
 from rec_spark.sources.times import TIME_TYPES
 from rec_spark.starter.sample import Sample
 
@@ -70,6 +72,8 @@ def _guess_single_value(sample: Sample, name: str, declared: str | None) -> Gues
         return Guess(None, "ids that were rounded to floats")
     if values.str.contains("|", regex=False).mean() > 0.05:
         return Guess("multi_hot")
+    if numbers is None and (separator := separator_of(pa.array(values.head(SAMPLED_ROWS), pa.string()))):
+        return Guess("multi_hot", separator=separator)
     if values.str.count(" ").mean() >= 3:
         return Guess(None, FREE_TEXT)
     # Criteo's columns C1 to C26 are always kept.

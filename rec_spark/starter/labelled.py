@@ -7,7 +7,7 @@ from pyspark.sql import functions as F
 
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column
-from rec_spark.lake.tables import quoted
+from rec_spark.lake.tables import quoted, sql_name
 from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.columns import FREE_TEXT, Guess, guess_feature, squashed
 from rec_spark.starter.draft import Draft
@@ -74,8 +74,37 @@ def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) ->
         draft.set("model", "There is no label, so each row counts as a positive.", loss="softmax")
         for name in user_and_item:
             _keep_rows_with(draft, sample, name, is_number=False)
+        _leave_out_returns(draft, sample)
     if draft.sections["model"]["type"] == "two_tower":
         _draft_repeats(draft, sample, user_and_item)
+
+
+def draft_sequence_model(draft: Draft, sample: Sample, user: str, item: str, time: str | None) -> None:
+    if time:
+        draft.set("data", f"{time} is each row's time.", time=time)
+    if not (time and _has_many_times(sample, time)):
+        draft.set("split", f"The last items of each {user} are held out.", method="last_n")
+    reason = f"Each list in {item} is read as the events of its {user}, in order."
+    draft.set("features", reason, categorical=[item], history={"column": item, "by": user})
+    others = [name for name in sample.types if name not in (user, item, time)]
+    draft.leave_out("features", dict.fromkeys(others, "a sequence model reads only the history"))
+    draft.set("model", "It predicts the next item from the earlier ones.", type="sasrec")
+    _draft_repeats(draft, sample, [user, item])
+
+
+def _leave_out_returns(draft: Draft, sample: Sample) -> None:
+    for name in (name for name in sample.types if re.fullmatch(r"\w*(quantity|qty|units)(sold)?", squashed(name))):
+        if sample.numbers(name) is None:
+            continue
+        # SQL cannot compare text that has a decimal mark with 0.
+        is_plain = sample.types[name].typeName() != "string" or sample.values(name).str.fullmatch(r"-?\d+").all()
+        condition = f"{sql_name(name)} > 0" if is_plain else f"{sql_name(name)} NOT RLIKE '^ *[-(]'"
+        is_negative = column(name).cast("string").rlike(r"^ *[-(]")
+        counts = F.count_if(is_negative), F.count_if(~F.coalesce(F.expr(condition), F.lit(False)))
+        returns, left_out = sample.readable.agg(*counts).collect()[0]
+        if returns:
+            reason = f"{returns:,} rows have a negative {name}, as returns do. This leaves out {left_out:,} rows."
+            draft.keep_rows(condition, reason)
 
 
 def _is_review(name: str, guess: Guess) -> bool:
@@ -165,7 +194,8 @@ def _draft_repeats(draft: Draft, sample: Sample, user_and_item: list[str]) -> No
     """A row that repeats its time too is a duplicate, or another line of the same order."""
     time = draft.sections["data"].get("time")
     event_time = column(time) if time else F.monotonically_increasing_id()
-    rows = sample.readable.select(*map(column, user_and_item), event_time).toDF("user", "item", "time")
+    rows = sample.readable.where(draft.sections["data"].get("where", "true"))
+    rows = rows.select(*map(column, user_and_item), event_time).toDF("user", "item", "time")
     events = rows.dropna().limit(_ROWS_FOR_REPEATS).groupBy("user", "item").agg(F.count_distinct("time").alias("count"))
     event_count, pair_count = events.agg(F.sum("count"), F.count("*")).collect()[0]
     share = 1 - pair_count / event_count if event_count else 0

@@ -4,13 +4,16 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, replace
 
+import pyarrow as pa
 from pyspark.sql import types as T
 
 from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.sources import cell_lists
+from rec_spark.sources.cell_lists import SAMPLED_ROWS
 from rec_spark.sources.times import TIME_TYPES
 from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.columns import FREE_TEXT, guess_feature, squashed
-from rec_spark.starter.sample import Sample
+from rec_spark.starter.sample import Sample, sample_of
 
 # Each role's patterns match a name's letters and digits, and an earlier pattern is preferred.
 _PEOPLE = "user|customer|member|visitor|reviewer|client|account|shopper|listener|buyer|player"
@@ -35,6 +38,8 @@ _TIME = (
     r"(unix)?(event|created|order|invoice|review|transaction|click|purchase|sales?)?(time(stamp)?|date(time)?|at)"
     r"(ms|s|utc)?|ts|ds|tdat|hour|day|week|month|year"
 )
+_ITEMS = (f"({_THINGS})(id)?(s|list|seq(uence)?)|\\w*(impressions?|inview|shown|slate)|sequence|basket|cart", *_ITEM)
+_LABELS = (r"labels|\w*(clicks|clicked)|clicked\w+|ratings|grades|reference", *_LABEL)
 _YES_OR_NO = {"yes", "no", "y", "n", "t", "f"}
 _NEEDS = {
     Task.CLICK: ("label",),
@@ -86,6 +91,36 @@ def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles
     if missing := [f"--{role}" for role in _NEEDS[task] if getattr(roles, role) is None]:
         raise RecSparkError(f"--task {task} needs {' and '.join(missing)}, to name one of {listing(sample.types)}.")
     return roles, task
+
+
+def with_lists_exploded(sample: Sample, given: Roles, separator: str | None) -> tuple[Sample, Roles, bool]:
+    """If the items are lists, return a row for each item, the roles that follow, and whether they are sequences."""
+    texts = {name: pa.array(sample.texts[name].head(SAMPLED_ROWS), pa.string()) for name in sample.types}
+    texts = {name: texts[name] for name in texts if "struct" not in sample.types[name].simpleString()}
+    lists = {name: found for name in texts if (found := cell_lists.separator_of(texts[name]))}
+    if separator is not None:
+        named = [given.item] if given.item else list(_named_like(sample, _ITEMS))[:1]
+        lists = (lists if separator else {}) | {name: separator for name in named if separator and name in texts}
+    with_labels = [name for name in lists if len(cell_lists.labels_within(texts[name], lists[name])) > 1]
+    single_items = [name for name in _named_like(sample, _ITEM) if name not in lists]
+    item = given.item or next(iter(single_items or with_labels or _named_like(sample, _ITEMS)), None)
+    if item is None or item not in lists:
+        return sample, given, False
+
+    label = given.label or next((name for name in _named_like(sample, _LABELS) if name != item), None)
+    names = [name for name in (item, label, given.time, *_named_like(sample, (_TIME,))) if name in texts]
+    found = cell_lists.lists_beside({name: texts[name] for name in names}, item, lists[item], label=label)
+    if label and not (found.chosen or label in found.separators):
+        # The label is of the whole row, so the list is one of its features.
+        return sample, given, False
+    if not label and item in with_labels:
+        found, label = replace(found, has_labels=True), cell_lists.label_name(item)
+    owners = (name for name in _named_like(sample, (*_GROUP, "(impression|request)id") if label else _USER))
+    owner = (given.group if label else given.user) or next(owners, cell_lists.row_name(item))
+    source = sample.source if owner in sample.types else cell_lists.with_row_numbers(sample.source, name=owner)
+    roles = replace(given, item=item, label=label, group=owner) if label else replace(given, item=item, user=owner)
+    is_sequence = not label and not re.search("basket|cart", squashed(item))
+    return sample_of(cell_lists.exploded(source, found), sample.read_options), roles, is_sequence
 
 
 def is_numeric_label(sample: Sample, name: str) -> bool:

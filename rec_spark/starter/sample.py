@@ -117,7 +117,10 @@ def read_sample(location: str, read_options: Mapping[str, Any], *, wanted: Colle
             detected = {"format": file_format}
             reader = replace(reader, data=options.model_copy(update=detected))
         located = reader.open(location)
+    return sample_of(located, {**detected, **read_options})
 
+
+def sample_of(located: Source, read_options: dict[str, Any]) -> Sample:
     names = [path for field in located.frame.schema for path in field_paths(field.name, field.dataType)]
     names = [name for name in names if not is_internal(name)]
     frame = with_names_spelled_as(located.frame, [name for name in names if "." in name], source=located.name)
@@ -126,7 +129,7 @@ def read_sample(location: str, read_options: Mapping[str, Any], *, wanted: Colle
     texts = _without_faults(frame).select(*as_text).limit(SAMPLE_SIZE).toArrow().to_pandas()
     if texts.empty:
         raise RecSparkError(f"{located.name} has no rows that can be read.")
-    return Sample(located.with_frame(frame), {**detected, **read_options}, types, texts.set_axis(list(types), axis=1))
+    return Sample(located.with_frame(frame), read_options, types, texts.set_axis(list(types), axis=1))
 
 
 def _without_faults(frame: DataFrame) -> DataFrame:

@@ -18,8 +18,8 @@ from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.draft import Draft
 from rec_spark.starter.forecaster import draft_forecaster, leave_out_faulty_series
 from rec_spark.starter.joins import draft_joins
-from rec_spark.starter.labelled import draft_recommender, draft_text_classifier
-from rec_spark.starter.roles import settle_roles
+from rec_spark.starter.labelled import draft_recommender, draft_sequence_model, draft_text_classifier
+from rec_spark.starter.roles import settle_roles, with_lists_exploded
 from rec_spark.starter.sample import read_sample
 from rec_spark.workspace.context import Context
 
@@ -43,15 +43,20 @@ def write_config(
         raise RecSparkError(f"{path} exists already. Choose another with --output, or replace it with --overwrite.")
     read_options = {key.removeprefix("data."): value for key, value in overrides.items()}
     joins = read_options.pop("joins", None)
-    allowance = {"max_rejected": read_options.pop("max_rejected")} if "max_rejected" in read_options else {}
+    other_keys = {key: read_options.pop(key) for key in ("max_rejected", "list_separator") if key in read_options}
     with short_spark_errors(f"reading {storage.without_secrets(source)}"):
         sample = read_sample(source, read_options, wanted=[column for column in asdict(given).values() if column])
+        is_sequence = False
+        if task not in (Task.FORECAST, Task.TEXT) and not (given.text or given.series or given.target):
+            sample, given, is_sequence = with_lists_exploded(sample, given, other_keys.get("list_separator"))
         roles, task = settle_roles(sample, given, task)
-        draft = Draft({"name": name, "data": {"source": source, **sample.read_options, **allowance}})
+        draft = Draft({"name": name, "data": {"source": source, **sample.read_options, **other_keys}})
         if task == Task.FORECAST:
             draft_forecaster(draft, sample, roles)
         elif task == Task.TEXT:
             draft_text_classifier(draft, sample, roles)
+        elif is_sequence:
+            draft_sequence_model(draft, sample, str(roles.user), str(roles.item), roles.time)
         else:
             draft_recommender(draft, sample, roles, task)
         if joins:

@@ -109,6 +109,8 @@ class IngestManifest(Manifest):
     """A fingerprint of the forgotten ids that these tables no longer have."""
     has_unnamed_time: bool = False
     """Whether the rows' time is a column `timestamp` that the config does not name."""
+    list_column: str | None = None
+    """The column whose lists of items have become rows."""
 
     def any_spelling(self, names: Iterable[str]) -> list[str]:
         """Return those of the columns in which "7.0" is the id 7."""

@@ -64,7 +64,9 @@ def test_last_n_holds_out_each_users_last_rows_but_never_the_first(spark):
         spark, [("a", "s", 4), ("a", "s", 1), ("a", "s", 3), ("a", "s", 2), ("b", "s", 9), ("c", "s", 1), ("c", "s", 2)]
     )
 
-    actual = parts(splits.with_last_rows_held_out(frame, (1, 1), user="user", time="at", whole_lists=False))
+    actual = parts(
+        splits.with_last_rows_held_out(frame, (1, 1), user="user", time="at", whole_lists=False, ties=F.asc(ROW_HASH))
+    )
 
     assert [actual[row] for row in range(7)] == ["test", "train", "validation", "train", "train", "train", "test"]
 
@@ -72,7 +74,9 @@ def test_last_n_holds_out_each_users_last_rows_but_never_the_first(spark):
 def test_last_n_holds_out_whole_lists(spark):
     frame = events(spark, [("a", "early", 1), ("a", "late", 2), ("a", "early", 3), ("a", "late", 4)])
 
-    actual = parts(splits.with_last_rows_held_out(frame, (0, 1), user="user", time="at", whole_lists=True))
+    actual = parts(
+        splits.with_last_rows_held_out(frame, (0, 1), user="user", time="at", whole_lists=True, ties=F.asc(ROW_HASH))
+    )
 
     assert [actual[row] for row in range(4)] == ["train", "test", "train", "test"]
 

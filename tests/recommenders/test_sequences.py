@@ -131,12 +131,13 @@ def test_two_ranks_end_with_the_weights_of_plain_pytorch(two_ranks, kind, shardi
 
 
 def walks(users=300, length=12):
-    """Each user goes round 40 items in one direction. Two events share each second, and only the file orders them."""
+    """Each user goes round 40 items in one direction. Two events share each second, and `step` orders them."""
     generator = np.random.default_rng(0)
     starts, directions = generator.integers(40, size=users), generator.choice([-1, 1], users)
     user, step = np.divmod(np.arange(users * length), length)
     item = (starts[user] + directions[user] * step) % 40
-    return pd.DataFrame({"user": user, "item": item, "brand": item % 5, "timestamp": 1_700_000_000 + step // 2})
+    columns = {"user": user, "item": item, "brand": item % 5, "timestamp": 1_700_000_000 + step // 2, "step": step}
+    return pd.DataFrame(columns)
 
 
 def next_item_config(folder, kind, **sections):
@@ -144,7 +145,7 @@ def next_item_config(folder, kind, **sections):
         "name": "next",
         "mlflow": {"gate": False},
         "workspace": str(folder),
-        "data": {"source": str(folder / "walks.csv")},
+        "data": {"source": str(folder / "walks.csv"), "order": "step"},
         "split": {"method": "last_n", "validation": 1, "test": 0},
         "features": {"categorical": ["item"], "history": {"column": "item", "by": "user", "length": 8}},
         "model": {"type": kind, "dim": 32},
@@ -156,7 +157,7 @@ def next_item_config(folder, kind, **sections):
 @pytest.mark.slow
 def test_the_pyfunc_recommend_and_validation_give_the_same_lists(spark, in_process, tmp_path):
     rows = walks()
-    rows.to_csv(tmp_path / "walks.csv", index=False)
+    rows.sample(frac=1, random_state=0).to_csv(tmp_path / "walks.csv", index=False)
     pipeline = Pipeline(next_item_config(tmp_path, "sasrec"))
 
     result = pipeline.run()
@@ -232,7 +233,7 @@ def test_din_scores_a_row_with_the_history_that_has_its_own_item(spark, in_proce
     generator = np.random.default_rng(0)
     rows = pd.DataFrame(
         {"user": np.arange(3000) // 10, "item": generator.integers(12, size=3000), "timestamp": np.arange(3000) + 10**9}
-    )
+    ).assign(step=0)
     rows["again"] = rows.duplicated(["user", "item"]).astype(int)
     # A history has only positive rows, so each user's first sight of an item counts as one too.
     rows["click"] = (rows.again == 1) | (rows.index % 10 < 4)

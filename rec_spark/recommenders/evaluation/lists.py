@@ -22,7 +22,14 @@ from rec_spark.recommenders.evaluation.breakdowns import Breakdown
 from rec_spark.recommenders.evaluation.examples import example_lists
 from rec_spark.recommenders.evaluation.held_out import BREAKDOWNS, HeldOut, Models
 from rec_spark.recommenders.evaluation.list_metrics import measure_lists, measure_variety
-from rec_spark.recommenders.evaluation.targets import USER_WEIGHT, WANTED, earlier_events, end_of, users_with_targets
+from rec_spark.recommenders.evaluation.targets import (
+    USER_WEIGHT,
+    WANTED,
+    earlier_events,
+    end_of,
+    users_with_targets,
+    with_first_events_given,
+)
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.tasks.next_item import NextItem
 from rec_spark.terminal import say, warn
@@ -54,6 +61,8 @@ class ListProblem:
     held_out: HeldOut
     events: Events
     users: DataFrame
+    own_past: Events
+    """The earlier events, and those of new users that their queries are given."""
 
     @property
     def earlier(self) -> Events:
@@ -131,7 +140,7 @@ def measure_top_k(
         results = results.with_metrics(measure_variety(lists, shares, cutoff=cutoffs[0]))
     if held_out.context.verbose and not held_out.is_brief:
         with omissions.optional("the examples"):
-            examples = example_lists(problem.tables, problem.users, problem.earlier, lists[first_name])
+            examples = example_lists(problem.tables, problem.users, problem.own_past, lists[first_name])
     return made.explained(results.model_copy(update={"could_be_luck": could_be_luck, "examples": examples}))
 
 
@@ -143,15 +152,17 @@ def _problem(held_out: HeldOut, model: StoredRecommender, rows: SplitRows, task:
         cutoff = end_of(earlier_events(events, split_name).frame, str(events.time), held_out.prepared.split, split_name)
         events = events.up_to(cutoff + task.horizon * 10**6)
     history = model.history
+    with_given = with_first_events_given(events, split_name, config)
     users = users_with_targets(
-        events,
+        with_given,
         split_name,
         model.query_columns,
         history=history if History.NAME in model.query_columns else None,
         static=IngestedTables(held_out.context, held_out.ingested).side_columns([events.user]),
         repeats=config.data.repeats,
     )
-    return ListProblem(held_out, events, materialized(users, f"{held_out.scratch}/users"))
+    own_past = earlier_events(with_given, split_name, with_given=True)
+    return ListProblem(held_out, events, materialized(users, f"{held_out.scratch}/users"), own_past)
 
 
 def _baselines(problem: ListProblem, task: ListTask, popularity: DataFrame) -> Baselines:
@@ -173,7 +184,7 @@ def _baselines(problem: ListProblem, task: ListTask, popularity: DataFrame) -> B
     if trend:
         baselines["trending"] = lambda: list_baselines.most_shared(users, earlier.user, shares(), top=top)
     if config.data.repeats:
-        baselines["buy_it_again"] = lambda: list_baselines.buy_it_again(users, earlier, shares(), top=top)
+        baselines["buy_it_again"] = lambda: list_baselines.buy_it_again(users, problem.own_past, shares(), top=top)
     if config.model.IS_SEQUENTIAL:
         baselines["after_last_item"] = lambda: list_baselines.after_last_item(users, earlier, shares(), top=top)
     if _wants_als(problem.held_out, task):

@@ -16,7 +16,14 @@ from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.recommenders.encoding import Target
-from rec_spark.recommenders.evaluation.targets import HAS_PAST, USER_WEIGHT, WANTED, earlier_events, users_with_targets
+from rec_spark.recommenders.evaluation.targets import (
+    HAS_PAST,
+    USER_WEIGHT,
+    WANTED,
+    earlier_events,
+    users_with_targets,
+    with_first_events_given,
+)
 from rec_spark.recommenders.preparation import FittedRows
 from rec_spark.recommenders.retrieval.trend_settings import time_quantile
 from rec_spark.serving.runtime import SEEN
@@ -53,8 +60,9 @@ def with_implicit_rows(
     candidates = candidates.orderBy(F.desc(SHARE), F.xxhash64(column(item))).limit(MAX_CANDIDATES)
     candidates = candidates.withColumn(_ITEM_KEYS, F.array(F.hash(as_text(candidates, item))))
 
+    with_given = with_first_events_given(events, "validation", config)
     users = users_with_targets(
-        events, "validation", query_columns, history=history, static=static, repeats=config.data.repeats
+        with_given, "validation", query_columns, history=history, static=static, repeats=config.data.repeats
     )
     if set(query_columns) <= {events.user, *(history.columns if history else ())}:
         # The model knows nothing of these users, so they get the same list from every checkpoint.

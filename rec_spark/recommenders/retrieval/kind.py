@@ -64,7 +64,7 @@ class Retrieval(Ranking):
         has_queries = QUERIES in partition_row_groups(data.table)
         if data.rows["validation"] and not has_queries:
             warn(
-                "No user with training rows has a validation row with an item that is new to them, so the checkpoint "
+                "No user with earlier events has a validation row with an item that is new to them, so the checkpoint "
                 "is chosen by the loss. If users may want an item again, set `data.repeats: true`."
             )
         return data.model_copy(update={"catalogue": catalogue, "trend": trend, "has_validation_queries": has_queries})

@@ -26,7 +26,8 @@ class SequenceRetrieval(Retrieval):
         mean_length = training.agg(F.avg(lengths_column)).collect()[0][0]
         if mean_length is None:
             raise RecSparkError(
-                "No user has two training rows, so there is no order to learn. Check features.history.by."
+                "No user has two training rows, so there is no order to learn. Check features.history.by. If each row "
+                "has a list of items, set data.list_separator to what separates them."
             )
         label = data.label.model_copy(update={"window_length": mean_length})
         return data.model_copy(update={"label": label, "rows": rows.sizes()})
