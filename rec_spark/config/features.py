@@ -274,7 +274,10 @@ class Features(Section):
         names = features.names
         for name in (self.history.column, *self.history.attributes) if self.history else ():
             if name not in [entry.name for entry in features.categorical]:
-                raise RecSparkError(f"features.history names {name!r}, which is not a categorical feature.")
+                raise RecSparkError(
+                    f"features.history names {name!r}, which is not a categorical feature. Name it in "
+                    "features.categorical and in no other list, even if a row holds a whole sequence."
+                )
         if repeated := sorted({name for name in names if names.count(name) > 1}):
             raise RecSparkError(
                 f"features names {listing(repeated)} more than once. To embed a numeric column too, give it `buckets`."

@@ -86,7 +86,8 @@ def _find_lists(source: Source, config: RecommenderConfig, separator: str | None
         is_row_per_user = users is not None and 1 < len(users.unique()) == len(users) < cell_lists.SAMPLED_ROWS
         found = cell_lists.separator_of(cells[item], may_be_words=bool(labelled) or is_row_per_user)
         if separator is not None and types[item] == "string":
-            found = separator
+            # Under a label any id might be the item, so the separator must occur in it.
+            found = separator if not label or pc.any(pc.match_substring(cells[item], separator)).as_py() else None
         if labelled:
             return replace(cell_lists.lists_beside(cells, item, found or " "), has_labels=True)
         if not found:

@@ -101,7 +101,8 @@ def with_lists_exploded(sample: Sample, given: Roles, separator: str | None) -> 
     if separator is not None:
         named = [given.item] if given.item else list(_named_like(sample, _ITEMS))[:1]
         lists = (lists if separator else {}) | {name: separator for name in named if separator and name in texts}
-    with_labels = [name for name in lists if len(cell_lists.labels_within(texts[name], lists[name])) > 1]
+    labels = {name: cell_lists.labels_within(texts[name], lists[name]) for name in lists}
+    with_labels = [name for name in lists if len(labels[name]) > 1 and labels[name] <= set(range(6))]
     single_items = [name for name in _named_like(sample, _ITEM) if name not in lists]
     item = given.item or next(iter(single_items or with_labels or _named_like(sample, _ITEMS)), None)
     if item is None or item not in lists:

@@ -68,6 +68,17 @@ def test_a_list_is_its_sessions_events_in_order(spark, tmp_path, cells):
     assert sequences == {"1": (["z9", "a1", "m5"], "ttT"), "2": (["b2", "a1"], "tT")}
 
 
+def test_the_advice_on_a_history_of_a_multi_hot_feature_reads_the_lists(spark, tmp_path):
+    (tmp_path / "rows.csv").write_text("user,item\n1,tea|jam\n2,jam|tea|egg\n")
+    settings = sequence_config(tmp_path, split=LAST)
+    as_multi_hot = {"multi_hot": ["item"], "history": settings["features"]["history"]}
+
+    with pytest.raises(RecSparkError, match=r"Name it in features\.categorical"):
+        context_of(settings | {"features": as_multi_hot})
+
+    assert sequences_of(settings)["2"] == (["jam", "tea", "egg"], "ttT")
+
+
 def test_a_tables_lists_of_records_give_each_event_its_own_time_and_fields(spark, tmp_path):
     events = [("b", 10**9 + 1, "buy"), ("x", 10**9 + 2, "view"), ("a", 10**9, "buy")]
     table = spark.createDataFrame([(1, events)], "user int, events array<struct<aid string, ts long, type string>>")
@@ -80,7 +91,7 @@ def test_a_tables_lists_of_records_give_each_event_its_own_time_and_fields(spark
     }
 
 
-def test_a_list_of_times_of_another_length_rejects_its_row_once_and_an_empty_list_keeps_its_row(spark, tmp_path):
+def test_a_row_with_too_few_times_or_with_none_is_rejected_once(spark, tmp_path):
     rows = [{"item": [1, 2], "ts": [5, 6]}, {"item": [3, 4, 5], "ts": [5, 6]}, {"item": [], "ts": []}]
     (tmp_path / "rows.json").write_text("\n".join(json.dumps(row | {"user": 1}) for row in rows))
     settings = sequence_config(tmp_path, data={"source": str(tmp_path / "rows.json"), "time": "ts"})
