@@ -52,7 +52,7 @@ def as_the_model_reads(rule, history, item):
 def test_training_batch_inference_and_a_request_give_a_row_the_same_history(spark, seed, repeats):
     rows = random_events(seed)
     rule = HistoryRule(length=3, min_label=1, keeps_own_item=repeats)
-    view = HistoryView.of(HISTORY, FittedFeatures(ids=IDS, numeric=()).with_history(HISTORY, rule), label="label")
+    view = HistoryView.of(FittedFeatures(ids=IDS, numeric=()).with_history(HISTORY, rule), HISTORY, label="label")
     events = events_of(spark, rows)
 
     in_training = with_history(events.frame, view, time="at").collect()
@@ -77,7 +77,7 @@ def test_an_events_attributes_and_time_stay_beside_its_item_on_every_path(spark)
     rows = random_events(3)
     section = History(column="item", by="user", length=3, attributes="label", times=True)
     features = FittedFeatures(ids=IDS, numeric=()).with_history(section, HistoryRule(length=3))
-    view, events = HistoryView.of(section, features, label=None), events_of(spark, rows)
+    view, events = HistoryView.of(features, section, label=None), events_of(spark, rows)
 
     in_training = with_history(events.frame, view, time="at").collect()
     latest = user_profiles(events, [], history=view).collect()
@@ -100,7 +100,7 @@ def test_an_events_attributes_and_time_stay_beside_its_item_on_every_path(spark)
 def test_windows_predict_each_event_but_a_users_first_exactly_once(spark):
     rows = random_events(4).assign(item=lambda rows: np.arange(len(rows)).astype(str))
     rule = HistoryRule(length=7, keeps_own_item=True, user="user")
-    view = HistoryView.of(HISTORY, FittedFeatures(ids=IDS, numeric=()).with_history(HISTORY, rule), label=None)
+    view = HistoryView.of(FittedFeatures(ids=IDS, numeric=()).with_history(HISTORY, rule), HISTORY, label=None)
 
     windows = with_history(events_of(spark, rows).frame, view, time="at", in_windows=True).collect()
 
@@ -113,7 +113,7 @@ def test_a_model_of_format_1_keeps_every_row_in_its_history_but_never_a_held_out
     rows = random_events(2)
     rows[SPLIT] = np.where(rows[ROW_HASH] % 3 == 0, "test", "train")
 
-    actual = with_history(events_of(spark, rows).frame, HistoryView.of(HISTORY, WITHOUT_RULE, label="label"), time="at")
+    actual = with_history(events_of(spark, rows).frame, HistoryView.of(WITHOUT_RULE, HISTORY, label="label"), time="at")
 
     for row in actual.collect():
         earlier = rows[(rows.user == row.user) & (rows.second < row.second) & (rows[SPLIT] == "train")]
@@ -159,7 +159,7 @@ def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark)
     users = user_profiles(
         Events(frame.withColumn(ROW_HASH, F.lit(0)), "user", "item", "at", F.lit(1.0)),
         ["user", "device", "age", "history"],
-        history=HistoryView.of(History(column="item", by="user", length=2), WITHOUT_RULE, label=None),
+        history=HistoryView.of(WITHOUT_RULE, History(column="item", by="user", length=2), label=None),
         is_held_out=F.col("held_out"),
         static=["age"],
     )
