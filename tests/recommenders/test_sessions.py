@@ -86,7 +86,7 @@ def test_sessions_that_a_split_by_time_holds_out_whole_are_validated_and_tested_
     pipeline = Pipeline(sequence_config(tmp_path))
 
     pipeline.ingest(), pipeline.prepare(), pipeline.train()
-    metrics = pipeline.evaluate().metrics
+    metrics = pipeline.evaluate()
 
     assert Context(pipeline.config).result_of(TrainManifest).best.outcome.metrics["ndcg_at_10"] > 0.95
     assert metrics["ndcg_at_10"] > 0.95
@@ -108,7 +108,7 @@ def test_a_sequence_models_ndcg_on_random_baskets_sorted_by_id_is_chance(in_proc
     pipeline = Pipeline(sequence_config(tmp_path, split={"method": "last_n"}))
 
     pipeline.ingest(), pipeline.prepare(), pipeline.train()
-    metrics = pipeline.evaluate().metrics
+    metrics = pipeline.evaluate()
 
     # The target is any of the 29 unseen items, and the margin is three standard errors.
     chance = np.sum(1 / np.log2(np.arange(2, 12))) / 29
