@@ -197,6 +197,17 @@ def test_periods_are_found_under_any_name(here, times, frequency):
     assert "gaps" not in series
 
 
+def test_a_reports_title_is_skipped_and_its_odd_rows_are_named_and_can_be_allowed(here, capsys):
+    lines = [f"{day:%Y-%m-%d},{store},5\n" for day in pd.date_range("2024-01-01", periods=30) for store in "ab"]
+    Path("a.csv").write_text("".join(["Sales,,\n,,\nDate,Store,Sales\n", *lines, "2024-01-31,a,#REF!\nTotal,,300\n"]))
+
+    assert main(["init", "a.csv"]) == 1
+    assert "2 of the 62 rows" in capsys.readouterr().err
+    series = written("a.csv", "--set", "data.max_rejected=0.05")["series"]
+
+    assert (series["id"], series["time"], series["target"]) == ("Store", "Date", "Sales")
+
+
 def test_an_order_log_is_not_a_forecast_and_its_repeats_are_noticed(here):
     names = {"userId": "CustomerID", "movieId": "StockCode", "rating": "Quantity", "timestamp": "InvoiceDate"}
     pd.concat([RATINGS, RATINGS]).rename(columns=names).to_csv("orders.csv", index=False)

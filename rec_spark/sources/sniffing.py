@@ -1,10 +1,13 @@
 """Detect a delimited file's delimiter, header and decimal mark from its first lines."""
 
+import operator
 import re
-from collections import Counter
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass
 from io import TextIOWrapper
+from itertools import dropwhile
 
 from rec_spark import storage
 from rec_spark.config.data import ReadOptions
@@ -57,6 +60,11 @@ class _SplitLine:
     fields: list[str]
 
     @property
+    def filled_count(self) -> int:
+        """Empty fields count only at the start, where pandas leaves an index unnamed."""
+        return len(self.fields) - list(dropwhile(operator.not_, self.fields)).count("")
+
+    @property
     def has_rare_separator(self) -> bool:
         """Whether its delimiter wins a tie, since values hold it less often than they hold a comma."""
         return len(self.fields) > 1 and self.separator in ("\t", ";")
@@ -89,11 +97,15 @@ def sniff(
         return len(wanted_names & set(map(normalized_name, line.fields)))
 
     # A tie goes to the shape that most lines have, and in the end to the earliest line.
-    shapes = Counter((line.separator, len(line.fields)) for line in candidates if len(line.fields) > 1)
+    shapes = defaultdict(list)
+    for line in (line for line in candidates if len(line.fields) > 1):
+        shapes[line.separator, len(line.fields)].append(line.filled_count)
 
     def merit(line: _SplitLine) -> tuple[int, ...]:
-        width = len(line.fields)
-        return wanted_count(line), shapes[line.separator, width], line.has_rare_separator, width, -line.index
+        width, alike = len(line.fields), shapes[line.separator, len(line.fields)]
+        # A spreadsheet pads a title with empty fields to the table's width.
+        is_title = 2 * line.filled_count <= statistics.median(alike or [0])
+        return wanted_count(line), len(alike), line.has_rare_separator, width, not is_title, -line.index
 
     best = max(candidates, key=merit)
     looks_like_header = data.header is not False and wanted_count(best) > 0

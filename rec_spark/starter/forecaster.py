@@ -17,6 +17,7 @@ from rec_spark.datasets.opening import open_sources
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
+from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.frames import map_series
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec
@@ -43,9 +44,13 @@ _GAP_REASONS = {
 
 def draft_forecaster(draft: Draft, sample: Sample, roles: Roles) -> None:
     time, target = str(roles.time), str(roles.target)
-    series_id = roles.series or _series_id(sample, time, target)
+    times, form = sample.times(time)
+    # A few rows with no time, such as a total, are named when the rows are checked.
+    if times.count() < 0.9 * len(sample.values(time)):
+        raise RecSparkError(f"Not every {time} reads as a time. Add --set data.time_format=PATTERN, such as d/M/yyyy.")
+    series_id = roles.series or _series_id(sample.texts[times.notna()], time, target)
     names = sample.texts[series_id] if series_id else pd.Series("", sample.texts.index)
-    frequency, season = _frequency_and_season(sample, time, names)
+    frequency, season = _frequency_and_season(time, times, form, names)
     horizon = 8 if frequency == "W" else max(season, 4)
     length = int(names.value_counts().median())
     if sample.is_whole and length < 2 * season + horizon:
@@ -121,13 +126,12 @@ def _faults(spec: SeriesSpec, columns: Columns) -> Iterator[list[pa.Array]]:
     yield [ids.take(starts), pa.array(faults, pa.string())]
 
 
-def _series_id(sample: Sample, time: str, target: str) -> str | None:
+def _series_id(rows: pd.DataFrame, time: str, target: str) -> str | None:
     """Return the column that leaves one row at each time, or None if the rows are a single series."""
-    rows = sample.texts
-    names = [name for name in sample.types if name not in (time, target) and 3 * rows[name].nunique() <= len(rows)]
+    names = [name for name in rows.columns if name not in (time, target) and 3 * rows[name].nunique() <= len(rows)]
     is_named = {name: bool(re.fullmatch(_NAMED_LIKE_SERIES, squashed(name))) for name in names}
     if rows[time].is_unique:
-        return DEFAULT_ID if DEFAULT_ID in sample.types else None
+        return DEFAULT_ID if DEFAULT_ID in rows.columns else None
     names.sort(key=lambda name: (not is_named[name], rows[name].nunique()))
     for name in names:
         if rows[name].notna().all() and not rows.duplicated([name, time]).any():
@@ -141,12 +145,7 @@ def _series_id(sample: Sample, time: str, target: str) -> str | None:
     raise RecSparkError(f"No column leaves one row at each {time}. Sum {target} by series and time, or name --series.")
 
 
-def _frequency_and_season(sample: Sample, time: str, names: pd.Series) -> tuple[int | str, int]:
-    times, form = sample.times(time)
-    if times.count() < len(sample.values(time)):
-        raise RecSparkError(
-            f"Not every {time} can be read as a time. Add --set data.time_format=PATTERN, such as d/M/yyyy."
-        )
+def _frequency_and_season(time: str, times: pd.Series, form: TimeForm, names: pd.Series) -> tuple[int | str, int]:
     steps = pd.DataFrame({"name": names, "time": times}).dropna().drop_duplicates().sort_values("time")
     intervals = steps.groupby("name")["time"].diff().dropna().dt.total_seconds()
     if intervals.empty:

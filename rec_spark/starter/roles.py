@@ -74,7 +74,8 @@ def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles
         group=given.group or find(_GROUP, lambda name: not sample.values(name).is_unique),
         text=text,
         series=given.series,
-        target=given.target or find(_TARGET, lambda name: sample.numbers(name) is not None),
+        # A few cells that are no numbers are named when the rows are checked.
+        target=given.target or find(_TARGET, lambda name: sample.numbers(name, least_share=0.9) is not None),
     )
     may_be_class = text is not None and not (roles.user and roles.item)
     label = given.label or find(_LABEL, lambda name: varies(name) and (may_be_class or is_numeric_label(sample, name)))

@@ -58,9 +58,9 @@ class Sample:
     def values(self, name: str) -> pd.Series:
         return self.texts[name].dropna()
 
-    def numbers(self, name: str) -> pd.Series | None:
-        """Return a column's values as numbers, without the missing ones, or None if any is not a number."""
-        return self._numbers(self.values(name), name, self.decimal.mark or ".")
+    def numbers(self, name: str, *, least_share: float = 1) -> pd.Series | None:
+        """Return a column's values as numbers, without the missing ones, or None if too few are numbers."""
+        return self._numbers(self.values(name), name, self.decimal.mark or ".", least_share)
 
     @cached_property
     def decimal(self) -> DecimalEvidence:
@@ -81,13 +81,14 @@ class Sample:
         readings = (parse_times(pa.array(values, pa.string()), form) for form in _EITHER_FIRST)
         return any((times.is_valid & (abs(times.local) < _130_YEARS)).all() for times in readings)
 
-    def _numbers(self, values: pd.Series, name: str, mark: str) -> pd.Series | None:
+    def _numbers(self, values: pd.Series, name: str, mark: str, least_share: float = 1) -> pd.Series | None:
         values = values[~values.str.strip().str.lower().isin(MISSING_NUMBERS)]
         text = pa.array(values, pa.string())
         readings = [parse_numbers(text, decimal=each) for each in (mark, "," if mark == "." else ".")]
         numbers = pd.Series(pc.coalesce(*(each.values for each in readings)).to_numpy(False), values.index)
         is_plain = isinstance(self.types[name], T.NumericType | T.StringType | T.BooleanType)
-        return numbers if is_plain and len(numbers) and numbers.notna().all() and not readings[0].doubtful else None
+        are_enough = len(numbers) and numbers.notna().mean() >= least_share
+        return numbers.dropna() if is_plain and are_enough and not readings[0].doubtful else None
 
     def times(self, name: str) -> tuple[pd.Series, TimeForm]:
         """Return a column's times, which are null where they cannot be read, and its form."""

@@ -11,9 +11,11 @@ import pandas as pd
 import pytest
 
 from rec_spark import RecSparkError
+from rec_spark.config.data import ReadOptions
 from rec_spark.config.load import parse_overrides
 from rec_spark.lake import tasks
 from rec_spark.sources import text_blocks
+from rec_spark.sources.sniffing import sniff
 from tests.sources.reading import read_table
 
 KINDS = {"id": "id", "text": "text", "amount": "number"}
@@ -142,6 +144,15 @@ def test_verse_with_a_comma_in_each_line_is_one_field(read):
 )
 def test_the_delimiter_is_the_one_that_gives_every_line_its_fields(read, content, options, first_row):
     assert read(content, **options)[0] == first_row
+
+
+@pytest.mark.parametrize(
+    ("above", "names"), [("Sales,,\n,,\na,b,c", "abc"), (",,c", ["_c0", "_c1", "c"]), ("a,,c", ["a", "_c1", "c"])]
+)
+def test_with_no_name_to_look_for_a_padded_title_is_no_header(tmp_path, above, names):
+    (tmp_path / "a.csv").write_text(above + "\n1,2,3" * 5)
+
+    assert sniff(str(tmp_path / "a.csv"), ReadOptions(), wanted=(), numbers=(), used=()).names == tuple(names)
 
 
 @pytest.mark.parametrize(
