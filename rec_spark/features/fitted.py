@@ -86,6 +86,8 @@ class IdFeature(Record):
     """Whether text such as `['folk', 'rock']` is a list, and not one id."""
     is_words: bool = False
     """Whether this multi-hot feature's ids are the words of a text."""
+    has_bigrams: bool = False
+    """Whether its words in a script with no spaces are the characters and their bigrams."""
     history_item: str | None = None
     """For the attributes or the times of a history's events, the column of their items."""
     length: int = 0
@@ -122,6 +124,7 @@ class IdFeature(Record):
             canonical_columns=() if is_looked_up else tuple(name for name in entry.sources if name not in verbatim),
             parses_lists=isinstance(entry, MultiHot),
             is_words=isinstance(entry, Text),
+            has_bigrams=isinstance(entry, Text),
         )
 
     @property
@@ -147,7 +150,8 @@ class IdFeature(Record):
     def keys(self, columns: Columns) -> tuple[pa.StringArray, np.ndarray | None]:
         """Return the feature's ids as text and, for a multi-hot feature, how many each row has."""
         if self.is_words:
-            return keys.bags(keys.words(columns[self.name], self.name), self.name, self.separator)
+            words = keys.words(columns[self.name], self.name, with_bigrams=self.has_bigrams)
+            return keys.bags(words, self.name, self.separator)
         if self.history_item:
             values, lengths = self.values_of_events(columns)
             return self._respelled(keys.id_text(values, self.name), self.name), lengths

@@ -14,6 +14,9 @@ MAX_WORDS = 512
 WHOLE_WITH_POINT = r"^(0|-?[1-9]\d*)\.0$"
 """Matches an integer as pandas writes it in a column that has a blank. The group is the integer."""
 CAPITALIZED_BOOLEANS = ("True", "False", "TRUE", "FALSE")
+UNSPACED_CHARACTER = r"[\p{Han}\p{Hiragana}\p{Katakana}\x{30FC}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+"""Matches a character of a script that puts no spaces between words. U+30FC lengthens a Japanese vowel."""
+_BETWEEN_WORDS = r"[^\pL\pN\pM]+"
 _BOOLEANS = pa.array(["true", "false", *CAPITALIZED_BOOLEANS])
 _NULL_TEXT = pa.scalar(None, pa.string())
 
@@ -135,11 +138,21 @@ def bags(
     return ids.take(pa.array(positions, mask=is_placeholder)), lengths.astype(np.int32)
 
 
-def words(values: pa.Array, column: str) -> pa.ListArray:
-    """Cut each text into its first words, in lower case. Each Chinese character counts as a word."""
+def words(values: pa.Array, column: str, *, with_bigrams: bool) -> pa.ListArray:
+    """Cut each text into its first words, in lower case. Each Chinese character counts as a word.
+
+    `with_bigrams`, so does each character of any script that has no spaces, and each two that follow each other.
+    """
     text = pc.utf8_lower(pc.utf8_normalize(id_text(values, column), "NFKD"))
-    text = pc.replace_substring_regex(text, r"(\p{Han})", r" \1 ")
-    return pc.list_slice(pc.split_pattern_regex(text, r"[^\pL\pN\pM]+"), 0, MAX_WORDS, return_fixed_size_list=False)
+    if not with_bigrams:
+        text = pc.replace_substring_regex(text, r"(\p{Han})", r" \1 ")
+    elif pc.any(pc.match_substring_regex(text, UNSPACED_CHARACTER)).as_py():
+        text = pc.replace_substring_regex(text, _BETWEEN_WORDS, " ")
+        # Matches cannot overlap, so each character is written three times, with its combining marks, and the outer
+        # copies join their neighbours': "ab" becomes "<a a a><b b b>", then "<a a ab b b>", and then "a ab b".
+        text = pc.replace_substring_regex(text, rf"({UNSPACED_CHARACTER}\pM*)", r"<\1 \1 \1>")
+        text = pc.replace_substring_regex(pc.replace_substring(text, "><", ""), "<[^ ]+ | [^ >]+>", " ")
+    return pc.list_slice(pc.split_pattern_regex(text, _BETWEEN_WORDS), 0, MAX_WORDS, return_fixed_size_list=False)
 
 
 def last_ids(ids: pa.StringArray, lengths: np.ndarray, count: int, *, without: pa.StringArray | None) -> pa.ListArray:

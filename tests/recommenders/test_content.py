@@ -21,10 +21,34 @@ from tests.tiny_bert import write_tiny_bert
 TASTES, OLD_ITEMS, NEW_ITEMS = 4, 120, 40
 
 
-def test_a_text_is_cut_into_words_in_any_script():
-    words, lengths = IdFeature.declared_by(Text(column="a")).keys({"a": pa.array(["Red MUG, 2 Cafés!", None, "红杯"])})
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Red MUG, <2> Cafés!", "red mug 2 cafe\u0301s"),
+        ("红色杯, 大", "红 红色 色 色杯 杯 大"),
+        ("USB线2m长度", "usb 线 2m 长 长度 度"),
+        ("ｺｰﾋｰ", "コ コー ー ーヒ ヒ ヒー ー"),
+        ("かぎ", "か かき\u3099 き\u3099"),
+        ("เสื้อXL", "เ เสื้ สื้ สื้อ อ xl"),
+        ("ສີແດງ", "ສີ ສີແ ແ ແດ ດ ດງ ງ"),
+        ("ទឹក។ដី", "ទឹ ទឹក ក ដី"),
+        ("ရေခဲ", "ရေ ရေခဲ ခဲ"),
+    ],
+)
+def test_a_text_is_cut_into_words_in_any_script_whatever_else_its_batch_holds(text, expected):
+    feature, expected = IdFeature.declared_by(Text(column="a")), expected.split()
 
-    assert (words.to_pylist(), lengths.tolist()) == (["red", "mug", "2", "cafe\u0301s", None, "红", "杯"], [4, 1, 2])
+    alone, _ = feature.keys({"a": pa.array([text])})
+    among_others, lengths = feature.keys({"a": pa.array(["杯", text, None])})
+
+    assert alone.to_pylist() == expected
+    assert (among_others.to_pylist(), lengths.tolist()) == (["杯", *expected, None], [1, len(expected), 1])
+
+
+def test_a_feature_that_was_stored_without_bigrams_keeps_its_words():
+    stored = IdFeature.model_validate({"name": "a", "kind": "multi_hot", "columns": ["a"], "rows": 9, "is_words": True})
+
+    assert stored.keys({"a": pa.array(["红杯 เสื้อ"])})[0].to_pylist() == ["红", "杯", "เสื้อ"]
 
 
 def test_a_rarer_word_counts_for_more_and_an_unknown_one_for_nothing():
