@@ -117,6 +117,10 @@ class Family(ABC, Generic[FamilyConfig]):
         """Return the config's models, with any defaults that follow from the prepared data."""
         return self.config.variants()
 
+    def settled_config(self, prepared: PrepareManifest) -> Config:
+        """Return the config with the task that `prepare` has found, on which its metrics depend."""
+        return self.config
+
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         """Refuse a warm start from a model that this config does not describe."""
         raise RecSparkError(f"{self.config.FAMILY_NAME} cannot continue from another model.")

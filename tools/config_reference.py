@@ -141,6 +141,7 @@ _TOPICS = [
     Topic("A range of `tune.space`", tune.Range),
     Topic("`series`, for a forecaster", series.Series),
     Topic("`model`, or an entry of `models`, for a forecaster", forecast.ForecasterOptions),
+    Topic("`label`, for a text classifier", text.TextLabel, data.Label),
     Topic("`features`, for a text classifier", text.TextFeatures),
     Topic("`model`, for a text classifier", text.TextOptions),
 ]

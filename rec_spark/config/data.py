@@ -200,7 +200,7 @@ class Label(Section):
     """A threshold that turns the label into 1 at or above it, and 0 below it. `mean` uses the exact mean of the
     training split when the pipeline is first prepared, and keeps it from then on."""
     task: LabelTask = "binary"
-    """For a recommender, `regression` predicts the column's number itself, such as a rating."""
+    """`regression` predicts the column's number itself, such as a rating. A text classifier has its own tasks."""
     weight: str | None = None
     """The column of sample weights, which apply to the loss, the metrics and the baselines. Only their ratios matter.
     The weight of a list is the mean weight of its rows."""

@@ -54,7 +54,6 @@ class RecommenderConfig(LabelledConfig):
 
     FAMILY = "recommender"
     FAMILY_NAME = "A recommender"
-    CAN_REGRESS = True
 
     features: Features
     model: Annotated[SerializeAsAny[ModelOptions], BeforeValidator(parse_options)]

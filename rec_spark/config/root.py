@@ -211,15 +211,13 @@ class Config(Section):
 class LabelledConfig(Config):
     """A config whose rows are divided into splits, and may each have a label."""
 
-    CAN_REGRESS: ClassVar[bool] = False
-
     label: Label = Label()
     split: Split = Split()
 
     @model_validator(mode="after")
     def _check_label_task(self) -> Self:
-        if self.label.task == "regression" and (not self.CAN_REGRESS or self.label.binarize is not None):
-            raise ValueError("`label.task: regression` is for a recommender, and takes no label.binarize")
+        if self.label.task == "regression" and self.label.binarize is not None:
+            raise ValueError("`label.task: regression` takes no label.binarize. Remove one of the two")
         return self
 
     @model_validator(mode="after")

@@ -5,10 +5,21 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rec_spark.config.columns import RequiredColumn
+from rec_spark.config.data import Label
 from rec_spark.config.root import ONLY_MODEL, LabelledConfig, Variant
-from rec_spark.config.section import Section, as_list
+from rec_spark.config.section import FROM_THE_DATA, Section, as_list
 from rec_spark.config.train import DenseTrain
-from rec_spark.metrics.definitions import CLASS_METRICS, Metric
+from rec_spark.metrics.definitions import CLASS_METRICS, CORRELATION_METRICS, MULTILABEL_METRICS, Metric
+
+TextTaskName = Literal["multiclass", "multilabel", "regression"]
+_METRICS = {"multiclass": CLASS_METRICS, "multilabel": MULTILABEL_METRICS, "regression": CORRELATION_METRICS}
+
+
+class TextLabel(Label):
+    """A text classifier's `label` takes `column`, `weight` and this key."""
+
+    task: Annotated[TextTaskName | None, FROM_THE_DATA] = None  # type: ignore[assignment]
+    """What a cell holds: one class (`multiclass`), a list of classes (`multilabel`) or a number (`regression`)."""
 
 
 class TextFeatures(Section):
@@ -50,6 +61,7 @@ class TextConfig(LabelledConfig):
     FAMILY = "text_classifier"
     FAMILY_NAME = "A text classifier"
 
+    label: TextLabel = TextLabel()
     features: TextFeatures
     model: TextOptions
     train: TextTrain = TextTrain()
@@ -57,18 +69,22 @@ class TextConfig(LabelledConfig):
     @model_validator(mode="after")
     def _check_label(self) -> Self:
         if not self.label.column or self.label.column in self.features.text:
-            raise ValueError("label.column must name the column with each text's class")
-        if other_keys := self.label.model_fields_set - {"column", "weight"}:
+            raise ValueError("label.column must name the column with each text's classes or score")
+        if other_keys := self.label.model_fields_set - {"column", "weight", "task"}:
             raise ValueError(f"label.{min(other_keys)} is only for recommenders")
         return self
 
     @property
     def validation_metrics(self) -> tuple[Metric, ...]:
-        return CLASS_METRICS
+        """With no `label.task`, these are the metrics of every task, until `prepare` has found which it is."""
+        every_metric = dict.fromkeys(metric for metrics in _METRICS.values() for metric in metrics)
+        return _METRICS[self.label.task] if self.label.task else tuple(every_metric)
 
     def required_columns(self, columns: list[str] | None = None, *, main: bool = True) -> list[RequiredColumn]:
         text_columns = [RequiredColumn(name, "text", "features.text") for name in self.features.text]
-        return self.required_target_columns("key", main=main) + text_columns
+        # A cell of classes may be empty or an array, so `prepare` judges it.
+        is_number = self.label.task == "regression"
+        return self.required_target_columns("label" if is_number else "ids", main=main) + text_columns
 
     def preparation(self) -> object:
         return self.label, self.split, self.features, self.model

@@ -61,7 +61,7 @@ def borrowed_names(frame: DataFrame, required_columns: list[RequiredColumn]) -> 
 
     Ingest joins them at once, so that a row which has no match is rejected like any other that lacks them.
     """
-    essential = [required_column for required_column in required_columns if required_column.kind not in _FEATURE_KINDS]
+    essential = [each for each in required_columns if each.kind not in _FEATURE_KINDS or each.key == "label.column"]
     return [name for name in names_of(essential) if name not in frame.columns]
 
 

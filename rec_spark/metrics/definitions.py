@@ -52,6 +52,8 @@ CALIBRATION_ERROR = minimized("calibration_error")
 FORECAST_METRICS = (minimized("mase"), minimized("smape"), minimized("mae"), minimized("rmse"), minimized("wape"))
 QUANTILE_LOSS = minimized("wql")
 CLASS_METRICS = (maximized("mcc"), maximized("accuracy"), maximized("f1"), minimized("log_loss"))
+MULTILABEL_METRICS = (maximized("micro_f1"), maximized("macro_f1"), minimized("log_loss"))
+CORRELATION_METRICS = (minimized("rmse"), maximized("pearson"), maximized("spearman"), minimized("mae"))
 
 
 def top_k_metrics(cutoffs: Sequence[int]) -> tuple[Metric, ...]:

@@ -25,12 +25,12 @@ from rec_spark.workspace.omissions import Omissions
 
 
 def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
-    config = context.config
     trained = context.result_of(TrainManifest)
     if last := context.manifest_if_unchanged(EvaluateManifest, trained.id, force=force):
         return last
     ingested = context.result_of(IngestManifest)
     prepared = context.result_of(PrepareManifest)
+    config = family_of(context).settled_config(prepared)
     split_name = next((name for name in ("test", "validation") if prepared.rows[name]), None)
     if split_name is None:
         warn("There are no test or validation rows, so the model is not measured.")

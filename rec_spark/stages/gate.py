@@ -16,6 +16,7 @@ def decide_promotion(context: Context, trained: TrainManifest, evaluated: Evalua
     if holder == version:
         return Verdict(True, "it has the alias already")
     ingested, prepared = context.result_of(IngestManifest), context.result_of(PrepareManifest)
+    metric = family_of(context).settled_config(prepared).gate_metric
     try:
         champion = model_with_alias(context, tracking.alias) if gate or config.data.as_of else None
         if champion and is_backfill(context, ingested, champion):
@@ -23,7 +24,7 @@ def decide_promotion(context: Context, trained: TrainManifest, evaluated: Evalua
         if gate is None:
             return Verdict(True, "there is no gate")
         if champion is None:
-            return first_verdict(evaluated, config.gate_metric)
+            return first_verdict(evaluated, metric)
         if evaluated.split is None or not evaluated.methods["model"]:
             return without_comparison("it has no metrics, as no held-out row counts")
         chosen = champion.before_refit(context)
@@ -38,7 +39,7 @@ def decide_promotion(context: Context, trained: TrainManifest, evaluated: Evalua
     return later_verdict(
         evaluated,
         paired,
-        config.gate_metric,
+        metric,
         split_name=evaluated.split,
         champion=f"version {champion.version}{'' if chosen is champion else ' before its refit'}",
         champion_could_be_luck=champion.lineage.could_be_luck,

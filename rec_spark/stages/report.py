@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from rec_spark import storage
-from rec_spark.config.root import LabelledConfig
+from rec_spark.config.root import Config, LabelledConfig
+from rec_spark.family import family_of
 from rec_spark.metrics.definitions import Metric
 from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.rendering import render
@@ -62,7 +63,8 @@ def log_report(
     context: Context, prepared: PrepareManifest, trained: TrainManifest, evaluated: EvaluateManifest
 ) -> dict[str, str]:
     """Write the report and log it. Return why each part that failed, here or in the evaluation, is left out."""
-    metric = context.config.gate_metric
+    config = family_of(context).settled_config(prepared)
+    metric = config.gate_metric
     omissions = Omissions(dict(evaluated.omitted))
 
     def optional(part: str, compute: Callable[[], object]) -> object:
@@ -76,7 +78,7 @@ def log_report(
         "differences": _differences(evaluated, metric),
         "slices": slice_table(evaluated, metric.name) if evaluated.slices else None,
         "backtest": optional("the backtest's charts", lambda: _images(_backtest_charts(evaluated, metric.name))) or (),
-        "learning_curves": optional("the learning curves", lambda: _images(_learning_curves(context, trained))),
+        "learning_curves": optional("the learning curves", lambda: _images(_learning_curves(context, config, trained))),
         "charts": optional("the charts", lambda: _images(evaluated.charts)),
         "features": feature_table(prepared) if prepared.report else None,
         "model_summary": optional("the model's summary", lambda: _logged_text(context, trained, "model_summary.txt")),
@@ -139,9 +141,9 @@ def _backtest_charts(evaluated: EvaluationResults, metric: str) -> list[Chart]:
     return charts
 
 
-def _learning_curves(context: Context, trained: TrainManifest) -> list[Chart]:
+def _learning_curves(context: Context, config: Config, trained: TrainManifest) -> list[Chart]:
     client = context.tracking.client
-    validation_keys = [f"validation/{metric.name}" for metric in context.config.validation_metrics[:2]]
+    validation_keys = [f"validation/{metric.name}" for metric in config.validation_metrics[:2]]
     charts = []
     for key in ("train/loss", *validation_keys):
         lines = {}

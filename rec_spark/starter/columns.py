@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import types as T
 
 from rec_spark.config.columns import is_glob
+from rec_spark.features.keys import UNSPACED_CHARACTER
 from rec_spark.sources.cell_lists import SAMPLED_ROWS, separator_of
 from rec_spark.sources.times import TIME_TYPES
 from rec_spark.starter.sample import Sample
@@ -74,7 +76,8 @@ def _guess_single_value(sample: Sample, name: str, declared: str | None) -> Gues
         return Guess("multi_hot")
     if numbers is None and (separator := separator_of(pa.array(values.head(SAMPLED_ROWS), pa.string()))):
         return Guess("multi_hot", separator=separator)
-    if values.str.count(" ").mean() >= 3:
+    unspaced_length = pc.mean(pc.count_substring_regex(pa.array(values, pa.string()), UNSPACED_CHARACTER)).as_py()
+    if values.str.count(" ").mean() >= 3 or (unspaced_length >= 10 and 2 * values.nunique() > len(values)):
         return Guess(None, FREE_TEXT)
     # Criteo's columns C1 to C26 are always kept.
     if values.is_unique and len(values) > 100 and not re.fullmatch(r"C\d+", name):

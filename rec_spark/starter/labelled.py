@@ -11,8 +11,10 @@ from rec_spark.lake.tables import quoted, sql_name
 from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.columns import FREE_TEXT, Guess, guess_feature, squashed
 from rec_spark.starter.draft import Draft
-from rec_spark.starter.roles import is_numeric_label
+from rec_spark.starter.roles import find_free_texts, is_numeric_label, named_pair
 from rec_spark.starter.sample import Sample
+from rec_spark.terminal import warn
+from rec_spark.text.labels import MEANINGS, detect_label
 
 # With fewer distinct times than this, a tenth of the rows cannot be held out twice.
 _FEWEST_TIMES = 10
@@ -21,23 +23,42 @@ _REPEAT_SHARE = 0.02
 # The sample of a log that is sorted by time spans too few days for anything to repeat.
 _ROWS_FOR_REPEATS = 5_000_000
 _MOST_CLASSES = 1000
+# Whole numbers with more values than a scale from 0 to 10 has are a score, if they are named as one.
+_MOST_GRADES = 11
 
 
-def draft_text_classifier(draft: Draft, sample: Sample, roles: Roles) -> None:
-    label = str(roles.label)
-    classes = sample.values(label).value_counts()
-    if not 2 <= len(classes) <= _MOST_CLASSES or classes.iloc[1] < 2:
-        raise RecSparkError(
-            f"{label} has {len(classes):,} values, which do not look like classes. Name another --label."
-        )
-    _keep_rows_with(draft, sample, label, is_number=False)
-    draft.set("label", f"{label} holds each text's class.", column=label)
+def draft_text_classifier(draft: Draft, sample: Sample, roles: Roles, given: Roles) -> None:
+    label, text = str(roles.label), str(roles.text)
+    _draft_text_label(draft, sample, label)
     time = _draft_split(draft, sample, roles.time)
-    draft.set("features", f"{roles.text} holds the text.", text=[roles.text])
-    others = [name for name in sample.types if name not in (label, roles.text, time)]
-    draft.leave_out("features", dict.fromkeys(others, "a text classifier reads only text"))
-    reason = "There are texts with classes. `pretrained` can be any Hugging Face model, or a local folder."
+    free_texts = [] if given.text else [name for name in find_free_texts(sample) if name != label]
+    texts = next((pair for pair in (named_pair(sample), free_texts) if len(pair) == 2 and text in pair), [text])
+    holders = f"{text} holds the text" if len(texts) == 1 else f"{' and '.join(texts)} are read as a pair of texts"
+    draft.set("features", f"{holders}.", text=texts)
+    others = [name for name in sample.types if name not in (label, *texts, time)]
+    draft.leave_out("features", dict.fromkeys(others, "the model reads only one text or a pair"))
+    reason = "There are texts with labels. `pretrained` can be any Hugging Face model, or a local folder."
     draft.set("model", reason, type="text_classifier", pretrained="google-bert/bert-base-cased")
+
+
+def _draft_text_label(draft: Draft, sample: Sample, label: str) -> None:
+    cells = sample.values(label).value_counts()
+    try:
+        task = detect_label(list(cells.index), label, task=None, decimal=sample.read_options.get("decimal")).task
+    except RecSparkError as error:
+        # `init` has no option that would settle this, so `prepare` asks again.
+        warn(str(error))
+        draft.set("label", str(error), column=label)
+        return
+    is_named_as_score = re.search("score|rating|similarity|relatedness", squashed(label))
+    if task == "multiclass" and is_named_as_score and len(cells) > _MOST_GRADES and sample.numbers(label) is not None:
+        task = "regression"
+    if task == "multiclass" and (not 2 <= len(cells) <= _MOST_CLASSES or cells.iloc[1] < 2):
+        raise RecSparkError(f"{label} has {len(cells):,} values, which do not look like classes. Name another --label.")
+    if task != "multilabel":
+        _keep_rows_with(draft, sample, label, is_number=task == "regression")
+    keys = {} if task == "multiclass" else {"task": task}
+    draft.set("label", f"{label} holds {MEANINGS[task]}.", column=label, **keys)
 
 
 def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) -> None:

@@ -28,6 +28,15 @@ _LABEL = (
 )
 _GROUP = ("qid|query(id)?|(srch|search|list|slate)id",)
 _TEXT = ("text|sentence|review(text)?|comment(text)?|body|message|tweet|content",)
+_TEXT_PAIRS = (
+    "(sentence|sent|text|question|string|title|s|q)[12ab]|[12]string",
+    "premise|hypothesis",
+    "question|query|claim|sentence|answer|passage|context|evidence",
+)
+_TEXT_LABEL = (
+    "labels|goldlabel|isduplicate|(similarity|relatedness)(score)?|score",
+    "classes|tags|categor(y|ies)|(topic|emotion|intent)s?|genres",
+)
 _TARGET = (
     "y",
     "(weekly|daily|monthly|unit|total)?sales|demand|units(sold)?|quantity|qty",
@@ -54,7 +63,7 @@ def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles
     """Return the roles and the task. What the user has given always stands."""
     taken = {name for name in asdict(given).values() if name}
     for option, name in asdict(given).items():
-        if name and not _has_single_values(sample, name):
+        if name and not (_has_single_values(sample, name) or (option == "label" and name in sample.types)):
             cause = "which has a list or a record in each row." if name in sample.types else ""
             cause = cause or f"but the columns are {listing(sample.types)}.{suggestion(name, sample.types)}"
             raise RecSparkError(f"--{option} names {name!r}, {cause}")
@@ -66,8 +75,9 @@ def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles
     def varies(name: str) -> bool:
         return sample.values(name).nunique() > 1
 
-    free_texts = [name for name in sample.types if guess_feature(sample, name).reason == FREE_TEXT]
-    text = given.text or find(_TEXT, free_texts.__contains__) or next(iter(free_texts), None)
+    text_labels = [name for name in _named_like(sample, _TEXT_LABEL) if name not in taken and varies(name)]
+    free_texts = [name for name in find_free_texts(sample) if name not in (given.label, *text_labels)]
+    text = given.text or find(_TEXT, free_texts.__contains__) or next(iter(named_pair(sample) or free_texts), None)
     roles = Roles(
         user=given.user or find(_USER, varies),
         item=given.item or find(_ITEM, lambda name: varies(name) and name != text),
@@ -79,6 +89,7 @@ def settle_roles(sample: Sample, given: Roles, task: Task | None) -> tuple[Roles
     )
     may_be_class = text is not None and not (roles.user and roles.item)
     label = given.label or find(_LABEL, lambda name: varies(name) and (may_be_class or is_numeric_label(sample, name)))
+    label = label or next(iter(text_labels if may_be_class and not roles.target else ()), None)
     roles = replace(
         roles, label=label, time=given.time or _find_time(sample, taken, by_values=not (label or roles.user))
     )
@@ -125,6 +136,19 @@ def with_lists_exploded(sample: Sample, given: Roles, separator: str | None) -> 
     return sample_of(cell_lists.exploded(source, found), sample.read_options), roles, is_sequence
 
 
+def find_free_texts(sample: Sample) -> list[str]:
+    return [name for name in sample.types if guess_feature(sample, name).reason == FREE_TEXT]
+
+
+def named_pair(sample: Sample) -> list[str]:
+    """Return the two columns that are named as a pair of texts, if there are such. One of them may be short."""
+    for pattern in _TEXT_PAIRS:
+        names = [name for name in _named_like(sample, (pattern,)) if sample.numbers(name) is None]
+        if len(names) == 2 and any(guess_feature(sample, name).reason == FREE_TEXT for name in names):
+            return names
+    return []
+
+
 def is_numeric_label(sample: Sample, name: str) -> bool:
     return sample.numbers(name) is not None or set(sample.values(name).str.lower()) <= _YES_OR_NO
 
@@ -159,7 +183,8 @@ def _task_of(sample: Sample, roles: Roles, given: Roles) -> Task:
         return Task.FORECAST
     if roles.label and roles.group:
         return Task.RANKING
-    if given.text or (roles.label and roles.text and not has_user_and_item and len(sample.types) <= 6):
+    is_mostly_text = len(sample.types) <= 6 or roles.text in named_pair(sample)
+    if given.text or (roles.label and roles.text and not has_user_and_item and is_mostly_text):
         return Task.TEXT
     if roles.time and roles.target and not has_label and not has_user_and_item:
         return Task.FORECAST

@@ -54,7 +54,7 @@ def write_config(
         if task == Task.FORECAST:
             draft_forecaster(draft, sample, roles)
         elif task == Task.TEXT:
-            draft_text_classifier(draft, sample, roles)
+            draft_text_classifier(draft, sample, roles, given)
         elif is_sequence:
             draft_sequence_model(draft, sample, str(roles.user), str(roles.item), roles.time)
         else:

@@ -1,4 +1,4 @@
-"""Measure text classifiers on a held-out split's raw rows, beside a baseline that predicts the class priors."""
+"""Measure text models on a held-out split's raw rows, beside a baseline that gives every row the same answer."""
 
 from collections.abc import Mapping
 
@@ -10,6 +10,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.text import TextConfig
 from rec_spark.datasets.splitting import split_rows
+from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.columns import column
@@ -19,16 +20,16 @@ from rec_spark.metrics.intervals import GROUPS, jackknife
 from rec_spark.past.weights import effective_rows, row_weight
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
-from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics
-from rec_spark.text.preparation import class_indices, label_text
-from rec_spark.text.tokens import Classes, read_spec
+from rec_spark.text.labels import MEANINGS
+from rec_spark.text.metrics import UNKNOWN_CLASS, precision_and_recall
+from rec_spark.text.preparation import LABEL_VALUE, with_labels
+from rec_spark.text.tasks import MIN_PROBABILITY, TextTask, class_indices
+from rec_spark.text.tokens import read_spec
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import Chart, EvaluationResults, IngestManifest, PrepareManifest
 from rec_spark.workspace.omissions import Omissions
 
 TEXT_PREDICTOR = "rec_spark.text.predictor:TextPredictor"
-_MIN_PROBABILITY = 1e-12
-_CLASS = "_rec_spark_class"
 _WEIGHT = "_rec_spark_weight"
 _GROUP = "_rec_spark_group"
 
@@ -45,29 +46,30 @@ def measure_with_baseline(
     split_name: str,
     bundles: Mapping[str, Bundle],
 ) -> EvaluationResults:
-    """Measure each bundle, and a baseline that gives every row the classes' shares of the training split."""
-    classes = read_spec(context.path(prepared.features)).classes
+    """Measure each bundle, and the task's trivial baseline."""
+    task = read_spec(context.path(prepared.features)).task
     required_columns = [required for bundle in bundles.values() for required in required_text_columns(bundle)]
     frame = split_rows(context, config, ingested, prepared.split, also=required_columns).in_split(split_name)
     require(frame, required_columns, source="the data")
+    frame = with_labels(config, frame, task.label).where(F.col(LABEL_VALUE).isNotNull())
 
-    metrics = ClassMetrics(len(classes))
-    models = [_AlignedModel(bundle, classes) for bundle in bundles.values()]
-    log_prior = np.log(np.maximum(prepared.class_shares, _MIN_PROBABILITY))
+    metrics = task.metrics
+    models = [_AlignedModel(bundle, task) for bundle in bundles.values()]
+    prior, baseline_metrics = task.baseline(np.array(prepared.class_shares))
 
     def add(totals: np.ndarray, columns: Columns, _: object) -> None:
-        labels = class_indices(columns[_CLASS], classes).to_numpy()
-        predictions = [model.log_probabilities(columns) for model in models]
-        predictions.append(np.tile(log_prior, (len(labels), 1)))
+        targets = task.targets(columns[LABEL_VALUE])
+        methods = [(metrics, model.outputs(columns)) for model in models]
+        methods.append((baseline_metrics, np.tile(prior, (len(targets), 1))))
         weights, groups = columns[_WEIGHT].to_numpy(), columns[_GROUP].to_numpy()
-        for method_totals, log_probabilities in zip(totals, predictions, strict=True):
+        for method_totals, (method_metrics, outputs) in zip(totals, methods, strict=True):
             for group, group_totals in enumerate(method_totals.reshape(GROUPS, -1)):
                 rows = groups == group
-                metrics.add(group_totals, log_probabilities[rows], labels[rows], weights[rows])
+                method_metrics.add(group_totals, outputs[rows], targets[rows], weights[rows])
 
     weight = row_weight(config.label)
     inputs = {required.name: column(required.name) for required in required_columns}
-    inputs |= {_CLASS: label_text(config, frame), _WEIGHT: weight}
+    inputs |= {LABEL_VALUE: F.col(LABEL_VALUE), _WEIGHT: weight}
     inputs[_GROUP] = F.pmod(F.xxhash64(F.col(ROW_HASH), F.lit("group")), F.lit(GROUPS))
     method_names = [*bundles, "baseline"]
     totals = sum_totals(repartition_evenly(frame), inputs, add, shape=(len(method_names), GROUPS * metrics.size))
@@ -75,31 +77,40 @@ def measure_with_baseline(
     methods = {name: metrics.summarize(groups.sum(axis=0)) for name, groups in by_group.items()}
     replicates = {name: jackknife(groups, metrics.summarize) for name, groups in by_group.items()}
 
-    row_count = effective_rows(frame, weight) if config.label.weight else prepared.rows[split_name]
-    # By chance alone, the MCC is near 0 with a standard error of 1 / sqrt(rows). Three of those are allowed.
-    could_be_luck = methods[method_names[0]].get("mcc", 0) < 3 / max(row_count, 1) ** 0.5
     omissions, charts = Omissions(), []
-    with omissions.optional("the charts"):
-        charts.append(_class_chart(metrics, by_group[method_names[0]].sum(axis=0)))
-    return EvaluationResults.with_intervals(
-        methods, replicates, charts=charts, could_be_luck=could_be_luck, omitted=omissions.reasons
-    )
+    if task.classes:
+        with omissions.optional("the charts"):
+            charts.append(_class_chart(by_group[method_names[0]].sum(axis=0), len(task.classes)))
+    results = EvaluationResults.with_intervals(methods, replicates, charts=charts, omitted=omissions.reasons)
+    row_count = effective_rows(frame, weight) if config.label.weight else prepared.rows[split_name]
+    return results.model_copy(update={"could_be_luck": _could_be_luck(results, row_count)})
+
+
+def _could_be_luck(results: EvaluationResults, row_count: float) -> bool:
+    if gain := results.differences["baseline"].get("micro_f1"):
+        return gain[0] <= 0
+    # By chance alone, a correlation is near 0 with a standard error of 1 / sqrt(rows). Three of those are allowed.
+    metrics = next(iter(results.methods.values()))
+    return metrics.get("mcc", metrics.get("pearson", 0)) < 3 / max(row_count, 1) ** 0.5
 
 
 class _AlignedModel:
-    """A model whose classes are matched by name to the current ones, since a champion may have other classes."""
+    """A model whose outputs are matched by name to the current ones, since a champion may have other classes."""
 
-    def __init__(self, bundle: Bundle, classes: Classes) -> None:
+    def __init__(self, bundle: Bundle, task: TextTask) -> None:
+        own = read_spec(bundle.features).task
+        if own.label.task != task.label.task:
+            raise RecSparkError(f"it predicts {MEANINGS[own.label.task]}, and not {MEANINGS[task.label.task]}")
         self._model = WorkerModel(TEXT_PREDICTOR, bundle, Runtime())
-        self._indices = class_indices(pa.array(map(str, classes)), read_spec(bundle.features).classes).to_numpy()
+        self._indices = class_indices(pa.array(task.output_names), tuple(own.output_names))
 
-    def log_probabilities(self, columns: Columns) -> np.ndarray:
-        """Return [B, current classes]. A class that the model lacks gets a probability near 0."""
-        aligned = self._model().log_probabilities(columns)[:, self._indices]
-        return np.where(self._indices == UNKNOWN_CLASS, np.log(_MIN_PROBABILITY), aligned)
+    def outputs(self, columns: Columns) -> np.ndarray:
+        """Return [B, current outputs]. A class that the model lacks gets a probability near 0."""
+        aligned = self._model().outputs(columns)[:, self._indices]
+        return np.where(self._indices == UNKNOWN_CLASS, np.log(MIN_PROBABILITY), aligned)
 
 
-def _class_chart(metrics: ClassMetrics, totals: np.ndarray) -> Chart:
-    positions = [float(position) for position in range(metrics.classes)]
-    lines = {name: (positions, values.tolist()) for name, values in metrics.by_class(totals).items()}
+def _class_chart(totals: np.ndarray, classes: int) -> Chart:
+    positions = [float(position) for position in range(classes)]
+    lines = {name: (positions, values.tolist()) for name, values in precision_and_recall(totals, classes).items()}
     return Chart(title="By class", axes=("the class's place in sorted order", ""), lines=lines)

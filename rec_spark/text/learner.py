@@ -4,12 +4,11 @@ import numpy as np
 import torch
 import transformers
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from rec_spark import storage
 from rec_spark.readers.batches import Batch
 from rec_spark.tasks.task import LABEL, WEIGHT
-from rec_spark.text.metrics import ClassMetrics
+from rec_spark.text.tasks import TextMetrics
 from rec_spark.text.tokens import FILE_NAME, SEGMENTS, TOKENS, TextSpec, padded
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
@@ -17,7 +16,7 @@ from rec_spark.training.pinning import pinned
 
 
 class TextLearner(Learner):
-    metrics: ClassMetrics
+    metrics: TextMetrics
     clip_norm = 1.0
     has_unused_parameters = True
 
@@ -25,8 +24,9 @@ class TextLearner(Learner):
         super().__init__(job)
         folder = storage.local_copy(job.features)
         self.spec = TextSpec.read(str(folder / FILE_NAME))
-        self.column_types = {TOKENS: "int32", SEGMENTS: "int32", LABEL: "int32", WEIGHT: "float32"}
-        self.metrics = ClassMetrics(len(self.spec.classes))
+        self.task = self.spec.task
+        self.column_types = {TOKENS: "int32", SEGMENTS: "int32", LABEL: self.task.TARGET_TYPE, WEIGHT: "float32"}
+        self.metrics = self.task.metrics
         self.network = transformers.AutoModelForSequenceClassification.from_pretrained(
             storage.local_copy(self.spec.pretrained),
             config=transformers.AutoConfig.from_pretrained(folder),
@@ -43,16 +43,16 @@ class TextLearner(Learner):
         else:
             # A rank with no rows still takes part in the backward pass, on a row that has no label.
             arrays = padded(self.spec, np.array([self.spec.pad]), np.array([0]), np.array([1]))
-        arrays[LABEL] = columns[LABEL].astype(np.int64)
+        arrays[LABEL] = columns[LABEL].reshape(-1, width) if (width := self.task.target_width) > 1 else columns[LABEL]
         arrays[WEIGHT] = columns[WEIGHT]
         return pinned(arrays, self.device)
 
     def summed_loss(self, inputs: dict[str, Tensor]) -> Tensor:
-        return (cross_entropy(self._logits(inputs), inputs[LABEL], reduction="none") * inputs[WEIGHT]).sum()
+        return (self.task.losses(self._logits(inputs), inputs[LABEL]) * inputs[WEIGHT]).sum()
 
     def measure(self, inputs: dict[str, Tensor], totals: np.ndarray) -> None:
-        log_probabilities = self._logits(inputs).log_softmax(1).cpu().numpy()
-        self.metrics.add(totals, log_probabilities, inputs[LABEL].cpu().numpy(), inputs[WEIGHT].cpu().numpy())
+        outputs = self.task.outputs(self._logits(inputs))
+        self.metrics.add(totals, outputs, inputs[LABEL].cpu().numpy(), inputs[WEIGHT].cpu().numpy())
 
     def _logits(self, inputs: dict[str, Tensor]) -> Tensor:
         arguments = {name: tensor for name, tensor in inputs.items() if name not in (LABEL, WEIGHT)}

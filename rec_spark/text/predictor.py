@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 import transformers
 
@@ -24,7 +25,7 @@ class TextPredictor:
         self.tokenizer = Tokenizer(bundle.features)
         self.device = torch_device(runtime.device)
         self.batch_size = runtime.batch_size
-        self.classes = self.tokenizer.spec.classes
+        self.task = self.tokenizer.spec.task
         folder = storage.local_copy(bundle.weights)
         # Reading the manifest refuses weights that are incomplete, or in a newer format.
         Weights.read(str(folder / MANIFEST))
@@ -34,22 +35,18 @@ class TextPredictor:
         self.network.to(self.device).eval()
 
     def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
-        predictions, scores = self.classify(request_columns(request, self.tokenizer.spec.columns))
-        return pd.DataFrame({"prediction": predictions, "score": scores})
+        return pa.table(self.predict(request_columns(request, self.tokenizer.spec.columns))).to_pandas()
 
-    def classify(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
-        """Return each row's most likely class, and its probability."""
-        log_probabilities = self.log_probabilities(columns)
-        predictions = np.array(self.classes)[log_probabilities.argmax(axis=1)]
-        return predictions, np.exp(log_probabilities.max(axis=1).astype(np.float64))
+    def predict(self, columns: Columns) -> dict[str, pa.Array]:
+        return self.task.answer(self.outputs(columns))
 
     @torch.inference_mode()
-    def log_probabilities(self, columns: Columns) -> np.ndarray:
-        """Return [B, classes]. Rows of similar length are batched together, so that there is little padding."""
+    def outputs(self, columns: Columns) -> np.ndarray:
+        """Return the task's outputs. Rows of similar length are batched together, so that there is little padding."""
         tokens, segments, lengths = self.tokenizer.encode(columns)
         starts = np.cumsum(lengths) - lengths
         pending_rows = np.argsort(-lengths, kind="stable")
-        results = np.empty((len(lengths), len(self.classes)), np.float32)
+        results = np.empty((len(lengths), len(self.task.output_names)))
         while len(pending_rows):
             longest = lengths[pending_rows[0]]
             batch_size = min(max(_TOKENS_PER_BATCH[self.device.type] // longest, 1), self.batch_size)
@@ -57,5 +54,5 @@ class TextPredictor:
             positions = np.concatenate([np.arange(starts[row], starts[row] + lengths[row]) for row in rows])
             arrays = padded(self.tokenizer.spec, tokens[positions], segments[positions], lengths[rows])
             arguments = {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}
-            results[rows] = self.network(**arguments).logits.log_softmax(1).cpu().numpy()
+            results[rows] = self.task.outputs(self.network(**arguments).logits)
         return results

@@ -8,23 +8,24 @@ from pathlib import Path
 from rec_spark import storage
 from rec_spark.config.text import TextOptions
 from rec_spark.errors import RecSparkError
-from rec_spark.text.tokens import FILE_NAME, Classes, TextSpec
+from rec_spark.text.tasks import TextTask
+from rec_spark.text.tokens import FILE_NAME, TextSpec
 
 _WEIGHT_PATTERNS = ("model*.safetensors", "model.safetensors.index.json")
 
 
-def write_spec(options: TextOptions, columns: tuple[str, ...], classes: Classes, *, folder: str, cache: str) -> None:
+def write_spec(options: TextOptions, columns: tuple[str, ...], task: TextTask, *, folder: str, cache: str) -> None:
     """Store the spec, the tokenizer and the network's config in `folder`, and the pretrained weights in `cache`."""
     import transformers
 
     transformers.logging.set_verbosity_error()
-    id2label = dict(enumerate(map(str, classes)))
+    id2label = dict(enumerate(task.output_names))
     label2id = {label: index for index, label in id2label.items()}
     try:
         source = _local_folder(options)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         model_config = transformers.AutoConfig.from_pretrained(
-            source, trust_remote_code=False, id2label=id2label, label2id=label2id
+            source, trust_remote_code=False, id2label=id2label, label2id=label2id, problem_type=task.PROBLEM_TYPE
         )
     except Exception as error:
         # The Hub's client and transformers raise errors of many unrelated types.
@@ -49,7 +50,8 @@ def write_spec(options: TextOptions, columns: tuple[str, ...], classes: Classes,
     limits = (options.max_length, tokenizer.model_max_length, getattr(model_config, "max_position_embeddings", None))
     TextSpec(
         columns=columns,
-        classes=classes,
+        classes=task.classes,
+        label=task.label,
         max_length=min(limit for limit in limits if limit),
         pad=model_config.pad_token_id,
         has_segments="token_type_ids" in tokenizer.model_input_names,

@@ -11,8 +11,7 @@ from rec_spark import storage
 from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
 from rec_spark.records import Document
-
-Classes = tuple[int, ...] | tuple[str, ...]
+from rec_spark.text.tasks import Classes, LabelSpec, TextTask, task_of
 
 FILE_NAME = "text.json"
 # These are the columns of the encoded table.
@@ -26,6 +25,8 @@ class TextSpec(Document):
 
     columns: tuple[str, ...]
     classes: Classes
+    """A regression has none."""
+    label: LabelSpec = LabelSpec()
     max_length: int
     pad: int
     """The id of the padding token."""
@@ -35,8 +36,8 @@ class TextSpec(Document):
     """The folder of the weights that training starts from."""
 
     @property
-    def has_integer_classes(self) -> bool:
-        return isinstance(self.classes[0], int)
+    def task(self) -> TextTask:
+        return task_of(self.classes, self.label)
 
     @classmethod
     def read(cls, path: str) -> Self:

@@ -15,7 +15,7 @@ from sklearn.metrics import (
 
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.ranking import RankingMetrics
-from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics
+from rec_spark.text.metrics import UNKNOWN_CLASS, ClassMetrics, precision_and_recall
 
 WEIGHT_UNITS = [1e-30, 1e-6, 1, 1e30]
 
@@ -146,7 +146,8 @@ def test_weighted_class_metrics_equal_scikit_learns_and_an_unknown_class_is_alwa
         }
     )
     precision, recall, *_ = precision_recall_fscore_support(*rows, labels=range(classes), sample_weight=weights)
-    assert metrics.by_class(totals) == {"precision": pytest.approx(precision), "recall": pytest.approx(recall)}
+    by_class = precision_and_recall(totals, metrics.classes)
+    assert by_class == {"precision": pytest.approx(precision), "recall": pytest.approx(recall)}
 
 
 def test_rows_that_all_have_an_unknown_class_have_no_log_loss():

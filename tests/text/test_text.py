@@ -17,6 +17,7 @@ from rec_spark.config.text import TextOptions
 from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.text.metrics import ClassMetrics
 from rec_spark.text.pretrained import write_spec
+from rec_spark.text.tasks import LabelSpec, Multiclass
 from rec_spark.text.tokens import Tokenizer, padded
 from rec_spark.workspace.manifests import PrepareManifest
 from rec_spark.workspace.model_copies import find_model
@@ -49,7 +50,8 @@ def test_the_metrics_equal_scikit_learns(classes):
 
 def spec_of(pretrained, folder, columns=("a",), **keys):
     options = TextOptions(type="text_classifier", pretrained=str(pretrained), **keys)
-    write_spec(options, columns, (0, 1), folder=str(folder / "features"), cache=str(folder / "cache"))
+    task = Multiclass((0, 1), LabelSpec())
+    write_spec(options, columns, task, folder=str(folder / "features"), cache=str(folder / "cache"))
     return Tokenizer(str(folder / "features"))
 
 
