@@ -60,9 +60,12 @@ def detect_label(cells: Sequence[str], name: str, *, task: TextTaskName | None, 
     cells = [cell.strip() for cell in cells if cell.strip().lower() not in MISSING_NUMBERS]
     if task in ("multiclass", "regression") or not cells:
         return LabelSpec(task=task or "multiclass")
-    if task is None and (label := _as_decimals(cells, name, decimal)):
-        return label
+    regression = None if task else _as_decimals(cells, name, decimal)
+    return regression or _as_lists(cells, name, is_declared=bool(task)) or LabelSpec()
 
+
+def _as_lists(cells: list[str], name: str, *, is_declared: bool) -> LabelSpec | None:
+    """Return a multilabel task if the cells are in brackets, or if their pieces recur in other combinations."""
     are_lists = 2 * sum(bool(_LIST.fullmatch(cell)) for cell in cells) > len(cells)
     joined = "\n".join(cell for cell in cells if not _LIST.fullmatch(cell))
     separator = next((mark for mark in "|;, " if mark in joined), "|")
@@ -80,12 +83,12 @@ def detect_label(cells: Sequence[str], name: str, *, task: TextTaskName | None, 
     are_tied = any(len(each) > 1 or is_grouped or f"{separator} " in each[0] for each in shared_cells)
     are_free = are_combined and not are_tied and (alone >= set(cells_of_class) or len(cells) > len(cells_of_class))
 
-    if separator == " " and not (are_ids or (task and are_free)):
+    if separator == " " and not (are_ids or (is_declared and are_free)):
         # These spaces are those within names, as in "very good".
         separator, are_combined = "|", False
-    if not (task or are_lists or are_combined):
-        return LabelSpec()
-    if not (task or are_lists or are_ids or are_free or separator == "|"):
+    if not (is_declared or are_lists or are_combined):
+        return None
+    if not (is_declared or are_lists or are_ids or are_free or separator == "|"):
         raise _two_readings(name, next(cell for cell in cells if separator in cell), "multilabel", "multiclass")
     has_indicators = set(cells_of_class) == {"0", "1"} and len(set(map(len, lists))) == 1 and not alone
     return LabelSpec(task="multilabel", separator=separator, has_indicators=has_indicators)

@@ -170,7 +170,7 @@ def write_pairs(label_of):
 @pytest.mark.slow
 def test_each_of_several_classes_is_learned_and_served_by_itself(pipeline_for):
     validation = write_pairs(lambda topics, _: topics)
-    pipeline = pipeline_for()
+    pipeline = pipeline_for({"train.learning_rate": 0.003, "train.epochs": 8})
 
     result = pipeline.run()
 
