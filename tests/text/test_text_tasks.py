@@ -75,6 +75,14 @@ def test_cells_with_two_readings_are_refused_and_each_suggestion_settles_them(ce
     assert [detected(cells, task).task for task in tasks] == tasks
 
 
+def test_whole_numbers_are_a_regression_if_the_task_says_so(spark):
+    frame = spark.createDataFrame([(1,), (5,), (None,)], "stars int")
+
+    values = frame.select(label_values(frame, "stars", detected(["1", "5"], "regression"))).collect()
+
+    assert [repr(value) for (value,) in values] == ["1.0", "5.0", "None"]
+
+
 def test_lists_of_classes_are_read_in_every_form(spark):
     columns = {
         "bars": ["Arts, Crafts| b|b", "b", None],
@@ -144,14 +152,16 @@ def test_the_metrics_of_a_score_equal_scipys(shape, spread):
 @pytest.fixture
 def pipeline_for(spark, in_process, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # With BERT's own small weights, a network this narrow is slow to learn more than one output.
+    pretrained = write_tiny_bert(tmp_path / "bert", initializer_range=0.1)
     settings = {
         "name": "texts",
         "data": {"source": "train.parquet", "validation": "validation.parquet"},
         "split": {"fractions": [1, 0, 0]},
         "label": {"column": "label"},
         "features": {"text": ["a", "b"]},
-        "model": {"type": "text_classifier", "pretrained": write_tiny_bert(tmp_path / "bert")},
-        "train": {"epochs": 4, "learning_rate": 0.01, "batch_size": 16},
+        "model": {"type": "text_classifier", "pretrained": pretrained},
+        "train": {"epochs": 6, "learning_rate": 0.003, "batch_size": 16},
     }
     return lambda overrides=None: Pipeline(parse_config(settings, overrides))
 
@@ -170,7 +180,7 @@ def write_pairs(label_of):
 @pytest.mark.slow
 def test_each_of_several_classes_is_learned_and_served_by_itself(pipeline_for):
     validation = write_pairs(lambda topics, _: topics)
-    pipeline = pipeline_for({"train.learning_rate": 0.003, "train.epochs": 8})
+    pipeline = pipeline_for()
 
     result = pipeline.run()
 
@@ -187,7 +197,7 @@ def test_each_of_several_classes_is_learned_and_served_by_itself(pipeline_for):
 @pytest.mark.slow
 def test_a_decimal_score_of_a_pair_is_a_regression(pipeline_for):
     validation = write_pairs(lambda _, verdict: str(WORTH[verdict]))
-    pipeline = pipeline_for({"train.refit": True, "train.epochs": 2})
+    pipeline = pipeline_for({"train.refit": True, "train.epochs": 4})
 
     result = pipeline.run()
 
