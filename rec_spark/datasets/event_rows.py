@@ -31,7 +31,8 @@ def as_events(
     main_lists = _find_lists(sources[0], config, config.data.list_separator)
     separator = main_lists.separators[main_lists.item] if main_lists else ""
     if main_lists:
-        advice = "" if separator == BRACKETS else " If a cell is one item, set `data.list_separator: ''`."
+        is_certain = separator == BRACKETS or config.label.column or main_lists.has_labels or config.data.list_separator
+        advice = "" if is_certain else " If a cell is one item, set `data.list_separator: ''`."
         say(f"{main_lists.item} holds lists, so each of their items becomes a row.{advice}")
     lacks_time = config.may_lack_time and DEFAULT_TIME_COLUMN not in (*sources[0].frame.columns, *joined)
     history, reshaped, start = config.features.history, [], 0
