@@ -130,8 +130,8 @@ def exploded(source: Source, lists: CellLists, *, ordered_for: str | None = None
     )
     values = {name: F.col(_VALUES).getField(f"list{index}") for index, name in enumerate(separators)}
     if lists.has_labels:
-        name, label = (F.nullif(F.regexp_extract(values[item], _ITEM_AND_LABEL, part), F.lit("")) for part in (1, 2))
-        values |= {item: F.coalesce(name, values[item]), label_name(item): label.cast("double")}
+        bare, label = (F.nullif(F.regexp_extract(values[item], _ITEM_AND_LABEL, part), F.lit("")) for part in (1, 2))
+        values |= {item: F.coalesce(bare, values[item]), label_name(item): label.cast("double")}
     if lists.chosen:
         chosen = _as_array(rows, *lists.chosen).cast("array<string>")
         values[lists.chosen[0]] = F.coalesce(F.array_contains(chosen, values[item].cast("string")), F.lit(False)).cast(

@@ -109,7 +109,7 @@ def with_lists_exploded(sample: Sample, given: Roles, separator: str | None) -> 
     """If the items are lists, return a row for each item, the roles that follow, and whether they are sequences."""
     texts = {name: pa.array(sample.texts[name].head(SAMPLED_ROWS), pa.string()) for name in sample.types}
     texts = {name: texts[name] for name in texts if "struct" not in sample.types[name].simpleString()}
-    lists = {name: found for name in texts if (found := cell_lists.separator_of(texts[name]))}
+    lists = {name: own for name in texts if (own := cell_lists.separator_of(texts[name]))}
     if separator is not None:
         named = [given.item] if given.item else list(_named_like(sample, _ITEMS))[:1]
         lists = (lists if separator else {}) | {name: separator for name in named if separator and name in texts}
