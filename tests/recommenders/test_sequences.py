@@ -222,8 +222,10 @@ def test_hstu_with_attributes_times_a_condition_and_a_trend_is_refit_continued_a
         for name, column in [("history", "item"), ("history_brand", "brand"), ("history_time", "timestamp")]
     }
     served = mlflow.pyfunc.load_model(uri).predict(request, params={"top": 3})
-    recommended = pipeline.recommend(top=3, model=uri, index="faiss").toPandas().astype({"user": int})
+    recommended = pipeline.recommend(top=3, model=uri).toPandas().astype({"user": int})
     assert served == recommended.sort_values(["user", "rank"]).groupby("user").item.agg(list).tolist()[: len(served)]
+    approximate = pipeline.recommend(top=3, model=uri, index="faiss").toPandas().astype({"user": int})
+    assert len(approximate.merge(recommended, on=["user", "item"])) >= 0.95 * len(recommended)
     assert "that of version 1" in result.reason
     assert pipeline.vectors("query", model=uri).count() == 60
 
