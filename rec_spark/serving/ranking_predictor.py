@@ -20,7 +20,7 @@ from rec_spark.serving.inputs import (
 )
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.recent_events import as_id_lists
-from rec_spark.serving.request import request_columns
+from rec_spark.serving.request import Request, request_columns
 from rec_spark.serving.retrieval import NOT_A_RETRIEVER, CatalogueScorer
 from rec_spark.serving.rules import Rules, carried_columns, query_column
 from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN, Runtime, check_top
@@ -32,6 +32,9 @@ Lists = tuple[int, SearchResults | None]
 
 
 class RankingPredictor(Scorer):
+    # The stored pyfunc then passes on a request as it came, which may be a dict.
+    takes_plain_requests = True
+
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         super().__init__(bundle, runtime)
         features = self.encoder.features
@@ -43,7 +46,7 @@ class RankingPredictor(Scorer):
         self._takes_events = EVENTS in self._names and EVENTS not in features.columns
         self._list_columns = [*features.list_columns, SEEN, *([EVENTS] if self._takes_events else [])]
 
-    def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> Any:
+    def answer(self, request: Request, params: dict[str, Any]) -> Any:
         top = params.get("top")
         rules = Rules.of(params.get("where"), params.get("max_per"))
         if not top:
@@ -72,13 +75,13 @@ class RankingPredictor(Scorer):
     def _makes_lists(self) -> bool:
         return False
 
-    def _recommend(self, request: pd.DataFrame, top: int, rules: Rules | None) -> Lists:
+    def _recommend(self, request: Request, top: int, rules: Rules | None) -> Lists:
         raise RecSparkError(NOT_A_RETRIEVER)
 
-    def _similar_to(self, request: pd.DataFrame, top: int) -> Lists:
+    def _similar_to(self, request: Request, top: int) -> Lists:
         raise RecSparkError(NOT_A_RETRIEVER)
 
-    def _scores_of(self, request: pd.DataFrame) -> list[float] | pd.DataFrame:
+    def _scores_of(self, request: Request) -> list[float] | pd.DataFrame:
         given = self._given(request, self._columns)
         self._refuse_items_in(given, SEEN, "`seen` leaves items out of a list, so it needs `top`.")
         columns = self._completed(given)
@@ -100,7 +103,7 @@ class RankingPredictor(Scorer):
         values = carried_columns("query", rules.columns("query") if rules else [], self.carried, given)
         return queries | {query_column(name): each for name, each in values.items()}
 
-    def _nearest(self, request: pd.DataFrame, top: int, retriever: CatalogueScorer) -> Lists:
+    def _nearest(self, request: Request, top: int, retriever: CatalogueScorer) -> Lists:
         item, *features = retriever.candidate_columns
         given = self._given_items(request, item, top)
         if not (item_count := count_rows(given)):
@@ -110,15 +113,15 @@ class RankingPredictor(Scorer):
             {name: known[name] for name in (item, *features) if name in known}, top
         )
 
-    def _given_items(self, request: pd.DataFrame, item: str, top: int) -> Columns:
+    def _given_items(self, request: Request, item: str, top: int) -> Columns:
         given = self._given(request, [item], top=top)
         for name in (SEEN, EVENTS):
             self._refuse_items_in(given, name, f"`similar` reads only the items, so it takes no `{name}`.")
         return given
 
-    def _given(self, request: pd.DataFrame, needed: Sequence[str], *, top: int = 0) -> dict[str, pa.Array]:
+    def _given(self, request: Request, needed: Sequence[str], *, top: int = 0) -> dict[str, pa.Array]:
         """Read the request's columns, and refuse it if a `needed` feature is neither there nor carried."""
-        present = set(request.columns)
+        present = set(request)
         readable = [*needed, SEEN]
         if self._takes_events:
             readable += [*self.encoder.features.count_keys, EVENTS]

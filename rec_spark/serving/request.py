@@ -1,7 +1,7 @@
-"""Convert the pandas frame that MLflow passes to a model into Arrow columns."""
+"""Convert a request, which is a pandas frame or lists by name, into Arrow columns."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -10,20 +10,21 @@ import pyarrow as pa
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.keys import id_text
 
+Request: TypeAlias = pd.DataFrame | dict[str, list[Any]]
 MAX_ROWS = 5_000_000
 _SEQUENCES = (list, tuple, np.ndarray, pd.Series)
 
 
-def request_columns(request: pd.DataFrame, names: Sequence[str], *, lists: Collection[str] = ()) -> dict[str, pa.Array]:
+def request_columns(request: Request, names: Sequence[str], *, lists: Collection[str] = ()) -> dict[str, pa.Array]:
     """Return the named columns of a request. Those in `lists` may have several values in a row."""
-    if missing := [name for name in names if name not in request.columns]:
+    if missing := [name for name in names if name not in request]:
         raise RecSparkError(f"The request has no {listing(missing)}. The model needs {listing(names)}.")
-    if not request.columns.is_unique:
+    if not isinstance(request, dict) and not request.columns.is_unique:
         repeated = set(request.columns[request.columns.duplicated()])
         if ambiguous := [name for name in names if name in repeated]:
             raise RecSparkError(f"The request has more than one column named {listing(ambiguous)}. Give each once.")
-    values: dict[str, Any] = {name: request[name].array for name in names}
-    if len(request) == 1:
+    values = {name: request[name] if isinstance(request, dict) else request[name].array for name in names}
+    if len(values[names[0]]) == 1:
         cells = {name: column[0] for name, column in values.items()}
         if _holds_columns(cells, lists):
             values = {name: cell if isinstance(cell, _SEQUENCES) else [cell] for name, cell in cells.items()}

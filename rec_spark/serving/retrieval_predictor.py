@@ -1,11 +1,10 @@
 """A served retriever, which also answers a request for lists by searching its catalogue."""
 
-import pandas as pd
-
 from rec_spark.features.fitted import Columns
 from rec_spark.serving.inputs import history_that_is_seen
 from rec_spark.serving.ranking_predictor import Lists, RankingPredictor
 from rec_spark.serving.recent_events import with_history_as_seen
+from rec_spark.serving.request import Request
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import SEEN
@@ -17,7 +16,7 @@ class RetrievalPredictor(RankingPredictor, CatalogueScorer):
     def _makes_lists(self) -> bool:
         return self.searcher is not None
 
-    def _recommend(self, request: pd.DataFrame, top: int, rules: Rules | None) -> Lists:
+    def _recommend(self, request: Request, top: int, rules: Rules | None) -> Lists:
         features = self.encoder.features
         needed = features.columns_of(self._query_features)
         given = self._given(request, needed, top=top)
@@ -31,5 +30,5 @@ class RetrievalPredictor(RankingPredictor, CatalogueScorer):
         self._require(given, [*needed, SEEN] if self._needs_seen else needed, known=columns)
         return query_count, self.best_items(self._as_queries(given, columns, rules), top, rules=rules)
 
-    def _similar_to(self, request: pd.DataFrame, top: int) -> Lists:
+    def _similar_to(self, request: Request, top: int) -> Lists:
         return self._nearest(request, top, self)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,6 +16,7 @@ from rec_spark.serving.inputs import reads_events, require_source_of_similarity
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.proposer import Proposer, best_of_lists
 from rec_spark.serving.ranking_predictor import Lists, RankingPredictor
+from rec_spark.serving.request import Request
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import Rules, apply_rules
 from rec_spark.serving.runtime import NEW_EVENTS, SEEN, Runtime
@@ -53,7 +53,7 @@ class TwoStagePredictor(RankingPredictor):
         columns = self._joined(self._with_new_events(given, read, is_used=proposes and self._needs_seen), self._columns)
         return self._with_source_features(columns) if proposes and count_rows(columns) else columns
 
-    def _recommend(self, request: pd.DataFrame, top: int, rules: Rules | None) -> Lists:
+    def _recommend(self, request: Request, top: int, rules: Rules | None) -> Lists:
         given = self._given(request, [self._candidates.query], top=top)
         given.pop(self._candidates.item, None)
         if not (query_count := count_rows(given)):
@@ -66,7 +66,7 @@ class TwoStagePredictor(RankingPredictor):
         self._require(given, self._columns, known=pairs)
         return query_count, self._with_typed_ids(self.rank_candidates(queries, pairs, top, rules))
 
-    def _similar_to(self, request: pd.DataFrame, top: int) -> Lists:
+    def _similar_to(self, request: Request, top: int) -> Lists:
         require_source_of_similarity(self._candidates)
         if self._first_retriever:
             return self._nearest(request, top, self._first_retriever)
