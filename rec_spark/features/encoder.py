@@ -1,6 +1,7 @@
 """The only feature encoder. Spark runs it to write the training table, and the served model runs it on each request."""
 
 from functools import lru_cache
+from itertools import accumulate
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,13 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FILE_NAME, LARGEST_NUMBER, Columns, FittedFeatures, numbers
 from rec_spark.features.hashing import hash_keys, salt_of
 from rec_spark.features.histories import seconds_since_first
+from rec_spark.features.keys import id_text, offsets_of
 from rec_spark.features.layout import Encoded
 from rec_spark.features.vectors import VectorStore
 from rec_spark.features.vocabulary import FIRST_INDEX, NULL_INDEX, Vocabulary
+
+_FEW_KEYS = 512
+_TEXT = pa.string()
 
 
 class Encoder:
@@ -66,25 +71,35 @@ class Encoder:
 
     def _encode_ids(self, columns: Columns) -> Encoded:
         encoded: Encoded = {}
-        distinct_keys, codes = [], []
+        keys = []
         for position, feature in self._keyed_features.items():
-            keys, lengths = feature.keys(columns)
+            # Text that needs no respelling is its own key, and `_look_up_each` takes empty text for null.
+            if feature.kind == "categorical" and not feature.canonical_columns:
+                values = columns[feature.columns[0]]
+                keys.append(values if values.type == _TEXT else id_text(values, feature.columns[0]))
+                continue
+            feature_keys, lengths = feature.keys(columns)
+            keys.append(feature_keys)
             if lengths is not None:
                 encoded[layout.lengths_column(position)] = lengths
-            # Ids are long-tailed, so looking up only the distinct ones saves most of the work.
-            coded = keys.dictionary_encode()
-            distinct_keys.append(coded.dictionary)
-            codes.append((coded.indices.fill_null(-1) if keys.null_count else coded.indices).to_numpy())
+        look_up = self._look_up_distinct if sum(map(len, keys)) > _FEW_KEYS else self._look_up_each
+        return encoded | dict(zip(map(layout.ids_column, self._keyed_features), look_up(keys), strict=True))
 
-        sizes = [len(keys) for keys in distinct_keys]
-        indices = self._look_up(pa.concat_arrays(distinct_keys), np.repeat(np.arange(len(sizes)), sizes))
-        start = 0
-        for position, feature_codes, size in zip(self._keyed_features, codes, sizes, strict=True):
-            # The code of null is -1, which picks the appended element.
-            index_of_code = np.append(indices[start : start + size], np.int32(NULL_INDEX))
-            encoded[layout.ids_column(position)] = index_of_code[feature_codes]
-            start += size
-        return encoded
+    def _look_up_distinct(self, keys: list[pa.StringArray]) -> list[np.ndarray]:
+        """Ids are long-tailed, so among many, looking up only the distinct ones saves most of the work."""
+        coded = [each.dictionary_encode("encode") for each in keys]
+        indices = self._look_up_each([each.dictionary for each in coded])
+        return [found[each.indices.to_numpy()] for found, each in zip(indices, coded, strict=True)]
+
+    def _look_up_each(self, keys: list[pa.StringArray]) -> list[np.ndarray]:
+        """Return the rows of every feature's keys, from one search."""
+        sizes, joined = [len(each) for each in keys], pa.concat_arrays(keys)
+        offsets = offsets_of(joined.fill_null("") if joined.null_count else joined)
+        present = np.flatnonzero(offsets[1:] != offsets[:-1])
+        feature_of_key = np.repeat(np.arange(len(sizes)), sizes)[present]
+        indices = np.full(len(joined), NULL_INDEX, np.int32)
+        indices[present] = self._look_up(joined.take(present) if len(present) < len(joined) else joined, feature_of_key)
+        return [indices[stop - size : stop] for size, stop in zip(sizes, accumulate(sizes), strict=True)]
 
     def _look_up(self, keys: pa.StringArray, feature_of_key: np.ndarray) -> np.ndarray:
         """Return each key's row in its embedding table: its hash bucket, or else its index in the vocabulary."""

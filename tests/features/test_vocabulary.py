@@ -10,7 +10,7 @@ from rec_spark.features.encoder import Encoder
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, IdFeature
 from rec_spark.features.hashing import digests_of, hash_keys, salt_of
 from rec_spark.features.keys import crossed, uncrossed
-from rec_spark.features.vocabulary import UNKNOWN_INDEX, shard_file_name
+from rec_spark.features.vocabulary import NULL_INDEX, UNKNOWN_INDEX, shard_file_name
 from rec_spark.recommenders.fitting.features import fit_features
 
 FEATURES = Features(categorical=["user"], crosses=[["user", "city"]])
@@ -57,6 +57,16 @@ def test_a_vocabulary_in_clear_text_gives_the_indices_that_it_gave(in_clear_text
     encoded = Encoder(in_clear_text).encode(REQUEST)
 
     assert encoded["ids0"].tolist() == encoded["ids1"].tolist() == [UNKNOWN_INDEX, 2, UNKNOWN_INDEX]
+
+
+@pytest.mark.parametrize("copies", [1, 1000])
+def test_null_and_empty_text_have_the_null_index_among_few_keys_and_among_many(in_clear_text, copies):
+    users = pa.array(["skipped", *[None, BOB, "", EVE, BOB] * copies])[1:]
+
+    encoded = Encoder(in_clear_text).encode({"user": users, "city": pa.array([None, "Oslo", "", "Oslo", ""] * copies)})
+
+    assert encoded["ids0"].tolist() == [NULL_INDEX, 2, NULL_INDEX, UNKNOWN_INDEX, 2] * copies
+    assert encoded["ids1"].tolist() == [NULL_INDEX, 2, NULL_INDEX, UNKNOWN_INDEX, UNKNOWN_INDEX] * copies
 
 
 def test_a_warm_start_keeps_each_index_and_stores_no_id_as_text(spark, in_clear_text, tmp_path):
