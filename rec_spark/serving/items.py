@@ -60,7 +60,8 @@ def shard_file_name(number: int, suffix: str = "arrow") -> str:
 
 
 def id_hashes(ids: pa.Array) -> np.ndarray:
-    return hash_keys(id_text(ids, "An item").fill_null(""), np.uint64(0))
+    keys = id_text(ids, "An item")
+    return hash_keys(keys.fill_null("") if keys.null_count else keys, np.uint64(0))
 
 
 def write_shard(folder: str, number: int, ids: pa.Array, shares: np.ndarray, vectors: np.ndarray) -> None:

@@ -11,13 +11,17 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keyed_store import KeyedStore
-from rec_spark.features.keys import bags, canonical, id_text
+from rec_spark.features.keys import bags, canonical, id_text, offsets_of
 from rec_spark.features.lists import flat_values, is_list, is_text, parsed_lists
 from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN
+
+_ID_LISTS = pa.list_(pa.string())
 
 
 def as_id_lists(lists: pa.Array, name: str) -> pa.Array:
     """Return a column of lists with its ids as text, and no null for an empty list. A CSV file has lists as text."""
+    if lists.type == _ID_LISTS and not lists.null_count and np.diff(offsets_of(lists.flatten())).all():
+        return lists
     if is_text(lists):
         rows, values = flat_values(parsed_lists(id_text(lists, name), name, "|"), pa.string())
         values = pc.utf8_trim_whitespace(values)

@@ -128,7 +128,7 @@ class CatalogueScorer(Scorer):
             raise RecSparkError(NOT_A_RETRIEVER)
         return self.network
 
-    @property
+    @cached_property
     def _query_features(self) -> tuple[str, ...]:
         sides = self.network.options.retrieval_sides()
         if sides is None:

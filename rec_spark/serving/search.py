@@ -106,8 +106,8 @@ class Searcher:
             shard_scores, shard_positions = self._search_shard(
                 index, queries, shard_top, limits, by_popularity=by_popularity, approximate=approximate
             )
-            scores = torch.cat([scores, shard_scores], 1)
-            positions = torch.cat([positions, shard_positions + span.start], 1)
+            scores = torch.cat([scores, shard_scores], 1) if index else shard_scores
+            positions = torch.cat([positions, shard_positions + span.start], 1) if index else shard_positions
             if scores.shape[1] > shard_top:
                 scores, best = scores.topk(min(top, scores.shape[1]))
                 positions = positions.gather(1, best)
@@ -199,7 +199,7 @@ class Searcher:
                     vectors,
                     self._items_on_device(index, use_shares=use_shares),
                     top,
-                    limits.excluded.among(is_selected),
+                    limits.excluded if is_selected.all() else limits.excluded.among(is_selected),
                     allowed=limits.masks(np.flatnonzero(is_selected)),
                     scales=None if limits.scales is None else limits.scales[limits.span],
                 )
@@ -253,7 +253,7 @@ def _flatten_seen(seen: pa.Array | None, query_count: int, shards: list[ItemShar
         return np.empty(0, np.int64), np.empty(0, np.int64)
     if not pa.types.is_nested(seen.type):
         raise RecSparkError("seen must hold a list of item ids for each row.")
-    lengths = seen.value_lengths().fill_null(0).to_numpy()
+    lengths = (seen.value_lengths().fill_null(0) if seen.null_count else seen.value_lengths()).to_numpy()
     return np.repeat(np.arange(query_count), lengths), catalogue_hashes(seen.flatten(), shards)
 
 
@@ -280,8 +280,6 @@ def exact_top_k(
     ungrouped = torch.arange(grouped_count, item_count, device=device)
 
     query_vectors = torch.from_numpy(queries).to(device)
-    excluded_queries = torch.from_numpy(excluded.queries).to(device)
-    excluded_items = torch.from_numpy(excluded.items).to(device)
     block_size = max(_SCORES_PER_BLOCK[device.type] // item_count, 1)
     buffer = torch.empty(min(block_size, len(queries)), item_count, device=device)
     all_scores, all_positions = [], []
@@ -294,7 +292,8 @@ def exact_top_k(
             masks = np.stack([allowed(row) for row in range(start, start + len(block))])
             scores.masked_fill_(torch.from_numpy(~masks).to(device), -torch.inf)
         in_block = slice(*np.searchsorted(excluded.queries, [start, start + block_size]))
-        scores[excluded_queries[in_block] - start, excluded_items[in_block]] = -torch.inf
+        excluded_cells = (excluded.queries[in_block].astype(np.int64) - start) * item_count + excluded.items[in_block]
+        scores.view(-1).index_fill_(0, torch.from_numpy(excluded_cells).to(device), -torch.inf)
         if group_count:
             group_maxima = scores[:, :grouped_count].unflatten(1, (_GROUP_SIZE, group_count)).amax(1)
             best_groups = group_maxima.topk(top, sorted=False).indices
