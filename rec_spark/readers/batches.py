@@ -9,8 +9,6 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rec_spark.features.keys import offsets_of
 from rec_spark.readers.packing import unpack
@@ -67,17 +65,13 @@ def read_batches(
 
 def _read_slice(row_slice: Slice, *, columns: list[str], reader: Reader, shuffle: Sequence[int] | None) -> Block:
     group, start, stop = row_slice
+    # Petastorm takes one integer, and NumPy reads that as these 32-bit words. It is never 0, which would mean no seed.
+    words = () if shuffle is None else (*shuffle, group.number, group.rows)
     try:
-        block = reader(group, columns)
+        block = reader(group, columns, sum(word << 32 * place for place, word in enumerate(words)) or None)
     except FileNotFoundError:
         raise missing_file_error(group.file) from None
-    if shuffle is None:
-        return {name: values[start:stop] for name, values in block.items()}
-    order = np.random.default_rng([*shuffle, group.number, group.rows]).permutation(group.rows)
-    indices = pa.array(order[start:stop].astype(np.int32))
-    # Arrow's `take` releases the GIL, and reuses the pages that it frees.
-    taken = {name: pc.take(block.pop(name), indices, boundscheck=False) for name in columns}
-    return {name: values if pa.types.is_binary(values.type) else values.to_numpy() for name, values in taken.items()}
+    return {name: values[start:stop] for name, values in block.items()}
 
 
 def _map_in_threads(function: Callable[[Slice], Block], slices: Iterable[Slice], *, threads: int) -> Iterator[Block]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from rec_spark import storage
@@ -17,7 +18,8 @@ from rec_spark.readers.plan import RowGroup
 
 # A block is columns by name. One with several numbers in a row is Arrow binary, since Petastorm refuses ragged lists.
 Block = dict[str, np.ndarray | pa.BinaryArray]
-Reader = Callable[[RowGroup, Sequence[str]], Block]
+# It takes a row group, the columns, and any seed by which to shuffle the rows.
+Reader = Callable[[RowGroup, Sequence[str], int | None], Block]
 
 # A file ends with the length of its footer, and `PAR1`.
 _TRAILER_BYTES = 8
@@ -45,17 +47,31 @@ def missing_file_error(path: str) -> RecSparkError:
     )
 
 
-def read_with_arrow(group: RowGroup, columns: Sequence[str]) -> Block:
+def read_with_arrow(group: RowGroup, columns: Sequence[str], seed: int | None = None) -> Block:
+    # This is the order that Petastorm gives for the seed.
+    order = None if seed is None else pa.array(np.random.default_rng(seed).permutation(group.rows), pa.int32())
+    is_on_disk = storage.is_on_disk(group.file)
+    block: Block = {}
     with open_parquet(group.file) as file:
-        parquet = pq.ParquetFile(file, pre_buffer=not storage.is_on_disk(group.file))
-        table = parquet.read_row_group(group.number, columns=list(columns), use_threads=False)
-    arrays = dict(zip(table.column_names, table.combine_chunks().to_batches()[0].columns, strict=True))
-    return {name: array if pa.types.is_binary(array.type) else array.to_numpy() for name, array in arrays.items()}
+        parquet = pq.ParquetFile(file, pre_buffer=not is_on_disk)
+        # One column at a time is shuffled while it is in the cache, and leaves its buffers to the next. An object
+        # store is asked for all at once.
+        for names in [[name] for name in columns] if is_on_disk else [list(columns)]:
+            table = parquet.read_row_group(group.number, columns=names, use_threads=False).combine_chunks()
+            for name in names:
+                values = table[name].chunk(0)
+                values = values if order is None else pc.take(values, order, boundscheck=False)
+                block[name] = values if pa.types.is_binary(values.type) else values.to_numpy()
+    return block
 
 
-def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
+def read_with_petastorm(group: RowGroup, columns: Sequence[str], seed: int | None = None) -> Block:
     from petastorm import make_batch_reader
+    from pyarrow.filesystem import LocalFileSystem
 
+    # By default it reads through Python's own files, which is slower and needs the GIL.
+    files = LocalFileSystem()
+    files.open = pa.OSFile
     # Petastorm fails on object store URLs and on some characters in a path, so it is given a plain local name.
     with tempfile.TemporaryDirectory() as folder:
         local_path = os.path.join(folder, "rows.parquet")
@@ -63,17 +79,24 @@ def read_with_petastorm(group: RowGroup, columns: Sequence[str]) -> Block:
             _download_row_group(group, local_path)
         else:
             os.symlink(group.file, local_path)
-        # With as many shards as row groups, and no shuffling, shard k is row group k.
-        shard_count = pq.read_metadata(local_path).num_row_groups
-        with make_batch_reader(
+        # With as many shards as row groups, and no shuffling of them, shard k is row group k.
+        reader = make_batch_reader(
             [f"file://{local_path}"],
+            filesystem=files,
             schema_fields=list(columns),
             reader_pool_type="dummy",
             shuffle_row_groups=False,
+            # Petastorm copies every row whether or not it shuffles them.
+            shuffle_rows=seed is not None,
+            seed=seed,
             cur_shard=group.number,
-            shard_count=shard_count,
-        ) as reader:
+            shard_count=pq.read_metadata(local_path).num_row_groups,
+        )
+        try:
             arrays = next(reader)._asdict()
+        finally:
+            # As a context manager, it would also print a line.
+            reader.stop()
     return {
         name: pa.array(arrays[name], pa.binary()) if arrays[name].dtype == object else arrays[name] for name in columns
     }

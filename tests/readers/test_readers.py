@@ -88,6 +88,18 @@ def test_neighbours_in_one_epoch_are_not_neighbours_in_the_next_on_any_number_of
     assert len(set(pairwise(first)) & set(pairwise(second))) < len(first) / 200
 
 
+@pytest.mark.parametrize("reader", READERS)
+def test_each_row_group_is_shuffled_in_numpys_order_for_its_seed_and_nothing_is_printed(tmp_path, reader, capsys):
+    # A checkpoint holds a position in this order.
+    assignment = assign_in_order(numbered_files(tmp_path, [500]), ranks=1, batch_size=500)
+
+    (batch,) = read_batches(assignment, rank=0, types={"row": "int32"}, reader=reader, shuffle=[0, 7])
+
+    first, second = (np.random.default_rng([0, 7, *group]).permutation(group[1]) for group in ((0, 300), (1, 200)))
+    assert batch.columns["row"].tolist() == [*first, *(300 + second)]
+    assert not capsys.readouterr().out
+
+
 @given(rows=st.integers(1, 500), ranks=st.integers(1, 8), batch_size=st.integers(1, 20))
 def test_ranks_have_equal_batches_in_every_step_but_the_last(rows, ranks, batch_size):
     assignment = assign_in_order([RowGroup("a", 0, rows)], ranks=ranks, batch_size=batch_size)
