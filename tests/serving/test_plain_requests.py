@@ -120,3 +120,22 @@ def test_a_model_that_has_answered_is_freed_without_a_garbage_collection(load):
         assert reference() is None
     finally:
         gc.enable()
+
+
+def test_requests_leave_no_cycles_for_the_garbage_collector(load):
+    model = load("shop")
+
+    def serve(user):
+        model.predict({"userId": [user], "itemId": [2]})
+        model.predict({"userId": [user], "events": [[3]]}, TOP | {"where": "item.in_stock", "max_per": "brand=1"})
+        model.predict(pd.DataFrame({"itemId": [user]}), TOP | {"similar": True})
+
+    serve(0)
+    gc.collect()
+    gc.disable()
+    try:
+        for user in range(1, 21):
+            serve(user)
+        assert gc.collect() < 20
+    finally:
+        gc.enable()
