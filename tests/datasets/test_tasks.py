@@ -151,13 +151,15 @@ def test_tasks_that_die_after_writing_lose_and_repeat_no_row_and_clean_removes_t
         files_before = len(list(Path("work/movies/tables").rglob("*.parquet")))
         pipeline.clean(keep=1)
         folder = Path("work/movies/tables").absolute()
-        raw, encoded = (spark.read.format("delta").load(str(folder / name)) for name in ("raw", "encoded"))
+        tables = {path.name: spark.read.format("delta").load(str(path)) for path in folder.iterdir()}
+        raw, encoded = tables["raw"], tables["encoded"]
+        listed = sum(len(table.inputFiles()) for table in tables.values())
         rows = raw.toPandas()
         print(json.dumps({
             "rows": sorted(map(int, rows.row)),
             "identities": len(rows.drop_duplicates(["_rec_spark_key", "_rec_spark_occurrence"])),
             "encoded": encoded.count(),
-            "files": [files_before, len(list(folder.rglob("*.parquet"))), len(raw.inputFiles() + encoded.inputFiles())],
+            "files": [files_before, len(list(folder.rglob("*.parquet"))), listed],
         }))
     """
     settings = json.dumps(ratings_config(tmp_path, tmp_path / "a.csv"))
