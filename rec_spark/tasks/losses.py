@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, softplus
 
 _QUERIES_PER_PIECE = 512
+_LOGITS_PER_PIECE = 2**17
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def sampled_softmax(
     items: Tensor,
     sampling_probabilities: Tensor,
     weights: Tensor | None = None,
-    time_gaps: Tensor | None = None,
+    times: Tensor | None = None,
 ) -> Tensor:
     """Return each query's cross-entropy among C candidates, where the candidate in its own row is the right one.
 
@@ -95,19 +96,50 @@ def sampled_softmax(
     item is an in-batch negative more often, so the logQ correction subtracts the log of its sampling probability.
     With `weights` [C], a candidate counts as that many negatives.
 
-    With `time_gaps` [B, C], a negative counts less by the exponential of its gap. A row's negatives are then the items
-    that were popular around its own time, so the network learns only what that popularity does not explain.
+    With `times` [B], another row's item counts less by the exponential of the gap between the two. A row's negatives
+    are then what was popular around its own time, so the network learns only what that popularity does not explain.
     """
     with torch.autocast(queries.device.type, enabled=False):
-        logits = torch.addmm(-sampling_probabilities.log(), queries, candidates.T)  # [B, C]
-        if weights is not None:
-            logits = (logits + weights.log()).diagonal_scatter(logits.diagonal())
-        if time_gaps is not None:
-            logits = logits - time_gaps
-        duplicates = items[: len(queries), None] == items
-        duplicates.diagonal().fill_(False)
-        right = torch.arange(len(queries), device=queries.device)
-        return cross_entropy(logits.masked_fill_(duplicates, -torch.inf), right, reduction="none")
+        return _SampledSoftmax.apply(queries, candidates, items, -sampling_probabilities.log(), weights, times)
+
+
+class _SampledSoftmax(torch.autograd.Function):
+    """Works on the logits in place, on a CPU a few rows at a time, so that every pass over them is within the cache."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        queries: Tensor,
+        candidates: Tensor,
+        items: Tensor,
+        corrections: Tensor,
+        weights: Tensor | None,
+        times: Tensor | None,
+    ) -> Tensor:
+        count = len(queries)
+        right = (queries * candidates[:count]).sum(dim=1) + corrections[:count]
+        offsets = corrections if weights is None else corrections + weights.log()
+        errors, highest = queries.new_empty(count, len(candidates)), torch.empty_like(right)
+        size = max(count if queries.is_cuda else _LOGITS_PER_PIECE // max(len(candidates), 1), 1)
+        for start in range(0, count, size):
+            rows = slice(start, min(start + size, count))
+            logits = torch.addmm(offsets, queries[rows], candidates.T, out=errors[rows])
+            if times is not None:
+                logits[:, :count] -= (times[rows, None] - times).abs_()
+            logits.masked_fill_(items[rows, None] == items, -torch.inf).diagonal(start).copy_(right[rows])
+            torch.amax(logits, dim=1, out=highest[rows])
+            # Below this, an exponential would be a subnormal number, with which a CPU is far slower.
+            logits.sub_(highest[rows, None]).clamp_(min=-60).exp_()
+        totals = errors.sum(dim=1)
+        errors.diagonal().sub_(totals)
+        context.save_for_backward(queries, candidates, errors, totals)
+        return highest - right + totals.log()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        queries, candidates, errors, totals = context.saved_tensors
+        scales = (gradients[0] / totals)[:, None]
+        return scales * (errors @ candidates), errors.T @ (scales * queries), None, None, None, None
 
 
 def full_softmax(queries: Tensor, items: Tensor, targets: Tensor) -> Tensor:

@@ -2,14 +2,10 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from rec_spark.metrics.definitions import RETRIEVAL_VALIDATION_METRICS, Metric, top_k_metrics
 from rec_spark.metrics.top_k import TREND_WEIGHTS, TopKMetrics
 from rec_spark.tasks.task import LABEL, Task
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # Every label would be 1, so that column of the encoded table holds the item's share of the training rows.
 ITEM_SHARE = LABEL
@@ -34,28 +30,6 @@ class NextItem(Task):
 
     def metric_accumulator(self, *, has_trend: bool) -> TopKMetrics:
         return TopKMetrics(TREND_WEIGHTS) if has_trend else TopKMetrics()
-
-    def row_losses(
-        self,
-        queries: "Tensor",
-        candidates: "Tensor",
-        *,
-        items: "Tensor",
-        sampling_probabilities: "Tensor",
-        weights: "Tensor | None",
-        time_gaps: "Tensor | None" = None,
-    ) -> "Tensor":
-        """Return each query's loss among the batch's candidates: [B, D], [C, D] -> [B]."""
-        from rec_spark.tasks.losses import sampled_softmax
-
-        return sampled_softmax(
-            queries,
-            candidates,
-            items=items,
-            sampling_probabilities=sampling_probabilities,
-            weights=weights,
-            time_gaps=time_gaps,
-        )
 
     def could_be_luck(self, metrics: Mapping[str, float], *, top: int, items: int, users: float) -> bool:
         """Return True if the recall is less than three standard errors above that of random lists."""

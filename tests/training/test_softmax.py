@@ -4,21 +4,26 @@ from itertools import accumulate
 
 import numpy as np
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rec_spark.bundle.tiles import whole_weights
 from rec_spark.features.fitted import FittedFeatures
+from rec_spark.metrics.top_k import TREND_WEIGHTS, TopKMetrics
 from rec_spark.models.plain import PlainModel
 from rec_spark.readers.batches import Batch
 from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup, assign_in_order, assign_whole_batches
+from rec_spark.tasks.losses import sampled_softmax
 from rec_spark.tasks.next_item import ITEM_SHARE
 from rec_spark.tasks.task import WEIGHT
 from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.rows import FEATURES, write_rows
 from rec_spark.training.learner import Seed
+from rec_spark.training.recommenders import top_k_validation
+from rec_spark.training.recommenders.top_k_validation import KeyLists, TopKValidation
 from tests.plain import softmax_validation_loss
 from tests.ranks import RETRIEVER, WITH_HISTORY, implicit_rows, ready_learner
 
@@ -93,3 +98,44 @@ def test_any_number_of_ranks_validates_on_the_batches_of_one_rank(rows, ranks, b
     shared = assign_whole_batches(groups, ranks=ranks, batch_size=batch_size)
 
     assert batches(shared) == batches(assign_in_order(groups, ranks=1, batch_size=batch_size))
+
+
+@pytest.mark.parametrize(("count", "negatives"), [(0, 3), (1, 0), (700, 0), (700, 9)])
+def test_the_fused_softmax_has_the_loss_and_the_gradients_of_the_plain_one(count, negatives):
+    torch.manual_seed(count)
+    size = count + negatives
+    queries, candidates = (torch.randn(rows, 5, dtype=torch.float64, requires_grad=True) for rows in (count, size))
+    items, weights = torch.randint(200, (size,)), torch.randint(3, (size,)).double()
+    probabilities, times, scales = torch.rand(size).double(), 90 * torch.rand(count).double(), torch.rand(count)
+
+    fused = sampled_softmax(
+        queries, candidates, items=items, sampling_probabilities=probabilities, weights=weights, times=times
+    )
+
+    gaps = torch.nn.functional.pad((times[:, None] - times).abs(), (0, negatives))
+    factors = torch.where(torch.eye(count, size) > 0, 1, weights * (-gaps).exp() * (items[:count, None] != items))
+    odds = (queries @ candidates.T).exp() * factors / probabilities
+    plain = -(odds.diagonal() / odds.sum(dim=1)).log()
+    torch.testing.assert_close(fused, plain)
+    gradients = [torch.autograd.grad((losses * scales).sum(), [queries, candidates]) for losses in (fused, plain)]
+    torch.testing.assert_close(*gradients)
+
+
+def test_short_lists_give_the_metrics_of_a_full_search(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    queries, items = (0.7 * torch.randn(rows, 4, generator=generator) for rows in (300, 3000))
+    log_shares = -torch.arange(1, 3001).log()
+    picks = torch.multinomial((queries @ items.T + log_shares).exp(), 6, generator=generator).numpy()
+    wanted, excluded = (KeyLists(keys.ravel(), np.full(300, 3)) for keys in (picks[:, :3], picks[:, 3:]))
+
+    def totals():
+        metrics = TopKMetrics(TREND_WEIGHTS)
+        validation, sums = TopKValidation(metrics), np.zeros(metrics.size)
+        validation.add_candidates(items, log_shares, np.arange(3000))
+        validation.add_queries(sums, queries, wanted=wanted, excluded=excluded, weights=np.ones(300))
+        return sums
+
+    short = totals()
+    monkeypatch.setattr(top_k_validation, "_MOST_POPULAR", 3000)
+
+    np.testing.assert_allclose(short, totals(), rtol=0.01)

@@ -6,7 +6,6 @@ from itertools import count
 
 import numpy as np
 from torch import Tensor
-from torch.nn.functional import pad
 
 from rec_spark.features import layout
 from rec_spark.metrics.top_k import TopKMetrics
@@ -14,6 +13,7 @@ from rec_spark.models.retriever import Retriever
 from rec_spark.readers.batches import Batch, read_batches
 from rec_spark.readers.parquet import choose_reader
 from rec_spark.readers.plan import assign_in_order, assign_whole_batches
+from rec_spark.tasks.losses import sampled_softmax
 from rec_spark.tasks.next_item import EXCLUDED_KEYS, ITEM_KEYS, ITEM_SHARE, TIME_QUANTILE, NextItem
 from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.training.job import Job
@@ -85,8 +85,8 @@ class RetrievalLearner(RecommenderLearner):
             "sampling_probabilities": sampling_probabilities.astype(np.float32),
             "items": columns[self._item_column],
         }
-        if TIME_QUANTILE in columns:
-            arrays["times"] = batch.columns[TIME_QUANTILE]
+        if self.job.time_bandwidth is not None:
+            arrays["times"] = batch.columns[TIME_QUANTILE] / np.float32(self.job.time_bandwidth)
         inputs.tensors |= pinned(arrays, self.device)
         inputs.positive_count = positive_count
         return inputs
@@ -95,13 +95,13 @@ class RetrievalLearner(RecommenderLearner):
         tensors, embeddings = inputs.tensors, self.embed(inputs)
         queries = self.network.query_vectors(embeddings, tensors["numeric"])[: inputs.positive_count].float()
         candidates = self.network.candidate_vectors(embeddings, tensors["numeric"]).float()
-        losses = self.task.row_losses(
+        losses = sampled_softmax(
             queries,
             candidates,
             items=tensors["items"],
             sampling_probabilities=tensors["sampling_probabilities"],
             weights=tensors.get("weights"),
-            time_gaps=self._time_gaps(inputs),
+            times=tensors.get("times"),
         )
         if self.training:
             losses = losses + self.network.penalty(queries, candidates[: inputs.positive_count], _item_rarity(inputs))
@@ -141,14 +141,6 @@ class RetrievalLearner(RecommenderLearner):
         expected_counts = in_batch_weight * shares.astype(np.float64) + negative_count / max(self._catalogue.rows, 1)
         probabilities = np.maximum(expected_counts / (in_batch_weight + negative_count or 1), _LEAST_SHARE)
         return probabilities if bandwidth is None else probabilities / shares
-
-    def _time_gaps(self, inputs: TensorBatch) -> Tensor | None:
-        """Return each row's distance in time from each candidate, in bandwidths: [B, C]. A sampled one has none."""
-        if self.job.time_bandwidth is None:
-            return None
-        times = inputs.tensors["times"] / self.job.time_bandwidth
-        gaps = (times[:, None] - times).abs_()
-        return pad(gaps, (0, inputs.row_count - inputs.positive_count))
 
     def _sample_negatives(self, first_seed: Seed) -> Iterator[Batch]:
         """Yield the catalogue over and over, in an order that follows from the rank and the step."""

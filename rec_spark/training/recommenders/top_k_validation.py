@@ -9,6 +9,9 @@ from torch import Tensor
 from rec_spark.metrics.definitions import VALIDATION_DEPTH
 from rec_spark.metrics.top_k import TopKMetrics, blend_weights
 
+# Each weight of the trend orders only a query's short list, which has so many items of each of two kinds.
+_MOST_POPULAR, _BEST_BLENDED = 200, 150
+
 
 @dataclass(frozen=True)
 class KeyLists:
@@ -44,6 +47,10 @@ class TopKValidation:
         is_wanted = torch.zeros_like(affinities, dtype=torch.bool)
         is_wanted[self._pairs(wanted)] = True
         depth = min(VALIDATION_DEPTH, affinities.shape[1])
+        if len(self._metrics.trend_weights) > 1 and len(log_shares) > 2 * (_MOST_POPULAR + _BEST_BLENDED):
+            positions = _short_lists(affinities, log_shares)
+            affinities, is_wanted = affinities.gather(1, positions), is_wanted.gather(1, positions)
+            log_shares = log_shares[positions]
         hits = []
         for trend_weight in self._metrics.trend_weights:
             scores = affinities
@@ -62,3 +69,10 @@ class TopKValidation:
         rows = np.repeat(np.arange(len(lists.lengths)), lists.lengths)
         device = self._vectors[0].device
         return torch.from_numpy(rows[is_candidate]).to(device), torch.from_numpy(positions[is_candidate]).to(device)
+
+
+def _short_lists(affinities: Tensor, log_shares: Tensor) -> Tensor:
+    """Return the positions of the most popular items, and of the others that an even blend ranks highest: [B, K]."""
+    popular = log_shares.topk(_MOST_POPULAR).indices
+    blended = affinities + log_shares.index_fill(0, popular, -torch.inf)
+    return torch.cat([popular.expand(len(affinities), -1), blended.topk(_BEST_BLENDED, sorted=False).indices], dim=1)
