@@ -17,23 +17,29 @@ from rec_spark.training.job import JOB, Job
 from rec_spark.training.module import TrainingModule
 from rec_spark.training.rank import free_port as free_port
 from rec_spark.training.recommenders import sharding
+from tests.ranks import recorded_exchanges
 from tests.simulated_gpu import simulated_gpu
 
 RANKS = 3
 
 
-def fit_recording_waits(run, *, gpu_count):
-    """Train on the simulated GPU, and write the waits from the end of each step to the end of the next."""
-    with simulated_gpu(gpu_count=gpu_count) as gpu:
-        waits_by_step = {}
+def fit_recording_steps(run, *, gpu_count):
+    """Train on the simulated GPU, and write what happened from the end of each step to the end of the next."""
+    with simulated_gpu(gpu_count=gpu_count) as gpu, recorded_exchanges() as exchanges:
+        steps, events = {}, {"waits": gpu.waits, "milestones": gpu.milestones, "exchanges": exchanges}
 
-        def record(module, *_):
-            waits_by_step[module.global_step] = gpu.waits[:]
-            gpu.waits.clear()
+        def record(name):
+            steps[name] = {kind: happened[:] for kind, happened in events.items()}
+            for happened in events.values():
+                happened.clear()
 
-        with mock.patch.object(TrainingModule, "on_train_batch_end", record):
+        with mock.patch.multiple(
+            TrainingModule,
+            on_train_batch_end=lambda module, *_: record(module.global_step),
+            on_validation_end=lambda module: record("validation"),
+        ):
             fit(str(run))
-    (run / f"waits-{os.environ['RANK']}.json").write_text(json.dumps(waits_by_step))
+    (run / f"steps-{os.environ['RANK']}.json").write_text(json.dumps(steps))
 
 
 def main(rank, port, runs):
@@ -51,7 +57,7 @@ def main(rank, port, runs):
                     mock.patch.object(sharding, "_plan", side_effect=AssertionError("only rank 0 plans"))
                 )
             if Job.read(str(run / JOB)).train.accelerator == "gpu":
-                fit_recording_waits(run, gpu_count=local_ranks)
+                fit_recording_steps(run, gpu_count=local_ranks)
             else:
                 fit(str(run))
     dist.barrier()

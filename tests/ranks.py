@@ -2,8 +2,10 @@
 
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from pkgutil import resolve_name
+from unittest import mock
 
 import numpy as np
 import torch
@@ -60,6 +62,19 @@ def measurements(run, name):
     files = sorted(Path(run, "events").glob("*.json"))
     reported = [measurement for file in files for measurement in Events.read(str(file)).measurements]
     return [(measurement.step, measurement.values[name]) for measurement in reported if name in measurement.values]
+
+
+@contextmanager
+def recorded_exchanges():
+    """Yield a list that gets the type and the number of the elements that this rank sends in each all-to-all."""
+    exchanges, all_to_all = [], torch.distributed.all_to_all_single
+
+    def record(output, input, *arguments, **options):
+        exchanges.append((str(input.dtype).removeprefix("torch."), input.numel()))
+        return all_to_all(output, input, *arguments, **options)
+
+    with mock.patch.object(torch.distributed, "all_to_all_single", record):
+        yield exchanges
 
 
 def ready_learner(job):

@@ -5,6 +5,7 @@ numbers. What CUDA or NCCL would refuse raises, and each call that would make th
 CUDA's kernels, its autocast, races between streams, and waits within C++ or the backward pass are not simulated.
 """
 
+import sys
 import traceback
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -30,6 +31,14 @@ READS_BACK = {
 COLLECTIVES = {"all_reduce", "all_gather", "broadcast", "all_to_all_single", "reduce_scatter", "reduce_scatter_tensor"}
 COPIES_IMPLICITLY = {"copy_", "__getitem__", "__setitem__"}
 INSPECTS_ONLY = {"__set__", "_has_compatible_shallow_copy_type"}
+# The calls by which a step's order shows, each with the file that must have made it.
+MILESTONES = {
+    ("linear", ""): "dense layer",
+    ("cat", "comm_ops.py"): "embeddings awaited",
+    ("binary_cross_entropy_with_logits", ""): "loss",
+    ("tolist", "dist_data.py"): "sizes read back",
+    ("backward", ""): "backward",
+}
 unobserved = torch._C.DisableTorchFunction
 
 
@@ -84,12 +93,16 @@ class SimulatedGpu(TorchFunctionMode):
         self.device = torch.device("cuda", 0)
         self.stream = Stream(self.device, name=COMPUTE_STREAM)
         self.waits = []
+        self.milestones = []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs = dict(kwargs or {})
         name = getattr(function, "__name__", "")
         inputs = plain_tensors(args, kwargs)
         gpu_inputs = [tensor for tensor in inputs if memory_of(tensor) == "gpu"]
+        caller = sys._getframe(1).f_code.co_filename.rpartition("/")[2]
+        if gpu_inputs and (milestone := MILESTONES.get((name, caller)) or MILESTONES.get((name, ""))):
+            self.milestones.append(milestone)
         if name == "__get__" and gpu_inputs:
             pretended = {"device": self.device, "is_cuda": True, "is_cpu": False}
             attribute = getattr(function.__self__, "__name__", None)

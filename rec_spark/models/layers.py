@@ -115,8 +115,9 @@ class Bottom(nn.Module):
 
     def forward(self, embeddings: Embeddings, numeric: Tensor) -> list[Tensor]:
         """Return one vector [B, D] for each of `widths`."""
-        vectors = [embeddings[table] for table in self.tables]
-        return vectors if self.dense is None else [self.dense(self.binned(numeric)), *vectors]
+        # The MLP comes first, so that it runs while the embeddings are on their way.
+        vectors = [] if self.dense is None else [self.dense(self.binned(numeric))]
+        return vectors + [embeddings[table] for table in self.tables]
 
 
 def knot_weights(numbers: Tensor, knots: int) -> Tensor:

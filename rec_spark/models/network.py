@@ -13,6 +13,7 @@ from rec_spark.config.model import ModelOptions, network_class
 from rec_spark.features.fitted import FittedFeatures
 
 # [B, D] for each table, by the name that `Network.add_table` gave it, and what `Network.add_sequence` describes.
+# In training the first read waits for them all, so layers that need none should come before it.
 Embeddings = Mapping[str, Tensor]
 
 

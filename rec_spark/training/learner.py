@@ -93,6 +93,9 @@ class Learner(nn.Module, ABC):
     def summed_loss(self, inputs: Any) -> Tensor:
         """Return the loss, summed over the batch's rows of the encoded table."""
 
+    def before_backward(self) -> None:
+        """Do whatever makes the host wait, now that the device has a whole forward pass to compute."""
+
     @abstractmethod
     def measure(self, inputs: Any, totals: np.ndarray) -> None:
         """Add a validation batch to the totals of `metrics`."""

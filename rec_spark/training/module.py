@@ -133,6 +133,9 @@ class TrainingModule(LightningModule):
         # Gradients are averaged over the ranks, so this makes them those of the mean over the global batch.
         return self.learner.summed_loss(inputs) * (self.trainer.world_size / step.global_size)
 
+    def on_before_backward(self, loss: Tensor) -> None:
+        self.learner.before_backward()
+
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Lightning's own clipping refuses a fused optimizer under mixed precision.
         if self.learner.clip_norm:

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from lightning.pytorch import LightningModule, Trainer
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torchrec import EmbeddingBagCollection
 from torchrec.distributed import DistributedModelParallel
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder, ShardedEmbeddingBagCollection
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import CommOp, NoOpQuantizedCommCodec, QuantizedCommCodecs, ShardingPlan
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import MANIFEST, Tile, table_shape
@@ -27,6 +27,7 @@ from rec_spark.training.shards import ShardedTables
 from rec_spark.training.state_files import read_state, write_state
 
 Planner = Callable[[nn.Module], ShardingPlan]
+_BFLOAT16 = "bf16-mixed"
 _STATE = "state"
 _TABLES_KEY = "rec_spark_tables"
 
@@ -52,13 +53,15 @@ class TorchRecStrategy(DataParallelStrategy):
     `apply_optimizer_in_backward`. `configure_optimizers` then concerns only the dense parameters.
 
     A checkpoint is a folder in which each rank writes its own shards. It holds no pickle, and any number of ranks can
-    load it. `planner` makes the sharding plan from the module, and is by default TorchRec's own planner. Other
-    arguments are those of `DDPStrategy`.
+    load it. `planner` makes the sharding plan from the module, and is by default TorchRec's own planner. With
+    `bfloat16_exchange`, GPUs that train in `bf16-mixed` exchange embeddings and their gradients in bfloat16, but
+    not in validation. Other arguments are those of `DDPStrategy`.
     """
 
-    def __init__(self, *, planner: Planner | None = None, **ddp_options: Any) -> None:
+    def __init__(self, *, planner: Planner | None = None, bfloat16_exchange: bool = False, **ddp_options: Any) -> None:
         super().__init__(**ddp_options)
         self._planner = planner or self._default_plan
+        self._bfloat16_exchange = bfloat16_exchange
 
     @property
     def restore_checkpoint_after_setup(self) -> bool:
@@ -66,7 +69,11 @@ class TorchRecStrategy(DataParallelStrategy):
         return True
 
     def model_to_device(self) -> None:
-        shard_module(self._module, self.root_device, self._planner)
+        codecs = None
+        if self._bfloat16_exchange and self.root_device.type == "cuda" and self.precision_plugin.precision == _BFLOAT16:
+            codec = _Bfloat16Codec(self._module)
+            codecs = {operation.name: QuantizedCommCodecs(forward=codec, backward=codec) for operation in CommOp}
+        shard_module(self._module, self.root_device, self._planner, codecs=codecs)
 
     def replicated_parameters(self) -> list[nn.Parameter]:
         with _without_collections(self._module):
@@ -166,7 +173,22 @@ class _ModelParallelSharder(EmbeddingBagCollectionSharder):
         return [kind for kind in super().sharding_types(compute_device_type) if kind != "data_parallel"]
 
 
-def shard_module(module: nn.Module, device: torch.device, planner: Planner) -> None:
+class _Bfloat16Codec(NoOpQuantizedCommCodec):
+    """Rounds only while the module trains. FBGEMM's codec would round in validation too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def encode(self, values: Tensor, ctx: Any = None) -> Tensor:
+        return values.bfloat16() if self._module.training else values
+
+    def decode(self, values: Tensor, ctx: Any = None) -> Tensor:
+        return values.float()
+
+
+def shard_module(
+    module: nn.Module, device: torch.device, planner: Planner, *, codecs: dict[str, QuantizedCommCodecs] | None = None
+) -> None:
     """Move a module to its device, replace its collections with sharded ones, and tell DDP to leave those alone."""
     with _without_collections(module):
         module.to(device)
@@ -178,7 +200,7 @@ def shard_module(module: nn.Module, device: torch.device, planner: Planner) -> N
                 "Sharding would discard the weights that it has."
             )
     if unsharded:
-        sharders = [EmbeddingBagCollectionSharder()]
+        sharders = [EmbeddingBagCollectionSharder(qcomm_codecs_registry=codecs)]
         # This replaces the module's children in place, so the wrapper itself is not needed.
         DistributedModelParallel(
             module, device=device, plan=planner(module), sharders=sharders, init_data_parallel=False

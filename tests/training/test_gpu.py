@@ -2,6 +2,7 @@
 
 import json
 import sys
+from itertools import groupby
 from types import SimpleNamespace
 
 import numpy as np
@@ -23,7 +24,8 @@ from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.rows import WITH_HISTORY as WITH_WHOLE_HISTORY
 from rec_spark.testing.rows import ordered_events
 from rec_spark.training.hosts import Hardware, detect_hardware
-from rec_spark.training.job import OUTCOME, Outcome
+from rec_spark.training.job import JOB, OUTCOME, Job, Outcome
+from rec_spark.training.recommenders.input_pipeline import LazyEmbeddings
 from rec_spark.training.recommenders.kernels import gpu_fault
 from rec_spark.training.recommenders.sharding import plan_tables
 from tests import commands
@@ -66,6 +68,7 @@ ON_GPUS = {
     "sasrec-row_wise": {"sharding": "row_wise"},
     "din-row_wise": {"sharding": "row_wise"},
 }
+IN_BFLOAT16 = {"retriever-bfloat16": {"sharding": {"user": "row_wise", "item": "column_wise"}, "precision": "bfloat16"}}
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +81,7 @@ def three_ranks(tmp_path_factory):
         make_job(parent, **job, max_steps=1, reader="arrow")
         start = parent / train_here(parent).weights
         make_job(folder / kind, **job, **rows, warm_start=start, sharding="table_wise")
-        for name, placement in ON_GPUS.items():
+        for name, placement in (ON_GPUS | IN_BFLOAT16).items():
             if name.startswith(kind):
                 make_job(folder / name, **job, **rows, **placement, warm_start=start, accelerator="gpu")
     commands.run(sys.executable, "-m", "tests.gpu_ranks", *sorted(folder.iterdir()), cwd=commands.CHECKOUT)
@@ -96,15 +99,61 @@ def test_three_ranks_on_gpus_end_with_the_weights_and_the_metrics_of_three_on_cp
     assert gpu_outcome.metrics == pytest.approx(cpu_outcome.metrics, abs=1e-4)
 
 
+def events_of_ranks(run, step, kind):
+    return [json.loads((run / f"steps-{rank}.json").read_text())[step][kind] for rank in range(RANKS)]
+
+
+def test_the_bottom_layers_start_before_the_embeddings_arrive_and_the_next_sizes_are_read_after_the_loss(three_ranks):
+    for milestones in events_of_ranks(three_ranks / "adagrad-mixed-driver", "3", "milestones"):
+        order = [name for name, _ in groupby(milestones)]
+
+        assert order == ["dense layer", "embeddings awaited", "dense layer", "loss", "sizes read back", "backward"]
+
+
+@pytest.mark.parametrize(
+    ("name", "step", "expected"),
+    [
+        ("retriever-bfloat16", "3", "bfloat16"),
+        ("retriever-bfloat16", "validation", "float32"),
+        ("lists-auto", "3", "float32"),
+    ],
+)
+def test_embeddings_and_their_gradients_travel_in_bfloat16_only_while_training_in_it(three_ranks, name, step, expected):
+    for exchanges in events_of_ranks(three_ranks / name, step, "exchanges"):
+        assert {dtype for dtype, _ in exchanges if "float" in dtype} == {expected}
+
+
+def test_an_exchange_in_bfloat16_changes_each_tables_update_by_little(three_ranks):
+    runs = [three_ranks / "retriever-bfloat16", three_ranks / "retriever"]
+    start = whole_weights(Job.read(str(runs[0] / JOB)).warm_start)
+
+    rounded, exact = (whole_weights(run / "model-float32") for run in runs)
+
+    # Each number is rounded by up to 0.4%. These towers have no ReLU, whose gradient a rounding could switch off.
+    tables = [name for name in exact if name.startswith("table")]
+    errors = [(rounded[name] - exact[name]).norm() / (exact[name] - start[name]).norm() for name in tables]
+    assert 1e-4 < max(errors) < 0.02
+
+
+def test_a_first_read_without_gradients_leaves_the_embeddings_theirs():
+    weights = torch.ones(2, requires_grad=True)
+    embeddings = LazyEmbeddings(lambda: {"table0": 2 * weights})
+
+    with torch.no_grad():
+        assert list(embeddings) == ["table0"]
+    embeddings["table0"].sum().backward()
+
+    assert weights.grad.tolist() == [2, 2]
+
+
 def waits_on_the_compute_stream(run):
     """The places at which any rank waited in steps 2 to 5. The first step starts up, and the last logs the loss."""
-    by_rank = [json.loads((run / f"waits-{rank}.json").read_text()) for rank in range(RANKS)]
-    waits = [wait for by_step in by_rank for step in "2345" for wait in by_step[step]]
+    waits = [wait for step in "2345" for of_rank in events_of_ranks(run, step, "waits") for wait in of_rank]
     assert waits, "TorchRec reads back the number of ids in every step, on some stream"
     return {place for stream, place in waits if stream == COMPUTE_STREAM}
 
 
-@pytest.mark.parametrize("name", [name for name in ON_GPUS if "one_stream" not in name])
+@pytest.mark.parametrize("name", [name for name in ON_GPUS | IN_BFLOAT16 if "one_stream" not in name])
 def test_within_a_step_the_host_never_waits_for_the_compute_stream(three_ranks, name):
     assert waits_on_the_compute_stream(three_ranks / name) == set()
 

@@ -1,6 +1,7 @@
 """Bringing batches to the device, and their ids to the ranks that hold the tables."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -21,6 +22,29 @@ class _Lookup(nn.Module):
         return self.collection(batch.ids)
 
 
+class LazyEmbeddings(Mapping[str, Tensor]):
+    """Awaits the embeddings when the first is read, so that whatever a network does before overlaps their exchange."""
+
+    def __init__(self, wait: Callable[[], dict[str, Tensor]]) -> None:
+        self._wait = wait
+        self._needs_gradients = torch.is_grad_enabled()
+
+    @cached_property
+    def _rows(self) -> dict[str, Tensor]:
+        # A first read under `no_grad` must not cut every table off from its gradients.
+        with torch.set_grad_enabled(self._needs_gradients):
+            return self._wait()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._rows[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+
 class InputPipeline:
     """Does each batch's work in its own step, on one stream."""
 
@@ -31,13 +55,22 @@ class InputPipeline:
     def prefetch(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         return map(self._copy, batches) if self._device.type == "cuda" else iter(batches)
 
-    def look_up(self, batch: TensorBatch) -> dict[str, Tensor]:
-        """Return each table's summed rows, [B, D], for this rank's batch and in its order."""
+    def look_up(self, batch: TensorBatch) -> Mapping[str, Tensor]:
+        """Start to fetch each table's summed rows, [B, D], for this rank's batch and in its order."""
         if self._lookup is None:
             return {}
-        # The order of the tables in the answer follows the plan, so they are taken by name.
-        embeddings = self._lookup(batch).wait().to_dict()
-        return embeddings if batch.row_count else {name: rows[:0] for name, rows in embeddings.items()}
+        # Calling `forward` passes over the hook in which TorchRec would do `send_next_ids` before any dense layer.
+        request = self._lookup.forward(batch)
+
+        def wait() -> dict[str, Tensor]:
+            # The order of the tables in the answer follows the plan, so they are taken by name.
+            embeddings = request.wait().to_dict()
+            return embeddings if batch.row_count else {name: rows[:0] for name, rows in embeddings.items()}
+
+        return LazyEmbeddings(wait)
+
+    def send_next_ids(self) -> None:
+        """Read back how many of the next batch's ids will arrive, and send them, if that is done ahead of its step."""
 
     def _copy(self, batch: TensorBatch) -> TensorBatch:
         return batch.to(self._device, non_blocking=True)
@@ -46,8 +79,7 @@ class InputPipeline:
 class OverlappedInputPipeline(InputPipeline):
     """While one batch trains, TorchRec's staged pipeline exchanges the ids of the next, and copies the one after.
 
-    Each has a CUDA stream of its own. So when the host reads back how many ids will arrive, it waits for no training.
-    Every batch must be looked up exactly once.
+    Each has a CUDA stream of its own. Every batch must be looked up exactly once.
     """
 
     def __init__(self, collection: nn.Module, device: torch.device) -> None:
@@ -55,6 +87,7 @@ class OverlappedInputPipeline(InputPipeline):
         self._copy_stream = torch.cuda.Stream(device, priority=-1)
         self._exchange_stream = torch.cuda.Stream(device, priority=-1)
         self._exchange: Any = None
+        self._send_next_ids: Callable[[], None] | None = None
 
     def prefetch(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
         # These take a second to import, which a CPU is spared.
@@ -70,7 +103,20 @@ class OverlappedInputPipeline(InputPipeline):
         if self._exchange is not None:
             self._exchange.detach()
         self._exchange = SparseDataDistUtil(self._lookup, self._exchange_stream)
-        stages = [PipelineStage("copy", self._copy, self._copy_stream), self._exchange.start_sparse_data_dist_stage()]
+        exchange_stage = self._exchange.start_sparse_data_dist_stage()
+        stages = [PipelineStage("copy", self._copy, self._copy_stream), exchange_stage]
         pipeline = StagedTrainPipeline(stages, compute_stream=torch.cuda.current_stream(self._device))
         while (batch := pipeline.progress(remaining)) is not None:
+            self._send_next_ids = exchange_stage.fill_callback
             yield batch
+            # In validation no backward pass has asked for it.
+            self.send_next_ids()
+
+    def send_next_ids(self) -> None:
+        """The sizes queue behind the last step's gradients, so the host waits, and the GPU needs work for that time.
+
+        Later than the backward pass is too late, since the ids would then queue behind this step's gradients.
+        """
+        if self._send_next_ids:
+            self._send_next_ids()
+            self._send_next_ids = None

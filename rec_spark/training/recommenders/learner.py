@@ -1,7 +1,7 @@
 """What the two learners of recommenders share: sharded embedding tables under a network that every rank copies."""
 
 from collections.abc import Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
 from rec_spark.training.learner import Learner, Seed
-from rec_spark.training.recommenders.input_pipeline import InputPipeline, OverlappedInputPipeline
+from rec_spark.training.recommenders.input_pipeline import InputPipeline, LazyEmbeddings, OverlappedInputPipeline
 from rec_spark.training.recommenders.kernels import gpu_fault
 from rec_spark.training.recommenders.sharding import plan_tables
 from rec_spark.training.recommenders.tables import initialize_tables, require_same_shapes, warm_start_tables
@@ -63,7 +63,7 @@ class RecommenderLearner(Learner):
         self._learning_rate_factor = 1.0
 
     def strategy(self, **ddp_options: Any) -> TorchRecStrategy:
-        return TorchRecStrategy(planner=self.sharding_plan, **ddp_options)
+        return TorchRecStrategy(planner=self.sharding_plan, bfloat16_exchange=True, **ddp_options)
 
     def configure(self, device: torch.device, hardware: Hardware) -> None:
         super().configure(device, hardware)
@@ -124,8 +124,15 @@ class RecommenderLearner(Learner):
         return self._input_pipeline.prefetch(batches)
 
     def embed(self, inputs: TensorBatch) -> Embeddings:
-        """Look up each table's rows, [B, D]. The tables sum a row's ids, so multi-hot features are averaged here."""
-        embeddings = self._input_pipeline.look_up(inputs)
+        """Start to look up each table's rows, [B, D]. They are awaited when the network first reads any."""
+        return LazyEmbeddings(partial(self._assemble, self._input_pipeline.look_up(inputs), inputs))
+
+    def before_backward(self) -> None:
+        self._input_pipeline.send_next_ids()
+
+    def _assemble(self, looked_up: Embeddings, inputs: TensorBatch) -> dict[str, torch.Tensor]:
+        """The tables sum a row's ids, so multi-hot features are averaged here."""
+        embeddings = dict(looked_up)
         if self._unpooled:
             assembled: dict[str, torch.Tensor] = {}
             for table in self._unpooled:

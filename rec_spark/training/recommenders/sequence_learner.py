@@ -68,7 +68,7 @@ class SequenceLearner(RetrievalLearner):
         if not self.training:
             return super().summed_loss(inputs)
         network, tensors = self.network, inputs.tensors
-        rows = self._input_pipeline.look_up(inputs)
+        rows = dict(self._input_pipeline.look_up(inputs))
         rows[network.history] = rows[network.item] = rows[network.item][: inputs.row_count]
         embeddings: dict[str, Tensor] = {}
         for table in self._unpooled:
