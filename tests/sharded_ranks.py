@@ -1,5 +1,6 @@
 """What each rank of `test_sharding` does. One launch serves many tests, since a launch is mostly imports."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -10,10 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from rec_spark.bundle.tensors import write_tensors
 from rec_spark.readers.batches import Batch
-from rec_spark.testing.rows import FEATURES, random_rows
+from rec_spark.testing.rows import FEATURES, HISTORY_IDS, HISTORY_LENGTHS, random_rows
 from rec_spark.training.fit import fit
 from rec_spark.training.job import JOB, Job
-from tests.ranks import ready_learner
+from tests.ranks import ready_learner, recorded_exchanges
 
 # Ragged lists, and another number of rows and of lists on each rank.
 LISTS = [[3, 1, 6], [2, 9, 4, 1, 5]]
@@ -53,11 +54,23 @@ def one_step(run):
     save(learner, run / "stepped")
 
 
+def count_exchange(run):
+    """Record what a step sends for 4 rows, whose histories of 6 have 24 distinct items."""
+    learner = built(run)
+    histories = {HISTORY_IDS: np.arange(2, 26, dtype=np.int32), HISTORY_LENGTHS: np.full(4, 6, np.int32)}
+    (inputs,) = learner.feed([learner.collate(Batch(random_rows(learner.features, 4) | histories, {}), seed=None)])
+    with recorded_exchanges() as exchanges:
+        learner.summed_loss(inputs).backward()
+    (run / f"exchanges-{dist.get_rank()}.json").write_text(json.dumps(exchanges))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for folder in map(Path, sys.argv[1:]):
         if folder.name.startswith("step"):
             one_step(folder)
+        elif folder.name.startswith("exchange"):
+            count_exchange(folder)
         else:
             built(folder)
             fit(str(folder))

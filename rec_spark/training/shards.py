@@ -1,11 +1,13 @@
-"""A sharded TorchRec collection of embedding tables, as tiles on storage. A rank touches only its own shards."""
+"""Sharded TorchRec collections of embedding tables, as tiles on storage. A rank touches only its own shards."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.distributed._shard.metadata import ShardMetadata
 from torchrec.distributed.embeddingbag import ShardedEmbeddingBagCollection
+from torchrec.optim import CombinedOptimizer
 
 from rec_spark.bundle.manifest import Tile
 from rec_spark.bundle.tiles import read_into, write_tile
@@ -29,13 +31,15 @@ def tile_of(shard: ShardMetadata) -> Tile:
 
 
 class ShardedTables:
-    def __init__(self, collection: ShardedEmbeddingBagCollection) -> None:
-        self.collection = collection
-        for table, sharding in collection.module_sharding_plan.items():
+    def __init__(self, *collections: ShardedEmbeddingBagCollection) -> None:
+        self._collections = collections
+        self._optimizer = CombinedOptimizer([collection.fused_optimizer for collection in collections])
+        self._shardings = dict(chain.from_iterable(each.module_sharding_plan.items() for each in collections))
+        for table, sharding in self._shardings.items():
             if sharding.sharding_spec is None:
                 raise RecSparkError(f"The table {table} is {sharding.sharding_type}, but only shards can be stored.")
         self.has_accumulators = False
-        for state in collection.fused_optimizer.state_dict()["state"].values():
+        for state in self._optimizer.state_dict()["state"].values():
             self.has_accumulators |= bool(state)
             if any(not name.endswith(".momentum1") for name in state):
                 raise RecSparkError("The tables' optimizer cannot be stored. Use SGD, Adagrad or RowWiseAdagrad.")
@@ -45,13 +49,13 @@ class ShardedTables:
         """The tiles of all the ranks, by table."""
         return {
             table: tuple(tile_of(shard) for shard in sharding.sharding_spec.shards if shard.shard_sizes[0])
-            for table, sharding in self.collection.module_sharding_plan.items()
+            for table, sharding in self._shardings.items()
         }
 
     def local_shards(self) -> Iterator[LocalShard]:
-        weights = self.collection.state_dict()
-        optimizer_state = self.collection.fused_optimizer.state_dict()["state"]
-        for table in self.collection.module_sharding_plan:
+        weights = dict(chain.from_iterable(each.state_dict().items() for each in self._collections))
+        optimizer_state = self._optimizer.state_dict()["state"]
+        for table in self._shardings:
             key = f"embedding_bags.{table}.weight"
             accumulators = optimizer_state.get(key, {}).get(f"{table}.momentum1")
             for index, shard in enumerate(weights[key].local_shards()):
@@ -64,10 +68,10 @@ class ShardedTables:
                 yield LocalShard(table, tile_of(shard.metadata), shard.tensor.detach(), accumulator)
 
     def set_learning_rate(self, rate: float) -> None:
-        for group in self.collection.fused_optimizer.param_groups:
+        for group in self._optimizer.param_groups:
             group["lr"] = rate
         # A fused optimizer's step does nothing but pass its groups' rate on to the kernel.
-        self.collection.fused_optimizer.step()
+        self._optimizer.step()
 
     def save(self, folder: str, *, export: ExportType | None = None) -> None:
         """Write this rank's tiles. An export keeps one number of Adagrad's state for each row, for a warm start."""

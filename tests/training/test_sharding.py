@@ -1,5 +1,6 @@
 """Real ranks against plain PyTorch."""
 
+import json
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from rec_spark.models.network import Table
 from rec_spark.models.plain import PlainModel
 from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.rows import FEATURES
+from rec_spark.testing.rows import WITH_HISTORY as WITH_WHOLE_HISTORY
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import JOB, Job, Outcome
 from rec_spark.training.recommenders.sharding import plan_tables
@@ -44,6 +46,7 @@ WITH_HISTORY_TOWERS = {
     "query": ["user", "history", "price"],
     "candidate": ["item", "tags"],
 }
+DIN = {"type": "din", "dim": 8, "layers": [16], "dropout": 0}
 GROWN = WITH_HISTORY.model_copy(
     update={"ids": tuple(feature.model_copy(update={"rows": feature.rows + 5}) for feature in WITH_HISTORY.ids)}
 )
@@ -71,7 +74,10 @@ def two_ranks(tmp_path_factory):
         # Three batches of validation rows leave one of the two ranks an empty one.
         implicit = {"make_rows": implicit_rows, "weighted": True, "validation": 2100, "epochs": 1}
         make_job(folder / f"softmax-{sharding}", model=RETRIEVER, **implicit, **shared)
-        shared |= {"model": WITH_HISTORY_TOWERS, "validation": 0}
+        shared |= {"validation": 0}
+        make_job(folder / f"din-{sharding}", **shared | {"features": WITH_WHOLE_HISTORY, "model": DIN, "epochs": 1})
+        make_job(folder / f"exchange-{sharding}", **shared | {"features": WITH_WHOLE_HISTORY, "model": DIN})
+        shared |= {"model": WITH_HISTORY_TOWERS}
         make_job(folder / f"history-{sharding}", **shared)
         shared |= {"embedding_optimizer": "rowwise_adagrad", "embedding_learning_rate": 0.1, "embedding_epsilon": 0.5}
         make_job(folder / f"adagrad-{sharding}", **shared)
@@ -116,7 +122,8 @@ def zero_accumulators(weights, sharding):
 
 @pytest.mark.parametrize("sharding", SHARDINGS)
 @pytest.mark.parametrize(
-    ("kind", "features"), [("fit", FEATURES), ("history", WITH_HISTORY), ("softmax", WITH_HISTORY)]
+    ("kind", "features"),
+    [("fit", FEATURES), ("history", WITH_HISTORY), ("softmax", WITH_HISTORY), ("din", WITH_WHOLE_HISTORY)],
 )
 def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch(two_ranks, sharding, kind, features):
     run = two_ranks / f"{kind}-{sharding}"
@@ -124,6 +131,16 @@ def test_two_ranks_under_sgd_end_with_the_weights_of_plain_pytorch(two_ranks, sh
     plain = trained_plainly(run, features, whole_weights(run / "initial"))
 
     torch.testing.assert_close(whole_weights(run / "model-float32"), plain.weights(), atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_an_unpooled_history_adds_only_its_own_rows_to_the_exchange(two_ranks, sharding):
+    by_rank = [json.loads((two_ranks / f"exchange-{sharding}/exchanges-{rank}.json").read_text()) for rank in range(2)]
+
+    sent = sum(count for exchanges in by_rank for dtype, count in exchanges if dtype == "float32")
+
+    # Each of two ranks gets 4 rows of width 8 for each of four features and 24 for the history, and returns gradients.
+    assert sent == 2 * (4 * 4 + 24) * 8 * 2
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)

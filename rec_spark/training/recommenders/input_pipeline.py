@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rec_spark.training.recommenders.tensor_batch import TensorBatch
+from rec_spark.training.recommenders.tensor_batch import POOLED, TensorBatch
 
 
 class _Lookup(nn.Module):
     """The only part of a model that TorchRec's pipeline traces, so a network itself may be any Python."""
 
-    def __init__(self, collection: nn.Module) -> None:
+    def __init__(self, collections: nn.ModuleDict) -> None:
         super().__init__()
-        self.collection = collection
+        self.collections = collections
 
     def forward(self, batch: TensorBatch) -> Any:
-        return self.collection(batch.ids)
+        return {name: collection(batch.ids[name]) for name, collection in self.collections.items()}
 
 
 class LazyEmbeddings(Mapping[str, Tensor]):
@@ -48,8 +48,8 @@ class LazyEmbeddings(Mapping[str, Tensor]):
 class InputPipeline:
     """Does each batch's work in its own step, on one stream."""
 
-    def __init__(self, collection: nn.Module | None, device: torch.device) -> None:
-        self._lookup = None if collection is None else _Lookup(collection)
+    def __init__(self, collections: nn.ModuleDict, device: torch.device) -> None:
+        self._lookup = _Lookup(collections)
         self._device = device
 
     def prefetch(self, batches: Iterable[TensorBatch]) -> Iterator[TensorBatch]:
@@ -57,14 +57,14 @@ class InputPipeline:
 
     def look_up(self, batch: TensorBatch) -> Mapping[str, Tensor]:
         """Start to fetch each table's summed rows, [B, D], for this rank's batch and in its order."""
-        if self._lookup is None:
-            return {}
         # Calling `forward` passes over the hook in which TorchRec would do `send_next_ids` before any dense layer.
-        request = self._lookup.forward(batch)
+        requests = self._lookup.forward(batch)
 
         def wait() -> dict[str, Tensor]:
             # The order of the tables in the answer follows the plan, so they are taken by name.
-            embeddings = request.wait().to_dict()
+            embeddings = dict(requests[POOLED].wait().to_dict()) if POOLED in requests else {}
+            for name, counts in batch.bag_counts.items():
+                embeddings.update(zip(counts, requests[name].wait().values().split([*counts.values()]), strict=True))
             return embeddings if batch.row_count else {name: rows[:0] for name, rows in embeddings.items()}
 
         return LazyEmbeddings(wait)
@@ -82,8 +82,8 @@ class OverlappedInputPipeline(InputPipeline):
     Each has a CUDA stream of its own. Every batch must be looked up exactly once.
     """
 
-    def __init__(self, collection: nn.Module, device: torch.device) -> None:
-        super().__init__(collection, device)
+    def __init__(self, collections: nn.ModuleDict, device: torch.device) -> None:
+        super().__init__(collections, device)
         self._copy_stream = torch.cuda.Stream(device, priority=-1)
         self._exchange_stream = torch.cuda.Stream(device, priority=-1)
         self._exchange: Any = None

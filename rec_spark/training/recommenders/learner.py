@@ -61,6 +61,7 @@ class RecommenderLearner(Learner):
             if feature.kind == "vector"
         }
         self._learning_rate_factor = 1.0
+        self.collections = nn.ModuleDict()
 
     def strategy(self, **ddp_options: Any) -> TorchRecStrategy:
         return TorchRecStrategy(planner=self.sharding_plan, bfloat16_exchange=True, **ddp_options)
@@ -71,26 +72,26 @@ class RecommenderLearner(Learner):
             if device.type == "cuda" and (fault := gpu_fault(device)):
                 raise RecSparkError(str(fault))
             self._table_plan = plan_tables(self.network.tables, self.job.train, hardware, is_collective=True)
-            # The strategy replaces this with its sharded form.
-            self.collection = self._table_plan.collection
+            # The strategy replaces these with their sharded forms.
+            self.collections = self._table_plan.collections
 
     def sharding_plan(self, root: nn.Module) -> ShardingPlan:
-        """Return the plan that `configure` made, under the path that the tables have within `root`."""
-        (path,) = (path for path, module in root.named_modules() if module is self.collection)
-        return ShardingPlan({path: self._table_plan.shardings})
+        """Return the plan that `configure` made, under the paths that the collections have within `root`."""
+        (path,) = (path for path, module in root.named_modules() if module is self.collections)
+        return ShardingPlan({f"{path}.{name}": self._table_plan.shardings for name in self.collections})
 
     def initialize(self) -> None:
         if self._tables:
-            self.sharded_tables = ShardedTables(self.collection)
+            self.sharded_tables = ShardedTables(*self.collections.values())
             initialize_tables(self.sharded_tables, self.network.tables, seed=self.job.train.seed)
         if self.job.warm_start:
             require_same_shapes(self.network, self.job.warm_start)
             super().load(self.job.warm_start)
             if self.sharded_tables:
                 warm_start_tables(self.sharded_tables, self.job.warm_start, self._reused_rows())
-        self._input_pipeline = InputPipeline(self.collection if self._tables else None, self.device)
+        self._input_pipeline = InputPipeline(self.collections, self.device)
         if self._tables and self.device.type == "cuda" and self.job.train.overlap:
-            self._input_pipeline = OverlappedInputPipeline(self.collection, self.device)
+            self._input_pipeline = OverlappedInputPipeline(self.collections, self.device)
 
     def _reused_rows(self) -> dict[str, np.ndarray]:
         tables = [table for table in self._tables if self.features.ids[table.position].turnover and not table.shares]
@@ -133,14 +134,10 @@ class RecommenderLearner(Learner):
     def _assemble(self, looked_up: Embeddings, inputs: TensorBatch) -> dict[str, torch.Tensor]:
         """The tables sum a row's ids, so multi-hot features are averaged here."""
         embeddings = dict(looked_up)
-        if self._unpooled:
-            assembled: dict[str, torch.Tensor] = {}
-            for table in self._unpooled:
-                assembled |= assemble(self.network, table, embeddings.get(table.name), inputs.tensors, inputs.row_count)
-            # An unpooled table may have more bags than the batch has rows, and then every table has.
-            embeddings = {name: rows[: inputs.row_count] for name, rows in embeddings.items()} | assembled
+        for table in self._unpooled:
+            embeddings |= assemble(self.network, table, looked_up.get(table.name), inputs.tensors, inputs.row_count)
         for index, name in self._multi_hot_tables.items():
-            embeddings[name] = embeddings[name] / inputs.lengths(index)[:, None]
+            embeddings[name] = embeddings[name] / inputs.tensors["id_counts"][index, : inputs.row_count, None]
         return embeddings
 
     def scale_table_learning_rate(self, factor: float) -> None:

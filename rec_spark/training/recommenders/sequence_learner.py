@@ -62,14 +62,14 @@ class SequenceLearner(RetrievalLearner):
             if table.name != network.history:
                 ids_by_table[table.name], arranged = arrange(table, batch.columns)
                 arrays |= arranged
-        return TensorBatch(pinned(arrays, self.device), self._collator.single_ids(ids_by_table), len(ids))
+        return self._collator.with_single_ids(TensorBatch(pinned(arrays, self.device), {}, len(ids)), ids_by_table)
 
     def summed_loss(self, inputs: TensorBatch) -> Tensor:
         if not self.training:
             return super().summed_loss(inputs)
         network, tensors = self.network, inputs.tensors
         rows = dict(self._input_pipeline.look_up(inputs))
-        rows[network.history] = rows[network.item] = rows[network.item][: inputs.row_count]
+        rows[network.history] = rows[network.item]
         embeddings: dict[str, Tensor] = {}
         for table in self._unpooled:
             embeddings |= assemble(network, table, rows.get(table.name), tensors, len(tensors[network.mask]))

@@ -21,6 +21,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.models.network import Table, tables_with_weights
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware, from_rank_0
+from rec_spark.training.recommenders.tensor_batch import POOLED, collections_of
 from rec_spark.training.shards import tile_of
 
 # The share of each rank's memory that is left for the dense layers, their activations and the reader.
@@ -35,7 +36,7 @@ class TablePlan:
     """Embedding tables on the meta device, and how each is to be sharded."""
 
     tables: dict[str, Table]
-    collection: EmbeddingBagCollection
+    collections: nn.ModuleDict
     shardings: EmbeddingModuleShardingPlan
     train: Train
     hardware: Hardware
@@ -94,23 +95,13 @@ def plan_tables(
 
     Ranks that each planned could disagree, since TorchRec 1.6 breaks ties in the order of a set of strings.
     """
-    features = {
-        name: [table.name for table in tables.values() if name in (table.name, table.shares)] for name in tables
-    }
+    groups = collections_of(tables.values())
+    collections = nn.ModuleDict({name: _collection(name, [tables[each] for each in groups[name]]) for name in groups})
     tables = tables_with_weights(tables)
-    configs = [
-        # Each shard is initialized where it lives, by `initialize_tables`.
-        EmbeddingBagConfig(
-            table.rows, table.width, name=name, feature_names=features[name], init_fn=lambda weight: weight
-        )
-        for name, table in tables.items()
-    ]
-    collection = EmbeddingBagCollection(configs, device=torch.device("meta"))
-    module = nn.ModuleDict({"collection": collection})
     settings = {"lr": train.embedding_learning_rate}
     if train.embedding_optimizer != "sgd":
         settings["eps"] = train.embedding_epsilon / (train.batch_size * hardware.ranks)
-    apply_optimizer_in_backward(_OPTIMIZERS[train.embedding_optimizer], module.parameters(), settings)
+    apply_optimizer_in_backward(_OPTIMIZERS[train.embedding_optimizer], collections.parameters(), settings)
 
     def choose_shardings() -> EmbeddingModuleShardingPlan:
         usable_gpu_memory = hardware.gpu_memory * (1 - RESERVED)
@@ -119,9 +110,9 @@ def plan_tables(
             if freedom == _Freedom.IN_HOST_MEMORY and train.embedding_optimizer == "rowwise_adagrad":
                 state_bytes = sum(train.table_bytes(table.rows, 0) for table in tables.values())
                 gpu_memory = max(gpu_memory - int(state_bytes / (1 - RESERVED)), gpu_memory // 10)
-            shardings = _plan(module, tables.values(), train, replace(hardware, gpu_memory=gpu_memory), freedom)
+            shardings = _plan(collections, tables.values(), train, replace(hardware, gpu_memory=gpu_memory), freedom)
             if shardings is not None:
-                on_gpu, _ = TablePlan(tables, collection, shardings, train, hardware).bytes_by_rank()
+                on_gpu, _ = TablePlan(tables, collections, shardings, train, hardware).bytes_by_rank()
                 if max(on_gpu) <= usable_gpu_memory:
                     return shardings
         needed = sum(train.table_bytes(table.rows, table.width) for table in tables.values())
@@ -135,7 +126,22 @@ def plan_tables(
     shardings = from_rank_0(choose_shardings) if is_collective else choose_shardings()
     if hardware.gpu_memory and hardware.gpu_numbers:
         _use_local_gpu_numbers(shardings, hardware)
-    return TablePlan(tables, collection, shardings, train, hardware)
+    return TablePlan(tables, collections, shardings, train, hardware)
+
+
+def _collection(name: str, tables: list[Table]) -> EmbeddingBagCollection:
+    keys: dict[str, list[str]] = {}
+    for table in tables if name == POOLED else tables[:1]:
+        keys.setdefault(table.shares or table.name, []).append(table.name)
+    configs = [
+        # Each shard is initialized where it lives, by `initialize_tables`.
+        EmbeddingBagConfig(
+            table.rows, table.width, name=table.name, feature_names=keys[table.name], init_fn=lambda weight: weight
+        )
+        for table in tables
+        if not table.shares
+    ]
+    return EmbeddingBagCollection(configs, device=torch.device("meta"))
 
 
 def _plan(
@@ -156,9 +162,10 @@ def _plan(
         stats=[],
     )
     try:
-        return planner.plan(module, [EmbeddingBagCollectionSharder()]).plan["collection"]
+        plans = planner.plan(module, [EmbeddingBagCollectionSharder()]).plan.values()
     except PlannerError:
         return None
+    return EmbeddingModuleShardingPlan({table: sharding for plan in plans for table, sharding in plan.items()})
 
 
 def _constraints(table: Table, train: Train, hardware: Hardware, freedom: _Freedom) -> ParameterConstraints:

@@ -1,6 +1,6 @@
 """Turning the reader's batches into tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
@@ -20,16 +20,34 @@ from rec_spark.readers.batches import Batch
 from rec_spark.tasks.task import LABEL, WEIGHT
 from rec_spark.training.pinning import host_tensor, pinned
 
+POOLED = "pooled"
+
+
+def collections_of(tables: Iterable[Table]) -> dict[str, list[str]]:
+    """Return the names of the tables that each of TorchRec's collections looks up.
+
+    A collection exchanges the same number of bags for each of its keys, and an unpooled feature needs one for each
+    distinct id. So its weights get a collection of their name, whose one key has the bags of all who share them.
+    """
+    owners = {table: table.shares or table.name for table in tables if table.has_rows}
+    unpooled = {owner for table, owner in owners.items() if table.lookup != "pooled"}
+    collections: dict[str, list[str]] = {}
+    for table, owner in owners.items():
+        collections.setdefault(owner if owner in unpooled else POOLED, []).append(table.name)
+    return collections
+
 
 @dataclass
 class TensorBatch(Pipelineable):
     """One batch, on its way from the reader to the model."""
 
     tensors: dict[str, Tensor]
-    """`numeric` and `labels`, and perhaps `weights` and `list_lengths`."""
-    ids: KeyedJaggedTensor | None
-    """None for a network that has no tables."""
+    """`numeric` and `labels`, and perhaps `weights`, `list_lengths`, and `id_counts`, which is [T, B]."""
+    ids: dict[str, KeyedJaggedTensor]
+    """The ids for each collection."""
     row_count: int
+    bag_counts: dict[str, dict[str, int]] = field(default_factory=dict)
+    """For each collection but the pooled one, how many of its bags belong to each table."""
     pair_count: int = 0
     """The sum of the lists' squared lengths."""
     positive_count: int = 0
@@ -39,19 +57,12 @@ class TensorBatch(Pipelineable):
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         tensors = {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in self.tensors.items()}
-        ids = None if self.ids is None else self.ids.to(device, non_blocking=non_blocking)
+        ids = {name: jagged.to(device, non_blocking=non_blocking) for name, jagged in self.ids.items()}
         return replace(self, tensors=tensors, ids=ids)
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for tensor in self.tensors.values():
-            tensor.record_stream(stream)
-        if self.ids is not None:
-            self.ids.record_stream(stream)
-
-    def lengths(self, table_index: int) -> Tensor:
-        """Return the number of ids that each row has for a table: [B]."""
-        assert self.ids is not None
-        return self.ids.lengths().view(len(self.ids.keys()), -1)[table_index, : self.row_count]
+        for values in (*self.tensors.values(), *self.ids.values()):
+            values.record_stream(stream)
 
 
 class IdDropout(NamedTuple):
@@ -63,6 +74,17 @@ class IdDropout(NamedTuple):
     item_share: float = 0.0
     """A further share that is replaced in the items' main table. An item keeps its bias, or else its rare words would
     learn its popularity, and pass that on to new items."""
+
+
+class _Bags(NamedTuple):
+    ids: np.ndarray
+    lengths: np.ndarray
+
+    @classmethod
+    def of_single(cls, ids: np.ndarray | None) -> Self:
+        """Give each id a bag of its own, so that the pooled lookup returns its row. FBGEMM needs at least one."""
+        ids = ids if ids is not None and len(ids) else np.array([NULL_INDEX])
+        return cls(ids, np.ones(len(ids), np.int32))
 
 
 class Collator:
@@ -82,6 +104,7 @@ class Collator:
         tables = [table for table in tables if table.has_rows]
         self._device = device
         self._table_names = [table.name for table in tables]
+        self._collections = collections_of(tables)
         self._positions = np.array([table.position for table in tables], int)
         self._id_columns = [layout.ids_column(position) for position in range(len(features.ids))]
         self._bags = {
@@ -110,40 +133,40 @@ class Collator:
         if self._features.numeric:
             numbers = [columns[layout.number_column(position)] for position in range(len(self._features.numeric))]
             tensors["numeric"].numpy()[:] = np.stack(numbers).T
-        ids = self._jagged_ids(columns, row_count, dropout) if self._table_names else None
-        if ids is not None and self._unpooled:
-            ids, arranged = self._with_ids_unpooled(ids, columns, row_count)
-            tensors |= pinned(arranged, self._device)
         for table in self._without_rows:
             tensors |= pinned(arrange(table, columns)[1], self._device)
-        return TensorBatch(tensors, ids, row_count, pair_count)
-
-    def single_ids(self, ids_by_table: Mapping[str, np.ndarray]) -> KeyedJaggedTensor:
-        """Ask these tables for the row of each id, and the other tables for nothing."""
-        values = [ids_by_table.get(name, np.empty(0, np.int32)) for name in self._table_names]
-        return self._with_empty_bags(values, [np.ones_like(ids) for ids in values])
-
-    def _with_ids_unpooled(
-        self, pooled: KeyedJaggedTensor, columns: Encoded, row_count: int
-    ) -> tuple[KeyedJaggedTensor, dict[str, np.ndarray]]:
-        """Give each distinct id of an unpooled table a bag of its own, so that the pooled lookup returns its row."""
+        if not self._table_names:
+            return TensorBatch(tensors, {}, row_count, pair_count=pair_count)
+        pooled = self._jagged_ids(columns, row_count, dropout)
+        id_counts = pooled.lengths().view(len(self._table_names), -1)
+        if self._bags.keys() - self._unpooled.keys():
+            tensors["id_counts"] = id_counts
+        if not self._unpooled:
+            return TensorBatch(tensors, {POOLED: pooled}, row_count, pair_count=pair_count)
         values = np.split(pooled.values().numpy(), np.cumsum(pooled.length_per_key())[:-1])
-        lengths = list(pooled.lengths().numpy().reshape(len(values), -1))
-        arranged: dict[str, np.ndarray] = {}
+        bags = dict(zip(self._table_names, map(_Bags, values, id_counts.numpy()), strict=True))
         for index, table in self._unpooled.items():
-            values[index], arrays = arrange(table, columns, values[index] if row_count else None)
-            lengths[index] = np.ones(len(values[index]), np.int32)
-            arranged |= arrays
-        return self._with_empty_bags(values, lengths), arranged
+            distinct_ids, arranged = arrange(table, columns, values[index] if row_count else None)
+            bags[table.name] = _Bags.of_single(distinct_ids)
+            tensors |= pinned(arranged, self._device)
+        return self._with_bags(TensorBatch(tensors, {}, row_count, pair_count=pair_count), bags)
 
-    def _with_empty_bags(self, values: list[np.ndarray], lengths: list[np.ndarray]) -> KeyedJaggedTensor:
-        """Join the tables' bags. Every table must have as many as the others, so some get empty ones."""
-        bag_count = max(1, *map(len, lengths))
-        all_lengths = np.concatenate([np.pad(sizes, (0, bag_count - len(sizes))) for sizes in lengths])
-        arrays = {"values": np.concatenate(values).astype(np.int32), "lengths": all_lengths.astype(np.int32)}
-        return KeyedJaggedTensor(
-            self._table_names, **pinned(arrays, self._device), stride=bag_count, length_per_key=list(map(len, values))
-        )
+    def with_single_ids(self, batch: TensorBatch, ids_by_table: Mapping[str, np.ndarray]) -> TensorBatch:
+        """Ask these tables for the row of each id, and the other tables for the null row."""
+        return self._with_bags(batch, {name: _Bags.of_single(ids_by_table.get(name)) for name in self._table_names})
+
+    def _with_bags(self, batch: TensorBatch, bags: Mapping[str, _Bags]) -> TensorBatch:
+        for collection, names in self._collections.items():
+            values, lengths = zip(*(bags[name] for name in names), strict=True)
+            arrays = {"values": np.concatenate(values, dtype=np.int32), "lengths": np.concatenate(lengths)}
+            keys, sizes = names, list(map(len, values))
+            if collection != POOLED:
+                keys, sizes = [collection], [sum(sizes)]
+                batch.bag_counts[collection] = dict(zip(names, map(len, lengths), strict=True))
+            batch.ids[collection] = KeyedJaggedTensor(
+                keys, **pinned(arrays, self._device), stride=len(arrays["lengths"]) // len(keys), length_per_key=sizes
+            )
+        return batch
 
     def _jagged_ids(self, columns: Encoded, row_count: int, dropout: IdDropout | None) -> KeyedJaggedTensor:
         ids_of_features = [columns[name] for name in self._id_columns]
