@@ -1,6 +1,7 @@
 """Real ranks against plain PyTorch."""
 
 import json
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -266,6 +267,42 @@ def test_a_table_too_large_for_one_cpu_rank_is_cut_by_columns():
     planned = plan_tables(one_table(20_000_000), Train(), Hardware(ranks=2, ranks_per_host=1, host_memory=10**9))
 
     assert sorted((rank, tile.width) for rank, tile in planned.tiles("table0")) == [(0, 8), (1, 8)]
+
+
+@pytest.mark.parametrize("lookup", ["pooled", "sequence"])
+def test_a_table_with_long_bags_gets_a_rank_to_itself(lookup):
+    tables = {f"table{index}": Table(f"table{index}", "id", index, 10_000, 16, 0.0) for index in range(6)}
+    tables["table2"] = replace(tables["table2"], lookup=lookup)
+    sample = {f"ids{index}": np.arange(64) for index in range(6)}
+    sample |= {"ids2": np.arange(6400), "lengths2": np.full(64, 100)}
+
+    def neighbours(sample):
+        planned = plan_tables(tables, Train(), Hardware(2, 2, host_memory=10**11, gpu_memory=10**10), sample=sample)
+        ranks = [rank for name in tables for rank, _ in planned.tiles(name)]
+        return ranks.count(ranks[2]) - 1
+
+    assert (neighbours(None), neighbours(sample)) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "gpu_memory", "sharding", "width"),
+    [
+        (3, 10**10, "auto", 128),
+        (4, 10**10, "auto", 64),
+        (8, 10**10, "auto", 32),
+        (16, 10**10, "auto", 32),
+        (8, 10**10, "table_wise", 128),
+        (8, 0, "auto", 128),
+    ],
+)
+def test_two_wide_tables_are_spread_over_spare_gpus_and_narrow_ones_stay_whole(ranks, gpu_memory, sharding, width):
+    widths = {"user": 128, "item": 128, "hour": 32, "bias": 4}
+    tables = {name: Table(name, name, 0, 1000, table_width, 0.0) for name, table_width in widths.items()}
+
+    planned = plan_tables(tables, Train(sharding=sharding), Hardware(ranks, ranks, 10**11, gpu_memory))
+
+    assert [planned.tiles(name)[0][1].width for name in tables] == [width, width, 32, 4]
+    assert len({rank for name in ("user", "item") for rank, _ in planned.tiles(name)}) == 2 * 128 // width
 
 
 def test_tables_that_do_not_fit_are_refused_with_their_size():

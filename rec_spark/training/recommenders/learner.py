@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import nn
 from torchrec.distributed.types import ShardingPlan
 
@@ -20,7 +21,9 @@ from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.features.vectors import VectorStore
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
 from rec_spark.models.unpooled import assemble
-from rec_spark.readers.batches import Batch
+from rec_spark.readers.batches import Batch, read_batches
+from rec_spark.readers.parquet import choose_reader
+from rec_spark.readers.plan import assign_in_order
 from rec_spark.tasks import task_for
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
@@ -71,9 +74,17 @@ class RecommenderLearner(Learner):
         if self._tables:
             if device.type == "cuda" and (fault := gpu_fault(device)):
                 raise RecSparkError(str(fault))
-            self._table_plan = plan_tables(self.network.tables, self.job.train, hardware, is_collective=True)
+            tables, train = self.network.tables, self.job.train
+            is_uneven = hardware.ranks > 1 and layout.bag_columns(self.features)
+            sample = self._sample_batch().columns if is_uneven and dist.get_rank() == 0 else None
+            self._table_plan = plan_tables(tables, train, hardware, sample=sample, is_collective=True)
             # The strategy replaces these with their sharded forms.
             self.collections = self._table_plan.collections
+
+    def _sample_batch(self) -> Batch:
+        largest_group = max(self.job.training_rows, key=lambda group: group.rows)
+        rows = assign_in_order([largest_group], ranks=1, batch_size=self.batch_size)
+        return next(read_batches(rows, rank=0, types=self.column_types, reader=choose_reader("arrow")))
 
     def sharding_plan(self, root: nn.Module) -> ShardingPlan:
         """Return the plan that `configure` made, under the paths that the collections have within `root`."""

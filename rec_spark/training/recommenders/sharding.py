@@ -1,9 +1,11 @@
 """Planning where each embedding table goes, with TorchRec's planner. This needs no process group or GPU."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
@@ -18,6 +20,8 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from rec_spark.bundle.manifest import Tile
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
+from rec_spark.features import layout
+from rec_spark.features.layout import Encoded
 from rec_spark.models.network import Table, tables_with_weights
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware, from_rank_0
@@ -28,6 +32,8 @@ from rec_spark.training.shards import tile_of
 RESERVED = 0.15
 # On a host with GPUs, the share of its own memory that is left for Spark's JVM, the readers and their pinned batches.
 RESERVED_BESIDE_GPUS = 0.3
+# FBGEMM gives each row a warp of 32 threads, so narrower shards leave more of a GPU idle than spreading them gains.
+_NARROWEST_SPREAD_SHARD = 32
 _OPTIMIZERS = {"rowwise_adagrad": RowWiseAdagrad, "adagrad": torch.optim.Adagrad, "sgd": torch.optim.SGD}
 
 
@@ -81,6 +87,7 @@ class TablePlan:
 class _Freedom(IntEnum):
     """What the planner may do with a table whose sharding is `auto`. It gets the least with which the tables fit."""
 
+    # On GPUs that outnumber the wide tables, those are spread by columns even so.
     WHOLE = 0
     BY_COLUMNS = 1
     # Ids are numbered by frequency, so the first rank of a row-wise table gets most of its lookups.
@@ -88,15 +95,28 @@ class _Freedom(IntEnum):
     IN_HOST_MEMORY = 3
 
 
+class _Load(NamedTuple):
+    """What one rank asks of a table in a step."""
+
+    bags: int
+    ids: int
+
+
 def plan_tables(
-    tables: dict[str, Table], train: Train, hardware: Hardware, *, is_collective: bool = False
+    tables: dict[str, Table],
+    train: Train,
+    hardware: Hardware,
+    *,
+    sample: Encoded | None = None,
+    is_collective: bool = False,
 ) -> TablePlan:
-    """Plan the tables. With `is_collective`, every rank calls this and gets rank 0's plan.
+    """Plan the tables for batches like `sample`. With `is_collective`, every rank calls this and gets rank 0's plan.
 
     Ranks that each planned could disagree, since TorchRec 1.6 breaks ties in the order of a set of strings.
     """
     groups = collections_of(tables.values())
     collections = nn.ModuleDict({name: _collection(name, [tables[each] for each in groups[name]]) for name in groups})
+    loads = _loads(tables.values(), sample, train.batch_size)
     tables = tables_with_weights(tables)
     settings = {"lr": train.embedding_learning_rate}
     if train.embedding_optimizer != "sgd":
@@ -110,7 +130,7 @@ def plan_tables(
             if freedom == _Freedom.IN_HOST_MEMORY and train.embedding_optimizer == "rowwise_adagrad":
                 state_bytes = sum(train.table_bytes(table.rows, 0) for table in tables.values())
                 gpu_memory = max(gpu_memory - int(state_bytes / (1 - RESERVED)), gpu_memory // 10)
-            shardings = _plan(collections, tables.values(), train, replace(hardware, gpu_memory=gpu_memory), freedom)
+            shardings = _plan(collections, tables, loads, train, replace(hardware, gpu_memory=gpu_memory), freedom)
             if shardings is not None:
                 on_gpu, _ = TablePlan(tables, collections, shardings, train, hardware).bytes_by_rank()
                 if max(on_gpu) <= usable_gpu_memory:
@@ -144,9 +164,31 @@ def _collection(name: str, tables: list[Table]) -> EmbeddingBagCollection:
     return EmbeddingBagCollection(configs, device=torch.device("meta"))
 
 
+def _loads(tables: Iterable[Table], sample: Encoded | None, batch_size: int) -> dict[str, _Load]:
+    """Add up the lookups of all the features that share each table. With no sample, each has one id in a row."""
+    loads: dict[str, _Load] = {}
+    for table in filter(lambda table: table.has_rows, tables):
+        bag_count = id_count = batch_size
+        if sample is not None:
+            ids = sample[layout.ids_column(table.position)]
+            bag_count, id_count = len(sample.get(layout.lengths_column(table.position), ids)), len(ids)
+            if table.lookup != "pooled":
+                bag_count = id_count = len(np.unique(ids))
+        others = loads.get(table.shares or table.name, _Load(0, 0))
+        loads[table.shares or table.name] = _Load(others.bags + bag_count, others.ids + id_count)
+    return loads
+
+
 def _plan(
-    module: nn.Module, tables: Iterable[Table], train: Train, hardware: Hardware, freedom: _Freedom
+    module: nn.Module,
+    tables: Mapping[str, Table],
+    loads: Mapping[str, _Load],
+    train: Train,
+    hardware: Hardware,
+    freedom: _Freedom,
 ) -> EmbeddingModuleShardingPlan | None:
+    wide_count = sum(table.width >= 2 * _NARROWEST_SPREAD_SHARD for table in tables.values())
+    spread = hardware.ranks // max(wide_count, 1) if hardware.gpu_memory and freedom == _Freedom.WHOLE else 1
     reserved_on_host = RESERVED_BESIDE_GPUS if hardware.gpu_memory else RESERVED
     planner = EmbeddingShardingPlanner(
         topology=Topology(
@@ -157,7 +199,9 @@ def _plan(
             ddr_cap=int(hardware.host_memory * (1 - reserved_on_host)),
         ),
         batch_size=train.batch_size,
-        constraints={table.name: _constraints(table, train, hardware, freedom) for table in tables},
+        constraints={
+            name: _constraints(tables[name], loads[name], train, hardware, freedom, spread) for name in tables
+        },
         storage_reservation=FixedPercentageStorageReservation(RESERVED),
         stats=[],
     )
@@ -168,8 +212,10 @@ def _plan(
     return EmbeddingModuleShardingPlan({table: sharding for plan in plans for table, sharding in plan.items()})
 
 
-def _constraints(table: Table, train: Train, hardware: Hardware, freedom: _Freedom) -> ParameterConstraints:
-    """Return what the planner may do with a table.
+def _constraints(
+    table: Table, load: _Load, train: Train, hardware: Hardware, freedom: _Freedom, spread: int
+) -> ParameterConstraints:
+    """Return what the planner may do with a table. `spread` is the number of GPUs that there are for each wide one.
 
     `data_parallel` is never allowed, since the fused optimizer does not update such tables.
     """
@@ -189,7 +235,17 @@ def _constraints(table: Table, train: Train, hardware: Hardware, freedom: _Freed
     # Column-wise shards have equal widths that are multiples of 4, and there are at most as many as ranks.
     shard_widths = [width for width in range(4, table.width + 1, 4) if table.width % width == 0]
     narrowest = next(width for width in shard_widths if width * hardware.ranks >= table.width)
-    return ParameterConstraints(sharding_types=sharding_types, compute_kernels=kernels, min_partition=narrowest)
+    least_spread_width = max(table.width / max(spread, 1), _NARROWEST_SPREAD_SHARD)
+    if choice == "auto" and (spread_widths := [width for width in shard_widths[:-1] if width >= least_spread_width]):
+        # Given the choice, the planner would break ties differently in each run, and the first weights with them.
+        sharding_types, narrowest = ["column_wise"], spread_widths[0]
+    return ParameterConstraints(
+        sharding_types=sharding_types,
+        compute_kernels=kernels,
+        min_partition=narrowest,
+        pooling_factors=[load.ids / load.bags],
+        batch_sizes=[load.bags],
+    )
 
 
 def _use_local_gpu_numbers(shardings: EmbeddingModuleShardingPlan, hardware: Hardware) -> None:
