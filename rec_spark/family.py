@@ -16,6 +16,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config import Config
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Variant
+from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.serving.rules import Rules
@@ -120,6 +121,10 @@ class Family(ABC, Generic[FamilyConfig]):
     def settled_config(self, prepared: PrepareManifest) -> Config:
         """Return the config with the task that `prepare` has found, on which its metrics depend."""
         return self.config
+
+    def train_for_ranks(self, train: Train, ranks: int) -> Train:
+        """Return a variant's settings with the default batch size and epochs for this number of ranks."""
+        return train
 
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         """Refuse a warm start from a model that this config does not describe."""

@@ -36,14 +36,16 @@ def with_data_defaults(
     prepared: PrepareManifest,
     features: FittedFeatures,
     parent_options: Mapping[str, Any] | None,
+    *,
+    ranks: int = 1,
 ) -> Variant:
     row_count = prepared.rows["train"]
-    train = _train_defaults(config, row_count, features)
+    train = _train_defaults(config, row_count, features, ranks)
     model: dict[str, Any] = {}
     if _NUMERIC_KNOTS in type(config.model).model_fields:
         model = _two_tower_defaults(config, row_count, features)
     if features.counts or features.candidates:
-        train |= _short_schedule(config.train.with_defaults(train), row_count)
+        train |= _short_schedule(config.train.with_defaults(train), row_count, ranks)
         model["dropout"] = _DROPOUT_WITH_COUNTS
     if not config.task.has_label and not prepared.has_validation_queries:
         train["monitor"] = SOFTMAX_LOSS.name
@@ -59,12 +61,13 @@ def inherited_options(config: RecommenderConfig, parent_options: Mapping[str, An
     return {_NUMERIC_KNOTS: parent_options.get(_NUMERIC_KNOTS, 0)}
 
 
-def batch_size(row_count: int, *, compares_rows: bool) -> int:
+def batch_size(row_count: int, *, compares_rows: bool, ranks: int) -> int:
     """Return a power of two that grows with the square root of the rows, so that small data still gets many steps.
 
     Lists and in-batch negatives need larger batches. The negatives cost the square of the size, which caps it lower.
+    Two ranks each take the batch of one, since halving it would save them little time. More ranks share those two.
     """
-    size = 2 ** round(math.log2(1.5 * math.sqrt(row_count)))
+    size = 2 ** round(math.log2(1.5 * math.sqrt(row_count) * min(2 / ranks, 1)))
     if compares_rows:
         return min(max(2 * size, 128), 2048)
     return min(max(size, 64), 8192)
@@ -74,9 +77,10 @@ def rare_feature_count(row_count: int, features: FittedFeatures) -> int:
     return sum(row_count < _ROWS_PER_DENSE_ID * feature.rows for feature in features.ids if feature.has_own_table)
 
 
-def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedFeatures) -> dict[str, Any]:
+def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedFeatures, ranks: int) -> dict[str, Any]:
     train, task = config.train, config.task
-    defaults: dict[str, Any] = {"batch_size": batch_size(row_count, compares_rows=task.has_lists or not task.has_label)}
+    compares_rows = task.has_lists or not task.has_label
+    defaults: dict[str, Any] = {"batch_size": batch_size(row_count, compares_rows=compares_rows, ranks=ranks)}
     # Adagrad's first steps for an id are large whatever its gradient. Each feature with rare ids adds that noise to
     # the logit, and with many of them the network memorizes rows within one epoch.
     rare_features = rare_feature_count(row_count, features)
@@ -96,12 +100,12 @@ def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedF
     return defaults
 
 
-def _short_schedule(train: Train, row_count: int) -> dict[str, Any]:
+def _short_schedule(train: Train, row_count: int, ranks: int) -> dict[str, Any]:
     defaults: dict[str, Any] = {"decay": "linear"}
     if train.embedding_optimizer != "sgd":
         defaults["embedding_learning_rate"] = min(train.embedding_learning_rate, _TABLE_RATE_WITH_COUNTS)
     if not train.max_steps:
-        epochs = round(_STEPS_WITH_COUNTS * train.batch_size / row_count)
+        epochs = round(_STEPS_WITH_COUNTS * train.batch_size * ranks / row_count)
         defaults["epochs"] = min(max(epochs, _FEWEST_EPOCHS_WITH_COUNTS), train.DEFAULT_EPOCHS)
     return defaults
 

@@ -9,6 +9,7 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
+from rec_spark.config.train import Train
 from rec_spark.datasets.inference_inputs import current_side_tables
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
@@ -75,12 +76,16 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         split = prepared.split.model_copy(update={"trains_on_all": True})
         return family._prepare(ingested, split, folder, parent, refit_of=prepared)
 
-    def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
+    def variants(self, prepared: PrepareManifest, *, ranks: int = 1) -> dict[str, Variant]:
         features = FittedFeatures.read(self.context.path(prepared.features, FILE_NAME))
         parent_options = (
             StoredRecommender(self.context.parent_bundle(prepared.parent)).options if prepared.parent else None
         )
-        return {ONLY_MODEL: with_data_defaults(self.config, prepared, features, parent_options)}
+        return {ONLY_MODEL: with_data_defaults(self.config, prepared, features, parent_options, ranks=ranks)}
+
+    def train_for_ranks(self, train: Train, ranks: int) -> Train:
+        # A refit has more rows, but follows the schedule of the run that it repeats.
+        return self.variants(self.context.result_of(PrepareManifest), ranks=ranks)[ONLY_MODEL].train
 
     def check_parent(self, parent: Bundle, ingested: IngestManifest) -> None:
         config, earlier = self.config, StoredRecommender(parent)

@@ -4,6 +4,7 @@ from rec_spark import storage
 from rec_spark.bundle.code import source_files
 from rec_spark.config.root import Variant, without_credentials
 from rec_spark.config.train import Train
+from rec_spark.family import family_of
 from rec_spark.records import Document
 from rec_spark.stages.placement import Placement
 from rec_spark.training.job import OUTCOME, STOP, Outcome
@@ -98,7 +99,8 @@ def _start_mlflow_run(
         "label_threshold": prepared.label.threshold,
     }
     actual_placement = {"processes": placement.processes, "on_driver": placement.on_driver}
-    parameters["train"] = without_credentials(variant.train.model_dump()) | actual_placement
+    train = family_of(context).train_for_ranks(variant.train, placement.processes)
+    parameters["train"] = without_credentials(train.model_dump()) | actual_placement
     run = context.tracking.start_run(
         parameters, name="refit" if prepared.split.trains_on_all else variant.model.get("name"), parent=parent_run
     )

@@ -65,9 +65,25 @@ def fit_one(
     )
     outcome = Outcome.read_if_present(context.path(attempt.run, OUTCOME))
     if outcome is None or not outcome.weights.endswith(variant.train.export):
+        variant = _for_ranks(context, variant, attempt, placement.processes)
         job = job_for(context, prepared, variant, placement).model_copy(update={"stop_at_share": stop_at_share})
         outcome = _run_job(context, attempt, job, placement, watcher)
     return FinishedRun(run=attempt.run, mlflow_run=attempt.mlflow_run, outcome=outcome)
+
+
+def _for_ranks(context: Context, variant: Variant, attempt: Attempt, ranks: int) -> Variant:
+    """The attempt is found by the defaults of one rank, so that any number can resume it.
+
+    It keeps the batch size and the epochs of its first launch, since its position in the data is counted in those.
+    """
+    launched = Job.read_if_present(context.path(attempt.run, JOB))
+    train = launched.train if launched else family_of(context).train_for_ranks(variant.train, ranks)
+    keys = {"batch_size", "epochs"}
+    on_one_rank = variant.train.with_default_epochs().model_dump(include=keys)
+    changed = {key: value for key, value in train.with_default_epochs() if key in keys and value != on_one_rank[key]}
+    if changed:
+        say(f"For its ranks, this run has {' and '.join(f'train.{key} {value}' for key, value in changed.items())}.")
+    return variant._replace(train=variant.train.model_copy(update=changed))
 
 
 def trained_model(

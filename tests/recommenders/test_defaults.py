@@ -21,7 +21,7 @@ from rec_spark.workspace.manifests import PrepareManifest
 TOWERS = {"type": "two_tower", "query": ["id0"], "candidate": ["id1", "year"]}
 
 
-def resolved(row_count, table_rows, *, model=None, parent=None, counts=(), **train):
+def resolved(row_count, table_rows, *, model=None, parent=None, counts=(), ranks=1, **train):
     names = [f"id{index}" for index in range(len(table_rows))]
     settings = {"name": "a", "features": {"categorical": names, "numeric": ["year"]}, "train": train}
     settings |= {"model": model} if model else {"model": {"type": "wide_deep"}, "label": {"column": "click"}}
@@ -38,7 +38,7 @@ def resolved(row_count, table_rows, *, model=None, parent=None, counts=(), **tra
         has_validation_queries=True,
     )
     features = FittedFeatures(ids=ids, numeric=[NumericFeature(name="year")], counts=counts)
-    return with_data_defaults(parse_config(settings), prepared, features, parent)
+    return with_data_defaults(parse_config(settings), prepared, features, parent, ranks=ranks)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,21 @@ def test_the_batch_and_the_validation_interval_follow_the_rows(row_count, size, 
     train = resolved(row_count, [50, 50]).train
 
     assert (train.batch_size, train.eval_every) == (size, interval)
+
+
+@pytest.mark.parametrize(
+    ("row_count", "ranks", "size"), [(10**6, 2, 2048), (10**6, 8, 512), (10_000, 8, 64), (10**9, 8, 8192)]
+)
+def test_many_ranks_share_twice_the_batch_of_one_within_the_limits(row_count, ranks, size):
+    assert resolved(row_count, [50, 50], ranks=ranks).train.batch_size == size
+    assert resolved(row_count, [50, 50], ranks=ranks, batch_size=100).train.batch_size == 100
+
+
+def test_on_eight_ranks_a_ranker_with_counts_still_takes_about_a_thousand_steps():
+    train = resolved(400_000, [50, 50], counts=[FittedCount(by=("id0",), period=60, windows=(60,))], ranks=8).train
+
+    # An epoch has 400,000 / (8 * 256) = 195 steps.
+    assert (train.batch_size, train.epochs) == (256, 5)
 
 
 def test_the_tables_learn_more_slowly_only_if_many_features_have_rare_ids():
