@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -20,6 +21,12 @@ def reach(moment):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
+def wait_for_checkpoint():
+    for thread in threading.enumerate():
+        if thread.name.startswith("checkpoint"):
+            thread.join()
+
+
 def hang_or_fail():
     """Wait in C, where no Python handler runs, as a rank does in CUDA. Under `fail`, the last rank raises instead."""
     Path(COUNT, f"pid-{os.environ['RANK']}").write_text(str(os.getpid()))
@@ -35,6 +42,9 @@ def hang_or_fail():
 class Doomed(WideDeep):
     def forward(self, embeddings, numeric):
         if self.training:
+            if MOMENT:
+                # Which checkpoints a killed run leaves must not depend on the disk's speed.
+                wait_for_checkpoint()
             reach("step")
             if MOMENT in ("fail", "hang"):
                 hang_or_fail()

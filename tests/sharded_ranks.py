@@ -1,19 +1,26 @@
 """What each rank of `test_sharding` does. One launch serves many tests, since a launch is mostly imports."""
 
 import json
+import operator
 import sys
+import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from rec_spark.bundle.manifest import DENSE, MANIFEST
 from rec_spark.bundle.tensors import write_tensors
 from rec_spark.readers.batches import Batch
 from rec_spark.testing.rows import FEATURES, HISTORY_IDS, HISTORY_LENGTHS, random_rows
+from rec_spark.training import shards
 from rec_spark.training.fit import fit
-from rec_spark.training.job import JOB, Job
+from rec_spark.training.job import JOB, Job, checkpoint_steps, complete_checkpoints
+from rec_spark.training.module import TrainingModule
+from tests.doomed_model import wait_for_checkpoint
 from tests.ranks import ready_learner, recorded_exchanges
 
 # Ragged lists, and another number of rows and of lists on each rank.
@@ -26,10 +33,10 @@ def rank_rows(rank):
 
 
 def save(learner, folder):
-    learner.save_shards(str(folder), export="float32")
-    dist.barrier()
+    learner.save_shards(str(folder), export="float32", submit=operator.call)
     if dist.get_rank() == 0:
-        learner.write_manifest(str(folder), step=0, export="float32")
+        write_tensors(str(folder / DENSE), learner.network.state_dict())
+        learner.manifest(step=0, export="float32").write(str(folder / MANIFEST))
 
 
 def built(run):
@@ -64,6 +71,31 @@ def count_exchange(run):
     (run / f"exchanges-{dist.get_rank()}.json").write_text(json.dumps(exchanges))
 
 
+def fit_with_a_slow_writer(run):
+    """Rank 1 can write no tile until step 4 has ended. By then rank 0 has written its files of step 3."""
+    may_write, write_tile = threading.Event(), shards.write_tile
+
+    def write_later(*arguments, **options):
+        assert dist.get_rank() == 0 or may_write.wait(60), "training waited for the checkpoint"
+        write_tile(*arguments, **options)
+
+    def after_step(module, *_):
+        if module.global_step == 4:
+            if dist.get_rank() == 0:
+                wait_for_checkpoint()
+                (run / "while-held.json").write_text(
+                    json.dumps([checkpoint_steps(str(run)), complete_checkpoints(str(run))])
+                )
+            dist.barrier()
+            may_write.set()
+
+    with (
+        mock.patch.object(shards, "write_tile", write_later),
+        mock.patch.object(TrainingModule, "on_train_batch_end", after_step),
+    ):
+        fit(str(run))
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for folder in map(Path, sys.argv[1:]):
@@ -71,6 +103,8 @@ if __name__ == "__main__":
             one_step(folder)
         elif folder.name.startswith("exchange"):
             count_exchange(folder)
+        elif folder.name == "held":
+            fit_with_a_slow_writer(folder)
         else:
             built(folder)
             fit(str(folder))

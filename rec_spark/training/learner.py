@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from rec_spark import storage
-from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights
-from rec_spark.bundle.tensors import read_tensors, write_tensors
+from rec_spark.bundle.manifest import DENSE, Weights
+from rec_spark.bundle.tensors import read_tensors
 from rec_spark.config.train import ExportType
 from rec_spark.metrics import Metrics
 from rec_spark.readers.batches import Batch
@@ -20,6 +20,9 @@ from rec_spark.terminal import table_text
 from rec_spark.training.data_parallel import DataParallelStrategy
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
+
+# It takes a function that writes tensors to a file, and those tensors. It may call the function later, on copies.
+Submit = Callable[[Callable[[Any], None], Any], None]
 
 
 class Seed(NamedTuple):
@@ -66,6 +69,7 @@ class Learner(nn.Module, ABC):
     def configure(self, device: torch.device, hardware: Hardware) -> None:
         """Create whatever depends on the hardware."""
         self.device = device
+        self.hardware = hardware
 
     def initialize(self) -> None:
         """Set the first weights of whatever the strategy has created."""
@@ -103,16 +107,11 @@ class Learner(nn.Module, ABC):
     def scale_table_learning_rate(self, factor: float) -> None:
         """Apply the schedule to the embedding tables, which Lightning's optimizer does not update."""
 
-    def save_shards(self, folder: str, *, export: ExportType | None) -> None:
+    def save_shards(self, folder: str, *, export: ExportType | None, submit: Submit) -> None:
         """Write this rank's files of a checkpoint, or of an exported model."""
 
     def manifest(self, *, step: int, export: ExportType | None) -> Weights:
         return Weights(model=self.job.model, step=step)
-
-    def write_manifest(self, folder: str, *, step: int, export: ExportType | None) -> None:
-        """Write the dense weights, and the manifest last. Rank 0 calls this once every rank has saved its shards."""
-        write_tensors(storage.join(folder, DENSE), self.network.state_dict())
-        self.manifest(step=step, export=export).write(storage.join(folder, MANIFEST))
 
     def load(self, folder: str) -> None:
         """Read a checkpoint, which any number of ranks may have written."""

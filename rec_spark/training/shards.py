@@ -1,6 +1,8 @@
 """Sharded TorchRec collections of embedding tables, as tiles on storage. A rank touches only its own shards."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from rec_spark.bundle.manifest import Tile
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.config.train import ExportType
 from rec_spark.errors import RecSparkError
+from rec_spark.training.learner import Submit
 
 
 class LocalShard(NamedTuple):
@@ -73,13 +76,13 @@ class ShardedTables:
         # A fused optimizer's step does nothing but pass its groups' rate on to the kernel.
         self._optimizer.step()
 
-    def save(self, folder: str, *, export: ExportType | None = None) -> None:
+    def save(self, folder: str, *, export: ExportType | None = None, submit: Submit = operator.call) -> None:
         """Write this rank's tiles. An export keeps one number of Adagrad's state for each row, for a warm start."""
         for table, tile, weights, accumulator in self.local_shards():
-            write_tile(folder, table, tile, weights, kind=export or "float32")
+            submit(partial(write_tile, folder, table, tile, kind=export or "float32"), weights)
             if accumulator is not None:
                 state = accumulator.mean(dim=1, keepdim=True) if export else accumulator
-                write_tile(folder, table, tile, state, content="accumulator")
+                submit(partial(write_tile, folder, table, tile, content="accumulator"), state)
 
     def load(self, folder: str, tiles: Mapping[str, Sequence[Tile]], *, with_accumulators: bool) -> None:
         """Fill this rank's shards from tiles that any number of ranks wrote under any plan."""

@@ -22,7 +22,7 @@ from rec_spark.testing.jobs import make_job, train_here
 from rec_spark.testing.rows import FEATURES
 from rec_spark.testing.rows import WITH_HISTORY as WITH_WHOLE_HISTORY
 from rec_spark.training.hosts import Hardware
-from rec_spark.training.job import JOB, Job, Outcome
+from rec_spark.training.job import JOB, Job, Outcome, complete_checkpoints
 from rec_spark.training.recommenders.sharding import plan_tables
 from tests.plain import (
     cross_entropy_sum,
@@ -89,6 +89,7 @@ def two_ranks(tmp_path_factory):
             settings = {"sharding": sharding, "embedding_learning_rate": 1, **PLAIN_SGD}
             make_job(folder / f"step-{sharding}-{loss}", model=model, list_length=4, **settings)
     make_job(folder / "fit-defaults")
+    make_job(folder / "held", epochs=1, checkpoint_every=3)
     torchrun(2, "tests.sharded_ranks", *sorted(folder.iterdir()))
     return folder
 
@@ -226,6 +227,12 @@ def test_sharded_scores_and_gradients_equal_an_unsharded_models_row_for_row(two_
         tile.width for tiles in Weights.read(str(run / "stepped/manifest.json")).tables.values() for tile in tiles
     }
     assert widths == {8 if sharding == "table_wise" else 4}
+
+
+def test_a_checkpoint_has_no_manifest_until_the_slower_rank_has_written_its_files(two_ranks):
+    started, complete = json.loads((two_ranks / "held/while-held.json").read_text())
+
+    assert (started, complete, complete_checkpoints(str(two_ranks / "held"))) == ([3], [], [5])
 
 
 def test_every_tables_weights_move_a_tiny_one_included(two_ranks):

@@ -28,7 +28,7 @@ from rec_spark.tasks import task_for
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
-from rec_spark.training.learner import Learner, Seed
+from rec_spark.training.learner import Learner, Seed, Submit
 from rec_spark.training.recommenders.input_pipeline import InputPipeline, LazyEmbeddings, OverlappedInputPipeline
 from rec_spark.training.recommenders.kernels import gpu_fault
 from rec_spark.training.recommenders.sharding import plan_tables
@@ -156,9 +156,9 @@ class RecommenderLearner(Learner):
             self._learning_rate_factor = factor
             self.sharded_tables.set_learning_rate(self.job.train.embedding_learning_rate * factor)
 
-    def save_shards(self, folder: str, *, export: ExportType | None) -> None:
+    def save_shards(self, folder: str, *, export: ExportType | None, submit: Submit) -> None:
         if self.sharded_tables:
-            self.sharded_tables.save(folder, export=export)
+            self.sharded_tables.save(folder, export=export, submit=submit)
 
     def manifest(self, *, step: int, export: ExportType | None) -> Weights:
         return Weights(
