@@ -94,11 +94,11 @@ def commit_overwrite(location: str, version: int, table: TableFiles, *, removed:
         for each in removed
     ]
     additions = [_addition(location, file, table.partition_column) for file in table.files]
-    _commit(location, version, "Overwrite", [*_description(table), *removals, *additions])
+    _commit(location, version, "Overwrite", [*_description(table), *removals, *additions], table.files)
 
 
 def commit_append(location: str, version: int, files: Sequence[DataFile]) -> None:
-    _commit(location, version, "Append", [_addition(location, file, None) for file in files])
+    _commit(location, version, "Append", [_addition(location, file, None) for file in files], files)
 
 
 def write_empty_checkpoint(location: str, version: int, table: TableFiles) -> None:
@@ -156,8 +156,9 @@ def _file_of(location: str, addition: Action) -> DataFile:
     )
 
 
-def _commit(location: str, version: int, mode: str, changes: list[Action]) -> None:
-    info = {"timestamp": _now(), "operation": "WRITE", "operationParameters": {"mode": mode}, "engineInfo": _ENGINE}
+def _commit(location: str, version: int, mode: str, changes: list[Action], added: Sequence[DataFile]) -> None:
+    info: Action = {"timestamp": _now(), "operation": "WRITE", "operationParameters": {"mode": mode}, "engineInfo": _ENGINE}
+    info["operationMetrics"] = {"numFiles": str(len(added)), "numOutputRows": str(sum(file.rows for file in added))}
     path = commit_path(location, version)
     if storage.exists(path):
         raise RecSparkError(f"Another program has just written to {storage.without_secrets(location)}. Run again.")
