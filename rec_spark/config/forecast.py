@@ -1,6 +1,7 @@
 """A forecaster's config."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -110,6 +111,10 @@ class ForecastConfig(Config):
     @property
     def time_column(self) -> str | None:
         return self.series.time if self.series.has_dates else None
+
+    def joins_to_rows(self, key: Sequence[str]) -> bool:
+        """A calendar matches the steps to which transactions add up, and not their own times."""
+        return self.series.aggregate == "none" or self.series.time not in key
 
     @property
     def wide_series(self) -> Series | None:

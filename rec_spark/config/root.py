@@ -2,6 +2,7 @@
 
 import re
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import field_validator, model_validator
@@ -143,6 +144,10 @@ class Config(Section):
         if self.data.time:
             return self.data.time
         return DEFAULT_TIME_COLUMN if self.data.window or self.data.as_of else None
+
+    def joins_to_rows(self, key: Sequence[str]) -> bool:
+        """Whether a side table with this key should match the source's own rows."""
+        return True
 
     @property
     def looks_for_time(self) -> bool:

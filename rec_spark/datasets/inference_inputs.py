@@ -221,7 +221,7 @@ def _has_faults(rows: ParsedRows, source: Source, *, max_rejected: float) -> boo
 
 
 def _check_join(context: Context, frame: DataFrame, side_table: SideTable) -> None:
-    if set(side_table.key) <= set(frame.columns):
+    if set(side_table.key) <= set(frame.columns) and context.config.joins_to_rows(side_table.key):
         check_matches(side_table, frame, context.last_manifest(IngestManifest))
 
 

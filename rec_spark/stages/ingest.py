@@ -156,7 +156,7 @@ def _count_unmatched(stored: IngestedTables, earlier: IngestManifest | None) -> 
     return {
         side_table.name: check_matches(side_table, rows, earlier, is_training=True)
         for side_table in stored.typed_side_tables([])
-        if set(side_table.key) <= set(rows.columns)
+        if set(side_table.key) <= set(rows.columns) and stored.context.config.joins_to_rows(side_table.key)
     }
 
 
