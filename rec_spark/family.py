@@ -80,6 +80,8 @@ class Family(ABC, Generic[FamilyConfig]):
     """The import path of the class that the registered model calls."""
     PACKAGES: ClassVar[tuple[str, ...]] = ()
     """The packages that this family's models need, besides those that every model needs."""
+    PLATEAU_STEPS: ClassVar[int] = 0
+    """Validation may stall for about this many steps, until a network finds its first interactions."""
     EXTRA: ClassVar[str]
     """The extra of rec_spark that installs `PACKAGES`."""
 

@@ -101,9 +101,10 @@ class Train(Section):
     """The validation metric that picks the best checkpoint. A recommender with `label.group` uses `ndcg_at_10` by
     default."""
     patience: Annotated[PositiveInt | None, AdjustedToData()] = 3
-    """Stop early after this many consecutive validations with no improvement. `null` turns early stopping off."""
-    min_steps: Annotated[NonNegativeInt, DefaultRule("`1500` for a recommender with no `patience` set, else `0`")] = 0
-    """`patience` ends no run before this many steps, since a network may stall before it learns interactions."""
+    """Stop early after this many consecutive validations with no gain beyond their noise. `null` turns early stopping
+    off. If neither this nor `min_steps` is set, a recommender [waits out a plateau](training.md#stopping)."""
+    min_steps: NonNegativeInt = 0
+    """`patience` ends no run before this many steps."""
     refit: Annotated[bool, DefaultRule("`true` if split by time")] = False
     """Once the model has been chosen and measured, train it again on the held-out rows too, and register that, so
     that the served model has seen the newest rows. It is off by default if `data.validation` and `data.test` are both

@@ -18,8 +18,6 @@ _NUMERIC_KNOTS = "numeric_knots"
 # A feature's ids are rare if they have fewer rows than this on average.
 _ROWS_PER_DENSE_ID = 100
 _HARMLESS_RARE_FEATURES = 4
-# Validation may stall or worsen for about this long, until a network finds its first interactions.
-_PLATEAU_STEPS = 1500
 _MANY_ROWS = 1_000_000
 # A sequence model's validation gains little once it has predicted this many events, and each event costs much.
 _EVENTS_OF_SEQUENCE_RUN = 10_000_000
@@ -92,8 +90,6 @@ def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedF
         defaults["epochs"] = min(max(epochs, _FEWEST_SEQUENCE_EPOCHS), train.DEFAULT_EPOCHS)
     if config.has_item_content:
         defaults["item_dropout"] = 0.5
-    if "patience" not in train.model_fields_set:
-        defaults["min_steps"] = _PLATEAU_STEPS
     # On much data the best checkpoint often comes within the first epoch or two.
     if row_count >= _MANY_ROWS and "eval_every" not in train.model_fields_set:
         defaults |= {"eval_every": 0.25, "patience": 6}

@@ -48,6 +48,7 @@ _KINDS: dict[str, type[Ranking]] = {"ranking": Ranking, "retrieval": Retrieval, 
 
 
 class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, CanPlanSharding):
+    PLATEAU_STEPS = 1500
     PREDICTOR = PREDICTOR
 
     @property

@@ -133,8 +133,10 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
     row_groups = partition_row_groups(context.resolved(prepared.table))
     trend = prepared.trend
     accelerator = "gpu" if placement.on_gpu else "cpu"
+    family, says_when_to_stop = family_of(context), {"patience", "min_steps"} & context.config.train.model_fields_set
     return Job(
-        learner=family_of(context).learner,
+        learner=family.learner,
+        plateau_steps=0 if says_when_to_stop else family.PLATEAU_STEPS,
         features=context.path(prepared.features),
         label=prepared.label,
         model=variant.model,

@@ -39,6 +39,8 @@ class Job(Document):
     """For a retriever with a trend, how far apart in time quantiles a row and its negatives typically are."""
     stop_at_share: float | None = None
     """For a refit, the share of the learning rate schedule at which the chosen checkpoint was taken."""
+    plateau_steps: int = 0
+    """Before this step, a run whose validation has only stalled goes on."""
     warm_start: str | None = None
     """The weights that the run starts from."""
 

@@ -1,7 +1,7 @@
 """What the Lightning module needs from a model of any family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from rec_spark.bundle.manifest import DENSE, Weights
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.config.train import ExportType
 from rec_spark.metrics import Metrics
+from rec_spark.metrics.definitions import Metric
 from rec_spark.readers.batches import Batch
 from rec_spark.readers.plan import RankAssignment, assign_in_order
 from rec_spark.terminal import table_text
@@ -103,6 +104,14 @@ class Learner(nn.Module, ABC):
     @abstractmethod
     def measure(self, inputs: Any, totals: np.ndarray) -> None:
         """Add a validation batch to the totals of `metrics`."""
+
+    def standard_error(self, metric: Metric, value: float) -> float:
+        """Roughly how far a validation metric is from its true value. With 0, every gain counts."""
+        return 0.0
+
+    def may_be_on_plateau(self, metrics: Mapping[str, float]) -> bool:
+        """Whether a run that has stalled at these validation metrics may yet find its interactions."""
+        return True
 
     def scale_table_learning_rate(self, factor: float) -> None:
         """Apply the schedule to the embedding tables, which Lightning's optimizer does not update."""

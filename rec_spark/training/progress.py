@@ -28,9 +28,3 @@ class Progress(Document):
     def steps_best_first(self, monitor: Metric) -> list[int]:
         """Return the validated steps from best to worst. Of two that are equal, the earlier comes first."""
         return sorted(self.validations, key=lambda step: (-monitor.merit(self.validations[step][monitor.name]), step))
-
-    def validations_since_best(self, monitor: Metric) -> int:
-        if not self.validations:
-            return 0
-        best_step = self.steps_best_first(monitor)[0]
-        return sum(step > best_step for step in self.validations)

@@ -87,7 +87,7 @@ def test_a_ranker_with_counts_trains_for_about_a_thousand_steps_with_slow_tables
 def test_a_key_that_is_set_is_kept_even_at_its_fixed_default():
     train = resolved(10_000, [1000] * 16, batch_size=1024, embedding_learning_rate=0.05, patience=3).train
 
-    assert (train.batch_size, train.embedding_learning_rate, train.min_steps) == (1024, 0.05, 0)
+    assert (train.batch_size, train.embedding_learning_rate) == (1024, 0.05)
     assert resolved(10_000, [5000, 50], model=TOWERS | {"l2": 0.06}).model["l2"] == 0.06
     assert resolved(10_000, [5000, 50], model=TOWERS).model["l2"] > 0.15
 

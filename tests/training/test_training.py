@@ -21,6 +21,7 @@ from rec_spark.testing.rows import FEATURES, interacting_rows, random_rows
 from rec_spark.training.fit import has_bfloat16, uses_bfloat16
 from rec_spark.training.job import OUTCOME, Failure, checkpoint_folder, complete_checkpoints
 from rec_spark.training.module import TrainingModule
+from rec_spark.training.stopping import has_stopped_gaining
 from tests.ranks import measurements, weighted_rows
 
 pytestmark = pytest.mark.core
@@ -181,11 +182,26 @@ def test_a_finished_run_exports_smaller_tables_without_training_again(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("merits", "may_gain_again", "stops"),
+    [
+        ([1, 1, 1], False, False),
+        ([1, 1.01, 1.02, 1.09], False, True),
+        ([1, 1.01, 1.02, 1.11], False, False),
+        ([1, 1, 1, -0.9], True, False),
+        ([1, 1, 1, -1.1], True, True),
+    ],
+)
+def test_a_run_stops_on_gains_within_noise_but_on_a_plateau_only_if_clearly_worse(merits, may_gain_again, stops):
+    assert has_stopped_gaining(merits, patience=3, error=1, may_gain_again=may_gain_again) == stops
+
+
 def test_early_stopping_waits_out_the_plateau_before_an_interaction_is_learned(tmp_path):
     settings = {"sizes": [1500], "validation": 500, "make_rows": interacting_rows, "epochs": 60, "monitor": "log_loss"}
     settings |= {"model": {"type": "wide_deep", "dim": 8, "layers": [32, 16]}, "reader": "arrow"}
     make_job(tmp_path / "impatient", **settings)
-    make_job(tmp_path / "waiting", min_steps=1000, **settings)
+    job = make_job(tmp_path / "waiting", **settings)
+    job.model_copy(update={"plateau_steps": 1000}).write(str(tmp_path / "waiting/job.json"))
 
     impatient, waiting = train_here(tmp_path / "impatient"), train_here(tmp_path / "waiting")
 

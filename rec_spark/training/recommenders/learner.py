@@ -19,6 +19,7 @@ from rec_spark.features import layout
 from rec_spark.features.encoder import shared_encoder
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.features.vectors import VectorStore
+from rec_spark.metrics.definitions import Metric
 from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
 from rec_spark.models.unpooled import assemble
 from rec_spark.readers.batches import Batch, read_batches
@@ -150,6 +151,11 @@ class RecommenderLearner(Learner):
         for index, name in self._multi_hot_tables.items():
             embeddings[name] = embeddings[name] / inputs.tensors["id_counts"][index, : inputs.row_count, None]
         return embeddings
+
+    def standard_error(self, metric: Metric, value: float) -> float:
+        """A row's loss varies by about the mean loss, and a score from 0 to 1 by its distance from the nearer end."""
+        deviation = min(value, 1 - value) if metric.higher_is_better else value
+        return deviation / sum(group.rows for group in self.job.query_rows or self.job.validation_rows) ** 0.5
 
     def scale_table_learning_rate(self, factor: float) -> None:
         if self.sharded_tables and factor != self._learning_rate_factor:

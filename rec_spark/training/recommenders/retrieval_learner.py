@@ -1,6 +1,6 @@
 """Training a retriever on implicit feedback, with in-batch negatives and optionally sampled ones."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import count
 
@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from rec_spark.features import layout
-from rec_spark.metrics.top_k import TopKMetrics
+from rec_spark.metrics.top_k import TREND_WEIGHT, TREND_WEIGHTS, TopKMetrics
 from rec_spark.models.retriever import Retriever
 from rec_spark.readers.batches import Batch, read_batches
 from rec_spark.readers.parquet import choose_reader
@@ -123,6 +123,10 @@ class RetrievalLearner(RecommenderLearner):
         else:
             candidates = self.network.candidate_vectors(*arguments).float()
             self._top_k.add_candidates(candidates, labels.clamp(min=_LEAST_SHARE).log(), item_keys.keys)
+
+    def may_be_on_plateau(self, metrics: Mapping[str, float]) -> bool:
+        """The softmax learns interactions from its first step. But while the trend alone is best, no gain shows."""
+        return metrics.get(TREND_WEIGHT) == TREND_WEIGHTS[-1]
 
     def _collate_with_keys(self, batch: Batch) -> TensorBatch:
         inputs = super().collate(Batch(batch.columns, {}), seed=None)
