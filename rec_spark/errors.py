@@ -35,7 +35,7 @@ class RecSparkError(ValueError):
         super().__init__(*args)
         visited: set[int] = set()
         _redact_error(self, visited)
-        _redact_error(sys.exception(), visited)
+        _redact_error(sys.exc_info()[1], visited)
 
 
 def without_secrets(text: str) -> str:

@@ -1,9 +1,9 @@
 """Small JSON documents that one process stores and another reads, perhaps in a later release."""
 
 import json
-from typing import Self
 
 from pydantic import BaseModel, ConfigDict
+from typing_extensions import Self
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError

@@ -16,7 +16,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import IO, Any
 
@@ -136,7 +136,7 @@ def children(folder: str) -> list[str]:
 def modified(path: str) -> datetime:
     """Return the time of the last write to a file, or to any file in a folder."""
     filesystem, _ = locate(path)
-    return max(map(filesystem.modified, _file_sizes(path)), default=datetime.now(UTC))
+    return max(map(filesystem.modified, _file_sizes(path)), default=datetime.now(timezone.utc))
 
 
 def open_file(path: str, mode: str = "rb", **options: Any) -> IO[Any]:

@@ -1,7 +1,6 @@
 """What each rank of `test_sharding` does. One launch serves many tests, since a launch is mostly imports."""
 
 import json
-import operator
 import sys
 import threading
 from pathlib import Path
@@ -19,6 +18,7 @@ from rec_spark.testing.rows import FEATURES, HISTORY_IDS, HISTORY_LENGTHS, rando
 from rec_spark.training import shards
 from rec_spark.training.fit import fit
 from rec_spark.training.job import JOB, Job, checkpoint_steps, complete_checkpoints
+from rec_spark.training.learner import write_now
 from rec_spark.training.module import TrainingModule
 from tests.doomed_model import wait_for_checkpoint
 from tests.ranks import ready_learner, recorded_exchanges
@@ -33,7 +33,7 @@ def rank_rows(rank):
 
 
 def save(learner, folder):
-    learner.save_shards(str(folder), export="float32", submit=operator.call)
+    learner.save_shards(str(folder), export="float32", submit=write_now)
     if dist.get_rank() == 0:
         write_tensors(str(folder / DENSE), learner.network.state_dict())
         learner.manifest(step=0, export="float32").write(str(folder / MANIFEST))

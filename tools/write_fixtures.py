@@ -4,8 +4,8 @@ Run it when a format gets a new version, and give it a new file: those that are 
 public interface, so it also runs against an earlier release of the package.
 """
 
-import contextlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -201,7 +201,8 @@ def main(archive: Path, served: bool = False) -> None:
     archive = archive.absolute()
     if archive.exists():
         raise typer.BadParameter(f"{archive} exists, and a fixture is never written again.")
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
         expected = {case[0]["name"]: run_case(*case) for case in (served_cases() if served else cases())}
         if served:
             shutil.rmtree("work")

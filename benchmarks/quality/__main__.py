@@ -4,7 +4,7 @@ import os
 import sys
 import tempfile
 from collections import defaultdict
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,10 +20,13 @@ from rec_spark.config.load import parse_overrides
 from rec_spark.terminal import say, warn
 
 
-class Side(StrEnum):
+class Side(str, Enum):
     BASELINES = "baselines"
     MODELS = "models"
     TABLE = "table"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 def main(

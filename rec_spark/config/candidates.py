@@ -1,8 +1,9 @@
 """The `candidates` section: which sources propose the items that a ranker orders."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, ConfigDict, Field, JsonValue, field_validator, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.data import Versioned, seconds
 from rec_spark.config.model import BUILT_IN, RetrieverOptions

@@ -4,10 +4,11 @@ import codecs
 import math
 import re
 from datetime import date
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 from zoneinfo import available_timezones
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.section import DefaultRule, Section, as_list
 from rec_spark.errors import suggestion

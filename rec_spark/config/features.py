@@ -1,9 +1,10 @@
 """The `features` section: which columns the model sees, and how each is encoded."""
 
 from fnmatch import fnmatchcase
-from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.columns import is_glob
 from rec_spark.config.data import seconds

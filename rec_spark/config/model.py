@@ -1,9 +1,10 @@
 """The `model` section. Each type of model has its own keys."""
 
 import pkgutil
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.data import seconds
 from rec_spark.config.features import History, Width

@@ -1,8 +1,9 @@
 """A recommender's config, and the rules that span its sections."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.candidates import Candidates, CandidateSource
 from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn, history_condition, is_glob

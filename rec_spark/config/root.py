@@ -3,9 +3,10 @@
 import re
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import field_validator, model_validator
+from typing_extensions import Self
 
 from rec_spark import storage
 from rec_spark.config.columns import NUMBER_KINDS, Kind, RequiredColumn, names_of

@@ -1,9 +1,10 @@
 """The `series` section: which columns form the time series, and how far ahead they are forecast."""
 
 import re
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.section import FROM_THE_DATA, Section, as_list
 from rec_spark.metrics.definitions import FORECAST_METRICS, QUANTILE_LOSS, Metric

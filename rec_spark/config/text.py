@@ -1,8 +1,9 @@
 """A text classifier's config."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.data import Label

@@ -1,6 +1,6 @@
 """The `train` section: the schedule, the optimizers, and where the ranks run."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     BeforeValidator,
@@ -12,6 +12,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import Self
 
 from rec_spark.config.section import FROM_THE_DATA, AdjustedToData, DefaultRule, Section, as_list
 

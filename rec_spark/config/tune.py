@@ -1,8 +1,9 @@
 """The `tune` section."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveInt, field_validator, model_validator
+from typing_extensions import Self
 
 from rec_spark.config.section import Section
 

@@ -3,7 +3,9 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Literal
+
+from typing_extensions import Self
 
 from rec_spark.config.data import ReadOptions, TimeUnit
 from rec_spark.errors import RecSparkError

@@ -157,7 +157,12 @@ def _file_of(location: str, addition: Action) -> DataFile:
 
 
 def _commit(location: str, version: int, mode: str, changes: list[Action], added: Sequence[DataFile]) -> None:
-    info: Action = {"timestamp": _now(), "operation": "WRITE", "operationParameters": {"mode": mode}, "engineInfo": _ENGINE}
+    info: Action = {
+        "timestamp": _now(),
+        "operation": "WRITE",
+        "operationParameters": {"mode": mode},
+        "engineInfo": _ENGINE,
+    }
     info["operationMetrics"] = {"numFiles": str(len(added)), "numOutputRows": str(sum(file.rows for file in added))}
     path = commit_path(location, version)
     if storage.exists(path):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Collection
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import numpy as np
 from pyspark.sql import Column, DataFrame, Window
@@ -105,7 +105,7 @@ def _newest_ignoring_strays(times: DataFrame, row_count: int, *, gap: float, nam
     before_gaps = [earlier for later, earlier in itertools.pairwise(latest) if later - earlier > gap]
     newest = before_gaps[-1] if before_gaps else latest[0]
     if stray_count := times.where(F.col("micros") > newest).count():
-        split_end = datetime.fromtimestamp(newest / 10**6, UTC)
+        split_end = datetime.fromtimestamp(newest / 10**6, timezone.utc)
         warn(
             f"{stray_count:,} rows have a {name} in the far future. They are held out, and the split ends at the "
             f"newest of the others, {split_end:%Y-%m-%d %H:%M} UTC."

@@ -2,7 +2,7 @@
 
 import operator
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 from functools import cached_property, reduce
 
 from pyspark.sql import Column, DataFrame
@@ -107,4 +107,4 @@ def _pushdown_filter(number: Column, period: Period) -> Column:
 
 
 def _as_yyyymmdd(micros: int) -> int:
-    return int(f"{datetime.fromtimestamp(micros / 10**6, UTC):%Y%m%d}")
+    return int(f"{datetime.fromtimestamp(micros / 10**6, timezone.utc):%Y%m%d}")

@@ -96,10 +96,10 @@ class Dialect:
 
     @property
     def _content(self) -> str:
-        # The quantifiers are possessive, so matching takes linear time.
+        # Each character can match in only one way, so matching takes linear time.
         mark = re.escape(self.quote)
-        return f"(?:[^{mark}]++|{mark}{mark})*+"
+        return f"[^{mark}]*(?:{mark}{mark}[^{mark}]*)*"
 
     @property
     def _padding(self) -> str:
-        return "[" + "".join(each for each in " \t\r" if each not in self.separator) + "]*+"
+        return "[" + "".join(each for each in " \t\r" if each not in self.separator) + "]*"

@@ -3,7 +3,7 @@
 import posixpath
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
@@ -134,7 +134,9 @@ def _is_in_use(context: Context, path: str) -> bool:
     # A retriever that has finished is not kept, since its manifests would name runs that are about to go.
     may_resume = folder == layout.RETRIEVERS and not storage.exists(context.path(path, "train.json"))
     is_shared = folder in (layout.SERVED, layout.SCRATCH, layout.CARRIED)
-    return (may_resume or is_shared) and storage.modified(context.path(path)) > datetime.now(UTC) - _GRACE_PERIOD
+    return (may_resume or is_shared) and storage.modified(context.path(path)) > datetime.now(
+        timezone.utc
+    ) - _GRACE_PERIOD
 
 
 def _entry_of(path: str) -> str:

@@ -1,10 +1,10 @@
 """What a user can tell `init`, where it cannot tell by itself."""
 
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 
 
-class Task(StrEnum):
+class Task(str, Enum):
     CLICK = "click"
     """Predict a click, or whether a rating is high."""
     RETRIEVAL = "retrieval"
@@ -12,6 +12,9 @@ class Task(StrEnum):
     RANKING = "ranking"
     FORECAST = "forecast"
     TEXT = "text"
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True)

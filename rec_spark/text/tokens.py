@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 from itertools import chain
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
+from typing_extensions import Self
 
 from rec_spark import storage
 from rec_spark.features.fitted import Columns

@@ -1,6 +1,5 @@
 """The callbacks that restore, save and export a run. A checkpoint's weights can be served as they are."""
 
-import operator
 import resource
 import sys
 from collections.abc import Callable, Sequence
@@ -21,7 +20,7 @@ from rec_spark.bundle.tensors import read_tensors, write_tensors
 from rec_spark.config.train import ExportType
 from rec_spark.training.hosts import all_gather, wait_for_files
 from rec_spark.training.job import OUTCOME, Outcome, checkpoint_folder, checkpoint_steps
-from rec_spark.training.learner import Submit
+from rec_spark.training.learner import Submit, write_now
 from rec_spark.training.module import TrainingModule
 from rec_spark.training.progress import PROGRESS
 from rec_spark.training.state_files import has_state, read_state, write_state
@@ -113,7 +112,7 @@ class SaveAndExport(Checkpoint):
         weights = f"model-{export_type}"
         if best_step != progress.step:
             module.learner.load(checkpoint_folder(self._run, best_step))
-        _write_weights(module, storage.join(self._run, weights), export=export_type, submit=operator.call)
+        _write_weights(module, storage.join(self._run, weights), export=export_type, submit=write_now)
         wait_for_files()
 
         peak_memory = tuple(peak for (peak,) in all_gather([_peak_memory()], module.root_device))

@@ -125,3 +125,8 @@ class Learner(nn.Module, ABC):
     def load(self, folder: str) -> None:
         """Read a checkpoint, which any number of ranks may have written."""
         self.network.load_state_dict(read_tensors(storage.join(folder, DENSE)))
+
+
+def write_now(write: Callable[[Any], None], values: Any) -> None:
+    """This is the `Submit` that defers nothing."""
+    write(values)

@@ -1,6 +1,5 @@
 """Sharded TorchRec collections of embedding tables, as tiles on storage. A rank touches only its own shards."""
 
-import operator
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain
@@ -15,7 +14,7 @@ from rec_spark.bundle.manifest import Tile
 from rec_spark.bundle.tiles import read_into, write_tile
 from rec_spark.config.train import ExportType
 from rec_spark.errors import RecSparkError
-from rec_spark.training.learner import Submit
+from rec_spark.training.learner import Submit, write_now
 
 
 class LocalShard(NamedTuple):
@@ -76,7 +75,7 @@ class ShardedTables:
         # A fused optimizer's step does nothing but pass its groups' rate on to the kernel.
         self._optimizer.step()
 
-    def save(self, folder: str, *, export: ExportType | None = None, submit: Submit = operator.call) -> None:
+    def save(self, folder: str, *, export: ExportType | None = None, submit: Submit = write_now) -> None:
         """Write this rank's tiles. An export keeps one number of Adagrad's state for each row, for a warm start."""
         for table, tile, weights, accumulator in self.local_shards():
             submit(partial(write_tile, folder, table, tile, kind=export or "float32"), weights)

@@ -4,10 +4,11 @@ import hashlib
 import json
 import uuid
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 from pydantic import Field
 from pydantic_core import to_jsonable_python
+from typing_extensions import Self
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle

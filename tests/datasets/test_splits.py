@@ -1,7 +1,7 @@
 """Which rows are held out, and that a row keeps its split."""
 
 from collections import Counter
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,8 @@ def parts(frame):
 
 def events(spark, rows):
     timed = [
-        (number, user, session, datetime(2025, 3, day, tzinfo=UTC)) for number, (user, session, day) in enumerate(rows)
+        (number, user, session, datetime(2025, 3, day, tzinfo=timezone.utc))
+        for number, (user, session, day) in enumerate(rows)
     ]
     frame = spark.createDataFrame(timed, "id long, user string, session string, at timestamp")
     return frame.withColumns({ROW_ID: F.xxhash64("id"), ROW_HASH: F.xxhash64("id"), LIST_HASH: F.xxhash64("session")})

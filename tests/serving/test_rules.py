@@ -4,7 +4,7 @@ import cProfile
 import gc
 import pstats
 import random
-from datetime import UTC, date, datetime
+from datetime import date, datetime, timezone
 from decimal import Decimal
 
 import numpy as np
@@ -80,7 +80,8 @@ TYPED_COLUMNS = {
     "day": ("date", [date(2024, 1, day) for day in (1, 5, 14, 15)], [*map(repr, TIMES), "item.expires"]),
     "expires": (
         "timestamp",
-        [datetime(2024, 1, 15, hour, tzinfo=UTC) for hour in (0, 5, 6, 8, 9)] + [datetime(2024, 7, 1, 10, tzinfo=UTC)],
+        [datetime(2024, 1, 15, hour, tzinfo=timezone.utc) for hour in (0, 5, 6, 8, 9)]
+        + [datetime(2024, 7, 1, 10, tzinfo=timezone.utc)],
         [*map(repr, TIMES), "item.day"],
     ),
     "money": ("decimal(9, 2)", [Decimal("0.10"), Decimal("0.30"), Decimal("9.99")], ["9.99", "0.1 * 3", "0.1 + 0.2"]),

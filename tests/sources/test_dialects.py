@@ -5,7 +5,7 @@ import gzip
 import io
 import random
 import re
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import pandas as pd
 import pytest
@@ -208,7 +208,7 @@ def test_a_periods_label_is_its_first_day(read, frequency, pattern):
 
 
 PLAIN, ROW = "id,text,amount\n", ("1", "é", 1500)
-MAY = datetime(2024, 5, 6, 17, 30, tzinfo=UTC)
+MAY = datetime(2024, 5, 6, 17, 30, tzinfo=timezone.utc)
 ADVICE = {
     "no header": ("1,é,1500\n", "name its columns in data.columns", "columns=[id, text, amount]", ROW),
     "another delimiter": ("id^text^amount\n1^é^1500\n", "set data.separator", "separator=^", ROW),

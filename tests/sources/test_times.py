@@ -1,6 +1,6 @@
 """A column's times are read in one form, which is settled from all its values."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import datetime, timedelta, timezone
 
 import numpy as np
 import pandas as pd
@@ -24,7 +24,7 @@ from rec_spark.sources.values import ValueFormat
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
-TIMES = [datetime(2024, 3, 1, tzinfo=UTC), datetime(2024, 3, 13, 17, tzinfo=UTC)]
+TIMES = [datetime(2024, 3, 1, tzinfo=timezone.utc), datetime(2024, 3, 13, 17, tzinfo=timezone.utc)]
 DAYS = [time.replace(hour=0) for time in TIMES]
 
 
@@ -34,7 +34,7 @@ def read(spark, values, **options):
     form = times.settled_form(frame, "at", TimeForm.declared_in(ReadOptions(**options)))
     parsed = ParsedRows(frame, [RequiredColumn("at", "time", "data.time")], ValueFormat(time=form))
     rows = frame.select(F.unix_micros(parsed.values["at"]), parsed.fault).collect()
-    epoch = datetime(1970, 1, 1, tzinfo=UTC)
+    epoch = datetime(1970, 1, 1, tzinfo=timezone.utc)
     return [fault or epoch + timedelta(microseconds=micros) for micros, fault in rows], form
 
 
@@ -77,7 +77,7 @@ def test_one_unit_holds_for_a_whole_column_but_for_a_recent_time_in_another(spar
 
     *_, early, in_seconds = read(spark, milliseconds)[0]
 
-    assert (early, in_seconds) == (datetime(1970, 1, 2, tzinfo=UTC), TIMES[1])
+    assert (early, in_seconds) == (datetime(1970, 1, 2, tzinfo=timezone.utc), TIMES[1])
     assert read(spark, milliseconds, time_unit="ms")[0][-1].year == 1970
 
 
@@ -106,7 +106,7 @@ def test_a_nights_ambiguous_file_is_read_as_the_earlier_ones_were(spark, tmp_pat
         (tmp_path / f"in/{name}.csv").write_text(f"userId,movieId,rating,day\n1,1,5,{day}\n")
         ingested = ingest(context)
 
-    assert (ingested.rows, ingested.newest) == (2, datetime(2024, 4, 1, tzinfo=UTC).timestamp() * 10**6)
+    assert (ingested.rows, ingested.newest) == (2, datetime(2024, 4, 1, tzinfo=timezone.utc).timestamp() * 10**6)
     assert "is read as dates with the day first" in capsys.readouterr().err
 
 

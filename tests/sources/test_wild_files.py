@@ -3,7 +3,7 @@
 import csv
 import json
 import random
-from datetime import UTC, datetime, time, timedelta
+from datetime import datetime, time, timedelta, timezone
 
 import pandas as pd
 import polars as pl
@@ -17,7 +17,7 @@ from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 
-START = datetime(2024, 3, 1, tzinfo=UTC)
+START = datetime(2024, 3, 1, tzinfo=timezone.utc)
 ID_SPELLINGS = [int, float, str, "{}.0".format]
 TIME_SPELLINGS = [
     lambda at: int(at.timestamp()),

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 from pyspark.sql import functions as F
 
@@ -88,4 +88,4 @@ def retriever_contexts(
 
 
 def as_day(micros: int) -> str:
-    return f"{datetime.fromtimestamp(micros / 1e6, UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{datetime.fromtimestamp(micros / 1e6, timezone.utc):%Y-%m-%d %H:%M} UTC"
