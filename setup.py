@@ -1,4 +1,4 @@
-"""The package's metadata. `requirements/` locks the two sets of versions that CI tests."""
+"""The package's metadata. `requirements/` locks the sets of versions that CI tests."""
 
 import re
 from pathlib import Path
@@ -28,7 +28,7 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.10",
     packages=find_packages(include=["rec_spark", "rec_spark.*"]),
     package_data={"rec_spark": ["py.typed", "templates/*.html"]},
     entry_points={"console_scripts": ["rec-spark = rec_spark.cli:main"], "rec_spark": ["task = rec_spark.cli:task"]},
@@ -56,9 +56,10 @@ setup(
         "scipy>=1.11",
         "sqlglot>=30,<31",
         "typer>=0.16",
+        "typing-extensions>=4.4",
     ],
     extras_require={
-        "spark": ["pyspark>=4.0.1,<4.3", "delta-spark>=4.0.1,<4.5"],
+        "spark": ["pyspark>=3.5,<4.3", "delta-spark>=3.3,<4.5"],
         **{f"torch2{minor}": torch_release(minor) for minor in range(11, 15)},
         # Petastorm needs pyarrow 14 and NumPy 1, which rule out later releases of torch and pyspark.
         "petastorm": [
@@ -67,8 +68,8 @@ setup(
             "numpy<2",
             "setuptools<70",
             *torch_release(11),
-            "pyspark==4.0.*",
-            "delta-spark==4.0.*",
+            "pyspark>=3.5,<4.1",
+            "delta-spark>=3.3,<4.1",
         ],
         "forecast": ["neuralforecast>=3.3,<3.4"],
         "text": ["transformers>=5,<6"],

@@ -417,7 +417,7 @@ def doctor(
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Check Java, Delta, TorchRec and GPUs. Each fault is shown with a command that fixes it."""
+    """Name the platform, and check Java, Spark, TorchRec and GPUs. Each fault is shown with a command that fixes it."""
     if not train:
         from rec_spark.doctor.checks import run_checks
 

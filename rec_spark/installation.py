@@ -3,6 +3,7 @@
 The wheel brings neither Spark nor TorchRec, since a cluster has a Spark and a torch of its own. Its extras do.
 """
 
+import os
 import platform
 import shlex
 import shutil
@@ -18,12 +19,14 @@ from rec_spark.errors import RecSparkError
 
 Installed = Mapping[str, Version]
 
-DELTA_FOR_SPARK = {"4.0": "4.0.1", "4.1": "4.4.1", "4.2": "4.4.1"}
+DELTA_FOR_SPARK = {"3.5": "3.3.2", "4.0": "4.0.1", "4.1": "4.4.1", "4.2": "4.4.1"}
 """The tested releases of Spark, oldest first, each with the version of Delta that a local session fetches."""
+JAVA_FOR_SPARK = {3: ("8", "11", "17"), 4: ("17", "21")}
 TORCH_MINOR_VERSIONS = range(11, 15)
 # torch 2.11 goes with torchrec and FBGEMM 1.6 and with torchvision 0.26, 2.12 with 1.7 and 0.27, and so on.
 _TORCHREC_OFFSET = -5
 _TORCHVISION_OFFSET = 15
+_OWN_SPARK = "a machine with no cluster"
 _FBGEMM_BUILDS = ("fbgemm-gpu", "fbgemm-gpu-cpu")
 _PACKAGES = (
     "rec-spark",
@@ -31,6 +34,7 @@ _PACKAGES = (
     "torchrec",
     *_FBGEMM_BUILDS,
     "torchvision",
+    "pyspark",
     "delta-spark",
     "lightning",
     "mlflow",
@@ -81,7 +85,7 @@ def spark_release(spark_version: str) -> str:
     if Version(release) < Version(oldest):
         raise RecSparkError(
             f"rec_spark needs Spark {oldest} or later, and this is {spark_version}. "
-            "On Databricks, that is the runtimes from 17.3 on."
+            "On Databricks, that is the runtimes from 14.3 on."
         )
     return release
 
@@ -127,6 +131,37 @@ def reinstall_command(installed: Installed, *, has_driver: bool) -> str:
         pip_command("install", "--no-deps", f"{'fbgemm-gpu' if has_driver else 'fbgemm-gpu-cpu'}=={release}"),
     ]
     return " && ".join(commands)
+
+
+def is_on_databricks() -> bool:
+    return "DATABRICKS_RUNTIME_VERSION" in os.environ or is_serverless()
+
+
+def is_serverless() -> bool:
+    """Whether this is Databricks's serverless compute. Its GPUs do not always set the last of these variables."""
+    return (
+        os.environ.get("DATABRICKS_RUNTIME_VERSION", "").startswith("client.")
+        or "DATABRICKS_ENV_VERSION" in os.environ
+        or os.environ.get("IS_SERVERLESS", "").lower() == "true"
+    )
+
+
+def platform_name() -> str:
+    if is_serverless():
+        return "Databricks serverless"
+    if is_on_databricks():
+        return f"Databricks {os.environ['DATABRICKS_RUNTIME_VERSION']}"
+    return "a cluster" if {"PYSPARK_GATEWAY_PORT", "SPARK_REMOTE"} & os.environ.keys() else _OWN_SPARK
+
+
+def install_line(installed: Installed) -> str:
+    """Return the line that installs the wheel on this platform. It keeps the platform's torch if that is supported."""
+    minor = _torch_minor_version(installed)
+    extras = ["spark"] * (platform_name() == _OWN_SPARK) + [f"torch2{minor}"]
+    words = ["%pip" if is_on_databricks() else "pip", "install", f'"WHEEL[{",".join(extras)}]"']
+    if "torchvision" in installed and installed["torchvision"].minor != minor + _TORCHVISION_OFFSET:
+        words.append(f'"torchvision==0.{minor + _TORCHVISION_OFFSET}.*"')
+    return " ".join(words)
 
 
 def has_nvidia_driver() -> bool:

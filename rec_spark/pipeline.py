@@ -20,6 +20,7 @@ from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanRevis
 from rec_spark.installation import has_nvidia_driver, installed_versions, torchrec_fault
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
+from rec_spark.lake.workers import scratch_for_driver
 from rec_spark.result import Result
 from rec_spark.serving.rules import MaxPer, Rules
 from rec_spark.serving.runtime import Runtime, check_top
@@ -71,6 +72,7 @@ class Pipeline:
         source: Rows = None,
         verbose: bool = False,
         config_file: Path | None = None,
+        launcher: Callable[[str], object] | None = None,
     ) -> None:
         """Make a pipeline from a config's settings.
 
@@ -79,10 +81,12 @@ class Pipeline:
             source: Rows that replace `data.source`.
             verbose: Whether to show the libraries' own logs, and examples in `evaluate`.
             config_file: The file that the config was read from. An output that would overwrite it is refused.
+            launcher: A function that [starts the ranks](clusters.md#a-launcher-of-your-own) in place of rec_spark.
         """
         self._config_file = None if config_file is None else storage.absolute(str(config_file))
         self.config = config if isinstance(config, Config) else parse_config(config)
         self._context = Context(self.config, source=source, verbose=verbose)
+        self._context.launcher = launcher
         self._is_locked = False
         if isinstance(self.config, RecommenderConfig) and find_spec("torchrec") is None:
             # A job that only prepares or scores needs none, so this is no error yet.
@@ -90,7 +94,13 @@ class Pipeline:
 
     @classmethod
     def from_yaml(
-        cls, path: Path, *, overrides: Mapping[str, Any] | None = None, source: Rows = None, verbose: bool = False
+        cls,
+        path: Path,
+        *,
+        overrides: Mapping[str, Any] | None = None,
+        source: Rows = None,
+        verbose: bool = False,
+        launcher: Callable[[str], object] | None = None,
     ) -> "Pipeline":
         """Make a pipeline from a config file.
 
@@ -99,11 +109,12 @@ class Pipeline:
             overrides: Values that replace the file's, by their paths, such as `{"train.epochs": 5}`.
             source: Rows that replace `data.source`.
             verbose: Whether to show the libraries' own logs, and examples in `evaluate`.
+            launcher: A function that [starts the ranks](clusters.md#a-launcher-of-your-own) in place of rec_spark.
 
         Returns:
             The pipeline.
         """
-        return cls(load_config(path, overrides), source=source, verbose=verbose, config_file=path)
+        return cls(load_config(path, overrides), source=source, verbose=verbose, config_file=path, launcher=launcher)
 
     def run(self, *, force: bool = False) -> Result:
         """Run every stage from `ingest` to `register`. A stage whose inputs and settings are unchanged is skipped.
@@ -128,7 +139,7 @@ class Pipeline:
         Args:
             force: Whether to run even if nothing has changed. Training then does not resume.
         """
-        with self._locked(), _stage("ingest"):
+        with self._locked(), self._stage("ingest"):
             ingest(self._context, force=force)
 
     def prepare(self, *, force: bool = False) -> None:
@@ -137,7 +148,7 @@ class Pipeline:
         Args:
             force: Whether to run even if nothing has changed. Training then does not resume.
         """
-        with self._locked(), _stage("prepare"):
+        with self._locked(), self._stage("prepare"):
             prepare(self._context, force=force)
 
     def train(self, *, force: bool = False) -> None:
@@ -146,7 +157,7 @@ class Pipeline:
         Args:
             force: Whether to run even if nothing has changed. Training then does not resume.
         """
-        with self._locked(), _stage("train"):
+        with self._locked(), self._stage("train"):
             train(self._context, force=force)
 
     def evaluate(self, *, force: bool = False) -> dict[str, float]:
@@ -158,7 +169,7 @@ class Pipeline:
         Returns:
             The model's metrics and, with prefixes such as `baseline_`, those of the baselines.
         """
-        with self._locked(), _stage("evaluate"):
+        with self._locked(), self._stage("evaluate"):
             return evaluate(self._context, force=force).metrics
 
     def register(self, *, force: bool = False) -> Result:
@@ -173,7 +184,7 @@ class Pipeline:
         from rec_spark.stages.register import register
 
         context = self._context
-        with self._locked(), _stage("register"):
+        with self._locked(), self._stage("register"):
             registered = register(context, force=force)
             evaluated = context.last_manifest(EvaluateManifest)
             if evaluated and evaluated.inputs != registered.inputs:
@@ -223,7 +234,7 @@ class Pipeline:
         with self._locked():
             self.ingest()
             self.prepare()
-            with _stage("tune"):
+            with self._stage("tune"):
                 best = Pipeline(tune(self._context, force=force))
             # The best trial's pipeline shares this one's Spark session, MLflow stores and lock.
             best._context = self._context.with_config(best.config)
@@ -239,7 +250,7 @@ class Pipeline:
             version: The version's number. If it has ids that were forgotten since, the alias goes to a new version
                 without them.
         """
-        with self._locked(), _stage("promote"):
+        with self._locked(), self._stage("promote"):
             promote(self._context, version)
 
     def refresh(self) -> str:
@@ -255,7 +266,7 @@ class Pipeline:
             raise self._unsupported("be refreshed")
         with self._locked():
             self.ingest()
-            with _stage("refresh"):
+            with self._stage("refresh"):
                 version = refresh(self._context, family)
         self._context.tracking.make_default()
         return f"models:/{self._context.tracking.model_name}/{version}"
@@ -274,7 +285,7 @@ class Pipeline:
         if not isinstance(family_of(self._context), CanRevise):
             raise self._unsupported("forget ids")
         self._context.other_paths += [rows] if isinstance(rows, str) else []
-        with self._locked(), _stage("forget"):
+        with self._locked(), self._stage("forget"):
             forget(self._context, self._to_spark(rows), purge=purge, confirm=confirm)
 
     def clean(self, *, keep: int = 3) -> None:
@@ -283,7 +294,7 @@ class Pipeline:
         Args:
             keep: The number of finished runs, and of each table's versions, to keep.
         """
-        with self._locked(), _stage("clean"):
+        with self._locked(), self._stage("clean"):
             clean(self._context, keep=keep)
 
     def score(
@@ -328,7 +339,7 @@ class Pipeline:
         if not isinstance(family, CanScore):
             raise self._unsupported("score")
         destination = self._destination(output, partition, {"--input": rows}, overwrite=overwrite)
-        with _stage("score"), self._context.in_time_zone():
+        with self._stage("score"), self._context.in_time_zone():
             bundle_and_version = model_for_inference(context, model, checkpoint)
             ingested = context.last_manifest(IngestManifest)
             if destination is None and group is None and top is None and not (ingested and ingested.list_column):
@@ -383,7 +394,7 @@ class Pipeline:
         destination = self._destination(
             output, partition, {"--queries": queries, "--candidates": candidates}, overwrite=overwrite
         )
-        with _stage("recommend"), self._context.in_time_zone():
+        with self._stage("recommend"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             rows = self._to_spark(queries), self._to_spark(candidates)
             recommendations = family.recommend(
@@ -426,7 +437,7 @@ class Pipeline:
         destination = self._destination(
             output, partition, {"--items": items, "--candidates": candidates}, overwrite=overwrite
         )
-        with _stage("similar"), self._context.in_time_zone():
+        with self._stage("similar"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             request = ListRequest(top, self._to_spark(items), self._to_spark(candidates), runtime=Runtime(device))
             nearest = family.similar(bundle, request)
@@ -461,7 +472,7 @@ class Pipeline:
         if not isinstance(family, CanRetrieve):
             raise self._unsupported("give vectors")
         destination = self._destination(output, None, {"--input": rows}, overwrite=overwrite)
-        with _stage("vectors"), self._context.in_time_zone():
+        with self._stage("vectors"), self._context.in_time_zone():
             bundle, version = model_for_inference(self._context, model)
             vectors = family.vectors(bundle, side, self._to_spark(rows), Runtime(device))
             return self._deliver(with_version(vectors, version), destination, rows)
@@ -498,7 +509,7 @@ class Pipeline:
         destination = self._destination(
             output, partition, {"--input": history, "--future": future}, overwrite=overwrite
         )
-        with _stage("forecast"):
+        with self._stage("forecast"):
             bundle, version = model_for_inference(self._context, model)
             with self._context.in_time_zone(family.time_zone(bundle)):
                 forecasts = family.forecast(
@@ -568,14 +579,13 @@ class Pipeline:
             self._context.require_lock()
             yield
 
-
-@contextmanager
-def _stage(name: str) -> Iterator[None]:
-    say(name, style="bold cyan")
-    started = time.perf_counter()
-    with _short_errors(f"running {name}"):
-        yield
-    say(f"{name} took {time.perf_counter() - started:,.1f} s.\n", style="dim")
+    @contextmanager
+    def _stage(self, name: str) -> Iterator[None]:
+        say(name, style="bold cyan")
+        started = time.perf_counter()
+        with _short_errors(f"running {name}"), scratch_for_driver(self._context.new_scratch):
+            yield
+        say(f"{name} took {time.perf_counter() - started:,.1f} s.\n", style="dim")
 
 
 @contextmanager

@@ -123,8 +123,8 @@ class Train(Section):
     processes: Annotated[PositiveInt | None, DefaultRule("one for each GPU, or `1`")] = None
     """The number of training processes, or ranks."""
     on_driver: bool | None = None
-    """Whether to run the ranks on the driver instead of on executors. By default they run on the driver only if Spark
-    is local."""
+    """Whether to run the ranks on the driver instead of on executors. By default they run on the driver if Spark is
+    local, and on Databricks's serverless compute and in its standard access mode."""
     accelerator: Literal["auto", "cpu", "gpu"] = "auto"
     """The kind of device to train on. `auto` uses GPUs if there are any."""
     reader: Literal["auto", "petastorm", "arrow"] = "auto"

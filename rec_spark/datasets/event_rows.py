@@ -12,7 +12,7 @@ from rec_spark.config.columns import names_of
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import DEFAULT_TIME_COLUMN
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, is_internal
+from rec_spark.lake.columns import is_internal, try_cast
 from rec_spark.lake.frames import INPUT_POSITION
 from rec_spark.lake.tables import sql_name
 from rec_spark.sources import cell_lists
@@ -51,7 +51,7 @@ def as_events(
             )
             source = cell_lists.exploded(source, lists, ordered_for=history.by if history and is_ordered else None)
         if lacks_time and (order := config.data.order or ROW_NUMBER) in source.frame.columns:
-            time = F.timestamp_seconds(column(order).try_cast("double"))
+            time = F.timestamp_seconds(try_cast(order, "double"))
             source = replace(source.with_frame(source.frame.withColumn(DEFAULT_TIME_COLUMN, time)), snapshot=None)
         reshaped.append(source)
     return reshaped, main_lists.item if main_lists else None

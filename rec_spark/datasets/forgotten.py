@@ -171,7 +171,7 @@ def rejects_without_forgotten(context: Context, rejects: DataFrame) -> DataFrame
     fields = F.from_json("row", "map<string, string>")
     for name, files in (*forgotten.files.items(), *forgotten.mentions.items()):
         values = F.map_values(F.map_filter(fields, lambda key, _: F.lower(F.trim(key)) == name.lower()))  # noqa: B023
-        is_parsed = (F.size(values) > 0) & ~F.col("reason").startswith("it ")
+        is_parsed = (F.array_size(values) > 0) & ~F.col("reason").startswith("it ")
         words = F.split(F.concat_ws(" ", F.col("reason"), F.concat_ws(" ", F.map_values(fields))), _DELIMITERS)
         candidates = F.when(is_parsed, values).otherwise(F.concat(F.coalesce(values, F.array()), words))
         row = F.xxhash64("source", "reason", "row")

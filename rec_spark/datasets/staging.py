@@ -26,6 +26,7 @@ from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.data_files import DataFile, frame_of_files, in_tables, write_file, write_files
 from rec_spark.lake.names import own_columns
 from rec_spark.lake.own_tables import plainly_typed
+from rec_spark.lake.spark_versions import nullable
 from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns, task_number
 from rec_spark.lake.zones import session_zone
 from rec_spark.sources.file_rows import POSITION_FIELD
@@ -47,7 +48,7 @@ def copy_schema(opened: OpenedSource, key: RowKey | None, *, with_order: bool) -
     own = plainly_typed(opened.frame.drop(FAULT, POSITION)).schema
     added = [*([SOURCE_ORDER] if with_order else []), KEY_HASH, OCCURRENCE] if key else []
     fields = [T.StructField(field.name, typed.get(field.name, field.dataType)) for field in own]
-    return T.StructType([*fields, *(T.StructField(name, T.LongType()) for name in added)]).toNullable()
+    return nullable(T.StructType([*fields, *(T.StructField(name, T.LongType()) for name in added)]))
 
 
 @dataclass(frozen=True)

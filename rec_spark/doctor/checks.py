@@ -10,10 +10,14 @@ from collections.abc import Callable
 
 from rec_spark.errors import RecSparkError
 from rec_spark.installation import (
+    JAVA_FOR_SPARK,
     Finding,
     has_nvidia_driver,
+    install_line,
     installed_versions,
+    is_on_databricks,
     pip_command,
+    platform_name,
     reinstall_command,
     require_spark,
     torchrec_fault,
@@ -22,6 +26,7 @@ from rec_spark.installation import (
 
 def run_checks() -> None:
     checks: dict[str, Callable[[], Finding]] = {
+        "Platform": check_platform,
         "Java": check_java,
         "Delta": check_delta,
         "TorchRec": check_torchrec,
@@ -42,7 +47,13 @@ def report_line(name: str, finding: Finding) -> str:
     return f"FAULT {name}: {finding.text}\n      To fix it: {finding.remedy}"
 
 
+def check_platform() -> Finding:
+    return Finding(f"{platform_name()}, where this installs rec_spark: {install_line(installed_versions())}")
+
+
 def check_java() -> Finding:
+    if is_on_databricks() or "SPARK_REMOTE" in os.environ:
+        return Finding("Spark's server has its own")
     home = os.environ.get("JAVA_HOME")
     java = shutil.which(os.path.join(home, "bin", "java") if home else "java")
     if sys.platform == "darwin":
@@ -55,8 +66,11 @@ def check_java() -> Finding:
         return Finding("not found", install_command)
     banner = subprocess.run([java, "-version"], capture_output=True, text=True).stderr
     match = re.search(r'version "(?:1\.)?(\d+)', banner)
-    if not match or int(match[1]) not in (17, 21):
-        return Finding(f"Spark 4 needs Java 17 or 21, and {java} is {match[1] if match else 'broken'}", install_command)
+    spark_version = installed_versions().get("pyspark")
+    supported = JAVA_FOR_SPARK[3 if spark_version and spark_version.major == 3 else 4]
+    if not match or match[1] not in supported:
+        found = match[1] if match else "broken"
+        return Finding(f"This Spark needs Java {' or '.join(supported)}, and {java} is {found}", install_command)
     return Finding(f"version {match[1]}")
 
 
@@ -77,12 +91,12 @@ def check_delta() -> Finding:
         with short_spark_errors("writing a Delta table"), tempfile.TemporaryDirectory() as folder:
             spark = get_session()
             if not is_local(spark):
-                return Finding("the cluster has it. `rec-spark doctor --train` writes tables there")
+                return Finding(f"the server is Spark {spark.version}. `rec-spark doctor --train` writes tables there")
             spark.range(1).write.format("delta").save(storage.for_spark(folder))
     except RecSparkError as error:
         # Ivy looks in the local Maven repository first, and Maven can be told of a proxy or a mirror.
         return Finding(str(error).splitlines()[0], f"mvn dependency:get -Dartifact={package}")
-    return Finding(f"wrote a table with {package}")
+    return Finding(f"Spark {spark.version} wrote a table with {package}")
 
 
 def check_torchrec() -> Finding:

@@ -19,6 +19,7 @@ from rec_spark.installation import Finding, installed_versions
 from rec_spark.lake.executors import probe_executors, require_shared
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.session import get_session, is_connect, is_local
+from rec_spark.lake.settings import setting
 from rec_spark.pipeline import Pipeline
 from rec_spark.stages.placement import place_ranks, task_slots
 from rec_spark.synthetic.ratings import generate_ratings
@@ -93,7 +94,7 @@ class _SelfTest:
         spark = self._spark = get_session(verbose=self._verbose, paths=[self._workspace])
         if not (self._has_workspace or is_local(spark)):
             return Finding("this is a cluster", "name a folder that every host shares, with --workspace")
-        settings = [f"{key}={value}" for key in _SHOWN_SETTINGS if (value := spark.conf.get(key, None))]
+        settings = [f"{key}={value}" for key in _SHOWN_SETTINGS if (value := setting(spark, key))]
         return Finding(f"{spark.version}, {', '.join(settings)}")
 
     def check_hosts(self) -> Finding:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -57,8 +56,9 @@ class Backtest:
     def metrics(self) -> ForecastMetrics:
         return ForecastMetrics(self.series, self.step_count, has_coverage=self.split_name == "test")
 
-    def predictor(self) -> Any:
-        return WorkerModel(FORECAST_PREDICTOR, self.bundle, Runtime())()
+    @property
+    def predictor(self) -> WorkerModel:
+        return WorkerModel(FORECAST_PREDICTOR, self.bundle, Runtime(), has_light_imports=False)
 
     def panels(self, columns: Columns) -> Iterator[tuple[list[str], Panel]]:
         """Yield the names and the steps of the series that are held out, up to the split's end."""
@@ -88,7 +88,8 @@ class Backtest:
                     add(method_totals, names, panel, forecasts)
 
         key = series_key(rows.frame, self.series)
-        totals = sum_totals(rows.frame, series_inputs(self.series), add_rows, shape=(len(methods), size), list_key=key)
+        inputs, workers = series_inputs(self.series), self.predictor.workers(rows.frame.sparkSession)
+        totals = sum_totals(rows.frame, inputs, add_rows, shape=(len(methods), size), workers=workers, list_key=key)
         return dict(zip(methods, totals, strict=True))
 
     def metric_totals(self, rows: SeriesRows, methods: Sequence[str], *, series_count: int) -> dict[str, np.ndarray]:

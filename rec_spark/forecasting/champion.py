@@ -69,18 +69,18 @@ def _steps_new_to(
     """
     split_size = spec.series.held_out[split_name]
     first_step = -split_size - steps_after(spec.series, split_name)
-    extents = _extents(tables, spec).where(F.size("held_out_times") > 0)
+    extents = _extents(tables, spec).where(F.array_size("held_out_times") > 0)
     held_out = extents.select("name", F.slice("held_out_times", first_step, split_size).alias("times"))
 
     def count_steps_after(training_ends: DataFrame) -> int:
-        new_steps = F.size(F.filter("times", lambda time: time > F.col("training_end")))
+        new_steps = F.array_size(F.filter("times", lambda time: time > F.col("training_end")))
         fewest = training_ends.agg(F.min(new_steps)).collect()[0][0]
         return split_size if fewest is None else fewest
 
     try:
         with short_spark_errors(f"reading the rows of version {champion.version}"):
             trained = _extents(rows_as_ingested_for(tables.context, champion), champion_spec)
-            was_short = (F.size("held_out_times") == 0) & F.lit(any(champion_spec.series.held_out.values()))
+            was_short = (F.array_size("held_out_times") == 0) & F.lit(any(champion_spec.series.held_out.values()))
             ends = trained.where(~was_short).select("name", "training_end")
             return count_steps_after(held_out.join(ends, "name", "inner")), trained.where(was_short).select("name")
     except RecSparkError:

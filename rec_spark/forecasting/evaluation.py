@@ -90,7 +90,8 @@ def _charts(rows: SeriesRows, backtest: Backtest, methods: list[str]) -> tuple[C
                 charts.append((name, chart.model_dump_json()))
             yield [pa.array(values) for values in zip(*charts, strict=True)]
 
-    drawn = map_series(candidates, backtest.series, draw, ["string", "string"]).toDF("name", "chart")
+    workers = backtest.predictor.workers(candidates.sparkSession)
+    drawn = map_series(candidates, backtest.series, draw, ["string", "string"], workers=workers).toDF("name", "chart")
     return tuple(Chart.model_validate_json(row["chart"]) for row in drawn.orderBy("name").take(_PLOTTED_SERIES))
 
 

@@ -116,13 +116,13 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         frame, newest = rows.frame, rows.newest
 
         key_types = [frame.schema[series.id].dataType.simpleString(), "date" if spec.whole_days else time_type(series)]
-        model = WorkerModel(self.PREDICTOR, bundle, runtime)
+        model = WorkerModel(self.PREDICTOR, bundle, runtime, has_light_imports=False)
         forecasts = map_series(
             frame,
             series,
             lambda columns: model().next_steps(spec, columns, newest),
             [*key_types, *["double"] * len(value_columns)],
-            max_tasks=model.max_tasks(frame),
+            workers=model.workers(frame.sparkSession),
         )
         return forecasts.toDF(series.id, series.time, *value_columns)
 

@@ -10,8 +10,9 @@ from rec_spark.config.series import Series
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.forecasting.spec import REJECTED_TARGET
-from rec_spark.lake.arrow import in_at_most, map_batches, sorted_by_key, whole_lists, with_positional_names
+from rec_spark.lake.arrow import sorted_by_key, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.workers import ALL_WORKERS, Workers
 from rec_spark.lake.zones import session_zone
 
 
@@ -48,7 +49,7 @@ def map_series(
     apply: Callable[[Columns], Iterable[list[pa.Array]]],
     types: list[str],
     *,
-    max_tasks: int | None = None,
+    workers: Workers = ALL_WORKERS,
 ) -> DataFrame:
     """Call `apply` on batches of whole series. It yields columns of the Spark `types`, which get generated names."""
     inputs = series_inputs(series)
@@ -65,4 +66,4 @@ def map_series(
                 yield pa.record_batch(arrays, result_names)
 
     rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), series_key(frame, series)]))
-    return map_batches(in_at_most(max_tasks, rows), map_partition, schema)
+    return workers.map(rows, map_partition, schema)

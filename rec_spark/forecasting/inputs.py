@@ -32,7 +32,7 @@ from rec_spark.forecasting.frames import (
 from rec_spark.forecasting.rows import FrameTimes, SeriesRows, series_rows
 from rec_spark.forecasting.series import in_batches, split_series
 from rec_spark.forecasting.spec import SeriesSpec
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import as_text, column, try_cast
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.zones import midnights_as_dates
 from rec_spark.sources.parsed_rows import ParsedRows
@@ -98,8 +98,8 @@ def with_plan(history: DataFrame, plan: DataFrame, series: Series, *, newest: in
     """Replace the rows after each series' end by the plan's. Its rows for earlier times or other series are unused."""
     end = F.max(F.when(has_target(series), time_number(series))) if newest is None else F.max(F.lit(newest))
     ends = history.groupBy(as_text(history, series.id).alias(_NAME)).agg(end.alias(_TIME))
-    id_type = history.schema[series.id].dataType
-    plan = plan.withColumn(series.id, as_text(plan, series.id).try_cast(id_type))
+    id_type = history.schema[series.id].dataType.simpleString()
+    plan = plan.withColumn(series.id, as_text(plan, series.id)).withColumn(series.id, try_cast(series.id, id_type))
 
     def with_end(frame: DataFrame, how: str) -> DataFrame:
         return frame.withColumn(_NAME, as_text(frame, series.id)).join(ends, _NAME, how)

@@ -11,7 +11,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.forecasting.endings import end_of_whole_steps
 from rec_spark.forecasting.frames import has_target, time_number
 from rec_spark.forecasting.spec import REJECTED_TARGET, SeriesSpec
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import as_text, column, try_cast
 
 _NAME, _TIME = "_rec_spark_name", "_rec_spark_time"
 
@@ -88,7 +88,8 @@ def _with_rejected_steps(frame: DataFrame, rejected: DataFrame, series: Series, 
         )
 
     def keys_of(rows: DataFrame) -> DataFrame:
-        ids = as_text(rows, series.id).try_cast(frame.schema[series.id].dataType)
+        rows = rows.withColumn(series.id, as_text(rows, series.id))
+        ids = try_cast(series.id, frame.schema[series.id].dataType.simpleString())
         return rows.select(ids, column(series.time).cast(frame.schema[series.time].dataType)).toDF(_NAME, _TIME)
 
     steps = keys_of(rejected.where(time_number(series) <= newest)).distinct()

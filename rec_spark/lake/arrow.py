@@ -10,6 +10,7 @@ from pyspark.sql.types import StructType
 
 from rec_spark.lake.columns import column
 from rec_spark.lake.read_ahead import BatchFunction, reading_ahead_when_blocked
+from rec_spark.lake.spark_versions import to_arrow_table
 
 TOTALS = "position long, value double"
 """The schema of the batches that `totals_batch` makes."""
@@ -83,10 +84,6 @@ def repartition_evenly(frame: DataFrame) -> DataFrame:
     return frame.repartition(task_count(frame))
 
 
-def in_at_most(max_tasks: int | None, frame: DataFrame) -> DataFrame:
-    return frame if max_tasks is None else frame.coalesce(max_tasks)
-
-
 def sorted_by_key(frame: DataFrame, *then: str) -> DataFrame:
     """Partition and sort the rows by their last column, as `whole_lists` needs them."""
     key = frame.columns[-1]
@@ -101,7 +98,7 @@ def totals_batch(totals: np.ndarray) -> pa.RecordBatch:
 
 def collect_totals(totals: DataFrame, size: int) -> np.ndarray:
     """Add up the totals of all tasks. The driver collects at most `size` rows."""
-    sums = totals.groupBy("position").agg(F.sum("value").alias("value")).toArrow()
+    sums = to_arrow_table(totals.groupBy("position").agg(F.sum("value").alias("value")))
     result = np.zeros(size)
     result[sums["position"].to_numpy()] = sums["value"].to_numpy()
     return result

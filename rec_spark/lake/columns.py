@@ -13,6 +13,24 @@ def column(name: str) -> Column:
     return F.col(quoted(name))
 
 
+def try_cast(name: str, type_name: str) -> Column:
+    """Convert a column to a type, with null where it has no such value, whether or not ANSI mode is on."""
+    return F.expr(f"try_cast({quoted(name)} AS {type_name})")
+
+
+def file_metadata(frame: DataFrame) -> Column:
+    """Return what a file reader knows of each row. Spark adds underscores while the source has a column of its name."""
+    name = "_metadata"
+    while name in map(str.casefold, frame.columns):
+        name = f"_{name}"
+    return F.col(name)
+
+
+def as_valid_text(name: str) -> Column:
+    """Put U+FFFD in place of bytes that are not UTF-8, as Java does to whatever it searches."""
+    return F.regexp_replace(column(name), "^", "")
+
+
 def is_internal(name: str) -> bool:
     """Whether a column is one that rec_spark has added, and not the user's."""
     return name.startswith("_rec_spark")
@@ -23,7 +41,7 @@ def as_text(frame: DataFrame, name: str) -> Column:
     type_name = frame.schema[name].dataType.typeName()
     value = column(name)
     if type_name in ("float", "double", "decimal"):
-        whole = F.when(value == F.floor(value), value.try_cast("decimal(38, 0)")).cast("string")
+        whole = F.when(value == F.floor(value), try_cast(name, "decimal(38, 0)")).cast("string")
         return F.coalesce(whole, F.when(~F.isnan(value), value.cast("string")))
     return value.cast("array<string>" if type_name == "array" else "string")
 

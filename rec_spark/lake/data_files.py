@@ -101,7 +101,7 @@ def read_file(
         raise RecSparkError(f"The file {path} is gone. {PIN_AGAIN}") from None
 
 
-def rows_of_files(spark: SparkSession, files: Sequence[DataFile], columns: Sequence[str]) -> ArrowRows:
+def rows_of_files(spark: SparkSession, files: Sequence[DataFile], columns: Sequence[str] | None) -> ArrowRows:
     return ArrowRows.of_pieces(spark, [(partial(read_file, file.path, columns), file.size) for file in files])
 
 

@@ -22,6 +22,7 @@ from rec_spark.lake.tables import Snapshot
 from rec_spark.lake.tasks import ArrowRows, batch_of, sorted_batches
 from rec_spark.lake.xxhash import xxhash64
 from rec_spark.readers.packing import pack, unpack
+from rec_spark.readers.parquet import row_groups
 from rec_spark.readers.plan import RowGroup
 
 PARTITION = "split"
@@ -154,7 +155,17 @@ def partition_files(table: Snapshot) -> dict[str, list[DataFile]]:
 
 
 def partition_row_groups(table: Snapshot) -> dict[str, tuple[RowGroup, ...]]:
-    return {
+    planned = {
         name: tuple(RowGroup(file.path, 0, file.rows) for file in files)
         for name, files in partition_files(table).items()
     }
+    # A compaction writes larger files, which this version does not list. A vacuum may then have removed its own.
+    if delta_log.table_files(table.location, delta_log.versions(table.location)[-1]) is None:
+        groups = [group for partition in planned.values() for group in partition]
+        paths = [group.file for group in groups]
+        if not all(map(storage.exists, paths)) or row_groups(paths) != groups:
+            raise RecSparkError(
+                f"Another program has compacted {storage.without_secrets(table.location)}, and the files that training "
+                "reads are gone. Run `rec-spark prepare --force`, and leave the workspace out of OPTIMIZE and VACUUM."
+            )
+    return planned

@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.pandas.types import from_arrow_type
 
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import column, normalized_name, with_columns
 from rec_spark.lake.names import is_numbered_from
+from rec_spark.lake.spark_versions import from_arrow_table, spark_type_of, to_arrow_table
 from rec_spark.lake.tables import is_storable
 
 INPUT_POSITION = "_rec_spark_place"
@@ -35,7 +35,7 @@ def to_spark(spark: SparkSession, rows: Any, *, numbered: bool = False) -> "str 
         arrays.append(pa.array(np.arange(len(rows))))
         names.append(INPUT_POSITION)
     # The frame's own names may repeat, which matters only if the config uses them.
-    return spark.createDataFrame(pa.table(arrays, [f"c{index}" for index in range(len(names))])).toDF(*names)
+    return from_arrow_table(spark, pa.table(arrays, [f"c{index}" for index in range(len(names))])).toDF(*names)
 
 
 def to_input_library(rows: Any, result: DataFrame) -> Any:
@@ -125,7 +125,7 @@ def _for_spark(values: Any) -> "pa.Array | pa.ChunkedArray":
         if array.type == pa.float16():
             array = pa.array(values.to_numpy().astype(np.float32), from_pandas=True)
         # This raises an error if Spark has no such type.
-        if not is_storable(from_arrow_type(array.type)) and array.type != pa.null():
+        if not is_storable(spark_type_of(array.type)) and array.type != pa.null():
             return _text_array(values)
     except (pa.ArrowException, OverflowError, TypeError, UnicodeError):
         return _text_array(values)
@@ -151,7 +151,7 @@ def _as_text(value: Any, *, in_list: bool = False) -> Any:
 
 
 def _to_polars(frame: DataFrame) -> Any:
-    return sys.modules["polars"].from_arrow(frame.toArrow())
+    return sys.modules["polars"].from_arrow(to_arrow_table(frame))
 
 
 def _to_pandas(frame: DataFrame) -> pd.DataFrame:

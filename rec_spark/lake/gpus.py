@@ -5,7 +5,8 @@ from typing import Any
 
 from pyspark.sql import SparkSession
 
-from rec_spark.lake.session import is_connect, is_local
+from rec_spark.lake.session import is_local
+from rec_spark.lake.settings import setting
 from rec_spark.terminal import warn
 
 VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
@@ -46,9 +47,9 @@ def device_of_task(task: Any, requested: str) -> str:
 
 def max_gpu_tasks(spark: SparkSession, device: str) -> int | None:
     """Return how many tasks may run a model on this device, or None if Spark may choose."""
-    if not device.startswith("cuda") or float(spark.conf.get(GPUS_PER_TASK, "0") or 0):
+    if not device.startswith("cuda") or float(setting(spark, GPUS_PER_TASK, "0")):
         return None
-    if is_connect(spark) or not is_local(spark):
+    if not is_local(spark):
         warn(
             f"Spark grants no GPUs here, so an executor's tasks all share its GPUs. To limit them, set {GPUS_PER_TASK}."
         )

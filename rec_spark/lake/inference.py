@@ -14,18 +14,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyspark import TaskContext
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructField, StructType
 
+from rec_spark import storage
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
+from rec_spark.installation import is_serverless
 from rec_spark.lake.arrow import (
     TOTALS,
     collect_totals,
-    in_at_most,
     large_batches,
-    map_batches,
     sorted_by_key,
     totals_batch,
     whole_lists,
@@ -33,11 +33,14 @@ from rec_spark.lake.arrow import (
 )
 from rec_spark.lake.gpus import device_of_task, max_gpu_tasks
 from rec_spark.lake.tasks import ArrowRows, named_columns
+from rec_spark.lake.workers import Workers
 from rec_spark.records import Record
 from rec_spark.serving.runtime import Runtime
 
 Files = TypeVar("Files", bound=Record)
 AddTotals = Callable[[np.ndarray, Columns, np.ndarray | None], None]
+# A serverless worker has 1 GB, of which torch takes 0.6 and the batches most of the rest.
+_MOST_BYTES_ON_SERVERLESS = 64 * 2**20
 _LIST_KEY = "_rec_spark_sorted_by"
 
 
@@ -49,6 +52,8 @@ class WorkerModel(Generic[Files]):
     """The import path of a class that takes a bundle and a runtime."""
     bundle: Files
     runtime: Runtime
+    has_light_imports: bool = True
+    """Whether it needs no large library but torch. With neuralforecast or transformers, a process starts at 0.9 GB."""
 
     def __call__(self) -> Any:
         task = TaskContext.get()
@@ -57,9 +62,22 @@ class WorkerModel(Generic[Files]):
             _move_to_gpu(runtime.device)
         return _loaded(self.kind, self.bundle, runtime)
 
-    def max_tasks(self, frame: DataFrame) -> int | None:
-        """Return how many tasks may run this model on a frame, or None if Spark may choose."""
-        return max_gpu_tasks(frame.sparkSession, self.runtime.device)
+    def workers(self, spark: SparkSession) -> Workers:
+        """Return the processes that are to run this model."""
+        if not is_serverless():
+            return Workers(max_gpu_tasks(spark, self.runtime.device))
+        folders = _folders_in(self.bundle.model_dump())
+        # Its workers have no GPU.
+        fits = self.has_light_imports and not self.runtime.device.startswith("cuda")
+        return Workers(on_driver=not fits or sum(map(storage.size, folders)) > _MOST_BYTES_ON_SERVERLESS)
+
+
+def _folders_in(fields: object) -> Iterator[str]:
+    if isinstance(fields, str):
+        yield fields
+    elif isinstance(fields, dict | tuple):
+        for value in fields.values() if isinstance(fields, dict) else fields:
+            yield from _folders_in(value)
 
 
 @lru_cache(maxsize=3)
@@ -85,7 +103,7 @@ def with_predictions(
     keep: Sequence[str],
     added: Sequence[StructField],
     skip: Column | None = None,
-    max_tasks: int | None = None,
+    workers: Workers,
 ) -> DataFrame:
     """Return the columns `keep`, and the columns `added` that `predict` computes. These are null where `skip` is true.
 
@@ -113,9 +131,7 @@ def with_predictions(
             masked = [pc.if_else(skipped, pa.scalar(None), prediction) for prediction in predictions]
             yield pa.record_batch([*kept, *masked], result_names)
 
-    return map_batches(in_at_most(max_tasks, sent), predict_batches, schema).toDF(
-        *keep, *(field.name for field in added)
-    )
+    return workers.map(sent, predict_batches, schema).toDF(*keep, *(field.name for field in added))
 
 
 def sum_totals(
@@ -124,6 +140,7 @@ def sum_totals(
     add: AddTotals,
     *,
     shape: tuple[int, int],
+    workers: Workers,
     list_key: Column | None = None,
 ) -> np.ndarray:
     """Accumulate an array of totals over the whole frame.
@@ -132,13 +149,15 @@ def sum_totals(
     `lengths` has their lengths. Otherwise it is None.
     """
     if list_key is None:
-        return sum_task_totals(ArrowRows.of_frame(frame, inputs), add, shape=shape)
+        return sum_task_totals(ArrowRows.of_frame(frame, inputs), add, shape=shape, workers=workers)
     rows = sorted_by_key(with_positional_names(frame, [*inputs.values(), list_key]))
     named = ArrowRows.of_frame(rows, dict(zip([*inputs, _LIST_KEY], rows.columns, strict=True)))
-    return sum_task_totals(named, add, shape=shape, has_lists=True)
+    return sum_task_totals(named, add, shape=shape, workers=workers, has_lists=True)
 
 
-def sum_task_totals(rows: ArrowRows, add: AddTotals, *, shape: tuple[int, int], has_lists: bool = False) -> np.ndarray:
+def sum_task_totals(
+    rows: ArrowRows, add: AddTotals, *, shape: tuple[int, int], workers: Workers, has_lists: bool = False
+) -> np.ndarray:
     """Do as `sum_totals` does. Rows that form lists must be sorted by their last column."""
 
     def task_totals(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -151,4 +170,4 @@ def sum_task_totals(rows: ArrowRows, add: AddTotals, *, shape: tuple[int, int], 
                 add(totals, named_columns(batch), None)
         yield totals_batch(totals.ravel())
 
-    return collect_totals(rows.then(task_totals).frame(TOTALS), shape[0] * shape[1]).reshape(shape)
+    return collect_totals(workers.apply(rows, task_totals).frame(TOTALS), shape[0] * shape[1]).reshape(shape)

@@ -129,7 +129,7 @@ class SideTable:
         for index, name in enumerate(self.key):
             text = self._text(self.frame, name)
             if row_types.get(name) == "timestamp":
-                text = text.try_cast("timestamp").cast("string")
+                text = F.try_to_timestamp(text).cast("string")
             keys.append(text.alias(f"_rec_spark_key{index}"))
         return keys
 

@@ -15,6 +15,7 @@ from pyspark.sql import SparkSession
 
 from rec_spark import storage
 from rec_spark.lake.class_archive import ClassArchive, jvm_cache
+from rec_spark.lake.spark_versions import CLASS_PATH_SETTING
 
 PACKAGES = "spark.jars.packages"
 JAVA_OPTIONS = "spark.driver.defaultJavaOptions"
@@ -31,6 +32,7 @@ class LocalJvm:
         # Spark ships JARs to separate executors only as packages. And several packages may bring libraries that must
         # not come before Spark's own.
         self._is_plain = settings["spark.master"].partition("[")[0] == "local" and "," not in self._packages
+        self._is_plain &= CLASS_PATH_SETTING is not None
 
     def settings(self) -> dict[str, str]:
         """Return the settings to start the session with."""
@@ -41,7 +43,7 @@ class LocalJvm:
         if archive := self._archive():
             del settings[PACKAGES]
             # Spark lists its folder of settings before its JARs, and an archive covers nothing after a folder.
-            settings["spark.driver.defaultExtraClassPath"] = os.pathsep.join(archive.class_path)
+            settings[str(CLASS_PATH_SETTING)] = os.pathsep.join(archive.class_path)
             options += archive.java_options()
         settings[JAVA_OPTIONS] += "".join(f" {json.dumps(option, ensure_ascii=False)}" for option in options)
         return settings

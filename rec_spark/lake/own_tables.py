@@ -19,6 +19,7 @@ from rec_spark.lake import delta_log, tables
 from rec_spark.lake.columns import column, with_columns
 from rec_spark.lake.data_files import DataFile, frame_of_files, write_files
 from rec_spark.lake.delta_log import TableFiles
+from rec_spark.lake.spark_versions import nullable
 from rec_spark.lake.tables import Snapshot, VersionGoneError
 from rec_spark.lake.tasks import ArrowRows
 
@@ -72,7 +73,7 @@ def overwrite(frame: DataFrame, location: str, *, time: str | None = None) -> Sn
 
 def commit(spark: SparkSession, location: str, table: TableFiles) -> Snapshot:
     """Make these files the table."""
-    schema = StructType([StructField(field.name, field.dataType) for field in table.schema]).toNullable()
+    schema = nullable(StructType([StructField(field.name, field.dataType) for field in table.schema]))
     table, version, removed = replace(table, schema=schema), 0, []
     if versions := delta_log.versions(location):
         if last := delta_log.table_files(location, versions[-1]):

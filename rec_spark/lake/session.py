@@ -15,9 +15,11 @@ from pyspark.sql import SparkSession
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
-from rec_spark.installation import DELTA_FOR_SPARK, installed_versions, spark_release
+from rec_spark.installation import DELTA_FOR_SPARK, installed_versions, is_on_databricks, spark_release
 from rec_spark.lake.local_jvm import JAVA_OPTIONS, PACKAGES, LocalJvm
 from rec_spark.lake.object_stores import object_store_settings
+from rec_spark.lake.settings import setting
+from rec_spark.lake.spark_versions import scala_version
 from rec_spark.machine import usable_cores, usable_memory
 from rec_spark.terminal import warn
 
@@ -59,9 +61,10 @@ def delta_package() -> str:
     release = spark_release(pyspark.__version__)
     delta = Version(DELTA_FOR_SPARK.get(release) or DELTA_FOR_SPARK[_NEWEST_TESTED])
     # A program that imports `delta` needs the JAR of that version.
-    delta = max(delta, installed_versions().get("delta-spark", delta))
+    if (installed := installed_versions().get("delta-spark", delta)).major == delta.major:
+        delta = max(delta, installed)
     spark_suffix = f"_{release}" if delta >= Version("4.1") else ""
-    return f"io.delta:delta-spark{spark_suffix}_2.13:{delta}"
+    return f"io.delta:delta-spark{spark_suffix}_{scala_version(release)}:{delta}"
 
 
 def submit_flags() -> str:
@@ -71,8 +74,6 @@ def submit_flags() -> str:
 
 def get_session(*, verbose: bool = False, paths: Iterable[str] = ()) -> SparkSession:
     """Return the active session, or start one. A new local session is set up to reach `paths`."""
-    if is_on_databricks() and os.environ.get("IS_SERVERLESS", "").lower() == "true":
-        raise RecSparkError("rec_spark cannot run on serverless compute. Use a cluster in dedicated access mode.")
     # The client must not be too old either. It may be newer than its server, as those of Databricks are.
     spark_release(pyspark.__version__)
     spark = _active_or_new_session(verbose=verbose, paths=paths)
@@ -191,32 +192,12 @@ def _start(settings: dict[str, str]) -> SparkSession:
 
 
 def is_local(spark: SparkSession) -> bool:
-    master = spark.conf.get("spark.master", "") or ""
-    return master == "local" or master.startswith("local[")
+    """Whether Spark's tasks run on this machine. Those of a Spark Connect server may not, whatever its master."""
+    return not is_connect(spark) and setting(spark, "spark.master").partition("[")[0] == "local"
 
 
 def is_connect(spark: object) -> bool:
     return ".connect." in type(spark).__module__
-
-
-def is_on_databricks() -> bool:
-    return "DATABRICKS_RUNTIME_VERSION" in os.environ
-
-
-@contextmanager
-def with_settings(spark: SparkSession, settings: Mapping[str, str]) -> Iterator[None]:
-    """Change some of the session's settings for this block only, since the session may be the user's."""
-    previous = {key: spark.conf.get(key, None) for key in settings}
-    try:
-        for key, value in settings.items():
-            spark.conf.set(key, value)
-        yield
-    finally:
-        for key, previous_value in previous.items():
-            if previous_value is None:
-                spark.conf.unset(key)
-            else:
-                spark.conf.set(key, previous_value)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from pyspark.sql.types import StructField, StructType
 from rec_spark.lake.arrow import map_batches, with_positional_names
 from rec_spark.lake.blocks import SLICES, rejoined, sliced
 from rec_spark.lake.read_ahead import BatchFunction
+from rec_spark.lake.spark_versions import from_arrow_table, to_arrow_table
 
 Read = Callable[[], Iterable[pa.RecordBatch]]
 """Reads one piece of a file. It is sent to a task, so it holds only the piece's description."""
@@ -83,9 +84,13 @@ class ArrowRows:
         if isinstance(self.inputs, DataFrame):
             return map_batches(self.inputs, partial(_through, steps), positional).toDF(*names)
         task_count = len(self.inputs)
-        is_tiny = self.is_small and task_count == 1 and self.size <= _TINY_BYTES and isinstance(positional, StructType)
-        if is_tiny and (batches := list(replace(self, steps=steps)._batches_here())):
-            return self.spark.createDataFrame(pa.Table.from_batches(batches), positional).toDF(*names)
+        is_tiny = self.is_small and task_count == 1 and self.size <= _TINY_BYTES
+        if (
+            is_tiny
+            and isinstance(positional, StructType)
+            and (batches := list(replace(self, steps=steps)._batches_here()))
+        ):
+            return from_arrow_table(self.spark, pa.Table.from_batches(batches), positional).toDF(*names)
         # Spark judges the frame's size by that of this range, and would broadcast a large file if it seemed small.
         stride = self.size // task_count // _BYTES_PER_ID + 1 if isinstance(positional, StructType) else 1
         ids = self.spark.range(task_count * stride, numPartitions=task_count).where(F.col("id") % stride == 0)
@@ -106,7 +111,7 @@ class ArrowRows:
         """Bring a bounded sample to the driver."""
         if self.is_small:
             return pa.Table.from_batches(self.head(most_rows))
-        return with_positional_names(self.frame(schema), schema.names).limit(most_rows).toArrow()
+        return to_arrow_table(with_positional_names(self.frame(schema), schema.names).limit(most_rows))
 
     def shuffled(self, task_count: int) -> "ArrowRows":
         """Bring each bucket's blocks together, as `blocks_by_bucket` needs them."""
@@ -129,7 +134,7 @@ class ArrowRows:
 
     def _batches_here(self) -> Iterable[pa.RecordBatch]:
         if isinstance(self.inputs, DataFrame):
-            return _through(self.steps, self.inputs.toArrow().to_batches())
+            return _through(self.steps, to_arrow_table(self.inputs).to_batches())
         return _through(self.steps, (batch for task in self.inputs for read in task for batch in read()))
 
 

@@ -22,6 +22,7 @@ from rec_spark.features.keys import id_text
 from rec_spark.features.time_parsing import as_mask
 from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of, from_block
 from rec_spark.lake.data_files import DataFile, read_file, write_file, write_files
+from rec_spark.lake.spark_versions import nullable
 from rec_spark.lake.splits import SPLIT
 from rec_spark.lake.tasks import ArrowRows, Read, named_columns
 from rec_spark.lake.xxhash import xxhash64
@@ -70,7 +71,7 @@ def write_counted_at(
 
 def with_count_fields(schema: StructType, counts: Sequence[FittedCount]) -> StructType:
     added = [StructField(name, DoubleType()) for count in counts for name in count.columns]
-    return StructType([*schema, *added]).toNullable()
+    return nullable(StructType([*schema, *added]))
 
 
 def _bucket_count(files: Sequence[DataFile]) -> int:

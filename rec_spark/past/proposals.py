@@ -55,7 +55,7 @@ def neighbours(taken: DataFrame, scratch: str) -> DataFrame:
     baskets = taken.select(F.slice("items", 1, ITEMS_PAIRED).alias("items"))
     users = baskets.select(F.explode("items").alias("item")).groupBy("item").count()
     write_keyed_store([SideTable("the items' users", users, ["item"])], f"{scratch}/users", scratch=scratch)
-    pair_count = baskets.agg(F.sum(F.size("items") * F.size("items"))).collect()[0][0] or 1
+    pair_count = baskets.agg(F.sum(F.array_size("items") * F.array_size("items"))).collect()[0][0] or 1
     bucket_count = math.ceil(pair_count / _PAIRS_PER_BUCKET)
     by_item = ArrowRows.of_frame(baskets).then(partial(_baskets_by_item, bucket_count)).shuffled(bucket_count)
     return by_item.then(partial(_nearest_items, f"{scratch}/users", bucket_count)).frame(_LISTS)

@@ -37,7 +37,7 @@ def with_scores(
         keep=keep,
         added=added,
         skip=skip,
-        max_tasks=model.max_tasks(frame),
+        workers=model.workers(frame.sparkSession),
     )
 
 

@@ -214,7 +214,8 @@ class Searcher:
         key, shard = (index, use_shares), self.parts[index]
         if key not in self._device_cache:
             # Torch warns that the memory-mapped array is not writable, but it is only ever read.
-            with warnings.catch_warnings(action="ignore", category=UserWarning):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", UserWarning)
                 items = torch.from_numpy(shard.shares[:, None] if use_shares else shard.vectors)
             self._device_cache[key] = items.to(self._device)
         return self._device_cache[key]

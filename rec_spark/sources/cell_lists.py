@@ -114,10 +114,10 @@ def exploded(source: Source, lists: CellLists, *, ordered_for: str | None = None
     separators = lists.separators | dict.fromkeys(sorted(records), BRACKETS)
     frame = frame.withColumns({name: _as_array(frame, name, each) for name, each in separators.items()})
 
-    faults, size = [column(FAULT) if FAULT in frame.columns else F.lit(None).cast("string")], F.size(column(item))
+    faults, size = [column(FAULT) if FAULT in frame.columns else F.lit(None).cast("string")], F.array_size(column(item))
     for name in separators:
         reason = F.lit(f"{name} does not have one value for each of {item}")
-        faults.append(F.when(column(name).isNotNull() & (F.size(column(name)) != size), reason))
+        faults.append(F.when(column(name).isNotNull() & (F.array_size(column(name)) != size), reason))
     frame = frame.withColumn(FAULT, F.coalesce(*faults))
     arrays = [F.coalesce(column(name), F.array()).alias(f"list{index}") for index, name in enumerate(separators)]
     zipped = F.arrays_zip(*arrays)

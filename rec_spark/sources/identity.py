@@ -12,7 +12,7 @@ from pyspark.sql import types as T
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.columns import as_text, column, normalized_name, optimizer_barrier
+from rec_spark.lake.columns import as_text, column, file_metadata, normalized_name, optimizer_barrier
 from rec_spark.lake.tasks import named_columns
 from rec_spark.lake.xxhash import xxhash64
 from rec_spark.records import Record
@@ -169,7 +169,7 @@ def row_id() -> Column:
 
 def has_row_ids(table: DataFrame) -> bool:
     """Whether a Delta table that was just read tracks its rows, by ids that rise and that outlast a compaction."""
-    return "row_id" in table.select(table.metadataColumn("_metadata")).schema[0].dataType.names  # type: ignore[attr-defined]
+    return "row_id" in table.select(file_metadata(table)).schema[0].dataType.names  # type: ignore[attr-defined]
 
 
 def with_delta_position(table: DataFrame) -> DataFrame:
@@ -184,8 +184,7 @@ def with_file_position(files: DataFrame) -> DataFrame:
 
 
 def _with_position(frame: DataFrame, fields: Sequence[str]) -> DataFrame:
-    # The source may have a column of that name too.
-    metadata = frame.metadataColumn("_metadata")
+    metadata = file_metadata(frame)
     return frame.withColumn(POSITION, F.struct(*(metadata.getField(field).alias(field) for field in fields)))
 
 

@@ -9,9 +9,11 @@ from pyspark.sql import types as T
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column, rows_where
+from rec_spark.installation import is_serverless
+from rec_spark.lake.columns import as_valid_text, column, rows_where
+from rec_spark.lake.faults import root_cause
 from rec_spark.lake.names import distinct_names
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.sources.files import load
 from rec_spark.sources.identity import with_file_position
 from rec_spark.sources.parsing import FAULT, not_text_in
@@ -33,8 +35,13 @@ def read_json_files(
     try:
         frame = load(reader(), folder, paths)
         _ = frame.schema
-    except AnalysisException:
+    except AnalysisException as error:
         # Two keys may differ only in letter case.
+        if is_serverless():
+            raise RecSparkError(
+                f"Spark cannot read {paths[0]}: {root_cause(str(error))} Keys that differ only in letter case cannot "
+                "be told apart on serverless compute. Rename them, or save the rows as Parquet."
+            ) from None
         with with_settings(spark, {"spark.sql.caseSensitive": "true"}):
             schema = load(reader(), folder, paths).schema
         distinct_names(schema.names, used, source=paths[0])
@@ -51,11 +58,11 @@ def read_json_files(
     # Spark refuses a query that reads only the corrupt-record column, so this one reads another column too.
     other = next(name for name in names if name != FAULT)
     note = (
-        F.when(F.lit(encoding == "utf-8") & ~F.is_valid_utf8(FAULT), f"{not_text_in(encoding)}: ")
+        F.when(F.lit(encoding == "utf-8") & (as_valid_text(FAULT) != column(FAULT)), f"{not_text_in(encoding)}: ")
         .when(column(other).isNull(), "it is not valid JSON: ")
         .otherwise("it is not a whole JSON object: ")
     )
-    return rows_where(frame, ~is_empty(frame)).withColumn(FAULT, F.concat(note, F.make_valid_utf8(FAULT)))
+    return rows_where(frame, ~is_empty(frame)).withColumn(FAULT, F.concat(note, as_valid_text(FAULT)))
 
 
 def _without_repeats(struct: T.StructType) -> T.StructType:

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.keys import id_text
 from rec_spark.lake.columns import normalized_name
 from rec_spark.lake.data_files import read_file
 from rec_spark.lake.names import distinct_names, matches
+from rec_spark.lake.spark_versions import nullable, spark_type_of
 from rec_spark.lake.tables import is_storable
 from rec_spark.lake.tasks import ArrowRows, Read, named_columns
 from rec_spark.readers.parquet import open_parquet
@@ -135,7 +136,7 @@ def _spark_type(arrow_type: pa.DataType) -> T.DataType | None:
     if pa.types.is_list(arrow_type) and pa.types.is_null(arrow_type.value_type):
         return T.ArrayType(T.StringType())
     try:
-        spark_type = from_arrow_type(arrow_type, prefer_timestamp_ntz=True)
+        spark_type = spark_type_of(arrow_type, prefer_timestamp_ntz=True)
     except TypeError:
         return None
     return spark_type if is_storable(spark_type) else None
@@ -144,7 +145,7 @@ def _spark_type(arrow_type: pa.DataType) -> T.DataType | None:
 def _united(fields: Sequence[T.StructField]) -> dict[str, T.StructField]:
     """Return each column once. Where its types differ it is text, in which 7 and 7.0 are alike, or a list of texts."""
     united: dict[str, T.StructField] = {}
-    for field in T.StructType(list(fields)).toNullable():
+    for field in nullable(T.StructType(list(fields))):
         first = united.setdefault(normalized_name(field.name), field)
         if first.dataType != field.dataType:
             are_lists = all(

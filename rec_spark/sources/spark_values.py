@@ -13,7 +13,7 @@ from pyspark.sql import types as T
 
 from rec_spark.config.columns import NUMBER_KINDS, OPTIONAL_KINDS, RequiredColumn, VectorColumn
 from rec_spark.features.time_forms import TimeForm
-from rec_spark.lake.columns import column
+from rec_spark.lake.columns import column, try_cast
 from rec_spark.lake.tasks import ArrowRows
 from rec_spark.lake.zones import session_zone
 from rec_spark.sources.times import TIME_TYPES, typed_time
@@ -33,14 +33,14 @@ def parse_expression(frame: DataFrame, required: RequiredColumn, value_format: V
         return typed_time(raw, data_type, value_format.time), if_empty
     is_text = isinstance(data_type, T.StringType)
     if kind in NUMBER_KINDS and not is_text:
-        value = raw.try_cast("double")
+        value = try_cast(required.name, "double")
         if kind == "number":
             return value, F.expr(_NO_FAULT)
         _, fault = _in_arrow(value, pa.float64(), required, value_format, "UTC")
         return F.when(~F.isnan(value), value) if kind in OPTIONAL_KINDS else value, fault
     zone = session_zone(frame.sparkSession) if kind == "time" else "UTC"
     if kind == "vector" and not is_text:
-        value = raw.try_cast("array<float>")
+        value = try_cast(required.name, "array<float>")
         return value, _in_arrow(value, pa.list_(pa.float32()), required, value_format, zone)[1]
     if isinstance(data_type, T.FloatType | T.DoubleType):
         # As text, a large one would have an exponent.

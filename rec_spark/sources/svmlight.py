@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.arrow import map_batches
+from rec_spark.lake.columns import as_valid_text
 from rec_spark.sources.downloads import Cache
 from rec_spark.sources.files import COMPRESSED, File, list_files, load
 from rec_spark.sources.identity import with_file_position
@@ -47,12 +48,12 @@ def read_svmlight(
     lines = with_file_position(load(spark.read.format("text"), "", list(paths))).withColumn("line", line)
     lines = lines.where(F.col("line") != "")
     valid = F.col("line").rlike(_LINE)
-    is_undecoded = F.col("line").contains("\ufffd") & ~F.is_valid_utf8("value")
+    is_undecoded = F.col("line").contains("\ufffd") & (as_valid_text("value") != F.col("value"))
     reason = F.when(~valid, "it is not `label qid:1 1:0.5 ...`: ").when(is_undecoded, "it is not text in utf-8: ")
     parsed = lines.select(
         F.when(valid, F.regexp_extract("line", r"^(\S+)", 1)).alias("label"),
         F.nullif(F.regexp_extract("line", r"qid:(\S+)", 1), F.lit("")).alias("qid"),
-        F.concat(reason, F.make_valid_utf8("value")).alias(FAULT),
+        F.concat(reason, as_valid_text("value")).alias(FAULT),
         POSITION,
         F.when(valid, F.regexp_extract_all("line", F.lit(r"\s(\d+):"), 1)).cast("array<int>").alias("indices"),
         F.when(valid, F.regexp_extract_all("line", F.lit(r"\s\d+:(\S+)"), 1)).cast("array<double>").alias("values"),

@@ -39,7 +39,9 @@ def run_module(module: str, arguments: Sequence[str], *, learner: str, variables
     server = _take_server()
     try:
         modules = _modules_of(learner) if can_preload() else []
-        server.send(preload=modules, module=module, arguments=arguments, environment={**os.environ, **variables})
+        # A rank needs no way into Spark's JVM.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PYSPARK_GATEWAY_")}
+        server.send(preload=modules, module=module, arguments=arguments, environment={**inherited, **variables})
         for line in cast(IO[str], server.process.stdout):
             output, is_last, status = line.partition(EXIT_STATUS)
             sys.stdout.write(output)

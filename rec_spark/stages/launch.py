@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import re
 import signal
 import sys
@@ -17,6 +18,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError, redacted
+from rec_spark.installation import is_serverless
+from rec_spark.machine import THREADS, usable_cores
 from rec_spark.stages import forking
 from rec_spark.stages.placement import Placement
 from rec_spark.terminal import console, say
@@ -66,9 +69,14 @@ def launch(run: str, placement: Placement, *, record: Callable[[Events], None], 
 
 def _starter(run: str, placement: Placement, *, verbose: bool) -> Callable[[], object]:
     """Return a function that runs the ranks to their end, and prints their output."""
+    if placement.launcher:
+        return partial(placement.launcher, run)
     learner = Job.read(storage.join(run, JOB)).learner
     if placement.on_driver and placement.processes == 1 and not placement.spark_assigns_gpus:
         return partial(_run_only_rank, run, learner)
+    if placement.on_driver and not placement.has_spark_context:
+        # TorchDistributor reads settings that serverless compute refuses, even in local mode.
+        return partial(_run_torchrun, run, learner, placement.processes)
     # Importing Spark ML takes a second, which the other stages are spared.
     from rec_spark.stages.distributor import Distributor
 
@@ -83,6 +91,18 @@ def _run_only_rank(run: str, learner: str) -> None:
     status = forking.run_module(rank.__name__, [run], learner=learner, variables=rank.only_rank_variables())
     if status < 0:
         print(_ended_by(-status))
+
+
+def _run_torchrun(run: str, learner: str, processes: int) -> None:
+    arguments = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    arguments += (
+        ["--start-method=fork", "--run-path", rank.__file__] if forking.can_preload() else ["-m", rank.__name__]
+    )
+    variables = {THREADS: str(usable_cores(shared_by=processes))}
+    if is_serverless():
+        # As Databricks's own launcher does, since the image's plug-in is for networks between machines.
+        variables["NCCL_NET_PLUGIN"] = os.environ.get("NCCL_NET_PLUGIN", "none")
+    forking.run_module("torch.distributed.run", [*arguments, run], learner=learner, variables=variables)
 
 
 def _ended_by(signal_number: int) -> str:

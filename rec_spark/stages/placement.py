@@ -3,15 +3,17 @@
 import os
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pyspark.sql import SparkSession
 
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
-from rec_spark.installation import has_nvidia_driver
+from rec_spark.installation import has_nvidia_driver, is_on_databricks
 from rec_spark.lake.gpus import GPUS_PER_TASK
-from rec_spark.lake.session import is_connect, is_local, is_on_databricks
+from rec_spark.lake.session import is_connect, is_local
+from rec_spark.lake.settings import setting
 from rec_spark.machine import THREADS
 
 _SECONDS_FOR_EXECUTORS = 30
@@ -31,25 +33,35 @@ class Placement:
     spark_assigns_gpus: bool
     threads: str | None = None
     """The value that the user has given OMP_NUM_THREADS on the ranks' hosts."""
+    has_spark_context: bool = True
+    launcher: Callable[[str], object] | None = None
+    """The user's own function that starts the ranks of a run's folder."""
 
     def __str__(self) -> str:
         ranks = "ranks" if self.processes > 1 else "rank"
-        hosts = "the driver" if self.on_driver else "executors"
+        hosts = "the launcher's hosts" if self.launcher else "the driver" if self.on_driver else "executors"
         devices = "GPUs" if self.on_gpu else "CPUs"
         return f"{self.processes} {ranks} on {hosts}, on {devices}"
 
 
-def place_ranks(spark: SparkSession, train: Train) -> Placement:
-    if is_on_databricks() and is_connect(spark):
-        raise RecSparkError("On Databricks, training needs a cluster in dedicated access mode.")
-    on_driver = is_local(spark) if train.on_driver is None else train.on_driver
+def place_ranks(spark: SparkSession, train: Train, launcher: Callable[[str], object] | None = None) -> Placement:
+    # Serverless compute and standard access mode have no barrier tasks. Any GPUs are the notebook's own.
+    has_only_driver = is_on_databricks() and is_connect(spark)
+    if has_only_driver and train.on_driver is False:
+        raise RecSparkError("Ranks on executors need a cluster in dedicated access mode. Remove train.on_driver.")
+    on_driver = (has_only_driver or is_local(spark)) if train.on_driver is None else train.on_driver
+    if launcher:
+        # Its ranks may be on other machines, so nothing is checked here.
+        gpus = 0 if train.accelerator == "cpu" else _gpu_count()
+        on_gpu = gpus > 0 or train.accelerator == "gpu"
+        return Placement(train.processes or max(gpus, 1), True, on_gpu, spark_assigns_gpus=False, launcher=launcher)
     placement = _on_driver(spark, train) if on_driver else _on_executors(spark, train)
     sharding_types = train.sharding.values() if isinstance(train.sharding, dict) else [train.sharding]
     cuda_only = {"row_wise", "host_memory"}.intersection(sharding_types)
     if cuda_only and not placement.on_gpu:
         raise RecSparkError(f"train.sharding has {min(cuda_only)}, which needs CUDA. On CPUs, use column_wise.")
-    threads = os.environ.get(THREADS) if on_driver else spark.conf.get(f"spark.executorEnv.{THREADS}", None)
-    return replace(placement, threads=threads)
+    threads = os.environ.get(THREADS) if on_driver else setting(spark, f"spark.executorEnv.{THREADS}")
+    return replace(placement, threads=threads or None, has_spark_context=not is_connect(spark))
 
 
 def may_have_gpu() -> bool:
@@ -67,7 +79,7 @@ def _gpu_count() -> int:
 
 
 def _on_driver(spark: SparkSession, train: Train) -> Placement:
-    gpus_from_spark = int(spark.conf.get("spark.driver.resource.gpu.amount", "0") or 0)
+    gpus_from_spark = 0 if is_connect(spark) else int(setting(spark, "spark.driver.resource.gpu.amount", "0"))
     gpus = 0
     if train.accelerator != "cpu":
         gpus = gpus_from_spark or _gpu_count()
@@ -81,9 +93,9 @@ def _on_driver(spark: SparkSession, train: Train) -> Placement:
 
 
 def _on_executors(spark: SparkSession, train: Train) -> Placement:
-    if (spark.conf.get("spark.dynamicAllocation.enabled", "false") or "").lower() == "true":
+    if setting(spark, "spark.dynamicAllocation.enabled").lower() == "true":
         raise RecSparkError("Ranks must all start at once, which needs spark.dynamicAllocation.enabled=false.")
-    gpus_per_task = spark.conf.get(GPUS_PER_TASK, "0") or "0"
+    gpus_per_task = setting(spark, GPUS_PER_TASK, "0")
     on_gpu = train.accelerator == "gpu" or (train.accelerator == "auto" and float(gpus_per_task) > 0)
     if on_gpu and gpus_per_task != "1":
         raise RecSparkError(f"Each rank needs one GPU, so {GPUS_PER_TASK} must be 1, and is {gpus_per_task}.")
@@ -105,10 +117,10 @@ def task_slots(spark: SparkSession, wanted: int | None) -> int:
     Executors may still be registering, so this waits for `wanted` slots, or with None for all the executors.
     """
     context = spark.sparkContext._jsc.sc()
-    expected_executors = int(spark.conf.get(_EXECUTORS, "0") or 0)
+    expected_executors = int(setting(spark, _EXECUTORS, "0"))
     # Only YARN and Kubernetes must honour that setting.
-    if not (spark.conf.get("spark.master", "") or "").startswith(("yarn", "k8s")):
-        expected_executors = int(spark.conf.get(_DATABRICKS_WORKERS, "0") or 0)
+    if not setting(spark, "spark.master").startswith(("yarn", "k8s")):
+        expected_executors = int(setting(spark, _DATABRICKS_WORKERS, "0"))
     started = changed = time.monotonic()
     slots = 0
     while True:

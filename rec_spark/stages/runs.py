@@ -59,7 +59,7 @@ def fit_one(
 ) -> FinishedRun:
     """Train one model, resume its run, or find that run finished."""
     choose_reader(variant.train.reader)
-    placement = place_ranks(context.spark, variant.train)
+    placement = place_ranks(context.spark, variant.train, context.launcher)
     attempt = attempt_for(
         context, prepared, variant, placement, force=force, parent_run=parent_run, stop_at_share=stop_at_share
     )

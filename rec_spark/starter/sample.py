@@ -23,6 +23,7 @@ from rec_spark.features.time_parsing import MICROS_PER_DAY, parse_times
 from rec_spark.lake.columns import column, is_internal
 from rec_spark.lake.names import field_paths, with_names_spelled_as
 from rec_spark.lake.session import get_session
+from rec_spark.lake.spark_versions import to_arrow_table
 from rec_spark.sources.decimal_marks import DecimalEvidence, evidence_in
 from rec_spark.sources.numbers import parse_numbers
 from rec_spark.sources.parsing import FAULT
@@ -95,7 +96,7 @@ class Sample:
         frame = self.source.frame
         form = settled_form(frame, name, self.source.value_format.time)
         time = parsed_time(frame, name, form)
-        micros = self.readable.select(time.cast("timestamp_ntz")).limit(SAMPLE_SIZE).toArrow().column(0)
+        micros = to_arrow_table(self.readable.select(time.cast("timestamp_ntz")).limit(SAMPLE_SIZE)).column(0)
         return micros.to_pandas(), form
 
     @cached_property
@@ -127,7 +128,7 @@ def sample_of(located: Source, read_options: dict[str, Any]) -> Sample:
     frame = with_names_spelled_as(located.frame, [name for name in names if "." in name], source=located.name)
     types = {name: frame.schema[name].dataType for name in names if name in frame.columns}
     as_text = [column(name).cast("string").alias(f"c{index}") for index, name in enumerate(types)]
-    texts = _without_faults(frame).select(*as_text).limit(SAMPLE_SIZE).toArrow().to_pandas()
+    texts = to_arrow_table(_without_faults(frame).select(*as_text).limit(SAMPLE_SIZE)).to_pandas()
     if texts.empty:
         raise RecSparkError(f"{located.name} has no rows that can be read.")
     return Sample(located.with_frame(frame), read_options, types, texts.set_axis(list(types), axis=1))

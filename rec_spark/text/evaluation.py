@@ -72,7 +72,8 @@ def measure_with_baseline(
     inputs |= {LABEL_VALUE: F.col(LABEL_VALUE), _WEIGHT: weight}
     inputs[_GROUP] = F.pmod(F.xxhash64(F.col(ROW_HASH), F.lit("group")), F.lit(GROUPS))
     method_names = [*bundles, "baseline"]
-    totals = sum_totals(repartition_evenly(frame), inputs, add, shape=(len(method_names), GROUPS * metrics.size))
+    shape, workers = (len(method_names), GROUPS * metrics.size), models[0].model.workers(context.spark)
+    totals = sum_totals(repartition_evenly(frame), inputs, add, shape=shape, workers=workers)
     by_group = dict(zip(method_names, totals.reshape(-1, GROUPS, metrics.size), strict=True))
     methods = {name: metrics.summarize(groups.sum(axis=0)) for name, groups in by_group.items()}
     replicates = {name: jackknife(groups, metrics.summarize) for name, groups in by_group.items()}
@@ -101,12 +102,12 @@ class _AlignedModel:
         own = read_spec(bundle.features).task
         if own.label.task != task.label.task:
             raise RecSparkError(f"it predicts {MEANINGS[own.label.task]}, and not {MEANINGS[task.label.task]}")
-        self._model = WorkerModel(TEXT_PREDICTOR, bundle, Runtime())
+        self.model = WorkerModel(TEXT_PREDICTOR, bundle, Runtime(), has_light_imports=False)
         self._indices = class_indices(pa.array(task.output_names), tuple(own.output_names))
 
     def outputs(self, columns: Columns) -> np.ndarray:
         """Return [B, current outputs]. A class that the model lacks gets a probability near 0."""
-        aligned = self._model().outputs(columns)[:, self._indices]
+        aligned = self.model().outputs(columns)[:, self._indices]
         return np.where(self._indices == UNKNOWN_CLASS, np.log(MIN_PROBABILITY), aligned)
 
 

@@ -138,7 +138,7 @@ class TextClassifiers(Family[TextConfig], CanScore):
         )
 
     def score_here(self, columns: Columns, bundle: Bundle, runtime: Runtime, *, name: str) -> Columns:
-        answers = WorkerModel(TEXT_PREDICTOR, bundle, runtime)().predict(columns)
+        answers = WorkerModel(TEXT_PREDICTOR, bundle, runtime, has_light_imports=False)().predict(columns)
         return {_column_name(answer, name): values for answer, values in answers.items()}
 
 
@@ -165,7 +165,7 @@ def _with_answers(
     skip: Column | None = None,
 ) -> DataFrame:
     """Return the columns `keep` and the model's, whose score is called `name`. Those are null where `skip` holds."""
-    model = WorkerModel(TEXT_PREDICTOR, bundle, runtime)
+    model = WorkerModel(TEXT_PREDICTOR, bundle, runtime, has_light_imports=False)
     return with_predictions(
         frame,
         inputs,
@@ -175,5 +175,5 @@ def _with_answers(
             StructField(_column_name(answer, name), each) for answer, each in _answer_types(bundle.features).items()
         ],
         skip=skip,
-        max_tasks=model.max_tasks(frame),
+        workers=model.workers(frame.sparkSession),
     )

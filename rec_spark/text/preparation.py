@@ -103,7 +103,7 @@ def with_labels(config: TextConfig, frame: DataFrame, label: LabelSpec) -> DataF
 def rows_to_refit_on(config: TextConfig, rows: SplitRows, task: TextTask, split_names: list[str]) -> SplitRows:
     """Make training rows of these splits' rows. None adds a class to the model, since it may be a placeholder."""
     frame = with_labels(config, rows.in_split(*split_names), task.label)
-    kept = frame.where(F.col(LABEL_VALUE).isNotNull() & (F.size(_unknown_classes(task)) == 0))
+    kept = frame.where(F.col(LABEL_VALUE).isNotNull() & (F.array_size(_unknown_classes(task)) == 0))
     return rows.with_frame(kept.drop(LABEL_VALUE).withColumn(SPLIT, F.lit("train")))
 
 
@@ -121,7 +121,8 @@ def _class_names(label: LabelSpec) -> Column:
     """Return each row's classes as an array, which is empty for a regression."""
     if label.task == "multilabel":
         return F.col(LABEL_VALUE)
-    return F.array_compact(F.array(F.col(LABEL_VALUE) if label.task == "multiclass" else F.lit(None).cast("string")))
+    names = F.array(F.col(LABEL_VALUE) if label.task == "multiclass" else F.lit(None).cast("string"))
+    return F.filter(names, lambda name: name.isNotNull())
 
 
 def _unknown_classes(task: TextTask) -> Column:
@@ -165,15 +166,15 @@ def _count_by_split(config: TextConfig, frame: DataFrame, task: TextTask) -> lis
         # One number that is outside the training range, such as -1, is a placeholder.
         is_usable = (F.min(value) < F.max(value)) | F.min(value).between(quantiles[0], quantiles[-1])
     else:
-        is_usable = F.bool_or(F.size(unknown) < F.size(_class_names(task.label)))
+        is_usable = F.bool_or(F.array_size(unknown) < F.array_size(_class_names(task.label)))
     texts = [F.coalesce(F.trim(column(name).cast("string")), F.lit("")) for name in config.features.text]
     totals = frame.groupBy(SPLIT).agg(
         F.count("*"),
         F.count(value),
         F.min(F.when(value.isNull(), cell_text(frame, str(config.label.column)))),
         F.coalesce(is_usable, F.lit(False)),
-        F.count(F.get(unknown, 0)),
-        F.min(F.get(unknown, 0)),
+        F.count(F.array_min(unknown)),
+        F.min(F.array_min(unknown)),
         F.array(*(F.count_if(text == "") for text in texts)),
     )
     return [_SplitCounts(*row) for row in totals.collect()]

@@ -25,7 +25,10 @@ def launched(run: str, threads: str | None) -> None:
 
 
 def main(run: str) -> None:
-    """Train the job in the folder `run`. It returns nothing: all local ranks would pickle that into one file."""
+    """Be one rank of the job in the folder `run`. The launcher must have set the variables that torchrun does.
+
+    It returns nothing, since under TorchDistributor all local ranks would pickle that into one file.
+    """
     try:
         if "TORCHELASTIC_RUN_ID" in os.environ:
             die_with_parent()

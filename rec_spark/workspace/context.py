@@ -14,8 +14,10 @@ from rec_spark.config import Config
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import own_tables
 from rec_spark.lake.executors import probe_executors, require_shared
-from rec_spark.lake.session import get_session, is_connect, is_local, with_settings
-from rec_spark.lake.tables import Snapshot
+from rec_spark.lake.parquet import materialized
+from rec_spark.lake.session import get_session, is_connect, is_local
+from rec_spark.lake.settings import setting, with_settings
+from rec_spark.lake.tables import Snapshot, storable
 from rec_spark.lake.zones import ZONE_SETTING, session_zone
 from rec_spark.terminal import say
 from rec_spark.workspace import layout
@@ -38,6 +40,7 @@ class Context:
         self._table_prefix = ""
         self._manifest_folder = self.folder
         self.description = config.name
+        self.launcher: Callable[[str], object] | None = None
         self.other_paths: list[str] = []
         """The paths that a command reads or writes, besides the sources in the config."""
         self.require_lock: Callable[[], None] = lambda: None
@@ -77,6 +80,7 @@ class Context:
         other.spark = self.spark
         other.tracking = self.tracking
         other.require_lock = self.require_lock
+        other.launcher = self.launcher
         return other
 
     def with_table_prefix(self, prefix: str) -> "Context":
@@ -120,7 +124,9 @@ class Context:
     def with_zone_fixed(self, frame: DataFrame) -> DataFrame:
         """Return a frame that the caller may compute in another zone. Spark Connect would resolve it only then."""
         depends_on_zone = self.config.time_column and not self.config.data.time_zone
-        return frame.localCheckpoint() if self.callers_zone and depends_on_zone and is_connect(self.spark) else frame
+        if self.callers_zone and depends_on_zone and is_connect(self.spark):
+            return materialized(storable(frame), self.new_scratch())
+        return frame
 
     def new_scratch(self) -> str:
         """Name a temporary folder for a lazy frame to read. `clean` removes it once it is a day old."""
@@ -212,7 +218,7 @@ class Context:
 
     def _check_cluster(self, spark: SparkSession) -> None:
         is_relative = not (os.path.isabs(self.config.workspace) or ":/" in self.config.workspace)
-        if is_relative and spark.conf.get("spark.submit.deployMode", "client") == "cluster":
+        if is_relative and setting(spark, "spark.submit.deployMode") == "cluster":
             raise RecSparkError(
                 f"`workspace` is the relative path {self.config.workspace}, but in cluster deploy mode each job starts "
                 "in a new folder, which is then removed. Set it to an absolute path or a URL that every host shares."

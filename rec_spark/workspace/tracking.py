@@ -16,7 +16,7 @@ from sqlalchemy.exc import SQLAlchemyError
 from rec_spark import storage
 from rec_spark.config import Config
 from rec_spark.errors import RecSparkError, password_in, redacted, remember_passwords, settings_without_secrets
-from rec_spark.lake.session import is_on_databricks
+from rec_spark.installation import is_on_databricks
 from rec_spark.training.events import Measurement
 from rec_spark.workspace import layout, mlflow_defaults
 from rec_spark.workspace.mlflow_database import Database, artifact_uri, database_path, database_uri

@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 
 from rec_spark import Pipeline
 from rec_spark.features.time_forms import TimeForm
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.lake.zones import ZONE_SETTING, midnights_as_dates, session_zone
 from rec_spark.sources.spark_values import parsed_time
 from rec_spark.workspace.manifests import IngestManifest

@@ -17,7 +17,7 @@ from rec_spark.forecasting.inputs import ingested_rows, rows_to_forecast_from
 from rec_spark.forecasting.selection import selection_of
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec, spec_of
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.workspace.manifests import EvaluateManifest, IngestManifest, PrepareManifest, TrainManifest
 from rec_spark.workspace.model_copies import model_with_alias
 from tests.configs import context_of

@@ -11,7 +11,7 @@ from rec_spark import RecSparkError
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.datasets.inference_inputs import inference_input, open_input, production_rows
 from rec_spark.datasets.ingested import IngestedTables
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.stages.ingest import ingest
 from tests.configs import context_of, ratings_config
 

@@ -19,7 +19,7 @@ from rec_spark import RecSparkError
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.keyed_tables import write_keyed_store
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.serving.approximate import write_index
 from rec_spark.serving.conditions import Condition
 from rec_spark.serving.items import Catalogue, FaissIndex, write_shard

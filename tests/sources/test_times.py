@@ -17,7 +17,7 @@ from rec_spark.features.time_forms import TimeForm
 from rec_spark.forecasting.calendar import read_times
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.sources import times
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.values import ValueFormat

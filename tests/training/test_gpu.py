@@ -16,6 +16,7 @@ from rec_spark.config.train import Train
 from rec_spark.lake import inference
 from rec_spark.lake.gpus import device_of_task, max_gpu_tasks
 from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.workers import Workers
 from rec_spark.models.network import Table
 from rec_spark.serving.runtime import Runtime
 from rec_spark.serving.store import TieredTable
@@ -68,7 +69,7 @@ ON_GPUS = {
     "sasrec-row_wise": {"sharding": "row_wise"},
     "din-row_wise": {"sharding": "row_wise"},
 }
-IN_BFLOAT16 = {"retriever-bfloat16": {"sharding": {"user": "row_wise", "item": "column_wise"}, "precision": "bfloat16"}}
+IN_BFLOAT16 = {"retriever-bfloat16": {"sharding": {"user": "row_wise", "item": "table_wise"}, "precision": "bfloat16"}}
 
 
 @pytest.fixture(scope="module")
@@ -292,7 +293,10 @@ def test_without_grants_a_local_session_runs_one_task_for_each_gpu(spark):
 
     assert limits == [None, None, 3, 1]
     rows = spark.range(64, numPartitions=8)
-    assert inference.with_predictions(rows, {}, list, keep=["id"], added=[], max_tasks=3).rdd.getNumPartitions() == 3
+    assert (
+        inference.with_predictions(rows, {}, list, keep=["id"], added=[], workers=Workers(3)).rdd.getNumPartitions()
+        == 3
+    )
 
 
 class Loaded:

@@ -45,7 +45,7 @@ def with_breakdowns(
         text = F.coalesce(as_text(held_out, name).cast("string"), F.lit("(empty)"))
         frequent = held_out.groupBy(text.alias(_KEY)).count().orderBy(F.desc("count"), _KEY).limit(_MAX_VALUES)
         values = [row[_KEY] for row in frequent.collect()]
-        position = F.array_position(F.lit(values).cast("array<string>"), text)
+        position = F.call_function("array_position", F.lit(values).cast("array<string>"), text)
         held_out = add(held_out, name, [*values, "(other)"], F.when(position > 0, position - 1).otherwise(len(values)))
     return held_out, breakdowns
 

@@ -8,6 +8,7 @@ from pyspark.sql import functions as F
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns, FittedFeatures
 from rec_spark.lake.arrow import with_positional_names
+from rec_spark.lake.shards import map_groups
 from rec_spark.lake.splits import ROW_HASH, uniform_draw
 from rec_spark.recommenders.evaluation.row_metrics import GroundTruth
 from rec_spark.recommenders.stored import StoredRecommender
@@ -47,7 +48,7 @@ def permutation_importance(
     names, has_lists = list(dict.fromkeys([*features.columns, *truth.columns])), list_key is not None
     sampled = held_out.where(uniform_draw(key, "importance") < size / row_count)
     sample = with_positional_names(sampled, [*names, key, F.col(ROW_HASH), F.lit(0)])
-    *_, key_column, order_column, constant_column = sample.columns
+    *_, key_column, order_column, _constant_column = sample.columns
     model = stored.on_workers()
     metrics, metric = task.metric_accumulator(statistics), task.validation_metrics[0]
 
@@ -67,5 +68,7 @@ def permutation_importance(
         costs = [intact - merit({name: columns[name].take(order) for name in group}) for group in groups.values()]
         return pa.table({"feature": list(groups), "cost": costs})
 
-    costs = sample.groupBy(constant_column).applyInArrow(measure, "feature string, cost double").collect()
+    costs = map_groups(
+        sample, measure, "feature string, cost double", workers=model.workers(sample.sparkSession)
+    ).collect()
     return dict(sorted(map(tuple, costs), key=lambda pair: -pair[1]))

@@ -99,7 +99,8 @@ def _fit(training: _Examples, held_out: _Examples | None = None, *, is_regressio
 
     def fit(inverse_penalty: float) -> tuple[np.ndarray, float]:
         model = Ridge(alpha=1 / inverse_penalty) if is_regression else logistic.set_params(C=inverse_penalty)
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)
             model.fit(training.matrix, training.labels, sample_weight=training.weights)
         return model.coef_.ravel().copy(), float(np.squeeze(model.intercept_))
 

@@ -71,7 +71,7 @@ def as_lists(results: DataFrame, user: str, item: str) -> DataFrame:
 
 
 def _shared_list(users: DataFrame, shares: DataFrame, top: int) -> Column:
-    most_seen = users.agg(F.max(F.size(SEEN))).collect()[0][0] or 0
+    most_seen = users.agg(F.max(F.array_size(SEEN))).collect()[0][0] or 0
     items = shares.select(as_text(shares, shares.columns[0]).alias("item"), SHARE)
     best = items.orderBy(F.desc(SHARE), F.xxhash64("item")).limit(top + min(most_seen, _MAX_SEEN))
     # One literal of JSON is far quicker to send to Spark than thousands of literals.

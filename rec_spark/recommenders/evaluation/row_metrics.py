@@ -11,6 +11,7 @@ from rec_spark.datasets.splitting import SplitRows
 from rec_spark.features.fitted import Columns, numbers
 from rec_spark.lake.inference import sum_task_totals, sum_totals
 from rec_spark.lake.splits import ROW_HASH, uniform_draws
+from rec_spark.lake.workers import Workers
 from rec_spark.lake.xxhash import xxhash64
 from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.binary import BinaryMetrics
@@ -91,11 +92,14 @@ def measure_rows(
 
     read = [*feature_columns, *(breakdown.column for breakdown in breakdowns), *truth.columns]
     shape = (len(names), metrics.size + cell_shape[0] * cell_shape[1])
+    workers = Workers(on_driver=any(model.workers(held_out.frame.sparkSession).on_driver for model in models))
     if list_key:
         inputs = {name: name for name in read}
-        totals = sum_totals(held_out.in_split(split_name), inputs, add, shape=shape, list_key=F.col(list_key))
+        totals = sum_totals(
+            held_out.in_split(split_name), inputs, add, shape=shape, workers=workers, list_key=F.col(list_key)
+        )
     else:
-        totals = sum_task_totals(held_out.in_tasks(read, split_name), add, shape=shape)
+        totals = sum_task_totals(held_out.in_tasks(read, split_name), add, shape=shape, workers=workers)
     cells = dict(zip(names, totals[:, metrics.size :].reshape(len(names), *cell_shape), strict=True))
     methods = {name: _summary(metrics, row[: metrics.size]) for name, row in zip(names, totals, strict=True)}
 

@@ -79,11 +79,11 @@ def users_with_targets(
             F.collect_set(F.when(is_target, events.item_text)).alias(WANTED),
             F.avg(F.when(is_target, events.weight)).alias(USER_WEIGHT),
         ],
-    ).withColumn(HAS_PAST, F.size(SEEN) > 0)
+    ).withColumn(HAS_PAST, F.array_size(SEEN) > 0)
     if repeats:
         users = users.withColumn(SEEN, F.array().cast("array<string>"))
     # An item that cannot be recommended cannot count as a target.
-    return users.withColumn(WANTED, F.array_except(WANTED, SEEN)).where(F.size(WANTED) > 0)
+    return users.withColumn(WANTED, F.array_except(WANTED, SEEN)).where(F.array_size(WANTED) > 0)
 
 
 def end_of(known: DataFrame, time: str, split: SplitParameters, split_name: str) -> int:

@@ -14,10 +14,12 @@ from rec_spark.features import vectors
 from rec_spark.features.fitted import IdFeature
 from rec_spark.features.keyed_store import vector_column, write_keyed_rows
 from rec_spark.features.vocabulary import FIRST_INDEX
+from rec_spark.installation import is_serverless
 from rec_spark.lake.arrow import task_count
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.shards import write_shards
+from rec_spark.lake.workers import Workers
 
 _FLOATS_PER_SHARD = 2**24
 _TEXTS_WORTH_A_TASK = 1000
@@ -32,7 +34,7 @@ def store_vectors(rows: DataFrame, entry: Text | Vector, position: int, *, folde
     count, null_share, length = counted.agg(
         F.count("value"),
         F.sum(F.when(is_null, F.col("count")).otherwise(0)) / F.sum("count"),
-        F.lit(0) if pretrained else F.max(F.size("value")),
+        F.lit(0) if pretrained else F.max(F.array_size("value")),
     ).collect()[0]
     encoder_folder = storage.join(folder, vectors.encoder_folder_name(position))
     if pretrained:
@@ -61,4 +63,5 @@ def store_vectors(rows: DataFrame, entry: Text | Vector, position: int, *, folde
     if pretrained:
         shard_count = max(shard_count, min(task_count(rows), math.ceil(count / _TEXTS_WORTH_A_TASK)))
     sharded = counted.where(~is_null).select("value", F.pmod(F.xxhash64("value"), F.lit(shard_count)).alias("part"))
-    return feature.model_copy(update={"parts": write_shards(sharded, store_shard, tasks=shard_count)})
+    workers = Workers(on_driver=bool(pretrained) and is_serverless())
+    return feature.model_copy(update={"parts": write_shards(sharded, store_shard, tasks=shard_count, workers=workers)})

@@ -18,7 +18,7 @@ from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.moments import Moments
 from rec_spark.lake.arrow import SHORT_ROWS
 from rec_spark.lake.ids import verbatim_columns
-from rec_spark.lake.session import with_settings
+from rec_spark.lake.settings import with_settings
 from rec_spark.lake.splits import SPLIT
 from rec_spark.recommenders.fitting.count_settings import refuse_taken_names, settle_counts
 from rec_spark.recommenders.fitting.features import KEYS_PER_SHARD, fit_features
@@ -161,7 +161,7 @@ class Fitting:
 
     def spark_settings(self, declared: Features) -> AbstractContextManager[None]:
         has_lists = declared.multi_hot or declared.history or declared.content_names or not self.config.task.has_label
-        return with_settings(self.context.spark, {} if has_lists else SHORT_ROWS)
+        return with_settings(self.context.spark, {} if has_lists else SHORT_ROWS, only_for_speed=True)
 
     @cached_property
     def _parent(self) -> FittedFeatures | None:

@@ -14,6 +14,7 @@ from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.columns import column
 from rec_spark.lake.shards import write_shards
+from rec_spark.lake.workers import ALL_WORKERS, Workers
 from rec_spark.past.trend import SHARE
 from rec_spark.serving.items import FILE_NAME, ITEMS_PER_SHARD, Catalogue, Trend, write_shard
 
@@ -25,7 +26,7 @@ def write_items(
     folder: str,
     *,
     trend: Trend | None = None,
-    max_tasks: int | None = None,
+    workers: Workers = ALL_WORKERS,
 ) -> None:
     """Compute the items' vectors and store them in `folder`, in shards that each fit in one task's memory.
 
@@ -50,7 +51,7 @@ def write_items(
     catalogue = Catalogue(
         column=item,
         id_type=items.schema[item].dataType.simpleString(),
-        parts=write_shards(rows, store_shard, tasks=max_tasks),
+        parts=write_shards(rows, store_shard, workers=workers),
         size=item_count,
         trend=trend,
     )

@@ -8,7 +8,8 @@ from pyspark.sql import DataFrame
 
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.arrow import in_at_most, map_batches, repartition_evenly, with_positional_names
+from rec_spark.lake.arrow import repartition_evenly, with_positional_names
+from rec_spark.lake.workers import ALL_WORKERS, Workers
 from rec_spark.serving.items import Catalogue, SearchResults
 
 # A worker holds at most this many results at once, along with the vectors of their queries.
@@ -22,7 +23,7 @@ def top_k_frame(
     *,
     top: int,
     keep: Sequence[str],
-    max_tasks: int | None = None,
+    workers: Workers = ALL_WORKERS,
 ) -> DataFrame:
     """Return a row for each item that `find` gives a query: the columns `keep`, the item's id, `rank` and `score`."""
     names = queries.columns
@@ -40,6 +41,6 @@ def top_k_frame(
                     [*kept, results.ids, results.ranks.astype(np.int32), results.scores.astype(float)], result_names
                 )
 
-    partitioned = in_at_most(max_tasks, repartition_evenly(with_positional_names(queries, names)))
+    partitioned = repartition_evenly(with_positional_names(queries, names))
     schema = ", ".join(f"{name} {sql_type}" for name, sql_type in zip(result_names, types, strict=True))
-    return map_batches(partitioned, search, schema).toDF(*keep, catalogue.column, "rank", "score")
+    return workers.map(partitioned, search, schema).toDF(*keep, catalogue.column, "rank", "score")

@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from rec_spark import storage
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.ingested import IngestedTables
-from rec_spark.lake.columns import column
+from rec_spark.lake.columns import column, try_cast
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.events import Events
@@ -37,7 +37,7 @@ def with_items(
         lambda features: worker().candidate_vectors(features),
         folder,
         trend=trend,
-        max_tasks=worker.max_tasks(items),
+        workers=worker.workers(items.sparkSession),
     )
     return model.with_folders(items=folder)
 
@@ -93,7 +93,7 @@ def write_items_without_events(model: StoredRecommender, events: Events, side_ta
         return
     with_events = replace(table, frame=events.frame.select(column(item), F.lit(1.0).alias(SHARE)).distinct())
     ids = with_events.joined_to(table.frame.select(column(item)), [SHARE]).where(F.col(SHARE).isNull())
-    items = with_side_tables(ids, side_tables, columns).withColumn(item, column(item).try_cast(model.catalogue.id_type))
+    items = with_side_tables(ids, side_tables, columns).withColumn(item, try_cast(item, model.catalogue.id_type))
     items = items.where(column(item).isNotNull())
     if set(columns) <= set(items.columns) and not items.isEmpty():
         with_items(model, items, storage.join(str(model.bundle.items), NEW_ITEMS), trend=model.trend)

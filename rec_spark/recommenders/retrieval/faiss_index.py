@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,8 @@ from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import with_positional_names
 from rec_spark.lake.inference import WorkerModel
+from rec_spark.lake.shards import map_groups
+from rec_spark.lake.workers import Workers
 from rec_spark.recommenders.stored import read_catalogue
 from rec_spark.serving.items import FaissIndex, ItemShard, SearchResults
 
@@ -44,8 +47,8 @@ def faiss_index(queries: DataFrame, model: WorkerModel, *, top: int) -> tuple[Fa
     names = queries.columns
     # Grouping by a constant brings the whole sample to one task.
     rows = with_positional_names(queries, [*names, F.lit(0)])
-    id_column, *_, constant_column = rows.columns
-    sample = rows.orderBy(F.xxhash64(id_column)).limit(_SAMPLE_SIZE).groupBy(constant_column)
+    sample = rows.orderBy(F.xxhash64(rows.columns[0])).limit(_SAMPLE_SIZE)
+    workers = model.workers(queries.sparkSession)
 
     def columns_in(table: pa.Table) -> Columns:
         return columns_of(table.combine_chunks().to_batches()[0], names)
@@ -61,17 +64,19 @@ def faiss_index(queries: DataFrame, model: WorkerModel, *, top: int) -> tuple[Fa
 
     folder = _published_index(items_folder)
     if folder is None:
-        weight_rows = sample.applyInArrow(compute_weights, "weights array<double>").collect()
+        weight_rows = map_groups(sample, compute_weights, "weights array<double>", workers=workers).collect()
         if not weight_rows:
             # There are no queries, so no index is needed.
             return FaissIndex(items_folder, _INITIAL_PROBES), 1.0
-        folder = _build_index(queries.sparkSession, items_folder, np.array(weight_rows[0]["weights"], np.float32))
-    tuned = sample.applyInArrow(lambda table: tune_probes(folder, table), "probes long, recall double").collect()
+        folder = _build_index(
+            queries.sparkSession, items_folder, np.array(weight_rows[0]["weights"], np.float32), workers
+        )
+    tuned = map_groups(sample, partial(tune_probes, folder), "probes long, recall double", workers=workers).collect()
     probes, recall = tuned[0] if tuned else (_INITIAL_PROBES, 1.0)
     return FaissIndex(folder, probes), recall
 
 
-def _build_index(spark: SparkSession, items_folder: str, weights: np.ndarray) -> str:
+def _build_index(spark: SparkSession, items_folder: str, weights: np.ndarray, workers: Workers) -> str:
     """Index each shard of the items in a task of its own, publish the result, and return the folder to use."""
     shard_numbers = read_catalogue(items_folder).parts
     # An index depends on the queries, so two commands must not mix their files in one folder.
@@ -87,7 +92,7 @@ def _build_index(spark: SparkSession, items_folder: str, weights: np.ndarray) ->
 
     task_per_shard = spark.range(len(shard_numbers), numPartitions=len(shard_numbers))
     try:
-        task_per_shard.mapInArrow(index_shards, "id long").collect()
+        workers.map(task_per_shard, index_shards, "id long").collect()
     except BaseException:
         storage.remove(draft)
         raise

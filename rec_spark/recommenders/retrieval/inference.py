@@ -56,7 +56,9 @@ class RetrieverInference:
             columns = with_history_as_seen(columns, history) if history else columns
             return worker().best_items(columns, top, approximate=approximate, rules=rules)
 
-        return top_k_frame(users, find, model.catalogue, top=top, keep=[model.user], max_tasks=worker.max_tasks(users))
+        return top_k_frame(
+            users, find, model.catalogue, top=top, keep=[model.user], workers=worker.workers(users.sparkSession)
+        )
 
     def similar(self, request: ListRequest) -> DataFrame:
         model, allowed, top = self.model, request.items, request.top
@@ -81,7 +83,7 @@ class RetrieverInference:
             model.catalogue.model_copy(update={"column": f"similar_{item}"}),
             top=top,
             keep=[item],
-            max_tasks=worker.max_tasks(rows),
+            workers=worker.workers(rows.sparkSession),
         )
 
     def query_vectors(self, queries: "str | DataFrame | None") -> DataFrame:
@@ -93,7 +95,7 @@ class RetrieverInference:
             {name: name for name in users.columns},
             lambda columns: [as_list_array(worker().query_vectors(columns))],
             keep=[self.model.user],
-            max_tasks=worker.max_tasks(users),
+            workers=worker.workers(users.sparkSession),
             added=[StructField("vector", ArrayType(FloatType()))],
         )
 

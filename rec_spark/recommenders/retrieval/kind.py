@@ -132,6 +132,11 @@ def _lists_of(model: StoredRecommender, problem: ListProblem, scratch: str) -> D
         model = with_trend_as_of(model, problem.earlier, scratch=scratch, later=problem.events)
     worker, top = model.on_workers(), problem.top
     results = top_k_frame(
-        problem.users, lambda columns: worker().best_items(columns, top), model.catalogue, top=top, keep=[model.user]
+        problem.users,
+        lambda columns: worker().best_items(columns, top),
+        model.catalogue,
+        top=top,
+        keep=[model.user],
+        workers=worker.workers(problem.users.sparkSession),
     )
     return list_baselines.as_lists(results, model.user, model.item)

@@ -27,7 +27,7 @@ from rec_spark.features.fitted_candidates import (
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keys import id_text
 from rec_spark.features.lists import flat_values
-from rec_spark.lake.arrow import in_at_most, repartition_evenly
+from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.clock import newest_micros
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical
@@ -110,8 +110,10 @@ class CandidateGenerator:
                         {name: pairs[name] if name in added else columns[name].take(indices) for name in types}
                     )
 
-        spread = in_at_most(proposer.max_tasks(profiles), repartition_evenly(profiles))
-        return ArrowRows.of_frame(spread).then(propose), StructType([StructField(*each) for each in types.items()])
+        spread = ArrowRows.of_frame(repartition_evenly(profiles))
+        return proposer.workers(spread.spark).apply(spread, propose), StructType(
+            [StructField(*each) for each in types.items()]
+        )
 
 
 def with_later_items(queries: DataFrame, later: Events) -> DataFrame:

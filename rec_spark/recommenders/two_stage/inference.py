@@ -18,7 +18,7 @@ from rec_spark.datasets.inference_inputs import (
 from rec_spark.datasets.opening import open_proposal_tables
 from rec_spark.errors import RecSparkError
 from rec_spark.family import ListRequest
-from rec_spark.lake.columns import column, distinct_ids
+from rec_spark.lake.columns import column, distinct_ids, try_cast
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.joins import SideTable
 from rec_spark.recommenders.lists.queries import KEEPS_SEEN, LISTS, read_queries
@@ -78,8 +78,9 @@ class TwoStageInference:
             Catalogue(column=name, id_type="string", parts=(), size=0),
             top=top,
             keep=[item],
+            workers=proposer.workers(context.spark),
         )
-        return nearest.withColumn(name, column(name).try_cast(self._stages.candidates.item_type))
+        return nearest.withColumn(name, try_cast(name, self._stages.candidates.item_type))
 
     def tables_to_score(self, source: Source, runtime: Runtime) -> list[SideTable]:
         """Return what the stages know before the source's earliest row, with the pairs that they would propose."""

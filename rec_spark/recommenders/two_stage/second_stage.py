@@ -10,8 +10,8 @@ from pyspark.sql import functions as F
 from rec_spark.bundle.manifest import FirstStage
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted_candidates import IS_FILLER
-from rec_spark.lake.arrow import in_at_most, map_batches, task_count, whole_lists, with_positional_names
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.arrow import task_count, whole_lists, with_positional_names
+from rec_spark.lake.columns import as_text, try_cast
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.recommenders.two_stage.candidate_generation import Stages
 from rec_spark.serving.rules import Rules
@@ -47,7 +47,7 @@ def ranked(
 
     rows = with_positional_names(proposed, [*names, F.xxhash64(as_text(proposed, query))])
     key = rows.columns[-1]
-    by_query = in_at_most(model.max_tasks(rows), rows.repartition(task_count(rows), key)).sortWithinPartitions(key)
+    by_query = rows.repartition(task_count(rows), key).sortWithinPartitions(key)
     schema = f"query {proposed.schema[query].dataType.simpleString()}, item string, rank int, score double"
-    lists = map_batches(by_query, rank, schema).withColumn("item", column("item").try_cast(candidates.item_type))
-    return lists.toDF(query, item, "rank", "score")
+    lists = model.workers(rows.sparkSession).map(by_query, rank, schema)
+    return lists.withColumn("item", try_cast("item", candidates.item_type)).toDF(query, item, "rank", "score")

@@ -18,6 +18,7 @@ from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.columns import column, distinct_ids
 from rec_spark.lake.data_files import DataFile, frame_of_files, write_files
 from rec_spark.lake.joins import SideTable, with_side_tables
+from rec_spark.lake.spark_versions import nullable
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, SPLIT
 from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
 from rec_spark.past.events import Events
@@ -45,7 +46,7 @@ def training_lists(
     event_files = write_files(
         rows.in_tasks(rows.frame.columns), f"{fitting.scratch}/events", most_rows=_EVENTS_PER_FILE
     )
-    rows = rows.in_files(event_files, rows.frame.schema.toNullable())
+    rows = rows.in_files(event_files, nullable(rows.frame.schema))
     cutoffs = choose_cutoffs(config, rows)
 
     def retrievers_at(cutoff: int) -> list[StoredRecommender]:

@@ -16,6 +16,7 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.lake import own_tables, tables
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
+from rec_spark.lake.spark_versions import to_arrow_table
 from rec_spark.lake.tables import Snapshot
 from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.rejects import audit
@@ -101,7 +102,7 @@ def _read_ids(
     ids = {}
     for name in given_id_columns:
         text = as_text(frame, name) if name in verbatim else canonical(as_text(frame, name))
-        values = frame.select(text.alias("id")).where(F.col("id") != "").distinct().limit(MAX_IDS + 1).toArrow()
+        values = to_arrow_table(frame.select(text.alias("id")).where(F.col("id") != "").distinct().limit(MAX_IDS + 1))
         if values.num_rows > MAX_IDS:
             raise RecSparkError(f"{source.name} has more than the limit of {MAX_IDS:,} ids. Forget them in parts.")
         if values.num_rows:

@@ -14,6 +14,7 @@ from rec_spark.datasets.forgotten import ids_in
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.lake.columns import is_internal
 from rec_spark.lake.ids import canonical
+from rec_spark.lake.spark_versions import from_arrow_table
 from rec_spark.terminal import say
 
 _ID_TYPES = re.compile(r"string|\w*int|double|decimal.*|array<(string|\w*int)>")
@@ -74,7 +75,7 @@ def find_mentions(
 
     mentions: dict[str, set[str]] = {}
     for name, values in ids.items():
-        wanted = F.broadcast(tables.context.spark.createDataFrame(pa.table({"value": values})))
+        wanted = F.broadcast(from_arrow_table(tables.context.spark, pa.table({"value": values})))
         found = values_of([other for other in searched if other != name]).join(wanted, "value", "left_semi")
         for other, hits in found.groupBy("other").agg(F.collect_set("value")).collect():
             overlap = _overlap(values_of([name]), values_of([other]))
@@ -97,7 +98,7 @@ def _overlap(own: DataFrame, other: DataFrame) -> Overlap:
     is_own, is_other = F.col("is_own"), F.col("is_other")
     both = own.select("value", F.lit(True).alias("own")).union(other.select("value", F.lit(False)))
     distinct = both.groupBy("value").agg(F.max("own").alias("is_own"), F.max(~F.col("own")).alias("is_other"))
-    number = F.when(is_own, F.regexp_extract("value", _SERIAL_NUMBER, 1).try_cast("double"))
+    number = F.when(is_own, F.nullif(F.regexp_extract("value", _SERIAL_NUMBER, 1), F.lit("")).cast("double"))
     values, shared, id_count, number_count, quartiles = distinct.agg(
         F.count_if(is_other),
         F.count_if(is_other & is_own),

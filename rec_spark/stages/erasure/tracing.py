@@ -16,6 +16,7 @@ from rec_spark.features.traces import Traces, entries_key
 from rec_spark.features.vectors import content_hashes
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake.arrow import map_batches, with_positional_names
+from rec_spark.lake.spark_versions import to_arrow_table
 from rec_spark.sources.periods import Period
 from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
@@ -98,6 +99,6 @@ def _entries_of_rows(
     if not features:
         return {}
     marked = map_batches(with_positional_names(rows, names), entries, "feature long, value long, goes boolean")
-    gone = marked.groupBy("feature", "value").agg(F.min("goes").alias("goes")).where("goes").toArrow()
+    gone = to_arrow_table(marked.groupBy("feature", "value").agg(F.min("goes").alias("goes")).where("goes"))
     numbers, values = gone["feature"].to_numpy(), gone["value"].to_numpy()
     return {entries_key(feature): values[numbers == number] for number, feature in enumerate(features)}
