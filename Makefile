@@ -1,10 +1,16 @@
 PYTHON ?= python3.11
 UV := uv==0.13.15
 FBGEMM := $(shell nvidia-smi >/dev/null 2>&1 && echo fbgemm-gpu || echo fbgemm-gpu-cpu)
+# Databricks 14.3 has Python 3.10. On a machine without it, Spark 3.5 is tested on PYTHON.
+OLDEST_PYTHON ?= $(shell PYENV_VERSION=3.10 python3.10 -c 'import sys; print(sys.executable)' 2>/dev/null || echo $(PYTHON))
 BIN := .venv/bin
 IN_PARALLEL := -n 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo test test-unit test-slow test-all test-long test-latest lint bench quality docs lock
+# The tests start hundreds of processes, each of which would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install demo lint bench quality docs lock
+.PHONY: test test-unit test-slow test-all test-long test-latest test-serverless test-spark35
 
 install: .venv/installed
 
@@ -22,13 +28,19 @@ test-slow: .venv/installed .venv/azurite/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not long"
 
 test-all: .venv/installed .venv/azurite/installed
-	$(BIN)/pytest $(IN_PARALLEL) -m "not long and not latest"
+	$(BIN)/pytest $(IN_PARALLEL) -m "not long and not latest and not serverless and not spark35"
 
 test-long: .venv/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m long
 
 test-latest: .venv-latest/installed
 	.venv-latest/bin/pytest $(IN_PARALLEL) -m "((core and not slow) or latest) and not long"
+
+test-serverless: .venv/installed
+	$(BIN)/pytest tests/end_to_end/test_serverless.py -m serverless
+
+test-spark35: .venv/installed .venv-spark35/installed
+	.venv-spark35/bin/pytest tests/end_to_end/test_spark35.py -m spark35
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -56,7 +68,7 @@ docs: .venv/installed
 define build_environment
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet $(UV)
-	sed 's/^fbgemm-gpu-cpu==/$(FBGEMM)==/' $< | $(@D)/bin/uv pip install --quiet --python $(@D) --no-deps --compile-bytecode -r - -e .
+	sed 's/^fbgemm-gpu-cpu==/$(FBGEMM)==/' $< | $(@D)/bin/uv pip install --quiet --python $(@D) --no-deps -r - -e .
 	touch $@
 endef
 
@@ -72,10 +84,16 @@ endef
 .venv-latest/installed: requirements/latest.txt setup.py
 	$(build_environment)
 
-LOCK = $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate \
-	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py requirements/dev.in \
-	--extra spark --extra forecast --extra text --extra faiss --extra s3 --extra azure
+.venv-spark35/installed: PYTHON := $(OLDEST_PYTHON)
+.venv-spark35/installed: requirements/spark35.txt setup.py
+	$(build_environment)
+
+LOCK = $(BIN)/uv pip compile --quiet --universal --no-header --no-annotate \
+	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py \
+	--extra spark --extra forecast --extra text --extra faiss
+FOR_ALL_TESTS = --python-version 3.11 --extra s3 --extra azure requirements/dev.in
 
 lock:
-	$(LOCK) requirements/petastorm.in --extra petastorm -o requirements/petastorm.txt
-	$(LOCK) requirements/latest.in -o requirements/latest.txt
+	$(LOCK) $(FOR_ALL_TESTS) requirements/petastorm.in --extra petastorm -o requirements/petastorm.txt
+	$(LOCK) $(FOR_ALL_TESTS) requirements/latest.in -o requirements/latest.txt
+	$(LOCK) --python-version 3.10 requirements/spark35.in --extra petastorm -o requirements/spark35.txt

@@ -54,11 +54,8 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def spark(tmp_path_factory):
-    from rec_spark.lake.session import get_session, local_session
+    from rec_spark.lake.session import local_session
 
-    if "SPARK_REMOTE" in os.environ:
-        yield get_session()
-        return
     session = local_session(
         settings={
             "spark.master": "local[2]",

@@ -13,7 +13,7 @@ from rec_spark.testing.jobs import make_job, train_here
 @pytest.mark.core
 def test_this_environment_passes(spark, capsys):
     assert main(["doctor"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 4
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == ["ok"] * 5
 
 
 @pytest.mark.slow

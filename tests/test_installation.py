@@ -84,10 +84,10 @@ def test_windows_is_refused(monkeypatch):
         installation.require_spark()
 
 
-@pytest.mark.parametrize("version", ["3.5.2", "3.5.6-amzn-0"])
+@pytest.mark.parametrize("version", ["3.3.2", "3.4.1-amzn-0"])
 def test_older_releases_of_spark_are_refused(version):
     assert spark_release("4.0.0+databricks.connect.17.3") == "4.0"
-    with pytest.raises(RecSparkError, match=rf"needs Spark 4\.0 or later, and this is {version}"):
+    with pytest.raises(RecSparkError, match=rf"needs Spark 3\.5 or later, and this is {version}"):
         spark_release(version)
 
 
@@ -119,12 +119,15 @@ def resolved(folder, runtime, requirements):
 
 
 def manuals_line(runtime):
-    (line,) = re.findall(rf"^\| {runtime} ML \| `%pip install (.*?)`", (CHECKOUT / "docs/install.md").read_text(), re.M)
+    (line,) = re.findall(
+        rf"^\| Databricks {runtime} ML \| `%pip install (.*?)`", (CHECKOUT / "docs/install.md").read_text(), re.M
+    )
     return [word.replace("WHEEL", str(CHECKOUT)) for word in shlex.split(line)]
 
 
 def bundles_libraries():
-    first, *others = yaml.safe_load((CHECKOUT / "databricks.yml").read_text())["resources"]["jobs"]["nightly"]["tasks"]
+    targets = yaml.safe_load((CHECKOUT / "databricks.yml").read_text())["targets"]
+    first, *others = targets["production"]["resources"]["jobs"]["nightly"]["tasks"]
     assert all(task["libraries"] == first["libraries"] for task in others)
     return [library["pypi"]["package"] if "pypi" in library else str(CHECKOUT) for library in first["libraries"]]
 

@@ -77,8 +77,6 @@ def test_a_local_spark_obeys_the_variable(monkeypatch):
 
 
 def test_no_other_user_can_enter_the_folder_of_the_shuffle_files(spark):
-    if session.is_connect(spark):
-        pytest.skip("The server is not ours.")
     (folder,) = spark._jvm.org.apache.spark.SparkEnv.get().blockManager().diskBlockManager().localDirsString()
 
     assert stat.S_IMODE(Path(folder).parent.stat().st_mode) == 0o700

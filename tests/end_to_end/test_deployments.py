@@ -163,7 +163,7 @@ def test_the_bundles_tasks_run_in_order_through_the_wheels_entry_point(
     }.items():
         text = text.replace(f"${{{name}}}", str(value))
 
-    for task in yaml.safe_load(text)["resources"]["jobs"]["nightly"]["tasks"]:
+    for task in yaml.safe_load(text)["targets"]["production"]["resources"]["jobs"]["nightly"]["tasks"]:
         wheel = task["python_wheel_task"]
         (entry,) = entry_points(group=wheel["package_name"], name=wheel["entry_point"])
         monkeypatch.setattr(sys, "argv", ["task", *wheel["parameters"]])
@@ -173,32 +173,6 @@ def test_the_bundles_tasks_run_in_order_through_the_wheels_entry_point(
     monkeypatch.setattr(sys, "argv", ["task", "ingest", "missing.yaml"])
     with pytest.raises(RecSparkError, match="Cannot read the config"):
         entry.load()()
-
-
-def test_ingest_prepare_and_score_pass_their_tests_through_spark_connect(tmp_path):
-    port = free_port()
-    settings = {
-        "spark.connect.grpc.binding.address": "127.0.0.1",
-        "spark.connect.grpc.binding.port": port,
-        "spark.log.level": "OFF",
-    }
-    flags = [
-        *shlex.split(submit_flags()),
-        *(part for pair in settings.items() for part in ("--conf", "{}={}".format(*pair))),
-    ]
-    server = ["--class", "org.apache.spark.sql.connect.service.SparkConnectServer", "--master", "local[2]", *flags]
-    tests = [
-        "tests/datasets/test_ingest.py",
-        "tests/recommenders/test_prepare.py",
-        "tests/serving/test_serving.py::test_score_writes_one_csv_with_every_column_as_it_came_and_no_formula",
-    ]
-    tests += ["tests/serving/test_serving.py::test_score_writes_delta_from_the_best_checkpoint_in_batches_of_any_size"]
-
-    with serving(BIN / "spark-submit", *server, "spark-internal", port=port, cwd=tmp_path):
-        options = ["--tb=short", f"--basetemp={tmp_path / 'tests'}", "-p", "no:cacheprovider"]
-        output = run(BIN / "pytest", *options, *tests, cwd=CHECKOUT, SPARK_REMOTE=f"sc://127.0.0.1:{port}")
-
-    assert int(re.search(r"(\d+) passed", output)[1]) > 20
 
 
 def test_the_demo_learns_with_sparks_own_defaults(tmp_path):

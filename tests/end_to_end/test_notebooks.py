@@ -1,8 +1,4 @@
-"""Each notebook on small data. Only what Databricks itself gives a notebook is stood in for."""
-
-import json
-import runpy
-from types import SimpleNamespace
+"""Each notebook on small data."""
 
 import pytest
 
@@ -12,9 +8,12 @@ from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.synthetic.series import generate_demand
 from rec_spark.synthetic.shop import generate_shop
 from tests.commands import CHECKOUT
+from tests.notebooks import run_notebook
 from tests.tiny_bert import write_tiny_bert
 
 pytestmark = pytest.mark.slow
+# tests/end_to_end/test_serverless.py runs the other.
+NOTEBOOKS = sorted(path for path in (CHECKOUT / "notebooks").glob("*.py") if path.stem != "serverless_two_tower")
 TINY = {"width": 8, "windows": 8}
 # The source, more settings, and the rows of the table that is displayed.
 RUNS = {
@@ -36,8 +35,8 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("path", sorted((CHECKOUT / "notebooks").glob("*.py")), ids=lambda path: path.stem)
-def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path, monkeypatch, path):
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path, path):
     (source, settings, rows), volume = RUNS[path.stem], tmp_path / "spark_catalog/default/rec_spark"
     write_tiny_bert(volume / "bert")
     write_criteo(volume / "day_0", 600)
@@ -47,13 +46,8 @@ def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path
     shop.purchases.to_csv(volume / "purchases.csv", index=False)
     shop.items.to_csv(volume / "items.csv", index=False)
     generate_reviews(100).to_csv(volume / "reviews.csv", index=False)
-    text = json.dumps(settings | {"train.max_steps": 3, "train.refit": False}).replace("{volume}", str(volume))
-    values, shown = {"catalog": "spark_catalog", "volumes_root": str(tmp_path), "source": source, "settings": text}, []
-    widgets = SimpleNamespace(text=lambda name, default, *_: values.setdefault(name, default), get=values.get)
-    monkeypatch.chdir(path.parent)
 
-    names = runpy.run_path(path, {"dbutils": SimpleNamespace(widgets=widgets), "spark": spark, "display": shown.append})
+    result, shown = run_notebook(path, spark, volumes_root=tmp_path, source=source, settings=settings)
 
-    assert path.read_text().startswith("# Databricks notebook source\n")
-    assert shown[-1].count() == rows
-    assert "<b>models:/spark_catalog.default." in names["result"]._repr_html_()
+    assert shown.count() == rows
+    assert "<b>models:/spark_catalog.default." in result._repr_html_()

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pandas as pd
@@ -12,11 +13,16 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.data import ReadOptions
 from rec_spark.config.train import Train
 from rec_spark.lake import own_tables, session, tables
-from rec_spark.lake.session import DELTA_SETTINGS, settings_to_add, with_settings
+from rec_spark.lake.encoded_table import partition_row_groups
+from rec_spark.lake.session import DELTA_SETTINGS, settings_to_add
+from rec_spark.lake.settings import with_settings
 from rec_spark.sources.reader import SourceReader
 from rec_spark.stages import placement
 from rec_spark.stages.ingest import ingest
+from rec_spark.stages.prepare import prepare
 from rec_spark.synthetic.ratings import generate_ratings
+from rec_spark.training.job import Outcome
+from rec_spark.training.rank import free_port
 from tests.commands import run
 from tests.configs import context_of, ratings_config
 
@@ -178,15 +184,63 @@ def test_the_delta_jar_suits_the_running_spark_and_not_the_one_that_pip_knows(mo
     assert session.delta_package() == "io.delta:delta-spark_4.1_2.13:4.4.1"
 
 
-def test_serverless_and_standard_compute_are_refused(spark, monkeypatch):
+def test_in_standard_access_mode_the_ranks_start_on_the_driver_with_no_spark_context(spark, monkeypatch):
     monkeypatch.setenv("DATABRICKS_RUNTIME_VERSION", "19.0")
     monkeypatch.setattr(placement, "is_connect", lambda spark: True)
-    with pytest.raises(RecSparkError, match="training needs a cluster in dedicated access mode"):
-        placement.place_ranks(spark, Train())
+    monkeypatch.setattr(placement, "is_local", lambda spark: False)
+    monkeypatch.setattr(placement, "_gpu_count", lambda: 8)
 
-    monkeypatch.setenv("IS_SERVERLESS", "TRUE")
-    with pytest.raises(RecSparkError, match="cannot run on serverless compute"):
-        session.get_session()
+    placed = placement.place_ranks(spark, Train())
+
+    assert (str(placed), placed.has_spark_context) == ("8 ranks on the driver, on GPUs", False)
+
+
+def test_a_launcher_of_the_users_own_trains_two_ranks(spark, tmp_path):
+    def launcher(folder):
+        """Set what torchrun would, as Databricks's `@distributed` does."""
+        shared = {
+            "WORLD_SIZE": "2",
+            "LOCAL_WORLD_SIZE": "2",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(free_port()),
+        }
+        command = [
+            sys.executable,
+            "-c",
+            "import sys; from rec_spark.training.rank import main; main(sys.argv[1])",
+            folder,
+        ]
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda rank: run(*command, cwd=tmp_path, RANK=rank, LOCAL_RANK=rank, **shared), "01"))
+
+    generate_ratings(4000, users=40, items=30).to_csv(tmp_path / "ratings.csv", index=False)
+    settings = ratings_config(tmp_path, tmp_path / "ratings.csv", train={"epochs": 5, "processes": 2})
+    pipeline = Pipeline(settings, launcher=launcher)
+
+    for stage in (pipeline.ingest, pipeline.prepare, pipeline.train):
+        stage()
+
+    (path,) = tmp_path.glob("work/movies/runs/*/outcome.json")
+    outcome = Outcome.read(str(path))
+    assert len(outcome.peak_memory) == 2
+    assert outcome.metrics["auroc"] > 0.7
+
+
+def test_training_reads_its_own_row_groups_after_a_compaction_and_says_when_they_are_gone(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr("rec_spark.lake.encoded_table._MOST_ROWS_PER_FILE", 100)
+    generate_ratings(500, users=20, items=40).to_csv(tmp_path / "ratings.csv", index=False)
+    context = context_of(ratings_config(tmp_path, tmp_path / "ratings.csv"))
+    ingest(context)
+    table = context.resolved(prepare(context).table)
+    before = partition_row_groups(table)
+
+    spark.sql(f"OPTIMIZE delta.`{table.location}`").collect()
+    assert tables.latest(spark, table.location).version > table.version
+    assert partition_row_groups(table) == before
+
+    os.remove(before["train"][0].file)
+    with pytest.raises(RecSparkError, match="Another program has compacted"):
+        partition_row_groups(table)
 
 
 def test_a_relative_workspace_is_refused_in_cluster_deploy_mode(spark, tmp_path, monkeypatch):
