@@ -34,6 +34,7 @@ class Bench:
     rounds: int
     device: str
     against: Path | None
+    log: Path | None = None
 
     @property
     def accelerator(self) -> str:

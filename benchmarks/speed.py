@@ -15,12 +15,12 @@ from benchmarks.preparing import executors, growth, nvtabular, prepare, text_to_
 from benchmarks.reading import readers
 from benchmarks.retrieval import recommend
 from benchmarks.serving import predict, score
-from benchmarks.small_jobs import demo
+from benchmarks.small_jobs import demo, small_retriever
 from benchmarks.training import sasrec, two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
 # Those that run in new processes come first, before this one has a Spark session.
-_IN_NEW_PROCESSES = (text_to_rows, executors, growth, demo, counts, candidates, forecasting)
+_IN_NEW_PROCESSES = (text_to_rows, executors, growth, demo, small_retriever, counts, candidates, forecasting)
 _IN_THIS_PROCESS = (prepare, nvtabular, score, predict, readers, wide_deep, two_tower, sasrec, recommend, carried)
 GROUPS = {group.__name__: group for group in _IN_NEW_PROCESSES + _IN_THIS_PROCESS}
 
@@ -33,7 +33,10 @@ def main(
     rounds: Annotated[int, typer.Option(help="How often two sides that take turns are measured.")] = 3,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
     against: Annotated[
-        Path | None, typer.Option(help="Another checkout, as the baseline of demo, counts and candidates.")
+        Path | None, typer.Option(help="Another checkout, as the baseline of the small jobs, counts and candidates.")
+    ] = None,
+    log: Annotated[
+        Path | None, typer.Option(exists=True, help="A file of userId, itemId and timestamp, for small_retriever.")
     ] = None,
     folder: Annotated[Path | None, typer.Option(help="Keep the data and the long measurements here.")] = None,
 ) -> None:
@@ -52,7 +55,9 @@ def main(
     with tempfile.TemporaryDirectory() as scratch:
         folder = (folder or Path(scratch)).absolute()
         folder.mkdir(parents=True, exist_ok=True)
-        bench = Bench(folder, rows, text_rows, events, rounds, device, against and against.resolve())
+        bench = Bench(
+            folder, rows, text_rows, events, rounds, device, against and against.resolve(), log and log.resolve()
+        )
         for name in only or GROUPS:
             comparisons += GROUPS[name](bench)
             print(comparison_table(comparisons), flush=True)
