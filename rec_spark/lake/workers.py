@@ -43,6 +43,9 @@ class Workers:
         return rows.then(function)
 
     def map(self, frame: DataFrame, function: BatchFunction, schema: StructType | str) -> DataFrame:
+        if self.on_driver and isinstance(schema, str):
+            # Only with a parsed schema is Spark told the results' size. It would otherwise broadcast them.
+            schema = frame.sparkSession.createDataFrame([], schema).schema
         return self.apply(ArrowRows.of_frame(frame), function).frame(schema)
 
 

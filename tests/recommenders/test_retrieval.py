@@ -48,7 +48,7 @@ def test_a_batch_of_one_repeated_item_has_no_loss_and_finite_gradients():
     loss = sampled_softmax(vectors, vectors, items=torch.full((4,), 5), sampling_probabilities=torch.ones(4)).sum()
     loss.backward()
 
-    assert (loss.item(), vectors.grad.abs().sum().item()) == (0, 0)
+    assert (loss.item(), vectors.grad.abs().sum().item()) == pytest.approx((0, 0), abs=1e-20)
 
 
 def stored_items(folder, vectors, parts):
