@@ -36,6 +36,8 @@ def preload(learner: str) -> None:
 
 def run_module(module: str, arguments: Sequence[str], *, learner: str, variables: Mapping[str, str]) -> int:
     """Do as `python -m` does, copy the output to `sys.stdout`, and return the exit status."""
+    # MLflow imports polars, whose handler has Ctrl-C restart a read. Python would then act on it only at the next line.
+    signal.siginterrupt(signal.SIGINT, True)
     server = _take_server()
     try:
         modules = _modules_of(learner) if can_preload() else []

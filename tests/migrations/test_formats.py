@@ -15,6 +15,7 @@ from rec_spark.bundle.manifest import MANIFEST, Weights
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.features.fitted import FittedFeatures
+from rec_spark.readers.parquet import row_groups
 from rec_spark.records import Document
 from rec_spark.result import Result
 from rec_spark.stages.placement import Placement
@@ -91,7 +92,7 @@ def test_a_catalogue_is_searched_in_the_order_of_its_scores(stored):
     assert (np.diff(model.predict(rows)) <= 1e-6).all()
 
 
-def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, tmp_path):
+def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, tmp_path, monkeypatch):
     case = unpacked("format-1.tar.xz", tmp_path)["dcn"]
     pipeline = Pipeline(case["config"] | {"workspace": str(tmp_path / "work")})
     context = Context(pipeline.config)
@@ -101,6 +102,10 @@ def test_a_moved_workspace_opens_and_its_checkpoint_scores_and_trains_on(spark, 
     )
 
     scored = pipeline.score(pd.DataFrame(case["request"]), checkpoint="best")
+    # A command would prepare again, since Spark wrote this table. Its files still fit the checkpoint.
+    files = sorted(path.removeprefix("file:") for path in context.read(prepared.table).inputFiles())
+    groups = {split: row_groups([path for path in files if f"={split}/" in path]) for split in ("train", "validation")}
+    monkeypatch.setattr("rec_spark.stages.runs.partition_row_groups", lambda table: groups)
     job = job_for(context, prepared, pipeline.config.variants()["model"], Placement(1, True, False, False))
     run = context.path(trained.best.run)
     job.model_copy(update={"train": job.train.model_copy(update={"max_steps": 6})}).write(f"{run}/{JOB}")
@@ -158,7 +163,8 @@ def test_a_workspaces_champion_is_continued_and_passes_through_the_gate_on_rows_
     context = Context(pipeline.config)
     old = context.with_config(pipeline.config.as_stored(model_with_alias(context, "champion").settings))
     old_split = split_rows(old, old.config, context.last_manifest(IngestManifest))
-    trained_pairs = old_split.in_split("train").select("userId", "movieId", "rating").distinct().toPandas()
+    trained_pairs = old_split.in_split("train").toPandas().filter(["userId", "movieId", "rating", "timestamp"])
+    trained_pairs = trained_pairs.drop_duplicates()
     old_test_rows = context.last_manifest(PrepareManifest).rows["test"]
     assert old_split.in_split("test").count() == old_test_rows
 
