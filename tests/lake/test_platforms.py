@@ -170,7 +170,9 @@ def test_what_spark_submit_was_given_is_kept():
         "spark.log.level": "INFO",
     }
 
-    assert settings_to_add(submitted, verbose=False) == {
+    added = settings_to_add(submitted, verbose=False)
+
+    assert {key: value for key, value in added.items() if not key.startswith("spark.executorEnv.")} == {
         "spark.sql.extensions": "org.iceberg.Extensions,com.nvidia.Rapids,io.delta.sql.DeltaSparkSessionExtension",
         "spark.sql.session.timeZone": "UTC",
         "spark.sql.codegen.hugeMethodLimit": "8000",

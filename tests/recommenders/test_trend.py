@@ -84,7 +84,7 @@ def test_where_users_have_no_tastes_the_model_is_not_behind_the_trending_list(sp
 
 @pytest.mark.slow
 def test_the_trending_baseline_equals_one_written_in_pandas_from_the_rows_before_the_test(tastes):
-    half_life = json.loads((tastes.folder / "work/events/prepare.json").read_text())["recency"]["half_life"]
+    half_life = json.loads((tastes.folder / "work/events/prepare.json").read_text())["trend"]["half_life"]
     is_test = tastes.events.timestamp > tastes.events.timestamp.max() - 2 * 86_400
     past, test = tastes.events[~is_test], tastes.events[is_test]
     counts = past.itemId.value_counts()

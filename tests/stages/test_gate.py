@@ -132,7 +132,7 @@ def test_if_the_champions_rows_are_gone_training_starts_cold_and_the_gate_keeps_
     context = context_of(copied(**WARM_START))
     trained, evaluated = context.last_manifest(TrainManifest), context.last_manifest(EvaluateManifest)
     table = context.last_manifest(IngestManifest).sources["train"].table
-    vacuumed = list(Path(context.path(table.location)).glob("*.parquet"))
+    vacuumed = list(Path(context.path(table.location)).rglob("*.parquet"))
     ingest(context, force=True)
     for file in vacuumed:
         file.unlink()
