@@ -20,7 +20,7 @@ from rec_spark.lake.columns import column, with_columns
 from rec_spark.lake.data_files import DataFile, frame_of_files, write_files
 from rec_spark.lake.delta_log import TableFiles
 from rec_spark.lake.spark_versions import nullable
-from rec_spark.lake.tables import Snapshot, VersionGoneError
+from rec_spark.lake.tables import Snapshot
 from rec_spark.lake.tasks import ArrowRows
 
 _LOG_ENTRY = re.compile(r"\.?(\d{20})\..*")
@@ -118,8 +118,12 @@ def vacuum(spark: SparkSession, location: str, *, keep: int, needed: Collection[
     oldest = min([*versions[-keep:], *(version for version in needed if version in versions)], default=None)
     names: set[str] = set()
     if oldest is not None:
+        # Delta may refuse to list an old version. Each of its files is still in the table, or has since been removed.
         later = [action for version in versions if version > oldest for action in delta_log.actions(location, version)]
-        paths = [*_paths_in(spark, location, oldest), *(action["add"]["path"] for action in later if "add" in action)]
+        paths = [
+            *_paths_in(spark, location, versions[-1]),
+            *(each["remove"]["path"] for each in later if "remove" in each),
+        ]
         names = {posixpath.basename(unquote(path)) for path in paths}
     filesystem, root = storage.locate(location)
     for path in filesystem.find(root):
@@ -144,9 +148,7 @@ def erase_before(spark: SparkSession, emptied: Snapshot) -> None:
 def _paths_in(spark: SparkSession, location: str, version: int) -> list[str]:
     if table := delta_log.table_files(location, version):
         return [file.path for file in table.files]
-    with suppress(VersionGoneError):
-        return Snapshot(location=location, version=version).read(spark).inputFiles()
-    return []
+    return Snapshot(location=location, version=version).read(spark).inputFiles()
 
 
 def _adds_from(location: str, version: int, folder: str) -> bool:
