@@ -107,7 +107,12 @@ def write_empty_checkpoint(location: str, version: int, table: TableFiles) -> No
     protocol = dict.fromkeys(_PLAIN_PROTOCOL, pa.int32()) | dict.fromkeys(_NTZ_FEATURES, texts)
     metadata = {"id": text, "format": pa.struct({"provider": text, "options": mapping}), "schemaString": text}
     metadata |= {"partitionColumns": texts, "configuration": mapping, "createdTime": pa.int64()}
-    schema = pa.schema({"protocol": pa.struct(protocol), "metaData": pa.struct(metadata)})
+    # Delta 4.4 looks for the columns of the files, even where there are none.
+    shared = {"path": text, "partitionValues": mapping, "size": pa.int64(), "dataChange": pa.bool_()}
+    added = shared | {"modificationTime": pa.int64(), "stats": text, "tags": mapping}
+    removed = shared | {"deletionTimestamp": pa.int64()}
+    columns = {"protocol": protocol, "metaData": metadata, "add": added, "remove": removed}
+    schema = pa.schema({name: pa.struct(fields) for name, fields in columns.items()})
     with storage.atomic_write(commit_path(location, version).replace(".json", ".checkpoint.parquet")) as file:
         pq.write_table(pa.Table.from_pylist(_description(table), schema), file)
     with storage.atomic_write(storage.join(location, "_delta_log", "_last_checkpoint")) as file:
