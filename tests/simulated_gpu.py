@@ -36,7 +36,6 @@ MILESTONES = {
     ("linear", ""): "dense layer",
     ("cat", "comm_ops.py"): "embeddings awaited",
     ("binary_cross_entropy_with_logits", ""): "loss",
-    ("tolist", "dist_data.py"): "sizes read back",
     ("backward", ""): "backward",
 }
 unobserved = torch._C.DisableTorchFunction
@@ -84,6 +83,10 @@ class Event:
         pass
 
 
+def _is_awaiting_sizes(frame):
+    return frame.f_code.co_qualname == "SplitsAllToAllAwaitable._wait_impl"
+
+
 class SimulatedGpu(TorchFunctionMode):
     active = None
 
@@ -101,7 +104,10 @@ class SimulatedGpu(TorchFunctionMode):
         inputs = plain_tensors(args, kwargs)
         gpu_inputs = [tensor for tensor in inputs if memory_of(tensor) == "gpu"]
         caller = sys._getframe(1).f_code.co_filename.rpartition("/")[2]
-        if gpu_inputs and (milestone := MILESTONES.get((name, caller)) or MILESTONES.get((name, ""))):
+        # TorchRec 1.9 copies the sizes to pinned memory first, in helpers of its own.
+        if name == "tolist" and any(_is_awaiting_sizes(sys._getframe(depth)) for depth in (1, 2, 3)):
+            self.milestones.append("sizes read back")
+        elif gpu_inputs and (milestone := MILESTONES.get((name, caller)) or MILESTONES.get((name, ""))):
             self.milestones.append(milestone)
         if name == "__get__" and gpu_inputs:
             pretended = {"device": self.device, "is_cuda": True, "is_cpu": False}

@@ -1,6 +1,7 @@
-"""What Spark 4 has and Spark 3.5 lacks. No other module knows which of them is running."""
+"""What differs between the versions of Spark, from 3.5 on. No other module knows which is running."""
 
 from collections.abc import Iterable, Iterator
+from inspect import signature
 from typing import Any, TypeVar
 
 import pyarrow as pa
@@ -47,6 +48,12 @@ def from_arrow_table(spark: SparkSession, table: pa.Table, schema: StructType | 
     batches = table.cast(to_arrow_schema(schema), safe=False).to_batches(_ROWS_PER_MESSAGE)
     messages = spark.createDataFrame([(_packed(batch),) for batch in batches], "message binary")
     return messages.mapInArrow(_unpacked, schema)
+
+
+def arrow_schema_of(schema: StructType) -> pa.Schema:
+    """Return the schema of a frame's batches, with its times in UTC. Spark 4.2 must be told that zone."""
+    options: dict[str, Any] = {"timezone": "UTC"} if "timezone" in signature(to_arrow_schema).parameters else {}
+    return to_arrow_schema(schema, **options)
 
 
 def spark_type_of(arrow_type: pa.DataType, *, prefer_timestamp_ntz: bool = False) -> DataType:

@@ -8,11 +8,11 @@ from functools import partial
 import pyarrow as pa
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from rec_spark.config.data import ReadOptions
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.columns import normalized_name
+from rec_spark.lake.spark_versions import arrow_schema_of
 from rec_spark.lake.tasks import ArrowRows, Read
 from rec_spark.sources.decimal_marks import POINT_SEPARATORS, shared_mark
 from rec_spark.sources.fields import FieldSplitter
@@ -51,7 +51,7 @@ def read_delimited(
     partitions = {file: partition_columns(folder, file.path) for file in layouts}
     names = united_names(name for file, layout in layouts.items() for name in (*layout.names, *partitions[file]))
     schema = T.StructType([*(T.StructField(name, T.StringType()) for name in (*names, FAULT)), POSITION_FIELD])
-    arrow_schema = to_arrow_schema(schema)
+    arrow_schema = arrow_schema_of(schema)
     pieces: list[tuple[Read, int]] = []
     for number, (file, layout) in enumerate(layouts.items()):
         dialect = Dialect(layout.separator, data.quote)

@@ -10,14 +10,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyspark.sql import SparkSession
 from pyspark.sql import types as T
-from pyspark.sql.pandas.types import to_arrow_schema
 
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.keys import id_text
 from rec_spark.lake.columns import normalized_name
 from rec_spark.lake.data_files import read_file
 from rec_spark.lake.names import distinct_names, matches
-from rec_spark.lake.spark_versions import nullable, spark_type_of
+from rec_spark.lake.spark_versions import arrow_schema_of, nullable, spark_type_of
 from rec_spark.lake.tables import is_storable
 from rec_spark.lake.tasks import ArrowRows, Read, named_columns
 from rec_spark.readers.parquet import open_parquet
@@ -46,7 +45,7 @@ def read_parquet_files(
     fields = _united([field for schema in readable.values() for field in schema])
     fields |= {normalized_name(field.name): field for field in _partition_fields(list(partitions.values()))}
     schema = T.StructType([*fields.values(), POSITION_FIELD])
-    arrow_schema = to_arrow_schema(schema)
+    arrow_schema = arrow_schema_of(schema)
     pieces: list[tuple[Read, int]] = []
     for number, (path, footer) in enumerate(footers.items()):
         piece, names = FilePiece(number, 0, partitions[path], arrow_schema), readable[footer.schema].names

@@ -68,7 +68,8 @@ def test_workers_and_the_driver_give_the_registered_models_lists(shop, too_large
     too_large_for_a_worker()
     on_driver = lists_of(shop.pipeline.recommend(top=3))
 
-    served = mlflow.pyfunc.load_model(shop.summary["model_uri"]).predict({"userId": list(on_workers)}, {"top": 3})
+    model = mlflow.pyfunc.load_model(shop.summary["model_uri"])
+    served = model.predict({"userId": list(on_workers)}, {"top": 3, "scores": True})
     assert_same_lists(served, list(on_workers.values()))
     assert_same_lists(served, [on_driver[user] for user in on_workers])
 

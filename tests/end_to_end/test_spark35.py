@@ -92,7 +92,7 @@ def test_a_retriever_on_two_ranks_under_spark_submit(tmp_path):
 
     pipeline = Pipeline.from_yaml(conf)
     result, lists = pipeline.register(), lists_of(pipeline.recommend(top=3))
-    served = mlflow.pyfunc.load_model(result.model_uri).predict({"userId": list(lists)}, {"top": 3})
+    served = mlflow.pyfunc.load_model(result.model_uri).predict({"userId": list(lists)}, {"top": 3, "scores": True})
     assert result.metrics["ndcg_at_10"] > result.metrics["baseline_ndcg_at_10"]
     assert_same_lists(served, list(lists.values()))
 
