@@ -6,7 +6,8 @@ from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.errors import AnalysisException
+from pyspark.sql import DataFrame, DataFrameWriter, SparkSession
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 from pyspark.sql.types import ArrayType, DataType, MapType, StructField, StructType
 
@@ -48,6 +49,21 @@ def from_arrow_table(spark: SparkSession, table: pa.Table, schema: StructType | 
     batches = table.cast(to_arrow_schema(schema), safe=False).to_batches(_ROWS_PER_MESSAGE)
     messages = spark.createDataFrame([(_packed(batch),) for batch in batches], "message binary")
     return messages.mapInArrow(_unpacked, schema)
+
+
+def overwrite_table(spark: SparkSession, writer: DataFrameWriter, name: str) -> None:
+    """Save a Delta table by name, with a writer whose mode is `overwrite`."""
+    try:
+        writer.saveAsTable(name)
+    except AnalysisException as error:
+        # From 3.5.6 on, Spark 3.5 asks Delta 3.3.2 for a way of replacing a table that it lacks. Nothing was written.
+        if IS_SPARK_4 or "does not support truncate" not in str(error):
+            raise
+        if spark.catalog.tableExists(name):
+            writer.save(spark.sql(f"DESCRIBE DETAIL {name}").collect()[0]["location"])
+            spark.catalog.refreshTable(name)
+        else:
+            writer.mode("errorifexists").saveAsTable(name)
 
 
 def arrow_schema_of(schema: StructType) -> pa.Schema:

@@ -16,6 +16,7 @@ from pyspark.sql.types import ArrayType, DataType, MapType, NumericType, StructT
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake.faults import PIN_AGAIN
+from rec_spark.lake.spark_versions import overwrite_table
 from rec_spark.records import Record
 
 _CHANGES_ROWS = "operation NOT LIKE 'VACUUM%' AND operation NOT LIKE '%SET TBLPROPERTIES' AND operation != 'OPTIMIZE'"
@@ -141,7 +142,7 @@ def replace_rows(
     writer = writer.options(**_allow_columns(frame, location, in_catalog=in_catalog))
     if partition_by:
         writer = writer.partitionBy(partition_by).option("partitionOverwriteMode", "static")
-    _save(writer, location, in_catalog=in_catalog)
+    _save(frame.sparkSession, writer, location, in_catalog=in_catalog)
 
 
 def replace_partition(
@@ -158,7 +159,7 @@ def replace_partition(
     # Written in hexadecimal, the value cannot inject SQL.
     condition = f"{quoted(column)} = CAST(X'{value.encode().hex()}' AS STRING)"
     writer = frame.write.mode("overwrite").options(replaceWhere=condition, mergeSchema=True, **options)
-    _save(writer, location, in_catalog=in_catalog)
+    _save(frame.sparkSession, writer, location, in_catalog=in_catalog)
 
 
 def _load(reader: DataFrameReader, location: str, *, in_catalog: bool) -> DataFrame:
@@ -166,9 +167,9 @@ def _load(reader: DataFrameReader, location: str, *, in_catalog: bool) -> DataFr
     return reader.table(table_name(location)) if in_catalog else reader.load(storage.for_spark(location))
 
 
-def _save(writer: DataFrameWriter, location: str, *, in_catalog: bool) -> None:
+def _save(spark: SparkSession, writer: DataFrameWriter, location: str, *, in_catalog: bool) -> None:
     if in_catalog:
-        writer.format("delta").saveAsTable(table_name(location))
+        overwrite_table(spark, writer.format("delta"), table_name(location))
     else:
         writer.format("delta").save(storage.for_spark(location))
 

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 from rec_spark import Pipeline
+from rec_spark.lake import tables
 from rec_spark.lake.encoded_table import partition_files
 from rec_spark.lake.session import submit_flags
 from rec_spark.lake.settings import with_settings
@@ -118,3 +119,14 @@ def test_a_text_classifier(in_process, tmp_path):
     scored = pipeline.score(tmp_path / "reviews.csv").toPandas()
     assert result.model_uri == "models:/reviews/1"
     assert (scored.prediction == scored.label).mean() > 0.8
+
+
+def test_a_catalog_table_is_created_and_replaced_whole_or_by_partition(spark):
+    name, rows = "default.lists", spark.sql("SELECT * FROM VALUES (1, 'a'), (2, 'b') AS rows(`user id`, day)")
+
+    tables.replace_rows(spark.range(5), name, in_catalog=True)
+    tables.replace_rows(rows, name, in_catalog=True, partition_by="day")
+    new_rows = spark.sql("SELECT 3 AS `user id`, 'b' AS day")
+    tables.replace_partition(new_rows, name, in_catalog=True, column="day", value="b", options={})
+
+    assert sorted(map(tuple, spark.table(name).collect())) == [(1, "a"), (3, "b")]

@@ -18,6 +18,7 @@ from rec_spark.forecasting.calendar import read_times
 from rec_spark.forecasting.series import split_series
 from rec_spark.forecasting.spec import SeriesSpec
 from rec_spark.lake.settings import with_settings
+from rec_spark.lake.spark_versions import from_arrow_table
 from rec_spark.sources import times
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.values import ValueFormat
@@ -30,7 +31,7 @@ DAYS = [time.replace(hour=0) for time in TIMES]
 
 def read(spark, values, **options):
     """Return each value's time and fault, and the column's form."""
-    frame = spark.createDataFrame(pa.table({"at": values})).coalesce(1)
+    frame = from_arrow_table(spark, pa.table({"at": values})).coalesce(1)
     form = times.settled_form(frame, "at", TimeForm.declared_in(ReadOptions(**options)))
     parsed = ParsedRows(frame, [RequiredColumn("at", "time", "data.time")], ValueFormat(time=form))
     rows = frame.select(F.unix_micros(parsed.values["at"]), parsed.fault).collect()
