@@ -29,7 +29,8 @@ from rec_spark.lake.xxhash import xxhash64
 from rec_spark.past.counts import PRIOR_EVENTS
 
 _ROWS_PER_FILE = 250_000
-_ROWS_PER_BUCKET = 2_000_000
+# A task takes about 400 bytes for each, and must stay within a serverless worker's gigabyte.
+_ROWS_PER_BUCKET = 1_000_000
 # The period of a row that is later than every event.
 _LATE = 2**40
 _NO_TIME = 2**62
