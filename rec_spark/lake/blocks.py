@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from rec_spark.features.groups import ranks_within
 from rec_spark.features.keys import offsets_of
 from rec_spark.lake.arrow import concatenated
+from rec_spark.lake.arrow_ipc import from_block, to_block
 
 SLICES = "bucket int, position long, is_last boolean, slice binary"
 """Blocks travel in slices, since Spark puts 10,000 rows into a batch, and a worker must hold that."""
@@ -30,17 +31,6 @@ def blocks_by_bucket(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, I
     rows = (row for batch in batches for row in zip(batch["bucket"].to_pylist(), batch["block"], strict=True))
     for bucket, bucket_rows in groupby(rows, key=lambda row: row[0]):
         yield bucket, (block.as_buffer() for _, block in bucket_rows)
-
-
-def to_block(table: pa.Table) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write_table(table)
-    return sink.getvalue()
-
-
-def from_block(block: pa.Buffer | bytes) -> pa.Table:
-    return pa.ipc.open_stream(block).read_all()
 
 
 def blocks_of(table: pa.Table, buckets: np.ndarray) -> pa.RecordBatch:

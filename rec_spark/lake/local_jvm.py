@@ -15,6 +15,7 @@ from pyspark.sql import SparkSession
 
 from rec_spark import storage
 from rec_spark.lake.class_archive import ClassArchive, jvm_cache
+from rec_spark.lake.settings import setting
 from rec_spark.lake.spark_versions import CLASS_PATH_SETTING
 
 PACKAGES = "spark.jars.packages"
@@ -53,7 +54,7 @@ class LocalJvm:
         if not self._is_plain:
             return
         if self._archive() is None:
-            uris = (spark.conf.get("spark.jars", "") or "").split(",")
+            uris = setting(spark, "spark.jars").split(",")
             jars = [unquote(urlparse(uri).path) for uri in uris]
             # The user's own `spark.jars` are in that list too. Ivy names each JAR after its group.
             delta_jars = [jar for jar in jars if Path(jar).name.startswith("io.delta_")]

@@ -99,7 +99,7 @@ def _active_or_new_session(*, verbose: bool, paths: Iterable[str]) -> SparkSessi
     if spark is None:
         return local_session(verbose=verbose, settings=object_store_settings(paths))
     if not (is_connect(spark) or is_on_databricks()):
-        _require_delta(spark.conf.get(_EXTENSIONS, "") or "")
+        _require_delta(setting(spark, _EXTENSIONS))
     return spark
 
 

@@ -11,6 +11,8 @@ from pyspark.sql import DataFrame, DataFrameWriter, SparkSession
 from pyspark.sql.pandas.types import from_arrow_type, to_arrow_schema
 from pyspark.sql.types import ArrayType, DataType, MapType, StructField, StructType
 
+from rec_spark.lake.arrow_ipc import from_block, to_block
+
 AnyType = TypeVar("AnyType", bound=DataType)
 
 IS_SPARK_4 = hasattr(DataFrame, "toArrow")
@@ -47,7 +49,9 @@ def from_arrow_table(spark: SparkSession, table: pa.Table, schema: StructType | 
                 table = table.set_column(index, field.name, instants)
     # Spark 3.5 takes Arrow only through pandas, which would round long ids. So its tasks unpack the batches.
     batches = table.cast(to_arrow_schema(schema), safe=False).to_batches(_ROWS_PER_MESSAGE)
-    messages = spark.createDataFrame([(_packed(batch),) for batch in batches], "message binary")
+    messages = spark.createDataFrame(
+        [(to_block(pa.Table.from_batches([batch])).to_pybytes(),) for batch in batches], "message binary"
+    )
     return messages.mapInArrow(_unpacked, schema)
 
 
@@ -93,14 +97,7 @@ def nullable(data_type: AnyType) -> AnyType:
     return result
 
 
-def _packed(batch: pa.RecordBatch) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.schema) as writer:
-        writer.write_batch(batch)
-    return sink.getvalue().to_pybytes()
-
-
 def _unpacked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     for batch in batches:
         for message in batch["message"]:
-            yield from pa.ipc.open_stream(message.as_py())
+            yield from from_block(message.as_py()).to_batches()

@@ -20,7 +20,8 @@ from rec_spark.features.fitted import Columns, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keys import id_text
 from rec_spark.features.time_parsing import as_mask
-from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of, from_block
+from rec_spark.lake.arrow_ipc import from_block
+from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of
 from rec_spark.lake.data_files import DataFile, read_file, write_file, write_files
 from rec_spark.lake.spark_versions import nullable
 from rec_spark.lake.splits import SPLIT

@@ -18,7 +18,8 @@ from rec_spark.features.groups import best_within
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.lists import flat_values
 from rec_spark.lake.arrow import large_batches
-from rec_spark.lake.blocks import blocks_by_bucket, blocks_of, from_block, tables_by_bucket
+from rec_spark.lake.arrow_ipc import from_block
+from rec_spark.lake.blocks import blocks_by_bucket, blocks_of, tables_by_bucket
 from rec_spark.lake.columns import column
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.keyed_tables import write_keyed_store

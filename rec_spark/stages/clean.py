@@ -134,9 +134,8 @@ def _is_in_use(context: Context, path: str) -> bool:
     # A retriever that has finished is not kept, since its manifests would name runs that are about to go.
     may_resume = folder == layout.RETRIEVERS and not storage.exists(context.path(path, "train.json"))
     is_shared = folder in (layout.SERVED, layout.SCRATCH, layout.CARRIED)
-    return (may_resume or is_shared) and storage.modified(context.path(path)) > datetime.now(
-        timezone.utc
-    ) - _GRACE_PERIOD
+    grace_start = datetime.now(timezone.utc) - _GRACE_PERIOD
+    return (may_resume or is_shared) and storage.modified(context.path(path)) > grace_start
 
 
 def _entry_of(path: str) -> str:

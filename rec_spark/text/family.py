@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 import numpy as np
 from pyspark.sql import Column, DataFrame
-from pyspark.sql.pandas.types import from_arrow_type
 from pyspark.sql.types import DataType, StructField
 
 from rec_spark.bundle.manifest import Bundle
@@ -20,6 +19,7 @@ from rec_spark.family import CanScore, Family, Interface
 from rec_spark.features.fitted import Columns
 from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.inference import WorkerModel, with_predictions
+from rec_spark.lake.spark_versions import spark_type_of
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import show_table
@@ -151,7 +151,7 @@ def _column_name(answer: str, score_column: str) -> str:
 def _answer_types(features: str) -> dict[str, DataType]:
     task = read_spec(features).task
     answers = task.answer(np.zeros((1, len(task.output_names))))
-    return {name: from_arrow_type(values.type) for name, values in answers.items()}
+    return {name: spark_type_of(values.type) for name, values in answers.items()}
 
 
 def _with_answers(

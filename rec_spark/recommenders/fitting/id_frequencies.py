@@ -24,7 +24,8 @@ from rec_spark.features.hashing import HASH_BITS, salt_of
 from rec_spark.features.moments import ColumnStatistics, measure
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.lake.arrow import large_batches
-from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of, from_block, tables_by_bucket, to_block
+from rec_spark.lake.arrow_ipc import from_block, to_block
+from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of, tables_by_bucket
 from rec_spark.lake.encoded_table import USUAL_BAG_SIZE
 from rec_spark.lake.tasks import ArrowRows, named_columns
 

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 from rec_spark.features.encoder import shared_encoder
 from rec_spark.features.frequencies import frequency_classes
 from rec_spark.features.vocabulary import SCHEMA, with_digests, write_shard
-from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of, from_block
+from rec_spark.lake.arrow_ipc import from_block
+from rec_spark.lake.blocks import blocks_batch, blocks_by_bucket, blocks_of
 from rec_spark.lake.tasks import ArrowRows, Read
 from rec_spark.recommenders.fitting.id_frequencies import IdFrequencies, read_bucket, read_classes
 
