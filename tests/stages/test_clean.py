@@ -76,7 +76,8 @@ def test_clean_leaves_a_users_files_in_our_own_folder(tmp_path):
     for name in files_in(folder):
         os.utime(folder / name, (0, 0))
 
-    Pipeline(ratings_config(tmp_path)).clean()
+    # Other tests register a model named `movies`, of which `clean` would keep a copy.
+    Pipeline(ratings_config(tmp_path, mlflow={"model_name": "never_registered"})).clean()
 
     assert sorted(set(files_in(folder)) - {layout.MARKER, layout.LOCK}) == theirs
 
