@@ -56,6 +56,31 @@ Model = Annotated[
 Partition = Annotated[str | None, typer.Option(metavar="COLUMN=VALUE", help="Replace only this partition of DEST.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace DEST even if rec_spark did not write it.")]
 Device = Annotated[str, typer.Option(help="Run the model on this device: auto, cpu, cuda or cuda:N.")]
+Candidates = Annotated[
+    str | None, typer.Option(metavar="SRC", help="Choose from the items in this source. The default is all items.")
+]
+Where = Annotated[
+    str | None,
+    typer.Option(metavar="CONDITION", help="List only what meets this condition on item. and query. columns."),
+]
+MaxPer = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="COLUMN=N", help="Allow at most N items with one value of this column. This option can be repeated."
+    ),
+]
+Boost = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="CONDITION=FACTOR",
+        help="Multiply an item's odds where the condition holds. This option can be repeated.",
+    ),
+]
+Pin = Annotated[
+    list[str] | None,
+    typer.Option(metavar="ITEM=RANK", help="Put an item at a fixed place. This option can be repeated."),
+]
+Reasons = Annotated[bool, typer.Option("--reasons", help="Say why each item is listed, in reason and reason_item.")]
 
 _INTERRUPTED = 128 + signal.SIGINT
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
@@ -171,23 +196,23 @@ def recommend(
     queries: Annotated[
         str | None, typer.Option(metavar="SRC", help="Recommend to the users in this source. The default is all users.")
     ] = None,
-    candidates: Annotated[
-        str | None, typer.Option(metavar="SRC", help="Choose from the items in this source. The default is all items.")
-    ] = None,
+    candidates: Candidates = None,
     keep_seen: Annotated[
         bool, typer.Option("--keep-seen", help="Allow items that the user has already interacted with.")
     ] = False,
     index: Annotated[
         str, typer.Option(help="Search with this index: exact, or faiss for a large catalogue.")
     ] = "exact",
-    where: Annotated[
+    where: Where = None,
+    max_per: MaxPer = None,
+    boost: Boost = None,
+    pin: Pin = None,
+    reasons: Reasons = False,
+    arms: Annotated[
         str | None,
-        typer.Option(metavar="CONDITION", help="Recommend only what meets this condition on item. and query. columns."),
-    ] = None,
-    max_per: Annotated[
-        list[str] | None,
         typer.Option(
-            metavar="COLUMN=N", help="Allow at most N items with one value of this column. This option can be repeated."
+            metavar="ARM=SHARE,...",
+            help="Share the users among aliases, versions and none, as in champion=0.9,challenger=0.1.",
         ),
     ] = None,
     model: Model = None,
@@ -197,7 +222,7 @@ def recommend(
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write each user's top items, using a retriever or two stages."""
+    """Write each user's top items."""
     _pipeline(conf, overrides, verbose).recommend(
         output,
         top=top,
@@ -207,6 +232,10 @@ def recommend(
         index=index,
         where=where,
         max_per=max_per,
+        boost=boost,
+        pin=pin,
+        reasons=reasons,
+        arms=arms,
         model=model,
         partition=partition,
         overwrite=overwrite,
@@ -223,9 +252,11 @@ def similar(
         str | None,
         typer.Option(metavar="SRC", help="Find them for the items in this source. The default is all items."),
     ] = None,
-    candidates: Annotated[
-        str | None, typer.Option(metavar="SRC", help="Choose from the items in this source. The default is all items.")
-    ] = None,
+    candidates: Candidates = None,
+    where: Where = None,
+    max_per: MaxPer = None,
+    boost: Boost = None,
+    pin: Pin = None,
     model: Model = None,
     partition: Partition = None,
     overwrite: Overwrite = False,
@@ -233,12 +264,90 @@ def similar(
     overrides: Overrides = None,
     verbose: Verbose = False,
 ) -> None:
-    """Write each item's nearest items, using a retriever."""
+    """Write each item's nearest items."""
     _pipeline(conf, overrides, verbose).similar(
         output,
         top=top,
         items=items,
         candidates=candidates,
+        where=where,
+        max_per=max_per,
+        boost=boost,
+        pin=pin,
+        model=model,
+        partition=partition,
+        overwrite=overwrite,
+        device=device,
+    )
+
+
+@app.command()
+def complete(
+    conf: Conf,
+    rows: Annotated[
+        str, typer.Option("--input", metavar="SRC", help="Read a row for each basket and item from this source.")
+    ],
+    output: Output,
+    top: Annotated[int, typer.Option(metavar="K", help="Find this many items for each basket.")] = 10,
+    candidates: Candidates = None,
+    where: Where = None,
+    max_per: MaxPer = None,
+    boost: Boost = None,
+    pin: Pin = None,
+    reasons: Reasons = False,
+    model: Model = None,
+    partition: Partition = None,
+    overwrite: Overwrite = False,
+    device: Device = Runtime.device,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write the items that go with each basket."""
+    _pipeline(conf, overrides, verbose).complete(
+        rows,
+        output,
+        top=top,
+        candidates=candidates,
+        where=where,
+        max_per=max_per,
+        boost=boost,
+        pin=pin,
+        reasons=reasons,
+        model=model,
+        partition=partition,
+        overwrite=overwrite,
+        device=device,
+    )
+
+
+@app.command()
+def audience(
+    conf: Conf,
+    items: Annotated[str, typer.Option(metavar="SRC", help="Find an audience for each item in this source.")],
+    output: Output,
+    top: Annotated[int, typer.Option(metavar="K", help="Find this many users for each item.")] = 10,
+    queries: Annotated[
+        str | None, typer.Option(metavar="SRC", help="Choose from the users in this source. The default is all users.")
+    ] = None,
+    new_buyers: Annotated[
+        bool, typer.Option("--new-buyers", help="Leave out the users who have had the item.")
+    ] = False,
+    where: Where = None,
+    model: Model = None,
+    partition: Partition = None,
+    overwrite: Overwrite = False,
+    device: Device = Runtime.device,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Write the users who are most likely to take each item."""
+    _pipeline(conf, overrides, verbose).audience(
+        items,
+        output,
+        top=top,
+        queries=queries,
+        new_buyers=new_buyers,
+        where=where,
         model=model,
         partition=partition,
         overwrite=overwrite,

@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pkgutil import resolve_name
-from typing import ClassVar, Generic, Protocol, TypeVar, runtime_checkable
+from typing import Any, ClassVar, Generic, Protocol, TypeVar, runtime_checkable
 
 from pyspark.sql import DataFrame
 
@@ -19,9 +19,10 @@ from rec_spark.config.root import Variant
 from rec_spark.config.train import Train
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
-from rec_spark.serving.rules import Rules
+from rec_spark.serving.list_requests import ListOptions
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
+from rec_spark.workspace.contest import Blended, Contest
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     EvaluationResults,
@@ -60,14 +61,12 @@ class Interface:
 
 @dataclass(frozen=True)
 class ListRequest:
-    top: int = 10
+    options: ListOptions = field(default_factory=ListOptions)
     queries: "str | DataFrame | None" = None
     """The rows that each get a list: users, or for `similar` items. With None, all the known ones do."""
     items: "str | DataFrame | None" = None
     """The items that may be listed. With None, all may be."""
-    keep_seen: bool = False
     index: str = "exact"
-    rules: Rules | None = None
     runtime: Runtime = field(default_factory=Runtime)
 
     def __post_init__(self) -> None:
@@ -138,6 +137,19 @@ class Family(ABC, Generic[FamilyConfig]):
         """Store the vectors of the model's catalogue, and return False if the model has no catalogue."""
         return False
 
+    def revalidated(self, prepared: PrepareManifest, bundle: Bundle) -> dict[str, float]:
+        """Return those of a trained network's validation figures that the family has measured again."""
+        return {}
+
+    @property
+    def stand_in_options(self) -> dict[str, Any] | None:
+        """If the config tries members beside its network, the `model` section of a model that has no network."""
+        return None
+
+    def blend(self, prepared: PrepareManifest, contest: Contest) -> Blended:
+        """Try the members, cheap ones first, and store the best of them or their blend."""
+        raise NotImplementedError
+
     def write_selection(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
         """Store what the validation rows choose after training, and return False if they choose nothing."""
         return False
@@ -199,7 +211,7 @@ class CanScore(Protocol):
 
 @runtime_checkable
 class CanRetrieve(Protocol):
-    """A family with the commands `recommend`, `similar` and `vectors`. By default they use all the known rows."""
+    """A family with the commands `recommend`, `similar`, `complete`, `audience` and `vectors`."""
 
     @abstractmethod
     def recommend(self, bundle: Bundle, request: ListRequest) -> DataFrame:
@@ -208,6 +220,18 @@ class CanRetrieve(Protocol):
     @abstractmethod
     def similar(self, bundle: Bundle, request: ListRequest) -> DataFrame:
         """Return each item's nearest items, with `rank` and `score`."""
+
+    @abstractmethod
+    def queries_of(self, bundle: Bundle, request: ListRequest) -> tuple[DataFrame, str]:
+        """Return the rows that `recommend` would take as its queries, and the name of their id."""
+
+    @abstractmethod
+    def complete(self, bundle: Bundle, request: ListRequest) -> DataFrame:
+        """Return the items that go with each basket, whose rows are the request's `queries`."""
+
+    @abstractmethod
+    def audience(self, bundle: Bundle, request: ListRequest) -> DataFrame:
+        """Return the best users for each of the request's `items`."""
 
     @abstractmethod
     def vectors(self, bundle: Bundle, side: str, rows: "str | DataFrame | None", runtime: Runtime) -> DataFrame:

@@ -4,6 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from importlib.util import find_spec
 from os import PathLike
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from pyspark.sql import DataFrame
 
 from rec_spark import storage
+from rec_spark.arms import checked_shares
 from rec_spark.config import Config
 from rec_spark.config.load import load_config, parse_config
 from rec_spark.config.recommender import RecommenderConfig
@@ -22,9 +24,11 @@ from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
 from rec_spark.lake.workers import scratch_for_driver
 from rec_spark.result import Result
-from rec_spark.serving.rules import MaxPer, Rules
-from rec_spark.serving.runtime import Runtime, check_top
+from rec_spark.serving.list_requests import ListOptions
+from rec_spark.serving.rules import Boosts, MaxPer, Pins, Rules
+from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.destination import Destination, Partition, partition_text
+from rec_spark.stages.arm_lists import lists_by_arm
 from rec_spark.stages.clean import clean
 from rec_spark.stages.evaluate import evaluate
 from rec_spark.stages.ingest import ingest
@@ -50,6 +54,19 @@ from rec_spark.workspace.model_copies import model_for_inference
 Path = str | PathLike[str]
 Rows = Any
 """A path, a table name, or a Spark, pandas or polars frame."""
+_ACTIONS = {
+    "recommend": "recommend",
+    "similar": "find similar items",
+    "complete": "complete baskets",
+    "audience": "find audiences",
+}
+# The options that give a command's `ListRequest.queries` and `ListRequest.items`.
+_INPUT_OPTIONS = {
+    "recommend": ("--queries", "--candidates"),
+    "similar": ("--items", "--candidates"),
+    "complete": ("--input", "--candidates"),
+    "audience": ("--queries", "--items"),
+}
 
 
 class Pipeline:
@@ -205,6 +222,7 @@ class Pipeline:
                 slices=evaluated.slices if evaluated else (),
                 chosen=evaluated.chosen if evaluated else None,
                 counts=context.result_of(PrepareManifest).series_tally,
+                members=leaderboard.standings if (leaderboard := context.result_of(TrainManifest).leaderboard) else (),
                 promoted=registered.promoted,
                 reason=registered.reason,
                 drift=context.result_of(PrepareManifest).drift,
@@ -361,6 +379,10 @@ class Pipeline:
         index: str = "exact",
         where: str | None = None,
         max_per: MaxPer = None,
+        boost: Boosts = None,
+        pin: Pins = None,
+        reasons: bool = False,
+        arms: Mapping[str | int, float] | str | None = None,
         model: str | None = None,
         partition: Partition = None,
         overwrite: bool = False,
@@ -377,6 +399,11 @@ class Pipeline:
             index: `exact`, or `faiss` for an approximate search.
             where: A condition on `item.` and `query.` columns, which every listed item must meet.
             max_per: The most items of one group in a list, such as `{"brand": 2}`.
+            boost: Factors that multiply an item's odds where a condition holds, such as `{"item.margin > 0.3": 2}`.
+            pin: Items with fixed places, such as `{"85123A": 1}`. A pin breaks no condition and no cap.
+            reasons: Whether to add `reason` and `reason_item`.
+            arms: Shares of the users by alias, version or `none`, such as `{"champion": 0.9, "challenger": 0.1}`. It
+                replaces `model`, and adds `arm` and `listed_at`.
             model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
             partition: A column and a value, as `"day=2025-01-31"` or `{"day": "2025-01-31"}`. The column is added, and
                 only the output's rows with that value are replaced.
@@ -386,21 +413,13 @@ class Pipeline:
         Returns:
             The query's id, the item's, `rank` from 1, `score` and `model_version`.
         """
-        check_top(top)
-        rules = Rules.of(where, max_per)
-        family = family_of(self._context)
-        if not isinstance(family, CanRetrieve):
-            raise self._unsupported("recommend")
-        destination = self._destination(
-            output, partition, {"--queries": queries, "--candidates": candidates}, overwrite=overwrite
-        )
-        with self._stage("recommend"), self._context.in_time_zone():
-            bundle, version = model_for_inference(self._context, model)
-            rows = self._to_spark(queries), self._to_spark(candidates)
-            recommendations = family.recommend(
-                bundle, ListRequest(top, *rows, keep_seen, index, rules, Runtime(device))
-            )
-            return self._deliver(with_version(recommendations, version), destination, queries)
+        options = ListOptions(top, Rules.of(where, max_per, boost, pin, top=top), keep_seen, reasons)
+        request = ListRequest(options, queries, candidates, index, Runtime(device))
+        if arms is None:
+            return self._lists("recommend", request, output, model, partition, overwrite=overwrite)
+        if model is not None:
+            raise RecSparkError("Give a model or arms, and not both.")
+        return self._lists("recommend", request, output, checked_shares(arms), partition, overwrite=overwrite)
 
     def similar(
         self,
@@ -409,6 +428,10 @@ class Pipeline:
         top: int = 10,
         items: Rows = None,
         candidates: Rows = None,
+        where: str | None = None,
+        max_per: MaxPer = None,
+        boost: Boosts = None,
+        pin: Pins = None,
         model: str | None = None,
         partition: Partition = None,
         overwrite: bool = False,
@@ -421,6 +444,10 @@ class Pipeline:
             top: The length of each list.
             items: The items that get a list. The default is all items.
             candidates: The items to choose from. The default is all items.
+            where: A condition on `item.` and `query.` columns, which every listed item must meet.
+            max_per: The most items of one group in a list, such as `{"brand": 2}`.
+            boost: As for `recommend`.
+            pin: As for `recommend`.
             model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
             partition: A column and a value, as `"day=2025-01-31"` or `{"day": "2025-01-31"}`. The column is added, and
                 only the output's rows with that value are replaced.
@@ -430,18 +457,85 @@ class Pipeline:
         Returns:
             The item's id, `similar_<id>`, `rank`, `score` and `model_version`.
         """
-        check_top(top)
-        family = family_of(self._context)
-        if not isinstance(family, CanRetrieve):
-            raise self._unsupported("find similar items")
-        destination = self._destination(
-            output, partition, {"--items": items, "--candidates": candidates}, overwrite=overwrite
-        )
-        with self._stage("similar"), self._context.in_time_zone():
-            bundle, version = model_for_inference(self._context, model)
-            request = ListRequest(top, self._to_spark(items), self._to_spark(candidates), runtime=Runtime(device))
-            nearest = family.similar(bundle, request)
-            return self._deliver(with_version(nearest, version), destination, items)
+        options = ListOptions(top, Rules.of(where, max_per, boost, pin, top=top))
+        request = ListRequest(options, items, candidates, runtime=Runtime(device))
+        return self._lists("similar", request, output, model, partition, overwrite=overwrite)
+
+    def complete(
+        self,
+        rows: Rows,
+        output: Path | None = None,
+        *,
+        top: int = 10,
+        candidates: Rows = None,
+        where: str | None = None,
+        max_per: MaxPer = None,
+        boost: Boosts = None,
+        pin: Pins = None,
+        reasons: bool = False,
+        model: str | None = None,
+        partition: Partition = None,
+        overwrite: bool = False,
+        device: str = Runtime.device,
+    ) -> Any:
+        """List the items that go with each basket. The config needs `data.basket`.
+
+        Args:
+            rows: A row for each basket's id and item. If they have the user too, that user's past counts.
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            top: The length of each list.
+            candidates: The items to choose from. The default is all items.
+            where: A condition on `item.` and `query.` columns, which every listed item must meet.
+            max_per: The most items of one group in a list, such as `{"brand": 2}`.
+            boost: As for `recommend`.
+            pin: As for `recommend`.
+            reasons: Whether to add `reason` and `reason_item`.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            partition: As for `recommend`.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+        Returns:
+            The basket's id, another item, `rank`, `score` and `model_version`.
+        """
+        options = ListOptions(top, Rules.of(where, max_per, boost, pin, top=top), reasons=reasons)
+        request = ListRequest(options, rows, candidates, runtime=Runtime(device))
+        return self._lists("complete", request, output, model, partition, overwrite=overwrite)
+
+    def audience(
+        self,
+        items: Rows,
+        output: Path | None = None,
+        *,
+        top: int = 10,
+        queries: Rows = None,
+        new_buyers: bool = False,
+        where: str | None = None,
+        model: str | None = None,
+        partition: Partition = None,
+        overwrite: bool = False,
+        device: str = Runtime.device,
+    ) -> Any:
+        """List the users who are most likely to take each item.
+
+        Args:
+            items: The items that get a list.
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            top: The length of each list.
+            queries: The users to choose from. The default is all ingested users.
+            new_buyers: Whether to leave out those who have had the item. Without `data.repeats`, they always are.
+            where: A condition on `query.` and `item.` columns, which every listed user must meet.
+            model: An alias, a version's number or an MLflow URI. The default is the version with the pipeline's alias.
+            partition: As for `recommend`.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+            device: `auto`, `cpu`, `cuda` or `cuda:N`.
+
+        Returns:
+            The item's id, the user's, `rank`, `score` and `model_version`. Scores can be compared between users.
+        """
+        options = ListOptions(top, Rules.of(where, None), keep_seen=self.config.data.repeats and not new_buyers)
+        request = ListRequest(options, queries, items, runtime=Runtime(device))
+        return self._lists("audience", request, output, model, partition, overwrite=overwrite)
 
     def vectors(
         self,
@@ -534,6 +628,33 @@ class Pipeline:
             raise self._unsupported("be sharded")
         with _short_errors("planning"):
             return family.plan(gpus=gpus, gpu_memory=gpu_memory, gpus_per_host=gpus_per_host, host_memory=host_memory)
+
+    def _lists(
+        self,
+        command: str,
+        request: ListRequest,
+        output: Path | None,
+        model: str | Mapping[str, float] | None,
+        partition: Partition,
+        *,
+        overwrite: bool,
+    ) -> Any:
+        """Run one of the commands that make lists, with one model or with the shares of several."""
+        context, family = self._context, family_of(self._context)
+        if not isinstance(family, CanRetrieve):
+            raise self._unsupported(_ACTIONS[command])
+        inputs = dict(zip(_INPUT_OPTIONS[command], (request.queries, request.items), strict=True))
+        destination = self._destination(output, partition, inputs, overwrite=overwrite)
+        given = request.items if command == "audience" else request.queries
+        with self._stage(command), context.in_time_zone():
+            if isinstance(model, Mapping):
+                return self._deliver(lists_by_arm(context, family, self._in_spark(request), model), destination, given)
+            bundle, version = model_for_inference(context, model)
+            lists = getattr(family, command)(bundle, self._in_spark(request))
+            return self._deliver(with_version(lists, version), destination, given)
+
+    def _in_spark(self, request: ListRequest) -> ListRequest:
+        return replace(request, queries=self._to_spark(request.queries), items=self._to_spark(request.items))
 
     def _unsupported(self, action: str) -> RecSparkError:
         return RecSparkError(f"{self.config.FAMILY_NAME}, as this config's model is, cannot {action}.")

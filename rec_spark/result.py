@@ -2,7 +2,7 @@
 
 from rec_spark.records import Document
 from rec_spark.rendering import render
-from rec_spark.workspace.manifests import Slice
+from rec_spark.workspace.manifests import Slice, Standing
 
 
 class Result(Document):
@@ -33,6 +33,8 @@ class Result(Document):
     """For a forecaster, the network or the baseline that gives `forecast`."""
     counts: dict[str, int] = {}
     """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
+    members: tuple[Standing, ...] = ()
+    """For `auto` and the simple models, the leaderboard: each `member`'s validation `figure`, `weight` and costs."""
     promoted: bool
     """Whether the new version got the alias."""
     reason: str

@@ -42,3 +42,10 @@ def cell(value: object) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     return "" if value is None else redacted(str(value))
+
+
+def readable_duration(duration: int) -> str:
+    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
+        if duration >= 2 * length:
+            return f"{duration / length:,.1f} {unit}"
+    return f"{duration} seconds"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rec_spark.config.model import PORTFOLIO_TYPES
 from rec_spark.config.train import ExportType
 from rec_spark.migrations.registered_models import upgraded_folder_names
 from rec_spark.records import Document, Record
@@ -21,7 +22,7 @@ class Bundle(Record):
     items: str | None = None
     """A retriever's catalogue of item vectors."""
     selection: str | None = None
-    """What a forecaster's backtest on the validation steps chose: the method, and the calibration of its quantiles."""
+    """What validation chose: the members beside the network and their blend, and a forecaster's calibration."""
     other_models: tuple[str, ...] = ()
     """The weights of the models that were trained beside this one, and did less well."""
     retrievers: tuple["Bundle", ...] = ()
@@ -30,6 +31,10 @@ class Bundle(Record):
     """What its other sources know of the items."""
     carried: str | None = None
     """A keyed store of side tables and of the past."""
+    state: str | None = None
+    """The state that a portfolio reads."""
+    choices: str | None = None
+    """For one command, a keyed store of the only items that it may list."""
 
     def folders(self) -> dict[str, str]:
         """Return the folders by their names among a registered model's artifacts."""
@@ -87,3 +92,8 @@ class Weights(Document):
     tables: dict[str, tuple[Tile, ...]] = {}
     has_accumulators: bool = False
     """Whether Adagrad's accumulators are stored beside the tiles. An export keeps one per row, for a warm start."""
+
+    @property
+    def has_network(self) -> bool:
+        """False for a model whose other members are all that it uses."""
+        return self.model["type"] not in PORTFOLIO_TYPES

@@ -7,7 +7,15 @@ from datetime import date
 from typing import Annotated, Any, ClassVar, Literal
 from zoneinfo import available_timezones
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import Self
 
 from rec_spark.config.section import DefaultRule, Section, as_list
@@ -129,6 +137,40 @@ class Join(Versioned, ReadOptions):
     """The join key: the column, or list of columns, that the side table shares with `data.source`."""
 
 
+def _as_kind(name: Any) -> Any:
+    """YAML reads some names as numbers or as truth values."""
+    return str(name).strip().lower() if isinstance(name, str | int) else name
+
+
+KindName = Annotated[str, BeforeValidator(_as_kind)]
+
+
+class EventOptions(Section):
+    """With `data.events`, every kind of event feeds the past, and only the target counts as a success."""
+
+    column: str
+    """The column that holds each event's kind, such as `view` or `purchase`. Letter case does not matter."""
+    target: KindName
+    """The kind to predict."""
+    weights: Annotated[dict[KindName, Annotated[float, Field(ge=0)]], DefaultRule("chosen on validation")] = {}
+    """What an event of each kind is worth. The target is worth 1, unless it is here."""
+
+    @model_validator(mode="after")
+    def _check_target_counts(self) -> Self:
+        if self.weights.get(self.target) == 0:
+            raise ValueError("the target's weight must be above 0")
+        return self
+
+
+def check_duration(duration: str) -> str:
+    if not seconds(duration):
+        raise ValueError("a duration must be longer than zero")
+    return duration
+
+
+Duration = Annotated[str, AfterValidator(check_duration)]
+
+
 class Data(ReadOptions):
     """This section says where the rows come from, and which of them are used."""
 
@@ -136,7 +178,8 @@ class Data(ReadOptions):
     AFTER_INGEST: ClassVar[set[str]] = {"window", "as_of", "repeats"}
 
     source: str | None = None
-    """A file, folder, glob, URL, Delta path or `catalog.schema.table`. It is optional if you pass a DataFrame."""
+    """A file, folder, glob, URL, Delta path, `catalog.schema.table` or `kafka://host:port/topic`. It is optional if you
+    pass a DataFrame."""
     validation: str | None = None
     """A separate source of validation rows, read with the same options as `source`. If it is set, no validation rows
     are taken from `source`."""
@@ -170,6 +213,10 @@ class Data(ReadOptions):
     repeats: bool = False
     """Whether a user may want an item again, as in a shop or a music service. If so, the items that a user has had
     count as targets and are recommended. Otherwise they are neither."""
+    events: EventOptions | None = None
+    """The kind of each event, and the kind to predict."""
+    basket: str | None = None
+    """The column that groups events into an order or a visit. The model then also learns to `complete` a basket."""
     max_rejected: Share = 0.0
     """The maximum fraction of the rows that may be left out as unreadable, in each source, side table and input. The
     command fails if there are more, and so by default at the first."""
@@ -207,6 +254,9 @@ class Label(Section):
     The weight of a list is the mean weight of its rows."""
     group: str | None = None
     """The column that groups rows into lists for ranking. Rows with the same value form one list."""
+    position: str | None = None
+    """The column of the place at which a row was shown, counted from 0 or from 1. Training learns the effect of the
+    place apart from the item's appeal, and a score leaves it out."""
     relevant: float | None = None
     """The lowest label that counts as relevant in MRR, MAP and grouped AUC. By default any label above 0 is relevant.
     If no training label is 0, the default is the mean training label."""

@@ -3,12 +3,20 @@
 import pkgutil
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 from typing_extensions import Self
 
 from rec_spark.config.data import seconds
 from rec_spark.config.features import History, Width
-from rec_spark.config.section import AdjustedToData, DefaultRule, Section
+from rec_spark.config.section import AdjustedToData, DefaultRule, Section, as_list
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.tasks import LossName, task_for
 
@@ -36,8 +44,9 @@ class ModelOptions(Section):
     TAKES_SEVERAL_LABELS: ClassVar[bool] = False
 
     type: str
-    """The network: `two_tower`, `wide_deep`, `dlrm`, `dcn`, `din`, `mmoe`, `sasrec`, `hstu`, or the import path of
-    your own class."""
+    """`auto`, which [tries several models and blends them](auto.md). Or a network: `two_tower`, `wide_deep`, `dlrm`,
+    `dcn`, `din`, `mmoe`, `sasrec`, `hstu`, or the import path of your own class. Or one of the simple models that
+    `members` lists."""
     dim: Width = 16
     """The width of the embedding tables, which must be a multiple of 4."""
     layers: Layers = (256, 128)
@@ -268,6 +277,39 @@ class MmoeOptions(ModelOptions):
         return {"embedding_learning_rate": 0.02}
 
 
+class PortfolioOptions(Section):
+    """`auto` and the simple models take this key. They also take those of their network, which is `two_tower` if there
+    is a `query` or no label, and otherwise `wide_deep`."""
+
+    NETWORK: ClassVar[str]
+
+    type: str
+    members: Annotated[tuple[str, ...], BeforeValidator(as_list), DefaultRule("those that suit the data")] = ()
+    """The models that `auto` tries. For lists: `trending`, `repeats`, `neighbours`, `content`, `ease`, `als` and
+    `two_tower`. For a label, or to rank `candidates`: `linear`, `lightgbm` and the network."""
+
+    @property
+    def named_members(self) -> tuple[str, ...]:
+        """The members that the config asks for, or none if they are left to the data."""
+        return self.members if self.type == AUTO else (self.type,)
+
+    @property
+    def may_have_network(self) -> bool:
+        return self.NETWORK in (self.named_members or (self.NETWORK,))
+
+
+class TwoTowerPortfolio(TwoTowerOptions, PortfolioOptions):
+    NETWORK = "two_tower"
+
+
+class WideDeepPortfolio(WideDeepOptions, PortfolioOptions):
+    NETWORK = "wide_deep"
+
+
+AUTO = "auto"
+LIST_MEMBERS = ("trending", "repeats", "neighbours", "content", "ease", "als")
+ROW_MEMBERS = ("linear", "lightgbm")
+PORTFOLIO_TYPES = (AUTO, *LIST_MEMBERS, *ROW_MEMBERS)
 # Each type's options and network. The options are defined here so that a config is checked without importing torch.
 BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "two_tower": (TwoTowerOptions, "rec_spark.models.two_tower:TwoTower"),
@@ -279,8 +321,15 @@ BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "sasrec": (SequenceOptions, "rec_spark.models.sasrec:SasRec"),
     "hstu": (HstuOptions, "rec_spark.models.hstu:Hstu"),
 }
-FORECASTERS = ("nhits", "lstm")
+FORECASTERS = ("nhits", "lstm", "chronos", "seasonal_naive", "seasonal_quantiles")
 TEXT_MODELS = ("text_classifier",)
+
+
+def network_options(options: ModelOptions) -> dict[str, Any]:
+    """Return the `model` section of the network that is to be trained."""
+    if isinstance(options, PortfolioOptions):
+        return options.model_dump(mode="json", exclude={"members"}) | {"type": options.NETWORK}
+    return options.model_dump(mode="json")
 
 
 def network_class(model_type: str) -> Any:
@@ -289,7 +338,7 @@ def network_class(model_type: str) -> Any:
         _, import_path = BUILT_IN[model_type]
         return pkgutil.resolve_name(import_path)
     if "." not in model_type and ":" not in model_type:
-        known = [*BUILT_IN, *FORECASTERS, *TEXT_MODELS]
+        known = [*PORTFOLIO_TYPES, *BUILT_IN, *FORECASTERS, *TEXT_MODELS]
         hint = f"{suggestion(model_type, known)} Choose {listing(known)}, or the import path of a class."
         raise RecSparkError(f"there is no type {model_type!r}.{hint}")
     try:
@@ -307,7 +356,10 @@ def parse_options(settings: Any) -> Any:
     """Validate the `model` section with the options class of its type."""
     if not isinstance(settings, dict) or not isinstance(model_type := settings.get("type"), str):
         return settings
-    if model_type in BUILT_IN:
+    options_class: type[ModelOptions]
+    if model_type in PORTFOLIO_TYPES:
+        options_class = TwoTowerPortfolio if {"query", "candidate"} & settings.keys() else WideDeepPortfolio
+    elif model_type in BUILT_IN:
         options_class, _ = BUILT_IN[model_type]
     else:
         options_class = network_class(model_type).Options

@@ -9,7 +9,18 @@ from rec_spark.config.candidates import Candidates, CandidateSource
 from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn, history_condition, is_glob
 from rec_spark.config.data import Join, Label, LabelEntry
 from rec_spark.config.features import Features
-from rec_spark.config.model import BUILT_IN, ModelOptions, RetrieverOptions, TwoTowerOptions, parse_options
+from rec_spark.config.model import (
+    AUTO,
+    BUILT_IN,
+    LIST_MEMBERS,
+    ROW_MEMBERS,
+    ModelOptions,
+    PortfolioOptions,
+    RetrieverOptions,
+    TwoTowerOptions,
+    network_options,
+    parse_options,
+)
 from rec_spark.config.root import DEFAULT_TIME_COLUMN, ONLY_MODEL, PROPOSALS_ROLE, LabelledConfig, Variant
 from rec_spark.config.section import DefaultRule, Section, as_list
 from rec_spark.config.serving import Serving
@@ -93,6 +104,68 @@ class RecommenderConfig(LabelledConfig):
         if options_class.IS_SEQUENTIAL and isinstance(features["history"], dict):
             return settings | {"model": {"candidate": [features["history"].get("column")]} | model}
         return settings
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_sides_of_portfolio(cls, settings: Any) -> Any:
+        """With no label, the rows of two categorical features are events of a user and an item."""
+        model, features, label = (settings.get(key, {}) for key in ("model", "features", "label"))
+        if not all(isinstance(each, dict) for each in (model, features, label)) or {"query", "candidate"} & set(model):
+            return settings
+        is_labelled = label.get("column") or settings.get("labels") or settings.get("candidates")
+        if is_labelled or model.get("type") not in (AUTO, *LIST_MEMBERS):
+            return settings
+        ids = features.get("categorical")
+        if set(features) != {"categorical"} or not isinstance(ids, list) or [*map(type, ids)] != [str, str]:
+            raise ValueError(
+                f"with no label.column, {model['type']} makes lists, and needs the features of the user in model.query "
+                "and those of the item in model.candidate, each with its id first"
+            )
+        return settings | {"model": model | {"query": ids[:1], "candidate": ids[1:]}}
+
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        portfolio = self.portfolio
+        if self.train.budget and not (portfolio and portfolio.type == AUTO):
+            raise ValueError(
+                "train.budget is for `model.type: auto`. To bound one network's training, set train.max_steps"
+            )
+        if portfolio is None:
+            return self
+        if portfolio.members and portfolio.type != AUTO:
+            raise ValueError("model.members is for `model.type: auto`")
+        known = (*(ROW_MEMBERS if self.task.has_label else LIST_MEMBERS), portfolio.NETWORK)
+        for name in portfolio.named_members:
+            if name not in known:
+                task = "rows with a label" if self.task.has_label else "lists from events with no label"
+                raise ValueError(
+                    f"the models for {task} are {listing(known)}, and not {name!r}.{suggestion(name, known)}"
+                )
+        if "repeats" in portfolio.named_members and not (self.data.repeats or self.data.events):
+            raise ValueError("`repeats` lists what a user has had, so it needs `data.repeats: true`")
+        if "content" in portfolio.named_members and len(getattr(portfolio, "candidate", ())) < 2:
+            raise ValueError("`content` needs a text or an attribute of the item in model.candidate, after its id")
+        return self
+
+    @model_validator(mode="after")
+    def _check_keys_of_lists(self) -> Self:
+        data, serving = self.data, self.serving
+        for key, value in (("data.events", data.events), ("data.basket", data.basket), ("serving.live", serving.live)):
+            if value and not self.implicit_item:
+                raise ValueError(f"{key} is for a model that makes lists from events with no label")
+        if serving.live and not data.time:
+            raise ValueError("serving.live needs the events' times. Name their column in data.time")
+        if serving.live:
+            parts = ("joins", "past") if data.joins else ("past",)
+            self._resolve("serving", serving.model_copy(update={"carry": tuple(sorted({*serving.carry, *parts}))}))
+        if self.label.position and not (self.task.has_label and not self.candidates):
+            raise ValueError("label.position is for a ranker that learns from a label")
+        sources = {name for entry in self.features.entries for name in entry.sources}
+        if self.label.position in sources:
+            raise ValueError(
+                f"{self.label.position!r} is label.position, which serving lacks, so it cannot be a feature"
+            )
+        return self
 
     @model_validator(mode="after")
     def _resolve_defaults(self) -> Self:
@@ -203,6 +276,11 @@ class RecommenderConfig(LabelledConfig):
         )
 
     @property
+    def portfolio(self) -> PortfolioOptions | None:
+        """The `model` section, if it is of `auto` or of a simple model."""
+        return self.model if isinstance(self.model, PortfolioOptions) else None
+
+    @property
     def label_columns(self) -> list[str]:
         return [entry.column for entry in self.labels] or ([self.label.column] if self.label.column else [])
 
@@ -242,7 +320,7 @@ class RecommenderConfig(LabelledConfig):
         settings = self.candidates.retriever_sections(source) | {
             "name": self.name,
             "workspace": self.workspace,
-            "data": self.data.model_copy(update={"time": self.time_column}),
+            "data": self.data.model_copy(update={"time": self.time_column, "basket": None}),
             "split": {"method": "time", "validation": "0d", "test": "0d"},
             "train": inherited | source.train,
         }
@@ -358,6 +436,12 @@ class RecommenderConfig(LabelledConfig):
         if self.candidates:
             ids = (self.candidates.query, self.candidates.item)
             required_columns += [RequiredColumn(name, "id", "candidates") for name in ids]
+        if self.data.events:
+            required_columns.append(RequiredColumn(self.data.events.column, "key", "data.events"))
+        if self.data.basket:
+            required_columns.append(RequiredColumn(self.data.basket, "id", "data.basket"))
+        if self.label.position:
+            required_columns.append(RequiredColumn(self.label.position, "amount", "label.position"))
         for key, kind in _FEATURE_KINDS.items():
             required_columns += [
                 RequiredColumn(name, kind, f"features.{key}")
@@ -386,10 +470,14 @@ class RecommenderConfig(LabelledConfig):
         # The retrievers among the sources of candidates are trained by `prepare`.
         first_stage = (self.candidates, self.train.seed) if self.candidates else None
         rows = (self.label, self.labels, self.split, self.max_list_length)
-        return rows, self.features, shape, first_stage, self.train.init_from
+        steps = self.serving.every if self.implicit_item else None
+        return rows, self.features, shape, first_stage, self.train.init_from, steps
 
     def variants(self) -> dict[str, Variant]:
-        return {ONLY_MODEL: Variant(self.model.model_dump(mode="json"), self.train)}
+        return {ONLY_MODEL: Variant(network_options(self.model), self.train)}
+
+    def selection(self) -> object:
+        return self.portfolio and (self.portfolio.named_members, self.evaluate.cutoffs[0])
 
     @property
     def splits_within_lists(self) -> bool:
@@ -445,7 +533,8 @@ class RecommenderConfig(LabelledConfig):
     def features_among(self, columns: list[str]) -> Features:
         """Expand the features' globs against a source's columns, and check the keys that refer to features."""
         label = self.label
-        reserved = (*self.label_columns, label.weight, label.group, self.time_column, self.split.column)
+        reserved = [*self.label_columns, label.weight, label.group, label.position, self.time_column, self.split.column]
+        reserved += [self.data.basket, self.data.events.column if self.data.events else None]
         available = [name for name in columns if name not in reserved and not name.startswith("_rec_spark")]
         features = self.features.expanded(available)
         self._check_named_features_exist(features.names)

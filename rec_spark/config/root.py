@@ -85,8 +85,9 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_keys_of_events(self) -> Self:
-        if self.FAMILY != "recommender" and (self.data.order or self.data.list_separator):
-            raise ValueError("data.order and data.list_separator are for a recommender's events. Remove them")
+        for key in ("order", "list_separator", "events", "basket") if self.FAMILY != "recommender" else ():
+            if getattr(self.data, key):
+                raise ValueError(f"data.{key} is for a recommender's events. Remove it")
         return self
 
     @property
@@ -108,6 +109,10 @@ class Config(Section):
     @abstractmethod
     def variants(self) -> dict[str, Variant]:
         """Return the models to train, by name."""
+
+    def selection(self) -> object:
+        """Return the settings, besides `variants`, that affect what `train` chooses. The result is fingerprinted."""
+        return None
 
     @property
     def evaluation_metrics(self) -> tuple[Metric, ...]:

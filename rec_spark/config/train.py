@@ -14,6 +14,7 @@ from pydantic import (
 )
 from typing_extensions import Self
 
+from rec_spark.config.data import Duration
 from rec_spark.config.section import FROM_THE_DATA, AdjustedToData, DefaultRule, Section, as_list
 
 Sharding = Literal["auto", "table_wise", "column_wise", "row_wise", "host_memory"]
@@ -110,6 +111,9 @@ class Train(Section):
     """Once the model has been chosen and measured, train it again on the held-out rows too, and register that, so
     that the served model has seen the newest rows. It is off by default if `data.validation` and `data.test` are both
     set."""
+    budget: Duration | None = None
+    """For `model.type: auto`, a time such as `10m`. After it, no other member is started, the network stops at its next
+    validation, and `auto` blends what it has."""
     keep: PositiveInt = 1
     """The number of best checkpoints to keep, in addition to the last checkpoint."""
     export: ExportType = "float32"

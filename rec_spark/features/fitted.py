@@ -1,7 +1,7 @@
 """The features as fitted on the training split. This and the vocabulary are all the state that the encoder has."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from rec_spark.config.features import Categorical, Cross, History, MultiHot, Text
 from rec_spark.errors import RecSparkError
 from rec_spark.features import histories, keys
+from rec_spark.features.event_kinds import EventKinds
 from rec_spark.features.fitted_candidates import FittedCandidates
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.vocabulary import FIRST_INDEX
@@ -55,6 +56,20 @@ class RequestContract(Record):
 
     needs_seen: bool
     """Whether lists were measured without the items that the query had had, as they are with no `data.repeats`."""
+
+
+class Positions(Record):
+    """The places at which rows were shown. Each has an effect on the label's logit, which is 0 for the first."""
+
+    MAX_COUNT: ClassVar[int] = 100
+
+    column: str
+    first: int
+    count: int
+    """The places after this many share the last one's effect."""
+
+    def indices(self, values: np.ndarray) -> np.ndarray:
+        return np.clip(np.nan_to_num(values) - self.first, 0, self.count - 1).astype(np.int64)
 
 
 class Turnover(Record):
@@ -214,6 +229,8 @@ class FittedFeatures(Document):
     counts: tuple[FittedCount, ...] = ()
     candidates: FittedCandidates | None = None
     contract: RequestContract | None = None
+    kinds: EventKinds | None = None
+    positions: Positions | None = None
 
     @property
     def columns(self) -> list[str]:
@@ -274,6 +291,10 @@ class FittedFeatures(Document):
             for feature in self.ids
             if feature.kind in ("multi_hot", "vector") and not (feature.is_words or feature.pretrained)
         ]
+
+
+def count_rows(columns: Columns) -> int:
+    return len(next(iter(columns.values())))
 
 
 def numbers(values: pa.Array, column: str) -> np.ndarray:

@@ -93,6 +93,10 @@ class KeyedStore:
             for table in self.tables
         }
 
+    def rows_of(self, table: KeyedTable, number: int) -> pa.RecordBatch:
+        """Return all the rows of one shard."""
+        return self._shards[table.name][number].rows
+
     def reachable_from(self, names: Collection[str]) -> list[str]:
         """Return the columns that `joined_to` can add to rows that have these."""
         found: list[str] = []

@@ -1,5 +1,7 @@
 """The names of the encoded columns. They are generated, since Petastorm and Delta refuse many that users choose."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from rec_spark.features.fitted import FittedFeatures
@@ -7,6 +9,9 @@ from rec_spark.features.fitted import FittedFeatures
 # Encoded rows are flat arrays by column name.
 # A multi-hot feature has all its rows' ids in one, and their counts in another.
 Encoded = dict[str, np.ndarray]
+
+NEW_EVENTS = "_rec_spark_new_events"
+"""The raw column of the items that a query has had since the past that its other columns describe."""
 
 
 def ids_column(position: int) -> str:
@@ -44,3 +49,14 @@ def numeric_matrix(encoded: Encoded, features: FittedFeatures, row_count: int) -
     if not features.numeric:
         return np.empty((row_count, 0), np.float32)
     return np.stack([encoded[number_column(position)] for position in range(len(features.numeric))], axis=1)
+
+
+def in_batches(encoded: Encoded, features: FittedFeatures, row_count: int, size: int) -> Iterator[tuple[Encoded, int]]:
+    """Cut encoded rows into batches, and yield each with its number of rows."""
+    bags = bag_columns(features)
+    offsets = {name: np.concatenate([[0], np.cumsum(encoded[lengths])]) for name, lengths in bags.items()}
+    for start in range(0, row_count, size):
+        stop = min(start + size, row_count)
+        batch = {name: values[start:stop] for name, values in encoded.items()}
+        batch |= {name: encoded[name][offsets[name][start] : offsets[name][stop]] for name in bags}
+        yield batch, stop - start

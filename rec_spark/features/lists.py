@@ -95,3 +95,8 @@ def flat_values(lists: pa.Array, value_type: pa.DataType) -> tuple[np.ndarray, p
 
 def is_text(values: pa.Array) -> bool:
     return pa.types.is_string(values.type) or pa.types.is_large_string(values.type)
+
+
+def lists_of(rows: np.ndarray, values: pa.Array, row_count: int) -> pa.Array:
+    """Return a list for each row. This is the inverse of `flat_values`."""
+    return pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(row_count + 1)).astype(np.int32), values)

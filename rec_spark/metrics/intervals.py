@@ -38,3 +38,9 @@ def difference_intervals(
         paired = {name: np.subtract(replicates[first][name], replicates[other][name]).tolist() for name in names}
         result[other] = intervals(differences, paired)
     return result
+
+
+def is_clear_gain(gains: np.ndarray, units: np.ndarray) -> bool:
+    """Whether the mean gain is two standard errors above zero. The gains of one unit may depend on each other."""
+    totals = np.bincount(np.unique(units, return_inverse=True)[1], gains - gains.mean())
+    return len(totals) > 1 and bool(gains.sum() > 2 * np.linalg.norm(totals))

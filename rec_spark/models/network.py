@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
+import torch
 from torch import Tensor, nn
 
 from rec_spark.config.model import ModelOptions, network_class
@@ -15,6 +16,8 @@ from rec_spark.features.fitted import FittedFeatures
 # [B, D] for each table, by the name that `Network.add_table` gave it, and what `Network.add_sequence` describes.
 # In training the first read waits for them all, so layers that need none should come before it.
 Embeddings = Mapping[str, Tensor]
+# The places' effects are few and large. They must be learned before the ids' own weights take them on.
+_POSITION_SCALE = 30
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,13 @@ class Network(nn.Module):
         self.tables: dict[str, Table] = {}
         self._main_tables: dict[str, str] = {}
         self.projections = nn.ModuleDict()
+        if features.positions:
+            self.raw_position_effects = nn.Parameter(torch.zeros(features.positions.count, self.label_count))
+
+    @property
+    def position_effects(self) -> Tensor:
+        """With `label.position`, what each place adds to each label's logit in training, [places, T]."""
+        return _POSITION_SCALE * (self.raw_position_effects - self.raw_position_effects[:1])
 
     @property
     def id_features(self) -> list[str]:

@@ -7,6 +7,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.config.root import LabelledConfig
+from rec_spark.features.event_kinds import EventKinds
 from rec_spark.lake.clock import tomorrow
 from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.splits import ROW_HASH
@@ -22,12 +23,36 @@ class Events:
     item: str
     time: str | None
     weight: Column
+    kind: Column | None = None
+    """With `data.events`, each event's kind in lower case."""
+    target: str = ""
 
     @classmethod
     def of(cls, rows: DataFrame, config: LabelledConfig, user: str, item: str) -> "Events":
         """Return the rows as events, with the config's weight, and with its time if they have that."""
         time = config.time_column if config.time_column in rows.columns else None
-        return cls(rows, user, item, time, row_weight(config.label))
+        events = cls(rows, user, item, time, row_weight(config.label))
+        if kinds := config.data.events:
+            return replace(events, kind=F.lower(F.trim(as_text(rows, kinds.column))), target=kinds.target)
+        return events
+
+    @property
+    def is_target(self) -> Column:
+        """Whether an event is of the kind that counts as a success, and that a list does not repeat."""
+        return F.lit(True) if self.kind is None else self.kind == self.target
+
+    @property
+    def targets(self) -> "Events":
+        return self if self.kind is None else self.where(self.is_target)
+
+    def weighted_by(self, kinds: EventKinds | None) -> "Events":
+        """Multiply each event's weight by what its kind is worth."""
+        if kinds is None or self.kind is None:
+            return self
+        worth = F.lit(min(kinds.weights.values()))
+        for name, weight in kinds.weights.items():
+            worth = F.when(self.kind == name, weight).otherwise(worth)
+        return replace(self, weight=self.weight * worth)
 
     def where(self, condition: Column) -> "Events":
         return replace(self, frame=self.frame.where(condition))

@@ -6,7 +6,6 @@ from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark.lake.columns import as_text, column
-from rec_spark.lake.splits import ROW_HASH
 from rec_spark.past.events import Events, latest
 from rec_spark.past.history import HistoryView
 from rec_spark.serving.runtime import SEEN
@@ -43,7 +42,7 @@ def user_profiles(
     aggregates = [
         *latest([name for name in features if name in static], time=time),
         *latest([name for name in features if name not in static], time=time, among=F.col(_IS_PAST)),
-        F.collect_set(F.when(is_known, events.item_text)).alias(SEEN),
+        F.collect_set(F.when(is_known & events.is_target, events.item_text)).alias(SEEN),
         *extra_aggregates,
     ]
     if history:
@@ -68,14 +67,3 @@ def favourite_items(events: Events, *, count: int, most_recent: bool = False) ->
     ranked = pairs.dropna(subset=["user", "item"]).withColumn("rank", F.row_number().over(best_first))
     items = F.sort_array(F.collect_list(F.struct("rank", "item"))).getField("item")
     return ranked.where(F.col("rank") <= count).groupBy("user").agg(items.alias("items"))
-
-
-def successors(events: Events, *, count: int) -> DataFrame:
-    """Return `item` and `items`, as text: the items that users have most often had right after each item."""
-    in_order = Window.partitionBy(events.user_text).orderBy(column(str(events.time)), ROW_HASH)
-    with_user = events.frame.where(column(events.user).isNotNull())
-    steps = with_user.select(events.item_text.alias("item"), F.lead(events.item_text).over(in_order).alias("next"))
-    most_often_first = Window.partitionBy("item").orderBy(F.desc("count"), F.xxhash64("next"))
-    ranked = steps.dropna().groupBy("item", "next").count().withColumn("rank", F.row_number().over(most_often_first))
-    items = F.sort_array(F.collect_list(F.struct("rank", "next"))).getField("next")
-    return ranked.where(F.col("rank") <= count).groupBy("item").agg(items.alias("items"))

@@ -7,6 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from rec_spark.config.model import network_options
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import Variant
 from rec_spark.config.train import Train
@@ -49,7 +50,7 @@ def with_data_defaults(
         train["monitor"] = SOFTMAX_LOSS.name
     if parent_options is not None:
         model |= inherited_options(config, parent_options)
-    return Variant(config.model.with_defaults(model).model_dump(mode="json"), config.train.with_defaults(train))
+    return Variant(network_options(config.model.with_defaults(model)), config.train.with_defaults(train))
 
 
 def inherited_options(config: RecommenderConfig, parent_options: Mapping[str, Any]) -> dict[str, Any]:

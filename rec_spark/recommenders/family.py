@@ -1,6 +1,8 @@
 """The recommender family, through which the stages reach each kind of recommender."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -10,20 +12,28 @@ from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import ONLY_MODEL, Variant
 from rec_spark.config.train import Train
-from rec_spark.datasets.inference_inputs import current_side_tables
+from rec_spark.datasets.inference_inputs import current_side_tables, inference_input, open_input, production_rows
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
 from rec_spark.family import CanPlanSharding, CanRetrieve, CanRevise, CanScore, Family, Interface, ListRequest
 from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures
+from rec_spark.lake.columns import column, distinct_ids
 from rec_spark.lake.keyed_tables import write_keyed_store
+from rec_spark.members.portfolio import stored_portfolio
 from rec_spark.recommenders.defaults import inherited_options, with_data_defaults
 from rec_spark.recommenders.evaluation.held_out import HeldOut, Models
 from rec_spark.recommenders.fitting.label_means import with_means_recorded, with_settled_means
 from rec_spark.recommenders.fitting.model_inputs import Fitting
 from rec_spark.recommenders.fitting.warm_start import architecture_differences
-from rec_spark.recommenders.ranking import Ranking
+from rec_spark.recommenders.lists.queries import LISTS
+from rec_spark.recommenders.lists.states import with_carried_state
+from rec_spark.recommenders.portfolio.inference import StateInference
+from rec_spark.recommenders.portfolio.kind import PortfolioKind
+from rec_spark.recommenders.portfolio.list_training import ListTraining
+from rec_spark.recommenders.portfolio.row_training import blend_rows, refit_rows
+from rec_spark.recommenders.ranking import NO_LISTS, Ranking
 from rec_spark.recommenders.retrieval.kind import Retrieval
 from rec_spark.recommenders.retrieval.sequences import SequenceRetrieval
 from rec_spark.recommenders.scoring import show_examples
@@ -33,18 +43,25 @@ from rec_spark.recommenders.stored import PREDICTOR, StoredRecommender
 from rec_spark.recommenders.two_stage.kind import TwoStage
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.reader import Source
+from rec_spark.workspace.contest import Blended, Contest
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import (
     EvaluationResults,
     IngestManifest,
     PreparedData,
     PrepareManifest,
+    RefitManifest,
     SplitParameters,
     TrainedModel,
 )
 from rec_spark.workspace.model_copies import RegisteredModel
 
-_KINDS: dict[str, type[Ranking]] = {"ranking": Ranking, "retrieval": Retrieval, "two_stage": TwoStage}
+_KINDS: dict[str, type[Ranking]] = {
+    "ranking": Ranking,
+    "retrieval": Retrieval,
+    "two_stage": TwoStage,
+    "portfolio": PortfolioKind,
+}
 
 
 class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, CanPlanSharding):
@@ -104,6 +121,43 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         kind = self._kind(self.context.result_of(IngestManifest))
         return kind.write_items(prepared, StoredRecommender(bundle, self.config), folder, validation_metrics)
 
+    def revalidated(self, prepared: PrepareManifest, bundle: Bundle) -> dict[str, float]:
+        with self._validation_rows(prepared) as held_out:
+            return self._kind(held_out.ingested).revalidated(held_out, StoredRecommender(bundle, self.config))
+
+    @property
+    def stand_in_options(self) -> dict[str, Any] | None:
+        return self.config.model.model_dump(mode="json") if self.config.portfolio else None
+
+    def blend(self, prepared: PrepareManifest, contest: Contest) -> Blended:
+        parent = self.context.parent_bundle(prepared.parent) if prepared.parent else None
+        model = StoredRecommender(contest.without_network, self.config)
+        if not self.config.task.has_label:
+            with self._validation_rows(prepared) as held_out:
+                return ListTraining(held_out, model, contest.folder).blend(
+                    contest, stored_portfolio(parent) if parent else None
+                )
+        blended = blend_rows(self.context, self.config, prepared, contest, parent)
+        self.write_selection(prepared, model.bundle, contest.folder)
+        return blended
+
+    def write_selection(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
+        if self.config.data.basket:
+            with self._validation_rows(prepared) as held_out:
+                ListTraining(held_out, StoredRecommender(bundle, self.config), folder).write()
+        return bool(self.config.data.basket)
+
+    def write_refit_selection(self, prepared: PrepareManifest, chosen: Bundle, folder: str) -> bool:
+        model = StoredRecommender(chosen, self.config)
+        if model.portfolio:
+            with self._validation_rows(prepared) as held_out:
+                ListTraining(held_out, model, folder).refit(model.portfolio)
+        if model.row_blend:
+            all_rows = self.context.last_manifest(RefitManifest)
+            assert all_rows is not None
+            refit_rows(self.context, all_rows, model, model.row_blend, folder)
+        return bool(chosen.selection)
+
     def measure(
         self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, bundles: Mapping[str, Bundle]
     ) -> EvaluationResults:
@@ -127,8 +181,11 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
             prepared = split_without_overlap(context, config, ingested, prepared, champion, folder=folder)
             if not prepared.rows[split_name]:
                 return None
+            has_one_step = models["champion"].kind == "two_stage" or not models["champion"].learns_from_events
             apart = {
-                name: self._measure(ingested, prepared, split_name, {name: models[name]}, is_brief=True)
+                name: self._measure(
+                    ingested, prepared, split_name, {name: models[name]}, is_brief=True, has_one_step=has_one_step
+                )
                 for name in ("champion", "model")
             }
         # A row or a user is in the same group of the jackknife for both models, so their replicates pair up.
@@ -149,17 +206,19 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         return self.interface_of(self.context.bundle(trained))
 
     def interface_of(self, bundle: Bundle) -> Interface:
-        return interface_of(StoredRecommender(bundle))
+        return interface_of(StoredRecommender(bundle), self.config.serving.context)
 
     def with_carried(self, bundle: Bundle, folder: str) -> Bundle:
         """Store beside the model the very tables that `score` and `recommend` would join."""
         carry = self.config.serving.carry
-        kind, model = self._open(bundle.model_copy(update={"carried": None, "proposals": None}))
+        kind, model = self._open(bundle.model_copy(update={"carried": None, "proposals": None, "state": None}))
         tables = current_side_tables(self.context, model.event_columns) if "joins" in carry else []
         model = kind.with_current_items(model, folder)
         if "past" in carry:
             model, known_tables = kind.with_past(model, folder)
             tables += known_tables
+        if model.portfolio or (self.config.serving.live and model.learns_from_events):
+            model = with_carried_state(self.context, self.config, model, f"{folder}/state")
         if not tables:
             return model.bundle
         with self.context.scratch() as scratch:
@@ -176,7 +235,7 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
 
     def score_here(self, columns: Columns, bundle: Bundle, runtime: Runtime, *, name: str) -> Columns | None:
         model = StoredRecommender(bundle)
-        if model.trend:
+        if model.trend or model.kind == "portfolio":
             # The trend is first brought up to date from the ingested rows.
             return None
         return {
@@ -191,6 +250,23 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         kind, model = self._open(bundle)
         return kind.similar(model, request)
 
+    def queries_of(self, bundle: Bundle, request: ListRequest) -> tuple[DataFrame, str]:
+        model = StoredRecommender(bundle, self.config)
+        if model.kind == "ranking":
+            raise RecSparkError(NO_LISTS)
+        required = model.required([model.user])
+        if request.queries is None:
+            return distinct_ids(production_rows(self.context, required), model.user), model.user
+        source = open_input(self.context, request.queries, model.required(model.query_columns), optional=LISTS)
+        rows = inference_input(self.context, source, required)
+        return rows.frame.where(~rows.unreadable).select(*map(column, rows.source_columns)), model.user
+
+    def complete(self, bundle: Bundle, request: ListRequest) -> DataFrame:
+        return StateInference(self.context, self.config, self._open(bundle)[1], request).complete()
+
+    def audience(self, bundle: Bundle, request: ListRequest) -> DataFrame:
+        return StateInference(self.context, self.config, self._open(bundle)[1], request).audience()
+
     def vectors(self, bundle: Bundle, side: str, rows: "str | DataFrame | None", runtime: Runtime) -> DataFrame:
         kind, model = self._open(bundle)
         return kind.vectors(model, side, rows, runtime)
@@ -204,6 +280,13 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
             gpus_per_host=gpus_per_host,
             host_memory=host_memory,
         )
+
+    @contextmanager
+    def _validation_rows(self, prepared: PrepareManifest) -> Iterator[HeldOut]:
+        with self.context.scratch() as scratch:
+            yield HeldOut(
+                self.context, self.config, self.context.result_of(IngestManifest), prepared, "validation", scratch
+            )
 
     def _kind(self, ingested: IngestManifest) -> Ranking:
         """Return the kind of recommender that the config describes."""
@@ -238,10 +321,19 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
             return self._kind(ingested).prepare(fitting, split_rows(context, config, ingested, split))
 
     def _measure(
-        self, ingested: IngestManifest, prepared: PrepareManifest, split_name: str, models: Models, *, is_brief: bool
+        self,
+        ingested: IngestManifest,
+        prepared: PrepareManifest,
+        split_name: str,
+        models: Models,
+        *,
+        is_brief: bool,
+        has_one_step: bool = False,
     ) -> EvaluationResults:
         models_kind, _ = self._open(next(iter(models.values())).bundle)
         with self.context.scratch() as scratch:
-            held_out = HeldOut(self.context, self.config, ingested, prepared, split_name, scratch, is_brief)
+            held_out = HeldOut(
+                self.context, self.config, ingested, prepared, split_name, scratch, is_brief, has_one_step
+            )
             results = self._kind(ingested).measure(held_out, models, models_kind)
         return results.model_copy(update={"omitted": held_out.omissions.reasons})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
 
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows
@@ -10,6 +11,7 @@ from rec_spark.features import layout
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.lake import encoded_table
+from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.trend import SHARE
 from rec_spark.past.weights import row_weight, training_mean_weight
@@ -17,9 +19,11 @@ from rec_spark.recommenders.encoding import SplitTotals, Target, encode, split_t
 from rec_spark.recommenders.fitting.labels import label_statistics
 from rec_spark.recommenders.fitting.model_inputs import Fitting
 from rec_spark.recommenders.point_in_time import with_counts
-from rec_spark.tasks.task import WEIGHT, LabelStatistics
+from rec_spark.tasks.task import POSITION_COLUMN, WEIGHT, LabelStatistics
 from rec_spark.terminal import say
 from rec_spark.workspace.manifests import FeatureReport, PreparedData
+
+_WORTH = "_rec_spark_worth"
 
 
 @dataclass(frozen=True)
@@ -49,12 +53,17 @@ def fit_rows(fitting: Fitting, rows: SplitRows) -> FittedRows:
     declared = config.features_among(rows.columns)
     mean_weight = training_mean_weight(config.label, rows.in_split("train"))
     weight = row_weight(config.label) / mean_weight
+    if kinds := fitting.kinds(rows):
+        worth = Events.of(rows.frame, config, "", "").weighted_by(kinds).weight
+        weight = worth / rows.in_split("train").agg(F.avg(worth)).collect()[0][0]
+        rows = rows.with_frame(rows.frame.withColumn(_WORTH, weight))
     labels = fitting.labels(rows.in_split("train"), weight)
     if counts := fitting.counts(rows, labels):
         rows = with_counts(rows, counts, f"{fitting.scratch}/counts", time=str(config.time_column))
     features, moments = fitting.features(rows, declared, counts=counts, max_rows=fitting.ingested.max_total_rows)
     if config.declared_labels:
         features = features.model_copy(update={"labels": labels, "scores_each_label": bool(config.labels)})
+    features = features.model_copy(update={"kinds": kinds, "positions": fitting.positions(rows)})
     label = label_statistics(config, rows, labels, moments, weight)
 
     has_positives = config.task.has_label and not (labels and labels[0].kind == "regression")
@@ -67,6 +76,10 @@ def fit_rows(fitting: Fitting, rows: SplitRows) -> FittedRows:
     )
     if config.label.weight:
         targets[WEIGHT] = Target(config.label.weight, missing=0.0, divisor=mean_weight)
+    if kinds and not config.model.IS_SEQUENTIAL:
+        targets[WEIGHT], label = Target(_WORTH), label.model_copy(update={"weighted": True})
+    if features.positions:
+        targets[POSITION_COLUMN] = Target(features.positions.column)
     has_mean = bool(labels or (config.label.weight and config.task.has_label))
     return FittedRows(rows, features, label, targets, moments.rows, weight, has_label_mean=has_mean)
 

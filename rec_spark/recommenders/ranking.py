@@ -44,7 +44,7 @@ from rec_spark.workspace.manifests import (
     SplitParameters,
 )
 
-_NO_LISTS = (
+NO_LISTS = (
     "Only a retriever, such as a two-tower model, can rank a catalogue. Each of its sides must start with a "
     "categorical id, and they must share no column."
 )
@@ -69,6 +69,10 @@ class Ranking:
         self, prepared: PrepareManifest, model: StoredRecommender, folder: str, validation_metrics: Mapping[str, float]
     ) -> bool:
         return False
+
+    def revalidated(self, held_out: HeldOut, model: StoredRecommender) -> dict[str, float]:
+        """Return those of a trained network's validation figures that a replay replaces."""
+        return {}
 
     def measure(self, held_out: HeldOut, models: Models, models_kind: "Ranking") -> EvaluationResults:
         """Measure models as this kind is measured. A champion may be of another kind."""
@@ -132,15 +136,15 @@ class Ranking:
         return PointInTime.now(self.context, user, item, [*columns, *model.conditions])
 
     def recommend(self, model: StoredRecommender, request: ListRequest) -> DataFrame:
-        raise RecSparkError(_NO_LISTS)
+        raise RecSparkError(NO_LISTS)
 
     def similar(self, model: StoredRecommender, request: ListRequest) -> DataFrame:
-        raise RecSparkError(_NO_LISTS)
+        raise RecSparkError(NO_LISTS)
 
     def vectors(
         self, model: StoredRecommender, side: str, rows: "str | DataFrame | None", runtime: Runtime
     ) -> DataFrame:
-        raise RecSparkError(_NO_LISTS)
+        raise RecSparkError(NO_LISTS)
 
     def _known_tables(self, model: StoredRecommender, past: PointInTime) -> list[SideTable]:
         histories = [past.profiles([], model.history, with_seen=False)] if model.history else []

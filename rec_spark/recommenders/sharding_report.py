@@ -3,6 +3,7 @@
 import logging
 
 from rec_spark.config.columns import is_glob
+from rec_spark.config.model import network_options
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule, IdFeature, NumericFeature
@@ -32,7 +33,7 @@ def sharding_report(
         features = _features_at_size_limits(config)
         sized_by = "features' limits"
     hardware = Hardware(gpus, per_host, int(host_memory * 1e9 / per_host), int(gpu_memory * 1e9))
-    tables = build_network(config.model.model_dump(), features).tables
+    tables = build_network(network_options(config.model), features).tables
     if not tables_with_weights(tables):
         return "The model has no embedding tables, so there is nothing to shard."
     verdict = f"Sized by the {sized_by}, the tables fit on {gpus} GPU(s) of {gpu_memory:g} GB"

@@ -11,12 +11,16 @@ from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn, history
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.lake.inference import WorkerModel
+from rec_spark.members.portfolio import PortfolioManifest, stored_portfolio
+from rec_spark.members.row_blend import BLEND_FILE, RowBlend
 from rec_spark.past.history import HistoryView
 from rec_spark.serving.items import FILE_NAME as CATALOGUE_FILE
 from rec_spark.serving.items import Catalogue, Trend
 from rec_spark.serving.runtime import Runtime
+from rec_spark.tasks import task_for
 
 PREDICTOR = "rec_spark.serving.recommender:Recommender"
+LIST_MAKER = "rec_spark.serving.list_maker:ListMaker"
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,25 @@ class StoredRecommender:
         return replace(self, bundle=self.bundle.model_copy(update=folders))
 
     def on_workers(self, runtime: Runtime | None = None) -> WorkerModel:
-        return WorkerModel(PREDICTOR, self.bundle, runtime or Runtime())
+        return WorkerModel(PREDICTOR, self.bundle.model_copy(update={"state": None}), runtime or Runtime())
+
+    def list_maker(self, runtime: Runtime | None = None) -> WorkerModel:
+        """The model must have a state."""
+        return WorkerModel(LIST_MAKER, self.bundle, runtime or Runtime())
+
+    @cached_property
+    def portfolio(self) -> PortfolioManifest | None:
+        return stored_portfolio(self.bundle)
+
+    @cached_property
+    def row_blend(self) -> RowBlend | None:
+        return (
+            RowBlend.read_if_present(storage.join(self.bundle.selection, BLEND_FILE)) if self.bundle.selection else None
+        )
+
+    @property
+    def has_network(self) -> bool:
+        return Weights.read(storage.join(self.bundle.weights, MANIFEST)).has_network
 
     @cached_property
     def features(self) -> FittedFeatures:
@@ -42,10 +64,17 @@ class StoredRecommender:
         return Weights.read(storage.join(self.bundle.weights, MANIFEST)).model
 
     @property
-    def kind(self) -> Literal["ranking", "retrieval", "two_stage"]:
+    def kind(self) -> Literal["ranking", "retrieval", "two_stage", "portfolio"]:
+        if self.portfolio and self.portfolio.lists:
+            return "portfolio"
         if self.features.candidates:
             return "two_stage"
         return "retrieval" if self.bundle.items else "ranking"
+
+    @property
+    def learns_from_events(self) -> bool:
+        """Whether it makes lists, and has no label."""
+        return self.kind != "ranking" and (self.kind != "retrieval" or not task_for(self.options["loss"]).has_label)
 
     @cached_property
     def retrievers(self) -> tuple["StoredRecommender", ...]:

@@ -1,6 +1,5 @@
 """Approximate search with a FAISS inverted file (IVF) index for each shard of a catalogue."""
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 
 from rec_spark import storage
 from rec_spark.serving.items import ExcludedPairs, FaissIndex, ItemShard, shard_file_name
+from rec_spark.serving.rules import Offsets
 
 # FAISS is asked for this many more items than are wanted, to make up for the seen ones that are then removed.
 _EXTRA_RESULTS = 50
@@ -64,18 +64,18 @@ def approximate_top_k(
     queries: np.ndarray,
     top: int,
     excluded: ExcludedPairs,
-    allowed: Callable[[int], np.ndarray] | None = None,
+    offsets: Offsets | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the scores and the positions of each query's best items, [B, K]. A missing result scores -inf."""
     index, (centre, weights) = _load_index(settings.folder, shard.number)
     index.nprobe = settings.probes
-    requested = top + _EXTRA_RESULTS if len(excluded.queries) or allowed else top
+    requested = top + _EXTRA_RESULTS if len(excluded.queries) or offsets else top
     scores, positions = index.search(queries / weights, requested)
     # Each pair of a query and an item is numbered, so that one `isin` finds the excluded ones.
     result_pairs = np.arange(len(queries))[:, None] * index.ntotal + positions
     excluded_pairs = excluded.queries * index.ntotal + excluded.items
     scores = np.where((positions < 0) | np.isin(result_pairs, excluded_pairs), -np.inf, scores)
-    if allowed:
-        scores[~np.stack([allowed(row)[found] for row, found in enumerate(positions)])] = -np.inf
+    if offsets:
+        scores += np.stack([offsets(row)[found] for row, found in enumerate(positions)])
     top_scores, best = torch.from_numpy(scores + (queries @ centre)[:, None]).topk(top)
     return top_scores, torch.from_numpy(positions).gather(1, best)

@@ -19,6 +19,7 @@ from rec_spark.features.keyed_store import TABLES_FILE, KeyedTable, KeyedTables
 from rec_spark.features.keys import bags, uncrossed
 from rec_spark.features.lists import is_list
 from rec_spark.features.traces import Traces, entries_key
+from rec_spark.members.row_member import ARRAYS_FILE, zero_ids
 from rec_spark.models.network import build_network, tables_with_weights
 from rec_spark.serving import items
 from rec_spark.serving.items import Catalogue
@@ -84,7 +85,11 @@ class Eraser:
             entries = shard.filter(pa.array(self._is_entry_of_id(features, shard)))
             for position, index in zip(entries["feature"].to_pylist(), entries["index"].to_pylist(), strict=True):
                 rows[position].append(index)
+        for member in _files_named(model.selection, ARRAYS_FILE) if model.selection else ():
+            zero_ids(member, rows)
         weights = Weights.read(storage.join(model.weights, MANIFEST))
+        if not weights.has_network:
+            return
         network = build_network(weights.model, features, network_type=stored_class(weights.model["type"], model.code))
         for name, table in tables_with_weights(network.tables).items():
             zero_rows(model.weights, name, weights.tables[name], np.array(rows[table.position], np.int64))

@@ -1,9 +1,9 @@
 """A catalogue's item vectors, stored in memory-mapped shards that a host's processes share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -132,3 +132,24 @@ class SearchResults:
     scores: np.ndarray
     positions: np.ndarray = field(default_factory=lambda: np.empty(0, int))
     """Where a search found each item in its catalogue."""
+    reasons: pa.Array | None = None
+    reason_items: pa.Array | None = None
+
+    def with_ids_as(self, sql_type: str) -> "SearchResults":
+        """Give ids that are text the type that the user's table has, if that is an integer."""
+        if sql_type not in ("tinyint", "smallint", "int", "bigint"):
+            return self
+        reason_items = None if self.reason_items is None else self.reason_items.cast(pa.int64())
+        return replace(self, ids=self.ids.cast(pa.int64()), reason_items=reason_items)
+
+    @classmethod
+    def joined(cls, parts: Sequence["SearchResults"], first_queries: Sequence[int]) -> "SearchResults":
+        """Join the results of batches, given the index of each one's first query."""
+        parts = [replace(part, queries=part.queries + first) for part, first in zip(parts, first_queries, strict=True)]
+
+        def join(values: Sequence[Any]) -> Any:
+            if values[0] is None:
+                return None
+            return np.concatenate(values) if isinstance(values[0], np.ndarray) else pa.concat_arrays(values)
+
+        return cls(*map(join, zip(*(vars(part).values() for part in parts), strict=True)))

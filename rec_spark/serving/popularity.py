@@ -45,11 +45,11 @@ class PopularityScale:
         `slope` replaces the fitted one if it is known, as it is for a softmax, whose logits are log probabilities.
         """
         mean_logits = (queries @ self._mean_vector)[query_indices]
-        centred_logs = self._log_shares(shares) - self._mean_log
-        if slope is not None:
-            return mean_logits + slope * centred_logs
-        slopes = np.maximum(queries @ self._slope_vector, _MIN_SLOPE)[query_indices]
-        return mean_logits + slopes * centred_logs
+        return mean_logits + self.slopes(queries, slope)[query_indices] * (self._log_shares(shares) - self._mean_log)
+
+    def slopes(self, queries: np.ndarray, slope: float | None) -> np.ndarray:
+        return np.maximum(queries @ self._slope_vector, _MIN_SLOPE) if slope is None else np.full(len(queries), slope)
 
     def _log_shares(self, shares: np.ndarray) -> np.ndarray:
-        return np.log(np.maximum(shares.astype(np.float64), self._min_share))
+        shares = shares.astype(np.float64)
+        return np.log(np.where(shares > 0, shares, self._min_share))

@@ -1,5 +1,6 @@
 """The first stage of a two-stage model. Training's lists, `recommend` and the pyfunc all get their candidates here."""
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from scipy import sparse
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import FirstStage
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.features.fitted_candidates import (
     IS_FILLER,
     PROPOSALS_FILE,
@@ -27,9 +28,8 @@ from rec_spark.features.lists import flat_values
 from rec_spark.serving.items import SearchResults, id_hashes
 from rec_spark.serving.recent_events import events_of, extended, seen_items
 from rec_spark.serving.retrieval import CatalogueScorer
-from rec_spark.serving.rules import AppliedRules, CappedList, Rules, apply_rules
+from rec_spark.serving.rules import AppliedRules, CappedList, Rules, apply_rules, results_of_lists
 from rec_spark.serving.runtime import Runtime
-from rec_spark.serving.scorer import count_rows
 from rec_spark.serving.search import Searcher
 
 # The neighbours of this many of a query's items are proposed.
@@ -70,7 +70,8 @@ class Proposer:
         sources, profiles = self.candidates.sources, _with_events_taken(profiles)
         lists = [self._list_of(source, profiles) for source in sources]
         if rules:
-            lists += [self._search(source, profiles, top, rules) for source in self.candidates.of_kind("retriever")]
+            unpinned = replace(rules, pins=())
+            lists += [self._search(source, profiles, top, unpinned) for source in self.candidates.of_kind("retriever")]
             lists.append(self._search(None, profiles, top, rules))
         items = pa.concat_arrays([id_text(each.ids, self.candidates.item) for each in lists]).dictionary_encode()
         item_count = max(len(items.dictionary), 1)
@@ -97,12 +98,14 @@ class Proposer:
         kept = np.flatnonzero(self.apply(rules, columns[self.candidates.item]).allowed_pairs(profiles, queries))
         return Proposed(queries[kept], {name: values.take(kept) for name, values in columns.items()})
 
-    def similar_items(self, ids: pa.Array, top: int, rules: Rules | None = None) -> SearchResults:
-        """Return the items that occur together with each of `ids`, as text, by their cosines."""
-        rows, items, similarities = self._neighbours_of(ids)
-        if rules:
-            items = pc.if_else(self.apply(rules, items).allowed_pairs({}, rows), items, None)
-        return _best(rows, items, similarities, top)
+    def similar_items(self, columns: Columns, top: int, rules: Rules | None = None) -> SearchResults:
+        """Return the items that occur together with each row's own, as text, by their cosines."""
+        item = self.candidates.item
+        rows, items, similarities = self._neighbours_of(columns[item])
+        applied = self.apply(rules, items) if rules else None
+        scores = similarities + (applied.offsets_of_pairs(columns, rows) if applied else 0)
+        scores[items.is_null().to_numpy(zero_copy_only=False)] = -np.inf
+        return best_of_lists(rows, items, scores, top, applied)
 
     def _neighbours_of(self, ids: pa.Array) -> tuple[np.ndarray, pa.Array, np.ndarray]:
         """Return each neighbour's index in `ids`, its id and its similarity."""
@@ -209,17 +212,23 @@ def _best_of_rows(scores: sparse.csr_matrix, items: pa.Array, top: int, seen: pa
 
 
 def best_of_lists(
-    queries: np.ndarray, columns: Columns, item: str, scores: np.ndarray, top: int, rules: AppliedRules | None
+    queries: np.ndarray,
+    items: pa.Array,
+    scores: np.ndarray,
+    top: int,
+    rules: AppliedRules | None,
+    is_filler: np.ndarray | None = None,
 ) -> SearchResults:
-    """Order the scored pairs, and keep each query's `top` best that the caps of `rules` leave."""
-    order = np.lexsort((id_hashes(columns[item]), -scores, columns[IS_FILLER].to_numpy(zero_copy_only=False), queries))
-    if rules and rules.groups:
+    """Order the scored pairs, and keep each query's pinned items and the best that the caps of `rules` leave."""
+    keys = [id_hashes(items), -scores, *([] if is_filler is None else [is_filler])]
+    if rules and rules.rules.pins:
+        keys.append(np.where(rules.pinned_ranks > 0, rules.pinned_ranks, np.inf))
+    order = np.lexsort([*keys, queries])
+    order = order[scores[order] > -np.inf]
+    if rules and (rules.groups or rules.rules.pins):
         lists = {query: CappedList(rules, top) for query in np.unique(queries).tolist()}
-        order = order[
-            np.array(
-                [lists[query].offer(row) for query, row in zip(queries[order].tolist(), order.tolist(), strict=True)],
-                bool,
-            )
-        ]
+        for query, row, score in zip(queries[order].tolist(), order.tolist(), scores[order].tolist(), strict=True):
+            lists[query].offer(row, score)
+        return results_of_lists(list(lists.values()), np.array(list(lists), int), items)
     order = order[ranks_within(queries[order]) <= top]
-    return SearchResults(queries[order], ranks_within(queries[order]), columns[item].take(order), scores[order])
+    return SearchResults(queries[order], ranks_within(queries[order]), items.take(order), scores[order])

@@ -3,13 +3,13 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, count_rows
+from rec_spark.features.layout import NEW_EVENTS
 from rec_spark.features.lists import is_list, is_text
 from rec_spark.serving.inputs import (
     EVENTS_ARE_UNREAD,
@@ -19,14 +19,14 @@ from rec_spark.serving.inputs import (
     require_whole_history,
 )
 from rec_spark.serving.items import SearchResults
+from rec_spark.serving.list_requests import as_answer, check_size, options_of, with_rule_values
 from rec_spark.serving.recent_events import as_id_lists
 from rec_spark.serving.request import Request, request_columns
 from rec_spark.serving.retrieval import NOT_A_RETRIEVER, CatalogueScorer
-from rec_spark.serving.rules import Rules, carried_columns, query_column
-from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN, Runtime, check_top
-from rec_spark.serving.scorer import Scorer, count_rows
+from rec_spark.serving.rules import Rules, is_query_column
+from rec_spark.serving.runtime import EVENTS, SEEN, Runtime
+from rec_spark.serving.scorer import Scorer
 
-MAX_RESULTS = 10_000_000
 Lists = tuple[int, SearchResults | None]
 """The number of a request's rows, and the items for them if there are any rows."""
 
@@ -47,29 +47,20 @@ class RankingPredictor(Scorer):
         self._list_columns = [*features.list_columns, SEEN, *([EVENTS] if self._takes_events else [])]
 
     def answer(self, request: Request, params: dict[str, Any]) -> Any:
-        top = params.get("top")
-        rules = Rules.of(params.get("where"), params.get("max_per"))
-        if not top:
-            if rules or params.get("similar"):
-                raise RecSparkError("`where`, `max_per` and `similar` are for a list of items, so they need `top`.")
-            if params.get("scores") and self._contract:
-                raise RecSparkError("`scores` adds the scores to a list of items, so it needs `top`.")
+        options = options_of(params, refuses_scores=bool(self._contract))
+        if options is None:
             return self._scores_of(request)
-        check_top(top)
-        if params.get("similar"):
-            if rules:
-                raise RecSparkError("`similar` takes no `where` or `max_per`.")
-            query_count, results = self._similar_to(request, top)
-        else:
-            query_count, results = self._recommend(request, top, rules)
-        if results is None:
-            return []
-        offsets = np.searchsorted(results.queries, np.arange(query_count + 1)).astype(np.int32)
-        items = pa.ListArray.from_arrays(offsets, results.ids).to_pylist()
-        if not params.get("scores"):
-            return items
-        scores = pa.ListArray.from_arrays(offsets, pa.array(results.scores)).to_pylist()
-        return [{"items": ids, "scores": values} for ids, values in zip(items, scores, strict=True)]
+        if options.reasons:
+            raise RecSparkError(
+                "A request gets reasons only from `auto`, a simple model, or a retriever with serving.live."
+            )
+        find = self._similar_to if params.get("similar") else self._recommend
+        query_count, results = find(request, options.top, options.rules)
+        return [] if results is None else as_answer(results, query_count, params)
+
+    @property
+    def reads_events(self) -> bool:
+        return self._takes_events and (self._needs_seen or self._events_extend(self._columns))
 
     @property
     def _makes_lists(self) -> bool:
@@ -78,7 +69,7 @@ class RankingPredictor(Scorer):
     def _recommend(self, request: Request, top: int, rules: Rules | None) -> Lists:
         raise RecSparkError(NOT_A_RETRIEVER)
 
-    def _similar_to(self, request: Request, top: int) -> Lists:
+    def _similar_to(self, request: Request, top: int, rules: Rules | None) -> Lists:
         raise RecSparkError(NOT_A_RETRIEVER)
 
     def _scores_of(self, request: Request) -> list[float] | pd.DataFrame:
@@ -100,18 +91,18 @@ class RankingPredictor(Scorer):
         if self._contract and NEW_EVENTS in queries:
             # The events join the seen items, so they are left out even where the rest of the past may come back.
             queries.setdefault(SEEN, pa.nulls(count_rows(given)))
-        values = carried_columns("query", rules.columns("query") if rules else [], self.carried, given)
-        return queries | {query_column(name): each for name, each in values.items()}
+        return queries | {
+            name: each for name, each in with_rule_values(given, rules, self.carried).items() if is_query_column(name)
+        }
 
-    def _nearest(self, request: Request, top: int, retriever: CatalogueScorer) -> Lists:
+    def _nearest(self, request: Request, top: int, rules: Rules | None, retriever: CatalogueScorer) -> Lists:
         item, *features = retriever.candidate_columns
         given = self._given_items(request, item, top)
         if not (item_count := count_rows(given)):
             return 0, None
         known = self._joined(given, features)
-        return item_count, retriever.similar_items(
-            {name: known[name] for name in (item, *features) if name in known}, top
-        )
+        columns = {name: known[name] for name in (item, *features) if name in known}
+        return item_count, retriever.similar_items(self._as_queries(given, columns, rules), top, rules)
 
     def _given_items(self, request: Request, item: str, top: int) -> Columns:
         given = self._given(request, [item], top=top)
@@ -122,10 +113,13 @@ class RankingPredictor(Scorer):
     def _given(self, request: Request, needed: Sequence[str], *, top: int = 0) -> dict[str, pa.Array]:
         """Read the request's columns, and refuse it if a `needed` feature is neither there nor carried."""
         present = set(request)
+        # Any other column that the signature has is one of `serving.context`.
+        context = [name for name in request if name not in self._names and top]
         readable = [*needed, SEEN]
         if self._takes_events:
             readable += [*self.encoder.features.count_keys, EVENTS]
         names = [name for name in dict.fromkeys(self._names if self.carried else readable) if name in present]
+        names += context
         obtainable = {*names, *(self.carried.reachable_from(names) if self.carried else ())}
         # The first is never optional, since a sequence model's query has nothing but the history.
         missing = [
@@ -137,11 +131,7 @@ class RankingPredictor(Scorer):
                 "It can look a column up by id only if `serving.carry` stored it."
             )
         columns = request_columns(request, names, lists=self._list_columns)
-        if count_rows(columns) * top > MAX_RESULTS:
-            raise RecSparkError(
-                f"The request asks for {count_rows(columns) * top:,} items, and the limit is {MAX_RESULTS:,}. "
-                "Use `recommend`."
-            )
+        check_size(columns, top)
         return columns
 
     def _require(self, given: Columns, measured: Sequence[str], *, known: Columns) -> None:

@@ -12,8 +12,9 @@ from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import bags, canonical, id_text, offsets_of
-from rec_spark.features.lists import flat_values, is_list, is_text, parsed_lists
-from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN
+from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.lists import flat_values, is_list, is_text, lists_of, parsed_lists
+from rec_spark.serving.runtime import EVENTS, SEEN
 
 _ID_LISTS = pa.list_(pa.string())
 
@@ -31,7 +32,7 @@ def as_id_lists(lists: pa.Array, name: str) -> pa.Array:
         rows, values = flat_values(lists, pa.string())
     else:
         raise RecSparkError(f"{name} must hold a list of item ids for each row.")
-    return _lists(rows, id_text(values, name), len(lists))
+    return lists_of(rows, id_text(values, name), len(lists))
 
 
 def events_of(columns: Columns) -> pa.Array | None:
@@ -48,7 +49,7 @@ def seen_items(columns: Columns) -> pa.Array | None:
 
 def with_history_as_seen(columns: Columns, history: str) -> Columns:
     ids, lengths = bags(columns[history], history, "|")
-    items = _lists(np.repeat(np.arange(len(lengths)), lengths), ids, len(lengths))
+    items = lists_of(np.repeat(np.arange(len(lengths)), lengths), ids, len(lengths))
     return {**columns, SEEN: extended(as_id_lists(columns[SEEN], SEEN), items) if SEEN in columns else items}
 
 
@@ -81,7 +82,7 @@ def extended(lists: pa.Array, events: pa.Array, values: pa.Array | None = None) 
     rows, earlier = flat_values(lists, values.type)
     all_rows = np.concatenate([rows, event_rows])
     order = np.argsort(all_rows, kind="stable")
-    return _lists(all_rows[order], pa.concat_arrays([earlier, values]).take(order), len(events))
+    return lists_of(all_rows[order], pa.concat_arrays([earlier, values]).take(order), len(events))
 
 
 def _extended_history(
@@ -97,7 +98,7 @@ def _extended_history(
             continue
         earlier = history[feature.name]
         if feature.is_times:
-            earlier = _as_seconds(earlier, feature.name)
+            earlier = as_seconds(earlier, feature.name)
             rows, times = flat_values(earlier, pa.float64())
             latest = np.zeros(len(events))
             np.maximum.at(latest, rows, times.fill_null(0).to_numpy())
@@ -133,11 +134,7 @@ def _extended_counts(columns: Columns, features: FittedFeatures, events: pa.Arra
     return changed
 
 
-def _as_seconds(times: pa.Array, name: str) -> pa.Array:
+def as_seconds(times: pa.Array, name: str) -> pa.Array:
     if is_list(times.type) and pa.types.is_timestamp(times.type.value_type):
         return times.cast(pa.list_(pa.timestamp("s", times.type.value_type.tz)), safe=False).cast(pa.list_(pa.int64()))
     return as_id_lists(times, name) if is_text(times) else times
-
-
-def _lists(rows: np.ndarray, values: pa.Array, row_count: int) -> pa.Array:
-    return pa.ListArray.from_arrays(np.searchsorted(rows, np.arange(row_count + 1)).astype(np.int32), values)

@@ -9,7 +9,7 @@ import torch
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError
 from rec_spark.features import layout
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.features.vocabulary import FIRST_INDEX, NULL_INDEX
 from rec_spark.metrics.top_k import blend_weights
 from rec_spark.models.retriever import Retriever
@@ -18,7 +18,7 @@ from rec_spark.serving.popularity import PopularityScale
 from rec_spark.serving.recent_events import seen_items
 from rec_spark.serving.rules import AppliedRules, Rules, apply_rules
 from rec_spark.serving.runtime import Runtime
-from rec_spark.serving.scorer import Scorer, count_rows
+from rec_spark.serving.scorer import Scorer
 from rec_spark.serving.search import Searcher
 from rec_spark.serving.similarity import Similarity
 
@@ -30,7 +30,8 @@ class CatalogueScorer(Scorer):
         super().__init__(bundle, runtime)
         self.searcher = Searcher(bundle.items, self.device) if bundle.items else None
         self.trend = self.searcher.catalogue.trend if self.searcher else None
-        self._rules_for_catalogue = lru_cache(maxsize=4)(self._apply_to_catalogue)
+        self._rules_for_catalogue = lru_cache(maxsize=4)(lambda rules: self._applied(rules, self._require_searcher()))
+        self._rules_for_similar = lru_cache(maxsize=4)(lambda rules: self._applied(rules, self._similarity.searcher))
 
     def logits(self, columns: Columns) -> np.ndarray:
         affinities = super().logits(columns)
@@ -41,7 +42,7 @@ class CatalogueScorer(Scorer):
         return self.trend.logits(affinities, np.nan_to_num(shares).astype(np.float64))
 
     def query_vectors(self, columns: Columns) -> np.ndarray:
-        return self._queries(columns)[0]
+        return self.queries(columns)[0]
 
     def candidate_vectors(self, columns: Columns) -> np.ndarray:
         """Return the network's own vectors, which do not include the trend."""
@@ -52,11 +53,20 @@ class CatalogueScorer(Scorer):
     ) -> SearchResults:
         """Return each query's best items that are not in `SEEN`. An unknown user gets the trending or popular ones."""
         searcher = self._require_searcher()
-        queries, is_cold = self._queries(columns)
+        queries, is_cold = self.queries(columns)
         search = (
             partial(searcher.search_within, self._rules_for_catalogue(rules), columns) if rules else searcher.search
         )
-        results = search(queries, top, seen=seen_items(columns), by_popularity=is_cold, approximate=approximate)
+        is_boosted = rules and rules.boosts and is_cold.any()
+        slopes = self._popularity_scale.slopes(queries, self._popularity_slope) if is_boosted else None
+        results = search(
+            queries,
+            top,
+            seen=seen_items(columns),
+            by_popularity=is_cold,
+            approximate=approximate,
+            popularity_slopes=slopes,
+        )
         logits = results.scores.astype(np.float64)
         by_popularity = is_cold[results.queries]
         if by_popularity.any():
@@ -68,9 +78,9 @@ class CatalogueScorer(Scorer):
             )
         return replace(results, scores=self.from_logits(self.task.rescaled(logits)))
 
-    def similar_items(self, columns: Columns, top: int) -> SearchResults:
+    def similar_items(self, columns: Columns, top: int, rules: Rules | None = None) -> SearchResults:
         """Return the items nearest to each row's own. One that is not in the catalogue is placed by its features."""
-        return self._similarity.nearest(columns, top)
+        return self._similarity.nearest(columns, top, self._rules_for_similar(rules) if rules else None)
 
     @cached_property
     def _similarity(self) -> Similarity:
@@ -85,12 +95,11 @@ class CatalogueScorer(Scorer):
     def candidate_columns(self) -> list[str]:
         return self.encoder.features.columns_of(self._retriever.options.candidate)
 
-    def _apply_to_catalogue(self, rules: Rules) -> AppliedRules:
-        searcher = self._require_searcher()
+    def _applied(self, rules: Rules, searcher: Searcher) -> AppliedRules:
         return apply_rules(rules, self.carried, searcher.catalogue.column, searcher.ids)
 
     @torch.inference_mode()
-    def _queries(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    def queries(self, columns: Columns) -> tuple[np.ndarray, np.ndarray]:
         """Return the queries' vectors, and whether each is a cold start."""
         retriever, row_count = self._retriever, count_rows(columns)
         columns = self.with_all_columns(columns)
@@ -104,6 +113,14 @@ class CatalogueScorer(Scorer):
                 has_no_features &= columns[feature.name].is_null(nan_is_null=True).to_numpy(zero_copy_only=False)
         queries = np.concatenate(vectors)
         return np.column_stack([queries, np.ones(row_count, np.float32)]) if self.trend else queries, has_no_features
+
+    @property
+    def bias_columns(self) -> int:
+        return self._retriever.BIAS_COLUMNS
+
+    @property
+    def query_columns(self) -> list[str]:
+        return self.encoder.features.columns_of(self._query_features)
 
     def _require_searcher(self) -> Searcher:
         if self.searcher is None:

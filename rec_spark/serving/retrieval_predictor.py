@@ -1,6 +1,6 @@
 """A served retriever, which also answers a request for lists by searching its catalogue."""
 
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.serving.inputs import history_that_is_seen
 from rec_spark.serving.ranking_predictor import Lists, RankingPredictor
 from rec_spark.serving.recent_events import with_history_as_seen
@@ -8,7 +8,6 @@ from rec_spark.serving.request import Request
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import SEEN
-from rec_spark.serving.scorer import count_rows
 
 
 class RetrievalPredictor(RankingPredictor, CatalogueScorer):
@@ -30,5 +29,5 @@ class RetrievalPredictor(RankingPredictor, CatalogueScorer):
         self._require(given, [*needed, SEEN] if self._needs_seen else needed, known=columns)
         return query_count, self.best_items(self._as_queries(given, columns, rules), top, rules=rules)
 
-    def _similar_to(self, request: Request, top: int) -> Lists:
-        return self._nearest(request, top, self)
+    def _similar_to(self, request: Request, top: int, rules: Rules | None) -> Lists:
+        return self._nearest(request, top, rules, self)

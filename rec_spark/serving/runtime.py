@@ -9,8 +9,8 @@ from rec_spark.errors import RecSparkError
 SEEN = "seen"
 # The column of item ids that a query has had since the past that the model carries, oldest first.
 EVENTS = "events"
-# Those events as the networks and the sources of candidates receive them, under a name that no feature can have.
-NEW_EVENTS = "_rec_spark_new_events"
+# The kind of each of those events. Without it, all are of the target kind.
+EVENT_KINDS = "event_kinds"
 MAX_TOP = 10_000
 
 

@@ -1,5 +1,6 @@
 """Score raw columns: encode them, look up their embeddings, and run the network."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -12,14 +13,17 @@ from rec_spark.bundle.code import stored_class
 from rec_spark.bundle.manifest import DENSE, MANIFEST, Bundle, Weights
 from rec_spark.bundle.sentence_encoder import embed_texts
 from rec_spark.bundle.tensors import read_tensors
+from rec_spark.config.model import ModelOptions
 from rec_spark.features import layout
 from rec_spark.features.encoder import Encoder
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import id_text
 from rec_spark.features.vectors import as_matrix, encoder_folder_name
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
-from rec_spark.models.network import Embeddings, build_network, tables_with_weights
+from rec_spark.members.portfolio import NETWORK
+from rec_spark.members.row_blend import BLEND_FILE, RowBlend, read_row_members
+from rec_spark.models.network import Embeddings, Network, build_network, tables_with_weights
 from rec_spark.models.unpooled import arrange, assemble
 from rec_spark.serving.devices import to_device, torch_device
 from rec_spark.serving.recent_events import with_events
@@ -32,10 +36,6 @@ _ROWS_PER_ENCODING = 65_536
 _MOST_SEQUENCES_PER_BATCH = 256
 
 
-def count_rows(columns: Columns) -> int:
-    return len(next(iter(columns.values())))
-
-
 class Scorer:
     def __init__(self, bundle: Bundle, runtime: Runtime) -> None:
         self.bundle = bundle
@@ -46,9 +46,16 @@ class Scorer:
         self.batch_size = runtime.batch_size
         folder = storage.local_copy(bundle.weights)
         weights = Weights.read(str(folder / MANIFEST))
-        network_type = stored_class(weights.model["type"], bundle.code)
-        self.network = build_network(weights.model, self.encoder.features, network_type=network_type)
-        self.network.load_state_dict(read_tensors(str(folder / DENSE)))
+        features = self.encoder.features
+        self.network = Network(
+            ModelOptions(type=weights.model["type"], loss=weights.model.get("loss", "bce")), features
+        )
+        if weights.has_network:
+            network_type = stored_class(weights.model["type"], bundle.code)
+            self.network = build_network(weights.model, features, network_type=network_type)
+            self.network.load_state_dict(read_tensors(str(folder / DENSE)))
+        self.blend = RowBlend.read_if_present(storage.join(bundle.selection, BLEND_FILE)) if bundle.selection else None
+        self._members = read_row_members(str(bundle.selection), self.blend, features) if self.blend else {}
         self.network.to(self.device).eval()
         self.task = task_for(self.network.options.loss, labels=self.encoder.features.labels)
         if any(table.lookup == "sequence" for table in self.network.tables.values()):
@@ -78,7 +85,39 @@ class Scorer:
         return self.task.link(logits.astype(np.float64))
 
     def logits(self, columns: Columns) -> np.ndarray:
-        return self.task.rescaled(self.apply(self.network, columns))
+        if self.blend is None:
+            return self.task.rescaled(self.apply(self.network, columns))
+        row_count, outputs = count_rows(columns), defaultdict(list)
+        for encoded, size in self.encoded_batches(self.with_all_columns(columns), row_count):
+            for name in self.blend.weights:
+                outputs[name].append(
+                    self._members[name].outputs(encoded, size)
+                    if name != NETWORK
+                    else self.network_outputs(encoded, size)
+                )
+        blended = self.blend.of({name: np.concatenate(each) for name, each in outputs.items()})
+        return self.task.rescaled(blended if blended.shape[1] > 1 else blended[:, 0])
+
+    @torch.inference_mode()
+    def network_outputs(self, encoded: layout.Encoded, row_count: int) -> np.ndarray:
+        """Return [B, T]."""
+        return self.network(*self.inputs(encoded, row_count)).cpu().numpy().reshape(row_count, -1)
+
+    def stored_outputs(self, encoded: layout.Encoded, row_count: int) -> np.ndarray:
+        """Do as `network_outputs` does for rows of the encoded table, which lack their frozen vectors."""
+        stores = self.encoder.vector_stores
+        vectors = {
+            layout.vectors_column(each): store.gather(encoded[layout.ids_column(each)])
+            for each, store in stores.items()
+        }
+        return self.network_outputs(encoded | vectors, row_count)
+
+    @property
+    def position_effects(self) -> np.ndarray:
+        """With `label.position`, what each place adds to the network's outputs or to their blend, [places, T]."""
+        effects = {NETWORK: self.network.position_effects.detach().cpu().numpy()}
+        effects |= {name: member.arrays["places"] for name, member in self._members.items()}
+        return self.blend.of(effects) - self.blend.intercepts if self.blend else effects[NETWORK]
 
     @torch.inference_mode()
     def apply(self, forward: Callable[[Embeddings, Tensor], Tensor], columns: Columns) -> np.ndarray:
@@ -93,17 +132,11 @@ class Scorer:
         if row_count <= self.batch_size:
             yield self._encode(columns), row_count
             return
-        bags = layout.bag_columns(self.encoder.features)
         chunk_size = max(_ROWS_PER_ENCODING // self.batch_size, 1) * self.batch_size
         for chunk_start in range(0, row_count, chunk_size):
             size = min(chunk_size, row_count - chunk_start)
             encoded = self._encode({name: values.slice(chunk_start, size) for name, values in columns.items()})
-            offsets = {name: np.concatenate([[0], np.cumsum(encoded[lengths])]) for name, lengths in bags.items()}
-            for start in range(0, size, self.batch_size):
-                stop = min(start + self.batch_size, size)
-                batch = {name: values[start:stop] for name, values in encoded.items()}
-                batch |= {name: encoded[name][offsets[name][start] : offsets[name][stop]] for name in bags}
-                yield batch, stop - start
+            yield from layout.in_batches(encoded, self.encoder.features, size, self.batch_size)
 
     def _encode(self, columns: Columns) -> layout.Encoded:
         """Encode the rows, and add their frozen vectors. The encoder runs only on texts that training did not see."""

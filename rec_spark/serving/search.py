@@ -4,8 +4,7 @@ Shapes use B for queries, M for the items of a shard, D for a vector's width and
 """
 
 import warnings
-from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +15,6 @@ from torch import Tensor
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
-from rec_spark.features.groups import ranks_within
 from rec_spark.serving.approximate import approximate_top_k
 from rec_spark.serving.items import (
     FILE_NAME,
@@ -28,15 +26,11 @@ from rec_spark.serving.items import (
     SearchResults,
     catalogue_hashes,
 )
-from rec_spark.serving.rules import AppliedRules, CappedList
+from rec_spark.serving.rules import AppliedRules, Offsets, walk_down
 
 # This many scores are held at once: few enough for a CPU's cache, or enough to keep a GPU busy.
 _SCORES_PER_BLOCK = {"cpu": 2**22, "cuda": 2**28}
 _GROUP_SIZE = 32
-
-
-Allowed = Callable[[int], np.ndarray]
-"""Gives the mask of the items that a query may get, by the query's index. It spans all the shards, in order."""
 
 
 class Searcher:
@@ -82,13 +76,15 @@ class Searcher:
         seen: pa.Array | None = None,
         by_popularity: np.ndarray | None = None,
         approximate: FaissIndex | None = None,
-        allowed: Allowed | None = None,
+        offsets: Offsets | None = None,
         scales: np.ndarray | None = None,
+        popularity_slopes: np.ndarray | None = None,
     ) -> SearchResults:
         """Return each query's `top` best items.
 
         `seen` holds a list of item ids to leave out for each query. Where the mask `by_popularity` is true, a query's
         score for an item is the item's share of the training rows. `scales` has a factor for each item's scores.
+        `popularity_slopes` says, for each query, how much its logit rises with the log of a share.
         """
         query_count = len(queries)
         if by_popularity is None:
@@ -101,7 +97,8 @@ class Searcher:
         for index, shard in enumerate(self.parts):
             span = slice(*self._starts[index : index + 2])
             matches, seen_positions = shard.find(seen_hashes)
-            limits = _Limits(ExcludedPairs(seen_queries[matches], seen_positions), allowed, span, scales)
+            excluded = ExcludedPairs(seen_queries[matches], seen_positions)
+            limits = _Limits(excluded, offsets, span, scales, popularity_slopes)
             shard_top = min(top, shard.size)
             shard_scores, shard_positions = self._search_shard(
                 index, queries, shard_top, limits, by_popularity=by_popularity, approximate=approximate
@@ -128,47 +125,23 @@ class Searcher:
         seen: pa.Array | None,
         by_popularity: np.ndarray,
         approximate: FaissIndex | None = None,
+        popularity_slopes: np.ndarray | None = None,
     ) -> SearchResults:
-        """Return the items that filtering each query's full ranking by the rules would leave.
+        """Return the items that the rules would leave of each query's full ranking."""
 
-        With caps, each round searches again without the groups that a list has filled.
-        """
-        if not rules.groups:
-            allowed = partial(rules.allowed, columns)
+        def search(rows: np.ndarray, depth: int, offsets: Offsets) -> SearchResults:
             return self.search(
-                queries, top, seen=seen, by_popularity=by_popularity, approximate=approximate, allowed=allowed
-            )
-        lists = [CappedList(rules, top) for _ in range(len(queries))]
-        scores: list[list[float]] = [[] for _ in lists]
-        pending = np.arange(len(queries))
-        depth = 3 * top
-
-        def still_allowed(index: int) -> np.ndarray:
-            return lists[pending[index]].without_refused(rules.allowed(columns, pending[index]))
-
-        while len(pending):
-            results = self.search(
-                queries[pending],
+                queries[rows],
                 depth,
-                seen=None if seen is None else seen.take(pending),
-                by_popularity=by_popularity[pending],
-                approximate=approximate,
-                allowed=still_allowed,
+                seen=None if seen is None else seen.take(rows),
+                by_popularity=by_popularity[rows],
+                # An index knows nothing of boosts, and would miss the items that they raise.
+                approximate=None if rules.rules.boosts else approximate,
+                offsets=offsets,
+                popularity_slopes=None if popularity_slopes is None else popularity_slopes[rows],
             )
-            for query, position, score in zip(
-                pending[results.queries].tolist(), results.positions.tolist(), results.scores.tolist(), strict=True
-            ):
-                if lists[query].offer(position):
-                    scores[query].append(score)
-            has_more = np.bincount(results.queries, minlength=len(pending)) == depth
-            pending = pending[has_more & ~np.array([lists[query].is_full for query in pending])]
-        lengths = np.array([len(each.items) for each in lists], int)
-        positions = np.array([item for each in lists for item in each.items], int)
-        flat_scores = np.array([score for each in scores for score in each], np.float32)
-        query_indices = np.repeat(np.arange(len(lists)), lengths)
-        return SearchResults(
-            query_indices, ranks_within(query_indices), self._ids_at(positions), flat_scores, positions
-        )
+
+        return walk_down(search, rules, columns, len(queries), top, self.ids)
 
     def _search_shard(
         self,
@@ -185,9 +158,9 @@ class Searcher:
         positions = torch.zeros(len(queries), top, dtype=torch.long)
         needs_exact_search = ~by_popularity
         if approximate and needs_exact_search.any():
-            allowed = limits.masks(np.arange(len(queries)))
+            offsets = limits.offsets_of(np.arange(len(queries)))
             scores, positions = approximate_top_k(
-                approximate, self.parts[index], queries, top, limits.excluded, allowed
+                approximate, self.parts[index], queries, top, limits.excluded, offsets
             )
             # A query may have seen, or be barred from, nearly all that FAISS returns. It falls back on exact search.
             needs_exact_search &= scores[:, -1].isinf().numpy()
@@ -200,7 +173,9 @@ class Searcher:
                     self._items_on_device(index, use_shares=use_shares),
                     top,
                     limits.excluded if is_selected.all() else limits.excluded.among(is_selected),
-                    allowed=limits.masks(np.flatnonzero(is_selected)),
+                    offsets=limits.offsets_of(
+                        np.flatnonzero(is_selected), self.parts[index].shares if use_shares else None
+                    ),
                     scales=None if limits.scales is None else limits.scales[limits.span],
                 )
                 if is_selected.all():
@@ -238,14 +213,25 @@ class _Limits(NamedTuple):
     """What a search of one shard leaves out, and how it scales the scores."""
 
     excluded: ExcludedPairs
-    allowed: Allowed | None
+    offsets: Offsets | None
     span: slice
     scales: np.ndarray | None
+    popularity_slopes: np.ndarray | None
 
-    def masks(self, query_indices: np.ndarray) -> Allowed | None:
-        """Return the masks within the shard, for a search with only these queries."""
-        allowed = self.allowed
-        return None if allowed is None else lambda row: allowed(query_indices[row])[self.span]
+    def offsets_of(self, query_indices: np.ndarray, shares: np.ndarray | None = None) -> Offsets | None:
+        """Return the offsets within the shard, for a search with only these queries, perhaps by its items' shares."""
+        offsets, slopes = self.offsets, self.popularity_slopes
+        if offsets is None:
+            return None
+
+        def within_shard(row: int) -> np.ndarray:
+            own = offsets(query_indices[row])[self.span]
+            if shares is None or slopes is None:
+                return own
+            factors = np.exp(np.clip(own / slopes[query_indices[row]], -12, 60))
+            return np.where(np.isfinite(own), shares * (factors - 1), own).astype(np.float32)
+
+        return within_shard
 
 
 def _flatten_seen(seen: pa.Array | None, query_count: int, shards: list[ItemShard]) -> tuple[np.ndarray, np.ndarray]:
@@ -265,7 +251,7 @@ def exact_top_k(
     top: int,
     excluded: ExcludedPairs,
     *,
-    allowed: Allowed | None = None,
+    offsets: Offsets | None = None,
     scales: np.ndarray | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Find each query's best items: queries [B, D], items [M, D] -> scores [B, K], positions [B, K].
@@ -289,9 +275,8 @@ def exact_top_k(
         scores = torch.mm(block, items.T, out=buffer[: len(block)])
         if scales is not None:
             scores *= torch.from_numpy(scales).to(device)
-        if allowed:
-            masks = np.stack([allowed(row) for row in range(start, start + len(block))])
-            scores.masked_fill_(torch.from_numpy(~masks).to(device), -torch.inf)
+        if offsets:
+            scores += torch.from_numpy(np.stack([offsets(row) for row in range(start, start + len(block))])).to(device)
         in_block = slice(*np.searchsorted(excluded.queries, [start, start + block_size]))
         excluded_cells = (excluded.queries[in_block].astype(np.int64) - start) * item_count + excluded.items[in_block]
         scores.view(-1).index_fill_(0, torch.from_numpy(excluded_cells).to(device), -torch.inf)

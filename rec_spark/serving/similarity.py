@@ -11,6 +11,7 @@ from rec_spark.features.fitted import Columns
 from rec_spark.features.vocabulary import FIRST_INDEX
 from rec_spark.models.retriever import Retriever
 from rec_spark.serving.items import SearchResults
+from rec_spark.serving.rules import AppliedRules, Offsets, is_query_column, walk_down
 from rec_spark.serving.search import Searcher
 
 
@@ -25,7 +26,7 @@ class Similarity:
         has_content: bool,
     ) -> None:
         """Without `has_content`, the ids that the model does not know all have one vector, and are left out."""
-        self._searcher = searcher
+        self.searcher = searcher
         self._candidate_vectors = candidate_vectors
         self._has_content = has_content
         self._stored_width = searcher.parts[0].vectors.shape[1]
@@ -36,12 +37,12 @@ class Similarity:
             self._is_placed &= encoder.indices_of(searcher.catalogue.column, searcher.ids) >= FIRST_INDEX
         self._scales = 1 / np.where(self._is_placed, norms, 1)
 
-    def nearest(self, columns: Columns, top: int) -> SearchResults:
-        ids = columns[self._searcher.catalogue.column]
-        positions = self._searcher.positions_of(ids)
-        vectors, _ = self._searcher.rows_at(np.where(self._is_placed[positions], positions, -1))
+    def nearest(self, columns: Columns, top: int, rules: AppliedRules | None = None) -> SearchResults:
+        ids = columns[self.searcher.catalogue.column]
+        positions = self.searcher.positions_of(ids)
+        vectors, _ = self.searcher.rows_at(np.where(self._is_placed[positions], positions, -1))
         vectors[:, self._width :] = 0
-        others = {name: values for name, values in columns.items() if values is not ids}
+        others = {name: values for name, values in columns.items() if values is not ids and not is_query_column(name)}
         is_described = np.any([values.is_valid().to_numpy(zero_copy_only=False) for values in others.values()], axis=0)
         if self._has_content and len(new := np.flatnonzero((positions < 0) & is_described)):
             placed = self._candidate_vectors({name: values.take(new) for name, values in columns.items()})
@@ -49,7 +50,25 @@ class Similarity:
         norms = np.linalg.norm(vectors, axis=1, keepdims=True)
         rows = np.flatnonzero(norms[:, 0] > 0)
         own_items = pa.ListArray.from_arrays(np.arange(len(rows) + 1, dtype=np.int32), ids.take(rows))
-        results = self._searcher.search(
-            vectors[rows] / norms[rows], top, seen=own_items, allowed=lambda _: self._is_placed, scales=self._scales
+        units, placed_only = vectors[rows] / norms[rows], np.where(self._is_placed, np.float32(0), np.float32(-np.inf))
+
+        def search(indices: np.ndarray, depth: int, offsets: Offsets) -> SearchResults:
+            return self.searcher.search(
+                units[indices],
+                depth,
+                seen=own_items.take(indices),
+                offsets=lambda index: offsets(index) + placed_only,
+                scales=self._scales,
+            )
+
+        if rules:
+            of_rows = {name: values.take(rows) for name, values in columns.items()}
+            results = walk_down(search, rules, of_rows, len(rows), top, self.searcher.ids)
+        else:
+            results = search(np.arange(len(rows)), top, lambda _: np.zeros(1, np.float32))
+        scores = results.scores.astype(np.float64)
+        return replace(
+            results,
+            queries=rows[results.queries],
+            scores=scores if rules and rules.rules.boosts else scores.clip(-1, 1),
         )
-        return replace(results, queries=rows[results.queries], scores=results.scores.astype(np.float64).clip(-1, 1))

@@ -10,19 +10,18 @@ import pyarrow.compute as pc
 
 from rec_spark.bundle.manifest import Bundle, FirstStage
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, count_rows
+from rec_spark.features.fitted_candidates import IS_FILLER
 from rec_spark.features.keys import canonical, crossed, id_text
+from rec_spark.features.layout import NEW_EVENTS
 from rec_spark.serving.inputs import reads_events, require_source_of_similarity
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.proposer import Proposer, best_of_lists
 from rec_spark.serving.ranking_predictor import Lists, RankingPredictor
 from rec_spark.serving.request import Request
 from rec_spark.serving.retrieval import CatalogueScorer
-from rec_spark.serving.rules import Rules, apply_rules
-from rec_spark.serving.runtime import NEW_EVENTS, SEEN, Runtime
-from rec_spark.serving.scorer import count_rows
-
-_INTEGER_TYPES = ("tinyint", "smallint", "int", "bigint")
+from rec_spark.serving.rules import Rules, apply_rules, is_query_column
+from rec_spark.serving.runtime import SEEN, Runtime
 
 
 class TwoStagePredictor(RankingPredictor):
@@ -35,12 +34,12 @@ class TwoStagePredictor(RankingPredictor):
     def rank_candidates(self, queries: np.ndarray, pairs: Columns, top: int, rules: Rules | None) -> SearchResults:
         """The second stage: score the proposed pairs, which have all their features, and keep each query's best."""
         item = self._candidates.item
-        applied = (
-            apply_rules(Rules(max_per=rules.max_per), self.carried, item, pairs[item])
-            if rules and rules.max_per
-            else None
-        )
-        return best_of_lists(queries, pairs, item, self.scores(pairs), top, applied)
+        logits, applied = self.logits(pairs) if len(queries) else np.empty(0), None
+        if rules:
+            applied = apply_rules(replace(rules, where=None, only_listed=False), self.carried, item, pairs[item])
+            logits = logits + applied.offsets_of_pairs(pairs, np.arange(len(queries)))
+        is_filler = pairs[IS_FILLER].to_numpy(zero_copy_only=False)
+        return best_of_lists(queries, pairs[item], self.from_logits(logits), top, applied, is_filler)
 
     @property
     def _makes_lists(self) -> bool:
@@ -61,31 +60,37 @@ class TwoStagePredictor(RankingPredictor):
         given = self._with_new_events(given, self._columns, is_used=self._needs_seen)
         columns = self._as_queries(given, self._profiles(given), rules)
         queries, pairs = self._proposer.propose(columns, rules=rules, top=top)
-        passed_on = [name for name in columns if name in self._columns or (name in given and name != SEEN)]
+        passed_on = [
+            name
+            for name in columns
+            if name in self._columns or is_query_column(name) or (name in given and name != SEEN)
+        ]
         pairs = self._joined({name: columns[name].take(queries) for name in passed_on} | pairs, self._columns)
         self._require(given, self._columns, known=pairs)
         return query_count, self._with_typed_ids(self.rank_candidates(queries, pairs, top, rules))
 
-    def _similar_to(self, request: Request, top: int) -> Lists:
+    def _similar_to(self, request: Request, top: int, rules: Rules | None) -> Lists:
         require_source_of_similarity(self._candidates)
         if self._first_retriever:
-            return self._nearest(request, top, self._first_retriever)
-        proposer, item = self._proposer, self._candidates.item
-        items = self._given_items(request, item, top)[item]
-        return len(items), self._with_typed_ids(proposer.similar_items(items, top)) if len(items) else None
+            return self._nearest(request, top, rules, self._first_retriever)
+        proposer, given = self._proposer, self._given_items(request, self._candidates.item, top)
+        if not (item_count := count_rows(given)):
+            return 0, None
+        return item_count, self._with_typed_ids(
+            proposer.similar_items(self._as_queries(given, given, rules), top, rules)
+        )
 
     def _events_extend(self, read: Collection[str]) -> bool:
         retrievers = self._proposer.retrievers.values() if self.bundle.proposals else ()
         return reads_events(self.encoder.features, read, [each.encoder.features for each in retrievers])
 
     def _with_typed_ids(self, results: SearchResults) -> SearchResults:
-        """The sources of candidates hold every id as text."""
-        is_integer = self._candidates.item_type in _INTEGER_TYPES
-        return replace(results, ids=results.ids.cast(pa.int64())) if is_integer else results
+        return results.with_ids_as(self._candidates.item_type)
 
     @cached_property
     def _first_retriever(self) -> CatalogueScorer | None:
-        return CatalogueScorer(self.bundle.retrievers[0], self._runtime) if self.bundle.retrievers else None
+        bundles = [each.model_copy(update={"carried": self.bundle.carried}) for each in self.bundle.retrievers]
+        return CatalogueScorer(bundles[0], self._runtime) if bundles else None
 
     @cached_property
     def _proposer(self) -> Proposer:

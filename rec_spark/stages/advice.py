@@ -1,7 +1,7 @@
 """What to try when a model does not beat a baseline. It names nothing that the config has or would refuse."""
 
 from rec_spark.config import Config
-from rec_spark.config.model import TwoTowerOptions
+from rec_spark.config.model import AUTO, TwoTowerOptions
 from rec_spark.config.recommender import RecommenderConfig
 
 
@@ -10,7 +10,12 @@ def advice(config: Config, method: str) -> str:
         steps = {"check the data and the split": True, "add rows": True}
     else:
         steps = _two_stage_steps(config, method) if config.candidates else _steps(config, method)
+    steps = {"set `model.type: auto`, which tries the simple models too": _could_be_auto(config, method)} | steps
     return f"You could {''.join(f'{step}, ' for step, applies in steps.items() if applies)}or run `rec-spark tune`."
+
+
+def _could_be_auto(config: Config, method: str) -> bool:
+    return isinstance(config, RecommenderConfig) and method != "baseline" and config.model.type != AUTO
 
 
 def _steps(config: RecommenderConfig, method: str) -> dict[str, bool]:

@@ -83,7 +83,7 @@ def _is_reusable(context: Context, attempt: Attempt, placement_fingerprint: str)
 
 
 def _learning_settings(settings: Train) -> dict[str, object]:
-    return settings.model_dump(exclude=settings.PLACEMENT | {"export", "refit"})
+    return settings.model_dump(exclude=settings.PLACEMENT | {"export", "refit", "budget"})
 
 
 def _start_mlflow_run(

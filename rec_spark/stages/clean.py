@@ -87,6 +87,7 @@ def needed_paths(inventory: Inventory, *, keep: int) -> set[str]:
             needed |= {result.features, *(_entry_of(retriever.weights) for retriever in result.retrievers)}
     if trained:
         needed |= {fit.run for each in (trained, trained.to_register) for fit in each.fits.values()}
+        needed |= {_entry_of(each.selection) for each in (trained, trained.to_register) if each.selection}
     if prepared:
         needed |= {*prepared.split.moved_to_training, *([prepared.parent.folder] if prepared.parent else [])}
     needed |= {path for path, attempt in inventory.attempts.items() if attempt.run in needed}

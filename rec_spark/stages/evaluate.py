@@ -82,7 +82,7 @@ def _measure(
     bundles = {"model": exported}
     with context.scratch() as items_folder:
         # The float32 checkpoint is measured too, to show what an export in lower precision costs.
-        if context.config.train.export != "float32":
+        if context.config.train.export != "float32" and trained.best.outcome.steps:
             best_checkpoint = checkpoint_folder(context.path(trained.best.run), trained.best.outcome.best_step)
             full_precision = exported.model_copy(update={"weights": best_checkpoint})
             if family.write_items(prepared, full_precision, items_folder, trained.best.outcome.metrics):

@@ -20,8 +20,8 @@ def refit(context: Context, prepared: PrepareManifest, chosen: TrainedModel, *, 
     say("Refitting on all the rows.")
     all_rows = _prepare_all_rows(context, prepared, force=force)
     variants = family_of(context).variants(prepared)
-    fits = {}
-    for name, fit in chosen.fits.items():
+    fits = dict(chosen.fits)
+    for name, fit in ((name, fit) for name, fit in chosen.fits.items() if fit.outcome.steps):
         variant, share = variants[name], fit.outcome.best_step / fit.outcome.schedule_length
         fits[name] = fit_one(context, all_rows, variant, force=force, parent_run=fit.mlflow_run, stop_at_share=share)
     model = trained_model(context, all_rows, fits, chosen.best.outcome.metrics)

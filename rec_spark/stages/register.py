@@ -86,7 +86,7 @@ def _origin(context: Context, trained: TrainManifest) -> str:
 def _log_model(context: Context, trained: TrainManifest, evaluated: EvaluateManifest) -> str:
     family, model = family_of(context), trained.to_register
     bundle = context.bundle(model)
-    if context.config.carried_parts and isinstance(family, CanRevise):
+    if (context.config.carried_parts or bundle.selection) and isinstance(family, CanRevise):
         bundle = family.with_carried(bundle, context.path(layout.CARRIED, new_id()))
         interface = family.interface_of(bundle)
     else:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rec_spark import storage
 from rec_spark.config.root import Config, LabelledConfig
+from rec_spark.errors import listing
 from rec_spark.family import family_of
 from rec_spark.metrics.definitions import Metric
 from rec_spark.metrics.top_k import TREND_WEIGHT
@@ -75,6 +76,7 @@ def log_report(
     parts = {
         "summary": optional("the summary", lambda: _summary(context, prepared, trained, evaluated)) or "",
         "metrics": metric_table(evaluated, evaluated.split) if evaluated.split else None,
+        "leaderboard": trained.leaderboard.table() if trained.leaderboard else None,
         "differences": _differences(evaluated, metric),
         "slices": slice_table(evaluated, metric.name) if evaluated.slices else None,
         "backtest": optional("the backtest's charts", lambda: _images(_backtest_charts(evaluated, metric.name))) or (),
@@ -114,6 +116,9 @@ def _summary(context: Context, prepared: PrepareManifest, trained: TrainManifest
         notes += " These figures are from before its refit on all the rows."
     if is_random_split_of_timed_log(context, evaluated.split):
         notes += f" {RANDOM_SPLIT_NOTE}"
+    if trained.leaderboard:
+        used = [each.member for each in trained.leaderboard.standings if each.weight and each.member != "blend"]
+        return f"{'A blend of ' if len(used) > 1 else ''}{listing(used)}. Rows: {row_counts}.{notes}"
     model_type = context.config.variants()[next(iter(trained.fits))].model["type"]
     return f"{model_type}, exported at step {outcome.best_step:,} of {outcome.steps:,}. Rows: {row_counts}.{notes}"
 

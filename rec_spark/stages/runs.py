@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 
 from rec_spark import storage
 from rec_spark.bundle.code import CODE, pack_code, source_files
+from rec_spark.bundle.manifest import MANIFEST, Weights
 from rec_spark.config.root import Variant
 from rec_spark.family import family_of
 from rec_spark.lake.encoded_table import CATALOGUE, QUERIES, VALIDATION_ITEMS, partition_row_groups
@@ -99,7 +100,7 @@ def trained_model(
     model = TrainedModel(
         fits=fits,
         features=prepared.features,
-        code=storage.join(best.run, CODE) if storage.exists(context.path(best.run, CODE)) else None,
+        code=code_of(context, best),
         items=None,
         retrievers=prepared.retrievers,
         lineage=Lineage(
@@ -120,6 +121,11 @@ def trained_model(
     return model
 
 
+def code_of(context: Context, fit: FinishedRun) -> str | None:
+    """Return the folder with the source of a user's own network, if the run has one."""
+    return storage.join(fit.run, CODE) if storage.exists(context.path(fit.run, CODE)) else None
+
+
 def _print_data_defaults(configured: dict[str, Variant], resolved: dict[str, Variant]) -> None:
     for name, (model, train) in resolved.items():
         fixed = configured[name]
@@ -131,7 +137,7 @@ def _print_data_defaults(configured: dict[str, Variant], resolved: dict[str, Var
 
 def job_for(context: Context, prepared: PrepareManifest, variant: Variant, placement: Placement) -> Job:
     row_groups = partition_row_groups(context.resolved(prepared.table))
-    trend = prepared.trend
+    trend, parent = prepared.trend, context.parent_bundle(prepared.parent).weights if prepared.parent else None
     accelerator = "gpu" if placement.on_gpu else "cpu"
     family, says_when_to_stop = family_of(context), {"patience", "min_steps"} & context.config.train.model_fields_set
     return Job(
@@ -148,7 +154,7 @@ def job_for(context: Context, prepared: PrepareManifest, variant: Variant, place
         query_rows=row_groups.get(QUERIES, ()) if prepared.has_validation_queries else (),
         candidate_rows=row_groups.get(VALIDATION_ITEMS, ()) if prepared.has_validation_queries else (),
         time_bandwidth=trend.bandwidth if trend and trend.is_used else None,
-        warm_start=context.path(prepared.parent.folder, "weights") if prepared.parent else None,
+        warm_start=parent if parent and Weights.read(storage.join(parent, MANIFEST)).has_network else None,
     )
 
 

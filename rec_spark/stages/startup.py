@@ -4,6 +4,7 @@ import os
 
 from rec_spark import storage
 from rec_spark.config import Config
+from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.family import family_of
 from rec_spark.lake.session import expect_small_job, would_start_local_session
 from rec_spark.machine import usable_cores
@@ -28,6 +29,8 @@ def suit_spark_to_sources(config: Config) -> None:
 def start_imports_of_ranks(config: Config, *, force: bool) -> None:
     """Import what local ranks need while the data is prepared, if a core is free for it and they will surely run."""
     if usable_cores() == 1 or config.train.on_driver is False or not would_start_local_session():
+        return
+    if isinstance(config, RecommenderConfig) and config.portfolio and not config.portfolio.may_have_network:
         return
     context = Context(config)
     manifest = context.path(f"{TrainManifest.STAGE}.json")

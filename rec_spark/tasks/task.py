@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rec_spark.tasks.losses import Lists
 
 # These name columns of the encoded table.
-LABEL, WEIGHT = "label", "weight"
+LABEL, WEIGHT, POSITION_COLUMN = "label", "weight", "position"
 
 
 class LabelStatistics(Record):

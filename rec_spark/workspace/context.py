@@ -171,7 +171,10 @@ class Context:
         return Bundle.of({name: self.path(folder) for name, folder in trained.folders().items()})
 
     def parent_bundle(self, parent: Parent) -> Bundle:
-        return Bundle(features=self.path(parent.folder, "features"), weights=self.path(parent.folder, "weights"))
+        folders = {name: self.path(parent.folder, name) for name in ("features", "weights", "selection")}
+        return Bundle.of(
+            {name: folder for name, folder in folders.items() if name != "selection" or storage.exists(folder)}
+        )
 
     def last_manifest(self, stage: type[AnyManifest]) -> AnyManifest | None:
         return stage.read_if_present(storage.join(self._manifest_folder, f"{stage.STAGE}.json"))

@@ -24,6 +24,8 @@ ATTEMPTS = "attempts"
 STUDIES = "studies"
 RETRIEVERS = "retrievers"
 CARRIED = "carried"
+LIVE = "live"
+TOPIC = "topic"
 FORGOTTEN = "forgotten"
 OUTPUTS = "outputs"
 SERVED = "served"
@@ -63,6 +65,8 @@ PIPELINE_ENTRIES = {
     ATTEMPTS: Entry(children=rf"{_FINGERPRINT}\.json"),
     STUDIES: Entry(children=rf"{_FINGERPRINT}\.json"),
     CARRIED: Entry(children=_ID),
+    LIVE: Entry(children=".+"),
+    TOPIC: Entry(children=".+"),
     FORGOTTEN: Entry(children=".+"),
     OUTPUTS: Entry(children=_FINGERPRINT),
     RETRIEVERS: Entry(is_derived=True, children=_FINGERPRINT),

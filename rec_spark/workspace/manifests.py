@@ -259,6 +259,31 @@ class Lineage(Record):
     """True if the model was measured before it was registered, and was not clearly better than chance."""
 
 
+class Standing(Record):
+    """One member's row of the leaderboard."""
+
+    member: str
+    figure: float | None = None
+    """On the validation rows. That of a blend is on rows that did not fit it."""
+    weight: float = 0.0
+    """Its share of the model."""
+    seconds: float | None = None
+    """How long it took to fit and to measure."""
+    milliseconds_per_thousand: float | None = None
+    """What it adds to the serving of a thousand queries or rows."""
+    note: str = ""
+    """Why it was skipped, or how it failed."""
+
+
+class Leaderboard(Record):
+    metric: str
+    standings: tuple[Standing, ...]
+
+    def table(self) -> tuple[list[str], list[list[object]]]:
+        headings = ["member", self.metric, "weight", "seconds", "ms to serve 1,000", ""]
+        return headings, [[*dict(each).values()] for each in self.standings]
+
+
 class TrainedModel(Record):
     fits: dict[str, FinishedRun]
     """Each model's run by the model's name, with the best first."""
@@ -266,6 +291,7 @@ class TrainedModel(Record):
     code: str | None
     items: str | None
     selection: str | None = None
+    leaderboard: Leaderboard | None = None
     lineage: Lineage
     retrievers: tuple[Bundle, ...] = ()
 
@@ -307,10 +333,16 @@ class TrainManifest(Manifest, TrainedModel):
     @classmethod
     def settings_fingerprint(cls, config: Config) -> str:
         tracked_in = (config.mlflow.tracking_uri, config.mlflow.experiment)
-        return fingerprint(PrepareManifest.settings_fingerprint(config), config.variants(), tracked_in)
+        return fingerprint(
+            PrepareManifest.settings_fingerprint(config), config.variants(), config.selection(), tracked_in
+        )
 
     def outputs(self) -> list[str]:
-        return [fit.weights for model in (self, self.to_register) for fit in model.fits.values()]
+        models = (self, self.to_register)
+        return [
+            *(fit.weights for each in models for fit in each.fits.values()),
+            *filter(None, (each.selection for each in models)),
+        ]
 
 
 class Chart(Record):

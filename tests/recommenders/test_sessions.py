@@ -11,11 +11,11 @@ from rec_spark import Pipeline, RecSparkError
 from rec_spark.config.load import parse_config
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.members.replay import WANTED
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.profiles import user_profiles
 from rec_spark.recommenders.evaluation.targets import (
-    WANTED,
     earlier_events,
     users_with_targets,
     with_first_events_given,

@@ -7,9 +7,10 @@ from pyspark.sql import functions as F
 
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.lake.columns import as_text, column
+from rec_spark.members.replay import WANTED
 from rec_spark.past.events import Events
 from rec_spark.past.profiles import favourite_items
-from rec_spark.recommenders.evaluation.targets import HAS_PAST, WANTED
+from rec_spark.recommenders.evaluation.targets import HAS_PAST
 from rec_spark.workspace.manifests import Example
 
 _USERS = 10

@@ -36,6 +36,8 @@ class HeldOut:
     scratch: str
     is_brief: bool = False
     """Whether only the models' own metrics are wanted, as in the gate."""
+    has_one_step: bool = False
+    """Whether one list is judged on all the events, since a model that is compared cannot be replayed."""
     omissions: Omissions = field(default_factory=Omissions)
 
     def all_rows(self, model: StoredRecommender) -> SplitRows:

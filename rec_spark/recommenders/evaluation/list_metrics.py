@@ -4,12 +4,19 @@ from collections.abc import Mapping, Sequence
 from functools import reduce
 
 import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.metrics.intervals import GROUPS, jackknife
 from rec_spark.recommenders.evaluation.breakdowns import Breakdown
 from rec_spark.workspace.manifests import EvaluationResults, Slice
+
+KEY_SEPARATOR = "\x1f"
+"""In a replay, a user's later queries are named by the user, this and the step."""
+
+
+def user_of(key: str) -> Column:
+    return F.substring_index(key, KEY_SEPARATOR, 1)
 
 
 def measure_lists(
@@ -66,7 +73,7 @@ def _totals_by_cell(
 
     The first cells are the groups of the jackknife, and the slices follow.
     """
-    cells = [F.pmod(F.xxhash64("user", F.lit("group")), F.lit(GROUPS))]
+    cells = [F.pmod(F.xxhash64(user_of("user"), F.lit("group")), F.lit(GROUPS))]
     cell_count = GROUPS
     for breakdown in breakdowns:
         cells.append(F.col(breakdown.column) + cell_count)

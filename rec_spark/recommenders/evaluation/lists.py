@@ -1,39 +1,40 @@
-"""Measuring models by their top-k lists of the whole catalogue, as of the start of the held-out split."""
+"""Measuring models by their top-k lists of the whole catalogue, beside the simple models that they should beat."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from rec_spark.config.features import History
-from rec_spark.datasets.ingested import IngestedTables
-from rec_spark.datasets.splitting import SplitRows
+from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
 from rec_spark.lake.columns import as_text
 from rec_spark.lake.parquet import materialized
-from rec_spark.lake.session import is_connect
-from rec_spark.lake.splits import SPLIT
-from rec_spark.past.events import Events
+from rec_spark.members import als
+from rec_spark.members.counted import score_name
+from rec_spark.members.member import ItemColumns, MemberSettings
+from rec_spark.members.portfolio import PORTFOLIO_FILE, PortfolioManifest, Ranker, blend_of_one, member_folder
 from rec_spark.past.trend import SHARE, item_shares
-from rec_spark.past.weights import effective_rows, normalized_weight
-from rec_spark.recommenders.evaluation import list_baselines
+from rec_spark.past.weights import effective_rows
+from rec_spark.recommenders.evaluation.audiences import measure_audiences
+from rec_spark.recommenders.evaluation.baskets import measure_baskets
 from rec_spark.recommenders.evaluation.breakdowns import Breakdown
 from rec_spark.recommenders.evaluation.examples import example_lists
 from rec_spark.recommenders.evaluation.held_out import BREAKDOWNS, HeldOut, Models
-from rec_spark.recommenders.evaluation.list_metrics import measure_lists, measure_variety
+from rec_spark.recommenders.evaluation.list_metrics import measure_lists, measure_variety, user_of
+from rec_spark.recommenders.evaluation.problem import ListProblem
 from rec_spark.recommenders.evaluation.targets import (
     USER_WEIGHT,
-    WANTED,
-    earlier_events,
-    end_of,
-    users_with_targets,
-    with_first_events_given,
 )
+from rec_spark.recommenders.fitting.members import MemberFitter, als_may_fail
+from rec_spark.recommenders.lists.states import settings_for
 from rec_spark.recommenders.stored import StoredRecommender
+from rec_spark.state.counting import StateSettings
+from rec_spark.state.state import State
 from rec_spark.tasks.next_item import NextItem
-from rec_spark.terminal import say, warn
-from rec_spark.workspace.manifests import EvaluationResults, Example
+from rec_spark.terminal import readable_duration, say, warn
+from rec_spark.workspace.manifests import EvaluationResults, Example, new_id
 
 # By default, ALS is trained only on up to this many rows.
 _MAX_ALS_ROWS = 2_000_000
@@ -52,35 +53,6 @@ class ListTask:
     als_width: int = MAX_ALS_WIDTH
     horizon: int | None = None
     """Only the events within this many seconds of the cut-off are targets."""
-
-
-@dataclass(frozen=True)
-class ListProblem:
-    """The users to make lists for, and the events."""
-
-    held_out: HeldOut
-    events: Events
-    users: DataFrame
-    own_past: Events
-    """The earlier events, and those of new users that their queries are given."""
-
-    @property
-    def earlier(self) -> Events:
-        return earlier_events(self.events, self.held_out.split_name)
-
-    @property
-    def top(self) -> int:
-        return max(self.held_out.config.evaluate.cutoffs)
-
-    @property
-    def tables(self) -> IngestedTables:
-        return IngestedTables(self.held_out.context, self.held_out.ingested)
-
-    @property
-    def targets(self) -> DataFrame:
-        """A row for each `user` and wanted `item`, with the user's `weight`."""
-        user = as_text(self.users, self.events.user).alias("user")
-        return self.users.select(user, F.col(USER_WEIGHT).alias("weight"), F.explode(WANTED).alias("item"))
 
 
 @dataclass(frozen=True)
@@ -106,8 +78,7 @@ def measure_top_k(
 ) -> EvaluationResults:
     omissions, scratch, cutoffs = held_out.omissions, held_out.scratch, held_out.config.evaluate.cutoffs
     first_name, model = next(iter(models.items()))
-    rows = held_out.all_rows(model)
-    problem = _problem(held_out, model, rows, task)
+    problem = ListProblem.of(held_out, model, horizon=task.horizon)
     if problem.users.isEmpty():
         warn(
             f"No {held_out.split_name} row is a target: each repeats an item that its user has had, or has no weight. "
@@ -115,16 +86,19 @@ def measure_top_k(
         )
         return EvaluationResults(methods={name: {} for name in [*models, "baseline"]})
 
+    if problem.steps.count > 1 and not held_out.is_brief:
+        length = readable_duration(problem.steps.length // 10**6)
+        say(f"The {held_out.split_name} events are replayed in {problem.steps.count} steps of {length}.")
     popularity = materialized(item_shares(problem.earlier), f"{scratch}/popularity")
     made = make_lists(problem, models)
     lists = {name: materialized(frame, f"{scratch}/lists-{name}") for name, frame in made.lists.items()}
-    baselines = {} if held_out.is_brief else made.baselines() | _baselines(problem, task, popularity)
+    baselines = {} if held_out.is_brief else made.baselines() | _baselines(problem, task, model)
     for name, recommend in baselines.items():
         with omissions.optional(f"the baseline {name}"):
             lists[name] = materialized(recommend(), f"{scratch}/lists-{name}")
 
     def measure(parts: Collection[str]) -> EvaluationResults:
-        targets, breakdowns = _sliced_targets(problem, rows) if parts else (problem.targets, [])
+        targets, breakdowns = _sliced_targets(problem) if parts else (problem.targets, [])
         return measure_lists(targets, lists, cutoffs=cutoffs, breakdowns=breakdowns)
 
     results = omissions.with_working_parts([] if held_out.is_brief else [BREAKDOWNS], measure)
@@ -141,74 +115,70 @@ def measure_top_k(
     if held_out.context.verbose and not held_out.is_brief:
         with omissions.optional("the examples"):
             examples = example_lists(problem.tables, problem.users, problem.own_past, lists[first_name])
+    if model.portfolio and model.portfolio.baskets and not held_out.is_brief:
+        with omissions.optional("the baskets"):
+            results = results.with_metrics(measure_baskets(problem, model, first_name))
+    if model.kind == "portfolio" and not held_out.is_brief:
+        with omissions.optional("the audiences"):
+            results = results.with_metrics(measure_audiences(problem, model, first_name))
     return made.explained(results.model_copy(update={"could_be_luck": could_be_luck, "examples": examples}))
 
 
-def _problem(held_out: HeldOut, model: StoredRecommender, rows: SplitRows, task: ListTask) -> ListProblem:
-    config, split_name = held_out.config, held_out.split_name
-    events = Events.of(rows.frame, config, model.user, model.item)
-    if task.horizon:
-        events = replace(events, frame=materialized(events.frame, f"{held_out.scratch}/events"))
-        cutoff = end_of(earlier_events(events, split_name).frame, str(events.time), held_out.prepared.split, split_name)
-        events = events.up_to(cutoff + task.horizon * 10**6)
-    history = model.history
-    with_given = with_first_events_given(events, split_name, config)
-    users = users_with_targets(
-        with_given,
-        split_name,
-        model.query_columns,
-        history=history if History.NAME in model.query_columns else None,
-        static=IngestedTables(held_out.context, held_out.ingested).side_columns([events.user]),
-        repeats=config.data.repeats,
-    )
-    own_past = earlier_events(with_given, split_name, with_given=True)
-    return ListProblem(held_out, events, materialized(users, f"{held_out.scratch}/users"), own_past)
-
-
-def _baselines(problem: ListProblem, task: ListTask, popularity: DataFrame) -> Baselines:
-    config, trend = problem.held_out.config, problem.held_out.prepared.trend
-    users, earlier, top = problem.users, problem.earlier, problem.top
+def _baselines(problem: ListProblem, task: ListTask, model: StoredRecommender) -> Baselines:
+    held_out, config, trend = problem.held_out, problem.held_out.config, problem.held_out.prepared.trend
+    half_life = trend.half_life if trend else task.horizon // 4 if task.horizon else None
+    trending = MemberSettings(type="trending", half_life=half_life, signal=score_name(half_life))
 
     @cache
-    def shares() -> DataFrame:
-        if trend:
-            return item_shares(earlier, half_life=trend.half_life)
-        return item_shares(earlier, half_life=task.horizon / 4) if task.horizon else popularity
+    def settings() -> StateSettings:
+        own = settings_for(model, problem.events, config, held_out.ingested)
+        return own if half_life in (None, *own.half_lives) else own.model_copy(update={"half_lives": (half_life,)})
 
-    def als() -> DataFrame:
-        training = earlier.where(F.col(SPLIT) == "train")
-        training = replace(training, weight=normalized_weight(config.label, training.frame))
-        return list_baselines.als(users, training, top=top, width=task.als_width, scratch=problem.held_out.scratch)
+    def lists_of(member: MemberSettings) -> DataFrame:
+        state, folder = problem.state(settings()), f"{held_out.scratch}/{new_id()}"
+        fitter = MemberFitter(
+            held_out.context.spark, State.open(state), folder, ItemColumns(model.item, []), als_width=task.als_width
+        )
+        fitter.fit(member, member_folder(folder, member.type))
+        ranker = Ranker(members=(trending, member), blend=blend_of_one(member, trending))
+        PortfolioManifest(state=settings(), item_type="string", lists=ranker).write(
+            storage.join(folder, PORTFOLIO_FILE)
+        )
+        # It reads none of the model's own files, and so must not count their size against a worker's memory.
+        return problem.replayed_lists(
+            StoredRecommender(Bundle(features=folder, weights=folder, selection=folder, state=state))
+        )
 
-    baselines = {"baseline": lambda: list_baselines.most_shared(users, earlier.user, popularity, top=top)}
+    members = {"baseline": MemberSettings(type="trending")}
     if trend:
-        baselines["trending"] = lambda: list_baselines.most_shared(users, earlier.user, shares(), top=top)
+        members["trending"] = trending
     if config.data.repeats:
-        baselines["buy_it_again"] = lambda: list_baselines.buy_it_again(users, problem.own_past, shares(), top=top)
+        members["buy_it_again"] = MemberSettings(type="repeats")
     if config.model.IS_SEQUENTIAL:
-        baselines["after_last_item"] = lambda: list_baselines.after_last_item(users, earlier, shares(), top=top)
-    if _wants_als(problem.held_out, task):
-        baselines["als"] = als
-    return baselines
+        members["after_last_item"] = MemberSettings(type="after_last_item")
+    if _wants_als(held_out, task):
+        members["als"] = MemberSettings(type="als", penalty=als.PENALTY)
+    return {name: partial(lists_of, member) for name, member in members.items()}
 
 
 def _wants_als(held_out: HeldOut, task: ListTask) -> bool:
     context, settings = held_out.context, held_out.config.evaluate
     if "als" in settings.model_fields_set and settings.als is not None:
         return bool(settings.als)
-    # Not every Spark Connect server has Spark ML, and not every Databricks runtime can checkpoint into a volume.
-    may_fail = is_connect(context.spark) or context.workspace.startswith("/Volumes/")
-    if task.training_events > _MAX_ALS_ROWS or may_fail:
+    if held_out.config.portfolio:
+        # The leaderboard has it, if it is a member.
+        return False
+    if task.training_events > _MAX_ALS_ROWS or als_may_fail(context):
         say("ALS is not among the baselines here. To add it, set `evaluate.als: true`.")
         return False
     return True
 
 
-def _sliced_targets(problem: ListProblem, rows: SplitRows) -> tuple[DataFrame, list[Breakdown]]:
+def _sliced_targets(problem: ListProblem) -> tuple[DataFrame, list[Breakdown]]:
     """Give each user and wanted item the slices of the first held-out row that has the two."""
-    held_out, events = problem.held_out, problem.events
+    held_out, events, rows = problem.held_out, problem.events, problem.rows
     sliced, breakdowns = held_out.with_breakdowns(rows.in_split(held_out.split_name), rows, events.user, events.item)
-    slices = sliced.groupBy(events.user_text.alias("user"), events.item_text.alias("item")).agg(
+    slices = sliced.groupBy(events.user_text.alias("id"), events.item_text.alias("item")).agg(
         *(F.min(breakdown.column).alias(breakdown.column) for breakdown in breakdowns)
     )
-    return problem.targets.join(slices, ["user", "item"], "inner"), breakdowns
+    return problem.targets.withColumn("id", user_of("user")).join(slices, ["id", "item"], "inner"), breakdowns

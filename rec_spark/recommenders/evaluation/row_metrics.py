@@ -1,6 +1,7 @@
 """Evaluating models that score held-out rows, or rank held-out lists."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +9,12 @@ import pyarrow as pa
 from pyspark.sql import functions as F
 
 from rec_spark.datasets.splitting import SplitRows
-from rec_spark.features.fitted import Columns, numbers
+from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.lake.inference import sum_task_totals, sum_totals
 from rec_spark.lake.splits import ROW_HASH, uniform_draws
 from rec_spark.lake.workers import Workers
 from rec_spark.lake.xxhash import xxhash64
+from rec_spark.members.linear import Linear
 from rec_spark.metrics import ScoreMetrics
 from rec_spark.metrics.binary import BinaryMetrics
 from rec_spark.metrics.definitions import CALIBRATION_ERROR
@@ -20,7 +22,6 @@ from rec_spark.metrics.intervals import GROUPS, jackknife
 from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.breakdowns import Breakdown
 from rec_spark.recommenders.evaluation.held_out import Models
-from rec_spark.recommenders.evaluation.linear_baseline import LinearModel
 from rec_spark.tasks.task import LabelStatistics, ScoringTask
 from rec_spark.workspace.manifests import Chart, EvaluationResults, Slice
 
@@ -35,15 +36,29 @@ class GroundTruth(NamedTuple):
     task: ScoringTask
     statistics: LabelStatistics
     list_key: str | None
+    position: str | None = None
 
     @property
     def columns(self) -> list[str]:
-        return list(filter(None, [*(label.source for label in self.labels), self.weight, ROW_HASH, self.list_key]))
+        return list(
+            filter(
+                None, [*(label.source for label in self.labels), self.weight, self.position, ROW_HASH, self.list_key]
+            )
+        )
 
     def labels_of(self, columns: Columns) -> np.ndarray:
         """Return [B], or [B, T] for several labels."""
         labels = [label.of(columns) for label in self.labels]
         return np.column_stack(labels) if len(labels) > 1 else labels[0]
+
+    def as_shown(
+        self, logits: np.ndarray, features: FittedFeatures, effects: Callable[[], np.ndarray], columns: Columns
+    ) -> np.ndarray:
+        """Add the effect of each row's place, which its label has too. A model that knows no places gets none."""
+        if not (self.position and features.positions):
+            return logits
+        own = effects()[features.positions.indices(numbers(columns[self.position], self.position))]
+        return logits + (self.task.rescaled(own) - self.task.rescaled(0 * own)).reshape(logits.shape)
 
     def weights_of(self, columns: Columns) -> np.ndarray:
         return (
@@ -61,7 +76,7 @@ def measure_rows(
     *,
     effective_row_count: float,
     breakdowns: Sequence[Breakdown] = (),
-    linear: LinearModel | None = None,
+    linear: Linear | None = None,
     with_charts: bool = False,
 ) -> EvaluationResults:
     """Evaluate each model and the baselines. The charts and the test against chance are for the first model."""
@@ -79,10 +94,18 @@ def measure_rows(
         labels, weights = truth.labels_of(columns), truth.weights_of(columns)
         groups = xxhash64(columns[list_key or ROW_HASH].to_numpy(), "group") % GROUPS
         columns = {**columns, _GROUP: pa.array(groups)}
-        logits = [model().logits(columns) for model in models]
+        logits = [
+            truth.as_shown(
+                each.logits(columns), each.encoder.features, partial(getattr, each, "position_effects"), columns
+            )
+            for each in (model() for model in models)
+        ]
         logits.append(task.baseline_logits(statistics, uniform_draws(columns[ROW_HASH].to_numpy(), "order")))
         if linear:
-            logits.append(linear.logits(models[0]().encoder.encode(columns), len(labels)))
+            outputs = task.rescaled(linear.outputs(models[0]().encoder.encode(columns), len(labels))).reshape(
+                logits[0].shape
+            )
+            logits.append(truth.as_shown(outputs, linear.features, lambda: linear.arrays["places"], columns))
         cell_indices = [index for name, count in cell_counts.items() for index in _rows_by_value(columns[name], count)]
         for method_totals, method_logits in zip(totals, logits, strict=True):
             metrics.add(method_totals[: metrics.size], method_logits, labels, lengths, weights)

@@ -2,24 +2,28 @@
 
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import FILE_NAME, FittedFeatures
 from rec_spark.lake.encoded_table import partition_row_groups
 from rec_spark.lake.parquet import materialized
+from rec_spark.members.linear import Linear
+from rec_spark.members.row_member import RowSample
 from rec_spark.past.weights import effective_rows, row_weight
 from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.held_out import BREAKDOWNS, IMPORTANCES, HeldOut, Models
 from rec_spark.recommenders.evaluation.importance import permutation_importance
-from rec_spark.recommenders.evaluation.linear_baseline import LinearModel, fit_linear_model
 from rec_spark.recommenders.evaluation.row_metrics import GroundTruth, measure_rows
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.tasks import task_for
 from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.tasks.task import ScoringTask
-from rec_spark.workspace.manifests import EvaluationResults
+from rec_spark.workspace.manifests import Chart, EvaluationResults
 
 _CHARTS, _LINEAR = "the charts", "the baseline linear"
+_LINEAR_ROWS = 200_000
 
 
 def measure_scores(held_out: HeldOut, models: Models) -> EvaluationResults:
@@ -60,7 +64,19 @@ def measure_scores(held_out: HeldOut, models: Models) -> EvaluationResults:
     if not held_out.is_brief:
         with omissions.optional(IMPORTANCES):
             importances = permutation_importance(frame, model, truth, row_count=row_count)
+        if model.features.positions:
+            with omissions.optional("the effect of the place"):
+                results = results.model_copy(update={"charts": (*results.charts, _position_chart(model))})
     return results.model_copy(update={"importances": importances})
+
+
+def _position_chart(model: StoredRecommender) -> Chart:
+    positions, odds = model.features.positions, np.exp(model.on_workers()().position_effects)
+    assert positions is not None
+    places = [float(positions.first + index) for index in range(positions.count)]
+    names = [label.column for label in model.features.labels] or ["model"]
+    lines = {name: (places, each.tolist()) for name, each in zip(names, odds.T, strict=True)}
+    return Chart(title="The effect of the place", axes=(positions.column, "odds, against the first place"), lines=lines)
 
 
 def _ground_truth(held_out: HeldOut, model: StoredRecommender, rows: SplitRows) -> GroundTruth:
@@ -72,7 +88,7 @@ def _ground_truth(held_out: HeldOut, model: StoredRecommender, rows: SplitRows) 
     assert isinstance(task, ScoringTask)
     targets = [Target(each.column, each.threshold) for each in labels]
     targets = targets or [Target(str(config.label.column), prepared.label.threshold)]
-    return GroundTruth(targets, config.label.weight, task, prepared.label, rows.list_key)
+    return GroundTruth(targets, config.label.weight, task, prepared.label, rows.list_key, config.label.position)
 
 
 def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:
@@ -80,8 +96,12 @@ def _label_kinds(labels: Sequence[FittedLabel]) -> list[tuple[str, str]]:
     return [(label.column, label.kind) for label in labels if len(labels) > 1 or label.kind != "binary"]
 
 
-def _linear_model(held_out: HeldOut, model: StoredRecommender) -> LinearModel | None:
-    context, prepared = held_out.context, held_out.prepared
-    row_groups = partition_row_groups(context.resolved(prepared.table))
-    training, validation = row_groups.get("train", ()), row_groups.get("validation", ())
-    return fit_linear_model(model.features, training, validation, weighted=prepared.label.weighted)
+def _linear_model(held_out: HeldOut, model: StoredRecommender) -> Linear | None:
+    prepared = held_out.prepared
+    groups = partition_row_groups(held_out.context.resolved(prepared.table))
+    training, validation = (
+        RowSample.read(groups.get(name, ()), model.features, prepared.label, most_rows=_LINEAR_ROWS)
+        for name in ("train", "validation")
+    )
+    has_both_labels = training and all(len(np.unique(each[np.isfinite(each)])) > 1 for each in training.labels.T)
+    return Linear.fit(model.features, training, validation, {}) if training and has_both_labels else None

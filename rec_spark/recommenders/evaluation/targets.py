@@ -6,17 +6,19 @@ from dataclasses import replace
 from pyspark.sql import DataFrame, Window
 from pyspark.sql import functions as F
 
+from rec_spark.config.data import seconds
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.lake.clock import newest_micros, tomorrow
 from rec_spark.lake.columns import column
 from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.members.replay import WANTED
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, given_order
 from rec_spark.past.profiles import user_profiles
+from rec_spark.past.steps import Steps
 from rec_spark.serving.runtime import SEEN
 from rec_spark.workspace.manifests import SplitParameters
 
-WANTED = "_rec_spark_wanted"
 USER_WEIGHT = "_rec_spark_user_weight"
 """The mean weight of a user's held-out rows."""
 HAS_PAST = "_rec_spark_has_past"
@@ -38,9 +40,11 @@ def with_first_events_given(events: Events, split_name: str, config: Recommender
     is_held_out, is_known = F.col(SPLIT) == split_name, F.col(SPLIT).isin({"train", "validation"} - {split_name})
     # Both windows then share one shuffle.
     rows, by_user = rows.repartition(user), Window.partitionBy(user)
-    is_target = is_held_out & (events.weight > 0) & item.isNotNull()
+    is_target = is_held_out & events.is_target & (events.weight > 0) & item.isNotNull()
     if not config.data.repeats:
-        is_target &= order == F.min(F.when(is_held_out | is_known, order)).over(Window.partitionBy(user, item))
+        is_target &= order == F.min(F.when((is_held_out | is_known) & events.is_target, order)).over(
+            Window.partitionBy(user, item)
+        )
     first_known, first_held_out = (F.min(F.when(each, order)).over(by_user) for each in (is_known, is_held_out))
     is_new = user.isNotNull() & F.coalesce(first_known >= first_held_out, F.lit(True))
     is_given = is_new & is_held_out & (order < F.max(F.when(F.col(_IS_TARGET), order)).over(by_user))
@@ -68,7 +72,7 @@ def users_with_targets(
     that depend on the user alone.
     """
     is_held_out = F.col(SPLIT) == split_name
-    is_target = is_held_out & (events.weight > 0)
+    is_target = is_held_out & events.is_target & (events.weight > 0)
     users = user_profiles(
         events.where(F.col(SPLIT).isin("train", "validation", GIVEN, split_name)),
         query_columns,
@@ -76,10 +80,11 @@ def users_with_targets(
         is_held_out=is_held_out,
         static=static,
         extra_aggregates=[
+            (F.count_if(~is_held_out & events.item_text.isNotNull()) > 0).alias(HAS_PAST),
             F.collect_set(F.when(is_target, events.item_text)).alias(WANTED),
             F.avg(F.when(is_target, events.weight)).alias(USER_WEIGHT),
         ],
-    ).withColumn(HAS_PAST, F.array_size(SEEN) > 0)
+    )
     if repeats:
         users = users.withColumn(SEEN, F.array().cast("array<string>"))
     # An item that cannot be recommended cannot count as a target.
@@ -93,3 +98,20 @@ def end_of(known: DataFrame, time: str, split: SplitParameters, split_name: str)
         return newest
     boundary = split.cutoffs[split_name == "test"]
     return max(newest, boundary) if boundary < tomorrow() else newest
+
+
+def is_held_out_later(config: RecommenderConfig, events: Events) -> bool:
+    if config.split.method == "time":
+        return True
+    is_training = F.col(SPLIT) == "train"
+    last_training, first_held_out = events.frame.agg(
+        F.max(F.when(is_training, events.seconds)), F.min(F.when(~is_training, events.seconds))
+    ).collect()[0]
+    return first_held_out is None or first_held_out >= last_training
+
+
+def steps_of(config: RecommenderConfig, events: Events, split_name: str) -> Steps:
+    """Return the steps of a held-out split. Events that are not later than the others cannot be replayed."""
+    if not events.time or config.candidates or not is_held_out_later(config, events):
+        return Steps()
+    return Steps.covering(events.where(F.col(SPLIT) == split_name), seconds(config.serving.every))

@@ -6,23 +6,28 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
+from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.config.features import Features
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule, RequestContract, Turnover
+from rec_spark.features.event_kinds import EventKinds
+from rec_spark.features.fitted import FILE_NAME, FittedFeatures, HistoryRule, Positions, RequestContract, Turnover
 from rec_spark.features.fitted_candidates import FittedCandidates
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.moments import Moments
 from rec_spark.lake.arrow import SHORT_ROWS
+from rec_spark.lake.columns import column
 from rec_spark.lake.ids import verbatim_columns
 from rec_spark.lake.settings import with_settings
 from rec_spark.lake.splits import SPLIT
+from rec_spark.past.events import Events
 from rec_spark.recommenders.fitting.count_settings import refuse_taken_names, settle_counts
 from rec_spark.recommenders.fitting.features import KEYS_PER_SHARD, fit_features
 from rec_spark.recommenders.fitting.frozen_vectors import store_vectors
+from rec_spark.recommenders.fitting.kinds import settle_kinds
 from rec_spark.recommenders.fitting.labels import fit_labels
 from rec_spark.recommenders.fitting.quantiles import with_quantiles
 from rec_spark.recommenders.fitting.turnover import Churn
@@ -61,6 +66,24 @@ class Fitting:
                 for label, earlier in pairs
             )
         return labels
+
+    def kinds(self, rows: SplitRows) -> EventKinds | None:
+        if self._chosen or not self.config.data.events:
+            return self._chosen.kinds if self._chosen else None
+        user, item = self.config.user_and_item(rows.columns)
+        return settle_kinds(
+            self.config, Events.of(rows.frame, self.config, str(user), str(item)), f"{self.scratch}/kinds"
+        )
+
+    def positions(self, rows: SplitRows) -> Positions | None:
+        if not (name := self.config.label.position):
+            return None
+        if earlier := self._parent and self._parent.positions:
+            return earlier
+        first, last = (
+            int(each) for each in rows.in_split("train").agg(F.min(column(name)), F.max(column(name))).collect()[0]
+        )
+        return Positions(column=name, first=first, count=min(last - first + 1, Positions.MAX_COUNT))
 
     def counts(self, rows: SplitRows, labels: Sequence[FittedLabel]) -> tuple[FittedCount, ...]:
         if not self.config.features.counts:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from rec_spark.config.features import Features
-from rec_spark.config.model import ModelOptions
+from rec_spark.config.model import PORTFOLIO_TYPES, ModelOptions, network_options
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.features.fitted import FittedFeatures, IdFeature
 from rec_spark.features.moments import bounds
@@ -36,7 +36,10 @@ def architecture_differences(
 
 def _option_differences(earlier: dict[str, Any], model: ModelOptions) -> list[str]:
     """Compare the earlier options as they were stored, because their class may have been edited or removed."""
-    current = model.model_dump(mode="json")
+    if earlier["type"] in PORTFOLIO_TYPES:
+        # The earlier model has no network.
+        return []
+    current = network_options(model)
     if earlier["type"] != current["type"]:
         return [f"model.type was {earlier['type']}, and is {current['type']}"]
     # An option that the earlier class lacked is assumed to change nothing while it has its default value.

@@ -7,13 +7,16 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, NullType, StringType
 
 from rec_spark.config.columns import RequiredColumn, names_of
+from rec_spark.config.features import History
 from rec_spark.datasets.inference_inputs import inference_input
 from rec_spark.errors import RecSparkError, listing
+from rec_spark.features.layout import NEW_EVENTS
 from rec_spark.lake.columns import column
 from rec_spark.lake.joins import SideTable
+from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.inputs import EVENTS_ARE_UNREAD, reads_events, require_whole_history
-from rec_spark.serving.runtime import EVENTS, NEW_EVENTS, SEEN
+from rec_spark.serving.runtime import EVENTS, SEEN
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
 
@@ -79,3 +82,11 @@ def _require_one_past_each(rows: DataFrame, query: str, lists: list[str], *, sou
             f"{source} has rows of {query} {repeated[0][0]!r} that differ in {listing(lists)}, but a query gets one "
             "list. Give each row an id of its own. One that the model does not know is a new user."
         )
+
+
+def profiles_of(context: Context, model: StoredRecommender, columns: Sequence[str], *, with_seen: bool) -> SideTable:
+    """Return these columns of every user in the ingested rows, including the held-out rows."""
+    history = model.history if History.NAME in columns else None
+    read = model.required([name for name in columns if not history or name not in history.columns])
+    past = PointInTime.now(context, model.user, model.item, read, newest=True)
+    return past.profiles(columns, history, with_seen=with_seen)

@@ -8,9 +8,17 @@ from pyspark.sql import functions as F
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import LabelledConfig
-from rec_spark.datasets.inference_inputs import current_side_tables, open_input, tables_for_inference
+from rec_spark.datasets.inference_inputs import (
+    current_side_tables,
+    inference_input,
+    known_by_id,
+    open_input,
+    tables_for_inference,
+)
+from rec_spark.errors import RecSparkError
 from rec_spark.family import ListRequest
-from rec_spark.lake.columns import column
+from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.lake.columns import column, distinct_ids
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.keyed_tables import write_keyed_store
@@ -18,34 +26,38 @@ from rec_spark.past.events import Events
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.rules import IS_LISTED, Rules, query_column, resolve
-from rec_spark.serving.runtime import NEW_EVENTS
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.workspace.context import Context
 
 
 def with_rule_columns(
-    context: Context, model: StoredRecommender, users: DataFrame, request: ListRequest
+    context: Context, model: StoredRecommender, users: DataFrame, request: ListRequest, *, key: str | None = None
 ) -> tuple[DataFrame, str | None]:
     """Return the users with their columns, and the folder of the items' columns.
 
-    The items' columns include those that a history takes from the items of a query's events.
+    `key` names the queries' id, if it is not the user. The items' columns include those that a history takes from the items of a query's events.
     """
-    rules = request.rules
+    rules = request.options.rules
     names = rules.columns("item") if rules else []
     if NEW_EVENTS in users.columns:
         ids = [feature for each in (model, *model.retrievers) for feature in each.features.ids]
         names += [feature.shares for feature in ids if feature.history_item and feature.shares]
     if rules:
-        users = _with_query_columns(context, model, users, rules, given=request.queries)
+        users = _with_query_columns(context, model, users, rules, key or model.user, given=request.queries)
     return users, store_item_columns(context, model, names, given=request.items) if rules or names else None
 
 
 def _with_query_columns(
-    context: Context, model: StoredRecommender, queries: DataFrame, rules: Rules, *, given: "str | DataFrame | None"
+    context: Context,
+    model: StoredRecommender,
+    queries: DataFrame,
+    rules: Rules,
+    key: str,
+    *,
+    given: "str | DataFrame | None",
 ) -> DataFrame:
     if not (names := rules.columns("query")):
         return queries
-    key = model.user
     tables, resolved = _tables_with(context, model, "query", names, key, given)
     values = with_side_tables(queries.select(column(key)), tables, resolved)
     values = values.select(
@@ -68,6 +80,16 @@ def store_item_columns(
     ]
     folder = context.new_scratch()
     write_keyed_store(narrow, f"{folder}/items", scratch=folder)
+    return f"{folder}/items"
+
+
+def store_choices(context: Context, model: StoredRecommender, given: "str | DataFrame") -> str:
+    """Write the ids of the only items that may be listed into a keyed store, and return its folder."""
+    required, folder = model.required([model.item]), context.new_scratch()
+    ids = distinct_ids(inference_input(context, open_input(context, given, required), required).typed(), model.item)
+    if ids.isEmpty():
+        raise RecSparkError("There are no items to recommend.")
+    write_keyed_store([known_by_id(context, ids, model.item)], f"{folder}/items", scratch=folder)
     return f"{folder}/items"
 
 

@@ -47,7 +47,9 @@ def trending_items(
 ) -> tuple[DataFrame, Trend]:
     """Return the events' items with their latest features and their shares of the trend, and that trend."""
     _, newest = time_span(events)
-    items = item_shares(events, half_life=half_life, features=model.item_columns[1:], now=newest)
+    items = item_shares(
+        events.weighted_by(model.features.kinds), half_life=half_life, features=model.item_columns[1:], now=newest
+    )
     items = materialized(items, storage.join(scratch, "trend"))
     rarest = items.where(F.col(SHARE) > 0).agg(F.min(SHARE)).collect()[0][0] or 1.0
     return items, Trend(half_life=half_life, weight=weight, min_share=rarest / 2, newest=round(newest * 1e6))

@@ -12,6 +12,7 @@ from rec_spark.lake.columns import as_text, column
 from rec_spark.lake.encoded_table import CATALOGUE, QUERIES, VALIDATION_ITEMS
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH, SPLIT
+from rec_spark.members.replay import WANTED
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
 from rec_spark.past.trend import SHARE, item_shares
@@ -19,7 +20,6 @@ from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.targets import (
     HAS_PAST,
     USER_WEIGHT,
-    WANTED,
     earlier_events,
     users_with_targets,
     with_first_events_given,
@@ -60,6 +60,7 @@ def with_implicit_rows(
     candidates = candidates.orderBy(F.desc(SHARE), F.xxhash64(column(item))).limit(MAX_CANDIDATES)
     candidates = candidates.withColumn(_ITEM_KEYS, F.array(F.hash(as_text(candidates, item))))
 
+    # A query's weight is that of its targets, which are all of one kind.
     with_given = with_first_events_given(events, "validation", config)
     users = users_with_targets(
         with_given, "validation", query_columns, history=history, static=static, repeats=config.data.repeats

@@ -13,22 +13,25 @@ from rec_spark.datasets.ingested import union
 from rec_spark.errors import RecSparkError
 from rec_spark.family import ListRequest
 from rec_spark.features.fitted import Columns
-from rec_spark.lake.columns import column
+from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.lake.columns import column, try_cast
 from rec_spark.lake.inference import WorkerModel, with_predictions
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
 from rec_spark.past.trend import SHARE, item_shares
-from rec_spark.recommenders.lists.queries import KEEPS_SEEN, LISTS, read_queries
+from rec_spark.recommenders.lists.queries import KEEPS_SEEN, LISTS, profiles_of, read_queries
 from rec_spark.recommenders.lists.rule_columns import with_rule_columns
-from rec_spark.recommenders.lists.top_k import top_k_frame
+from rec_spark.recommenders.lists.states import with_state
+from rec_spark.recommenders.lists.top_k import REASON_ITEM, top_k_frame
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.retrieval.catalogue import as_list_array, stored_vectors, with_items, with_trend_as_of
 from rec_spark.recommenders.retrieval.faiss_index import faiss_index
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.inputs import history_that_is_seen
 from rec_spark.serving.items import FaissIndex, SearchResults
+from rec_spark.serving.list_requests import NOT_BY_STATE
 from rec_spark.serving.recent_events import with_history_as_seen
-from rec_spark.serving.runtime import SEEN, Runtime
+from rec_spark.serving.runtime import EVENTS, SEEN, Runtime
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest
@@ -42,7 +45,8 @@ class RetrieverInference:
     runtime: Runtime
 
     def recommend(self, request: ListRequest) -> DataFrame:
-        top, rules, keep_seen = request.top, request.rules, request.keep_seen
+        options = request.options
+        top, rules, keep_seen = options.top, options.rules, options.keep_seen
         with_seen = not (keep_seen or self.config.data.repeats)
         reason = KEEPS_SEEN if keep_seen else None
         users, given = self._users(request.queries, with_seen=with_seen, no_seen_because=reason)
@@ -52,16 +56,30 @@ class RetrieverInference:
         worker = model.on_workers(self.runtime)
         approximate = self._tuned_index(users, worker, top) if request.index == "faiss" else None
 
+        explainer = None
+        if options.reasons:
+            if not model.learns_from_events:
+                raise RecSparkError(f"A reason is found by taking away an earlier event. {NOT_BY_STATE}")
+            explainer = with_state(self.context, model, self.context.new_scratch()).list_maker(self.runtime)
+
         def find(columns: Columns) -> SearchResults:
             columns = with_history_as_seen(columns, history) if history else columns
-            return worker().best_items(columns, top, approximate=approximate, rules=rules)
+            results = worker().best_items(columns, top, approximate=approximate, rules=rules)
+            if explainer is None:
+                return results
+            given = {EVENTS if name == NEW_EVENTS else name: values for name, values in columns.items()}
+            return explainer().explained(given, results, options)
 
-        return top_k_frame(
-            users, find, model.catalogue, top=top, keep=[model.user], workers=worker.workers(users.sparkSession)
+        workers = worker.workers(users.sparkSession)
+        lists = top_k_frame(
+            users, find, model.catalogue, top=top, keep=[model.user], workers=workers, with_reasons=options.reasons
+        )
+        return (
+            lists.withColumn(REASON_ITEM, try_cast(REASON_ITEM, model.catalogue.id_type)) if options.reasons else lists
         )
 
     def similar(self, request: ListRequest) -> DataFrame:
-        model, allowed, top = self.model, request.items, request.top
+        model, allowed, top, rules = self.model, request.items, request.options.top, request.options.rules
         item, *features = model.item_columns
         if allowed is None and model.has_content:
             side_tables = current_side_tables(self.context, model.required(model.item_columns))
@@ -76,10 +94,11 @@ class RetrieverInference:
             rows = stored_vectors(self.context.spark, model).select(column(item))
         else:
             rows = self._read_items(request.queries, lambda: [self._past(model.item_columns).latest_of(item, features)])
-        worker = model.on_workers(self.runtime)
+        rows, item_store = with_rule_columns(self.context, model, rows, request, key=item)
+        worker = model.with_folders(carried=item_store).on_workers(self.runtime)
         return top_k_frame(
             rows,
-            lambda columns: worker().similar_items(columns, top),
+            lambda columns: worker().similar_items(columns, top, rules),
             model.catalogue.model_copy(update={"column": f"similar_{item}"}),
             top=top,
             keep=[item],
@@ -131,10 +150,7 @@ class RetrieverInference:
         return with_trend_as_of(self.model, earlier, scratch=self.context.new_scratch(), runtime=self.runtime)
 
     def profiles(self, *, with_seen: bool) -> SideTable:
-        """Return the profile of every user in the ingested rows, including the held-out rows."""
-        history, columns = self.model.history, self.model.query_columns
-        past = self._past([name for name in columns if not history or name not in history.columns])
-        return past.profiles(columns, history, with_seen=with_seen)
+        return profiles_of(self.context, self.model, self.model.query_columns, with_seen=with_seen)
 
     def _past(self, columns: list[str], *, needs_time: bool = False) -> PointInTime:
         """Return all the ingested rows, with these columns of the model's."""
@@ -181,7 +197,9 @@ class RetrieverInference:
         model, trend, scratch = self.model, self.model.trend, self.context.new_scratch()
         events = self._past([model.item], needs_time=trend is not None).events
         features = [name for name in model.item_columns[1:] if name in events.frame.columns]
-        shares = item_shares(events, half_life=trend.half_life if trend else None, features=features)
+        shares = item_shares(
+            events.weighted_by(model.features.kinds), half_life=trend.half_life if trend else None, features=features
+        )
         known = known_by_id(self.context, materialized(shares, f"{scratch}/known"), model.item)
         items = self._read_items(allowed, lambda: [known]).where(column(model.item).isNotNull())
         return with_items(model, known.joined_to(items, [SHARE]), f"{scratch}/items", trend=trend, runtime=self.runtime)

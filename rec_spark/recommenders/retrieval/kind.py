@@ -18,10 +18,11 @@ from rec_spark.lake.splits import SPLIT
 from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.past.events import Events
 from rec_spark.past.trend import SHARE, item_shares
-from rec_spark.recommenders.evaluation import list_baselines
 from rec_spark.recommenders.evaluation.held_out import HeldOut, Models
-from rec_spark.recommenders.evaluation.lists import MAX_ALS_WIDTH, ListProblem, ListTask, ModelLists, measure_top_k
+from rec_spark.recommenders.evaluation.lists import MAX_ALS_WIDTH, ListTask, ModelLists, measure_top_k
+from rec_spark.recommenders.evaluation.problem import ListProblem, as_lists
 from rec_spark.recommenders.fitting.model_inputs import Fitting
+from rec_spark.recommenders.lists.states import settings_for
 from rec_spark.recommenders.lists.top_k import top_k_frame
 from rec_spark.recommenders.preparation import FittedRows, fit_rows, with_histories, write_prepared
 from rec_spark.recommenders.ranking import Ranking
@@ -72,9 +73,26 @@ class Retrieval(Ranking):
     def write_items(
         self, prepared: PrepareManifest, model: StoredRecommender, folder: str, validation_metrics: Mapping[str, float]
     ) -> bool:
+        if not model.has_network:
+            return False
         weight = validation_metrics.get(TREND_WEIGHT, 1.0)
         write_trained_catalogue(self.context, prepared, model, folder, trend_weight=weight)
         return True
+
+    def revalidated(self, held_out: HeldOut, model: StoredRecommender) -> dict[str, float]:
+        """Choose the trend's weight again on a replay. The ranks judge one list over all the validation events."""
+        trend = held_out.prepared.trend
+        if not (trend and trend.is_used and held_out.prepared.has_validation_queries):
+            return {}
+        problem = ListProblem.of(held_out, model)
+        if problem.steps.count == 1:
+            return {}
+        from rec_spark.serving.network_member import TrendTrial
+
+        settings = settings_for(model, problem.events, self.config, held_out.ingested)
+        folder = problem.state(settings.model_copy(update={"half_lives": (trend.half_life,)}), model)
+        measured = problem.validation(folder).measure(TrendTrial(model.bundle, trend.half_life), None)
+        return {TREND_WEIGHT: float(measured.member.settings.signal.removeprefix("score_"))}
 
     def measure(self, held_out: HeldOut, models: Models, models_kind: Ranking) -> EvaluationResults:
         if self.config.task.has_label:
@@ -121,10 +139,13 @@ class Retrieval(Ranking):
 
 def _searched_lists(problem: ListProblem, models: Models) -> ModelLists:
     lists = {name: _lists_of(model, problem, f"{problem.held_out.scratch}/{name}") for name, model in models.items()}
-    return ModelLists(lists, item_count=next(iter(models.values())).catalogue.size)
+    first = next(iter(models.values()))
+    return ModelLists(lists, item_count=first.catalogue.size if first.bundle.items else None)
 
 
 def _lists_of(model: StoredRecommender, problem: ListProblem, scratch: str) -> DataFrame:
+    if model.kind == "portfolio" or (problem.steps.count > 1 and model.learns_from_events):
+        return problem.replayed_lists(problem.with_state(model))
     if model.trend:
         if problem.events.time is None:
             raise RecSparkError("its trend needs data.time")
@@ -139,4 +160,4 @@ def _lists_of(model: StoredRecommender, problem: ListProblem, scratch: str) -> D
         keep=[model.user],
         workers=worker.workers(problem.users.sparkSession),
     )
-    return list_baselines.as_lists(results, model.user, model.item)
+    return as_lists(results, model.user, model.item)

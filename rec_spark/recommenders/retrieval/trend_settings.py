@@ -1,25 +1,22 @@
 """Settling, in `prepare`, whether a retriever gets a trend and with which half-life."""
 
-from dataclasses import replace
-
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from rec_spark.config.data import seconds
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError
-from rec_spark.lake.columns import column
-from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import SPLIT
 from rec_spark.past.events import Events
-from rec_spark.past.trend import choose_half_life, time_span
-from rec_spark.terminal import say
+from rec_spark.past.steps import choose_half_life
+from rec_spark.past.trend import time_span
+from rec_spark.recommenders.evaluation.targets import is_held_out_later, steps_of
+from rec_spark.terminal import readable_duration, say
 from rec_spark.workspace.manifests import TrendSettings
 
 _TIME_QUANTILES = 32
 # A batch must hold enough rows of about the same time to serve as negatives, however short the half-life.
 _MIN_BANDWIDTH = 1 / 8
-_WEIGHT = "_rec_spark_weight"
 
 
 def settle_trend(config: RecommenderConfig, events: Events, *, scratch: str) -> TrendSettings | None:
@@ -29,23 +26,21 @@ def settle_trend(config: RecommenderConfig, events: Events, *, scratch: str) -> 
         if setting not in ("auto", "none"):
             raise RecSparkError("model.recency needs data.time, in the main source and in any held-out source.")
         return None
-    if setting in ("auto", "none") and not _is_held_out_later(config, events):
+    if setting in ("auto", "none") and not is_held_out_later(config, events):
         if setting == "auto":
             say("The held-out rows are not later than the others, so the model gets no trend. Split by time for one.")
         return None
-    # What follows takes several passes, which need only these columns.
-    narrow = events.frame.select(column(events.item), column(events.time), SPLIT, events.weight.alias(_WEIGHT))
-    events = replace(events, frame=materialized(narrow, scratch), weight=F.col(_WEIGHT))
     training = events.where(F.col(SPLIT) == "train")
     if setting not in ("auto", "none"):
         half_life = seconds(setting)
     else:
-        validation = events.where((F.col(SPLIT) == "validation") & (events.weight > 0))
-        half_life = choose_half_life(training, None if validation.frame.isEmpty() else validation)
+        steps = steps_of(config, events, "validation")
+        known = events.where(F.col(SPLIT) != "test")
+        half_life = choose_half_life(known, F.col(SPLIT) == "validation", steps, scratch)
     _, newest = time_span(training)
     recent_share = training.frame.agg(F.avg((events.seconds > newest - half_life).cast("double"))).collect()[0][0]
     if setting != "none":
-        say(f"The trend has a half-life of {_readable(half_life)}.")
+        say(f"The trend has a half-life of {readable_duration(half_life)}.")
     return TrendSettings(half_life=half_life, is_used=setting != "none", bandwidth=max(recent_share, _MIN_BANDWIDTH))
 
 
@@ -63,20 +58,3 @@ def time_quantile(events: Events) -> Column:
         return F.when(events.seconds < boundaries[middle], search(low, middle)).otherwise(search(middle + 1, high))
 
     return search(0, len(boundaries))
-
-
-def _is_held_out_later(config: RecommenderConfig, events: Events) -> bool:
-    if config.split.method == "time":
-        return True
-    is_training = F.col(SPLIT) == "train"
-    last_training, first_held_out = events.frame.agg(
-        F.max(F.when(is_training, events.seconds)), F.min(F.when(~is_training, events.seconds))
-    ).collect()[0]
-    return first_held_out is None or first_held_out >= last_training
-
-
-def _readable(duration: int) -> str:
-    for unit, length in (("days", 86_400), ("hours", 3_600), ("minutes", 60)):
-        if duration >= 2 * length:
-            return f"{duration / length:,.1f} {unit}"
-    return f"{duration} seconds"

@@ -26,6 +26,7 @@ from rec_spark.features.fitted_candidates import (
 )
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keys import id_text
+from rec_spark.features.layout import NEW_EVENTS
 from rec_spark.features.lists import flat_values
 from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.clock import newest_micros
@@ -46,8 +47,8 @@ from rec_spark.recommenders.lists.catalogue import write_items
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.retrieval.catalogue import with_trend_as_of
 from rec_spark.recommenders.stored import StoredRecommender
-from rec_spark.serving.rules import Rules
-from rec_spark.serving.runtime import NEW_EVENTS, SEEN, Runtime
+from rec_spark.serving.rules import Rules, is_query_column
+from rec_spark.serving.runtime import SEEN, Runtime
 
 PROPOSER = "rec_spark.serving.proposer:Proposer"
 # The half-lives of a query's own items and of the trend, in horizons.
@@ -90,7 +91,11 @@ class CandidateGenerator:
         candidates, cutoff = self.candidates, self.cutoff
         profiles = self.with_features(queries, [*wanted, *self.profile_columns]).drop(column(candidates.item))
         names = profiles.columns
-        kept = [name for name in names if name == NEW_EVENTS or (name != SEEN and not is_internal(name))]
+        kept = [
+            name
+            for name in names
+            if name == NEW_EVENTS or is_query_column(name) or (name != SEEN and not is_internal(name))
+        ]
         added: dict[str, DataType] = {candidates.item: StringType(), IS_FILLER: BooleanType()}
         added |= dict.fromkeys(candidates.columns, DoubleType())
         if _LATER_ITEMS in names:
@@ -118,7 +123,7 @@ class CandidateGenerator:
 
 def with_later_items(queries: DataFrame, later: Events) -> DataFrame:
     """Give each query the items of its `later` events, by which its candidates are then graded."""
-    items = later.frame.groupBy(later.user_text.alias(later.user)).agg(
+    items = later.targets.frame.groupBy(later.user_text.alias(later.user)).agg(
         F.collect_set(later.item_text).alias(_LATER_ITEMS)
     )
     return SideTable("the events", items, [later.user]).joined_to(queries, [_LATER_ITEMS])

@@ -14,8 +14,8 @@ from rec_spark.metrics.definitions import CANDIDATE_RECALL
 from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.held_out import IMPORTANCES, Models
 from rec_spark.recommenders.evaluation.importance import permutation_importance
-from rec_spark.recommenders.evaluation.list_baselines import as_lists
-from rec_spark.recommenders.evaluation.lists import Baselines, ListProblem, ModelLists
+from rec_spark.recommenders.evaluation.lists import Baselines, ModelLists
+from rec_spark.recommenders.evaluation.problem import ListProblem, as_lists
 from rec_spark.recommenders.evaluation.row_metrics import GroundTruth
 from rec_spark.recommenders.evaluation.targets import end_of
 from rec_spark.recommenders.point_in_time import PointInTime

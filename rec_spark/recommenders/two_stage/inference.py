@@ -22,7 +22,7 @@ from rec_spark.lake.columns import column, distinct_ids, try_cast
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.lake.joins import SideTable
 from rec_spark.recommenders.lists.queries import KEEPS_SEEN, LISTS, read_queries
-from rec_spark.recommenders.lists.rule_columns import store_item_columns, with_rule_columns
+from rec_spark.recommenders.lists.rule_columns import with_rule_columns
 from rec_spark.recommenders.lists.top_k import top_k_frame
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.stored import StoredRecommender
@@ -30,7 +30,8 @@ from rec_spark.recommenders.two_stage.candidate_generation import PROPOSER, Cand
 from rec_spark.recommenders.two_stage.second_stage import ranked
 from rec_spark.serving.inputs import require_source_of_similarity
 from rec_spark.serving.items import Catalogue
-from rec_spark.serving.rules import IS_LISTED, Rules
+from rec_spark.serving.list_requests import NOT_BY_STATE
+from rec_spark.serving.rules import Rules
 from rec_spark.serving.runtime import Runtime
 from rec_spark.sources.parsing import require
 from rec_spark.sources.reader import Source
@@ -47,10 +48,11 @@ class TwoStageInference:
             raise RecSparkError(
                 "A two-stage model's retrievers search exactly, as they did in training. Leave out --index."
             )
-        if request.items is not None:
-            request = replace(request, rules=replace(request.rules or Rules(), only_listed=True))
-        model, top, rules, runtime = self.model, request.top, request.rules, request.runtime
-        with_seen = not (request.keep_seen or self._stages.candidates.repeats)
+        if request.options.reasons:
+            raise RecSparkError(f"A reason is found by taking away an earlier event. {NOT_BY_STATE}")
+        request = _with_only_listed(request)
+        model, top, rules, runtime = self.model, request.options.top, request.options.rules, request.runtime
+        with_seen = not (request.options.keep_seen or self._stages.candidates.repeats)
         users, item_store = with_rule_columns(self.context, model, self._queries(request, with_seen=with_seen), request)
         generator = self.generator(self.context.new_scratch(), with_seen=with_seen)
         generator = replace(generator, stage=generator.stage.model_copy(update={"carried": item_store}))
@@ -60,21 +62,21 @@ class TwoStageInference:
 
     def neighbours(self, request: ListRequest) -> DataFrame:
         """Return the items that the source `neighbours` pairs with each item."""
-        context, item, top = self.context, self.model.item, request.top
+        context, item, top = self.context, self.model.item, request.options.top
         require_source_of_similarity(self._stages.candidates)
         required = [RequiredColumn(item, "id", "The model")]
         if request.queries is None:
             rows = production_rows(context, required)
         else:
             rows = inference_input(context, open_input(context, request.queries, required), required).typed()
-        stage, rules = self.generator(context.new_scratch(), with_seen=False).stage, None
-        if request.items is not None:
-            store = store_item_columns(context, self.model, [IS_LISTED], given=request.items)
-            stage, rules = stage.model_copy(update={"carried": store}), Rules(only_listed=True)
+        request = _with_only_listed(request)
+        rows, store = with_rule_columns(context, self.model, distinct_ids(rows, item), request, key=item)
+        stage = self.generator(context.new_scratch(), with_seen=False).stage.model_copy(update={"carried": store})
+        rules = request.options.rules
         proposer, name = WorkerModel(PROPOSER, stage, request.runtime), f"similar_{item}"
         nearest = top_k_frame(
-            distinct_ids(rows, item),
-            lambda columns: proposer().similar_items(columns[item], top, rules),
+            rows,
+            lambda columns: proposer().similar_items(columns, top, rules),
             Catalogue(column=name, id_type="string", parts=(), size=0),
             top=top,
             keep=[item],
@@ -104,7 +106,7 @@ class TwoStageInference:
         source = open_input(self.context, request.queries, inputs, optional=LISTS)
         present = {model.user, *source.frame.columns} - {model.item}
         given = [each for each in inputs if each.name in present]
-        reason = KEEPS_SEEN if request.keep_seen else None
+        reason = KEEPS_SEEN if request.options.keep_seen else None
         return read_queries(self.context, source, model, given, with_seen=with_seen, no_seen_because=reason)
 
     @cached_property
@@ -125,3 +127,10 @@ class TwoStageInference:
             candidate_tables[role.removeprefix(PROPOSALS_ROLE)] = table
         side_tables = side_table_histories(context, model.event_columns)
         return replace(past, side_tables=side_tables, candidate_tables=candidate_tables)
+
+
+def _with_only_listed(request: ListRequest) -> ListRequest:
+    if request.items is None:
+        return request
+    rules = replace(request.options.rules or Rules(), only_listed=True)
+    return replace(request, options=replace(request.options, rules=rules))

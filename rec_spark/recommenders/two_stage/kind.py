@@ -51,6 +51,7 @@ class TwoStage(Ranking):
         row_count, list_count, mean_grade = totals.collect()[0]
         max_rows = 2 * row_count
         features, _ = fitting.features(lists, declared, counts=counts, candidates=stages.candidates, max_rows=max_rows)
+        features = features.model_copy(update={"kinds": fitting.kinds(events)})
         label = LabelStatistics(mean=mean_grade, top=TAKEN_GRADE, list_length=row_count / list_count)
         fitted = FittedRows(
             lists, fitting.store(features, declared), label, {LABEL: Target(GRADE)}, row_count, F.lit(1.0)

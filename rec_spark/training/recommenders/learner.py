@@ -26,6 +26,7 @@ from rec_spark.readers.batches import Batch, read_batches
 from rec_spark.readers.parquet import choose_reader
 from rec_spark.readers.plan import assign_in_order
 from rec_spark.tasks import task_for
+from rec_spark.tasks.task import POSITION_COLUMN
 from rec_spark.terminal import table_text
 from rec_spark.training.hosts import Hardware
 from rec_spark.training.job import Job
@@ -49,6 +50,8 @@ class RecommenderLearner(Learner):
         has_lists = bool(job.label.list_length)
         self.task = task_for(self.network.options.loss, has_lists=has_lists, labels=self.features.labels)
         self.column_types = self.task.target_columns(weighted=job.label.weighted) | layout.column_types(self.features)
+        if self.features.positions:
+            self.column_types[POSITION_COLUMN] = "float32"
         self.batch_size = max(round(job.train.batch_size / job.label.rows_per_stored_row), 1)
         self.sharded_tables: ShardedTables | None = None
         """None until `initialize`, and for a network that has no tables."""

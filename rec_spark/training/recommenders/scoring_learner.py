@@ -22,7 +22,11 @@ class ScoringLearner(RecommenderLearner):
 
     def forward(self, inputs: TensorBatch) -> Tensor:
         """Return the outputs: [B], or [B, T] for several labels."""
-        return self.network(self.embed(inputs), inputs.tensors["numeric"]).float()
+        outputs = self.network(self.embed(inputs), inputs.tensors["numeric"]).float()
+        if not (positions := self.features.positions):
+            return outputs
+        places = (inputs.tensors["positions"] - positions.first).clamp(0, positions.count - 1).long()
+        return outputs + self.network.position_effects[places].view_as(outputs)
 
     def summed_loss(self, inputs: TensorBatch) -> Tensor:
         logits = self(inputs)

@@ -18,7 +18,7 @@ from rec_spark.features.vocabulary import NULL_INDEX, UNKNOWN_INDEX
 from rec_spark.models.network import Table
 from rec_spark.models.unpooled import arrange
 from rec_spark.readers.batches import Batch
-from rec_spark.tasks.task import LABEL, WEIGHT
+from rec_spark.tasks.task import LABEL, POSITION_COLUMN, WEIGHT
 from rec_spark.training.pinning import host_tensor, pinned
 
 POOLED = "pooled"
@@ -121,7 +121,9 @@ class Collator:
         columns = batch.columns
         row_count = len(columns[LABEL])
         arrays = {
-            name: columns[column] for name, column in (("labels", LABEL), ("weights", WEIGHT)) if column in columns
+            name: columns[column]
+            for name, column in (("labels", LABEL), ("weights", WEIGHT), ("positions", POSITION_COLUMN))
+            if column in columns
         }
         if len(self._label_columns) > 1:
             arrays["labels"] = np.column_stack([columns[name] for name in self._label_columns])
