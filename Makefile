@@ -90,8 +90,8 @@ endef
 
 LOCK = $(BIN)/uv pip compile --quiet --universal --no-header --no-annotate \
 	--override requirements/overrides.in --no-emit-package fbgemm-gpu setup.py \
-	--extra spark --extra forecast --extra text --extra faiss
-FOR_ALL_TESTS = --python-version 3.11 --extra s3 --extra azure requirements/dev.in
+	--extra spark --extra forecast --extra text --extra faiss --extra trees
+FOR_ALL_TESTS = --python-version 3.11 --extra s3 --extra azure --extra chronos requirements/dev.in
 
 lock:
 	$(LOCK) $(FOR_ALL_TESTS) requirements/petastorm.in --extra petastorm -o requirements/petastorm.txt

@@ -72,6 +72,8 @@ setup(
             "delta-spark>=3.3,<4.1",
         ],
         "forecast": ["neuralforecast>=3.3,<3.4"],
+        "chronos": ["chronos-forecasting>=2.2,<4"],
+        "trees": ["lightgbm>=4"],
         "text": ["transformers>=5,<6"],
         "faiss": ["faiss-cpu>=1.9"],
         "s3": ["s3fs"],

@@ -420,6 +420,45 @@ def refresh(conf: Conf, overrides: Overrides = None, verbose: Verbose = False) -
 
 
 @app.command()
+def stream(
+    conf: Conf,
+    once: Annotated[bool, typer.Option("--once", help="Take in what is there, and return.")] = False,
+    output: Annotated[
+        str | None, typer.Option(metavar="DEST", help="Merge the active users' lists into this Delta path or table.")
+    ] = None,
+    top: Annotated[int, typer.Option(metavar="K", help="Give each of those lists this many items.")] = 10,
+    overwrite: Overwrite = False,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Follow the source, so that new events count at once. The served model needs serving.live."""
+    _pipeline(conf, overrides, verbose).stream(once=once, output=output, top=top, overwrite=overwrite)
+
+
+@app.command()
+def outcomes(
+    conf: Conf,
+    lists: Annotated[str, typer.Option(metavar="SRC", help="Read the lists that recommend wrote from this source.")],
+    within: Annotated[
+        str, typer.Option(metavar="DURATION", help="Count the events of this long after each list.")
+    ] = "7d",
+    output: Annotated[str | None, typer.Option(metavar="DEST", help="Also write a row for each arm here.")] = None,
+    value: Annotated[str | None, typer.Option(metavar="COLUMN", help="Add up this column of the events.")] = None,
+    arms: Annotated[
+        str | None, typer.Option(metavar="ARM=SHARE,...", help="Take these shares, if the lists do not record theirs.")
+    ] = None,
+    lift: Annotated[float, typer.Option(help="Say how many users this lift would need.")] = 0.05,
+    overwrite: Overwrite = False,
+    overrides: Overrides = None,
+    verbose: Verbose = False,
+) -> None:
+    """Report what each arm's users did after their lists. New rows are ingested first."""
+    _pipeline(conf, overrides, verbose).outcomes(
+        lists, output, within=within, value=value, arms=arms, lift=lift, overwrite=overwrite
+    )
+
+
+@app.command()
 def forget(
     conf: Conf,
     rows: Annotated[str, typer.Option("--input", metavar="SRC", help="Forget the ids in every column of this source.")],

@@ -4,7 +4,7 @@ Every family implements `Family`. The protocols below are the commands that only
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pkgutil import resolve_name
@@ -21,6 +21,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns
 from rec_spark.serving.list_requests import ListOptions
 from rec_spark.serving.runtime import Runtime
+from rec_spark.sources.destination import Destination
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.contest import Blended, Contest
 from rec_spark.workspace.context import Context
@@ -249,6 +250,19 @@ class CanRevise(Protocol):
     @abstractmethod
     def interface_of(self, bundle: Bundle) -> Interface:
         """Describe what a model with these files takes and returns."""
+
+
+@runtime_checkable
+class CanStream(Protocol):
+    """A family with the command `stream`."""
+
+    @abstractmethod
+    def stream_trigger(self, output: Destination | None, *, top: int, is_ours: bool) -> Callable[[], object]:
+        """Return the function that takes in what has arrived. `is_ours` says that `output` is an earlier stream's."""
+
+    @abstractmethod
+    def erase_live_state(self) -> None:
+        """Remove the forgotten ids from what the stream has written."""
 
 
 @runtime_checkable

@@ -1,5 +1,6 @@
 """`Pipeline`, the Python interface to the stages."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +19,16 @@ from rec_spark.config.load import load_config, parse_config
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.inference_inputs import with_version
 from rec_spark.errors import RecSparkError
-from rec_spark.family import CanForecast, CanPlanSharding, CanRetrieve, CanRevise, CanScore, ListRequest, family_of
+from rec_spark.family import (
+    CanForecast,
+    CanPlanSharding,
+    CanRetrieve,
+    CanRevise,
+    CanScore,
+    CanStream,
+    ListRequest,
+    family_of,
+)
 from rec_spark.installation import has_nvidia_driver, installed_versions, torchrec_fault
 from rec_spark.lake.faults import short_spark_errors
 from rec_spark.lake.frames import INPUT_POSITION, to_input_library, to_spark
@@ -37,6 +47,7 @@ from rec_spark.stages.prepare import prepare
 from rec_spark.stages.promote import promote
 from rec_spark.stages.report import is_random_split_of_timed_log
 from rec_spark.stages.score import score, score_without_spark
+from rec_spark.stages.stream import stream
 from rec_spark.stages.train import check_callbacks, train
 from rec_spark.terminal import say, warn
 from rec_spark.workspace import layout
@@ -288,6 +299,68 @@ class Pipeline:
                 version = refresh(self._context, family)
         self._context.tracking.make_default()
         return f"models:/{self._context.tracking.model_name}/{version}"
+
+    def stream(self, *, once: bool = False, output: Path | None = None, top: int = 10, overwrite: bool = False) -> None:
+        """Follow the source, and keep the past that a model with `serving.live` reads up to date.
+
+        Args:
+            once: Whether to take in what is there and return. Otherwise it triggers every `serving.every`, for good.
+            output: A Delta path or a catalog table, into which the lists of the users who had events are merged.
+            top: The length of those lists.
+            overwrite: Whether `output` may replace a table that rec_spark did not write.
+        """
+        context, family = self._context, family_of(self._context)
+        if not isinstance(family, CanStream):
+            raise self._unsupported("follow a stream")
+        context.other_paths += [str(output)] if output else []
+        with self._stage("stream"), context.in_time_zone():
+            layout.claim_folder(context.folder)
+            name = None if output is None else str(output)
+            stream(context, family, once=once, output=name, top=top, overwrite=overwrite, config_file=self._config_file)
+
+    def outcomes(
+        self,
+        lists: Rows,
+        output: Path | None = None,
+        *,
+        within: str = "7d",
+        value: str | None = None,
+        arms: Mapping[str | int, float] | str | None = None,
+        lift: float = 0.05,
+        overwrite: bool = False,
+    ) -> Any:
+        """Ingest, and report what each arm's users did after they were given their lists.
+
+        Args:
+            lists: What `recommend` wrote, on one day or on many.
+            output: A Delta path, a catalog table or a `.csv` file, to which the result is also written.
+            within: How long after `listed_at` an event counts.
+            value: The events' column to add up for each user, such as a price. The default is `label.weight`.
+            arms: The arms' shares, if the lists do not record them. The first arm is the one to compare with.
+            lift: The lift for which to say how many users would be needed.
+            overwrite: Whether `output` may replace a table or a file that rec_spark did not write.
+
+        Returns:
+            A row for each arm: `arm`, `users`, `rate`, `lift`, `lift_low`, `lift_high`, and
+            [more](experiments.md#the-figures).
+        """
+        from rec_spark.stages.outcomes.report import outcomes
+
+        if not isinstance(self.config, RecommenderConfig):
+            raise self._unsupported("have outcomes")
+        if not re.fullmatch(r"[1-9]\d* ?[smhdw]", str(within)) or not lift > 0:
+            raise RecSparkError(
+                f"`within` is a duration such as 7d, and `lift` is above 0. They are {within!r} and {lift}."
+            )
+        destination = self._destination(output, None, {"--lists": lists}, overwrite=overwrite)
+        self.ingest()
+        with self._stage("outcomes"), self._context.in_time_zone():
+            if not self._context.config.time_column:
+                raise RecSparkError("`outcomes` needs the events' times. Name their column in data.time.")
+            figures = outcomes(
+                self._context, self._to_spark(lists), within=within, value=value, arms=arms, wanted_lift=lift
+            )
+            return self._deliver(figures, destination, lists)
 
     def forget(self, rows: Rows, *, purge: bool = False, confirm: Callable[[list[str]], bool] | None = None) -> None:
         """Erase ids from the pipeline's tables and from the served model.

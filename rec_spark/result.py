@@ -30,7 +30,7 @@ class Result(Document):
     """The metrics for new and known users, head and tail items, and each value of `evaluate.by`. A forecaster's
     are for each origin and each step ahead."""
     chosen: str | None = None
-    """For a forecaster, the network or the baseline that gives `forecast`."""
+    """For a forecaster, the method that gives `forecast`, or `blend`."""
     counts: dict[str, int] = {}
     """For a forecaster, the numbers of series, of those too short to hold out, and of absent steps."""
     members: tuple[Standing, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rec_spark.config.model import PORTFOLIO_TYPES
+from rec_spark.config.model import PORTFOLIO_TYPES, UNTRAINED_FORECASTERS
 from rec_spark.config.train import ExportType
 from rec_spark.migrations.registered_models import upgraded_folder_names
 from rec_spark.records import Document, Record
@@ -96,4 +96,4 @@ class Weights(Document):
     @property
     def has_network(self) -> bool:
         """False for a model whose other members are all that it uses."""
-        return self.model["type"] not in PORTFOLIO_TYPES
+        return self.model["type"] not in (*PORTFOLIO_TYPES, *UNTRAINED_FORECASTERS)

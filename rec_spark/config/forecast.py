@@ -2,24 +2,33 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, model_validator
 from typing_extensions import Self
 
 from rec_spark.config.columns import RequiredColumn
 from rec_spark.config.root import Config, Variant
-from rec_spark.config.section import FROM_THE_DATA, DefaultRule, Section
+from rec_spark.config.section import FROM_THE_DATA, DefaultRule, Section, as_list
 from rec_spark.config.series import BASELINES, DEFAULT_ID, ONLY_SERIES, Series
 from rec_spark.config.train import DenseTrain
 from rec_spark.metrics.definitions import Metric
 
+_NOT_OF_NETWORK = {"train", "members", "pretrained"}
+MemberName = Literal["seasonal_naive", "seasonal_quantiles", "chronos", "nhits", "lstm"]
+
 
 class ForecasterOptions(Section):
-    """A forecaster is one of neuralforecast's networks."""
+    """A forecaster is one of neuralforecast's networks, a method that needs no training, or a blend of those."""
 
-    type: Literal["nhits", "lstm"]
-    """The network, `nhits` or `lstm`."""
+    NETWORKS: ClassVar[tuple[str, ...]] = ("nhits", "lstm")
+
+    type: Literal["auto"] | MemberName
+    """`auto`, or a network, `nhits` or `lstm`, or else `chronos`, `seasonal_naive` or `seasonal_quantiles`."""
+    members: Annotated[tuple[MemberName, ...], BeforeValidator(as_list), DefaultRule("all but `lstm`")] = ()
+    """The methods that `auto` tries, with one network at most. The other keys here are that network's."""
+    pretrained: str = "amazon/chronos-2"
+    """For `chronos`, a model on the Hugging Face Hub or a local folder."""
     input_size: Annotated[PositiveInt | None, FROM_THE_DATA] = None
     """The number of past time steps that the model sees. The default [follows from the horizon, the season and the
     series' lengths](forecasting.md#defaults)."""
@@ -40,9 +49,23 @@ class ForecasterOptions(Section):
     train: dict[str, Any] = {}
     """Keys of the `train` section to override for this model."""
 
+    @model_validator(mode="after")
+    def _check_members(self) -> Self:
+        if (self.members and self.type != "auto") or set(self.NETWORKS) <= set(self.members):
+            raise ValueError("`members` is for `type: auto`, and takes one network at most")
+        return self
+
+    @property
+    def network(self) -> str:
+        return "lstm" if "lstm" in (self.type, *self.members) else "nhits"
+
+    @property
+    def named_members(self) -> tuple[str, ...]:
+        return self.members if self.type == "auto" else (self.type,)
+
     def sized_for(self, series: Series) -> Self:
         """Return these options with the fixed defaults, which `forecasting.defaults` replaces once it has the data."""
-        horizons, width = {"nhits": (7, 512), "lstm": (2, 128)}[self.type]
+        horizons, width = {"nhits": (7, 512), "lstm": (2, 128)}[self.network]
         input_size = max(horizons * series.horizon, 2 * series.season)
         sizes = {"input_size": self.input_size or input_size, "width": self.width or width}
         return self.model_construct(set(self.model_fields_set), **(dict(self) | sizes))
@@ -83,6 +106,10 @@ class ForecastConfig(Config):
     def _check_sections_agree(self) -> Self:
         if bool(self.model) == bool(self.models):
             raise ValueError("give either `model` or `models`")
+        if any(model.type not in model.NETWORKS for model in self.models.values()):
+            raise ValueError("`models` compares networks. To compare other methods too, set `model.type: auto`")
+        if self.train.budget and not (self.model and self.model.type == "auto"):
+            raise ValueError("train.budget is for `model.type: auto`")
         columns = [self.series.id, self.series.time, "forecast", *self.series.quantile_columns, "model_version"]
         reserved = {name.lower() for name in (*columns, "model", *BASELINES)}
         for name in self.models:
@@ -147,9 +174,19 @@ class ForecastConfig(Config):
         return self.series
 
     def variants(self) -> dict[str, Variant]:
-        models = {self.model.type: self.model} if self.model else self.models
+        models = {self.model.network: self.model} if self.model else self.models
         variants = {}
         for name, model in models.items():
             train = ForecastTrain.model_validate(self.train.model_dump(exclude_unset=True) | model.train)
-            variants[name] = Variant(model.model_dump(mode="json", exclude={"train"}) | {"name": name}, train)
+            variants[name] = Variant(
+                model.model_dump(mode="json", exclude=_NOT_OF_NETWORK) | {"type": model.network, "name": name}, train
+            )
         return variants
+
+    @property
+    def portfolio(self) -> ForecasterOptions | None:
+        """The `model` section, unless it is of a network alone."""
+        return self.model if self.model and self.model.type not in self.model.NETWORKS else None
+
+    def selection(self) -> object:
+        return self.portfolio and (self.portfolio.named_members, self.portfolio.pretrained)

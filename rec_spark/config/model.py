@@ -321,7 +321,8 @@ BUILT_IN: dict[str, tuple[type[ModelOptions], str]] = {
     "sasrec": (SequenceOptions, "rec_spark.models.sasrec:SasRec"),
     "hstu": (HstuOptions, "rec_spark.models.hstu:Hstu"),
 }
-FORECASTERS = ("nhits", "lstm", "chronos", "seasonal_naive", "seasonal_quantiles")
+UNTRAINED_FORECASTERS = ("seasonal_naive", "seasonal_quantiles", "chronos")
+FORECASTERS = ("nhits", "lstm", *UNTRAINED_FORECASTERS)
 TEXT_MODELS = ("text_classifier",)
 
 

@@ -351,7 +351,7 @@ class RecommenderConfig(LabelledConfig):
 
     @property
     def carried_parts(self) -> tuple[str, ...]:
-        return tuple(sorted(set(self.serving.carry)))
+        return *sorted(set(self.serving.carry)), *(["live"] if self.serving.live else []), *self.serving.context
 
     @property
     def guarded_metrics(self) -> tuple[Metric, ...]:

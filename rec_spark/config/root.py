@@ -186,7 +186,7 @@ class Config(Section):
 
     @property
     def carried_parts(self) -> tuple[str, ...]:
-        """What the registered model holds besides its weights."""
+        """What the registered model holds besides its weights, and what else shapes it."""
         return ()
 
     @property

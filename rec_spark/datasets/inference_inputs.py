@@ -16,11 +16,13 @@ from rec_spark.datasets.side_tables import open_side_source, required_of_source
 from rec_spark.lake.columns import column, normalized_name, rows_where
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.names import own_columns, with_implied_columns
+from rec_spark.lake.streams import is_topic
 from rec_spark.lake.table_history import is_readable
 from rec_spark.lake.tables import latest
 from rec_spark.sources.formulas import unescaped
 from rec_spark.sources.parsed_rows import ParsedRows
 from rec_spark.sources.parsing import FAULT, POSITION, require
+from rec_spark.sources.periods import Period
 from rec_spark.sources.reader import Source
 from rec_spark.terminal import warn
 from rec_spark.workspace.context import Context
@@ -232,5 +234,18 @@ def _is_our_output(context: Context, path: str, columns: list[str]) -> bool:
     """
     data = context.config.data
     sources = [data.source, data.validation, data.test, *(join.source for join in data.joins)]
-    is_source = storage.absolute(path) in [storage.absolute(source) for source in sources if source]
+    is_source = storage.absolute(path) in [
+        storage.absolute(source) for source in sources if source and not is_topic(source)
+    ]
     return not is_source and any(name == VERSION or name.endswith(f"_{VERSION}") for name in columns)
+
+
+def rows_of_any_time(
+    context: Context, required_columns: Sequence[RequiredColumn] = (), *, since: int | None = None
+) -> DataFrame:
+    """Return the ingested rows, also those after `data.as_of`. They start `since` a microsecond, or with the period."""
+    tables = tables_for_inference(context)
+    period = Period(start=tables.ingested.period.start if since is None else since)
+    return replace(tables, ingested=tables.ingested.model_copy(update={"period": period})).every_row(
+        also=required_columns
+    )

@@ -7,6 +7,7 @@ from rec_spark.config.columns import names_of
 from rec_spark.config.data import SPLITS
 from rec_spark.datasets.opening import OpenedSource, source_reader
 from rec_spark.lake.columns import normalized_name
+from rec_spark.lake.streams import is_topic
 from rec_spark.lake.tables import Snapshot
 from rec_spark.sources.identity import has_row_ids
 from rec_spark.workspace.context import Context
@@ -35,7 +36,11 @@ def listing_fingerprint(context: Context) -> str | None:
         *((reader.for_other_source(), name) for name in (data.validation, data.test) if name),
         *((replace(reader, data=table), table.source) for table in tables),
     ]
-    if context.source is not None or not all(name and each.is_files(name) for each, name in sources):
+    if (
+        context.source is not None
+        or is_topic(data.source)
+        or not all(name and each.is_files(name) for each, name in sources)
+    ):
         return None
     located = [each.locate(str(name)) for each, name in sources]
     return fingerprint([each.identity for each in located])

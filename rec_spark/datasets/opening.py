@@ -7,6 +7,7 @@ from functools import cached_property
 
 from pyspark.sql import Column, DataFrame
 
+from rec_spark import storage
 from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.data import Join
 from rec_spark.config.recommender import RecommenderConfig
@@ -21,6 +22,7 @@ from rec_spark.datasets.side_tables import (
     required_of_source,
     with_keys_of_join,
 )
+from rec_spark.datasets.topic import landed_folder
 from rec_spark.errors import RecSparkError
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake.columns import with_columns
@@ -28,6 +30,7 @@ from rec_spark.lake.frames import to_spark
 from rec_spark.lake.ids import survey_ids, text_columns
 from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.own_tables import plainly_typed
+from rec_spark.lake.streams import is_topic
 from rec_spark.lake.table_history import last_version_on
 from rec_spark.lake.tasks import ArrowRows
 from rec_spark.sources.identity import KeyColumn, spelled_by_spark
@@ -139,7 +142,9 @@ def main_source_of(context: Context) -> "str | DataFrame":
     main = context.config.data.source if context.source is None else to_spark(context.spark, context.source)
     if main is None:
         raise RecSparkError("data.source is missing. Name a file or a table there, or pass a DataFrame as `source`.")
-    return main
+    if is_topic(main) and not storage.children(landed_folder(context)):
+        raise RecSparkError(f"{storage.without_secrets(str(main))} has had no readable message yet.")
+    return landed_folder(context) if is_topic(main) else main
 
 
 def open_sources(

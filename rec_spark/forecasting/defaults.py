@@ -25,7 +25,7 @@ def data_variants(config: ForecastConfig, spec: SeriesSpec, *, series_count: int
     variants = {}
     for name, (model, train) in config.variants().items():
         options = config.model or config.models[name]
-        is_lstm = options.type == "lstm"
+        is_lstm = options.network == "lstm"
         defaults: dict[str, Any] = {"input_size": default_input_size(config.series, training_length)}
         defaults |= _LSTM_MODEL if is_lstm else {"width": nhits_width}
         given = options.model_dump(exclude_unset=True, exclude_none=True)

@@ -14,7 +14,7 @@ from rec_spark.forecasting.baselines import FLAT
 from rec_spark.forecasting.frames import map_series, series_key
 from rec_spark.forecasting.metrics import ForecastMetrics
 from rec_spark.forecasting.rows import SeriesRows
-from rec_spark.forecasting.selection import network_names, selection_of
+from rec_spark.forecasting.selection import BLEND, network_names, selection_of
 from rec_spark.forecasting.spec import spec_of
 from rec_spark.forecasting.windows import Panel
 from rec_spark.metrics.definitions import Metric
@@ -35,12 +35,14 @@ def measure_with_baselines(
     networks = network_names(bundle)
     chosen = selection_of(bundle).baseline or networks[0]
     backtest = Backtest.of_split(bundle, spec_of(bundle).series, split_name, rows)
-    measured = backtest.metric_totals(rows, [*networks, *BASELINES, FLAT], series_count=series_count)
+    measured = backtest.metric_totals(
+        rows, list(dict.fromkeys([*networks, *BASELINES, chosen, FLAT])), series_count=series_count
+    )
     against_flat = _paired_results(backtest.metrics, {"model": measured[chosen], FLAT: measured.pop(FLAT)})
     gains = map(metric.merit, against_flat.differences[FLAT].get(metric.name, ()))
-    totals = {"model": measured[chosen]} | {name: measured[name] for name in measured if [name] != networks}
-    if chosen in BASELINES:
-        totals |= measured
+    totals = {"model": measured[chosen]} | {
+        name: measured[name] for name in measured if name != BLEND and (name != chosen or [name] != networks)
+    }
     omissions = Omissions()
     charts: tuple[Chart, ...] = ()
     with omissions.optional("the charts"):
@@ -50,7 +52,7 @@ def measure_with_baselines(
         totals,
         slices=_slices(backtest.metrics, totals),
         charts=charts,
-        chosen="seasonal_naive" if chosen == SEASONAL_NAIVE else chosen,
+        chosen={SEASONAL_NAIVE: "seasonal_naive", BLEND: "blend"}.get(chosen, chosen),
         could_be_luck=any(gain <= 0 for gain in gains),
         omitted=omissions.reasons,
     )
@@ -108,7 +110,7 @@ def _chart(name: str, panel: Panel, backtest: Backtest, methods: list[str]) -> C
     for method in methods:
         forecasts = np.concatenate(backtest.predictor().quantiles(method, panel, cuts))[:step_count]
         at_level[method] = dict(zip(series.levels, forecasts.T.tolist(), strict=True))
-        lines[method] = (steps, at_level[method][MEDIAN])
+        lines[method.removeprefix("_")] = (steps, at_level[method][MEDIAN])
     levels = series.levels
     bands = {
         f"{100 * low:g}% to {100 * high:g}%": (steps, at_level[methods[0]][low], at_level[methods[0]][high])

@@ -1,6 +1,7 @@
 """The forecasting family, which connects the stages to forecasters."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from pyspark.sql import DataFrame
@@ -18,11 +19,13 @@ from rec_spark.forecasting.defaults import data_variants
 from rec_spark.forecasting.evaluation import measure_with_baselines
 from rec_spark.forecasting.frames import map_series, time_type
 from rec_spark.forecasting.inputs import ingested_rows, rows_to_forecast_from
+from rec_spark.forecasting.portfolio import blend_forecasts
 from rec_spark.forecasting.preparation import prepare
-from rec_spark.forecasting.selection import network_names
+from rec_spark.forecasting.selection import CHRONOS, network_names, selection_of
 from rec_spark.forecasting.spec import FILE_NAME, SeriesSpec, spec_of
 from rec_spark.lake.inference import WorkerModel
 from rec_spark.serving.runtime import Runtime
+from rec_spark.workspace.contest import Blended, Contest
 from rec_spark.workspace.manifests import (
     EvaluationResults,
     IngestManifest,
@@ -53,6 +56,14 @@ class Forecasters(Family[ForecastConfig], CanForecast):
     def variants(self, prepared: PrepareManifest) -> dict[str, Variant]:
         return data_variants(self.config, self._spec(prepared), series_count=prepared.rows["train"])
 
+    @property
+    def stand_in_options(self) -> dict[str, Any] | None:
+        return {"type": self.config.portfolio.type} if self.config.portfolio else None
+
+    def blend(self, prepared: PrepareManifest, contest: Contest) -> Blended:
+        tables = IngestedTables(self.context, self.context.result_of(IngestManifest))
+        return blend_forecasts(self.config, prepared, ingested_rows(tables, self.config, self._spec(prepared)), contest)
+
     def write_selection(self, prepared: PrepareManifest, bundle: Bundle, folder: str) -> bool:
         if not prepared.rows["validation"]:
             return False
@@ -64,7 +75,11 @@ class Forecasters(Family[ForecastConfig], CanForecast):
 
     def write_refit_selection(self, prepared: PrepareManifest, chosen: Bundle, folder: str) -> bool:
         spec = spec_of(chosen)
-        if not (spec.series.quantiles and prepared.rows["validation"] and prepared.rows["test"]):
+        # Calibrating again would take Chronos as long as validation did.
+        if (
+            not (spec.series.quantiles and prepared.rows["validation"] and prepared.rows["test"])
+            or self.config.portfolio
+        ):
             return False
         rows = ingested_rows(IngestedTables(self.context, self.context.result_of(IngestManifest)), self.config, spec)
         calibrate_on_latest_steps(rows, spec.series, chosen, folder=folder)
@@ -101,7 +116,8 @@ class Forecasters(Family[ForecastConfig], CanForecast):
         for name in series.forecast_columns(list(trained.fits)):
             outputs[name] = "double"
         example = _example_request(spec_of(self.context.bundle(trained)))
-        return Interface(series.columns, outputs, example, optional=list(self.config.implied_columns))
+        packages = ["chronos-forecasting"] if CHRONOS in selection_of(self.context.bundle(trained)).weights else []
+        return Interface(series.columns, outputs, example, list(self.config.implied_columns), packages=packages)
 
     def time_zone(self, bundle: Bundle) -> str | None:
         return spec_of(bundle).time_form.zone

@@ -1,6 +1,7 @@
 """The served forecaster. It stores no series, so each request brings its own history."""
 
 from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from rec_spark.bundle.tensors import read_tensors
 from rec_spark.config.series import DEFAULT_ID, MEDIAN, ONLY_SERIES
 from rec_spark.features.fitted import Columns
 from rec_spark.forecasting.baselines import BASELINE_METHODS, baseline_history
+from rec_spark.forecasting.chronos import Chronos
 from rec_spark.forecasting.network import ForecastNetwork
-from rec_spark.forecasting.selection import calibrated, selection_of
+from rec_spark.forecasting.selection import BLEND, CHRONOS, calibrated, network_names, selection_of
 from rec_spark.forecasting.series import OneSeries, in_batches, request_rows, split_series
 from rec_spark.forecasting.spec import SeriesSpec, spec_of
 from rec_spark.forecasting.windows import Cuts, Panel
@@ -45,11 +47,12 @@ class ForecastPredictor:
         self.selection = selection_of(bundle)
         self.networks: dict[str, ForecastNetwork] = {}
         """The networks by name. The one that did best on validation is first."""
-        for folder in (bundle.weights, *bundle.other_models):
+        self._bundle, self._device = bundle, torch_device(runtime.device)
+        for folder in (bundle.weights, *bundle.other_models) if network_names(bundle) else ():
             options = Weights.read(storage.join(folder, MANIFEST)).model
             network = ForecastNetwork(options, self.spec)
             network.load_state_dict(read_tensors(storage.join(folder, DENSE)))
-            self.networks[options["name"]] = network.to(torch_device(runtime.device)).eval()
+            self.networks[options["name"]] = network.to(self._device).eval()
 
     def answer(self, request: pd.DataFrame, params: dict[str, Any]) -> pd.DataFrame:
         series = self.spec.series
@@ -81,15 +84,29 @@ class ForecastPredictor:
             yield [ids, times, *(pa.array(values.ravel()) for values in self._forecast_columns(batch))]
 
     def quantiles(self, method: str, panel: Panel, cuts: Cuts) -> np.ndarray:
-        """Return the calibrated forecasts of a network or a baseline, [W, H, Q]."""
+        """Return the calibrated forecasts of one method, [W, H, Q]."""
         series = self.spec.series
-        if method in self.networks:
-            forecasts = forecast(self.networks[method], panel, cuts)
-        else:
-            forecasts = panel.bounded(cuts, BASELINE_METHODS[method](series, panel, cuts))
+        forecasts = self.uncalibrated(method, panel, cuts)
         if factors := self.selection.factors.get(method):
             return panel.bounded(cuts, calibrated(forecasts, series.levels, factors))
         return forecasts
+
+    def uncalibrated(self, method: str, panel: Panel, cuts: Cuts) -> np.ndarray:
+        if method in self.networks:
+            return forecast(self.networks[method], panel, cuts)
+        if method == BLEND:
+            return np.sum(
+                [weight * self.uncalibrated(each, panel, cuts) for each, weight in self.selection.weights.items()],
+                axis=0,
+            )
+        return panel.bounded(
+            cuts,
+            (self._chronos.forecast if method == CHRONOS else BASELINE_METHODS[method])(self.spec.series, panel, cuts),
+        )
+
+    @cached_property
+    def _chronos(self) -> Chronos:
+        return Chronos(storage.join(str(self._bundle.selection), CHRONOS), str(self._device))
 
     def _forecast_columns(self, batch: list[OneSeries]) -> list[np.ndarray]:
         series = self.spec.series

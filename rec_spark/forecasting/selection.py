@@ -14,6 +14,7 @@ from rec_spark.config.series import MEDIAN
 from rec_spark.records import Document
 
 FILE_NAME = "selection.json"
+CHRONOS, BLEND = "chronos", "_blend"
 FACTORS = 2 ** (np.arange(-64, 97) / 32)
 """The factors that are tried, from a quarter to eight."""
 # A quantile is left as it is unless at least this many values are expected beyond it.
@@ -22,7 +23,9 @@ _MIN_VALUES_BEYOND = 5
 
 class Selection(Document):
     baseline: str | None = None
-    """The baseline that gives the forecasts, if it did better than the best network."""
+    """The method that gives the forecasts, if that is not the best network: a baseline, `CHRONOS` or `BLEND`."""
+    weights: dict[str, float] = {}
+    """For a blend, each method's weight."""
     factors: dict[str, tuple[float, ...]] = {}
     """For each method, the factor of each of the levels."""
 
@@ -34,7 +37,9 @@ def selection_of(bundle: Bundle) -> Selection:
 def network_names(bundle: Bundle) -> list[str]:
     """Return the names of a bundle's networks. The one that did best on validation is first."""
     folders = (bundle.weights, *bundle.other_models)
-    return [Weights.read(storage.join(folder, MANIFEST)).model["name"] for folder in folders]
+    return [
+        each.model["name"] for folder in folders if (each := Weights.read(storage.join(folder, MANIFEST))).has_network
+    ]
 
 
 def calibrated(forecasts: np.ndarray, levels: Sequence[float], factors: Sequence[float]) -> np.ndarray:

@@ -20,6 +20,7 @@ from rec_spark.lake.local_jvm import JAVA_OPTIONS, PACKAGES, LocalJvm
 from rec_spark.lake.object_stores import object_store_settings
 from rec_spark.lake.settings import setting
 from rec_spark.lake.spark_versions import scala_version
+from rec_spark.lake.streams import is_topic, kafka_package
 from rec_spark.machine import usable_cores, usable_memory
 from rec_spark.terminal import warn
 
@@ -97,7 +98,11 @@ def _active_or_new_session(*, verbose: bool, paths: Iterable[str]) -> SparkSessi
         _require_delta(DELTA_SETTINGS[_EXTENSIONS])
         return _start(settings_to_add(dict(pyspark.SparkConf().getAll()), verbose=verbose))
     if spark is None:
-        return local_session(verbose=verbose, settings=object_store_settings(paths))
+        paths = list(paths)
+        settings = object_store_settings(paths)
+        if any(map(is_topic, paths)):
+            settings[PACKAGES] = ",".join(filter(None, [settings.get(PACKAGES), kafka_package()]))
+        return local_session(verbose=verbose, settings=settings)
     if not (is_connect(spark) or is_on_databricks()):
         _require_delta(setting(spark, _EXTENSIONS))
     return spark

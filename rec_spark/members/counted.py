@@ -72,7 +72,8 @@ class Neighbours(Member):
         positions = np.unique(own.indices)
         pairs = self._pairs(state, positions)
         totals = np.asarray(pairs.sum(axis=1)).ravel()
-        near = (sparse.diags(1 / (totals + _SHRINKAGE)) @ pairs).astype(np.float32)
+        near = pairs.astype(np.float32)
+        near.data /= np.repeat(totals + _SHRINKAGE, np.diff(near.indptr)).astype(np.float32)
         likelihoods = product(own[:, positions], near)
         worths, half_life = state.settings.kinds.worths, state.settings.pair_half_life
         popularity = trend_shares(state, worths, half_life).astype(np.float32)

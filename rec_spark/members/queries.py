@@ -3,6 +3,7 @@
 Shapes use B for the queries, M for the items and E for the events.
 """
 
+import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -87,7 +88,7 @@ class Queries:
         """Return the seeds, or the `newest` of each query's, decayed to its last. Repeats count less and less."""
         seeds = self.seeds
         factors = decay(seeds.ages, half_life) * (seeds.later_count < (newest or np.inf))
-        return self.matrix(seeds, factors).log1p() / np.float32(np.log(2))
+        return damped(self.matrix(seeds, factors))
 
     def take(self, queries: np.ndarray) -> "Queries":
         return replace(
@@ -97,6 +98,11 @@ class Queries:
             columns={name: values.take(queries) for name, values in self.columns.items()},
             basket=None if self.basket is None else self.basket.of_queries(queries),
         )
+
+
+def damped(counts: sparse.csr_matrix) -> sparse.csr_matrix:
+    """Return the logarithm that leaves one event at 1."""
+    return counts.log1p() * (1 / math.log(2))
 
 
 def events_in_state(state: State, kinds: EventKinds, rows: np.ndarray, events: pa.Table) -> UserEvents:

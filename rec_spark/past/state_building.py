@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -54,7 +55,12 @@ def as_state_events(events: Events, settings: StateSettings, *, newest: int, ste
 
 
 def newest_plausible(events: Events) -> int:
-    return time_range(events.frame, events.time)[1] if events.time else 0
+    """A few events that are dated later today have a wrong clock. If many are, they have another time zone."""
+    if not events.time:
+        return 0
+    newest, soon = time_range(events.frame, events.time)[1], int(time.time() + 300) * 10**6
+    later = events.frame.where(F.unix_micros(column(events.time)).between(soon, newest))
+    return soon if newest > soon and later.limit(20).count() < 20 else newest
 
 
 def build_state(events: Events, settings: StateSettings, folder: str, *, step: Column | None = None) -> None:

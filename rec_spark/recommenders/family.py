@@ -1,6 +1,6 @@
 """The recommender family, through which the stages reach each kind of recommender."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,7 +17,16 @@ from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.overlap import split_without_overlap
 from rec_spark.datasets.splitting import split_rows
 from rec_spark.errors import RecSparkError
-from rec_spark.family import CanPlanSharding, CanRetrieve, CanRevise, CanScore, Family, Interface, ListRequest
+from rec_spark.family import (
+    CanPlanSharding,
+    CanRetrieve,
+    CanRevise,
+    CanScore,
+    CanStream,
+    Family,
+    Interface,
+    ListRequest,
+)
 from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures
 from rec_spark.lake.columns import column, distinct_ids
 from rec_spark.lake.keyed_tables import write_keyed_store
@@ -29,6 +38,8 @@ from rec_spark.recommenders.fitting.model_inputs import Fitting
 from rec_spark.recommenders.fitting.warm_start import architecture_differences
 from rec_spark.recommenders.lists.queries import LISTS
 from rec_spark.recommenders.lists.states import with_carried_state
+from rec_spark.recommenders.live.list_table import ListTable
+from rec_spark.recommenders.live.stream import Stream
 from rec_spark.recommenders.portfolio.inference import StateInference
 from rec_spark.recommenders.portfolio.kind import PortfolioKind
 from rec_spark.recommenders.portfolio.list_training import ListTraining
@@ -42,6 +53,7 @@ from rec_spark.recommenders.signature import interface_of
 from rec_spark.recommenders.stored import PREDICTOR, StoredRecommender
 from rec_spark.recommenders.two_stage.kind import TwoStage
 from rec_spark.serving.runtime import Runtime
+from rec_spark.sources.destination import Destination
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.contest import Blended, Contest
 from rec_spark.workspace.context import Context
@@ -64,7 +76,7 @@ _KINDS: dict[str, type[Ranking]] = {
 }
 
 
-class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, CanPlanSharding):
+class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, CanStream, CanPlanSharding):
     PLATEAU_STEPS = 1500
     PREDICTOR = PREDICTOR
 
@@ -224,6 +236,14 @@ class Recommenders(Family[RecommenderConfig], CanScore, CanRetrieve, CanRevise, 
         with self.context.scratch() as scratch:
             write_keyed_store(tables, f"{folder}/tables", scratch=scratch)
         return model.with_folders(carried=f"{folder}/tables").bundle
+
+    def stream_trigger(self, output: Destination | None, *, top: int, is_ours: bool) -> Callable[[], object]:
+        return Stream(
+            self.context, self.config, ListTable(self.context, output, top, is_ours) if output else None
+        ).trigger
+
+    def erase_live_state(self) -> None:
+        Stream(self.context, self.config).erase()
 
     def required_inputs(self, bundle: Bundle) -> list[RequiredColumn]:
         model = StoredRecommender(bundle)

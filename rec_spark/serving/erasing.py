@@ -57,10 +57,7 @@ class Eraser:
         copy = Bundle.of(copies)
         for model in (copy, *copy.retrievers):
             self._zero_embeddings(model)
-        for path, shard, clean in self._shards(folder):
-            if not _is_same(cleaned := clean(shard), shard):
-                with storage.atomic_write(path) as file, pa.ipc.new_file(file, cleaned.schema) as writer:
-                    writer.write_batch(cleaned)
+        self.erase_rows(folder)
         for path in _files_named(folder, items.FILE_NAME):
             catalogue = Catalogue.read(path)
             size = sum(_read(_beside(path, items.shard_file_name(part))).num_rows for part in catalogue.parts)
@@ -68,6 +65,13 @@ class Eraser:
                 raise RecSparkError("These ids are all the items that the model can recommend. Train it again first.")
             catalogue.model_copy(update={"size": size}).write(path)
         return copy
+
+    def erase_rows(self, folder: str) -> None:
+        """Remove the ids from every vocabulary, catalogue and keyed table under a folder."""
+        for path, shard, clean in self._shards(folder):
+            if not _is_same(cleaned := clean(shard), shard):
+                with storage.atomic_write(path) as file, pa.ipc.new_file(file, cleaned.schema) as writer:
+                    writer.write_batch(cleaned)
 
     def _zero_embeddings(self, model: Bundle) -> None:
         path = storage.join(model.features, fitted.FILE_NAME)

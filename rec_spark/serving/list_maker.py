@@ -68,7 +68,7 @@ class ListMaker:
         self._item_features = self.own_state.segments[0].item_features
         self._choices = store_keys(KeyedStore(bundle.choices), self.own_state.settings.item) if bundle.choices else None
         pointer = Pointer.read_if_present(storage.join(bundle.state, POINTER))
-        self._follower = Follower(self.own_state, pointer.folder) if pointer else None
+        self.follower = Follower(self.own_state, pointer.folder) if pointer else None
         self.manifest = manifest = portfolio_for_state(bundle, self.own_state.settings)
         ranker = manifest.lists
         has_network = ranker and any(each.type == NETWORK for each in ranker.members)
@@ -93,10 +93,6 @@ class ListMaker:
         return self.manifest.state.item
 
     @property
-    def is_live(self) -> bool:
-        return self._follower is not None
-
-    @property
     def reads_past(self) -> bool:
         """Whether a user's own events change their list."""
         ranker = self.manifest.lists
@@ -104,7 +100,7 @@ class ListMaker:
 
     def assortment(self, past: Past | None = None) -> Assortment:
         """Return the newest past. A request reads it once, so all its lists are of one state."""
-        return self._assortment_of(past or (self._follower.current() if self._follower else Past(self.own_state)))
+        return self._assortment_of(past or (self.follower.current() if self.follower else Past(self.own_state)))
 
     def lists(self, columns: Columns, options: ListOptions, assortment: Assortment | None = None) -> SearchResults:
         """Return each row's best items. For rows with a `BASKET`, they are those that go with it."""

@@ -31,7 +31,7 @@ class StatePredictor:
     def __init__(self, bundle: Bundle, runtime: Runtime, open_inner: Callable[[], RankingPredictor]) -> None:
         self._maker, stored = ListMaker(bundle, runtime), stored_portfolio(bundle)
         # A retriever's own search knows only the past that it was registered with.
-        by_state = self._maker.manifest.lists and (self._maker.is_live or (stored and stored.lists))
+        by_state = self._maker.manifest.lists and (self._maker.follower or (stored and stored.lists))
         self._inner = None if by_state else open_inner()
         self._features = FittedFeatures.read(storage.join(bundle.features, FILE_NAME))
         self._lists = [SEEN, EVENTS, EVENT_KINDS, BASKET, *PAST_COLUMNS, *self._features.list_columns]
@@ -57,6 +57,10 @@ class StatePredictor:
             given.pop(maker.item, None)
             results = maker.lists(self._completed(given, assortment, options.rules), options, assortment)
         return as_answer(results.with_ids_as(maker.manifest.item_type), count_rows(given), params)
+
+    def catch_up(self) -> None:
+        if self._maker.follower:
+            self._maker.follower.catch_up()
 
     def _inner_answer(self, given: dict[str, pa.Array], params: dict[str, Any], assortment: Assortment) -> Any:
         """The inner model takes the events that the state has gained as it would take a request's own."""

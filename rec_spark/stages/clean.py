@@ -9,10 +9,12 @@ from rec_spark import storage
 from rec_spark.errors import RecSparkError
 from rec_spark.lake import own_tables, tables
 from rec_spark.stages.attempts import Attempt
+from rec_spark.state.writing import LiveWriter
 from rec_spark.terminal import say
 from rec_spark.training.job import JOB, OUTCOME, Job
 from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
+from rec_spark.workspace.locking import in_turn
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainManifest
 from rec_spark.workspace.model_copies import RegisteredModel, model_with_alias
 
@@ -63,6 +65,9 @@ def clean(context: Context, *, keep: int) -> None:
         context.require_lock()
         storage.remove(context.path(path))
 
+    if storage.exists(live := context.path(layout.LIVE)):
+        with in_turn(live):
+            LiveWriter(live).remove_unused()
     snapshots = needed_snapshots(inventory)
     for location in layout.own_entries(context.folder, layout.TABLES):
         versions = [snapshot.version for snapshot in snapshots if snapshot.location == location]

@@ -1,5 +1,7 @@
 """`ingest`: copy each source into a typed Delta table, or pin its version if it is a Delta table already."""
 
+import time
+
 from pyspark.sql import functions as F
 
 from rec_spark.config.columns import names_of
@@ -13,11 +15,13 @@ from rec_spark.datasets.opening import OpenedSource, open_sources
 from rec_spark.datasets.row_keys import settle_row_key
 from rec_spark.datasets.staging import copy_schema
 from rec_spark.datasets.storing import no_rows_error, store_sources
+from rec_spark.datasets.topic import land_messages
 from rec_spark.datasets.unnamed_time import has_unnamed_time
 from rec_spark.features.time_forms import TimeForm
 from rec_spark.lake import own_tables
 from rec_spark.lake.clock import newest_time, tomorrow
 from rec_spark.lake.columns import column
+from rec_spark.lake.streams import is_topic
 from rec_spark.lake.tables import quoted
 from rec_spark.lake.zones import session_zone
 from rec_spark.sources.cell_lists import ROW_NUMBER
@@ -30,6 +34,8 @@ _MICROS_UP_TO_1973 = 10**14
 
 
 def ingest(context: Context, *, force: bool = False) -> IngestManifest:
+    if context.source is None and is_topic(context.config.data.source):
+        land_messages(context)
     last = context.last_manifest(IngestManifest)
     # Rows whose zone is not recorded may have been read in another.
     force = force or (last is not None and last.time_zone is None)
@@ -47,7 +53,7 @@ def ingest(context: Context, *, force: bool = False) -> IngestManifest:
 
 
 def _ingest(context: Context, listing: str | None, *, force: bool, reads_all: bool) -> IngestManifest:
-    config = context.config
+    config, started = context.config, time.time()
     last = context.last_manifest(IngestManifest)
     arrivals = NewFiles(context, None if reads_all else last)
     opened = open_sources(context, new_files=arrivals, refresh=force, time_forms=last.time_forms if last else None)
@@ -85,6 +91,7 @@ def _ingest(context: Context, listing: str | None, *, force: bool, reads_all: bo
         reading=IngestManifest.read_options_fingerprint(config),
         files=arrivals.known + arrivals.new,
         listing=listing,
+        read_at=started,
         rows=sources["train"].rows,
         row_key=key,
         time_forms=time_forms,
@@ -111,8 +118,8 @@ def _with_facts_of_tables(
     context: Context, ingested: IngestManifest, main: OpenedSource, last: IngestManifest | None, *, force: bool
 ) -> IngestManifest:
     """Add the period, the ids' forms, the rows that inference goes on reading, and the rows with no match."""
-    if time := context.config.time_column:
-        ingested = _within_period(context, ingested, main, time)
+    if time_column := context.config.time_column:
+        ingested = _within_period(context, ingested, main, time_column)
     ingested = ingested.model_copy(update={"id_forms": settle_id_forms(IngestedTables(context, ingested))})
     if last and _is_backfill(context, ingested.period, last.production or last):
         say("This is a backfill, so `recommend` and `forecast` go on reading the later rows.")

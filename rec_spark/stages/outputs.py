@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 
 from rec_spark import storage
 from rec_spark.errors import RecSparkError
+from rec_spark.lake.streams import is_topic
 from rec_spark.lake.tables import is_delta
 from rec_spark.sources.destination import Destination
 from rec_spark.sources.downloads import is_download
@@ -155,7 +156,7 @@ def _protected_footprints(
     for key, rows, declared_format in sources:
         if isinstance(rows, DataFrame):
             yield f"{key}, a DataFrame that reads it", footprint_of_frame(rows)
-        elif isinstance(rows, str | PathLike) and not is_download(str(rows)):
+        elif isinstance(rows, str | PathLike) and not (is_download(str(rows)) or is_topic(rows)):
             name = str(rows)
             description = f"{key}, which is {storage.without_secrets(name)}"
             if is_catalog_table(name, declared_format):

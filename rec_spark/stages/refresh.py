@@ -19,9 +19,10 @@ def refresh(context: Context, family: CanRevise) -> str:
             f"There is no model at models:/{tracking.model_name}@{tracking.alias}. Has `rec-spark register` run?"
         )
     bundle = family.with_carried(champion.bundle(context), context.path(layout.CARRIED, new_id()))
-    settings = champion.settings | {"serving": {"carry": list(context.config.carried_parts)}}
-    if not context.config.carried_parts:
-        del settings["serving"]
+    serving = context.config.shareable(exclude_unset=True).get("serving")
+    settings = {key: value for key, value in champion.settings.items() if key != "serving"} | (
+        {"serving": serving} if serving else {}
+    )
     context.require_lock()
     version = add_version(
         context,

@@ -1,9 +1,7 @@
 """A run's report: one self-contained HTML file, which is also logged to MLflow."""
 
-import base64
-import io
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 from rec_spark import storage
@@ -13,6 +11,7 @@ from rec_spark.family import family_of
 from rec_spark.metrics.definitions import Metric
 from rec_spark.metrics.top_k import TREND_WEIGHT
 from rec_spark.rendering import render
+from rec_spark.stages.charts import chart_images
 from rec_spark.stages.prepare import feature_table
 from rec_spark.stages.verdict import compared
 from rec_spark.workspace.context import Context
@@ -79,9 +78,12 @@ def log_report(
         "leaderboard": trained.leaderboard.table() if trained.leaderboard else None,
         "differences": _differences(evaluated, metric),
         "slices": slice_table(evaluated, metric.name) if evaluated.slices else None,
-        "backtest": optional("the backtest's charts", lambda: _images(_backtest_charts(evaluated, metric.name))) or (),
-        "learning_curves": optional("the learning curves", lambda: _images(_learning_curves(context, config, trained))),
-        "charts": optional("the charts", lambda: _images(evaluated.charts)),
+        "backtest": optional("the backtest's charts", lambda: chart_images(_backtest_charts(evaluated, metric.name)))
+        or (),
+        "learning_curves": optional(
+            "the learning curves", lambda: chart_images(_learning_curves(context, config, trained))
+        ),
+        "charts": optional("the charts", lambda: chart_images(evaluated.charts)),
         "features": feature_table(prepared) if prepared.report else None,
         "model_summary": optional("the model's summary", lambda: _logged_text(context, trained, "model_summary.txt")),
         "sharding_plan": optional("the sharding plan", lambda: _logged_text(context, trained, "sharding_plan.txt")),
@@ -110,7 +112,7 @@ def _summary(context: Context, prepared: PrepareManifest, trained: TrainManifest
         notes += f" Its trend has a half-life of {days:.3g} days, and the weight {trend_weight:g}."
     if short_count := prepared.series_tally.get("too_short_to_hold_out"):
         notes += f" {short_count:,} series were too short to hold out, so they are forecast but not measured."
-    if evaluated.chosen and evaluated.chosen not in trained.fits:
+    if evaluated.chosen and evaluated.chosen not in trained.fits and not trained.leaderboard:
         notes += f" The baseline {evaluated.chosen} did better on validation, so it gives the forecasts."
     if trained.refit:
         notes += " These figures are from before its refit on all the rows."
@@ -170,34 +172,3 @@ def _logged_text(context: Context, trained: TrainManifest, name: str) -> str | N
         return None
     with context.tracking.as_default(), tempfile.TemporaryDirectory() as folder:
         return Path(client.download_artifacts(run, name, folder)).read_text(encoding="utf-8")
-
-
-def _images(charts: Iterable[Chart]) -> list[tuple[str, str]]:
-    """Return each chart's title, and its SVG in base 64."""
-    return [(chart.title, base64.b64encode(_svg(chart)).decode()) for chart in charts]
-
-
-def _svg(chart: Chart) -> bytes:
-    from matplotlib.figure import Figure
-
-    figure = Figure((4.4, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for name, (x_values, lows, highs) in chart.bands.items():
-        # A band belongs to the second line, which follows the actual values.
-        axes.fill_between(x_values, lows, highs, label=name, color="C1", alpha=0.2, lw=0)
-    for name, (x_values, y_values) in chart.lines.items():
-        if name in ("baseline", "ideal") and not chart.bands:
-            axes.plot(x_values, y_values, "--", label=name, lw=1.3, color="grey")
-        else:
-            style = ".-" if len(y_values) < 30 else "-"
-            axes.plot(x_values, y_values, style, label=name, lw=1.3)
-    axes.set_title(chart.title, parse_math=False, fontsize=11)
-    x_label, y_label = chart.axes
-    axes.set_xlabel(x_label, parse_math=False)
-    axes.set_ylabel(y_label, parse_math=False)
-    axes.spines[["top", "right"]].set_visible(False)
-    if len(chart.lines) > 1:
-        axes.legend(frameon=False, fontsize=8)
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg")
-    return svg.getvalue()

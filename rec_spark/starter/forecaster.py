@@ -64,7 +64,9 @@ def draft_forecaster(draft: Draft, sample: Sample, roles: Roles) -> None:
     draft.set("series", reason, time=time, target=target, frequency=frequency, season=season, horizon=horizon)
     others = [name for name in sample.types if name not in (series_id, time, target)]
     draft.leave_out("series", dict.fromkeys(others, "only you know which are `future`, `past` or `static` covariates"))
-    draft.set("model", "There is a number to forecast over time. The type can also be lstm.", type="nhits")
+    draft.set(
+        "model", "There is a number to forecast over time. It tries several methods, and blends them.", type="auto"
+    )
 
 
 def leave_out_faulty_series(draft: Draft, config: ForecastConfig) -> None:

@@ -5,13 +5,21 @@ from typing import Any
 
 from pyspark.sql import functions as F
 
-from rec_spark.errors import RecSparkError
+from rec_spark.errors import RecSparkError, listing
+from rec_spark.features.event_kinds import MAX_KINDS
 from rec_spark.lake.columns import column
 from rec_spark.lake.tables import quoted, sql_name
 from rec_spark.starter.choices import Roles, Task
 from rec_spark.starter.columns import FREE_TEXT, Guess, guess_feature, squashed
 from rec_spark.starter.draft import Draft
-from rec_spark.starter.roles import find_free_texts, is_numeric_label, named_pair
+from rec_spark.starter.roles import (
+    find_free_texts,
+    find_kinds,
+    find_position,
+    is_numeric_label,
+    named_pair,
+    target_kind,
+)
 from rec_spark.starter.sample import Sample
 from rec_spark.terminal import warn
 from rec_spark.text.labels import MEANINGS, detect_label
@@ -68,9 +76,19 @@ def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) ->
         _draft_label(draft, sample, label, group)
     time = _draft_split(draft, sample, roles.time)
 
+    position = find_position(sample) if label else None
+    if position:
+        _keep_rows_with(draft, sample, position, is_number=True)
+        draft.set(
+            "label",
+            f"{position} is where a row was shown. Its effect is learned, and left out of scores.",
+            position=position,
+        )
+    kinds = None if label else _draft_kinds(draft, sample)
+
     user_and_item = [name for name in (roles.user, roles.item) if name and name != group]
     # The baselines and the row key take the first two ids for the user and the item.
-    names = [name for name in (*user_and_item, *sample.types) if name not in (label, group, time)]
+    names = [name for name in (*user_and_item, *sample.types) if name not in (label, group, time, position, kinds)]
     guesses = {name: guess_feature(sample, name) for name in names}
     is_review_dump = len(user_and_item) == 2 and any(_is_review(name, guess) for name, guess in guesses.items())
     for name, guess in guesses.items():
@@ -82,21 +100,18 @@ def draft_recommender(draft: Draft, sample: Sample, roles: Roles, task: Task) ->
             guesses[name] = Guess(None, "part of the review")
     features = _draft_features(draft, guesses)
 
+    draft.set("model", "It tries a network and the simple models, and blends them.", type="auto")
     if group:
-        reason = f"The rows of each {group} form a list, which the model learns to order."
-        draft.set("model", reason, type="dlrm", loss="listnet")
+        draft.set("model", f"The rows of each {group} form a list, which the model learns to order.", loss="listnet")
     elif len(user_and_item) == 2 and features == set(user_and_item):
-        reason = f"{roles.user} is the user and {roles.item} the item. Two towers also work with `rec-spark recommend`."
-        draft.set("model", reason, type="two_tower", query=[roles.user], candidate=[roles.item])
-    else:
-        reason = "It takes any features. Other types are dlrm, dcn, and two_tower, which needs `query` and `candidate`."
-        draft.set("model", reason, type="wide_deep")
+        reason = f"{roles.user} is the user and {roles.item} the item, so `rec-spark recommend` works too."
+        draft.set("model", reason, query=[roles.user], candidate=[roles.item])
     if not label:
         draft.set("model", "There is no label, so each row counts as a positive.", loss="softmax")
         for name in user_and_item:
             _keep_rows_with(draft, sample, name, is_number=False)
         _leave_out_returns(draft, sample)
-    if draft.sections["model"]["type"] == "two_tower":
+    if "query" in draft.sections["model"]:
         _draft_repeats(draft, sample, user_and_item)
 
 
@@ -111,6 +126,24 @@ def draft_sequence_model(draft: Draft, sample: Sample, user: str, item: str, tim
     draft.leave_out("features", dict.fromkeys(others, "a sequence model reads only the history"))
     draft.set("model", "It predicts the next item from the earlier ones.", type="sasrec")
     _draft_repeats(draft, sample, [user, item])
+
+
+def _draft_kinds(draft: Draft, sample: Sample) -> str | None:
+    """Return the column of the events' kinds, if there is one."""
+    if (name := find_kinds(sample)) is None:
+        return None
+    text = F.lower(F.trim(column(name).cast("string")))
+    # The first rows of a log may have no purchase.
+    counted = sample.readable.limit(_ROWS_FOR_REPEATS).groupBy(text.alias("kind")).count().dropna()
+    counts = dict(map(tuple, counted.orderBy("count", "kind").limit(MAX_KINDS + 1).collect()))
+    if not 2 <= len(counts) <= MAX_KINDS:
+        return None
+    target, is_named = target_kind(list(counts))
+    _keep_rows_with(draft, sample, name, is_number=False)
+    reason = f"{name} has the kinds {listing(counts)}. All feed the past, and only {target} counts as a success."
+    reason += "" if is_named else " It is the rarest. If another is the goal, name that."
+    draft.set("data", reason, events={"column": name, "target": target})
+    return name
 
 
 def _leave_out_returns(draft: Draft, sample: Sample) -> None:
@@ -216,6 +249,8 @@ def _draft_repeats(draft: Draft, sample: Sample, user_and_item: list[str]) -> No
     time = draft.sections["data"].get("time")
     event_time = column(time) if time else F.monotonically_increasing_id()
     rows = sample.readable.where(draft.sections["data"].get("where", "true"))
+    if kinds := draft.sections["data"].get("events"):
+        rows = rows.where(F.lower(F.trim(column(kinds["column"]).cast("string"))) == kinds["target"])
     rows = rows.select(*map(column, user_and_item), event_time).toDF("user", "item", "time")
     events = rows.dropna().limit(_ROWS_FOR_REPEATS).groupBy("user", "item").agg(F.count_distinct("time").alias("count"))
     event_count, pair_count = events.agg(F.sum("count"), F.count("*")).collect()[0]

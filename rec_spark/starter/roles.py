@@ -1,13 +1,14 @@
 """Find the role of each column from the names that this field's data sets use, and the task from the roles."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, replace
 
 import pyarrow as pa
 from pyspark.sql import types as T
 
 from rec_spark.errors import RecSparkError, listing, suggestion
+from rec_spark.features.event_kinds import MAX_KINDS
 from rec_spark.sources import cell_lists
 from rec_spark.sources.cell_lists import SAMPLED_ROWS
 from rec_spark.sources.times import TIME_TYPES
@@ -49,6 +50,16 @@ _TIME = (
 )
 _ITEMS = (f"({_THINGS})(id)?(s|list|seq(uence)?)|\\w*(impressions?|inview|shown|slate)|sequence|basket|cart", *_ITEM)
 _LABELS = (r"labels|\w*(clicks|clicked)|clicked\w+|ratings|grades|reference", *_LABEL)
+_POSITION = ("(list|slate|display|result|ad|item|shown)?(position|pos|slot|rank)(in(list|feed))?",)
+_KINDS = ("(event|action|behaviou?r|interaction|activity)(type|kind|name)?", "type|kind|btag")
+# The goals of a shop or a feed, with the furthest first.
+_TARGET_KINDS = (
+    r"(purchase|buy|bought|order|transaction|checkout|conver(sion|t)|book|pay|sale|subscribe)\w*",
+    r"(addto)?(cart|basket|bag)\w*",
+    r"(like|fav|save|wish|share)\w*",
+    r"click\w*",
+)
+_LOOKS = r"\w*(view|impression|click|visit|browse)\w*|pv"
 _YES_OR_NO = {"yes", "no", "y", "n", "t", "f"}
 _NEEDS = {
     Task.CLICK: ("label",),
@@ -134,6 +145,40 @@ def with_lists_exploded(sample: Sample, given: Roles, separator: str | None) -> 
     roles = replace(given, item=item, label=label, group=owner) if label else replace(given, item=item, user=owner)
     is_sequence = not label and not re.search("basket|cart", squashed(item))
     return sample_of(cell_lists.exploded(source, found), sample.read_options), roles, is_sequence
+
+
+def find_position(sample: Sample) -> str | None:
+    """Return the column of the place at which a row was shown: whole numbers from 0 or 1."""
+    for name in _named_like(sample, _POSITION):
+        numbers = sample.numbers(name) if _has_single_values(sample, name) else None
+        if numbers is not None and numbers.nunique() > 1 and numbers.min() in (0, 1) and (numbers % 1 == 0).all():
+            return name
+    return None
+
+
+def find_kinds(sample: Sample) -> str | None:
+    """Return the column that is named as the events' kinds. One named only `type` must have values such as `view`."""
+
+    def has_kinds(name: str) -> bool:
+        return any(
+            re.fullmatch("|".join([*_TARGET_KINDS, _LOOKS]), squashed(each)) for each in sample.values(name).unique()
+        )
+
+    names = [
+        name for name in sample.types if _has_single_values(sample, name) and sample.values(name).nunique() <= MAX_KINDS
+    ]
+    named = [name for name in _named_like(sample, _KINDS[:1]) if name in names]
+    return next(
+        iter(named or [name for name in _named_like(sample, _KINDS) if name in names and has_kinds(name)]), None
+    )
+
+
+def target_kind(kinds: Sequence[str]) -> tuple[str, bool]:
+    """Return the goal among kinds that are in order of rarity, and whether its name shows that it is one."""
+    named = (kind for pattern in _TARGET_KINDS for kind in kinds[::-1] if re.fullmatch(pattern, squashed(kind)))
+    if target := next(named, None):
+        return target, True
+    return next((kind for kind in kinds if not re.fullmatch(_LOOKS, squashed(kind))), kinds[0]), False
 
 
 def find_free_texts(sample: Sample) -> list[str]:

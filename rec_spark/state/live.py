@@ -112,6 +112,11 @@ class Follower:
             looking.join(_SECONDS_TO_WAIT)
         return self._past
 
+    def catch_up(self) -> None:
+        """Look now, and wait for the result."""
+        self._looking.acquire()
+        self._look()
+
     def _look(self) -> None:
         try:
             past = self._reader.read()

@@ -31,6 +31,7 @@ OUTPUTS = "outputs"
 SERVED = "served"
 SCRATCH = "scratch"
 REPORT = "report.html"
+OUTCOMES = "outcomes.html"
 SUMMARY = "summary.json"
 BEST = "best.yaml"
 _INGESTED = "ingest.json"
@@ -57,8 +58,9 @@ PIPELINE_ENTRIES = {
     **{f"{stage}.json": Entry(is_derived=True) for stage in ("register", "evaluate", "train", "refit", "prepare")},
     SUMMARY: Entry(is_derived=True),
     REPORT: Entry(is_derived=True),
+    OUTCOMES: Entry(),
     BEST: Entry(),
-    TABLES: Entry(children="raw(_.+)?|rejects|(refit_|retriever_)?(encoded|catalogue)"),
+    TABLES: Entry(children="raw(_.+)?|(stream_)?rejects|(refit_|retriever_)?(encoded|catalogue)"),
     FEATURES: Entry(children=_ID),
     SPLITS: Entry(children=_ID),
     RUNS: Entry(children=_ID),

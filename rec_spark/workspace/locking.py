@@ -1,10 +1,11 @@
 """The lock that allows only one run at a time in a pipeline's folder."""
 
+import random
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -18,8 +19,25 @@ from rec_spark.workspace import layout
 HEARTBEAT_SECONDS = 10.0
 
 
+class BusyError(RecSparkError):
+    """Another process holds the lock."""
+
+
+@contextmanager
+def in_turn(folder: str) -> Iterator[Callable[[], None]]:
+    """Lock a folder as `exclusive` does, but wait while another process has it."""
+    with ExitStack() as stack:
+        while True:
+            try:
+                require_lock = stack.enter_context(exclusive(folder))
+                break
+            except BusyError:
+                time.sleep(random.uniform(0.1, 0.5))
+        yield require_lock
+
+
 def _busy_error(folder: str) -> RecSparkError:
-    return RecSparkError(f"Another run is at work in {folder}. Wait for it, or give this one another `name`.")
+    return BusyError(f"Another run is at work in {folder}. Wait for it, or give this one another `name`.")
 
 
 @contextmanager

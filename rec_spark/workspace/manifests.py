@@ -89,6 +89,8 @@ class IngestManifest(Manifest):
     """A fingerprint of each file whose rows are in the main source's table."""
     listing: str | None = None
     """If every source is plain files, a fingerprint of their names, sizes and times."""
+    read_at: float = 0.0
+    """Every row that the sources had at this time has been read. It is in seconds since 1970."""
     period: Period = Period()
     rows: int
     """The number of the main source's rows within the period."""

@@ -22,7 +22,7 @@ from rec_spark.lake.tasks import ArrowRows, batch_of
 from rec_spark.members import als, content, ease
 from rec_spark.members.member import ItemColumns, Member, MemberSettings, write_item_table
 from rec_spark.members.portfolio import MEMBER_CLASSES
-from rec_spark.members.queries import Queries, events_in_state
+from rec_spark.members.queries import Queries, damped, events_in_state
 from rec_spark.members.successors import write_successors
 from rec_spark.state.counting import decay
 from rec_spark.state.segments import write_without_users
@@ -89,7 +89,7 @@ class MemberFitter:
         pieces = [
             (partial(_rating_rows, segment.folder, part, settings.half_life), size) for part in segment.user_parts
         ]
-        schema = StructType().add("user", "int").add("item", "int").add("rating", "float")
+        schema = StructType().add("user", "integer").add("item", "integer").add("rating", "float")
         ratings = materialized(ArrowRows.of_pieces(self.spark, pieces).frame(schema), f"{self.scratch}/{new_id()}")
         estimator = ALS(
             rank=self.als_width,
@@ -121,8 +121,7 @@ def _users_of(state: State, part: int) -> Queries:
 
 def _ratings(users: Queries, half_life: int | None) -> sparse.csr_matrix:
     """Return [users, M], on the scale of `Queries.seed_matrix`."""
-    decayed = users.matrix(users.past, decay(users.state.clock - users.past.times, half_life))
-    return decayed.log1p() / np.float32(np.log(2))
+    return damped(users.matrix(users.past, decay(users.state.clock - users.past.times, half_life)))
 
 
 def _rating_rows(folder: str, part: int, half_life: int | None) -> Iterator[pa.RecordBatch]:

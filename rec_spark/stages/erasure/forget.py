@@ -12,11 +12,14 @@ from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.forgotten import Forgotten, record, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.inference_inputs import VERSION, open_input
 from rec_spark.datasets.ingested import IngestedTables, join_key_names
+from rec_spark.datasets.topic import erase_landed
 from rec_spark.errors import RecSparkError, listing
+from rec_spark.family import CanStream, family_of
 from rec_spark.lake import own_tables, tables
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
 from rec_spark.lake.spark_versions import to_arrow_table
+from rec_spark.lake.streams import is_topic
 from rec_spark.lake.tables import Snapshot
 from rec_spark.sources.parsing import FAULT
 from rec_spark.sources.rejects import audit
@@ -61,6 +64,10 @@ def forget(context: Context, rows: "str | DataFrame", *, purge: bool, confirm: C
     left = delete_reports(context)
     replaced = _rewrite_tables(context, ingested, forgotten, purge=purge) if ingested else {}
     _replace_versions(context, replaced)
+    if isinstance(family := family_of(context), CanStream):
+        family.erase_live_state()
+    if is_topic(config.data.source):
+        erase_landed(context)
     if purge:
         left += Purge(context).run()
     else:

@@ -1,0 +1,1 @@
+"""`outcomes`: what the users did after they were given their lists."""
