@@ -51,13 +51,17 @@ def post_to_server(model_uri, folder, body):
         return requests.post(f"http://127.0.0.1:{port}/invocations", json=body, timeout=60).json()["predictions"]
 
 
-def filtered_by_hand(ranking, top, is_allowed, caps=()):
+def filtered_by_hand(ranking, top, is_allowed, caps=(), pins=None):
     """Walk down a full ranking. `caps` are pairs of a mapping from an item to its group, and a number."""
-    kept = []
-    for item in ranking:
+    kept, ranking, pins = [], list(ranking), pins or {}
+    pinned = sorted((item for item in pins if item in ranking), key=pins.get)
+    for item in pinned + [item for item in ranking if item not in pins]:
         has_room = all(
             groups[item] is None or sum(groups[other] == groups[item] for other in kept) < most for groups, most in caps
         )
         if len(kept) < top and is_allowed(item) and has_room:
             kept.append(item)
-    return kept
+    placed = [item for item in kept if item not in pins]
+    for item in (item for item in kept if item in pins):
+        placed.insert(pins[item] - 1, item)
+    return placed

@@ -1,4 +1,4 @@
-"""Operations on [B, M] that torch does several times as quickly as NumPy. A driver that scores nothing needs no torch."""
+"""Operations on [B, M] that torch does several times as quickly as NumPy. Only their callers import torch."""
 
 import numpy as np
 

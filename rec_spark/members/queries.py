@@ -35,10 +35,10 @@ class UserEvents:
         return cls(*(np.empty(0, dtype) for dtype in (np.int64, np.int64, np.int64, np.int64, float)))
 
     def take(self, indices: np.ndarray) -> "UserEvents":
-        return UserEvents(*(values[indices] for values in vars(self).values()))
+        return UserEvents(*(values[indices] for values in self._arrays))
 
     def followed_by(self, later: "UserEvents") -> "UserEvents":
-        both = UserEvents(*map(np.concatenate, zip(vars(self).values(), vars(later).values(), strict=True)))
+        both = UserEvents(*map(np.concatenate, zip(self._arrays, later._arrays, strict=True)))
         return both.take(np.argsort(both.rows, kind="stable"))
 
     def of_queries(self, queries: np.ndarray) -> "UserEvents":
@@ -46,6 +46,10 @@ class UserEvents:
         starts, stops = (np.searchsorted(self.rows, queries, side) for side in ("left", "right"))
         rows = np.repeat(np.arange(len(queries)), stops - starts)
         return replace(self.take(starts[rows] + ranks_within(rows) - 1), rows=rows)
+
+    @property
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        return self.rows, self.items, self.times, self.kinds, self.weights
 
     @cached_property
     def later_count(self) -> np.ndarray:

@@ -38,7 +38,7 @@ _EVENTS_PER_SHARD = 400_000
 
 
 def as_state_events(events: Events, settings: StateSettings, *, newest: int, step: Column | None = None) -> DataFrame:
-    """Return the columns of `EVENTS`. An event that is later than `newest` has a wrong clock, and counts as long past."""
+    """Return the columns of `EVENTS`. An event after `newest` has a wrong clock, and counts as long past."""
     micros = F.unix_micros(column(events.time)) if events.time and settings.is_timed else F.lit(0)
     # An event with no user is that of a user of its own.
     anonymous = F.concat(F.lit("_rec_spark_"), F.xxhash64(events.item_text, micros).cast("string"))

@@ -66,7 +66,8 @@ def options_of(params: Mapping[str, Any], *, refuses_scores: bool = True) -> Lis
 def check_size(columns: Columns, top: int) -> None:
     if count_rows(columns) * top > MAX_RESULTS:
         raise RecSparkError(
-            f"The request asks for {count_rows(columns) * top:,} items, and the limit is {MAX_RESULTS:,}. Use `recommend`."
+            f"The request asks for {count_rows(columns) * top:,} items, and the limit is {MAX_RESULTS:,}. "
+            "Use `recommend`."
         )
 
 

@@ -141,7 +141,8 @@ def _checked_pins(given: Pins, top: int | None) -> tuple[tuple[str, int], ...]:
     for item, rank in _assignments(given, split):
         if not item.strip() or not rank.strip().isdecimal() or len(rank) > 9 or not 1 <= int(rank) <= (top or math.inf):
             raise RecSparkError(
-                f"A pin is ITEM=RANK with a rank from 1 to the list's length, and not {f'{item}={rank}'.lstrip('=')[:100]!r}."
+                f"A pin is ITEM=RANK with a rank from 1 to the list's length, "
+                f"and not {f'{item}={rank}'.lstrip('=')[:100]!r}."
             )
         pins.append((item.strip(), int(rank)))
     if len(pins) > _MAX_PINS or any(len(set(each)) < len(pins) for each in zip(*pins, strict=True)):

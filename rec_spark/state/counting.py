@@ -55,15 +55,21 @@ def decay(micros: np.ndarray | int, half_life: float | np.ndarray | None) -> np.
     return np.exp2(np.minimum(-np.asarray(micros) / (1e6 * (np.inf if half_life is None else half_life)), 1000))
 
 
+def sort_keys(events: pa.Table) -> list[np.ndarray]:
+    """Return the keys of the one order that events have, the user first."""
+    users = hashes_of(events["user"])
+    # Salted with the user, the order of simultaneous events does not pair the same items for everyone.
+    items = mix((hashes_of(events["item"]) ^ users).view(np.uint64))
+    steps, times, weights = (events[name].to_numpy() for name in ("step", "time", "weight"))
+    return [users, steps, times, items, hashes_of(events["kind"]), weights]
+
+
 def distinct(events: pa.Table, settings: StateSettings) -> tuple[pa.Table, np.ndarray]:
     """Sort events by user and time, and keep the first of those that are equal. Also return their former positions.
 
     With no times, nothing tells a repeated message from a repeated event, so all are kept.
     """
-    keys = [hashes_of(events["user"]), events["step"].to_numpy(), events["time"].to_numpy()]
-    # Salted with the user, the order of simultaneous events does not pair the same items for everyone.
-    keys.append(mix((hashes_of(events["item"]) ^ keys[0]).view(np.uint64)))
-    keys += [hashes_of(events["kind"]), events["weight"].to_numpy()]
+    keys = sort_keys(events)
     order = np.lexsort(keys[::-1])
     if settings.is_timed and len(order):
         order = order[np.append(True, np.any([key[order[1:]] != key[order[:-1]] for key in keys], axis=0))]

@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from scipy import sparse
 from scipy.ndimage import maximum_filter1d
 
-from rec_spark.features.hashing import mix
 from rec_spark.features.keys import canonical, id_text
 from rec_spark.state.counting import (
     EVENTS,
@@ -25,6 +24,7 @@ from rec_spark.state.counting import (
     item_counts,
     merged_counts,
     pair_counts,
+    sort_keys,
     sums_of,
 )
 from rec_spark.state.segments import Segment, write_segment
@@ -169,8 +169,7 @@ class State:
         rows, tables = zip(*(segment.events_of(users) for segment in self.segments), strict=True)
         indices, events = np.concatenate(rows), pa.concat_tables(tables).combine_chunks()
         if len(self.segments) > 1:
-            keys = mix((hashes_of(events["item"]) ^ hashes_of(events["user"])).view(np.uint64))
-            order = np.lexsort((keys, events["time"].to_numpy(), indices))
+            order = np.lexsort([*sort_keys(events)[:0:-1], indices])
         else:
             order = np.flatnonzero(events["step"].to_numpy() <= self.step)
         return indices[order], events.take(order)

@@ -50,3 +50,23 @@ def generate_shop(row_count: int, *, users: int, items: int, days: int = 84, see
             }
         ),
     )
+
+
+def generate_visits(purchases: pd.DataFrame, *, items: int, seed: int = 0) -> pd.DataFrame:
+    """Give each purchase an order, and the views that come before it.
+
+    An even item is often bought with the next. A customer views what they will buy, and some other items as well.
+    """
+    generator, count = np.random.default_rng(seed), len(purchases)
+    orders = purchases.assign(orderId=np.arange(count), event="purchase")
+    with_complement = orders[(orders.itemId % 2 == 0) & (generator.random(count) < 0.6)]
+    hours_before = generator.integers(1, 96, count)
+    views = purchases.assign(event="view", timestamp=purchases.timestamp - 3600 * hours_before)
+    browsed = views.assign(itemId=generator.integers(items, size=count), timestamp=views.timestamp - 60)
+    parts = [
+        orders,
+        with_complement.assign(itemId=with_complement.itemId + 1),
+        views.sample(frac=0.6, random_state=seed),
+        browsed,
+    ]
+    return pd.concat(parts).astype({"orderId": "Int64"}).sort_values("timestamp", kind="stable", ignore_index=True)

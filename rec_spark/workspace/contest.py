@@ -52,9 +52,8 @@ class Contest:
 
     def require_any(self) -> None:
         if all(each.figure is None for each in self.standings.values()):
-            raise RecSparkError(
-                f"No member could be trained. {' '.join(f'{each.member} {each.note}.' for each in self.standings.values())}"
-            )
+            notes = " ".join(f"{each.member} {each.note}." for each in self.standings.values())
+            raise RecSparkError(f"No member could be trained. {notes}")
 
     def leaderboard(self, metric: str, shares: Mapping[str, float], blend_figure: float | None) -> Leaderboard:
         standings = [each.model_copy(update={"weight": shares.get(name, 0.0)}) for name, each in self.standings.items()]

@@ -14,7 +14,8 @@ from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
 from rec_spark.past.profiles import favourite_items, user_profiles
-from rec_spark.past.trend import choose_half_life, item_shares
+from rec_spark.past.steps import Steps, choose_half_life
+from rec_spark.past.trend import item_shares
 from rec_spark.recommenders.evaluation.targets import earlier_events
 
 HISTORY = History(column="item", by="user", length=3)
@@ -170,17 +171,31 @@ def test_a_query_is_made_only_of_rows_before_the_users_first_held_out_one(spark)
     ]
 
 
-def test_the_half_life_is_short_if_popularity_has_moved_and_long_if_it_has_not(spark):
+def test_the_half_life_is_short_if_popularity_has_moved_and_long_if_it_has_not(spark, tmp_path_factory):
     generator = np.random.default_rng(0)
     seconds = np.arange(4000)
 
     def half_life(items):
         rows = pd.DataFrame({"user": "a", "item": items, "second": seconds, "weight": 1.0})
         events = events_of(spark, rows)
-        return choose_half_life(events.where(F.col("second") < 3800), events.where(F.col("second") >= 3800))
+        return choose_half_life(events, F.col("second") >= 3800, Steps(), str(tmp_path_factory.mktemp("state")))
 
     assert half_life(generator.integers(5, size=4000) + 5 * (seconds // 700)) < 150
     assert half_life(generator.zipf(1.5, 4000) % 50) > 400
+
+
+def test_the_half_life_suits_the_time_for_which_a_list_is_served(spark, tmp_path):
+    # A fashion lasts 100 seconds, and a few classics always sell.
+    generator, seconds = np.random.default_rng(0), np.arange(4000)
+    items = np.where(generator.random(4000) < 0.5, generator.integers(5, size=4000), 5 + (seconds + 50) // 100)
+    events = events_of(spark, pd.DataFrame({"user": "a", "item": items, "second": seconds, "weight": 1.0}))
+    is_later = F.col("second") >= 3000
+
+    renewed = choose_half_life(events, is_later, Steps.covering(events.where(is_later), 10), str(tmp_path / "renewed"))
+    kept = choose_half_life(events, is_later, Steps(), str(tmp_path / "kept"))
+
+    assert renewed < 50
+    assert kept > 500
 
 
 def test_an_event_in_the_far_future_does_not_age_the_others(spark):

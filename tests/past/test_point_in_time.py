@@ -15,7 +15,7 @@ from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.splits import ROW_HASH, SPLIT
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, with_history
-from rec_spark.past.trend import choose_half_life
+from rec_spark.past.steps import Steps, choose_half_life
 from rec_spark.stages.ingest import ingest
 from rec_spark.tasks.several_labels import FittedLabel
 from rec_spark.workspace.manifests import PrepareManifest
@@ -229,7 +229,7 @@ def test_a_join_must_also_say_so_if_the_config_does_not_name_the_timestamp(spark
     Pipeline(parse_config(settings, {"data.joins": [join | {"static": True}]})).ingest()
 
 
-def test_a_wrong_clock_changes_no_half_life(spark):
+def test_a_wrong_clock_changes_no_half_life(spark, tmp_path_factory):
     # Each item is in fashion for one day.
     seconds = START + np.arange(0, 20 * DAY, 900)
     rows = pd.DataFrame({"item": (seconds - START + DAY // 2) // DAY, "second": seconds})
@@ -238,8 +238,14 @@ def test_a_wrong_clock_changes_no_half_life(spark):
         frame = spark.createDataFrame(
             pd.concat([rows, *(pd.DataFrame({"item": [1], "second": [at]}) for at in strays)])
         )
-        events = Events(frame.withColumn("at", F.timestamp_seconds("second")), "", "item", "at", F.lit(1.0))
+        events = Events(
+            frame.withColumns({"at": F.timestamp_seconds("second"), "user": F.lit("a")}),
+            "user",
+            "item",
+            "at",
+            F.lit(1.0),
+        )
         is_later = F.col("second").between(START + 19.8 * DAY, START + 20 * DAY)
-        return choose_half_life(events.where(~is_later), events.where(is_later))
+        return choose_half_life(events, is_later, Steps(), str(tmp_path_factory.mktemp("state")))
 
     assert half_life(0, START + 400 * DAY) == half_life() < DAY

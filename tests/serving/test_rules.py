@@ -123,7 +123,7 @@ def test_random_conditions_on_a_carried_table_keep_the_items_that_spark_sql_does
     differing = [
         text
         for text, expected in zip(conditions, zip(*answers, strict=True), strict=True)
-        if tuple(apply_rules(Rules.of(text, None), store, "id", pa.array(range(60))).allowed({}, 0)) != expected
+        if tuple(apply_rules(Rules.of(text, None), store, "id", pa.array(range(60))).offsets({}, 0) == 0) != expected
     ]
 
     assert differing == []
@@ -171,7 +171,7 @@ def test_a_column_may_be_named_as_a_keyword_is():
 def test_a_rule_that_is_no_longer_cached_is_freed_without_a_garbage_collection():
     def serve(numbers):
         for number in numbers:
-            apply_rules(Rules.of(f"item.id < {number}", "id=1"), None, "id", pa.array([1, 2])).allowed({}, 0)
+            apply_rules(Rules.of(f"item.id < {number}", "id=1"), None, "id", pa.array([1, 2])).offsets({}, 0)
 
     serve(range(70))
     gc.disable()
@@ -207,7 +207,7 @@ def test_a_rule_that_is_no_longer_cached_is_freed_without_a_garbage_collection()
 )
 def test_a_rule_that_cannot_be_kept_is_refused_with_the_cause(where, max_per, message):
     with pytest.raises(RecSparkError, match=message):
-        apply_rules(Rules.of(where, max_per), None, "id", pa.array(["a"])).allowed({}, 0)
+        apply_rules(Rules.of(where, max_per), None, "id", pa.array(["a"])).offsets({}, 0)
 
 
 @pytest.fixture(scope="module")
@@ -228,38 +228,45 @@ def catalogue(tmp_path_factory):
     seed=st.integers(0, 1000),
     top=st.integers(1, 12),
     caps=st.lists(st.integers(1, 3), max_size=2),
+    factor=st.sampled_from([None, 0.1, 30]),
+    pin_count=st.integers(0, 3),
     use_faiss=st.booleans(),
 )
-def test_a_search_under_rules_equals_filtering_the_full_ranking(catalogue, seed, top, caps, use_faiss):
+def test_a_search_under_rules_equals_a_walk_down_the_full_ranking(
+    catalogue, seed, top, caps, factor, pin_count, use_faiss
+):
     searcher, vectors, shares, index = catalogue
     generator = np.random.default_rng(seed)
     prices, budgets = generator.uniform(0, 100, 600), generator.choice([0.0, 1, 10, 100], 5)
     groups = {
         name: generator.choice([None, *"abcde"], 600, p=[0.005, 0.8, *[0.04875] * 4]) for name in ("brand", "kind")
     }
-    queries, is_cold = generator.normal(size=(5, 6)).astype(np.float32), generator.random(5) < 0.3
+    queries, is_cold = generator.normal(size=(5, 6)).astype(np.float32), (generator.random(5) < 0.3) & (factor is None)
     seen = generator.integers(600, size=(5, 40)).tolist()
-    rules = Rules.of("item.price < query.budget", dict(zip(groups, caps, strict=False)))
-    ids = searcher.ids.to_numpy()
-    applied = AppliedRules(
-        rules, {name: pa.array(values[ids]) for name, values in {"price": prices, **groups}.items()}, 600
+    pins = dict(
+        zip(generator.permutation(600).tolist(), (1 + generator.permutation(top)[:pin_count]).tolist(), strict=False)
     )
+    boosts = {"item.brand = 'b'": factor} if factor else None
+    rules = Rules.of("item.price < query.budget", dict(zip(groups, caps, strict=False)), boosts, pins)
+    ids = searcher.ids.to_numpy()
+    columns = {name: pa.array(values[ids]) for name, values in {"price": prices, **groups}.items()}
 
     results = searcher.search_within(
-        applied,
+        AppliedRules(rules, columns, searcher.ids),
         {query_column("budget"): pa.array(budgets)},
         queries,
         top,
         seen=pa.array(seen),
         by_popularity=is_cold,
-        approximate=index if use_faiss else None,
+        approximate=index if use_faiss and not factor else None,
     )
 
     for query in range(5):
-        ranking = np.argsort(-(shares if is_cold[query] else vectors @ queries[query]))
+        logits = vectors @ queries[query] + np.log(factor or 1) * (groups["brand"] == "b")
+        ranking = np.argsort(-(shares if is_cold[query] else logits))
         is_allowed = (prices < budgets[query]) & ~np.isin(np.arange(600), seen[query])
         expected = filtered_by_hand(
-            ranking, top, is_allowed.__getitem__, list(zip(groups.values(), caps, strict=False))
+            ranking, top, is_allowed.__getitem__, list(zip(groups.values(), caps, strict=False)), pins
         )
         assert results.ids.to_numpy()[results.queries == query].tolist() == expected
         assert results.ranks[results.queries == query].tolist() == list(range(1, len(expected) + 1))

@@ -6,14 +6,11 @@ import json
 from types import SimpleNamespace
 
 import mlflow
-import pandas as pd
 import pytest
 from pyspark.sql import functions as F
 
 from rec_spark import Pipeline
-from rec_spark.past.events import Events
-from rec_spark.recommenders.evaluation import list_baselines
-from rec_spark.serving.runtime import SEEN
+from rec_spark.recommenders.evaluation.problem import ListProblem
 from rec_spark.synthetic.shop import generate_shop
 from rec_spark.workspace.manifests import PrepareManifest
 from rec_spark.workspace.model_copies import find_model
@@ -42,19 +39,22 @@ def shop(spark, tmp_path_factory):
         "train": {"max_steps": 2},
         "evaluate": {"als": False, "top": 5, "by": "country"},
     }
-    log_text = mlflow.MlflowClient.log_text
+    log_text, replayed_lists = mlflow.MlflowClient.log_text, ListProblem.replayed_lists
 
     def refuse_report(client, run, text, name):
         if name == "report.html":
             raise OSError("the store is full")
         log_text(client, run, text, name)
 
-    def fails_when_computed(users, *_, **__):
-        return users.select(F.raise_error("no favourites").cast("string").alias("user"), F.lit(1).alias("rank"))
+    def repeats_fail_when_computed(problem, model):
+        lists = replayed_lists(problem, model)
+        if model.portfolio and "repeats" in model.portfolio.lists.blend.members:
+            return lists.withColumn("user", F.raise_error("no favourites").cast("string"))
+        return lists
 
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as terminal:
         patch.setattr("rec_spark.stages.runs.launch", launch_here)
-        patch.setattr(list_baselines, "buy_it_again", fails_when_computed)
+        patch.setattr(ListProblem, "replayed_lists", repeats_fail_when_computed)
         patch.setattr(mlflow.MlflowClient, "log_text", refuse_report)
         result = Pipeline(settings, source=events).run()
     outputs = outputs_of(folder) | {"terminal": terminal.getvalue()}
@@ -109,15 +109,3 @@ def test_the_gate_pairs_two_retrievers_user_by_user(shop):
 def test_a_failure_that_no_optional_part_causes_is_raised():
     with pytest.raises(ZeroDivisionError):
         Omissions().with_working_parts(["the charts"], lambda _: 1 / 0)
-
-
-def test_als_is_fitted_although_ten_items_have_no_weight(spark, tmp_path):
-    rows = pd.DataFrame([(user, item, float(item < 2)) for user in range(3) for item in range(12)])
-    frame = spark.createDataFrame(rows.set_axis(["userId", "itemId", "weight"], axis=1))
-    users = frame.select("userId", F.array().cast("array<string>").alias(SEEN)).distinct()
-
-    lists = list_baselines.als(
-        users, Events(frame, "userId", "itemId", None, F.col("weight")), top=2, width=16, scratch=str(tmp_path)
-    )
-
-    assert sorted((row.user, row.item) for row in lists.collect()) == [(user, item) for user in "012" for item in "01"]

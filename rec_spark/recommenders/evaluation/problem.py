@@ -116,7 +116,7 @@ class ListProblem:
 
     @cached_property
     def queries(self) -> DataFrame:
-        """The users' columns with `STEP`, that step's `WANTED`, and a `QUERY_KEY`, which for a first query is the user."""
+        """The users' columns with `STEP`, that step's `WANTED`, and a `QUERY_KEY`. A first query's is the user."""
         events, name = self.with_given, self.events.user
         user = as_text(self.users, name)
         users = self.users.drop(SEEN).withColumns({QUERY_KEY: user, STEP: F.lit(1)})
@@ -154,7 +154,7 @@ class ListProblem:
         )
 
     def state(self, settings: StateSettings, model: StoredRecommender | None = None) -> str:
-        """Return the folder of a state that has the split's events in their steps, and the `model`'s items' features."""
+        """Return the folder of a state with the split's events in their steps, and the `model`'s items' features."""
         key, split_name = fingerprint(settings), self.held_out.split_name
         is_held_out = F.col(SPLIT).isin(split_name, GIVEN)
         events = self.with_given.where(F.col(SPLIT).isin("train", "validation") | is_held_out)

@@ -48,7 +48,8 @@ def settle_kinds(config: RecommenderConfig, events: Events, scratch: str) -> Eve
     for name in (options.target, *options.weights):
         if name not in counts:
             raise RecSparkError(
-                f"data.events names the kind {name!r}, but the training rows have {listing(counts)}.{suggestion(name, counts)}"
+                f"data.events names the kind {name!r}, but the training rows have {listing(counts)}."
+                f"{suggestion(name, counts)}"
             )
     given = {options.target: 1.0} | options.weights
     kinds = EventKinds(column=options.column, target=options.target, weights=dict.fromkeys(counts, _WORTHS[0]) | given)

@@ -35,7 +35,8 @@ def with_rule_columns(
 ) -> tuple[DataFrame, str | None]:
     """Return the users with their columns, and the folder of the items' columns.
 
-    `key` names the queries' id, if it is not the user. The items' columns include those that a history takes from the items of a query's events.
+    `key` names the queries' id, if it is not the user. The items' columns include those that a history takes
+    from the items of a query's events.
     """
     rules = request.options.rules
     names = rules.columns("item") if rules else []

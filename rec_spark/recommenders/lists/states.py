@@ -120,7 +120,7 @@ def with_state(
 def with_carried_state(
     context: Context, config: RecommenderConfig, model: StoredRecommender, folder: str
 ) -> StoredRecommender:
-    """Return the model with the state to register. Only with `serving.carry: [past]` does that say whose the events are."""
+    """Return the model with the state to register. That names no user, unless `serving.carry` has `past`."""
     if "past" in config.serving.carry:
         with_state(context, model, folder)
     else:

@@ -65,8 +65,9 @@ class ListTable:
         rows.createOrReplaceTempView(view)
         try:
             spark.sql(
-                f"MERGE INTO {tables.identifier(destination.location, destination.in_catalog)} AS stored USING {view} AS new "
-                f"ON stored.{key} = new.{key} WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *"
+                f"MERGE INTO {tables.identifier(destination.location, destination.in_catalog)} AS stored "
+                f"USING {view} AS new ON stored.{key} = new.{key} "
+                "WHEN MATCHED THEN UPDATE SET * WHEN NOT MATCHED THEN INSERT *"
             )
         finally:
             spark.catalog.dropTempView(view)

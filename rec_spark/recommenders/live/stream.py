@@ -118,7 +118,8 @@ class Stream:
                     # After a rollback to such a version, the later ones must still find the state up to date.
                     return self._champion
                 raise RecSparkError(
-                    f"Version {champion.version} does not follow a stream. Set `serving.live: true`, and run `rec-spark refresh`."
+                    f"Version {champion.version} does not follow a stream. "
+                    "Set `serving.live: true`, and run `rec-spark refresh`."
                 )
             self._champion = champion.version, model
         return self._champion

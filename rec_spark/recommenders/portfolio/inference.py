@@ -1,4 +1,4 @@
-"""The commands that read a state: a portfolio's `recommend` and `similar`, and any model's `complete` and `audience`."""
+"""What reads a state: a portfolio's `recommend` and `similar`, and any model's `complete` and `audience`."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -185,7 +185,7 @@ class StateInference:
     def _with_rules(
         self, queries: DataFrame, *, key: str | None = None, given: DataFrame | None = None, restricts: bool = True
     ) -> tuple[DataFrame, StoredRecommender]:
-        """Return the queries with their rules' columns, and the model with a state, the items' columns and any choices."""
+        """Return the queries with their rules' columns, and the model with its state and the items' columns."""
         context, model, request = self.context, self.model, self.request
         request = request if given is None else replace(request, queries=given)
         queries, store = with_rule_columns(context, model, queries, request, key=key)

@@ -147,7 +147,8 @@ class ListTraining:
             for_similar=False,
         )
         say(
-            f"Baskets are completed by {listing(choice.shares)}, with a validation ndcg_at_{validation.cutoff} of {choice.ndcg:.4f}."
+            f"Baskets are completed by {listing(choice.shares)}, "
+            f"with a validation ndcg_at_{validation.cutoff} of {choice.ndcg:.4f}."
         )
         self._keep(choice.ranker, measured, of_baskets=True)
         return choice.ranker

@@ -83,7 +83,8 @@ def arm_rows(
         elif gain is None:
             conclusion = f"none: no user of {names[0]} had a target event" if is_compared else None
         else:
-            conclusion = f"{'better than' if gain[1] > 0 else 'worse than' if gain[2] < 0 else 'not clearly different from'} {names[0]}"
+            relation = "better than" if gain[1] > 0 else "worse than" if gain[2] < 0 else "not clearly different from"
+            conclusion = f"{relation} {names[0]}"
         needed = users_needed(
             control.value, wanted_lift, share=users / sum(sizes), control_share=control.users / sum(sizes)
         )
@@ -112,7 +113,8 @@ def _notes(
             )
         if row["users_needed"]:
             notes.append(
-                f"To show a lift of {wanted_lift:.0%} for {row['arm']} four times in five takes {row['users_needed']:,} users in all."
+                f"To show a lift of {wanted_lift:.0%} for {row['arm']} four times in five "
+                f"takes {row['users_needed']:,} users in all."
             )
     if len(rows) > 1 and not has_shares:
         notes.append(

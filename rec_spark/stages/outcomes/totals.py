@@ -151,7 +151,8 @@ def _read_lists(context: Context, rows: "str | DataFrame", user: str, item: str)
     elif isinstance(rows, str) and storage.exists(storage.absolute(rows)):
         written = storage.modified(storage.absolute(rows))
         say(
-            f"{source.name} has no {LISTED_AT}, so its lists count from when it was written, {written:%Y-%m-%d %H:%M} UTC."
+            f"{source.name} has no {LISTED_AT}, so its lists count from when it was written, "
+            f"{written:%Y-%m-%d %H:%M} UTC."
         )
         listed_at = F.lit(int(written.timestamp() * 10**6))
     else:
