@@ -24,10 +24,10 @@ test: .venv/installed
 test-unit: .venv/installed
 	PYSPARK_SUBMIT_ARGS=--no-spark $(BIN)/pytest $(IN_PARALLEL) -m "unit and not long and not latest"
 
-test-slow: .venv/installed .venv/azurite/installed
+test-slow: .venv/installed .venv/azurite/installed .venv/kafka/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "slow and not long"
 
-test-all: .venv/installed .venv/azurite/installed
+test-all: .venv/installed .venv/azurite/installed .venv/kafka/installed
 	$(BIN)/pytest $(IN_PARALLEL) -m "not long and not latest and not serverless and not spark35"
 
 test-long: .venv/installed
@@ -79,6 +79,12 @@ endef
 .venv/azurite/installed: | .venv/installed
 	mkdir -p $(@D)
 	cd $(@D) && echo '{}' > package.json && npm install --silent --no-audit --no-fund azurite@3.35.0
+	touch $@
+
+# A Kafka broker, which Spark's own copy of Ivy fetches.
+.venv/kafka/installed: | .venv/installed
+	java -jar .venv/lib/*/site-packages/pyspark/jars/ivy-*.jar -error -cache $(@D)/cache -confs runtime master \
+		-dependency org.apache.kafka kafka_2.13 4.1.1 -retrieve "$(@D)/[artifact]-[revision].[ext]" > /dev/null
 	touch $@
 
 .venv-latest/installed: requirements/latest.txt setup.py

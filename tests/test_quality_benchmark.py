@@ -135,19 +135,19 @@ def test_a_figure_is_the_mean_and_the_range_of_its_seeds(values, seeds, text):
 
 def test_the_table_puts_the_strongest_baseline_first_and_marks_published_figures():
     figures = {
-        ("clicks", "small"): [{"AUROC": 0.7, "log loss": 0.5}, {"AUROC": 0.8, "log loss": 0.4}],
+        ("clicks", "small"): [{"AUROC": 0.7, "log loss": 0.5}, {"AUROC": 0.8, "log loss": 0.4, "seconds": 12.4}],
         ("clicks", "even_odds"): [{"AUROC": 0.6, "log loss": 0.7}],
     }
 
     assert quality_table([TASK], figures, seeds=2).splitlines() == [
-        "| Task | Data | Measure | Model | Result | Baselines, strongest first |",
-        "|---|---|---|---|---|---|",
-        "| Clicks | a log | AUROC | a small model | 0.7500 (0.7000 to 0.8000) "
+        "| Task | Data | Measure | Model | Result | Seconds | Baselines, strongest first |",
+        "|---|---|---|---|---|---|---|",
+        "| Clicks | a log | AUROC | a small model | 0.7500 (0.7000 to 0.8000) | 12 "
         "| a paper 0.6500 (published); even 0.6000; long not run |",
-        "| | | | a large model | not run | |",
-        "| | | log loss | a small model | 0.4500 (0.4000 to 0.5000) "
+        "| | | | a large model | not run | | |",
+        "| | | log loss | a small model | 0.4500 (0.4000 to 0.5000) | "
         "| a paper 0.3000 (published); even 0.7000; long not run |",
-        "| | | | a large model | not run | |",
+        "| | | | a large model | not run | | |",
     ]
 
 

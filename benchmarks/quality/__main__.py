@@ -12,7 +12,7 @@ import typer
 
 from benchmarks.quality.runs import Result, Run
 from benchmarks.quality.splits import Sources, write_rows, write_split
-from benchmarks.quality.table import quality_table
+from benchmarks.quality.table import SECONDS, quality_table
 from benchmarks.quality.task import Baseline, Method, Task
 from benchmarks.quality.tasks import TASKS
 from rec_spark import RecSparkError
@@ -119,7 +119,7 @@ def _print_table(runs: list[Run], *, seeds: int, reuse_stale: bool) -> None:
         if (kept := run.kept_result()) and kept.fingerprint != run.fingerprint:
             stale_names.append(run.name)
         if result := _usable_result(run, reuse_stale=reuse_stale):
-            figures[run.task.name, run.method.name].append(result.figures)
+            figures[run.task.name, run.method.name].append(result.figures | {SECONDS: result.seconds})
     if stale_names:
         treatment = "The table includes them" if reuse_stale else "They are left out; --reuse-stale includes them"
         warn(f"These results come from other code, settings or rows: {', '.join(stale_names)}. {treatment}.")

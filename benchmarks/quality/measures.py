@@ -57,13 +57,15 @@ def list_ndcg(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> 
 
 def retrieval_ndcg(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float:
     """The mean over users with both training and test rows. A user who is recommended nothing counts as zero."""
-    ranked = output.sort_values("rank").drop_duplicates(["userId", "movieId"])
-    recommended = ranked.groupby("userId").movieId.agg(list)
-    values = []
-    for user, relevant in test[test.userId.isin(train.userId)].groupby("userId").movieId.agg(set).items():
-        hits = np.array([item in relevant for item in recommended.get(user, [])], dtype=float)
-        values.append(_dcg(hits) / _dcg(np.ones(len(relevant))))
-    return float(np.mean(values))
+    return _ndcg_of_lists(test[test.userId.isin(train.userId)], output, query="userId", answer="movieId")
+
+
+def audience_ndcg(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float:
+    return _ndcg_of_lists(test, output, query="movieId", answer="userId")
+
+
+def basket_ndcg(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float:
+    return _ndcg_of_lists(test, output, query="basketId", answer="movieId")
 
 
 def smape(train: pd.DataFrame, test: pd.DataFrame, output: pd.DataFrame) -> float:
@@ -101,6 +103,15 @@ def _daily_forecasts(test: pd.DataFrame, output: pd.DataFrame, column: str) -> n
     return _in_test_order(test, output, column, keys=("product", "date"))
 
 
+def _ndcg_of_lists(test: pd.DataFrame, output: pd.DataFrame, *, query: str, answer: str) -> float:
+    lists = output.sort_values("rank").drop_duplicates([query, answer]).groupby(query)[answer].agg(list)
+    values = []
+    for key, relevant in test.groupby(query)[answer].agg(set).items():
+        hits = np.array([each in relevant for each in lists.get(key, [])], dtype=float)
+        values.append(_dcg(hits) / _dcg(np.ones(len(relevant))))
+    return float(np.mean(values))
+
+
 def _dcg(ranked_gains: np.ndarray) -> float:
     top_gains = ranked_gains[:TOP]
     return float(np.sum(top_gains / np.log2(np.arange(len(top_gains)) + 2)))
@@ -123,6 +134,8 @@ LOG_LOSS = Measure("log loss", log_loss, higher_is_better=False)
 MATTHEWS_CORRELATION = Measure("Matthews correlation", matthews_correlation, decimals=3)
 LIST_NDCG = Measure(f"NDCG@{TOP}", list_ndcg)
 RETRIEVAL_NDCG = Measure(f"NDCG@{TOP}", retrieval_ndcg)
+AUDIENCE_NDCG = Measure(f"NDCG@{TOP}", audience_ndcg)
+BASKET_NDCG = Measure(f"NDCG@{TOP}", basket_ndcg)
 SMAPE = Measure("sMAPE", smape, higher_is_better=False, decimals=2)
 MASE = Measure("MASE", mase, higher_is_better=False, decimals=3)
 QUANTILE_LOSS = Measure("weighted quantile loss", weighted_quantile_loss, higher_is_better=False, decimals=3)

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 import rec_spark
 from benchmarks.quality.measures import TOP
-from benchmarks.quality.splits import read_rows
+from benchmarks.quality.splits import asked_items, given_lines, read_rows
 from benchmarks.quality.task import Baseline, Method, Model, Task
 from rec_spark.config.load import parse_config
 
@@ -75,7 +75,7 @@ class Run:
                 predictions = self.method.predict(train, test.drop(columns=self.task.label), self.seed, **items)
             predictions.to_csv(output_path, index=False)
         else:
-            self._train_and_predict(self.method, output_path)
+            self._train_and_predict(self.method, train, test, output_path)
         output = read_rows(output_path)
         figures = {measure.name: measure.compute(train, test, output) for measure in self.task.measures}
         result = Result(fingerprint=fingerprint, figures=figures, seconds=time.perf_counter() - started)
@@ -84,7 +84,7 @@ class Run:
         unfinished.replace(self._file(f"{self.name}.json"))
         return result
 
-    def _train_and_predict(self, model: Model, output_path: Path) -> None:
+    def _train_and_predict(self, model: Model, train: pd.DataFrame, test: pd.DataFrame, output_path: Path) -> None:
         """The first pipeline starts a Spark session, and the later ones find it."""
         overrides: dict[str, Any] = {
             # A pipeline skips a finished stage even if our code has changed, so other code gets another pipeline.
@@ -101,12 +101,19 @@ class Run:
         if self.task.output == "recommend":
             # The table has its own baselines, which are tuned.
             overrides["evaluate.als"] = False
-        pipeline = rec_spark.Pipeline(parse_config(self.task.settings, overrides | model.overrides | self.overrides))
+        sections = {key: value for key, value in model.overrides.items() if "." not in key}
+        overrides |= {key: value for key, value in model.overrides.items() if "." in key} | self.overrides
+        pipeline = rec_spark.Pipeline(parse_config(self.task.settings | sections, overrides))
         model_uri = pipeline.run().model_uri
         if self.task.output == "score":
             pipeline.score(str(self._file("test.csv")), output_path, model=model_uri)
         elif self.task.output == "recommend":
-            pipeline.recommend(output_path, top=TOP, candidates=self._new_items(), model=model_uri)
+            users = test[["userId"]].drop_duplicates().merge(train[["userId"]].drop_duplicates())
+            pipeline.recommend(output_path, top=TOP, queries=users, candidates=self._new_items(), model=model_uri)
+        elif self.task.output == "audience":
+            pipeline.audience(asked_items(train), output_path, top=TOP, model=model_uri)
+        elif self.task.output == "complete":
+            pipeline.complete(given_lines(test), output_path, top=TOP, model=model_uri)
         else:
             pipeline.forecast(output=output_path, model=model_uri)
 

@@ -20,6 +20,7 @@ TEST_SHARE = 0.2
 NEW_ITEMS_SHARE = 0.15
 DAY = 86_400
 SHOP_HORIZON_DAYS = 28
+ASKED_ITEMS = 500
 
 
 def hold_out(rows: pd.DataFrame, *, share: float = TEST_SHARE, seed: int = 42) -> Split:
@@ -50,7 +51,20 @@ def write_rows(rows: pd.DataFrame, path: Path) -> None:
 
 def read_rows(path: Path) -> pd.DataFrame:
     """A split or an output. Ids are read as text, so that only quantities are numeric."""
-    return pd.read_csv(path, dtype={"userId": str, "movieId": str, "zip": str, "product": str}, low_memory=False)
+    return pd.read_csv(
+        path, dtype=dict.fromkeys(["userId", "movieId", "basketId", "zip", "product"], str), low_memory=False
+    )
+
+
+def asked_items(train: pd.DataFrame) -> pd.DataFrame:
+    """The products with the most buyers."""
+    return train.groupby("movieId").userId.nunique().nlargest(ASKED_ITEMS).index.to_frame(index=False)
+
+
+def given_lines(test: pd.DataFrame) -> pd.DataFrame:
+    """A row for each test basket and each item that is given of it."""
+    baskets = test.drop_duplicates("basketId")
+    return baskets[["basketId"]].assign(movieId=baskets.given.str.split("|")).explode("movieId")
 
 
 @dataclass
@@ -102,6 +116,31 @@ class Sources:
 
     def shop(self) -> Split:
         return hold_out_last_days(self._purchases[["userId", "movieId", "timestamp"]], SHOP_HORIZON_DAYS)
+
+    def audience(self) -> Split:
+        train, later = self.shop()
+        return train, later[later.movieId.isin(asked_items(train).movieId) & later.userId.isin(train.userId)]
+
+    def baskets(self) -> Split:
+        """The last weeks' baskets of four items or more, with no customer. Up to five of each are given."""
+        train, later = hold_out_last_days(
+            self._purchases[["userId", "movieId", "timestamp", "basketId"]], SHOP_HORIZON_DAYS
+        )
+        lines = later[["basketId", "movieId"]].drop_duplicates().sample(frac=1, random_state=42)
+        sizes = lines.groupby("basketId").movieId.transform("size")
+        is_given = lines.groupby("basketId").cumcount() < (sizes // 2).clip(upper=5)
+        given = lines[is_given].groupby("basketId").movieId.agg("|".join).rename("given")
+        return train, lines[~is_given & (sizes >= 4)].join(given, on="basketId")
+
+    def kinds(self) -> Split:
+        """A row for each click, long view and like. The test rows are the first likes of the last three days."""
+        log = pd.read_parquet(self._file("kuairand-pure/log.parquet"))
+        rows = pd.DataFrame({"userId": log.user_id, "movieId": log.video_id, "timestamp": log.time_ms // 1000})
+        kinds = {"click": log.is_click, "long_view": log.long_view, "like": log.is_like}
+        events = pd.concat(rows[flags == 1].assign(event=kind) for kind, flags in kinds.items())
+        events = events.sort_values("timestamp", kind="stable").drop_duplicates(["userId", "movieId", "event"])
+        train, later = hold_out_last_days(events, 3)
+        return train, later[later.event == "like"]
 
     def products(self) -> pd.DataFrame:
         return self._purchases.groupby("movieId", as_index=False)[["description", "price"]].first()
@@ -176,6 +215,7 @@ class Sources:
             "timestamp": lines.InvoiceDate.astype("datetime64[s]").astype("int64"),
             "description": lines.Description,
             "price": lines.UnitPrice,
+            "basketId": lines.InvoiceNo,
         }
         return pd.DataFrame(columns)
 

@@ -6,7 +6,9 @@ from statistics import fmean
 from benchmarks.quality.measures import Measure
 from benchmarks.quality.task import Method, Task
 
-HEADINGS = ("Task", "Data", "Measure", "Model", "Result", "Baselines, strongest first")
+HEADINGS = ("Task", "Data", "Measure", "Model", "Result", "Seconds", "Baselines, strongest first")
+SECONDS = "seconds"
+"""Stands beside the measures, for the time from the training file to the scored output."""
 
 Figures = Mapping[tuple[str, str], Sequence[Mapping[str, float]]]
 """For a task's name and a method's name, each finished seed's value of each measure."""
@@ -35,7 +37,9 @@ def quality_table(tasks: Iterable[Task], figures: Figures, *, seeds: int) -> str
             baselines = _baselines_cell(task, measure, figures, seeds)
             for model in task.models:
                 result = _result_cell(task, model, measure, figures, seeds)
-                lines.append(_line((*task_cells, measure_name, model.title, result, baselines)))
+                times = [each[SECONDS] for each in figures.get((task.name, model.name), []) if SECONDS in each]
+                seconds = f"{fmean(times):.0f}" if times and measure == task.measures[0] else ""
+                lines.append(_line((*task_cells, measure_name, model.title, result, seconds, baselines)))
                 task_cells = ("", "")
                 measure_name = ""
                 baselines = ""

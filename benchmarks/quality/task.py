@@ -18,7 +18,7 @@ class Model:
     """It names the model's files."""
     title: str
     overrides: dict[str, Any] = field(default_factory=dict)
-    """The keys that differ from the task's settings."""
+    """The keys that differ from the task's settings. A section that is given whole replaces the task's."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +49,7 @@ class Task:
     measures: tuple[Measure, ...]
     settings: dict[str, Any]
     """Our config, apart from its name, its paths and its seeds."""
-    output: Literal["score", "recommend", "forecast"]
+    output: Literal["score", "recommend", "audience", "complete", "forecast"]
     models: tuple[Model, ...]
     baselines: tuple[Baseline, ...]
     published: dict[str, dict[str, float]] = field(default_factory=dict)

@@ -14,6 +14,8 @@ SIDE_FEATURES = {
     "multi_hot": [{"column": "genres", "separator": "|"}],
 }
 FORECASTERS = (Model("nhits", "`nhits`"), Model("lstm", "`lstm`", {"model.type": "lstm"}))
+AUTO = Model("auto", "`auto`", {"model.type": "auto"})
+AUTO_LISTS = {**TWO_TOWERS, "type": "auto"}
 # The test rows are in a file of their own, which a pipeline does not see until it is trained.
 VALIDATE_ON_A_TWENTIETH = {"method": "random", "fractions": [0.95, 0.05, 0]}
 VALIDATE_ON_A_TENTH = {"method": "random", "fractions": [0.9, 0.1, 0]}
@@ -33,6 +35,7 @@ LIKES = Task(
     },
     output="score",
     models=(
+        AUTO,
         Model("one_rank", "`two_tower`, one rank"),
         Model("two_ranks", "`two_tower`, two ranks", {"train.processes": 2}),
     ),
@@ -53,7 +56,10 @@ CLICKS = Task(
         "model": {"type": "wide_deep"},
     },
     output="score",
-    models=(Model("wide_deep", "`wide_deep`"),),
+    models=(
+        AUTO,
+        Model("wide_deep", "`wide_deep`"),
+    ),
     baselines=CLASSIFIERS,
 )
 
@@ -71,7 +77,10 @@ ADS = Task(
         "model": {"type": "wide_deep"},
     },
     output="score",
-    models=(Model("wide_deep", "`wide_deep`"),),
+    models=(
+        AUTO,
+        Model("wide_deep", "`wide_deep`"),
+    ),
     baselines=CLASSIFIERS,
 )
 
@@ -105,7 +114,10 @@ TOPK = Task(
     measures=(measures.RETRIEVAL_NDCG,),
     settings={"split": VALIDATE_ON_A_TWENTIETH, "features": ID_FEATURES, "model": {**TWO_TOWERS, "loss": "softmax"}},
     output="recommend",
-    models=(Model("softmax", "`two_tower`, `softmax`"),),
+    models=(
+        AUTO,
+        Model("softmax", "`two_tower`, `softmax`"),
+    ),
     baselines=(
         Baseline("implicit ALS", retrieval.implicit_als),
         Baseline("EASE", retrieval.ease),
@@ -127,7 +139,10 @@ TREND = Task(
         "train": {"refit": True},
     },
     output="recommend",
-    models=(Model("softmax", "`two_tower` with a trend, refit"),),
+    models=(
+        AUTO,
+        Model("softmax", "`two_tower` with a trend, refit"),
+    ),
     baselines=(
         Baseline("trending", recent.trending, uses_seed=False),
         Baseline("ALS with decay", recent.decayed_als),
@@ -158,6 +173,24 @@ NEXT = Task(
     is_slow=True,
 )
 
+_SHOP_SETTINGS = {
+    "data": {"repeats": True},
+    "split": {"method": "time", "validation": f"{SHOP_HORIZON_DAYS}d", "test": "0d"},
+    "features": ID_FEATURES,
+    "model": AUTO_LISTS,
+    "serving": {"every": f"{SHOP_HORIZON_DAYS}d"},
+}
+_TWO_STAGES = {
+    "candidates": {
+        "query": "userId",
+        "item": "movieId",
+        "horizon": f"{SHOP_HORIZON_DAYS}d",
+        "from": ["repeats", "trending", "two_tower"],
+    },
+    "features": {**ID_FEATURES, "numeric": ["price"], "counts": [["userId", "movieId"], "userId", "movieId"]},
+    "model": {"type": "dcn"},
+}
+
 SHOP = Task(
     name="shop",
     title="A customer's next four weeks, repeats included",
@@ -166,25 +199,66 @@ SHOP = Task(
     items=Sources.products,
     label="movieId",
     measures=(measures.RETRIEVAL_NDCG,),
-    settings={
-        "data": {"repeats": True},
-        "candidates": {
-            "query": "userId",
-            "item": "movieId",
-            "horizon": f"{SHOP_HORIZON_DAYS}d",
-            "from": ["repeats", "trending", "two_tower"],
-        },
-        "split": {"method": "time", "validation": f"{SHOP_HORIZON_DAYS}d", "test": "0d"},
-        "features": {**ID_FEATURES, "numeric": ["price"], "counts": [["userId", "movieId"], "userId", "movieId"]},
-        "model": {"type": "dcn"},
-    },
+    settings=_SHOP_SETTINGS
+    | {"features": {**ID_FEATURES, "numeric": ["price"]}, "model": {**AUTO_LISTS, "candidate": ["movieId", "price"]}},
     output="recommend",
-    models=(Model("two_stages", "two stages, refit"),),
+    models=(AUTO, Model("two_stages", "two stages, refit", _TWO_STAGES)),
     baselines=(
         Baseline("such candidates with LightGBM", shop.candidates_and_trees),
         Baseline("buy it again", shop.buy_it_again),
         Baseline("ALS with decay", shop.als_with_repeats),
     ),
+    is_slow=True,
+)
+
+AUDIENCE = Task(
+    name="audience",
+    title="Who buys each of 500 products in the next four weeks",
+    data="Online Retail",
+    split=Sources.audience,
+    label="userId",
+    measures=(measures.AUDIENCE_NDCG,),
+    settings=_SHOP_SETTINGS,
+    output="audience",
+    models=(AUTO,),
+    baselines=(Baseline("the product's own buyers, with decay", shop.own_buyers),),
+    is_slow=True,
+)
+
+BASKET = Task(
+    name="basket",
+    title="The rest of an anonymous basket",
+    data="Online Retail",
+    split=Sources.baskets,
+    label="movieId",
+    measures=(measures.BASKET_NDCG,),
+    settings=_SHOP_SETTINGS | {"data": {"repeats": True, "basket": "basketId"}},
+    output="complete",
+    models=(AUTO,),
+    baselines=(Baseline("EASE with decay", shop.ease_of_baskets),),
+    is_slow=True,
+)
+
+KINDS = Task(
+    name="kinds",
+    title="The likes of the next three days",
+    data="KuaiRand-Pure's clicks, long views and likes",
+    split=Sources.kinds,
+    label="movieId",
+    measures=(measures.RETRIEVAL_NDCG,),
+    settings={
+        "split": {"method": "time", "validation": "3d", "test": "0d"},
+        "features": ID_FEATURES,
+        "model": AUTO_LISTS,
+        "serving": {"every": "3d"},
+    },
+    output="recommend",
+    models=(
+        Model("kinds", "`auto` with `data.events`", {"data.events": {"column": "event", "target": "like"}}),
+        Model("only_likes", "on the likes alone", {"data.where": "event = 'like'"}),
+        Model("all_alike", "with all kinds alike"),
+    ),
+    baselines=(Baseline("trending likes", recent.trending_likes),),
     is_slow=True,
 )
 
@@ -203,6 +277,7 @@ NEW_ITEMS = Task(
     },
     output="recommend",
     models=(
+        AUTO,
         Model("words", "`two_tower` with words"),
         Model(
             "encoder",
@@ -257,7 +332,7 @@ SALES = Task(
         "train": {"refit": True},
     },
     output="forecast",
-    models=FORECASTERS,
+    models=(AUTO, *FORECASTERS),
     baselines=(
         Baseline("each weekday's quantiles, tuned", forecasting.tuned_weekday_quantiles, uses_seed=False),
         Baseline("each weekday's quantiles over 13 weeks", forecasting.weekday_quantiles, uses_seed=False),
@@ -285,6 +360,5 @@ TEXT = Task(
     is_slow=True,
 )
 
-TASKS = {
-    task.name: task for task in (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, NEXT, SHOP, NEW_ITEMS, FORECAST, SALES, TEXT)
-}
+_TASKS = (LIKES, CLICKS, ADS, LISTS, TOPK, TREND, NEXT, SHOP, AUDIENCE, BASKET, KINDS, NEW_ITEMS, FORECAST, SALES, TEXT)
+TASKS = {task.name: task for task in _TASKS}

@@ -18,6 +18,7 @@ _MOST_SEEDS = 100
 # A rare item's pairs say little. It counts as if it had this many more, with no item in particular.
 _SHRINKAGE = 200
 _MICROS_PER_MINUTE = 60e6
+_LONGEST_ABSENCE = 1000 * 86_400e6
 
 
 class Trending(Member):
@@ -51,14 +52,21 @@ class Repeats(Member):
         for index, name in enumerate(kinds.names if len(kinds.names) > 1 else ()):
             matrices[f"all_{name}"] = counted.matrix(past, past.kinds == index)
         signals = {name: matrix.log1p().toarray() for name, matrix in matrices.items()}
-        signals["any"] = np.sign(signals[score_name(None)])
-        if queries.state.settings.is_timed:
+        if not queries.state.settings.is_timed:
+            signals["any"] = np.sign(signals[score_name(None)])
+        else:
             # An event's visit is counted from the query's latest.
             is_last_of_visit = (np.diff(past.times, append=-1) != 0) | (past.later_count == 0)
             visits = np.cumsum(is_last_of_visit) - is_last_of_visit
             later_visits = visits[np.arange(len(visits)) + past.later_count] - visits
             visit_counts = np.bincount(past.rows, is_last_of_visit, queries.count)
             signals["share"] = queries.matrix(past, 1 / (visit_counts[past.rows] + 1)).sqrt().toarray()
+            # The logarithm of the time since the latest event tells an hour from a day, as it does a month from a year.
+            freshness = np.maximum(np.log(_LONGEST_ABSENCE / (ages + 60 * _MICROS_PER_MINUTE)), 0)
+            for index, name in enumerate(kinds.names):
+                latest, is_own = np.zeros(queries.shape, np.float32), past.kinds == index
+                np.maximum.at(latest, (past.rows[is_own], past.items[is_own]), freshness[is_own].astype(np.float32))
+                signals[f"latest_{name}"], signals[f"any_{name}"] = latest, np.sign(latest)
             signals["score_lately"] = queries.matrix(past, 0.8**later_visits).log1p().toarray()
         return signals
 

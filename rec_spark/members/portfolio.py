@@ -22,7 +22,7 @@ from rec_spark.members.queries import Queries
 from rec_spark.members.successors import AfterLastItem
 from rec_spark.records import Document, Record
 from rec_spark.state.counting import StateSettings
-from rec_spark.state.state import State
+from rec_spark.state.state import State, trend_shares
 
 PORTFOLIO_FILE = "portfolio.json"
 NETWORK = "network"
@@ -156,7 +156,7 @@ class Portfolio:
         return scores
 
     def similarities(self, state: State, positions: np.ndarray, item_columns: ItemColumns) -> np.ndarray:
-        """Each item's row is from the first member that can place it."""
+        """Each item's row is from the first member that can place it. Items with no likeness follow by popularity."""
         members = [self.members[name] for name in SIMILARITY_ORDER if name in self.members]
         if not members:
             raise RecSparkError(
@@ -167,6 +167,10 @@ class Portfolio:
             if len(rows := np.flatnonzero(~np.isfinite(scores).any(axis=1))):
                 scores[rows] = member.similarities(state, positions[rows], item_columns)
                 scores[rows, positions[rows]] = -np.inf
+        is_related, shares = np.isfinite(scores), trend_shares(state, state.settings.kinds.worths, None)
+        last = scores.min(axis=1, keepdims=True, where=is_related, initial=0) + TIE_BREAK * np.log(shares)
+        scores = np.where(~is_related & is_related.any(axis=1, keepdims=True) & state.is_known, last, scores)
+        scores[np.arange(len(positions)), positions] = -np.inf
         return scores
 
     def _normalized(

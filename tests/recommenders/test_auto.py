@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 from types import SimpleNamespace
 
 import mlflow
@@ -24,7 +23,8 @@ EVERYONE = {"userId": list(range(USERS))}
 def settings_in(folder):
     shop, settings = write_shop(folder, rows=4000, users=USERS, items=ITEMS)
     visits = generate_visits(shop.purchases, items=ITEMS)
-    visits.to_csv(folder / "purchases.csv", index=False)
+    visits.to_parquet(folder / "visits.parquet")
+    settings["data"]["source"] = str(folder / "visits.parquet")
     settings["data"] |= {"repeats": True, "basket": "orderId", "events": {"column": "event", "target": "purchase"}}
     settings["serving"] |= {"every": "3d", "context": ["page_brand"]}
     return (
@@ -48,7 +48,6 @@ def shop(spark, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as terminal:
         patch.setattr("rec_spark.stages.runs.launch", launch_here)
         result = pipeline.run()
-    print(terminal.getvalue())
     return SimpleNamespace(
         folder=folder,
         settings=settings,
@@ -63,19 +62,16 @@ def shop(spark, tmp_path_factory):
     )
 
 
-def standings_in(folder):
-    return {
-        each["member"]: each
-        for each in json.loads((folder / "work/shop/train.json").read_text())["leaderboard"]["standings"]
-    }
+def standings_of(result):
+    return {each.member: each for each in result.members}
 
 
 def test_the_blend_beats_each_member_and_each_baseline_and_the_report_shows_them(shop):
-    standings, metrics = standings_in(shop.folder), shop.result.metrics
+    standings, metrics = standings_of(shop.result), shop.result.metrics
     blend, report = standings.pop("blend"), (shop.folder / "work/shop/report.html").read_text()
 
     assert list(standings) == ["trending", "repeats", "neighbours", "content", "ease", "als", "two_tower"]
-    assert blend["figure"] > max(each["figure"] for each in standings.values())
+    assert blend.figure > max(each.figure for each in standings.values())
     assert all(
         metrics["ndcg_at_10"] >= value
         for name, value in metrics.items()
@@ -94,7 +90,7 @@ def test_batch_and_serving_give_equal_lists_and_scores(shop):
     assert_same_lists(shop.model.predict({"userId": list(lists)}, params={"top": 5, "scores": True}), lists.values())
     best = [each["scores"][0] for each in lists.values()]
     np.testing.assert_allclose(shop.model.predict(pairs.to_dict("list")), best, atol=1e-4)
-    scored = shop.pipeline.score(pairs).toPandas().set_index("userId").score
+    scored = shop.pipeline.score(pairs).set_index("userId").score
     np.testing.assert_allclose(scored[list(lists)], best, atol=1e-4)
 
 
@@ -165,10 +161,10 @@ def test_rules_on_similar_items_may_name_the_pages_brand(shop):
 def test_an_audience_has_the_likely_buyers_and_can_leave_out_the_earlier_ones(shop):
     asked, bought = pd.DataFrame({"itemId": range(8)}), pd.crosstab(shop.purchases.userId, shop.purchases.itemId)
 
-    anyone = shop.pipeline.audience(asked, top=5).toPandas()
-    new = shop.pipeline.audience(asked, top=5, new_buyers=True, where="query.country = 'DE'").toPandas()
+    anyone = shop.pipeline.audience(asked, top=5)
+    new = shop.pipeline.audience(asked, top=5, new_buyers=True, where="query.country = 'DE'")
 
-    assert (list(anyone), len(anyone), len(new)) == (["itemId", "userId", "rank", "score"], 40, 40)
+    assert (list(anyone)[:4], len(anyone), len(new)) == (["itemId", "userId", "rank", "score"], 40, 40)
     assert np.mean([bought.at[row.userId, row.itemId] for row in anyone.itertuples()]) > 4 * bought[asked.itemId].mean(
         axis=None
     )
@@ -195,7 +191,7 @@ def test_a_requests_events_count_by_their_kind(shop):
         return shop.model.predict({"userId": [10**6], "itemId": [7], **more})[0]
 
     assert score(events=[[6]], event_kinds=[["view"]]) not in (score(), score(events=[[6]]))
-    with pytest.raises(RecSparkError, match="kinds of event are purchase and view"):
+    with pytest.raises(RecSparkError, match="kinds of event are purchase, view"):
         score(events=[[6]], event_kinds=[["share"]])
 
 
@@ -205,7 +201,7 @@ def test_each_member_is_a_model_of_its_own_with_equal_lists_in_batch_and_serving
     pipeline = Pipeline(
         parse_config(
             shop.settings,
-            changes | {"split": {"validation": 0.1, "test": 0}, "train.refit": False, "serving.every": "30d"},
+            changes | {"split": {"validation": "7d", "test": "0d"}, "train.refit": False, "serving.every": "30d"},
         )
     )
     model, rule = mlflow.pyfunc.load_model(pipeline.run().model_uri), "item.in_stock"
@@ -229,17 +225,16 @@ def test_a_budget_ends_the_trials_and_a_member_that_fails_is_left_out(shop, tmp_
         "train.refit": False,
     }
 
-    Pipeline(parse_config(shop.settings, changes | {"workspace": str(tmp_path / "work")})).train()
+    result = Pipeline(parse_config(shop.settings, changes | {"workspace": str(tmp_path / "work")})).run()
 
-    notes = [standings_in(tmp_path)[name]["note"] for name in members]
+    notes = [standings_of(result)[name].note for name in members]
     assert notes == ["failed: division by zero", "", "skipped: train.budget has run out"]
 
 
 def test_the_next_night_keeps_the_members_and_forget_reaches_them(shop, in_process):
-    used = {name for name, each in standings_in(shop.folder).items() if each["weight"]}
-    pipeline = Pipeline(parse_config(shop.settings, {"train.warm_start": "champion", "train.refit": False}))
-    pipeline.run()
-    assert used <= set(standings_in(shop.folder)) <= used | {"trending", "two_tower", "content", "als"}
+    used = {name for name, each in standings_of(shop.result).items() if each.weight}
+    pipeline = Pipeline(parse_config(shop.settings, {"train.init_from": "champion", "train.refit": False}))
+    assert used <= set(standings_of(pipeline.run())) <= used | {"trending", "two_tower", "content", "als"}
 
     pipeline.forget(pd.DataFrame({"userId": [0]}))
     pipeline.forget(pd.DataFrame({"itemId": [1]}))

@@ -75,3 +75,9 @@ def _recommend(rows: pd.DataFrame, asked: pd.Series, scores: Scores) -> pd.DataF
     users = np.flatnonzero(events.users.isin(asked))
     unseen_scores = np.where(events.counts()[users].toarray() > 0, -np.inf, scores(events, users))
     return top_lists(unseen_scores, events.users[users], events.items)
+
+
+def trending_likes(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """The most liked videos, with a half-life of two days, for every user."""
+    likes, users = EventMatrix(train[train.event == "like"]), pd.Index(test.userId.unique())
+    return top_lists(np.tile(likes.popularity(2), (len(users), 1)), users, likes.items)

@@ -5,7 +5,7 @@ import pandas as pd
 from lightgbm import LGBMRanker
 
 from benchmarks.quality.baselines.events import EventMatrix, top_lists
-from benchmarks.quality.splits import SHOP_HORIZON_DAYS, hold_out_last_days
+from benchmarks.quality.splits import SHOP_HORIZON_DAYS, asked_items, given_lines, hold_out_last_days
 
 _PROPOSED = 100
 
@@ -39,6 +39,25 @@ def candidates_and_trees(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> 
     scores = np.full((len(events.users), len(events.items)), -np.inf)
     scores[users, items] = ranker.predict(features)
     return top_lists(scores, events.users, events.items)
+
+
+def own_buyers(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """Each product's own buyers, with a half-life of 90 days, and then the busiest customers."""
+    events, asked = EventMatrix(train), pd.Index(asked_items(train).movieId)
+    activity = np.asarray(events.counts(60).sum(axis=1)).T
+    scores = events.counts(90)[:, events.items.get_indexer(asked)].toarray().T + activity / activity.max()
+    return top_lists(scores, asked, events.users).rename(columns={"userId": "movieId", "movieId": "userId"})
+
+
+def ease_of_baskets(train: pd.DataFrame, test: pd.DataFrame, seed: int) -> pd.DataFrame:
+    """EASE with each basket as a user, a half-life of 90 days, and a penalty of 100. Best sellers break its ties."""
+    events = EventMatrix(train.drop_duplicates(["basketId", "movieId"]).assign(userId=lambda rows: rows.basketId))
+    lines, trend = given_lines(test).reset_index(drop=True), events.popularity(14)
+    given = pd.crosstab(lines.basketId, lines.movieId).reindex(columns=events.items, fill_value=0)
+    inverse = np.linalg.inv((events.counts(90).T @ events.counts(90)).toarray() + 100 * np.eye(len(trend)))
+    scores = given.to_numpy() @ (inverse / -np.diag(inverse)) + 1e-3 * trend / trend.max()
+    lists = top_lists(np.where(given > 0, -np.inf, scores), given.index, events.items)
+    return lists.rename(columns={"userId": "basketId"})
 
 
 def _als_scores(events: EventMatrix, seed: int) -> np.ndarray:

@@ -1,0 +1,164 @@
+"""`auto` and the simple models for a label, position bias, and kinds of event, on generated data."""
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+from scipy.stats import spearmanr
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+
+from rec_spark import Pipeline
+from rec_spark.config.load import parse_config
+from tests.shop import assert_same_lists, lists_of, write_shop
+
+pytestmark = pytest.mark.slow
+
+
+def settings_of(folder, model, categorical, **sections):
+    return {
+        "name": "clicks",
+        "workspace": str(folder),
+        "label": {"column": "click"},
+        "split": {"fractions": [0.8, 0.2, 0]},
+        "features": {"categorical": categorical},
+        "model": {"type": model},
+        "mlflow": {"gate": False},
+        **sections,
+    }
+
+
+def weights_of(result):
+    return {each.member: each.weight for each in result.members}
+
+
+def clicks(logits_of, count=8000):
+    generator = np.random.default_rng(0)
+    rows = pd.DataFrame({"user": generator.integers(200, size=count), "item": generator.integers(30, size=count)})
+    rows = rows.assign(price=generator.random(count), age=generator.random(count))
+    return rows.assign(click=(generator.random(count) < expit(logits_of(rows))).astype(int))
+
+
+def test_auto_finds_the_trees_where_thresholds_decide_and_serves_what_it_scores(tmp_path, in_process):
+    rows = clicks(lambda rows: 4.0 * ((rows.price > 0.5) ^ (rows.age > 0.3)) + rows.user % 2 - 2.5)
+    settings = settings_of(tmp_path, "auto", ["user", "item"], train={"max_steps": 20, "refit": True})
+    settings["features"]["numeric"] = ["price", "age"]
+    pipeline = Pipeline(settings, source=rows)
+
+    result = pipeline.run()
+
+    model = mlflow.pyfunc.load_model(result.model_uri)
+    weights, asked = weights_of(result), rows[:500].drop(columns="click")
+    assert max(("linear", "lightgbm", "wide_deep"), key=weights.get) == "lightgbm"
+    scored = pipeline.score(asked)
+    np.testing.assert_allclose(model.predict(scored[list(asked)].to_dict("list")), scored.score, atol=1e-5)
+    assert roc_auc_score(rows.click[:500], model.predict(asked.to_dict("list"))) > 0.85
+
+    def scores(model):
+        return model.predict({"user": [1, 10**6], "item": [3, 3], "price": [0.2, 0.2], "age": [0.5, 0.5]})
+
+    pipeline.forget(pd.DataFrame({"user": [1]}))
+    assert len(set(scores(model))) == 2
+    assert len(set(scores(mlflow.pyfunc.load_model("models:/clicks@champion")))) == 1
+
+
+def test_on_noise_auto_claims_no_gain(tmp_path, spark):
+    settings = settings_of(tmp_path, "auto", ["user", "item"], mlflow={})
+    settings["model"]["members"] = ["linear", "lightgbm"]
+
+    result = Pipeline(settings, source=clicks(lambda rows: 0 * rows.price)).run()
+
+    assert weights_of(result)["blend"] == 0
+    assert not result.promoted
+
+
+def test_the_linear_model_is_scikit_learns_logistic_regression(tmp_path, spark):
+    rows = clicks(lambda rows: rows.user % 3 - rows.item % 2 - 0.5)[["user", "item", "click"]]
+    settings = settings_of(tmp_path, "linear", ["user", "item"], split={"fractions": [1, 0, 0]})
+    one_hot = pd.get_dummies(rows[["user", "item"]].astype(str))
+
+    model = mlflow.pyfunc.load_model(Pipeline(settings, source=rows).run().model_uri)
+
+    expected = LogisticRegression(C=0.3, tol=1e-8, max_iter=1000).fit(one_hot, rows.click).predict_proba(one_hot)[:, 1]
+    np.testing.assert_allclose(model.predict(rows[["user", "item"]].to_dict("list")), expected, atol=0.005)
+
+
+def test_lightgbm_ranks_candidates_alike_in_batch_and_serving(tmp_path, spark):
+    _, settings = write_shop(tmp_path, rows=3000)
+    settings["data"]["repeats"] = True
+    settings |= {
+        "candidates": {"query": "userId", "item": "itemId", "horizon": "7d", "from": ["repeats", "trending"]},
+        "split": {"validation": "7d", "test": "0d"},
+        "features": {"categorical": ["userId", "itemId"], "counts": [["userId", "itemId"], "itemId"]},
+        "model": {"type": "lightgbm"},
+        "evaluate": {"als": False},
+    }
+    pipeline, rules = Pipeline(settings), {"boost": "item.price > 10=3", "pin": "5=2"}
+
+    result = pipeline.run()
+
+    assert result.metrics["ndcg_at_10"] > result.metrics["baseline_ndcg_at_10"]
+    lists = lists_of(pipeline.recommend(top=5, **rules))
+    model = mlflow.pyfunc.load_model(result.model_uri)
+    assert_same_lists(
+        model.predict({"userId": list(lists)}, params={"top": 5, "scores": True, **rules}), lists.values()
+    )
+    assert {each["items"][1] for each in lists.values()} == {"5"}
+
+
+@pytest.mark.parametrize("model_type", ["wide_deep", "lightgbm"])
+def test_with_the_position_a_ranker_orders_items_by_their_appeal(tmp_path, in_process, model_type):
+    """The earlier model knew nothing of appeal, and put its own favourites first."""
+    generator = np.random.default_rng(0)
+    appeal, favour = generator.normal(0, 0.5, 40), generator.normal(size=40)
+    shown = generator.random((4000, 40)).argsort()[:, :6]
+    shown = np.take_along_axis(shown, np.argsort(-favour[shown] + generator.normal(0, 0.7, shown.shape)), 1)
+    rows = pd.DataFrame({"item": shown.ravel(), "slot": np.tile(np.arange(1, 7), 4000)})
+    rows["click"] = (generator.random(len(rows)) < expit(appeal[rows.item] - 0.5) / rows.slot).astype(int)
+
+    def correlation(label):
+        settings = settings_of(tmp_path / str(len(label)), model_type, ["item"], label=label, train={"epochs": 3})
+        model = mlflow.pyfunc.load_model(Pipeline(settings, source=rows).run().model_uri)
+        return spearmanr(model.predict({"item": list(range(40))}), appeal).statistic
+
+    without, with_position = correlation({"column": "click"}), correlation({"column": "click", "position": "slot"})
+
+    print(without, with_position)
+    assert with_position > max(0.9, without + 0.2)
+    assert "position" in (tmp_path / "2/clicks/report.html").read_text()
+
+
+def test_where_views_foretell_purchases_kinds_beat_both_purchases_alone_and_all_kinds_alike(tmp_path, spark):
+    """A user is shown much at random, views a few items, and tomorrow buys one of those, or a favourite."""
+    generator, count = np.random.default_rng(0), 3000
+    day, user = generator.integers(20, size=count), generator.integers(200, size=count)
+    favourites = generator.integers(300, size=(200, 3))[user, generator.integers(3, size=count)]
+    is_foretold = generator.random(count) < 0.5
+    item = np.where(is_foretold, generator.integers(300, size=count), favourites)
+    bought = pd.DataFrame({"user": user, "item": item, "at": 1_700_000_000 + 86_400 * day, "event": "purchase"})
+    viewed = bought[is_foretold].assign(event="view", at=lambda rows: rows["at"] - 86_400)
+    skimmed = pd.concat([viewed] * 12).assign(
+        event="impression", item=lambda rows: generator.integers(300, size=len(rows))
+    )
+    events, last = pd.concat([bought, viewed, skimmed]), bought["at"].max()
+    wanted = bought[bought["at"] == last].groupby("user").item.agg(set)
+
+    def hit_rate(name, **data):
+        settings = {
+            "name": name,
+            "workspace": str(tmp_path),
+            "data": {"time": "at", "repeats": True, **data},
+            "split": {"validation": "6d", "test": "0d"},
+            "features": {"categorical": ["user", "item"]},
+            "model": {"type": "auto", "query": ["user"], "candidate": ["item"], "members": ["trending", "repeats"]},
+            "evaluate": {"als": False},
+        }
+        pipeline = Pipeline(parse_config(settings, {"mlflow.gate": False}), source=events[events["at"] < last])
+        pipeline.run()
+        lists = lists_of(pipeline.recommend(top=5), "user", "item")
+        return np.mean([len(items & set(lists[user]["items"])) / len(items) for user, items in wanted.items()])
+
+    others = hit_rate("alone", where="event = 'purchase'"), hit_rate("alike")
+
+    assert hit_rate("kinds", events={"column": "event", "target": "purchase"}) > 1.3 * max(others)
