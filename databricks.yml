@@ -1,5 +1,5 @@
-# The nightly job, as scheduled wheel tasks: `databricks bundle deploy`. With `--target serverless`, a notebook on
-# serverless GPUs. Neither has been run on Databricks.
+# The nightly job and a stream, as wheel tasks: `databricks bundle deploy`. With `--target serverless`, a notebook on
+# serverless GPUs. None has been run on Databricks.
 # A stage checks that the one before it had the same settings, so each task repeats them.
 bundle:
   name: rec_spark
@@ -126,8 +126,41 @@ targets:
                   - --set=data.source=${var.volume}/ratings
                   - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
                   - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
-            - task_key: clean
+            - task_key: recommend
               depends_on: [{task_key: register}]
+              job_cluster_key: cpus
+              libraries: *libraries
+              python_wheel_task:
+                package_name: rec_spark
+                entry_point: task
+                parameters:
+                  - recommend
+                  - ${workspace.file_path}/conf/nightly.yaml
+                  - --arms=champion=0.95,none=0.05
+                  - --output=${var.volume}/lists
+                  - --partition=day={{job.start_time.iso_date}}
+                  - --set=workspace=${var.volume}
+                  - --set=data.source=${var.volume}/ratings
+                  - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
+                  - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+            - task_key: outcomes
+              depends_on: [{task_key: recommend}]
+              job_cluster_key: cpus
+              libraries: *libraries
+              python_wheel_task:
+                package_name: rec_spark
+                entry_point: task
+                parameters:
+                  - outcomes
+                  - ${workspace.file_path}/conf/nightly.yaml
+                  - --lists=${var.volume}/lists
+                  - --within=7d
+                  - --set=workspace=${var.volume}
+                  - --set=data.source=${var.volume}/ratings
+                  - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
+                  - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+            - task_key: clean
+              depends_on: [{task_key: outcomes}]
               job_cluster_key: cpus
               libraries: *libraries
               python_wheel_task:
@@ -140,6 +173,29 @@ targets:
                   - --set=data.source=${var.volume}/ratings
                   - "--set=data.joins=[{source: '${var.volume}/movies.csv', key: movieId, static: true}]"
                   - --set=mlflow.model_name=${var.catalog}.${var.schema}.nightly
+        # It needs a model of conf/storefront.yaml, so it starts paused. Databricks restarts it if it ends.
+        stream:
+          name: rec_spark stream
+          continuous: {pause_status: PAUSED}
+          tasks:
+            - task_key: stream
+              new_cluster:
+                spark_version: ${var.cpu_runtime}
+                node_type_id: ${var.cpu_node}
+                data_security_mode: SINGLE_USER
+                num_workers: 1
+              libraries: *libraries
+              python_wheel_task:
+                package_name: rec_spark
+                entry_point: task
+                parameters:
+                  - stream
+                  - ${workspace.file_path}/conf/storefront.yaml
+                  - --output=${var.catalog}.${var.schema}.live_lists
+                  - --set=workspace=${var.volume}
+                  - --set=data.source=${var.volume}/events
+                  - "--set=data.joins=[{source: '${var.volume}/items.csv', key: itemId, static: true}]"
+                  - --set=mlflow.model_name=${var.catalog}.${var.schema}.storefront
 
   # A job on serverless GPUs takes no libraries, so its notebook installs rec_spark from the deployed files.
   serverless:

@@ -16,12 +16,25 @@ from benchmarks.reading import readers
 from benchmarks.retrieval import recommend
 from benchmarks.serving import predict, score
 from benchmarks.small_jobs import demo, small_retriever
+from benchmarks.streaming import stream
 from benchmarks.training import sasrec, two_tower, wide_deep
 from rec_spark.training.hosts import keep_freed_memory
 
 # Those that run in new processes come first, before this one has a Spark session.
 _IN_NEW_PROCESSES = (text_to_rows, executors, growth, demo, small_retriever, counts, candidates, forecasting)
-_IN_THIS_PROCESS = (prepare, nvtabular, score, predict, readers, wide_deep, two_tower, sasrec, recommend, carried)
+_IN_THIS_PROCESS = (
+    prepare,
+    nvtabular,
+    score,
+    predict,
+    readers,
+    wide_deep,
+    two_tower,
+    sasrec,
+    recommend,
+    carried,
+    stream,
+)
 GROUPS = {group.__name__: group for group in _IN_NEW_PROCESSES + _IN_THIS_PROCESS}
 
 

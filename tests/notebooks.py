@@ -18,4 +18,4 @@ def run_notebook(path, spark, *, volumes_root, source, settings):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(path.parent)
         given = {"dbutils": SimpleNamespace(widgets=widgets), "spark": spark, "display": shown.append}
-        return runpy.run_path(path, given)["result"], shown[-1]
+        return runpy.run_path(str(path), given)["result"], shown[-1]

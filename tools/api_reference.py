@@ -1,4 +1,4 @@
-"""Print docs/api.md, from the docstrings of `Pipeline` and `Result`."""
+"""Print docs/api.md, from the docstrings of `Pipeline`, `Result` and `assign_arms`."""
 
 import inspect
 import re
@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Callable
 from typing import Any
 
-from rec_spark import Pipeline, Result
+from rec_spark import Pipeline, Result, assign_arms
 from tools.markdown import markdown_table, one_line
 
 _INTRODUCTION = """# Python API
@@ -26,7 +26,7 @@ def reference() -> str:
     if undescribed := [name for name, description in fields if not description]:
         raise ValueError(f"Result has no docstring for {', '.join(undescribed)}.")
     blocks += ["## `Result`\n", f"{inspect.getdoc(Result)}\n", markdown_table(("Field", "Holds"), fields)]
-    return "\n".join(blocks)
+    return "\n".join([*blocks, "## Functions\n", *_method("assign_arms", assign_arms)])
 
 
 def _method(title: str, method: Callable[..., Any]) -> list[str]:

@@ -107,6 +107,7 @@ _TOPICS = [
     Topic("The top level", root.Config),
     Topic("`data`", data.Data),
     Topic("An entry of `data.joins`", data.Join, data.ReadOptions),
+    Topic("`data.events`", data.EventOptions),
     Topic("`label`", data.Label),
     Topic("An entry of `labels`", data.LabelEntry),
     Topic("`candidates`", candidates.Candidates),
@@ -122,6 +123,7 @@ _TOPICS = [
     Topic("`features.history`", features.History),
     Topic("An entry of `features.counts`", features.Count),
     Topic("`model`, for a recommender", model.ModelOptions),
+    Topic("`model`, for `auto` and the simple models", model.PortfolioOptions),
     Topic("`model`, for a retriever", model.RetrieverOptions, model.ModelOptions),
     *(
         Topic(

@@ -101,9 +101,8 @@ class Run:
         if self.task.output == "recommend":
             # The table has its own baselines, which are tuned.
             overrides["evaluate.als"] = False
-        sections = {key: value for key, value in model.overrides.items() if "." not in key}
-        overrides |= {key: value for key, value in model.overrides.items() if "." in key} | self.overrides
-        pipeline = rec_spark.Pipeline(parse_config(self.task.settings | sections, overrides))
+        settings, overrides = self.task.config_of(model, overrides)
+        pipeline = rec_spark.Pipeline(parse_config(settings, overrides | self.overrides))
         model_uri = pipeline.run().model_uri
         if self.task.output == "score":
             pipeline.score(str(self._file("test.csv")), output_path, model=model_uri)

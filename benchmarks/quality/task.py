@@ -59,6 +59,13 @@ class Task:
     is_slow: bool = False
     """Whether a run takes several minutes on two cores. Such a task has one seed."""
 
+    def config_of(self, model: Model, overrides: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return a model's settings, and all its overrides."""
+        sections = {key: value for key, value in model.overrides.items() if "." not in key}
+        return self.settings | sections, overrides | {
+            key: value for key, value in model.overrides.items() if "." in key
+        }
+
     def seeds(self, method: Method, count: int) -> range:
         if self.is_slow or (isinstance(method, Baseline) and not method.uses_seed):
             return range(1)

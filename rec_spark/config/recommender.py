@@ -8,7 +8,7 @@ from typing_extensions import Self
 from rec_spark.config.candidates import Candidates, CandidateSource
 from rec_spark.config.columns import Kind, RequiredColumn, VectorColumn, history_condition, is_glob
 from rec_spark.config.data import Join, Label, LabelEntry
-from rec_spark.config.features import Features
+from rec_spark.config.features import Categorical, Features
 from rec_spark.config.model import (
     AUTO,
     BUILT_IN,
@@ -169,6 +169,13 @@ class RecommenderConfig(LabelledConfig):
 
     @model_validator(mode="after")
     def _resolve_defaults(self) -> Self:
+        kinds, features, history = self.data.events, self.features, self.features.history
+        if self.model.IS_SEQUENTIAL and kinds and history and kinds.column not in history.attributes:
+            changes = {
+                "categorical": (*features.categorical, Categorical(column=kinds.column)),
+                "history": history.model_copy(update={"attributes": (*history.attributes, kinds.column)}),
+            }
+            self._resolve("features", features.model_copy(update=changes))
         if isinstance(self.model, TwoTowerOptions) and self.has_item_content and not self.task.has_label:
             self._resolve("model", self.model.with_defaults(self.model.CONTENT_DEFAULTS))
         self._resolve("train", self.train.with_defaults(self.model.train_defaults()))

@@ -13,12 +13,12 @@ from rec_spark.terminal import warn
 from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 
-_TABLE = "stream_rejects"
+STREAM_REJECTS = f"{layout.TABLES}/stream_rejects"
 
 
 def append_rejects(context: Context, rejected: DataFrame) -> None:
     """`rejected` has `source`, `reason` and `row`."""
-    location = context.path(layout.TABLES, _TABLE)
+    location = context.path(STREAM_REJECTS)
     rows = rejects_without_forgotten(context, rejected)
     with own_tables.new_files(location) as folder:
         files = write_files(ArrowRows.of_frame(rows), folder)

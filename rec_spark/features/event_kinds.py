@@ -15,6 +15,8 @@ class EventKinds(Record):
     """The kind that counts as a success. Kinds are compared in lower case, and without surrounding spaces."""
     weights: dict[str, float]
     """What an event of each kind is worth. A kind that is not here is worth as much as the least of them."""
+    spellings: dict[str, str] = {}
+    """How the training rows most often write each kind."""
 
     @property
     def names(self) -> list[str]:
@@ -29,6 +31,10 @@ class EventKinds(Record):
     @property
     def worths(self) -> np.ndarray:
         return np.array([self.weights[name] for name in self.names])
+
+
+def kind_names(values: pa.Array) -> pa.Array:
+    return pc.utf8_lower(pc.utf8_trim_whitespace(values))
 
 
 ONE_KIND = EventKinds(column="", target="", weights={"": 1.0})

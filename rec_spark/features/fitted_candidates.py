@@ -3,6 +3,7 @@
 from typing import Literal
 
 from rec_spark.config.features import Numeric
+from rec_spark.features.event_kinds import EventKinds
 from rec_spark.records import Document, Record
 
 # A query's items, with the most recent and frequent first, and their weights.
@@ -47,6 +48,7 @@ class FittedCandidates(Record):
     query_columns: tuple[str, ...] = ()
     """The columns of the events that describe the query. Each is taken from the query's latest event."""
     item_columns: tuple[str, ...] = ()
+    kinds: EventKinds | None = None
 
     @property
     def columns(self) -> list[str]:

@@ -20,10 +20,12 @@ class FittedCount(Record):
     windows: tuple[int, ...]
     labels: tuple[FittedLabel, ...] = ()
     """The labels that get a rate. A key's rate is drawn toward the label's mean."""
+    kind: tuple[str, str] | None = None
+    """With `data.events`, the column of the kinds, and the only kind that is counted."""
 
     @property
     def name(self) -> str:
-        return "_x_".join(self.by)
+        return "_x_".join(self.by) + (f"_{self.kind[1]}" if self.kind else "")
 
     @property
     def event_columns(self) -> list[str]:

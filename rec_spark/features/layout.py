@@ -10,6 +10,8 @@ from rec_spark.features.fitted import FittedFeatures
 # A multi-hot feature has all its rows' ids in one, and their counts in another.
 Encoded = dict[str, np.ndarray]
 
+EVENT_KINDS = "event_kinds"
+"""A request's column with the kind of each of its events."""
 NEW_EVENTS = "_rec_spark_new_events"
 """The raw column of the items that a query has had since the past that its other columns describe."""
 

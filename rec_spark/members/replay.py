@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from rec_spark.features.fitted import Columns
 from rec_spark.features.keys import id_text
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.features.lists import flat_values, lists_of
 from rec_spark.members.portfolio import eligible_items, queries_per_batch
 from rec_spark.members.queries import Queries, UserEvents, events_in_state
@@ -72,6 +72,9 @@ def replayed(state: State, queries: Columns) -> Iterator[ReplayedBatch]:
             columns[NEW_EVENTS] = lists_of(
                 rows[is_later], events["item"].filter(is_later).combine_chunks(), len(indices)
             )
+            if kinds.column:
+                names = pa.array(kinds.names).take(kinds.indices(events["kind"].filter(is_later).combine_chunks()))
+                columns[EVENT_KINDS] = lists_of(rows[is_later], names, len(indices))
             if GIVEN_ITEMS in columns:
                 past = past.followed_by(listed_events(state, columns[GIVEN_ITEMS]))
             basket = listed_events(state, columns[BASKET]) if BASKET in columns else None

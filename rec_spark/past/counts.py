@@ -105,6 +105,8 @@ def _steps(events: DataFrame, count: FittedCount, *, time: str, end: int) -> Dat
     values |= {"events": F.lit(1), "first": micros, "last": micros}
     for index, label in enumerate(count.labels):
         values |= {f"sum{index}": label_value(label), f"known{index}": column(label.column).isNotNull().cast("int")}
+    if count.kind:
+        events = events.where(F.lower(F.trim(as_text(events, count.kind[0]))) == count.kind[1])
     steps = events.where(micros <= end).select(*(value.alias(name) for name, value in values.items()))
     return steps.dropna(subset=_key_names(count))
 

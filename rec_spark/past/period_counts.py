@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 from pyspark.sql import SparkSession
 from pyspark.sql.types import DoubleType, StructField, StructType
 
+from rec_spark.features.event_kinds import kind_names
 from rec_spark.features.fitted import Columns, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keys import id_text
@@ -107,10 +108,14 @@ class _Counter:
         No row of a file without a number does.
         """
         labels = [label.column for count in self.counts for label in count.labels]
-        rows = _read(path, [self.time, SPLIT, *labels, *(name for count in self.counts for name in count.by)])
+        kinds = [count.kind[0] for count in self.counts if count.kind and self.event_splits]
+        rows = _read(path, [self.time, SPLIT, *labels, *kinds, *(name for count in self.counts for name in count.by)])
         micros = rows[self.time].cast(pa.int64()).fill_null(_NO_TIME).to_numpy()
-        is_event = as_mask(pc.is_in(rows[SPLIT], pa.array(self.event_splits, pa.string()))) & (micros <= self.newest)
+        is_known_event = as_mask(pc.is_in(rows[SPLIT], pa.array(self.event_splits, pa.string())))
         for index, count in enumerate(self.counts):
+            is_event = is_known_event & (micros <= self.newest)
+            if count.kind and kinds:
+                is_event &= as_mask(pc.equal(kind_names(id_text(rows[count.kind[0]], "A kind")), count.kind[1]))
             entries, keys, periods = self._entries(rows, count)
             has_key = entries >= 0
 

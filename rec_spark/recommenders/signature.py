@@ -7,11 +7,12 @@ from rec_spark.config.features import History
 from rec_spark.family import Interface
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.keyed_store import TABLES_FILE, KeyedTables
+from rec_spark.features.layout import EVENT_KINDS
 from rec_spark.members.replay import BASKET
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.inputs import request_names
 from rec_spark.serving.list_requests import LIST_PARAMS
-from rec_spark.serving.runtime import EVENT_KINDS, EVENTS
+from rec_spark.serving.runtime import EVENTS
 from rec_spark.serving.state_queries import PAST_COLUMNS
 
 

@@ -6,6 +6,7 @@ from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.features.fitted_candidates import FittedCandidates
 from rec_spark.features.keyed_store import KeyedTable
+from rec_spark.features.layout import EVENT_KINDS
 from rec_spark.serving.recent_events import counts_of_user
 from rec_spark.serving.runtime import EVENTS, SEEN
 
@@ -23,7 +24,7 @@ def request_names(features: FittedFeatures, tables: Sequence[KeyedTable], *, ran
     if ranks_items:
         names.append(SEEN)
     if tables or (features.contract and (ranks_items or features.history or features.counts)):
-        names += [*features.count_keys, EVENTS]
+        names += [*features.count_keys, EVENTS, *([EVENT_KINDS] if features.kinds else [])]
     return [name for name in dict.fromkeys(names) if not name.startswith("_rec_spark")]
 
 

@@ -121,7 +121,7 @@ class Proposer:
         queries, items = flat_values(profiles[names[0]], pa.string())
         scores = flat_values(profiles[names[1]], pa.float64())[1].to_numpy(zero_copy_only=False)
         if source.kind != "neighbours":
-            return _best(queries, items, scores, source.top, seen=seen_items(profiles))
+            return _best(queries, items, scores, source.top, seen=seen_items(profiles, self.candidates.kinds))
         seeds = _best(queries, items, scores, _SEEDS)
         coded_seeds = seeds.ids.dictionary_encode()
         rows, items, similarities = self._neighbours_of(coded_seeds.dictionary)
@@ -129,7 +129,7 @@ class Proposer:
         near = _matrix(rows, coded.indices, similarities, (len(coded_seeds.dictionary), len(coded.dictionary)))
         weights = np.log1p(seeds.scores)
         totals = _matrix(seeds.queries, coded_seeds.indices, weights, (count_rows(profiles), near.shape[0])) @ near
-        return _best_of_rows(totals, coded.dictionary, source.top, seen_items(profiles))
+        return _best_of_rows(totals, coded.dictionary, source.top, seen_items(profiles, self.candidates.kinds))
 
     def _search(
         self, retriever: FittedSource | None, profiles: Columns, top: int, rules: Rules | None
@@ -137,7 +137,7 @@ class Proposer:
         """Search a retriever's catalogue, or else the trending items."""
         if retriever:
             return self.retrievers[retriever.name].best_items(self._inputs_of(retriever, profiles), top, rules=rules)
-        count, seen = count_rows(profiles), seen_items(profiles)
+        count, seen = count_rows(profiles), seen_items(profiles, self.candidates.kinds)
         queries, everyone = np.ones((count, 1), np.float32), np.ones(count, bool)
         if rules:
             applied = self._rules_for_trending(rules)

@@ -9,7 +9,7 @@ import pyarrow as pa
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import Columns, count_rows
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.features.lists import is_list, is_text
 from rec_spark.serving.inputs import (
     EVENTS_ARE_UNREAD,
@@ -44,7 +44,7 @@ class RankingPredictor(Scorer):
         self._names = request_names(features, self._tables, ranks_items=self._makes_lists)
         self._past_columns = {*features.history_columns, *features.computed_numbers}
         self._takes_events = EVENTS in self._names and EVENTS not in features.columns
-        self._list_columns = [*features.list_columns, SEEN, *([EVENTS] if self._takes_events else [])]
+        self._list_columns = [*features.list_columns, SEEN, *([EVENTS, EVENT_KINDS] if self._takes_events else [])]
 
     def answer(self, request: Request, params: dict[str, Any]) -> Any:
         options = options_of(params, refuses_scores=bool(self._contract))
@@ -117,7 +117,7 @@ class RankingPredictor(Scorer):
         context = [name for name in request if name not in self._names and top]
         readable = [*needed, SEEN]
         if self._takes_events:
-            readable += [*self.encoder.features.count_keys, EVENTS]
+            readable += [*self.encoder.features.count_keys, EVENTS, EVENT_KINDS]
         names = [name for name in dict.fromkeys(self._names if self.carried else readable) if name in present]
         names += context
         obtainable = {*names, *(self.carried.reachable_from(names) if self.carried else ())}

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from rec_spark.config.features import History
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.features.lists import flat_values, is_list, lists_of
 from rec_spark.members.portfolio import queries_per_batch
 from rec_spark.members.queries import Queries, UserEvents
@@ -80,7 +80,7 @@ def _without_each(query: Queries, items: np.ndarray) -> Queries:
     columns = dict(copies.columns)
     # A network's history has lists that belong together, event for event.
     history = [name for name in columns if name == History.NAME or name.startswith(History.name_for(""))]
-    for item_column, names in ((History.NAME, history), (NEW_EVENTS, [NEW_EVENTS])):
+    for item_column, names in ((History.NAME, history), (NEW_EVENTS, [NEW_EVENTS, *columns.keys() & {EVENT_KINDS}])):
         if item_column in columns and is_list(columns[item_column].type):
             rows, ids = flat_values(columns[item_column], pa.string())
             kept = np.flatnonzero((query.state.items.positions_of(ids) != items[rows]) | (items[rows] < 0))

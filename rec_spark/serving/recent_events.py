@@ -7,12 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from rec_spark.errors import RecSparkError
+from rec_spark.errors import RecSparkError, listing
+from rec_spark.features.event_kinds import EventKinds, kind_names
 from rec_spark.features.fitted import Columns, FittedFeatures, numbers
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import bags, canonical, id_text, offsets_of
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.features.lists import flat_values, is_list, is_text, lists_of, parsed_lists
 from rec_spark.serving.runtime import EVENTS, SEEN
 
@@ -39,12 +40,39 @@ def events_of(columns: Columns) -> pa.Array | None:
     return as_id_lists(columns[NEW_EVENTS], EVENTS) if NEW_EVENTS in columns else None
 
 
-def seen_items(columns: Columns) -> pa.Array | None:
-    """Return the items to leave out for each query: `SEEN` if it is there, and with it the events."""
+def values_beside(columns: Columns, lists: pa.Array, name: str, items_name: str) -> pa.Array | None:
+    """Return the flat values of a column that has one for each item of `lists`, as text."""
+    if name not in columns or columns[name].null_count == len(lists):
+        return None
+    values = as_id_lists(as_seconds(columns[name], name), name)
+    if not pc.list_value_length(values).equals(pc.list_value_length(lists)):
+        raise RecSparkError(f"{name} must have one value for each item of {items_name}.")
+    return values.flatten()
+
+
+def kinds_of(
+    columns: Columns, events: pa.Array, kinds: EventKinds | None, names: tuple[str, str] = (EVENT_KINDS, EVENTS)
+) -> np.ndarray:
+    """Return each event's place among the kinds. An event whose kind is not given is of the target, which has 0."""
+    if (given := values_beside(columns, events, *names)) is None or not len(given):
+        return np.zeros(len(events.flatten()), np.int64)
+    if not (kinds and kinds.column):
+        raise RecSparkError("The model knows no kinds of event. Train it with data.events.")
+    if unknown := sorted(set(kind_names(given).to_pylist()) - set(kinds.names)):
+        raise RecSparkError(f"The kinds of event are {listing(kinds.names)}, and not {unknown[0][:40]!r}.")
+    return kinds.indices(kind_names(given)).astype(np.int64)
+
+
+def seen_items(columns: Columns, kinds: EventKinds | None) -> pa.Array | None:
+    """Return the items to leave out for each query: `SEEN` if it is there, and with it the events of the target."""
     if SEEN not in columns:
         return None
     seen, events = as_id_lists(columns[SEEN], SEEN), events_of(columns)
-    return seen if events is None else extended(seen, events)
+    if events is None:
+        return seen
+    rows, items = flat_values(events, pa.string())
+    targets = np.flatnonzero(kinds_of(columns, events, kinds) == 0)
+    return extended(seen, lists_of(rows[targets], items.take(targets), len(events)))
 
 
 def with_history_as_seen(columns: Columns, history: str) -> Columns:
@@ -103,6 +131,9 @@ def _extended_history(
             latest = np.zeros(len(events))
             np.maximum.at(latest, rows, times.fill_null(0).to_numpy())
             lists[feature.name] = extended(earlier, events, pa.array(latest[event_rows]))
+        elif (kinds := features.kinds) and feature.shares == kinds.column:
+            values = pa.array([kinds.spellings[name] for name in kinds.names]).take(kinds_of(history, events, kinds))
+            lists[feature.name] = extended(as_id_lists(earlier, feature.name), events, values)
         else:
             name = str(feature.shares)
             known = store.joined_to({item: items}, [name]) if store else {item: items}
@@ -125,6 +156,10 @@ def _extended_counts(columns: Columns, features: FittedFeatures, events: pa.Arra
                 raise RecSparkError(f"The request has no {item}, which is needed to add its events to {count.name}.")
             own_items = canonical(id_text(columns[item], item)).take(rows)
             is_counted = pc.equal(canonical(items), own_items).fill_null(False).to_numpy(zero_copy_only=False)
+        if count.kind and features.kinds:
+            is_counted = is_counted * (
+                kinds_of(columns, events, features.kinds) == features.kinds.names.index(count.kind[1])
+            )
         added = np.bincount(rows, is_counted, len(events))
         values = {name: numbers(columns[name], name) for name in count.columns}
         first, last = count.age_columns

@@ -62,7 +62,7 @@ class CatalogueScorer(Scorer):
         results = search(
             queries,
             top,
-            seen=seen_items(columns),
+            seen=seen_items(columns, self.encoder.features.kinds),
             by_popularity=is_cold,
             approximate=approximate,
             popularity_slopes=slopes,

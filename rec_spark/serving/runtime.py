@@ -9,8 +9,6 @@ from rec_spark.errors import RecSparkError
 SEEN = "seen"
 # The column of item ids that a query has had since the past that the model carries, oldest first.
 EVENTS = "events"
-# The kind of each of those events. Without it, all are of the target kind.
-EVENT_KINDS = "event_kinds"
 MAX_TOP = 10_000
 
 

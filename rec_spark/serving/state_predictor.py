@@ -10,18 +10,18 @@ from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.features import History
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.features.fitted import FILE_NAME, Columns, FittedFeatures, count_rows
-from rec_spark.features.lists import lists_of
+from rec_spark.features.layout import EVENT_KINDS
 from rec_spark.members.portfolio import stored_portfolio
 from rec_spark.members.replay import BASKET
 from rec_spark.serving.inputs import missing_columns_error
 from rec_spark.serving.list_maker import Assortment, ListMaker
 from rec_spark.serving.list_requests import as_answer, check_size, options_of, with_rule_values
 from rec_spark.serving.ranking_predictor import RankingPredictor
-from rec_spark.serving.recent_events import as_id_lists, extended
+from rec_spark.serving.recent_events import as_id_lists
 from rec_spark.serving.request import Request, request_columns
 from rec_spark.serving.rules import Rules
-from rec_spark.serving.runtime import EVENT_KINDS, EVENTS, SEEN, Runtime
-from rec_spark.serving.state_queries import PAST_COLUMNS
+from rec_spark.serving.runtime import EVENTS, SEEN, Runtime
+from rec_spark.serving.state_queries import PAST_COLUMNS, later_events
 
 
 class StatePredictor:
@@ -73,9 +73,9 @@ class StatePredictor:
             and not params.get("similar")
         ):
             rows, events = state.events_of(given[self._maker.user])
-            is_later = events["time"].to_numpy() > own.clock
-            later = lists_of(rows[is_later], events["item"].filter(is_later).combine_chunks(), count_rows(given))
-            given[EVENTS] = extended(later, as_id_lists(given[EVENTS], EVENTS)) if EVENTS in given else later
+            given |= later_events(
+                given, self._maker.manifest.state.kinds, rows, events, events["time"].to_numpy() > own.clock
+            )
         return self._inner.answer({name: values.to_pylist() for name, values in given.items()}, params)
 
     def _completed(self, given: Columns, assortment: Assortment, rules: Rules | None) -> Columns:

@@ -13,7 +13,7 @@ from rec_spark.errors import RecSparkError
 from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.features.fitted_candidates import IS_FILLER
 from rec_spark.features.keys import canonical, crossed, id_text
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.serving.inputs import reads_events, require_source_of_similarity
 from rec_spark.serving.items import SearchResults
 from rec_spark.serving.proposer import Proposer, best_of_lists
@@ -119,7 +119,9 @@ class TwoStagePredictor(RankingPredictor):
             return dict(columns)
         ids = [canonical(id_text(columns[name], name)).fill_null("") for name in (query, item)]
         _, firsts = np.unique(ids[0].dictionary_encode().indices.to_numpy(), return_index=True)
-        given = {name: values.take(firsts) for name, values in columns.items() if name in (query, NEW_EVENTS)}
+        given = {
+            name: values.take(firsts) for name, values in columns.items() if name in (query, NEW_EVENTS, EVENT_KINDS)
+        }
         queries, pairs = self._proposer.propose(self._profiles(given))
         found = pc.index_in(crossed(ids), crossed([ids[0].take(firsts[queries]), canonical(pairs[item])]))
         return {name: pairs[name].take(found) for name in self._candidates.columns} | dict(columns)

@@ -155,6 +155,7 @@ def test_the_bundles_tasks_run_in_order_through_the_wheels_entry_point(
     (tmp_path / "ratings.csv").rename(tmp_path / "ratings/1.csv")
     (tmp_path / "movies.csv").write_text("movieId,genres\n1,a|b\n2,c\n")
     text = (CHECKOUT / "databricks.yml").read_text().replace("{{job.parameters.as_of}}", "")
+    text = text.replace("{{job.start_time.iso_date}}", "2025-01-31")
     for name, value in {
         "workspace.file_path": CHECKOUT,
         "var.volume": tmp_path,

@@ -70,7 +70,7 @@ def test_a_shipped_config_is_valid(path):
 
 @pytest.mark.parametrize("task", TASKS.values(), ids=lambda task: task.name)
 def test_a_quality_tasks_configs_are_valid(task):
-    assert all(parse_config(task.settings, {"name": task.name} | model.overrides).variants() for model in task.models)
+    assert all(parse_config(*task.config_of(model, {"name": task.name})).variants() for model in task.models)
 
 
 @pytest.mark.parametrize(("page", "tool"), [("config.md", config_reference), ("api.md", api_reference)])

@@ -6,7 +6,7 @@ from rec_spark.synthetic.criteo import write_criteo
 from rec_spark.synthetic.ratings import generate_ratings
 from rec_spark.synthetic.reviews import generate_reviews
 from rec_spark.synthetic.series import generate_demand
-from rec_spark.synthetic.shop import generate_shop
+from rec_spark.synthetic.shop import generate_shop, generate_visits
 from tests.commands import CHECKOUT
 from tests.notebooks import run_notebook
 from tests.tiny_bert import write_tiny_bert
@@ -24,6 +24,8 @@ RUNS = {
         {"candidates.from": ["repeats", "trending"], "evaluate.als": False},
         20 * 5,
     ),
+    # No event arrives after the run, so no user has a new list.
+    "stream": ("visits", {"model.members": ["trending", "neighbours"], "data.basket": None, "serving.every": "7d"}, 0),
     "criteo_wide_deep": ("day_0", {"model.layers": [8]}, 600),
     "listwise_dlrm": ("ratings.csv", {}, 20 * 5),
     "forecasting": (
@@ -44,6 +46,8 @@ def test_a_notebook_runs_and_fills_its_catalog_table(spark, in_process, tmp_path
     generate_demand(stores=3, days=60, ahead=7).to_csv(volume / "demand.csv", index=False)
     shop = generate_shop(1500, users=20, items=40)
     shop.purchases.to_csv(volume / "purchases.csv", index=False)
+    (volume / "visits").mkdir()
+    generate_visits(shop.purchases, items=40).to_csv(volume / "visits/1.csv", index=False)
     shop.items.to_csv(volume / "items.csv", index=False)
     generate_reviews(100).to_csv(volume / "reviews.csv", index=False)
 

@@ -70,4 +70,4 @@ def test_chronos_as_the_model_gives_the_librarys_own_forecasts(tmp_path, spark, 
 
     contexts = torch.tensor(weekly_rows().y.to_numpy().reshape(12, 84), dtype=torch.float32)
     expected, _ = BaseChronosPipeline.from_pretrained(chronos).predict_quantiles(contexts, 7, [0.5])
-    np.testing.assert_allclose(batch.forecast, expected.ravel(), rtol=1e-3)
+    np.testing.assert_allclose(batch.forecast, expected.ravel().clip(min=0), rtol=1e-3)

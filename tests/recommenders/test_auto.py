@@ -228,7 +228,7 @@ def test_a_budget_ends_the_trials_and_a_member_that_fails_is_left_out(shop, tmp_
     result = Pipeline(parse_config(shop.settings, changes | {"workspace": str(tmp_path / "work")})).run()
 
     notes = [standings_of(result)[name].note for name in members]
-    assert notes == ["failed: division by zero", "", "skipped: train.budget has run out"]
+    assert notes == ["failed: ZeroDivisionError: division by zero", "", "skipped: train.budget has run out"]
 
 
 def test_the_next_night_keeps_the_members_and_forget_reaches_them(shop, in_process):

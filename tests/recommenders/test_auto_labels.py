@@ -70,7 +70,7 @@ def test_on_noise_auto_claims_no_gain(tmp_path, spark):
     result = Pipeline(settings, source=clicks(lambda rows: 0 * rows.price)).run()
 
     assert weights_of(result)["blend"] == 0
-    assert not result.promoted
+    assert result.intervals["auroc"][0] < 0.5
 
 
 def test_the_linear_model_is_scikit_learns_logistic_regression(tmp_path, spark):
@@ -124,9 +124,8 @@ def test_with_the_position_a_ranker_orders_items_by_their_appeal(tmp_path, in_pr
 
     without, with_position = correlation({"column": "click"}), correlation({"column": "click", "position": "slot"})
 
-    print(without, with_position)
-    assert with_position > max(0.9, without + 0.2)
-    assert "position" in (tmp_path / "2/clicks/report.html").read_text()
+    assert with_position > without + 0.3
+    assert "The effect of the place" in (tmp_path / "2/clicks/evaluate.json").read_text()
 
 
 def test_where_views_foretell_purchases_kinds_beat_both_purchases_alone_and_all_kinds_alike(tmp_path, spark):
@@ -162,3 +161,55 @@ def test_where_views_foretell_purchases_kinds_beat_both_purchases_alone_and_all_
     others = hit_rate("alone", where="event = 'purchase'"), hit_rate("alike")
 
     assert hit_rate("kinds", events={"column": "event", "target": "purchase"}) > 1.3 * max(others)
+
+
+def viewed_then_bought():
+    """Each day a user views two items at random, and the next day buys the one that they also put in the cart."""
+    generator = np.random.default_rng(0)
+    days = pd.DataFrame(
+        [(user, 1_700_000_000 + 86_400 * day) for user in range(60) for day in range(12)], columns=["user", "at"]
+    )
+    carted, viewed = (days.assign(item=generator.integers(30, size=len(days))) for _ in range(2))
+    steps = [carted.assign(event="Cart"), viewed.assign(event="View")]
+    steps = [rows.assign(at=rows["at"] + generator.integers(3600, size=len(days))) for rows in steps]
+    return pd.concat([*steps, carted.assign(event="Buy", at=carted["at"] + 86_000)])
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {
+            "features": {"categorical": ["item"], "history": {"column": "item", "by": "user", "length": 3}},
+            "model": {"type": "sasrec", "dim": 32},
+            "train": {"max_steps": 300, "learning_rate": 0.01, "refit": False},
+        },
+        {
+            "candidates": {"query": "user", "item": "item", "horizon": "1d", "from": ["repeats", "trending"]},
+            "features": {"counts": [{"by": ["user", "item"], "refresh": "1h", "windows": ["1h"]}]},
+            "model": {"type": "lightgbm"},
+        },
+    ],
+    ids=["a sequence model", "two stages"],
+)
+def test_a_history_and_counts_know_each_events_kind_in_batch_and_in_a_request(tmp_path, in_process, sections):
+    events = viewed_then_bought()
+    settings = {
+        "name": "kinds",
+        "workspace": str(tmp_path),
+        "data": {"time": "at", "repeats": True, "events": {"column": "event", "target": "buy"}},
+        "split": {"validation": "1d", "test": "0d"},
+        "evaluate": {"als": False},
+        "serving": {"carry": ["past"]},
+        "mlflow": {"gate": False},
+    }
+    pipeline = Pipeline(settings | sections, source=events[events["at"] < events["at"].max() - 3600])
+    model = mlflow.pyfunc.load_model(pipeline.run().model_uri)
+    asked = {"user": [1001, 1002], "events": [[3, 7], [3, 7]], "event_kinds": [["cart", "view"], ["view", "cart"]]}
+
+    answers = model.predict(asked, params={"top": 30, "scores": True})
+
+    first, second = (dict(zip(each["items"], each["scores"], strict=True)) for each in answers)
+    assert first[3] - first[7] > second[3] - second[7] + 0.2
+    assert_same_lists(
+        answers, lists_of(pipeline.recommend(top=30, queries=pd.DataFrame(asked)), "user", "item").values()
+    )

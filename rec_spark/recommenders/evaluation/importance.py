@@ -20,7 +20,10 @@ _SAMPLE_ROWS_IN_LISTS = 100_000
 
 def feature_groups(features: FittedFeatures) -> dict[str, list[str]]:
     """Return the columns that are shuffled together. One count would otherwise hide behind the others of its key."""
-    groups = {f"counts by {' and '.join(count.by)}": count.columns for count in features.counts}
+    groups = {
+        f"counts by {' and '.join(count.by)}{f', of {count.kind[1]}' if count.kind else ''}": count.columns
+        for count in features.counts
+    }
     if features.history:
         groups[features.history.name] = features.history_columns
     for source in features.candidates.sources if features.candidates else ():

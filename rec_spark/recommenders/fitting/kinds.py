@@ -11,6 +11,7 @@ from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import RecSparkError, listing, suggestion
 from rec_spark.features.event_kinds import MAX_KINDS, EventKinds
 from rec_spark.lake.clock import tomorrow
+from rec_spark.lake.columns import as_text
 from rec_spark.lake.spark_versions import to_arrow_table
 from rec_spark.lake.splits import SPLIT, uniform_draw
 from rec_spark.members.choosing import Validation
@@ -38,8 +39,10 @@ def settle_kinds(config: RecommenderConfig, events: Events, scratch: str) -> Eve
     if (options := config.data.events) is None:
         return None
     assert events.kind is not None
-    counted = events.where(F.col(SPLIT) == "train").frame.groupBy(events.kind.alias("kind")).count()
-    counts = dict(map(tuple, counted.orderBy(F.desc("count"), "kind").limit(MAX_KINDS + 1).collect()))
+    counted = events.where(F.col(SPLIT) == "train").frame.groupBy(events.kind.alias("kind"))
+    totals = counted.agg(F.count("*").alias("events"), F.mode(as_text(events.frame, options.column)).alias("spelling"))
+    found = totals.orderBy(F.desc("events"), "kind").limit(MAX_KINDS + 1).collect()
+    counts = {row.kind: row.events for row in found}
     if len(counts) > MAX_KINDS:
         raise RecSparkError(
             f"{options.column} has more than the limit of {MAX_KINDS} kinds of event, among them {listing(counts)}. "
@@ -52,7 +55,12 @@ def settle_kinds(config: RecommenderConfig, events: Events, scratch: str) -> Eve
                 f"{suggestion(name, counts)}"
             )
     given = {options.target: 1.0} | options.weights
-    kinds = EventKinds(column=options.column, target=options.target, weights=dict.fromkeys(counts, _WORTHS[0]) | given)
+    kinds = EventKinds(
+        column=options.column,
+        target=options.target,
+        weights=dict.fromkeys(counts, _WORTHS[0]) | given,
+        spellings={row.kind: row.spelling for row in found},
+    )
     if open_kinds := [name for name in counts if name not in given]:
         kinds = _tried_in_turn(config, events, kinds, open_kinds, sum(counts.values()), scratch)
     say(f"The kinds of event are worth {listing(f'{name} {kinds.weights[name]:g}' for name in kinds.names)}.")

@@ -85,11 +85,17 @@ class Fitting:
         )
         return Positions(column=name, first=first, count=min(last - first + 1, Positions.MAX_COUNT))
 
-    def counts(self, rows: SplitRows, labels: Sequence[FittedLabel]) -> tuple[FittedCount, ...]:
+    def counts(
+        self, rows: SplitRows, labels: Sequence[FittedLabel], kinds: EventKinds | None = None
+    ) -> tuple[FittedCount, ...]:
         if not self.config.features.counts:
             return ()
         earlier = self._parent or self._chosen
         counts = earlier.counts if earlier else settle_counts(self.config, rows, labels)
+        if kinds and not earlier:
+            counts = tuple(
+                count.model_copy(update={"kind": (kinds.column, name)}) for count in counts for name in kinds.names
+            )
         refuse_taken_names([name for count in counts for name in count.columns], rows.columns)
         return counts
 

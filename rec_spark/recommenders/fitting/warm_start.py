@@ -24,7 +24,7 @@ def architecture_differences(
     messages = _option_differences(earlier_model, model)
     before = _describe_fitted(earlier)
     declared = _describe_declared(features) | {
-        "features.counts": [count.by for count in features.counts],
+        "features.counts": list(dict.fromkeys(count.by for count in features.counts)),
         "labels": [(label.column, label.kind) for label in config.declared_labels],
         "candidates.from": [source.label for source in config.candidates.sources] if config.candidates else [],
     }
@@ -76,7 +76,7 @@ def _describe_fitted(features: FittedFeatures) -> dict[str, Any]:
         "features.numeric": [
             feature.name for feature in features.numeric if feature.name not in features.computed_numbers
         ],
-        "features.counts": [count.by for count in features.counts],
+        "features.counts": list(dict.fromkeys(count.by for count in features.counts)),
         "labels": [(label.column, label.kind) for label in features.labels],
         "candidates.from": [source.name for source in features.candidates.sources] if features.candidates else [],
         "the features with buckets": [(feature.name, feature.dim) for feature in bucketized],

@@ -10,7 +10,7 @@ from rec_spark.config.columns import RequiredColumn, names_of
 from rec_spark.config.features import History
 from rec_spark.datasets.inference_inputs import inference_input
 from rec_spark.errors import RecSparkError, listing
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.lake.columns import column
 from rec_spark.lake.joins import SideTable
 from rec_spark.recommenders.point_in_time import PointInTime
@@ -20,7 +20,7 @@ from rec_spark.serving.runtime import EVENTS, SEEN
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
 
-LISTS = (SEEN, EVENTS)
+LISTS = (SEEN, EVENTS, EVENT_KINDS)
 KEEPS_SEEN = "--keep-seen is given, which leaves no seen item out"
 
 

@@ -45,10 +45,10 @@ class ListTable:
                 {model.user: ids[start : start + _USERS_PER_REQUEST]}, {"top": self.top, "scores": True}
             )
         ]
-        if not answers:
+        if not answers and self.is_ours:
             return
         columns = {
-            "user": ids,
+            "user": pa.array(ids, pa.string()),
             "items": pa.array([list(map(str, each["items"])) for each in answers], pa.list_(pa.string())),
             "scores": pa.array([each["scores"] for each in answers], pa.list_(pa.float64())),
         }

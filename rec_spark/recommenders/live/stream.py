@@ -76,6 +76,8 @@ class Stream:
                     if self.lists:
                         self.lists.merge(model, version, table["user"].combine_chunks().unique())
                     writer.compact()
+            if self.lists and not self.lists.is_ours:
+                self.lists.merge(model, version, pa.array([], pa.string()))
             writer.remove_unused()
             figures = {
                 "events": new_count,

@@ -37,7 +37,7 @@ from rec_spark.recommenders.lists.top_k import REASON_ITEM, top_k_frame
 from rec_spark.recommenders.stored import StoredRecommender
 from rec_spark.serving.items import Catalogue, SearchResults
 from rec_spark.serving.list_requests import NO_BASKETS, NOT_BY_STATE
-from rec_spark.serving.runtime import EVENT_KINDS, EVENTS
+from rec_spark.serving.runtime import EVENTS
 from rec_spark.sources.reader import Source
 from rec_spark.workspace.context import Context
 
@@ -169,13 +169,12 @@ class StateInference:
         if given is None:
             return self._profiles().frame.select(*map(column, self._query_columns))
         required = model.required(self._query_columns)
-        source = open_input(self.context, given, required, optional=(*LISTS, EVENT_KINDS))
+        source = open_input(self.context, given, required, optional=LISTS)
         users = read_queries(
             self.context,
             source,
             model,
-            required
-            + ([RequiredColumn(EVENT_KINDS, "ids", "--queries")] if EVENT_KINDS in source.frame.columns else []),
+            required,
             with_seen=True,
             no_seen_because=KEEPS_SEEN if self.request.options.keep_seen else None,
             known=lambda: [replace(self._profiles(), is_computed=False)],

@@ -26,7 +26,7 @@ from rec_spark.features.fitted_candidates import (
 )
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.features.keys import id_text
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.features.lists import flat_values
 from rec_spark.lake.arrow import repartition_evenly
 from rec_spark.lake.clock import newest_micros
@@ -94,7 +94,7 @@ class CandidateGenerator:
         kept = [
             name
             for name in names
-            if name == NEW_EVENTS or is_query_column(name) or (name != SEEN and not is_internal(name))
+            if name in (NEW_EVENTS, EVENT_KINDS) or is_query_column(name) or (name != SEEN and not is_internal(name))
         ]
         added: dict[str, DataType] = {candidates.item: StringType(), IS_FILLER: BooleanType()}
         added |= dict.fromkeys(candidates.columns, DoubleType())
@@ -187,7 +187,9 @@ class Stages:
 
     def _write_trending(self, past: PointInTime, folder: str) -> None:
         item = self.candidates.item
-        shares = item_shares(past.events, half_life=_TREND_HALF_LIFE * self.candidates.horizon)
+        shares = item_shares(
+            past.events.weighted_by(self.candidates.kinds), half_life=_TREND_HALF_LIFE * self.candidates.horizon
+        )
         best = shares.orderBy(F.desc(SHARE), F.xxhash64(as_text(shares, item))).limit(_MOST_TRENDING)
         trending = materialized(best, f"{folder}/shares")
         write_items(trending, [item], lambda columns: np.zeros((len(columns[item]), 1)), f"{folder}/proposals/trending")
@@ -197,7 +199,7 @@ class Stages:
         candidates, query, item = self.candidates, self.candidates.query, self.candidates.item
         top = max(source.top for source in candidates.of_kind("repeats", "neighbours"))
         taken = proposals.taken_items(
-            past.events,
+            past.events.weighted_by(candidates.kinds),
             end=past.end,
             half_life=_REPEATS_HALF_LIFE * candidates.horizon,
             top=max(top, proposals.ITEMS_PAIRED),

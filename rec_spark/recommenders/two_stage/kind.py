@@ -43,15 +43,16 @@ class TwoStage(Ranking):
         return [part for cutoff in times for part in retriever_contexts(context, config, ingested, cutoff)]
 
     def prepare(self, fitting: Fitting, events: SplitRows) -> PreparedData:
-        declared, counts = self.config.features_among(events.columns), fitting.counts(events, ())
+        kinds = fitting.kinds(events)
+        declared, counts = self.config.features_among(events.columns), fitting.counts(events, (), kinds)
         rule = fitting.history_rule()
         history = HistoryView.declared(declared.history, rule) if declared.history and rule else None
-        lists, stages = training_lists(fitting, events, counts=counts, history=history)
+        lists, stages = training_lists(fitting, events, counts=counts, history=history, kinds=kinds)
         totals = lists.in_split("train").agg(F.count("*"), F.count_distinct(LIST_HASH), F.avg(GRADE))
         row_count, list_count, mean_grade = totals.collect()[0]
         max_rows = 2 * row_count
         features, _ = fitting.features(lists, declared, counts=counts, candidates=stages.candidates, max_rows=max_rows)
-        features = features.model_copy(update={"kinds": fitting.kinds(events)})
+        features = features.model_copy(update={"kinds": kinds})
         label = LabelStatistics(mean=mean_grade, top=TAKEN_GRADE, list_length=row_count / list_count)
         fitted = FittedRows(
             lists, fitting.store(features, declared), label, {LABEL: Target(GRADE)}, row_count, F.lit(1.0)

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 from rec_spark.bundle.manifest import FirstStage
 from rec_spark.features.encoder import columns_of
 from rec_spark.features.fitted_candidates import IS_FILLER
-from rec_spark.features.layout import NEW_EVENTS
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.lake.arrow import task_count, whole_lists, with_positional_names
 from rec_spark.lake.columns import as_text, try_cast
 from rec_spark.recommenders.stored import StoredRecommender
@@ -32,7 +32,7 @@ def ranked(
     candidates = Stages.of(stored).candidates
     query, item = candidates.query, candidates.item
     names = list(dict.fromkeys([query, item, IS_FILLER, *stored.features.columns]))
-    names += [name for name in proposed.columns if name == NEW_EVENTS or is_query_column(name)]
+    names += [name for name in proposed.columns if name in (NEW_EVENTS, EVENT_KINDS) or is_query_column(name)]
     model = stored.with_folders(carried=stage.carried).on_workers(runtime)
 
     def rank(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -13,6 +13,7 @@ from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
+from rec_spark.features.event_kinds import EventKinds
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.columns import column, distinct_ids
@@ -37,7 +38,12 @@ _EVENTS_PER_FILE = 500_000
 
 
 def training_lists(
-    fitting: Fitting, rows: SplitRows, *, counts: Sequence[FittedCount], history: HistoryView | None
+    fitting: Fitting,
+    rows: SplitRows,
+    *,
+    counts: Sequence[FittedCount],
+    history: HistoryView | None,
+    kinds: EventKinds | None,
 ) -> tuple[SplitRows, Stages]:
     """Return the training and validation lists, and the stages with the retrievers of the last cut-off."""
     context, config, ingested = fitting.context, fitting.config, fitting.ingested
@@ -58,7 +64,8 @@ def training_lists(
     columns = [name for entry in config.features_among(rows.columns).entries for name in entry.sources]
     columns += [name for count in counts for name in count.by]
     retrievers = retrievers_at(cutoffs.last)
-    stages = Stages(_fitted(config, training.frame, past.side_tables, columns, retrievers), retrievers, counts, history)
+    candidates = _fitted(config, training.frame, past.side_tables, columns, retrievers)
+    stages = Stages(candidates.model_copy(update={"kinds": kinds}), retrievers, counts, history)
 
     files: list[DataFile] = []
     for cutoff, split_name in [*((cutoff, "train") for cutoff in cutoffs.training), (cutoffs.last, "validation")]:

@@ -12,10 +12,11 @@ from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.datasets.forgotten import Forgotten, record, rejects_without_forgotten, without_forgotten
 from rec_spark.datasets.inference_inputs import VERSION, open_input
 from rec_spark.datasets.ingested import IngestedTables, join_key_names
+from rec_spark.datasets.stream_rejects import STREAM_REJECTS
 from rec_spark.datasets.topic import erase_landed
 from rec_spark.errors import RecSparkError, listing
 from rec_spark.family import CanStream, family_of
-from rec_spark.lake import own_tables, tables
+from rec_spark.lake import delta_log, own_tables, tables
 from rec_spark.lake.columns import as_text, column, is_internal
 from rec_spark.lake.ids import canonical, verbatim_columns
 from rec_spark.lake.spark_versions import to_arrow_table
@@ -129,6 +130,8 @@ def _rewrite_tables(
     manifests = [each for each in (ingested.production, ingested) if each]
     copies = [source.table for each in manifests for source in each.sources.values() if source.is_copy]
     rejects = [each.rejects for each in manifests if each.rejects]
+    if not purge and (versions := delta_log.versions(context.path(STREAM_REJECTS))):
+        rejects.append(Snapshot(location=STREAM_REJECTS, version=versions[-1]))
     snapshots = list(dict.fromkeys([*copies, *rejects]))
     locations = {snapshot.location for snapshot in snapshots}
     # The pinned versions stay readable until the log before these is erased.

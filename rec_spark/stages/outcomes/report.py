@@ -14,7 +14,7 @@ from rec_spark.metrics.lift import is_sample_ratio_mismatch, lift, users_needed
 from rec_spark.rendering import render
 from rec_spark.stages.charts import chart_images
 from rec_spark.stages.outcomes.totals import Totals, arm_totals
-from rec_spark.terminal import say, show_table
+from rec_spark.terminal import say, show_table, warn
 from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import Chart
@@ -40,9 +40,8 @@ def outcomes(
     assert isinstance(config, RecommenderConfig)
     totals = arm_totals(context, config, lists, within=seconds(within), value=value or config.label.weight)
     if not totals.arms:
-        raise RecSparkError(
-            f"The events end less than {within} after every list was made, so no list's time has run out yet."
-        )
+        warn(f"The events end less than {within} after every list was made, so no list's time has run out yet.")
+        return context.spark.createDataFrame([], _SCHEMA)
     given = arms or totals.shares
     rows = arm_rows(
         totals, checked_shares(given) if given else None, first=config.mlflow.alias, wanted_lift=wanted_lift
