@@ -20,6 +20,8 @@ from rec_spark.tasks.several_labels import FittedLabel
 Columns = Mapping[str, pa.Array]
 IdKind = Literal["categorical", "cross", "multi_hot", "buckets", "vector"]
 
+ROWS_PER_FREQUENT_ID = 100
+"""A feature's ids are rare if they have fewer training rows than this on average."""
 FILE_NAME = "features.json"
 # Larger magnitudes are clipped to this, so that their moments stay finite.
 LARGEST_NUMBER = float(np.finfo(np.float32).max)

@@ -13,6 +13,7 @@ class Dcn(Network):
     """Cross layers, each of which multiplies the inputs by a low-rank map of the last, then an MLP."""
 
     Options = DcnOptions
+    FREQUENT_IDS_INIT_STD = 0.2
 
     def __init__(self, options: DcnOptions, features: FittedFeatures) -> None:
         super().__init__(options, features)

@@ -56,6 +56,12 @@ class Network(nn.Module):
     """The dense part of a model. A subclass asks for tables in its constructor, and gets their rows in `forward`."""
 
     Options: ClassVar[type[ModelOptions]] = ModelOptions
+    FREQUENT_IDS_INIT_STD: ClassVar[float | None] = None
+    """The scale at which a main table starts if its ids are frequent, and so can soon unlearn that noise.
+
+    The gradient of a product of two embeddings is as small as they are. A network that must find such products in its
+    layers would otherwise learn the single ids' effects, and stop before it has found any.
+    """
 
     def __init__(self, options: ModelOptions, features: FittedFeatures) -> None:
         super().__init__()

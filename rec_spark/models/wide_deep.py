@@ -13,6 +13,7 @@ class WideDeep(Network):
     """A linear model over some features, plus an MLP over the embeddings and numbers of others."""
 
     Options = WideDeepOptions
+    FREQUENT_IDS_INIT_STD = 0.2
     is_wide: Tensor
 
     def __init__(self, options: WideDeepOptions, features: FittedFeatures) -> None:

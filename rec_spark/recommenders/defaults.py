@@ -11,13 +11,11 @@ from rec_spark.config.model import network_options
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.config.root import Variant
 from rec_spark.config.train import Train
-from rec_spark.features.fitted import FittedFeatures
+from rec_spark.features.fitted import ROWS_PER_FREQUENT_ID, FittedFeatures
 from rec_spark.metrics.definitions import SOFTMAX_LOSS
 from rec_spark.workspace.manifests import PrepareManifest
 
 _NUMERIC_KNOTS = "numeric_knots"
-# A feature's ids are rare if they have fewer rows than this on average.
-_ROWS_PER_DENSE_ID = 100
 _HARMLESS_RARE_FEATURES = 4
 _MANY_ROWS = 1_000_000
 # A sequence model's validation gains little once it has predicted this many events, and each event costs much.
@@ -73,7 +71,7 @@ def batch_size(row_count: int, *, compares_rows: bool, ranks: int) -> int:
 
 
 def rare_feature_count(row_count: int, features: FittedFeatures) -> int:
-    return sum(row_count < _ROWS_PER_DENSE_ID * feature.rows for feature in features.ids if feature.has_own_table)
+    return sum(row_count < ROWS_PER_FREQUENT_ID * feature.rows for feature in features.ids if feature.has_own_table)
 
 
 def _train_defaults(config: RecommenderConfig, row_count: int, features: FittedFeatures, ranks: int) -> dict[str, Any]:

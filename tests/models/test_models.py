@@ -5,6 +5,7 @@ import torch
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.models.dlrm import DLRM, DLRM_DCN
 
+from benchmarks.interactions import our_auroc
 from rec_spark import RecSparkError
 from rec_spark.features.fitted import FittedFeatures
 from rec_spark.models.layers import Dropout
@@ -102,3 +103,8 @@ def test_each_label_of_mmoe_has_a_tower_of_the_layers_that_it_is_given():
     widths = linear_widths(build_network({"type": "mmoe", "tower_layers": [7, 5]}, features))
 
     assert widths.count(7) == widths.count(5) == 2
+
+
+def test_wide_and_deep_finds_pairs_among_ten_fields_within_three_epochs(tmp_path):
+    """The single ids' effects give about 0.75."""
+    assert our_auroc("wide_deep", tmp_path, epochs=3) > 0.77

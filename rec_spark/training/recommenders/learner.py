@@ -34,7 +34,12 @@ from rec_spark.training.learner import Learner, Seed, Submit
 from rec_spark.training.recommenders.input_pipeline import InputPipeline, LazyEmbeddings, OverlappedInputPipeline
 from rec_spark.training.recommenders.kernels import gpu_fault
 from rec_spark.training.recommenders.sharding import plan_tables
-from rec_spark.training.recommenders.tables import initialize_tables, require_same_shapes, warm_start_tables
+from rec_spark.training.recommenders.tables import (
+    initialize_tables,
+    require_same_shapes,
+    tables_to_start,
+    warm_start_tables,
+)
 from rec_spark.training.recommenders.tensor_batch import Collator, IdDropout, TensorBatch
 from rec_spark.training.shards import ShardedTables
 from rec_spark.training.strategy import TorchRecStrategy
@@ -98,7 +103,8 @@ class RecommenderLearner(Learner):
     def initialize(self) -> None:
         if self._tables:
             self.sharded_tables = ShardedTables(*self.collections.values())
-            initialize_tables(self.sharded_tables, self.network.tables, seed=self.job.train.seed)
+            row_count = sum(group.rows for group in self.job.training_rows) * self.job.label.rows_per_stored_row
+            initialize_tables(self.sharded_tables, tables_to_start(self.network, row_count), seed=self.job.train.seed)
         if self.job.warm_start:
             require_same_shapes(self.network, self.job.warm_start)
             super().load(self.job.warm_start)

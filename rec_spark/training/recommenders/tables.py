@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,9 +12,21 @@ from rec_spark.bundle.manifest import DENSE, MANIFEST, Weights, table_shape
 from rec_spark.bundle.tensors import read_tensors
 from rec_spark.bundle.tiles import read_into
 from rec_spark.errors import RecSparkError, listing
+from rec_spark.features.fitted import ROWS_PER_FREQUENT_ID
 from rec_spark.features.vocabulary import UNKNOWN_INDEX
 from rec_spark.models.network import Network, Table, tables_with_weights
 from rec_spark.training.shards import ShardedTables
+
+
+def tables_to_start(network: Network, row_count: float) -> dict[str, Table]:
+    """Return the network's tables, with the scale of first weights that suits so many training rows."""
+    tables, features = dict(network.tables), network.features
+    # Counts and the sources' scores already say most of what an id would learn.
+    if network.FREQUENT_IDS_INIT_STD and not (features.counts or features.candidates):
+        for name, table in network.tables.items():
+            if name == network.main_table(table.feature) and row_count >= ROWS_PER_FREQUENT_ID * table.rows:
+                tables[name] = replace(table, init_std=network.FREQUENT_IDS_INIT_STD)
+    return tables
 
 
 def initialize_tables(sharded: ShardedTables, tables: Mapping[str, Table], *, seed: int) -> None:
