@@ -55,7 +55,7 @@ def test_the_config_for_a_spreadsheets_export_runs(here, in_process):
     [
         (
             RATINGS.drop(columns="rating"),
-            {"model": {"type": "two_tower", "query": ["userId"], "candidate": ["movieId"], "loss": "softmax"}},
+            {"model": {"type": "auto", "query": ["userId"], "candidate": ["movieId"], "loss": "softmax"}},
         ),
         (generate_reviews(300), {"features": {"text": ["sentence"]}, "label": {"column": "label"}}),
         (
@@ -309,3 +309,26 @@ def test_whatever_init_writes_ingest_and_prepare_accept(here, seed):
     pipeline.prepare()
 
     assert json.loads(Path("work/rows/prepare.json").read_text())["rows"]["train"]
+
+
+@pytest.mark.parametrize(
+    ("name", "kinds", "target"),
+    [("event_type", ["View", "view", "cart", "Purchase"], "purchase"), ("type", ["pv", "pv", "fav", "buy"], "buy")],
+)
+def test_kinds_of_event_are_found_and_a_view_is_never_the_target(here, name, kinds, target):
+    RATINGS.drop(columns="rating").assign(**{name: kinds * 500}).to_csv("rows.csv", index=False)
+
+    assert main(["init", "rows.csv"]) == 0
+
+    config = load_config("rows.yaml")
+    assert (config.data.events.column, config.data.events.target) == (name, target)
+    assert name not in config.features.names
+
+
+def test_the_place_at_which_a_row_was_shown_is_no_feature(here):
+    RATINGS.assign(position=RATINGS.index % 5, price=RATINGS.movieId * 1.5).to_csv("rows.csv", index=False)
+
+    assert main(["init", "rows.csv"]) == 0
+
+    config = load_config("rows.yaml")
+    assert (config.label.position, config.features.names) == ("position", ["userId", "movieId", "price"])

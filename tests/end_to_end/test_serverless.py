@@ -16,7 +16,7 @@ from rec_spark.cli import main
 from rec_spark.synthetic.ratings import generate_ratings
 from tests.commands import CHECKOUT
 from tests.configs import ratings_config
-from tests.families import write_forecaster, write_retriever, write_text_classifier
+from tests.families import check_storefront, write_forecaster, write_retriever, write_text_classifier
 from tests.notebooks import run_notebook
 from tests.serverless import serverless_session
 from tests.shop import assert_same_lists, lists_of
@@ -135,6 +135,10 @@ def test_a_forecaster(spark, in_process, tmp_path):
     np.testing.assert_allclose(forecasts.forecast, served.sort_values(["store", "day"]).forecast, rtol=1e-4)
 
 
+def test_a_blend_answers_a_shops_questions_and_follows_a_stream(spark, tmp_path):
+    check_storefront(spark, tmp_path, ["trending", "repeats", "neighbours"])
+
+
 def test_a_text_classifier(spark, in_process, tmp_path):
     conf = write_text_classifier(tmp_path)
 
@@ -153,7 +157,7 @@ def test_init_and_doctor(spark, tmp_path, monkeypatch, capsys):
     assert main(["init", "ratings.csv"]) == 0
     assert main(["doctor"]) == 0
 
-    assert "two_tower" in next(Path().glob("*.yaml")).read_text()
+    assert "type: auto" in next(Path().glob("*.yaml")).read_text()
     report = capsys.readouterr().out
     assert 'Databricks serverless, where this installs rec_spark: %pip install "WHEEL[torch211]"' in report
     assert f"the server is Spark {spark.version}" in report

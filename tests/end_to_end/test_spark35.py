@@ -18,7 +18,7 @@ from rec_spark.lake.settings import with_settings
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import PrepareManifest
 from tests.commands import BIN, CHECKOUT, run
-from tests.families import write_forecaster, write_retriever, write_text_classifier
+from tests.families import check_storefront, write_forecaster, write_retriever, write_text_classifier
 from tests.shop import assert_same_lists, lists_of, write_shop
 
 pytestmark = pytest.mark.spark35
@@ -109,6 +109,10 @@ def test_a_forecaster_on_a_frame(in_process, tmp_path):
     served = mlflow.pyfunc.load_model(result.model_uri).predict(demand).sort_values(["store", "day"])
     assert len(forecasts) == 4 * 7
     np.testing.assert_allclose(forecasts.forecast, served.forecast, rtol=1e-4)
+
+
+def test_a_blend_answers_a_shops_questions_and_follows_a_stream(spark, tmp_path):
+    check_storefront(spark, tmp_path, ["trending", "repeats", "als"])
 
 
 def test_a_text_classifier(in_process, tmp_path):

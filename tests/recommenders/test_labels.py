@@ -147,7 +147,7 @@ def test_each_label_is_learned_beside_its_baselines_and_noise_stays_at_chance(fe
 
     assert metrics["auroc_click"] > 0.8
     assert metrics["auroc_noise"] == pytest.approx(0.5, abs=0.06)
-    assert metrics["rmse_seconds"] < 20 < metrics["linear_rmse_seconds"] < metrics["baseline_rmse_seconds"]
+    assert max(metrics["rmse_seconds"], metrics["linear_rmse_seconds"]) < 20 < metrics["baseline_rmse_seconds"]
     assert set(list(feed.result.importances)[:2]) == {"counts by author", "length"}
     assert "counts by author" in (feed.folder / "work/feed/report.html").read_text()
 

@@ -83,20 +83,21 @@ def test_where_users_have_no_tastes_the_model_is_not_behind_the_trending_list(sp
 
 
 @pytest.mark.slow
-def test_the_trending_baseline_equals_one_written_in_pandas_from_the_rows_before_the_test(tastes):
+def test_the_trending_baseline_equals_one_written_in_pandas_and_renewed_each_day(tastes):
     half_life = json.loads((tastes.folder / "work/events/prepare.json").read_text())["trend"]["half_life"]
     is_test = tastes.events.timestamp > tastes.events.timestamp.max() - 2 * 86_400
-    past, test = tastes.events[~is_test], tastes.events[is_test]
-    counts = past.itemId.value_counts()
-    decayed = (0.5 ** ((past.timestamp.max() - past.timestamp) / half_life)).groupby(past.itemId).sum()
-    trending = (decayed + 0.5 * len(counts) * counts / len(past)).sort_values(ascending=False).index
-    seen, discounts = past.groupby("userId").itemId.agg(set), 1 / np.log2(np.arange(2, 12))
+    test, discounts = tastes.events[is_test], 1 / np.log2(np.arange(2, 12))
 
     ndcgs = []
-    for user, items in test.groupby("userId").itemId.agg(set).items():
-        if wanted := items - seen[user]:
-            top = [item for item in trending if item not in seen[user]][:10]
-            ndcgs.append(np.isin(top, list(wanted)) @ discounts / discounts[: len(wanted)].sum())
+    for _, day in test.groupby((test.timestamp - test.timestamp.min()) // 86_400):
+        past = tastes.events[tastes.events.timestamp < day.timestamp.min()]
+        counts, seen = past.itemId.value_counts(), past.groupby("userId").itemId.agg(set)
+        decayed = (0.5 ** ((past.timestamp.max() - past.timestamp) / half_life)).groupby(past.itemId).sum()
+        trending = (decayed + 0.5 * len(counts) * counts / len(past)).sort_values(ascending=False).index
+        for user, items in day.groupby("userId").itemId.agg(set).items():
+            if wanted := items - seen[user]:
+                top = [item for item in trending if item not in seen[user]][:10]
+                ndcgs.append(np.isin(top, list(wanted)) @ discounts / discounts[: len(wanted)].sum())
 
     assert tastes.result.metrics["trending_ndcg_at_10"] == pytest.approx(np.mean(ndcgs))
     low, high = tastes.result.intervals["trending_ndcg_at_10"]
@@ -206,6 +207,7 @@ def test_two_ranks_validate_on_the_lists_that_evaluate_measures(spark, tmp_path)
         "model.query": ["userId", "history"],
         "model.negatives": 32,
         "model.recency": "1d",
+        "serving.every": "2d",
         "train": {"processes": 2, "epochs": 4, "refit": False},
         "evaluate.top": [100, 10],
     }
