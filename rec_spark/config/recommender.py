@@ -179,6 +179,8 @@ class RecommenderConfig(LabelledConfig):
         if isinstance(self.model, TwoTowerOptions) and self.has_item_content and not self.task.has_label:
             self._resolve("model", self.model.with_defaults(self.model.CONTENT_DEFAULTS))
         self._resolve("train", self.train.with_defaults(self.model.train_defaults()))
+        if self.portfolio and not (self.data.validation or self.data.test or self.split.method == "column"):
+            self._resolve("train", self.train.with_defaults({"refit": True}))
         return self
 
     @model_validator(mode="after")

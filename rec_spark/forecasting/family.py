@@ -19,7 +19,7 @@ from rec_spark.forecasting.defaults import data_variants
 from rec_spark.forecasting.evaluation import measure_with_baselines
 from rec_spark.forecasting.frames import map_series, time_type
 from rec_spark.forecasting.inputs import ingested_rows, rows_to_forecast_from
-from rec_spark.forecasting.portfolio import blend_forecasts
+from rec_spark.forecasting.portfolio import blend_forecasts, calibrate_blend_on_latest_steps
 from rec_spark.forecasting.preparation import prepare
 from rec_spark.forecasting.selection import CHRONOS, network_names, selection_of
 from rec_spark.forecasting.spec import FILE_NAME, SeriesSpec, spec_of
@@ -75,14 +75,13 @@ class Forecasters(Family[ForecastConfig], CanForecast):
 
     def write_refit_selection(self, prepared: PrepareManifest, chosen: Bundle, folder: str) -> bool:
         spec = spec_of(chosen)
-        # Calibrating again would take Chronos as long as validation did.
-        if (
-            not (spec.series.quantiles and prepared.rows["validation"] and prepared.rows["test"])
-            or self.config.portfolio
-        ):
+        if not (spec.series.quantiles and prepared.rows["validation"] and prepared.rows["test"]):
             return False
         rows = ingested_rows(IngestedTables(self.context, self.context.result_of(IngestManifest)), self.config, spec)
-        calibrate_on_latest_steps(rows, spec.series, chosen, folder=folder)
+        if self.config.portfolio:
+            calibrate_blend_on_latest_steps(rows, chosen, self.config.monitor, folder=folder)
+        else:
+            calibrate_on_latest_steps(rows, spec.series, chosen, folder=folder)
         return True
 
     def measure(

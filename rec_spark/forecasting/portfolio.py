@@ -13,6 +13,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from rec_spark import storage
+from rec_spark.bundle.manifest import Bundle
 from rec_spark.config.forecast import ForecastConfig
 from rec_spark.config.model import UNTRAINED_FORECASTERS
 from rec_spark.config.series import SEASONAL_NAIVE
@@ -167,6 +168,22 @@ def blend_forecasts(config: ForecastConfig, prepared: PrepareManifest, rows: Ser
     selection.write(storage.join(contest.folder, FILE_NAME))
     shares = {name: weights[method] for name, method in names.items() if method in weights}
     return Blended(contest.leaderboard(config.monitor.name, shares, blend_figure), options.network in weights)
+
+
+def calibrate_blend_on_latest_steps(rows: SeriesRows, bundle: Bundle, metric: Metric, *, folder: str) -> None:
+    """Store the bundle's choice, calibrated on a sample of windows like validation's, which end with the test steps."""
+    from rec_spark.forecasting.predictor import ForecastPredictor
+
+    predictor, series = ForecastPredictor(bundle, Runtime()), spec_of(bundle).series
+    selection = predictor.selection
+    backtest = Backtest(bundle, series, series, "test", series.held_out["validation"], rows.newest)
+    if sample := SampledBacktest.of(backtest, rows, metric):
+        chosen = selection.baseline or next(iter(predictor.networks))
+        factors = sample.factors(predictor.uncalibrated(chosen, sample.panel, sample.cuts))
+        selection = selection.model_copy(update={"factors": selection.factors | {chosen: factors}})
+    if CHRONOS in selection.weights:
+        storage.copy_folder(storage.join(str(bundle.selection), CHRONOS), storage.join(folder, CHRONOS))
+    selection.write(storage.join(folder, FILE_NAME))
 
 
 def _blended(forecasts: Mapping[str, np.ndarray], weights: Mapping[str, float]) -> np.ndarray:

@@ -105,7 +105,7 @@ def test_a_request_without_the_past_that_was_measured_is_refused(retriever, rows
 
 @pytest.mark.slow
 def test_nulls_and_empty_lists_are_a_new_user(retriever):
-    expected = retriever.model.predict({"userId": ["nobody"]}, params=ALL)
+    expected = retriever.model.predict({"userId": [None]}, params=ALL)
 
     for seen in (None, []):
         assert_same_lists(retriever.bare.predict(NEW_USER | {"seen": [seen]}, params=ALL), expected)
