@@ -211,7 +211,7 @@ def test_a_version_that_lost_the_alias_is_no_longer_reported_as_promoted(copied)
 def test_a_ranker_is_measured_without_a_baseline_that_fails_in_a_worker(copied, monkeypatch):
     context = context_of(copied())
     before = context.result_of(EvaluateManifest)
-    monkeypatch.setattr("rec_spark.recommenders.evaluation.scores.fit_linear_model", lambda *_, **__: "no model")
+    monkeypatch.setattr("rec_spark.recommenders.evaluation.scores._linear_model", lambda *_, **__: "no model")
 
     evaluated = evaluate(context, force=True)
 
