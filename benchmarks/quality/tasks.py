@@ -249,12 +249,19 @@ KINDS = Task(
     settings={
         "split": {"method": "time", "validation": "3d", "test": "0d"},
         "features": ID_FEATURES,
-        "model": AUTO_LISTS,
+        "model": {**AUTO_LISTS, "members": ["trending", "neighbours", "ease"]},
         "serving": {"every": "3d"},
     },
     output="recommend",
     models=(
-        Model("kinds", "`auto` with `data.events`", {"data.events": {"column": "event", "target": "like"}}),
+        Model(
+            "kinds",
+            "a blend of simple models, with `data.events`",
+            {
+                "data.events": {"column": "event", "target": "like"},
+                "model.members": ["trending", "repeats", "neighbours", "ease"],
+            },
+        ),
         Model("only_likes", "on the likes alone", {"data.where": "event = 'like'"}),
         Model("all_alike", "with all kinds alike"),
     ),

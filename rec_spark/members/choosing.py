@@ -4,27 +4,24 @@ import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from rec_spark.features.fitted import Columns, count_rows
-from rec_spark.members.blend import QUERY, SHORTLIST, Blend, member_of, query_signals, values_at
+from rec_spark.members.blend import QUERY, SHORTLIST, Blend, member_of, values_at
 from rec_spark.members.kernels import best_positions
 from rec_spark.members.member import ItemColumns, Member
 from rec_spark.members.portfolio import (
     SIMILARITY_ORDER,
     TIE_BREAK,
-    Activity,
     Portfolio,
     Ranker,
     blend_of_one,
     signals_of,
 )
-from rec_spark.members.queries import Queries, events_in_state
 from rec_spark.members.ranker_fitting import Shortlists, averaged, fit_ranker
 from rec_spark.members.replay import STEP, ReplayedBatch, replayed
 from rec_spark.members.weight_fitting import Examples, fit_folds, member_shares, without_idle_members
@@ -36,7 +33,6 @@ _DEPTH_FACTOR = 5
 _FOLDS = 3
 # With fewer queries, a ranker learns mostly their noise.
 _FEWEST_QUERIES_FOR_RANKER = 300
-_MOST_ACTIVITY_STEPS = 8
 
 
 class Measured(NamedTuple):
@@ -139,33 +135,6 @@ class Validation:
         )
         settings = tuple(member.settings for name, member in members.items() if name in used)
         return Choice(Ranker(members=settings, blend=blend, new_items=new_items), shares, ndcg, blend_ndcg)
-
-    def activity(self, users: pa.Array) -> Activity:
-        """Fit how many items each of a sample of users takes in a step. Most take none."""
-        from sklearn.linear_model import PoissonRegressor
-
-        state, kinds = self.state, self.state.settings.kinds
-        steps, values, counts = self._steps, [], []
-        for step in steps[:: math.ceil(len(steps) / _MOST_ACTIVITY_STEPS) or 1].tolist():
-            state = state.through(step - 1)
-            past = events_in_state(state, kinds, *state.events_of(users))
-            rows, events = replace(state, step=step).events_of(users)
-            is_now = events["step"].to_numpy() == step
-            taken = events_in_state(state, kinds, rows[is_now], events.filter(is_now))
-            queries, is_known = (
-                Queries(state, kinds, len(users), past),
-                np.bincount(past.rows, minlength=len(users)) > 0,
-            )
-            signals = query_signals(queries)
-            values.append(np.hstack(list(signals.values()))[is_known])
-            counts.append(np.diff(queries.matrix(taken, taken.kinds == 0).indptr)[is_known])
-        if not counts or not np.concatenate(counts).any():
-            return Activity()
-        regression = PoissonRegressor(alpha=1e-3 * np.concatenate(counts).mean(), solver="newton-cholesky")
-        regression.fit(np.concatenate(values).astype(float), np.concatenate(counts))
-        return Activity(
-            weights=dict(zip(signals, regression.coef_.tolist(), strict=True)), intercept=regression.intercept_
-        )
 
     def _tested_blend(self, members: Mapping[str, Member], alone: Blend, *, as_new: bool) -> TestedBlend | None:
         """Fit a blend once without each fold, and compare it with `alone` on that fold. Return the mean of those."""

@@ -11,6 +11,7 @@ import numpy as np
 from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.errors import RecSparkError, listing
+from rec_spark.members.activity import Activity
 from rec_spark.members.als import Als
 from rec_spark.members.blend import Blend, query_signals
 from rec_spark.members.content import Content
@@ -51,17 +52,6 @@ class Ranker(Record):
     blend: Blend
     new_items: Blend | None = None
     """The blend for the items that have no events."""
-
-
-class Activity(Record):
-    """A Poisson regression of the number of items that a user takes in a step, on `query_signals`."""
-
-    weights: dict[str, float] = {"query.items": 1.0}
-    intercept: float = 0.0
-
-    def log_rates(self, signals: Signals) -> np.ndarray:
-        """Return [B, 1]."""
-        return self.intercept + np.sum([weight * signals[name] for name, weight in self.weights.items()], axis=0)
 
 
 class PortfolioManifest(Document):

@@ -17,7 +17,6 @@ from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.features.groups import best_within, ranks_within
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import id_text
-from rec_spark.members.blend import query_signals
 from rec_spark.members.kernels import best_positions
 from rec_spark.members.member import ItemColumns, MemberSettings
 from rec_spark.members.portfolio import (
@@ -178,9 +177,7 @@ class ListMaker:
             batch = {name: values.slice(start, size) for name, values in columns.items()}
             queries, is_eligible = self._queries(assortment, batch, keep_seen=False)
             is_eligible[:, asked] |= ~assortment.is_listable[asked]
-            rates = self._scores(assortment, queries, is_eligible)[:, asked] + self.manifest.activity.log_rates(
-                query_signals(queries)
-            )
+            rates = self.manifest.activity.log_rates(queries, self._scores(assortment, queries, is_eligible))[:, asked]
             if not options.keep_seen:
                 rates[queries.matrix(queries.past, queries.past.kinds == 0)[:, asked].toarray() > 0] = -np.inf
             if rules:

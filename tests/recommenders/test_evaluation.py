@@ -62,7 +62,8 @@ def test_a_loss_to_a_baseline_names_it_and_says_what_to_try(capsys, tmp_path):
     _warn_of_losses(results, parse_config(ratings_config(tmp_path)))
 
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "the linear model on log_loss: 0.5000 against 0.4900, which is within the noise. You could lower" in warning
+    assert "the linear model on log_loss: 0.5000 against 0.4900, which is within the noise. You could set" in warning
+    assert "`model.type: auto`, which tries the simple models too, lower" in warning
 
 
 @pytest.fixture(scope="module")

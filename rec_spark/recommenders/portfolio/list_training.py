@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from pyspark.sql import functions as F
 
 from rec_spark import storage
+from rec_spark.config.data import seconds
 from rec_spark.config.model import AUTO, LIST_MEMBERS
 from rec_spark.config.recommender import RecommenderConfig
 from rec_spark.errors import listing
@@ -18,10 +19,11 @@ from rec_spark.features.fitted import IdFeature, count_rows
 from rec_spark.lake.columns import column
 from rec_spark.lake.splits import SPLIT
 from rec_spark.members import als, content, ease
+from rec_spark.members.activity import Activity
 from rec_spark.members.choosing import Measured, Validation
 from rec_spark.members.counted import Trending, score_name
 from rec_spark.members.member import ItemColumns, Member, MemberSettings
-from rec_spark.members.portfolio import NETWORK, PORTFOLIO_FILE, Activity, PortfolioManifest, Ranker, member_folder
+from rec_spark.members.portfolio import NETWORK, PORTFOLIO_FILE, PortfolioManifest, Ranker, member_folder
 from rec_spark.past.events import Events
 from rec_spark.past.state_building import build_state, state_settings
 from rec_spark.past.trend import time_span
@@ -95,7 +97,8 @@ class ListTraining:
             only = next(name for name in (NETWORK, "ease", "neighbours", *measured) if name in measured)
         choice = validation.choose(measured, trending, only=only)
         self._keep(choice.ranker, measured, of_baskets=False)
-        self.write(choice.ranker, validation.activity(self._sampled_users(validation.state)))
+        users, every = self._sampled_users(validation.state), seconds(self._config.serving.every)
+        self.write(choice.ranker, Activity.fit(validation.state, users, every=every))
         shares = {portfolio.NETWORK if name == NETWORK else name: share for name, share in choice.shares.items()}
         return Blended(
             contest.leaderboard(metric, shares, choice.blend_ndcg),
