@@ -77,7 +77,8 @@ class _Client:
 
 def stream(bench: Bench) -> Iterator[Comparison]:
     results = {users: bench.kept(f"stream{users}", partial(_measure, bench, users)) for users in _USERS}
-    headings = ("users", "one event, s", f"{_SMALL_BATCH:,} events, s", "events a second", "requests", "refresh, s")
+    headings = ["users", "one event, s", f"{_SMALL_BATCH:,} events, s", "events a second"]
+    headings += ["after an ingest, s", "requests", "refresh, s"]
     print(table_text(headings, [(users, *figures) for users, figures in results.items()]), flush=True)
     for users, (latency, *_, refresh) in results.items():
         yield Comparison(f"an event reaches a list, {users:,} users", "refresh and load", latency, refresh, SECONDS)
@@ -114,9 +115,11 @@ def _measure(bench: Bench, users: int) -> tuple[float, ...]:
             client.seconds_until_seen(lambda: None, _SMALL_BATCH)
             latency, small_batch = median_seconds(1), median_seconds(_SMALL_BATCH)
             rate = _FLOOD_FILES * _EVENTS_PER_FLOOD_FILE / client.seconds_until_seen(flood, _EVENTS_PER_FLOOD_FILE)
+            pipeline.ingest()
+            new_base = client.seconds_until_seen(lambda: None, 1)
         finally:
             process.send_signal(SIGINT)
     log.append(1)
     started = time.perf_counter()
     mlflow.pyfunc.load_model(pipeline.refresh())
-    return latency, small_batch, round(rate), client.requests, time.perf_counter() - started
+    return latency, small_batch, round(rate), new_base, client.requests, time.perf_counter() - started
