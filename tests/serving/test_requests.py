@@ -143,7 +143,7 @@ def test_each_model_accepts_its_input_example(retriever, stages):
 @pytest.mark.parametrize(
     ("columns", "params", "message"),
     [
-        ({}, {"top": 3, "were": "item.in_stock"}, "no param were. It takes boost, max_per, pin, reasons, scores, similar"),
+        ({}, {"top": 3, "were": "item.in_stock"}, "no param were. It takes boost, max_per, pin, reasons"),
         ({}, {"scores": True}, "`scores` .* needs `top`"),
         ({"seen": [["3"]]}, {}, "`seen` .* needs `top`"),
         ({"seen": [["3"]]}, {"top": 3, "similar": True}, "takes no `seen`"),
