@@ -64,7 +64,7 @@ def test_auto_finds_the_trees_where_thresholds_decide_and_serves_what_it_scores(
 
 
 def test_on_noise_auto_claims_no_gain(tmp_path, spark):
-    settings = settings_of(tmp_path, "auto", ["user", "item"], mlflow={})
+    settings = settings_of(tmp_path, "auto", ["user", "item"], split={"fractions": [0.6, 0.2, 0.2]})
     settings["model"]["members"] = ["linear", "lightgbm"]
 
     result = Pipeline(settings, source=clicks(lambda rows: 0 * rows.price)).run()
