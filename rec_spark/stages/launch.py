@@ -27,6 +27,8 @@ from rec_spark.training import rank
 from rec_spark.training.events import Events, take_events
 from rec_spark.training.job import FAILURES, JOB, OUTCOME, Failure, Job, Outcome
 
+_LOST_PEER = re.compile("gloo.*Connection (reset|closed) by peer")
+
 
 class _Tail(io.StringIO):
     """Keeps the last lines of the ranks' output, with secrets removed, and passes all of it on to `echo`."""
@@ -145,7 +147,9 @@ def _failure_error(run: str, output: list[str]) -> RecSparkError:
         file.write("\n".join(output).encode())
     names = [name for name in storage.children(storage.join(run, FAILURES)) if name.endswith(".json")]
     failures = {name: Failure.read(storage.join(run, FAILURES, name)) for name in names}
-    if _was_killed("\n".join(output)):
+    # A killed rank records nothing, and the others may notice that before their launcher does.
+    lost_a_peer = failures and all(_LOST_PEER.search(failure.message) for failure in failures.values())
+    if lost_a_peer or _was_killed("\n".join(output)):
         return RecSparkError(
             f"A rank was killed, perhaps for lack of memory. Run again to resume. Its output is in {log}."
         )

@@ -216,7 +216,7 @@ def test_a_ranker_is_measured_without_a_baseline_that_fails_in_a_worker(copied, 
     evaluated = evaluate(context, force=True)
 
     assert list(evaluated.omitted) == ["the baseline linear"]
-    assert "has no attribute 'logits'" in evaluated.omitted["the baseline linear"]
+    assert "has no attribute 'outputs'" in evaluated.omitted["the baseline linear"]
     assert evaluated.methods["model"] == pytest.approx(before.methods["model"])
     assert (len(evaluated.slices), len(evaluated.charts)) == (len(before.slices), 2)
 
