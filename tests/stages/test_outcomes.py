@@ -103,7 +103,7 @@ def test_one_model_needs_no_arms_and_lists_whose_time_runs_on_are_left_out(exper
     folder, lists = experiment.folder, experiment.lists
     closed = lists.loc[lists.arm == "2", ["user", "item", "rank", "listed_at"]]
     running = closed[:1].assign(user="late", listed_at=LISTED_AT + pd.Timedelta("5D"))
-    pd.concat([closed, running]).to_csv(folder / "plain.csv", index=False)
+    pd.concat([closed, running]).rename(columns={"listed_at": "Listed At"}).to_csv(folder / "plain.csv", index=False)
     (folder / "conf.yaml").write_text(json.dumps(experiment.settings))
 
     arguments = ["--lists", folder / "plain.csv", "--within", "7d", "--output", folder / "figures.csv"]

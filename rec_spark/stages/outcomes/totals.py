@@ -19,7 +19,7 @@ from rec_spark.datasets.inference_inputs import (
 )
 from rec_spark.errors import RecSparkError
 from rec_spark.features.time_forms import TimeForm
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import as_text, column, normalized_name, try_cast
 from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.parquet import materialized
 from rec_spark.metrics.lift import Rate
@@ -135,7 +135,9 @@ def _read_lists(context: Context, rows: "str | DataFrame", user: str, item: str)
         RequiredColumn(item, "id", "outcomes"),
         RequiredColumn("rank", "number", "outcomes"),
     ]
-    source = open_input(context, rows, required, optional=(ARM, ARM_SHARES, LISTED_AT, VERSION))
+    source = open_input(context, rows, required, optional=(ARM, ARM_SHARES, LISTED_AT, "listed at", VERSION))
+    if spaced := [name for name in source.frame.columns if normalized_name(name) == "listed at"]:
+        source = source.with_frame(source.frame.withColumnRenamed(spaced[0], LISTED_AT))
     present = source.frame.columns
     required += [
         RequiredColumn(name, "key" if name == ARM else "id", "outcomes")
@@ -169,7 +171,7 @@ def _read_lists(context: Context, rows: "str | DataFrame", user: str, item: str)
     columns = [
         text(user),
         text(item),
-        F.col("rank").cast("int"),
+        try_cast("rank", "int"),
         listed_at,
         text(ARM, ONLY_ARM),
         text(ARM_SHARES),
