@@ -87,6 +87,10 @@ def time_cutoffs(
     else:
         quantiles = [max(round(1.0 - held_out, 9), 0.0) for held_out in (validation + test, test)]
         training_end, validation_end = times.agg(F.percentile_approx("micros", quantiles, 100_000)).collect()[0][0]
+        if validation and training_end == (validation_end if test else newest):
+            # So many rows share that time, as with dates, that validation would have none. It takes those.
+            earlier = times.where(F.col("micros") < training_end).agg(F.max("micros")).collect()[0][0]
+            training_end = training_end if earlier is None else earlier
     if not test:
         validation_end = _AFTER_ALL_ROWS
     if not test and not validation:

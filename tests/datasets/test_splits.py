@@ -44,6 +44,20 @@ def test_a_split_by_time_holds_out_the_last_days(spark, split):
     assert parts_by_time(frame, split) == ["train"] * 7 + ["validation"] * 2 + ["test"]
 
 
+@pytest.mark.parametrize(
+    ("rows_by_day", "expected"),
+    [
+        ([7, 7, 5, 1], {"train": 14, "validation": 5, "test": 1}),
+        ([10, 10], {"train": 10, "validation": 10}),
+        ([19, 1], {"train": 19, "test": 1}),
+    ],
+)
+def test_validation_gets_a_date_where_its_share_lies_within_one(spark, rows_by_day, expected):
+    frame = events(spark, [("a", "s", day) for day, count in enumerate(rows_by_day, 1) for _ in range(count)])
+
+    assert Counter(parts_by_time(frame, Split(method="time"))) == expected
+
+
 @pytest.mark.parametrize(("year", "rows_a_day"), [(2999, 1), (2026, 12)])
 def test_a_row_in_the_far_future_does_not_move_a_split_by_time(spark, capsys, year, rows_a_day):
     frame = events(spark, [("a", "s", day) for day in range(1, 11) for _ in range(rows_a_day)] + [("stray", "s", 1)])
