@@ -313,7 +313,11 @@ def test_whatever_init_writes_ingest_and_prepare_accept(here, seed):
 
 @pytest.mark.parametrize(
     ("name", "kinds", "target"),
-    [("event_type", ["View", "view", "cart", "Purchase"], "purchase"), ("type", ["pv", "pv", "fav", "buy"], "buy")],
+    [
+        ("event_type", ["View", "view", "cart", "Purchase"], "purchase"),
+        ("type", ["pv", "pv", "fav", "buy"], "buy"),
+        ("action", ["view", "order", "order", "purchase_cancelled"], "order"),
+    ],
 )
 def test_kinds_of_event_are_found_and_a_view_is_never_the_target(here, name, kinds, target):
     RATINGS.drop(columns="rating").assign(**{name: kinds * 500}).to_csv("rows.csv", index=False)

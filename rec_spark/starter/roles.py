@@ -59,6 +59,7 @@ _TARGET_KINDS = (
     r"(like|fav|save|wish|share)\w*",
     r"click\w*",
 )
+_SETBACKS = r"refund|cancel|return|remov|delet|fail|abandon|declin|reject|undo|dislike|hate|skip|hide|^un"
 _LOOKS = r"\w*(view|impression|click|visit|browse)\w*|pv"
 _YES_OR_NO = {"yes", "no", "y", "n", "t", "f"}
 _NEEDS = {
@@ -175,6 +176,7 @@ def find_kinds(sample: Sample) -> str | None:
 
 def target_kind(kinds: Sequence[str]) -> tuple[str, bool]:
     """Return the goal among kinds that are in order of rarity, and whether its name shows that it is one."""
+    kinds = [kind for kind in kinds if not re.search(_SETBACKS, squashed(kind))] or kinds
     named = (kind for pattern in _TARGET_KINDS for kind in kinds[::-1] if re.fullmatch(pattern, squashed(kind)))
     if target := next(named, None):
         return target, True
