@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from rec_spark import Pipeline, assign_arms
+from rec_spark import Pipeline, RecSparkError, assign_arms
 from rec_spark.cli import main
 from rec_spark.config.load import parse_config
 
@@ -112,3 +112,17 @@ def test_one_model_needs_no_arms_and_lists_whose_time_runs_on_are_left_out(exper
     (row,) = pd.read_csv(folder / "figures.csv").itertuples()
     assert (row.users, row.rate) == (experiment.sizes[1], pytest.approx(9 / experiment.sizes[1]))
     assert "1 lists are left out" in capsys.readouterr().err
+
+
+def test_a_value_is_read_with_its_decimal_commas_and_one_that_is_no_number_is_refused(experiment, tmp_path):
+    events = pd.concat(pd.read_csv(path) for path in sorted((experiment.folder / "events").iterdir()))
+    events.assign(price=events.price + 0.5, shop="north").to_csv(tmp_path / "e.csv", sep=";", decimal=",", index=False)
+    changes = {"data.source": str(tmp_path / "e.csv"), "workspace": str(tmp_path / "work")}
+    pipeline, lists = Pipeline(parse_config(experiment.settings, changes)), experiment.folder / "lists"
+    pipeline.ingest()
+
+    rows = pipeline.outcomes(lists, within="7d", value="price").toPandas().set_index("arm")
+
+    np.testing.assert_allclose(rows.value_per_user, [57.5, 94.5, 7.5] / experiment.sizes)
+    with pytest.raises(RecSparkError, match="--value needs a column of numbers, but shop"):
+        pipeline.outcomes(lists, within="7d", value="shop")

@@ -40,7 +40,7 @@ def outcomes(
     assert isinstance(config, RecommenderConfig)
     totals = arm_totals(context, config, lists, within=seconds(within), value=value or config.label.weight)
     if not totals.arms:
-        warn(f"The events end less than {within} after every list was made, so no list's time has run out yet.")
+        warn(f"No list's time has run out yet: the events up to today end less than {within} after every list.")
         return context.spark.createDataFrame([], _SCHEMA)
     given = arms or totals.shares
     rows = arm_rows(

@@ -24,13 +24,16 @@ from rec_spark.lake.ids import with_ids_respelled
 from rec_spark.lake.parquet import materialized
 from rec_spark.metrics.lift import Rate
 from rec_spark.past.events import Events
+from rec_spark.sources.decimal_marks import evidence_in, shared_mark
 from rec_spark.sources.parsing import require
+from rec_spark.sources.spark_values import parse_expression
 from rec_spark.stages.arm_lists import ARM, ARM_SHARES, LISTED_AT
 from rec_spark.terminal import say
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import PrepareManifest
 
 _MOST_RANKS = 100
+_ROWS_TO_SETTLE_MARK = 1000
 ONLY_ARM = "all"
 
 
@@ -184,7 +187,7 @@ def _target_events(
     context: Context, config: RecommenderConfig, user: str, item: str, value: str | None, *, since: int
 ) -> DataFrame:
     """With a label, a target event is a row whose label is positive."""
-    required = [RequiredColumn(value, "number", "--value")] if value else []
+    required = [RequiredColumn(value, "id", "--value")] if value else []
     rows = rows_of_any_time(context, required, since=since)
     require(rows, required, source="data.source")
     events = Events.of(rows, config, user, item).targets
@@ -192,6 +195,18 @@ def _target_events(
         prepared = context.last_manifest(PrepareManifest)
         threshold = prepared.label.threshold if prepared and config.label.binarize == "mean" else config.label.binarize
         events = events.where(column(name) >= threshold if isinstance(threshold, float) else column(name) > 0)
-    amount = column(value).cast("double") if value else F.lit(0.0)
+    amount = _amount(context, events.frame, value) if value else F.lit(0.0)
     columns = [events.user_text, events.item_text, F.unix_micros(column(str(events.time))), amount]
     return events.frame.select(*columns).toDF("user", "item", "time", "value")
+
+
+def _amount(context: Context, events: DataFrame, name: str) -> Column:
+    """A column that the config does not name has been ingested as text, so its decimal mark is settled here."""
+    value_format = tables_for_inference(context).value_format()
+    if dict(events.dtypes)[name] == "string" and value_format.decimal is None:
+        texts = [row[0] for row in events.select(column(name)).dropna().limit(_ROWS_TO_SETTLE_MARK).collect()]
+        value_format = replace(value_format, decimal=shared_mark({name: evidence_in([texts], ";")}))
+    amount, fault = parse_expression(events, RequiredColumn(name, "number", "--value"), value_format)
+    if unreadable := events.select(fault.alias("fault")).dropna().first():
+        raise RecSparkError(f"--value needs a column of numbers, but {unreadable[0]}.")
+    return amount
