@@ -27,4 +27,5 @@ def append_rejects(context: Context, rejected: DataFrame) -> None:
             own_tables.append(last, files)
         else:
             own_tables.commit(context.spark, location, TableFiles(rows.schema, files))
-    warn(f"{sum(file.rows for file in files):,} rows cannot be read, and are in {storage.without_secrets(location)}.")
+    if count := sum(file.rows for file in files):
+        warn(f"{count:,} rows cannot be read, and are in {storage.without_secrets(location)}.")

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
 from rec_spark import storage
@@ -40,10 +40,8 @@ _EVENTS_PER_SHARD = 400_000
 def as_state_events(events: Events, settings: StateSettings, *, newest: int, step: Column | None = None) -> DataFrame:
     """Return the columns of `EVENTS`. An event after `newest` has a wrong clock, and counts as long past."""
     micros = F.unix_micros(column(events.time)) if events.time and settings.is_timed else F.lit(0)
-    # An event with no user is that of a user of its own.
-    anonymous = F.concat(F.lit("_rec_spark_"), F.xxhash64(events.item_text, micros).cast("string"))
     columns = [
-        F.coalesce(F.nullif(events.user_text, F.lit("")), anonymous),
+        F.nullif(events.user_text, F.lit("")),
         events.item_text,
         F.when(micros <= newest, micros).otherwise(0).cast("long"),
         F.lit("") if events.kind is None else events.kind,
@@ -51,7 +49,13 @@ def as_state_events(events: Events, settings: StateSettings, *, newest: int, ste
         (F.lit(0) if step is None else step).cast("int"),
     ]
     rows = events.frame.where(events.item_text != "")
-    return rows.select(*(each.alias(name) for each, name in zip(columns, EVENTS.names, strict=True)))
+    rows = rows.select(*(each.alias(name) for each, name in zip(columns, EVENTS.names, strict=True)))
+    # An event with no user is that of a user of its own. Equal ones are numbered, or they would count as one repeated.
+    alike = EVENTS.names[1:]
+    number = F.row_number().over(Window.partitionBy(*alike).orderBy("item")) if settings.is_timed else F.lit(0)
+    anonymous = F.concat(F.lit("_rec_spark_"), F.xxhash64(*alike, number).cast("string"))
+    has_user = F.col("user").isNotNull()
+    return rows.where(has_user).union(rows.where(~has_user).withColumn("user", anonymous))
 
 
 def newest_plausible(events: Events) -> int:

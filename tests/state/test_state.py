@@ -14,11 +14,15 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyspark.sql import functions as F
 
 from rec_spark import storage
 from rec_spark.features.event_kinds import EventKinds
 from rec_spark.lake.frames import from_arrow_table
-from rec_spark.past.state_building import write_base
+from rec_spark.lake.spark_versions import to_arrow_table
+from rec_spark.past.events import Events
+from rec_spark.past.state_building import as_state_events, build_state, write_base
+from rec_spark.state.counting import EVENTS
 from rec_spark.state.live import Follower, LiveManifest, LiveReader
 from rec_spark.state.state import State
 from rec_spark.state.writing import LiveWriter
@@ -190,3 +194,16 @@ def test_a_model_that_is_newer_than_the_stream_serves_its_own_past(tmp_path):
     writer_on(rows[:100], tmp_path / "live")
 
     assert Follower(own, str(tmp_path / "live")).current().state is own
+
+
+def test_equal_events_count_once_if_they_have_a_user_and_each_if_they_have_none(spark, tmp_path):
+    rows = [(None, "hit")] * 3 + [("", "hit"), ("ann", "own"), ("ann", "own")]
+    frame = spark.createDataFrame(rows, "user string, item string").withColumn("at", F.timestamp_seconds(F.lit(5)))
+    events = Events(frame, "user", "item", "at", F.lit(1.0))
+
+    build_state(events, SETTINGS, str(tmp_path / "base"))
+
+    state = State.open(str(tmp_path / "base"))
+    assert dict(zip(state.items.ids.to_pylist(), state.counts(None)[0], strict=True)) == {"hit": 4, "own": 1}
+    again = to_arrow_table(as_state_events(events, SETTINGS, newest=2**62)).cast(EVENTS)
+    assert state.add(again, str(tmp_path / "increment")) is state
