@@ -28,6 +28,8 @@ class Activity(Record):
     half_lives: tuple[float, ...] = ()
     rate: tuple[float, ...] = ()
     """A Poisson regression of the number of items that a user takes. Without it, that is the number so far."""
+    lowest_rate: float = 0.0
+    """The lowest log rate among the fitted users. It is given to one with no events, as the fit has seen none such."""
     repeat: tuple[float, ...] = ()
     """A logistic regression of whether a user takes an item that they have met. The last number is the intercept."""
 
@@ -36,7 +38,9 @@ class Activity(Record):
         if not self.rate:
             return log_probabilities + query_signals(queries)["query.items"]
         of_users = self._user_signals(queries)
-        rates = log_probabilities + (of_users @ self.rate[:-1] + self.rate[-1])[:, None]
+        has_past = np.bincount(queries.past.rows, minlength=queries.count) > 0
+        activity = np.where(has_past, of_users @ self.rate[:-1] + self.rate[-1], self.lowest_rate)
+        rates = log_probabilities + activity[:, None]
         if self.repeat:
             at, values = self._pair_signals(queries, of_users)
             rates[at] = (rates[at] + np.log(np.logaddexp(0, values @ self.repeat[:-1] + self.repeat[-1]))) / 2
@@ -67,7 +71,10 @@ class Activity(Record):
             return cls()
         poisson = PoissonRegressor(alpha=1e-3 * np.concatenate(counts).mean(), solver="newton-cholesky")
         poisson.fit(np.concatenate(of_users), np.concatenate(counts))
-        fitted = {"rate": (*poisson.coef_.tolist(), float(poisson.intercept_))}
+        fitted = {
+            "rate": (*poisson.coef_.tolist(), float(poisson.intercept_)),
+            "lowest_rate": float((np.concatenate(of_users) @ poisson.coef_).min() + poisson.intercept_),
+        }
         if np.bincount(np.concatenate(repeats), minlength=2).min() >= _FEWEST_REPEATS:
             logistic = LogisticRegression(solver="newton-cholesky").fit(
                 np.concatenate(of_pairs), np.concatenate(repeats)

@@ -24,6 +24,9 @@ class Blend(Record):
     hidden: tuple[tuple[float, ...], ...] = ()
     """The ranker's first layer: for each unit, a weight for each signal, and last its bias."""
     output: tuple[float, ...] = ()
+    floors: dict[str, float] = {}
+    """The lowest value that each of the trend's signals had in the fit. Weights say nothing of what lies below, so an
+    item with a single event counts as the rarest and youngest item of the fit did."""
 
     @property
     def members(self) -> set[str]:
@@ -31,6 +34,7 @@ class Blend(Record):
 
     def logits(self, signals: Signals, is_eligible: np.ndarray) -> np.ndarray:
         """Return [B, M], with -inf where an item is not eligible."""
+        signals = signals | {name: np.maximum(signals[name], np.float32(floor)) for name, floor in self.floors.items()}
         logits = np.where(is_eligible, self.weighted_sum(signals, is_eligible.shape), np.float32(-np.inf))
         if not self.hidden or not logits.size:
             return logits

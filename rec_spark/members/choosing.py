@@ -171,8 +171,10 @@ class Validation:
             if self._merit(ranked_hits, shortlists) > self._merit(hits, shortlists):
                 blends, hits = rankers, ranked_hits
         is_better = self._merit(hits, shortlists) > self._merit(shortlists.hits_of_one, shortlists)
+        lowest = zip(examples.names, examples.values.min(axis=0).tolist(), strict=True)
+        floors = {name: value for name, value in lowest if member_of(name) == "trending"}
         return TestedBlend(
-            averaged(list(blends.values())),
+            averaged(list(blends.values())).model_copy(update={"floors": floors}),
             member_shares(examples, np.mean(list(weights.values()), axis=0)),
             float(ndcgs(hits, shortlists.wanted_counts, self.cutoff).mean()),
             is_better and is_clear_gain(losses_alone - losses, examples.users),

@@ -76,6 +76,7 @@ class ListMaker:
         self._lists = Portfolio.load(ranker, folder, network=self.network) if ranker else None
         self._baskets = Portfolio.load(manifest.baskets, folder, of_baskets=True) if manifest.baskets else None
         self._assortment_of = lru_cache(maxsize=1)(self._new_assortment)
+        self._with_pinned = lru_cache(maxsize=4)(self._with_pinned_items)
         self._item_columns_of = lru_cache(maxsize=1)(
             lambda tables: ItemColumns(self.item, [tables, self._item_features])
         )
@@ -103,7 +104,7 @@ class ListMaker:
 
     def lists(self, columns: Columns, options: ListOptions, assortment: Assortment | None = None) -> SearchResults:
         """Return each row's best items. For rows with a `BASKET`, they are those that go with it."""
-        assortment = assortment or self.assortment()
+        assortment = self._with_pinned(assortment or self.assortment(), options.rules.pins if options.rules else ())
 
         def of_batch(batch: Columns) -> SearchResults:
             queries, is_eligible = self._queries(assortment, batch, keep_seen=options.keep_seen)
@@ -217,6 +218,20 @@ class ListMaker:
             is_listable = state.is_known & (self._choices is None)
             is_listable[state.items.positions_of(extra)] = True
         return Assortment(state, is_listable, self._item_columns_of(tables), tables)
+
+    def _with_pinned_items(self, assortment: Assortment, pins: tuple[tuple[str, int], ...]) -> Assortment:
+        """A pin can launch an item that a side table has, and that has no events yet."""
+        if not pins or self._choices is not None:
+            return assortment
+        pinned = assortment.state.items.spelled(pa.array([item for item, _ in pins]))
+        described = pa.concat_arrays(
+            [store_keys(store, self.item) for store in (assortment.tables, self._item_features)]
+        )
+        launched = pinned.filter(pc.is_in(pinned, described))
+        extended = self._with_items(assortment, launched)
+        is_listable = extended.is_listable.copy()
+        is_listable[extended.state.items.positions_of(launched)] = True
+        return replace(extended, is_listable=is_listable)
 
     def _with_items(self, assortment: Assortment, ids: pa.Array) -> Assortment:
         state = assortment.state.with_items(ids)

@@ -122,7 +122,7 @@ def _checked_boosts(given: Boosts) -> tuple[tuple[str, float], ...]:
             factor = float(text)
         except ValueError:
             factor = math.nan
-        if not condition.strip() or not 1e-9 <= factor <= 1e9:
+        if not condition.strip() or condition.endswith(tuple("<>!=")) or not 1e-9 <= factor <= 1e9:
             raise RecSparkError(
                 'A boost is CONDITION=FACTOR with a factor above 0, such as "item.margin > 0.3=2", '
                 f"and not {f'{condition}={text}'.lstrip('=')[:100]!r}."

@@ -4,12 +4,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from scipy.special import softmax
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
 
 from rec_spark.features.fitted import IdFeature
 from rec_spark.members.blend import Blend
 from rec_spark.members.choosing import Validation
+from rec_spark.members.counted import Trending
 from rec_spark.members.member import ItemColumns, MemberSettings, read_item_table, stored_positions
 from rec_spark.members.portfolio import Portfolio, Ranker, eligible_items
 from rec_spark.members.replay import STEP, WANTED
@@ -168,6 +170,25 @@ def test_a_blend_is_kept_where_two_members_each_know_a_part(tmp_path):
 
     assert set(choice.shares) == {"trending", "ease"}
     assert choice.ndcg > 1.05 * max(each.ndcg for each in measured.values())
+
+
+def test_an_item_with_one_event_is_not_ranked_by_weights_that_were_fitted_on_popular_ones(tmp_path):
+    choice, _ = choice_on(generated("both"), tmp_path / "fit", repeats=False)
+    rare = pd.DataFrame({"user": [399], "item": [777], "second": [0], "step": [0]})
+    state = state_of(pd.concat([generated("both").assign(step=0), rare]), tmp_path / "later")
+    shares = Trending(MemberSettings(type="trending"), "").signals(queries_of(state, [0]), NO_COLUMNS)["score"]
+    against_popularity = Blend(signals=("trending.score",), weights=(-1.0,))
+    floored = against_popularity.model_copy(
+        update={"floors": {"trending.score": choice.ranker.blend.floors["trending.score"]}}
+    )
+
+    unbounded, bounded = (
+        softmax(each.logits({"trending.score": shares}, np.ones(shares.shape, bool))[0])[shares.argmin()]
+        for each in (against_popularity, floored)
+    )
+
+    assert unbounded > 0.3
+    assert bounded < 0.03
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -142,6 +142,22 @@ def test_a_basket_is_completed_with_its_complement_and_never_its_own_items(shop)
     assert np.mean([answer["items"][0] == item + 1 for item, answer in zip(evens, answers, strict=True)]) > 0.9
     everything = shop.model.predict({"userId": [3], "basket": [[4, 5]]}, params={"top": ITEMS})[0]
     assert sorted(everything) == sorted(set(range(ITEMS)) - {4, 5})
+    unknown, *known = shop.model.predict(
+        {"basket": [[10**6], *([each] for each in evens)]}, params={"top": 1, "reasons": True}
+    )
+    assert unknown["reasons"] == ["trending"]
+    assert {each["reasons"][0] for each in known if each["items"] != unknown["items"]} == {"like"}
+
+
+def test_baskets_with_no_customers_are_measured(shop, tmp_path):
+    shop.purchases.assign(userId=pd.array([None] * len(shop.purchases), "Int64")).to_parquet(tmp_path / "till.parquet")
+    changes = {"model.type": "trending", "workspace": str(tmp_path), "data.events": None, "train.refit": False}
+    changes |= {"data.joins": [], "features.categorical": ["userId", "itemId"], "model.candidate": ["itemId"]}
+    pipeline = Pipeline(parse_config(shop.settings, changes | {"data.source": str(tmp_path / "till.parquet")}))
+
+    metrics = pipeline.run().metrics
+
+    assert metrics["basket_ndcg_at_10"] > 2 * metrics["baseline_basket_ndcg_at_10"]
 
 
 def test_rules_on_similar_items_may_name_the_pages_brand(shop):
@@ -171,6 +187,10 @@ def test_an_audience_has_the_likely_buyers_and_can_leave_out_the_earlier_ones(sh
     assert anyone.score.between(0, 1).all()
     assert not any(bought.at[row.userId, row.itemId] for row in new.itertuples())
     assert set(shop.users.country[new.userId]) == {"DE"}
+    people = pd.DataFrame({"userId": pd.array([*range(USERS), 10**6, None], "Int64")})
+    ranks = shop.pipeline.audience(asked[:1], top=USERS + 2, queries=people).set_index("userId")["rank"]
+    assert len(ranks) == USERS + 1 and ranks[10**6] > 20
+    assert shop.pipeline.audience(pd.DataFrame({"itemId": pd.Series([], dtype=str)})).empty
 
 
 def test_a_reason_names_only_what_the_user_has_had(shop):
@@ -184,6 +204,19 @@ def test_a_reason_names_only_what_the_user_has_had(shop):
     answers = shop.model.predict({"userId": [0, 1, 10**6]}, params={"top": 6, "reasons": True, "pin": "9=2"})
     assert [each["reasons"] for each in answers[:2]] == [rows[rows.userId == user].reason.tolist() for user in (0, 1)]
     assert set(answers[2]["reasons"]) == {"trending", "pinned"}
+
+
+def test_a_pin_launches_an_item_that_has_no_events_yet(shop, tmp_path):
+    shop.visits[shop.visits.itemId != 9].to_parquet(tmp_path / "visits.parquet")
+    changes = {"model.type": "content", "workspace": str(tmp_path), "data.basket": None, "train.refit": False}
+    pipeline = Pipeline(parse_config(shop.settings, changes | {"data.source": str(tmp_path / "visits.parquet")}))
+    model = mlflow.pyfunc.load_model(pipeline.run().model_uri)
+
+    (answer,) = model.predict({"userId": [3]}, params={"top": 4, "pin": "9=2"})
+
+    assert answer[1] == 9
+    assert lists_of(pipeline.recommend(top=4, pin={9: 2}, queries=pd.DataFrame({"userId": [3]})))[3]["items"] == answer
+    assert 9 not in model.predict({"userId": [3]}, params={"top": ITEMS})[0]
 
 
 def test_a_requests_events_count_by_their_kind(shop):

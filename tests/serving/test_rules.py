@@ -290,3 +290,9 @@ def test_a_keyed_store_joins_as_spark_does_across_shards_spellings_and_chains_of
 
     assert joined["rate"].to_pylist() == [0.5, 1.5, None, None, None]
     assert joined["tags"].to_pylist() == [[7], [37], None, None, []]
+
+
+@pytest.mark.parametrize("boost", ["item.price >= 20", "item.price != 20", "item.price > 20"])
+def test_a_boost_whose_factor_is_forgotten_is_refused(boost):
+    with pytest.raises(RecSparkError, match="CONDITION=FACTOR"):
+        Rules.of(None, None, boost)

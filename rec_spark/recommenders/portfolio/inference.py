@@ -119,7 +119,7 @@ class StateInference:
         ids = to_arrow_table(asked.select(as_text(asked, model.item)).limit(MAX_ASKED_ITEMS + 1)).column(0).to_pylist()
         if len(ids) > MAX_ASKED_ITEMS:
             raise RecSparkError(f"`audience` takes up to {MAX_ASKED_ITEMS:,} items at a time. Ask for them in parts.")
-        users, model = self._with_rules(self._users(), restricts=False)
+        users, model = self._with_rules(self._users().where(column(model.user).isNotNull()), restricts=False)
         maker, names = model.list_maker(self.request.runtime), users.columns
 
         def best_users(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
@@ -136,7 +136,8 @@ class StateInference:
         ranked = found.select("item", "user", F.row_number().over(best_first).alias("rank"), "score").where(
             F.col("rank") <= options.top
         )
-        typed = ranked.withColumn("item", try_cast("item", asked.schema[model.item].dataType.simpleString()))
+        item_type = asked.schema[model.item].dataType.simpleString() if ids else "string"
+        typed = ranked.withColumn("item", try_cast("item", item_type))
         return typed.toDF(model.item, model.user, "rank", "score")
 
     def score(self, source: Source, *, name: str) -> DataFrame:
