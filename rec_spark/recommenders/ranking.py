@@ -46,7 +46,8 @@ from rec_spark.workspace.manifests import (
 
 NO_LISTS = (
     "Only a retriever, such as a two-tower model, can rank a catalogue. Each of its sides must start with a "
-    "categorical id, and they must share no column."
+    "categorical id, and they must share no column. `linear` and `lightgbm` only score rows: for lists, choose `auto` "
+    "or `two_tower`, or let them rank `candidates`."
 )
 
 

@@ -8,6 +8,8 @@ from rec_spark.config.recommender import RecommenderConfig
 def advice(config: Config, method: str) -> str:
     if not isinstance(config, RecommenderConfig):
         steps = {"check the data and the split": True, "add rows": True}
+    elif config.portfolio and not config.candidates:
+        steps = {"check the data and the split": True, "add features": True, "add rows": True}
     else:
         steps = _two_stage_steps(config, method) if config.candidates else _steps(config, method)
     steps = {"set `model.type: auto`, which tries the simple models too": _could_be_auto(config, method)} | steps
@@ -53,7 +55,7 @@ def _two_stage_steps(config: RecommenderConfig, method: str) -> dict[str, bool]:
     return {
         "add `repeats` to candidates.from": method == "buy_it_again" and "repeats" not in types,
         "add `trending` to candidates.from": method in ("baseline", "trending") and "trending" not in types,
-        "add `two_tower` to candidates.from": method == "als" and not config.retriever_configs,
+        "add `als` to candidates.from": method == "als" and "als" not in types,
         **{f"add features.counts by {' and '.join(key)}": set(key) not in counted for key in keys},
         "raise candidates.cutoffs": True,
     }

@@ -54,6 +54,11 @@ def evaluate(context: Context, *, force: bool = False) -> EvaluateManifest:
             evaluation = evaluation.model_copy(update={"omitted": omissions.reasons})
         if is_random_split_of_timed_log(context, split_name):
             warn(RANDOM_SPLIT_NOTE)
+        if {"auroc", "log_loss"} & set(evaluation.methods.get("model", ())) == {"log_loss"}:
+            warn(
+                f"All the {split_name} rows have the same label, so these figures cannot tell a good model from a bad "
+                "one. Hold out more rows."
+            )
         _warn_of_losses(evaluation, config)
 
     evaluated = EvaluateManifest(

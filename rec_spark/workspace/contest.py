@@ -1,13 +1,14 @@
 """Trying the members of a portfolio in turn, and keeping their leaderboard."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from rec_spark.bundle.manifest import Bundle
-from rec_spark.errors import RecSparkError
-from rec_spark.terminal import say
+from rec_spark.errors import RecSparkError, listing
+from rec_spark.terminal import say, warn
 from rec_spark.workspace.manifests import Leaderboard, Standing
 from rec_spark.workspace.omissions import Omissions
 
@@ -46,7 +47,8 @@ class Contest:
             self.standings[name] = Standing(
                 member=name, figure=figure, seconds=seconds, milliseconds_per_thousand=round(seconds_each * 1e6, 1)
             )
-            say(f"{name} has a validation {metric} of {figure:.4f}, after {seconds:,.1f} s.", style="cyan")
+            outcome = "is fitted" if math.isnan(figure) else f"has a validation {metric} of {figure:.4f}"
+            say(f"{name} {outcome}, after {seconds:,.1f} s.", style="cyan")
         if omissions.reasons:
             self.standings[name] = Standing(member=name, note=f"failed: {omissions.reasons[name]}")
 
@@ -57,6 +59,9 @@ class Contest:
 
     def leaderboard(self, metric: str, shares: Mapping[str, float], blend_figure: float | None) -> Leaderboard:
         standings = [each.model_copy(update={"weight": shares.get(name, 0.0)}) for name, each in self.standings.items()]
+        figures = [each.figure for each in standings if each.figure is not None]
+        if len(figures) > 1 and all(map(math.isnan, figures)):
+            warn(f"No validation rows can compare the members, so the model is {listing(shares)}, by a fixed order.")
         if blend_figure is not None:
             note = "" if len(shares) > 1 else "not clearly better than one member"
             standings.append(Standing(member="blend", figure=blend_figure, weight=float(len(shares) > 1), note=note))

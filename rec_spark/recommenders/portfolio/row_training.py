@@ -1,5 +1,6 @@
 """Trying the members that score rows, on bounded samples of the encoded table, and storing those that are chosen."""
 
+import math
 import time
 from collections.abc import Mapping
 from functools import partial
@@ -35,7 +36,6 @@ def blend_rows(
     training, held_out = _samples(context, prepared, features)
     task = task_for(config.model.loss, has_lists=config.task.has_lists, labels=features.labels)
     assert isinstance(task, ScoringTask) and training is not None
-    # With no validation rows, the figures are those of the training rows, and choose nothing.
     sample = held_out or training
     validation = RowValidation(sample, task, prepared.label, config.monitor)
     places = sample.place_matrix(features)
@@ -57,7 +57,7 @@ def blend_rows(
         )
         seconds_each = (time.perf_counter() - started) / sample.count
         outputs[name] = values + places @ effects if features.positions else values
-        return validation.figure(outputs[name]), seconds_each
+        return validation.figure(outputs[name]) if held_out else math.nan, seconds_each
 
     earlier = (
         RowBlend.read_if_present(storage.join(parent.selection, BLEND_FILE)) if parent and parent.selection else None
