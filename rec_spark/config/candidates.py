@@ -11,6 +11,7 @@ from rec_spark.config.section import Section, as_list
 from rec_spark.errors import listing, suggestion
 
 COUNTED_TYPES = ("repeats", "trending", "neighbours")
+FITTED_TYPES = ("ease", "als", "content")
 TABLE_TYPE = "table"
 _RETRIEVERS = tuple(name for name, (options, _) in BUILT_IN.items() if issubclass(options, RetrieverOptions))
 
@@ -19,8 +20,8 @@ class CandidateSource(Versioned):
     """An entry of `from` is a type, the location of a table, or a mapping with these keys."""
 
     type: str = TABLE_TYPE
-    """`repeats`, `trending`, `neighbours`, `table`, a retriever such as `two_tower` or `sasrec`, or the import path of
-    a retriever of your own."""
+    """`repeats`, `trending`, `neighbours`, `ease`, `als`, `content`, `table`, a retriever such as `two_tower` or
+    `sasrec`, or the import path of a retriever of your own."""
     name: Annotated[str, Field(pattern=r"^[A-Za-z]\w*$")] | None = None
     """The name in the features and the metrics. The default is the type."""
     top: Annotated[int, Field(gt=0, le=2000)] = 100
@@ -45,7 +46,7 @@ class CandidateSource(Versioned):
 
     @model_validator(mode="after")
     def _check_keys_suit_type(self) -> Self:
-        known = [*COUNTED_TYPES, *_RETRIEVERS]
+        known = [*COUNTED_TYPES, *FITTED_TYPES, *_RETRIEVERS]
         if self.type not in (*known, TABLE_TYPE) and not set(self.type) & set(".:"):
             hint = f"{suggestion(self.type, known)} Choose {listing(known)}, or {{source: TABLE}}."
             raise ValueError(f"there is no source of candidates {self.type!r}.{hint}")
@@ -54,12 +55,12 @@ class CandidateSource(Versioned):
         if (self.time or self.static) and not self.source:
             raise ValueError("`time` and `static` are for a table of your own")
         if not self.is_retriever and (self.features or self.model or self.train):
-            raise ValueError(f"{self.type} is not trained, so it takes no `features`, `model` or `train`")
+            raise ValueError(f"{self.type} is no network, so it takes no `features`, `model` or `train`")
         return self
 
     @property
     def is_retriever(self) -> bool:
-        return self.type not in (*COUNTED_TYPES, TABLE_TYPE)
+        return self.type not in (*COUNTED_TYPES, *FITTED_TYPES, TABLE_TYPE)
 
     @property
     def label(self) -> str:

@@ -473,20 +473,30 @@ class RecommenderConfig(LabelledConfig):
             required_columns += [each for each in config.required_columns(columns) if each not in required_columns]
         return required_columns
 
+    @property
+    def replay_step(self) -> str:
+        """Two stages say by their horizon how long a list lasts, unless `serving.every` does."""
+        is_set = "every" in self.serving.model_fields_set
+        return self.candidates.horizon if self.candidates and not is_set else self.serving.every
+
     def preparation(self) -> object:
         model = self.model
         shape = (model.MIN_COUNT, model.retrieval_sides(), model.ATTENDS_TO_HISTORY, model.IS_SEQUENTIAL, self.recency)
         # The retrievers among the sources of candidates are trained by `prepare`.
         first_stage = (self.candidates, self.train.seed) if self.candidates else None
         rows = (self.label, self.labels, self.split, self.max_list_length)
-        steps = self.serving.every if self.implicit_item else None
+        steps = self.replay_step if self.implicit_item else None
         return rows, self.features, shape, first_stage, self.train.init_from, steps
 
     def variants(self) -> dict[str, Variant]:
         return {ONLY_MODEL: Variant(network_options(self.model), self.train)}
 
+    @property
+    def refits_only_if_cheap(self) -> bool:
+        return "refit" not in self.train.model_fields_set and self.split.method != "time"
+
     def selection(self) -> object:
-        return self.portfolio and (self.portfolio.named_members, self.evaluate.cutoffs[0])
+        return self.portfolio and (self.portfolio.named_members, self.evaluate.cutoffs[0], self.refits_only_if_cheap)
 
     @property
     def splits_within_lists(self) -> bool:

@@ -110,6 +110,10 @@ class Config(Section):
     def variants(self) -> dict[str, Variant]:
         """Return the models to train, by name."""
 
+    @property
+    def refits_only_if_cheap(self) -> bool:
+        return False
+
     def selection(self) -> object:
         """Return the settings, besides `variants`, that affect what `train` chooses. The result is fingerprinted."""
         return None

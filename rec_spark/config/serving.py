@@ -22,7 +22,8 @@ class Serving(Section):
     and what the sources of candidates need. A request then needs only ids. Both put personal data in the registry."""
     every: Duration = "1d"
     """How long a list is served before the past is brought up to date. Validation and `evaluate` replay the held-out
-    events in steps of this length, and `stream` triggers this often."""
+    events in steps of this length, and `stream` triggers this often. Unless it is set, two stages are judged on their
+    whole horizon."""
     live: bool = False
     """Whether the registered model follows what `stream` writes. It then carries the past and any side tables."""
     context: Annotated[tuple[str, ...], BeforeValidator(as_list)] = ()

@@ -107,7 +107,7 @@ class Train(Section):
     off. If neither this nor `min_steps` is set, a recommender [waits out a plateau](training.md#stopping)."""
     min_steps: NonNegativeInt = 0
     """`patience` ends no run before this many steps."""
-    refit: Annotated[bool, DefaultRule("`true` if split by time, or for `auto`")] = False
+    refit: Annotated[bool, DefaultRule("`true` if split by time, or for `auto` if it is cheap")] = False
     """Once the model has been chosen and measured, train it again on the held-out rows too, and register that, so
     that the served model has seen the newest rows. It is off by default if `data.validation` and `data.test` are both
     set."""

@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from rec_spark.config.candidates import FITTED_TYPES
 from rec_spark.config.features import Numeric
 from rec_spark.features.event_kinds import EventKinds
 from rec_spark.records import Document, Record
@@ -11,11 +12,13 @@ TAKEN, TAKEN_WEIGHTS = "_rec_spark_taken", "_rec_spark_taken_weights"
 IS_FILLER = "_rec_spark_is_filler"
 """Marks an item that is proposed only so that a list can be filled under the rules. It ranks after the others."""
 PROPOSALS_FILE = "proposals.json"
+ITEM_STATE = "state"
+"""The folder of the state, without its users, on which the fitted sources were fitted."""
 
 
 class FittedSource(Record):
     name: str
-    kind: Literal["repeats", "trending", "neighbours", "table", "retriever"]
+    kind: Literal["repeats", "trending", "neighbours", "ease", "als", "content", "table", "retriever"]
     top: int
 
     @property
@@ -48,6 +51,8 @@ class FittedCandidates(Record):
     query_columns: tuple[str, ...] = ()
     """The columns of the events that describe the query. Each is taken from the query's latest event."""
     item_columns: tuple[str, ...] = ()
+    content_columns: tuple[str, ...] = ()
+    """The columns of the items, in the events or in their side tables, by which `content` compares them."""
     kinds: EventKinds | None = None
 
     @property
@@ -56,6 +61,11 @@ class FittedCandidates(Record):
 
     def of_kind(self, *kinds: str) -> list[FittedSource]:
         return [source for source in self.sources if source.kind in kinds]
+
+    @property
+    def from_own_items(self) -> list[FittedSource]:
+        """The sources that read `TAKEN`."""
+        return self.of_kind("repeats", "neighbours", *FITTED_TYPES)
 
 
 class Proposals(Document):

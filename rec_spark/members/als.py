@@ -25,11 +25,12 @@ from rec_spark.state.state import State
 WIDTH = 64
 CONFIDENCE = 3.0
 """An event of weight 1 adds this to the confidence of 1 that every pair has."""
-PENALTY = 0.3
-"""As in Spark, it is multiplied by the number of the user's items."""
 
 
 class Als(Member):
+    PENALTY = 0.3
+    """As in Spark, it is multiplied by the number of the user's items."""
+
     def __init__(self, settings: MemberSettings, folder: str) -> None:
         super().__init__(settings, folder)
         table = read_item_table(folder)

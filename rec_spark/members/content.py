@@ -1,6 +1,6 @@
 """Ranking the items whose words and attributes are like those of the query's items, by tf-idf."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -30,6 +30,16 @@ class ContentWeights(Document):
     item_count: int
     frequencies: dict[int, int]
     """For each bucket of terms that two items have, how many have it. A term of one item alone might identify it."""
+
+
+def content_features(features: Sequence[IdFeature], columns: Collection[str]) -> list[IdFeature]:
+    """Return the words and attributes among some features, if they read only these columns of an item."""
+    words = {"kind": "multi_hot", "is_words": True, "has_bigrams": True}
+    return [
+        each.model_copy(update=words) if each.pretrained else each
+        for each in features
+        if set(each.columns) <= set(columns) and (each.pretrained or each.kind not in ("buckets", "vector"))
+    ]
 
 
 def term_counts(features: Sequence[IdFeature], columns: Columns) -> sparse.csr_matrix:

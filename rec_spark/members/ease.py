@@ -44,6 +44,8 @@ def write_ease(folder: str, settings: StateSettings, ids: pa.Array, gram: np.nda
 
 
 class Ease(Member):
+    PENALTY = 400.0
+
     def __init__(self, settings: MemberSettings, folder: str) -> None:
         super().__init__(settings, folder)
         table = self._table = read_item_table(folder)

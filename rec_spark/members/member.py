@@ -37,6 +37,7 @@ class MemberSettings(Record):
 class Member(ABC):
     """A member gives signals for every query and item. Alone it ranks by one of them, and a blend reads them all."""
 
+    PENALTY = 0.0
     places_new_items = False
 
     def __init__(self, settings: MemberSettings, folder: str) -> None:

@@ -70,6 +70,10 @@ def stored_portfolio(bundle: Bundle) -> PortfolioManifest | None:
     )
 
 
+def default_settings(member_type: str, half_life: int | None = None) -> MemberSettings:
+    return MemberSettings(type=member_type, half_life=half_life, penalty=MEMBER_CLASSES[member_type].PENALTY)
+
+
 def blend_of_one(member: MemberSettings, trending: MemberSettings) -> Blend:
     weights = {f"trending.{trending.signal}": TIE_BREAK} if member.type != "trending" else {}
     weights = {f"{member.type}.{member.signal}": 1.0} | weights

@@ -42,9 +42,9 @@ _LISTS = (
 
 
 def taken_items(events: Events, *, end: int, half_life: float, top: int, event_count: int) -> DataFrame:
-    """Return `key`, a user, with the `top` `items` and their `scores`. A score counts events, and older ones less."""
+    """Return `key`, a user, with the `top` `items` and their `scores`. A score adds up decayed weights."""
     age = (end - F.unix_micros(column(str(events.time)))) / 1e6
-    pairs = events.frame.select(events.user_text, events.item_text, F.pow(0.5, age / half_life))
+    pairs = events.frame.select(events.user_text, events.item_text, events.weight * F.pow(0.5, age / half_life))
     bucket_count = math.ceil(event_count / _EVENTS_PER_BUCKET) or 1
     rows = ArrowRows.of_frame(pairs.toDF("user", "item", "weight").dropna())
     by_user = rows.then(partial(_weights_by_user, bucket_count)).shuffled(bucket_count)

@@ -32,10 +32,10 @@ class Steps:
     count: int = 1
 
     @classmethod
-    def covering(cls, held_out: Events, every: int) -> "Steps":
+    def covering(cls, held_out: Events, every: int, most: int = MAX_STEPS) -> "Steps":
         """`every` is in seconds."""
         oldest, newest = time_range(held_out.frame, str(held_out.time))
-        length = max(every * 10**6, (newest - oldest) // MAX_STEPS + 1)
+        length = max(every * 10**6, (newest - oldest) // most + 1)
         return cls(oldest, length, (newest - oldest) // length + 1)
 
     def of(self, events: Events, is_held_out: Column) -> Column:

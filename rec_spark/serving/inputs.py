@@ -32,7 +32,7 @@ def reads_events(features: FittedFeatures, read: Collection[str], retrievers: Se
     """Return whether events extend any of the columns that are `read`, or the sources of candidates behind them."""
     extended = [*features.history_columns, *(count.columns[0] for count in counts_of_user(features))]
     candidates = features.candidates
-    if candidates and (candidates.of_kind("repeats", "neighbours") or any(each.history for each in retrievers)):
+    if candidates and (candidates.from_own_items or any(each.history for each in retrievers)):
         extended += candidates.columns
     return not set(extended).isdisjoint(read)
 

@@ -12,6 +12,8 @@ from scipy import sparse
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import FirstStage
+from rec_spark.config.candidates import FITTED_TYPES
+from rec_spark.features.event_kinds import ONE_KIND, EventKinds
 from rec_spark.features.fitted import Columns, count_rows
 from rec_spark.features.fitted_candidates import (
     IS_FILLER,
@@ -25,8 +27,9 @@ from rec_spark.features.groups import best_within, ranks_within
 from rec_spark.features.keyed_store import KeyedStore
 from rec_spark.features.keys import id_text
 from rec_spark.features.lists import flat_values
+from rec_spark.serving.fitted_sources import FittedSources
 from rec_spark.serving.items import SearchResults, id_hashes
-from rec_spark.serving.recent_events import events_of, extended, seen_items
+from rec_spark.serving.recent_events import events_of, extended, kinds_of, seen_items
 from rec_spark.serving.retrieval import CatalogueScorer
 from rec_spark.serving.rules import AppliedRules, CappedList, Rules, apply_rules, results_of_lists
 from rec_spark.serving.runtime import Runtime
@@ -52,6 +55,8 @@ class Proposer:
         self.profile_columns = proposals.profile_columns
         self._trending = Searcher(str(folder / "trending"), torch.device("cpu"))
         self._neighbours = KeyedStore(str(folder / "neighbours")) if self.candidates.of_kind("neighbours") else None
+        fitted = [source.kind for source in self.candidates.of_kind(*FITTED_TYPES)]
+        self._fitted = FittedSources(folder, fitted) if fitted else None
         self._item_store = KeyedStore(stage.carried) if stage.carried else None
         self.retrievers = {
             source.name: CatalogueScorer(bundle.model_copy(update={"carried": stage.carried}), runtime)
@@ -67,7 +72,7 @@ class Proposer:
 
         With `rules`, the items that break the condition are left out, and `top` that keep all the rules are added.
         """
-        sources, profiles = self.candidates.sources, _with_events_taken(profiles)
+        sources, profiles = self.candidates.sources, _with_events_taken(profiles, self.candidates.kinds)
         lists = [self._list_of(source, profiles) for source in sources]
         if rules:
             unpinned = replace(rules, pins=())
@@ -117,6 +122,8 @@ class Proposer:
     def _list_of(self, source: FittedSource, profiles: Columns) -> SearchResults:
         if source.kind in ("trending", "retriever"):
             return self._search(source if source.kind == "retriever" else None, profiles, source.top, None)
+        if self._fitted and source.kind in FITTED_TYPES:
+            return self._fitted.best(source.kind, profiles, source.top, seen_items(profiles, self.candidates.kinds))
         names = (source.own("items"), source.own("scores")) if source.kind == "table" else (TAKEN, TAKEN_WEIGHTS)
         queries, items = flat_values(profiles[names[0]], pa.string())
         scores = flat_values(profiles[names[1]], pa.float64())[1].to_numpy(zero_copy_only=False)
@@ -172,11 +179,12 @@ class Proposer:
         return np.einsum("bd,bd->b", query_vectors[queries], item_vectors[codes]) - best[queries]
 
 
-def _with_events_taken(profiles: Columns) -> Columns:
+def _with_events_taken(profiles: Columns, kinds: EventKinds | None) -> Columns:
     """Add a query's events to its own items, each with the weight of an event that has just happened."""
     if TAKEN not in profiles or (events := events_of(profiles)) is None:
         return profiles
-    weights = extended(profiles[TAKEN_WEIGHTS], events, pa.array(np.ones(len(events.flatten()))))
+    worths = (kinds or ONE_KIND).worths[kinds_of(profiles, events, kinds)]
+    weights = extended(profiles[TAKEN_WEIGHTS], events, pa.array(worths, pa.float64()))
     return {**profiles, TAKEN: extended(profiles[TAKEN], events), TAKEN_WEIGHTS: weights}
 
 

@@ -11,15 +11,24 @@ from rec_spark.workspace import layout
 from rec_spark.workspace.context import Context
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest, RefitManifest, TrainedModel, new_id
 
+# Unless the held-out rows are the newest, a refit gains only their number. That is worth seconds, and not a second
+# training of a network that has gone through more rows than this.
+_MOST_ROWS_OF_CHEAP_REFIT = 2_000_000
+
 
 def refit(context: Context, prepared: PrepareManifest, chosen: TrainedModel, *, force: bool) -> TrainedModel | None:
     """Repeat the chosen runs from the same start, up to the same point of their learning rate schedules."""
     if not prepared.rows["validation"] and not prepared.rows["test"]:
         say("No rows are held out, so there is nothing to refit on.")
         return None
+    variants = family_of(context).variants(prepared)
+    if context.config.refits_only_if_cheap:
+        rows_seen = sum(fit.outcome.best_step * variants[name].train.batch_size for name, fit in chosen.fits.items())
+        if rows_seen > _MOST_ROWS_OF_CHEAP_REFIT:
+            say("The held-out rows are no newer than the others, so there is no refit. For one, set train.refit.")
+            return None
     say("Refitting on all the rows.")
     all_rows = _prepare_all_rows(context, prepared, force=force)
-    variants = family_of(context).variants(prepared)
     fits = dict(chosen.fits)
     for name, fit in ((name, fit) for name, fit in chosen.fits.items() if fit.outcome.steps):
         variant, share = variants[name], fit.outcome.best_step / fit.outcome.schedule_length

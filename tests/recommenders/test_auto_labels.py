@@ -63,6 +63,33 @@ def test_auto_finds_the_trees_where_thresholds_decide_and_serves_what_it_scores(
     assert len(set(scores(mlflow.pyfunc.load_model("models:/clicks@champion")))) == 1
 
 
+def test_a_random_split_is_refit_only_if_that_is_cheap_or_asked_for(tmp_path, in_process, monkeypatch, capsys):
+    monkeypatch.setattr("rec_spark.stages.refit._MOST_ROWS_OF_CHEAP_REFIT", 100)
+    settings = settings_of(tmp_path, "auto", ["user", "item"], train={"max_steps": 5})
+    settings["model"]["members"] = ["wide_deep"]
+    rows = clicks(lambda rows: rows.item % 2 - 0.5, 1000)
+
+    Pipeline(settings, source=rows).run()
+    unasked = capsys.readouterr().err
+    Pipeline(parse_config(settings, {"train.refit": True}), source=rows).run()
+
+    assert "Refitting" not in unasked and "there is no refit" in unasked
+    assert "Refitting" in capsys.readouterr().err
+
+
+def test_members_that_nothing_can_compare_get_no_figure(tmp_path, spark, capsys):
+    settings = settings_of(
+        tmp_path, "auto", ["user", "item"], split={"fractions": [0.8, 0, 0.2]}, train={"refit": False}
+    )
+    settings["model"]["members"] = ["linear", "lightgbm"]
+
+    Pipeline(settings, source=clicks(lambda rows: rows.item % 2 - 0.5, 1000)).run()
+
+    terminal = " ".join(capsys.readouterr().err.split())
+    assert "No validation rows can compare the members, so the model is lightgbm" in terminal
+    assert "has a validation" not in terminal
+
+
 def test_on_noise_auto_claims_no_gain(tmp_path, spark):
     settings = settings_of(tmp_path, "auto", ["user", "item"], split={"fractions": [0.6, 0.2, 0.2]})
     settings["model"]["members"] = ["linear", "lightgbm"]

@@ -5,19 +5,28 @@ from types import SimpleNamespace
 import mlflow
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from pyspark.sql import functions as F
+from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.metrics.pairwise import cosine_similarity
 
 from rec_spark import Pipeline, RecSparkError
+from rec_spark.config.features import Text
 from rec_spark.config.load import parse_config
+from rec_spark.features.event_kinds import EventKinds
+from rec_spark.features.fitted import IdFeature
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
+from rec_spark.features.layout import EVENT_KINDS, NEW_EVENTS
 from rec_spark.lake.joins import SideTable
 from rec_spark.lake.splits import ROW_HASH
+from rec_spark.members.member import read_item_table, stored_positions
 from rec_spark.past.events import Events
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.two_stage.candidate_generation import Stages
 from rec_spark.serving.runtime import Runtime
+from rec_spark.state.segments import Segment
 from rec_spark.workspace.manifests import IngestManifest, PrepareManifest
 from tests.ranks import launch_here
 from tests.shop import assert_same_lists, filtered_by_hand, lists_of, post_to_server, write_shop
@@ -82,6 +91,78 @@ def test_a_cut_offs_candidates_and_features_are_right_and_no_later_event_changes
     assert ann.loc["tea", ["price", "user_x_item_events", "user_x_item_events_5s"]].tolist() == [2, 2, 1]
 
 
+def test_a_querys_own_items_count_by_their_kinds(spark, tmp_path):
+    events = [("ann", "tea", "view"), ("ann", "tea", "view"), ("ann", "jam", "buy")]
+    frame = spark.createDataFrame(events, "user string, item string, kind string")
+    frame = frame.withColumns({"time": F.timestamp_seconds(F.lit(100)), ROW_HASH: F.xxhash64("item")})
+    candidates = FittedCandidates(
+        query="user",
+        item="item",
+        item_type="string",
+        horizon=10,
+        repeats=True,
+        sources=(FittedSource(name="own", kind="repeats", top=5),),
+        kinds=EventKinds(column="kind", target="buy", weights={"buy": 1.0, "view": 0.25}),
+    )
+    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
+    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0), F.col("kind"), "buy"), ingested)
+    queries = spark.createDataFrame(
+        [("ann", ["oil"], ["view"])], f"user string, {NEW_EVENTS} array<string>, {EVENT_KINDS} array<string>"
+    )
+
+    known = Stages(candidates, ()).generator(past, str(tmp_path), with_seen=False)
+
+    rows = known.proposed(queries, [], Runtime()).toPandas()
+    assert dict(zip(rows.item, rows.own_score, strict=True)) == {"jam": 1, "tea": 0.5, "oil": 0.25}
+
+
+@pytest.mark.slow
+def test_the_fitted_sources_propose_what_the_same_members_would_list(spark, tmp_path):
+    rng = np.random.default_rng(0)
+    had = rng.random((30, 12)) < 0.3
+    words = [f"w{item % 4} v{item % 3} u{item % 5}" for item in range(12)]
+    # All the events are of one instant, so none has decayed.
+    events = [(f"u{user}", f"i{item}", words[item], 100) for user, item in np.argwhere(had).tolist()]
+    frame = spark.createDataFrame(
+        [*events, ("u0", "late", "w1", 101)], "user string, item string, title string, s long"
+    )
+    frame = frame.withColumns({"time": F.timestamp_seconds("s"), ROW_HASH: F.xxhash64("user", "item")})
+    sources = tuple(FittedSource(name=kind, kind=kind, top=3) for kind in ("ease", "als", "content"))
+    candidates = FittedCandidates(
+        query="user",
+        item="item",
+        item_type="string",
+        horizon=10,
+        repeats=False,
+        sources=sources,
+        content_columns=("title",),
+    )
+    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
+    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0)), ingested).at(100 * 10**6)
+    stages = Stages(candidates, (), id_features=[IdFeature.declared_by(Text(column="title"))])
+    queries = spark.createDataFrame([(f"u{user}",) for user in (0, 1, 2, 99)], "user string")
+
+    rows = stages.generator(past, str(tmp_path), with_seen=True).proposed(queries, [], Runtime()).toPandas()
+
+    inverse = np.linalg.inv(had.T @ had.astype(float) + 400 * np.eye(12))
+    near = cosine_similarity(TfidfVectorizer().fit_transform(words)) - np.eye(12)
+    factors = read_item_table(str(tmp_path / "proposals/lists-als"))
+    vectors = factors.vectors[stored_positions(factors, pa.array([f"i{item}" for item in range(12)]))]
+    for user, own in enumerate(had[:3]):
+        left = vectors.T @ (vectors * (1 + 3 * own)[:, None]) + 0.3 * own.sum() * np.eye(64)
+        expected = {
+            "ease": own @ (np.eye(12) - inverse / np.diag(inverse)),
+            "als": vectors @ np.linalg.solve(left, 4 * own @ vectors),
+            "content": own @ near**2,
+        }
+        for name, scores in expected.items():
+            listed = rows[rows.user == f"u{user}"].dropna(subset=f"{name}_rank").sort_values(f"{name}_rank")
+            found = scores[listed.item.str[1:].astype(int)]
+            np.testing.assert_allclose(found, np.sort(scores[~own])[::-1][:3], atol=1e-5)
+    assert "u99" not in set(rows.user)
+    assert not Segment(str(tmp_path / "proposals/state")).user_parts
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -92,7 +173,7 @@ def test_a_cut_offs_candidates_and_features_are_right_and_no_later_event_changes
         ({"candidates.from": ["picks.csv"]}, "`time: COLUMN`.*`static: true`"),
         ({"candidates.from": ["trending", "trending"]}, "its own `name`"),
         ({"candidates.from": [{"type": "two_tower", "model": {"dims": 8}}]}, "two_tower.model: there is no key 'dims'"),
-        ({"candidates.from": [{"type": "trending", "train": {"epochs": 1}}]}, "is not trained"),
+        ({"candidates.from": [{"type": "trending", "train": {"epochs": 1}}]}, "is no network"),
     ],
 )
 def test_candidates_that_make_no_sense_are_refused(changes, message):
@@ -239,3 +320,45 @@ def test_a_challenger_with_a_history_and_no_repeats_meets_the_champion_and_clean
     (answer,) = mlflow.pyfunc.load_model(result.model_uri).predict({"userId": ["40"]}, params={"top": 20})
     assert len(answer) == 20
     assert set(map(int, answer)).isdisjoint(two_stages.shop.purchases.query("userId == 40").itemId)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("in_process")
+def test_two_stages_are_replayed_in_steps_and_serve_their_fitted_sources(spark, tmp_path):
+    """Each day has a hit of its own, which a quarter of the users take a day late."""
+    rng = np.random.default_rng(0)
+    events = [
+        (user, day - int(rng.random() < 0.25), day * DAY + 1000 + user) for day in range(1, 13) for user in range(40)
+    ]
+    pd.DataFrame(events, columns=["user", "item", "timestamp"]).to_csv(tmp_path / "events.csv", index=False)
+    pd.DataFrame({"item": range(13), "shelf": list("abc" * 5)[:13]}).to_csv(tmp_path / "items.csv", index=False)
+    joins = [{"source": str(tmp_path / "items.csv"), "key": "item", "static": True}]
+    sources = [{"type": "trending", "top": 1}, "ease", "content"]
+    pipeline = Pipeline(
+        {
+            "name": "hits",
+            "workspace": str(tmp_path / "work"),
+            "data": {"source": str(tmp_path / "events.csv"), "repeats": True, "joins": joins},
+            "split": {"method": "time", "validation": "2d", "test": "0d"},
+            "candidates": {"query": "user", "item": "item", "horizon": "2d", "cutoffs": 1, "from": sources},
+            "features": {"categorical": ["shelf"]},
+            "model": {"type": "lightgbm"},
+            "train": {"refit": False},
+            "serving": {"every": "1d", "carry": True},
+            "evaluate": {"top": 1, "als": False},
+            "mlflow": {"gate": False},
+        }
+    )
+
+    result = pipeline.run()
+
+    # A list that is renewed each day has yesterday's hit, which one list for both days would miss on the second.
+    shares = [np.mean([item == day - 1 for _, item, time in events if time // DAY == day]) for day in (11, 12)]
+    assert result.metrics["trending_alone_recall_at_1"] == pytest.approx(np.mean(shares))
+    lists = lists_of(pipeline.recommend(queries=pd.DataFrame({"user": ["3", "7"]}), top=5), "user", "item")
+    answer = mlflow.pyfunc.load_model(result.model_uri).predict({"user": ["3", "7"]}, params={"top": 5, "scores": True})
+    assert_same_lists(answer, [lists["3"], lists["7"]])
+    pipeline.forget(pd.DataFrame({"item": [11]}))
+    (erased,) = mlflow.pyfunc.load_model("models:/hits@champion").predict({"user": ["3"]}, params={"top": 20})
+    assert "11" in lists["3"]["items"]
+    assert erased and "11" not in erased

@@ -11,10 +11,16 @@ from rec_spark import storage
 from rec_spark.bundle.manifest import Bundle
 from rec_spark.lake.columns import as_text
 from rec_spark.lake.parquet import materialized
-from rec_spark.members import als
 from rec_spark.members.counted import score_name
 from rec_spark.members.member import ItemColumns, MemberSettings
-from rec_spark.members.portfolio import PORTFOLIO_FILE, PortfolioManifest, Ranker, blend_of_one, member_folder
+from rec_spark.members.portfolio import (
+    PORTFOLIO_FILE,
+    PortfolioManifest,
+    Ranker,
+    blend_of_one,
+    default_settings,
+    member_folder,
+)
 from rec_spark.past.trend import SHARE, item_shares
 from rec_spark.past.weights import effective_rows
 from rec_spark.recommenders.evaluation.audiences import measure_audiences
@@ -81,10 +87,10 @@ def measure_top_k(
     problem = ListProblem.of(held_out, model, horizon=task.horizon)
     if problem.users.isEmpty():
         warn(
-            f"No {held_out.split_name} row is a target: each repeats an item that its user has had, or has no weight. "
-            "If users may want an item again, set `data.repeats: true`."
+            f"No {held_out.split_name} row is a target: each repeats an item that its user has had, has no user or no "
+            "weight, or is not of the target kind. If users may want an item again, set `data.repeats: true`."
         )
-        return EvaluationResults(methods={name: {} for name in [*models, "baseline"]})
+        return _with_baskets(EvaluationResults(methods={name: {} for name in [*models, "baseline"]}), problem, models)
 
     if problem.steps.count > 1 and not held_out.is_brief:
         length = readable_duration(problem.steps.length // 10**6)
@@ -115,13 +121,19 @@ def measure_top_k(
     if held_out.context.verbose and not held_out.is_brief:
         with omissions.optional("the examples"):
             examples = example_lists(problem.tables, problem.users, problem.own_past, lists[first_name])
-    if model.portfolio and model.portfolio.baskets and not held_out.is_brief:
-        with omissions.optional("the baskets"):
-            results = results.with_metrics(measure_baskets(problem, model, first_name))
+    results = _with_baskets(results, problem, models)
     if model.kind == "portfolio" and not held_out.is_brief:
         with omissions.optional("the audiences"):
             results = results.with_metrics(measure_audiences(problem, model, first_name))
     return made.explained(results.model_copy(update={"could_be_luck": could_be_luck, "examples": examples}))
+
+
+def _with_baskets(results: EvaluationResults, problem: ListProblem, models: Models) -> EvaluationResults:
+    name, model = next(iter(models.items()))
+    if model.portfolio and model.portfolio.baskets and not problem.held_out.is_brief:
+        with problem.held_out.omissions.optional("the baskets"):
+            return results.with_metrics(measure_baskets(problem, model, name))
+    return results
 
 
 def _baselines(problem: ListProblem, task: ListTask, model: StoredRecommender) -> Baselines:
@@ -157,7 +169,7 @@ def _baselines(problem: ListProblem, task: ListTask, model: StoredRecommender) -
     if config.model.IS_SEQUENTIAL:
         members["after_last_item"] = MemberSettings(type="after_last_item")
     if _wants_als(held_out, task):
-        members["als"] = MemberSettings(type="als", penalty=als.PENALTY)
+        members["als"] = default_settings("als")
     return {name: partial(lists_of, member) for name, member in members.items()}
 
 

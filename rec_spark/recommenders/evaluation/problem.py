@@ -167,7 +167,7 @@ class ListProblem:
             )
         folder = self._states.setdefault(key, f"{self.held_out.scratch}/state-{key}")
         if model and not storage.exists(storage.join(folder, ITEM_FEATURES)):
-            write_item_features(model, events, folder, is_known=~is_held_out)
+            write_item_features(model.item_columns, events, folder, is_known=~is_held_out)
         return folder
 
     def with_state(self, model: StoredRecommender) -> StoredRecommender:

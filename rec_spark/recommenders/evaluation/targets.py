@@ -15,7 +15,7 @@ from rec_spark.members.replay import WANTED
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView, given_order
 from rec_spark.past.profiles import user_profiles
-from rec_spark.past.steps import Steps
+from rec_spark.past.steps import MAX_STEPS, Steps
 from rec_spark.serving.runtime import SEEN
 from rec_spark.workspace.manifests import SplitParameters
 
@@ -25,6 +25,8 @@ HAS_PAST = "_rec_spark_has_past"
 GIVEN = "given"
 """The `SPLIT` of a held-out row that its user's query may read, and that nothing learns from."""
 _IS_TARGET = "_rec_spark_is_target"
+# At each step, the sources and the counts are worked out again from all the earlier events.
+_MAX_STEPS_OF_TWO_STAGES = 7
 
 
 def with_first_events_given(events: Events, split_name: str, config: RecommenderConfig) -> Events:
@@ -112,6 +114,7 @@ def is_held_out_later(config: RecommenderConfig, events: Events) -> bool:
 
 def steps_of(config: RecommenderConfig, events: Events, split_name: str) -> Steps:
     """Return the steps of a held-out split. Events that are not later than the others cannot be replayed."""
-    if not events.time or config.candidates or not is_held_out_later(config, events):
+    if not events.time or not is_held_out_later(config, events):
         return Steps()
-    return Steps.covering(events.where(F.col(SPLIT) == split_name), seconds(config.serving.every))
+    most = _MAX_STEPS_OF_TWO_STAGES if config.candidates else MAX_STEPS
+    return Steps.covering(events.where(F.col(SPLIT) == split_name), seconds(config.replay_step), most)

@@ -49,7 +49,7 @@ def settings_for(
 
 
 def write_item_features(
-    model: StoredRecommender,
+    item_columns: Sequence[str],
     events: Events,
     folder: str,
     *,
@@ -60,7 +60,7 @@ def write_item_features(
 
     An item with no event has those of the `side_tables`.
     """
-    item, *names = model.item_columns
+    item, *names = item_columns
     if not names:
         return
     micros = F.unix_micros(column(events.time)) if events.time else F.lit(0)
@@ -113,7 +113,7 @@ def with_state(
     side_tables = (
         current_side_tables(context, model.required(model.item_columns)) if len(model.item_columns) > 1 else []
     )
-    write_item_features(model, past.events, folder, side_tables=side_tables)
+    write_item_features(model.item_columns, past.events, folder, side_tables=side_tables)
     return model.with_folders(state=folder)
 
 
@@ -126,9 +126,13 @@ def with_carried_state(
     else:
         with context.scratch() as scratch:
             with_state(context, model, scratch)
-            write_without_users(Segment(scratch), folder)
-            if storage.exists(features := storage.join(scratch, ITEM_FEATURES)):
-                storage.copy_folder(features, storage.join(folder, ITEM_FEATURES))
+            copy_without_users(scratch, folder)
     if config.serving.live:
         Pointer(folder=storage.without_secrets(context.path(layout.LIVE))).write(storage.join(folder, POINTER))
     return model.with_folders(state=folder)
+
+
+def copy_without_users(state: str, folder: str) -> None:
+    write_without_users(Segment(state), folder)
+    if storage.exists(features := storage.join(state, ITEM_FEATURES)):
+        storage.copy_folder(features, storage.join(folder, ITEM_FEATURES))

@@ -18,12 +18,19 @@ from rec_spark.features.event_kinds import ONE_KIND
 from rec_spark.features.fitted import IdFeature, count_rows
 from rec_spark.lake.columns import column
 from rec_spark.lake.splits import SPLIT
-from rec_spark.members import als, content, ease
+from rec_spark.members import content, ease
 from rec_spark.members.activity import Activity
 from rec_spark.members.choosing import Measured, Validation
 from rec_spark.members.counted import Trending, score_name
 from rec_spark.members.member import ItemColumns, Member, MemberSettings
-from rec_spark.members.portfolio import NETWORK, PORTFOLIO_FILE, PortfolioManifest, Ranker, member_folder
+from rec_spark.members.portfolio import (
+    NETWORK,
+    PORTFOLIO_FILE,
+    PortfolioManifest,
+    Ranker,
+    default_settings,
+    member_folder,
+)
 from rec_spark.past.events import Events
 from rec_spark.past.state_building import build_state, state_settings
 from rec_spark.past.trend import time_span
@@ -45,7 +52,6 @@ from rec_spark.workspace.manifests import new_id
 _TASTE_HALF_LIVES = 16
 _MOST_EVENTS_FOR_PAIRS = 200_000_000
 _LEAST_SHARE_FOR_EASE = 0.5
-_EASE_PENALTY = 400.0
 # A member that is this far behind the best is not tuned further.
 _HOPELESS = 0.7
 
@@ -124,7 +130,7 @@ class ListTraining:
         events, folder = self._events, f"{self.held_out.scratch}/all"
         if manifest.lists:
             build_state(events, manifest.state.model_copy(update={"has_pairs": False}), folder)
-            write_item_features(self.model, events, folder)
+            write_item_features(self.model.item_columns, events, folder)
             fitter = self._fitter(State.open(folder), self.model)
             for each in (each for each in manifest.lists.members if each.type != NETWORK):
                 fitter.fit(each, member_folder(self.folder, each.type))
@@ -215,8 +221,7 @@ class ListTraining:
     def _settings_of(self, name: str) -> MemberSettings:
         trend, oldest, newest = self._trend, *self._span
         if name not in ("trending", "repeats"):
-            penalty = {"ease": _EASE_PENALTY, "als": als.PENALTY}.get(name, 0.0)
-            return MemberSettings(type=name, half_life=self._taste_half_life, penalty=penalty)
+            return default_settings(name, self._taste_half_life)
         if trend is None or self._config.recency != "auto":
             return MemberSettings(type=name, half_life=trend, signal=score_name(trend), is_fixed=name == "trending")
         half_lives = tuple(each for each in HALF_LIVES if (newest - oldest) / 4000 < each < newest - oldest)
@@ -290,12 +295,4 @@ class ListTraining:
 
 
 def _content_features(model: StoredRecommender) -> list[IdFeature]:
-    """Return the item's words and attributes."""
-    columns = set(model.item_columns[1:])
-    features = [each for each in model.features.ids if set(each.columns) <= columns and each.kind != "buckets"]
-    words = {"kind": "multi_hot", "is_words": True, "has_bigrams": True}
-    return [
-        each.model_copy(update=words) if each.pretrained else each
-        for each in features
-        if each.kind != "vector" or each.pretrained
-    ]
+    return content.content_features(model.features.ids, model.item_columns[1:])

@@ -1,7 +1,7 @@
 """A two-stage model's first stage on Spark: what its sources know at a cut-off, and the rows that they then propose."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -11,10 +11,11 @@ from pyspark.sql.types import BooleanType, DataType, DoubleType, LongType, Strin
 
 from rec_spark import storage
 from rec_spark.bundle.manifest import FirstStage
+from rec_spark.config.candidates import FITTED_TYPES
 from rec_spark.config.features import History
 from rec_spark.config.recommender import PROPOSAL_SCORE
 from rec_spark.errors import RecSparkError
-from rec_spark.features.fitted import Columns
+from rec_spark.features.fitted import Columns, IdFeature
 from rec_spark.features.fitted_candidates import (
     IS_FILLER,
     PROPOSALS_FILE,
@@ -47,6 +48,7 @@ from rec_spark.recommenders.lists.catalogue import write_items
 from rec_spark.recommenders.point_in_time import PointInTime
 from rec_spark.recommenders.retrieval.catalogue import with_trend_as_of
 from rec_spark.recommenders.stored import StoredRecommender
+from rec_spark.recommenders.two_stage.fitted_sources import write_fitted_sources
 from rec_spark.serving.rules import Rules, is_query_column
 from rec_spark.serving.runtime import SEEN, Runtime
 
@@ -55,6 +57,8 @@ PROPOSER = "rec_spark.serving.proposer:Proposer"
 _REPEATS_HALF_LIFE = 3
 _TREND_HALF_LIFE = 1 / 4
 _MOST_TRENDING = 20_000
+# A fitted source reads this many of a query's items.
+_MOST_SEEDS = 200
 _PAIRS_PER_CHUNK = 100_000
 GRADE = "_rec_spark_grade"
 """Whether a candidate was taken later. It is null throughout a list of which nothing was."""
@@ -147,11 +151,13 @@ class Stages:
     retrievers: Sequence[StoredRecommender]
     counts: Sequence[FittedCount] = ()
     history: HistoryView | None = None
+    id_features: Sequence[IdFeature] = ()
 
     @classmethod
     def of(cls, model: StoredRecommender) -> "Stages":
-        assert model.features.candidates is not None
-        return cls(model.features.candidates, model.retrievers, model.features.counts, model.history)
+        features = model.features
+        assert features.candidates is not None
+        return cls(features.candidates, model.retrievers, features.counts, model.history, features.ids)
 
     def generator(self, past: PointInTime, folder: str, *, with_seen: bool) -> CandidateGenerator:
         """Work out what the sources know at a point in time, and store the items' part in `folder`."""
@@ -159,7 +165,12 @@ class Stages:
         tables = [past.profiles(candidates.query_columns, self.history, with_seen=with_seen)]
         profile_columns = [candidates.query, SEEN] if with_seen else [candidates.query]
         self._write_trending(past, folder)
-        if candidates.of_kind("repeats", "neighbours"):
+        if candidates.of_kind(*FITTED_TYPES):
+            half_life, scratch = _REPEATS_HALF_LIFE * candidates.horizon, f"{folder}/state-with-users"
+            write_fitted_sources(
+                candidates, self.id_features, past, half_life=half_life, folder=stage_folder, scratch=scratch
+            )
+        if candidates.from_own_items:
             tables.append(self._taken_items(past, folder))
             profile_columns += [TAKEN, TAKEN_WEIGHTS]
         for source in candidates.of_kind("table"):
@@ -197,9 +208,9 @@ class Stages:
     def _taken_items(self, past: PointInTime, folder: str) -> SideTable:
         """Return each query's own items, and store the items' neighbours if a source proposes those."""
         candidates, query, item = self.candidates, self.candidates.query, self.candidates.item
-        top = max(source.top for source in candidates.of_kind("repeats", "neighbours"))
+        top = max(_MOST_SEEDS if each.kind in FITTED_TYPES else each.top for each in candidates.from_own_items)
         taken = proposals.taken_items(
-            past.events.weighted_by(candidates.kinds),
+            replace(past.events, weight=F.lit(1.0)).weighted_by(candidates.kinds),
             end=past.end,
             half_life=_REPEATS_HALF_LIFE * candidates.horizon,
             top=max(top, proposals.ITEMS_PAIRED),

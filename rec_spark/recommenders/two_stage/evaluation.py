@@ -1,21 +1,24 @@
 """Measuring a two-stage model: its final lists, each source's own, and how much of what was wanted they propose."""
 
+from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from rec_spark.features.fitted_candidates import FittedSource
-from rec_spark.lake.columns import as_text, column
+from rec_spark.lake.columns import column
+from rec_spark.lake.joins import SideTable
 from rec_spark.lake.parquet import materialized
 from rec_spark.lake.splits import LIST_HASH, SPLIT
+from rec_spark.members.replay import STEP
 from rec_spark.metrics.definitions import CANDIDATE_RECALL
 from rec_spark.recommenders.encoding import Target
 from rec_spark.recommenders.evaluation.held_out import IMPORTANCES, Models
 from rec_spark.recommenders.evaluation.importance import permutation_importance
 from rec_spark.recommenders.evaluation.lists import Baselines, ModelLists
-from rec_spark.recommenders.evaluation.problem import ListProblem, as_lists
+from rec_spark.recommenders.evaluation.problem import QUERY_KEY, ListProblem, as_lists
 from rec_spark.recommenders.evaluation.row_metrics import GroundTruth
 from rec_spark.recommenders.evaluation.targets import end_of
 from rec_spark.recommenders.point_in_time import PointInTime
@@ -32,33 +35,45 @@ class ProposedLists(ModelLists):
     problem: ListProblem
     model: StoredRecommender
     pairs: DataFrame
-    """Each user's candidates, with their features."""
+    """Each query's candidates, with their features and its `QUERY_KEY`."""
 
     @classmethod
     def of(cls, problem: ListProblem, models: Models) -> "ProposedLists":
-        held_out, earlier, model = problem.held_out, problem.earlier, next(iter(models.values()))
-        stages = Stages.of(model)
-        cutoff = end_of(earlier.frame, str(earlier.time), held_out.prepared.split, held_out.split_name)
-        past = PointInTime.as_ingested(problem.tables, earlier, model.event_columns).at(cutoff)
-        generator = stages.generator(past, f"{held_out.scratch}/known", with_seen=not stages.candidates.repeats)
-        later = problem.events.where(F.col(SPLIT) == held_out.split_name)
-        queries = with_later_items(problem.users.select(column(model.user)), later)
-        proposed = generator.proposed(queries, model.features.columns, Runtime())
-        pairs = materialized(proposed, f"{held_out.scratch}/proposed")
-        lists = {
-            name: as_lists(ranked(pairs, each, generator.stage, Runtime(), top=problem.top), model.user, model.item)
-            for name, each in models.items()
-        }
-        return cls(lists, problem=problem, model=model, pairs=pairs)
+        model, steps = next(iter(models.values())), problem.steps
+        held_out, earlier, stages = problem.held_out, problem.earlier, Stages.of(model)
+        start = end_of(earlier.frame, str(earlier.time), held_out.prepared.split, held_out.split_name)
+        is_held_out = F.col(SPLIT) == held_out.split_name
+        step_of_event = steps.of(problem.events, is_held_out)
+        known = problem.events.where(F.col(SPLIT).isin("train", "validation") | is_held_out)
+        all_pairs, lists = [], defaultdict(list)
+        for step in sorted(row[STEP] for row in problem.queries.select(STEP).distinct().collect()):
+            past = PointInTime.as_ingested(problem.tables, known.where(step_of_event < step), model.event_columns)
+            past = past.at(start if step == 1 else steps.start + (step - 1) * steps.length - 1)
+            folder = f"{held_out.scratch}/step-{step}"
+            generator = stages.generator(past, folder, with_seen=not stages.candidates.repeats)
+            queries = problem.queries.where(F.col(STEP) == step).select(column(model.user), QUERY_KEY)
+            graded = with_later_items(queries.drop(QUERY_KEY), problem.events.where(step_of_event == step))
+            pairs = materialized(generator.proposed(graded, model.features.columns, Runtime()), f"{folder}/proposed")
+            keys = SideTable("the queries", queries, [model.user])
+            all_pairs.append(keys.joined_to(pairs, [QUERY_KEY]))
+            for name, each in models.items():
+                best = ranked(pairs, each, generator.stage, Runtime(), top=problem.top)
+                lists[name].append(as_lists(keys.joined_to(best, [QUERY_KEY]), QUERY_KEY, model.item))
+        return cls(
+            {name: reduce(DataFrame.unionByName, parts) for name, parts in lists.items()},
+            problem=problem,
+            model=model,
+            pairs=reduce(DataFrame.unionByName, all_pairs),
+        )
 
     def baselines(self) -> Baselines:
         """Each source's own lists are a baseline."""
-        user, item = self.model.user, self.model.item
+        item = self.model.item
 
         def lists_of(source: FittedSource) -> DataFrame:
             rank = column(source.columns[0])
             best = self.pairs.where(rank <= self.problem.top)
-            return as_lists(best.select(column(user), column(item), rank.cast("int").alias("rank")), user, item)
+            return as_lists(best.select(QUERY_KEY, column(item), rank.cast("int").alias("rank")), QUERY_KEY, item)
 
         return {_method(source): partial(lists_of, source) for source in self._sources}
 
@@ -79,7 +94,7 @@ class ProposedLists(ModelLists):
         """Return the mean share of a user's targets that each source proposes. A model has that of all together."""
         flags = [F.lit(True), *(column(source.columns[0]).isNotNull() for source in self._sources)]
         names = [f"proposed{index}" for index in range(len(flags))]
-        pairs = self.pairs.select(as_text(self.pairs, self.model.user), column(self.model.item), *flags)
+        pairs = self.pairs.select(QUERY_KEY, column(self.model.item), *flags)
         joined = self.problem.targets.join(pairs.toDF("user", "item", *names), ["user", "item"], "left")
         by_user = joined.groupBy("user").agg(*((F.count_if(name) / F.count("*")).alias(name) for name in names))
         together, *alone = by_user.agg(*map(F.avg, names)).collect()[0]

@@ -14,6 +14,7 @@ from rec_spark.datasets.ingested import IngestedTables
 from rec_spark.datasets.splitting import SplitRows
 from rec_spark.errors import RecSparkError
 from rec_spark.features.event_kinds import EventKinds
+from rec_spark.features.fitted import IdFeature
 from rec_spark.features.fitted_candidates import FittedCandidates, FittedSource
 from rec_spark.features.fitted_counts import FittedCount
 from rec_spark.lake.columns import column, distinct_ids
@@ -22,6 +23,7 @@ from rec_spark.lake.joins import SideTable, with_side_tables
 from rec_spark.lake.spark_versions import nullable
 from rec_spark.lake.splits import LIST_HASH, ROW_HASH, SPLIT
 from rec_spark.lake.tasks import ArrowRows, batch_of, named_columns
+from rec_spark.members.content import content_features
 from rec_spark.past.events import Events
 from rec_spark.past.history import HistoryView
 from rec_spark.past.period_counts import with_count_fields, write_counted_at
@@ -61,11 +63,15 @@ def training_lists(
 
     training = Events.of(rows.in_split("train"), config, query, item)
     past = PointInTime.as_ingested(IngestedTables(context, ingested), training, config.required_columns(rows.columns))
-    columns = [name for entry in config.features_among(rows.columns).entries for name in entry.sources]
+    declared = config.features_among(rows.columns)
+    columns = [name for entry in declared.entries for name in entry.sources]
     columns += [name for count in counts for name in count.by]
     retrievers = retrievers_at(cutoffs.last)
     candidates = _fitted(config, training.frame, past.side_tables, columns, retrievers)
-    stages = Stages(candidates.model_copy(update={"kinds": kinds}), retrievers, counts, history)
+    id_features = [IdFeature.declared_by(entry) for entry in declared.id_entries]
+    if candidates.of_kind("content"):
+        candidates = _with_content_columns(candidates, id_features, training.frame, past.side_tables)
+    stages = Stages(candidates.model_copy(update={"kinds": kinds}), retrievers, counts, history, id_features)
 
     files: list[DataFile] = []
     for cutoff, split_name in [*((cutoff, "train") for cutoff in cutoffs.training), (cutoffs.last, "validation")]:
@@ -153,6 +159,21 @@ def _fitted(
         query_columns=tuple(query_columns),
         item_columns=tuple(item_columns),
     )
+
+
+def _with_content_columns(
+    candidates: FittedCandidates, features: Sequence[IdFeature], training: DataFrame, side_tables: Sequence[SideTable]
+) -> FittedCandidates:
+    names = [name for feature in features for name in feature.columns]
+    joined = with_side_tables(training.select(column(candidates.item)), side_tables, names).columns
+    of_items = {*joined, *candidates.item_columns} - {candidates.item}
+    columns = {name: None for each in content_features(features, of_items) for name in each.columns}
+    if not columns:
+        raise RecSparkError(
+            "The source `content` compares the items' words and attributes, and no feature is one. "
+            "Name some in features.text, features.categorical or features.multi_hot."
+        )
+    return candidates.model_copy(update={"content_columns": tuple(columns)})
 
 
 def _describes_query(events: DataFrame, name: str, query: str, item: str) -> bool:
