@@ -38,8 +38,7 @@ class Activity(Record):
         if not self.rate:
             return log_probabilities + query_signals(queries)["query.items"]
         of_users = self._user_signals(queries)
-        has_past = np.bincount(queries.past.rows, minlength=queries.count) > 0
-        activity = np.where(has_past, of_users @ self.rate[:-1] + self.rate[-1], self.lowest_rate)
+        activity = np.where(queries.has_seeds, of_users @ self.rate[:-1] + self.rate[-1], self.lowest_rate)
         rates = log_probabilities + activity[:, None]
         if self.repeat:
             at, values = self._pair_signals(queries, of_users)

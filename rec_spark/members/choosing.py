@@ -33,6 +33,7 @@ _DEPTH_FACTOR = 5
 _FOLDS = 3
 # With fewer queries, a ranker learns mostly their noise.
 _FEWEST_QUERIES_FOR_RANKER = 300
+_FEWEST_QUERIES_WITH_NO_PAST = 100
 
 
 class Measured(NamedTuple):
@@ -118,11 +119,12 @@ class Validation:
         best = only or max(measured, key=lambda name: measured[name].merit)
         members = {"trending": trending} | {name: each.member for name, each in measured.items()}
         alone = blend_of_one(members[best].settings, trending.settings)
-        blend, shares, ndcg, blend_ndcg = alone, {best: 1.0}, measured[best].ndcg, None
+        blend, shares, ndcg, blend_ndcg, no_past = alone, {best: 1.0}, measured[best].ndcg, None, None
         if only is None and (tested := self._tested_blend(members, alone, as_new=False)):
             blend_ndcg = tested.ndcg
             if tested.is_better:
                 blend, shares, ndcg = tested.blend, tested.shares, tested.ndcg
+                no_past = self._blend_for_no_past(blend, members)
         new_items = None
         if placing := {name: member for name, member in members.items() if member.places_new_items}:
             new_items = Blend(signals=tuple(f"{name}.score" for name in placing), weights=(1.0,) * len(placing))
@@ -134,7 +136,26 @@ class Validation:
             [name for name in SIMILARITY_ORDER if name in members][: for_similar and used.isdisjoint(SIMILARITY_ORDER)]
         )
         settings = tuple(member.settings for name, member in members.items() if name in used)
-        return Choice(Ranker(members=settings, blend=blend, new_items=new_items), shares, ndcg, blend_ndcg)
+        return Choice(
+            Ranker(members=settings, blend=blend, new_items=new_items, no_past=no_past), shares, ndcg, blend_ndcg
+        )
+
+    def _blend_for_no_past(self, blend: Blend, members: Mapping[str, Member]) -> Blend | None:
+        """Return the trend alone, unless the blend does as well on enough queries that have no events."""
+        trend = blend_of_one(members["trending"].settings, members["trending"].settings)
+        count, gain = 0, 0.0
+        for batch in self.batches():
+            if len(rows := np.flatnonzero(~batch.queries.has_seeds)):
+                strangers = ReplayedBatch(batch.queries.take(rows), batch.is_eligible[rows])
+                signals = signals_of(
+                    {name: members[name] for name in blend.members}, strangers.queries, self.item_columns
+                )
+                for sign, each in ((1, blend), (-1, trend)):
+                    best = best_positions(each.logits(signals, strangers.is_eligible), self.cutoff)
+                    hits = np.take_along_axis(strangers.wanted, best, 1)
+                    gain += sign * ndcgs(hits, strangers.wanted_counts, self.cutoff).sum()
+                count += len(rows)
+        return None if count >= _FEWEST_QUERIES_WITH_NO_PAST and gain >= 0 else trend
 
     def _tested_blend(self, members: Mapping[str, Member], alone: Blend, *, as_new: bool) -> TestedBlend | None:
         """Fit a blend once without each fold, and compare it with `alone` on that fold. Return the mean of those."""

@@ -52,6 +52,9 @@ class Ranker(Record):
     blend: Blend
     new_items: Blend | None = None
     """The blend for the items that have no events."""
+    no_past: Blend | None = None
+    """The blend for the queries that have no events. A blend may count popularity against an item, to offset members
+    that already include it, and would then give those queries the least popular items."""
 
 
 class PortfolioManifest(Document):
@@ -179,4 +182,6 @@ class Portfolio:
         used = {name: member for name, member in self.members.items() if name in blend.members}
         signals = signals_of(used, queries, item_columns, as_new=as_new)
         logits = blend.logits(signals, is_eligible)
+        if self.ranker.no_past and not as_new and (rows := ~queries.has_seeds).any():
+            logits[rows] = self.ranker.no_past.logits(signals, is_eligible)[rows]
         return np.subtract(logits, log_sum_exp(logits), out=logits)

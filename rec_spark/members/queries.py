@@ -81,6 +81,10 @@ class Queries:
     def seeds(self) -> UserEvents:
         return self.past if self.basket is None else self.basket
 
+    @property
+    def has_seeds(self) -> np.ndarray:
+        return np.bincount(self.seeds.rows, minlength=self.count) > 0
+
     def matrix(self, events: UserEvents, factors: np.ndarray | float = 1.0) -> sparse.csr_matrix:
         """Return [B, M], in which each event adds its weight, times its kind's and its own factor."""
         values = (events.weights * self.kinds.worths[events.kinds] * factors).astype(np.float32)

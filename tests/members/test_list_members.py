@@ -172,6 +172,22 @@ def test_a_blend_is_kept_where_two_members_each_know_a_part(tmp_path):
     assert choice.ndcg > 1.05 * max(each.ndcg for each in measured.values())
 
 
+def test_a_query_with_no_past_gets_the_trend_though_the_blend_counts_popularity_against_an_item(tmp_path):
+    rows = generated("both")
+    choice, measured = choice_on(rows, tmp_path, repeats=False)
+    state = state_of(rows.assign(step=0), tmp_path)
+    offsetting = Blend(signals=("trending.score", "ease.score"), weights=(-0.5, 1.0))
+    members = {name: each.member for name, each in measured.items()}
+    portfolio = Portfolio(choice.ranker.model_copy(update={"blend": offsetting}), members)
+    queries = queries_of(state, [0, "nobody"])
+
+    known, stranger = portfolio.log_probabilities(queries, NO_COLUMNS, np.ones(queries.shape, bool))
+
+    trend = members["trending"].signals(queries, NO_COLUMNS)[members["trending"].settings.signal][0]
+    np.testing.assert_allclose(stranger, trend, atol=1e-4)
+    assert not np.allclose(known, trend, atol=0.1)
+
+
 def test_an_item_with_one_event_is_not_ranked_by_weights_that_were_fitted_on_popular_ones(tmp_path):
     choice, _ = choice_on(generated("both"), tmp_path / "fit", repeats=False)
     rare = pd.DataFrame({"user": [399], "item": [777], "second": [0], "step": [0]})
