@@ -4,7 +4,7 @@ Shapes use B for the rows, T for the labels, and N for the members.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -54,37 +54,41 @@ class RowValidation:
     label: LabelStatistics
     metric: Metric
 
-    def figure(self, outputs: np.ndarray) -> float:
-        return self._metrics(outputs).get(self.metric.name, math.nan)
+    def figure(self, outputs: np.ndarray, is_used: np.ndarray | bool = True) -> float:
+        return self._metrics(outputs, is_used).get(self.metric.name, math.nan)
 
     def choose(self, outputs: Mapping[str, np.ndarray]) -> tuple[RowBlend, float | None]:
         """Return the blend if it beats the best member on rows that did not fit it, or else that member.
 
-        Also return the blend's figure on those rows.
+        Also return the blend's figure on those rows. The best of several equal members owes its lead to luck, so
+        it too is chosen without the rows that judge it.
         """
-        merits = {
-            name: np.nan_to_num(self.metric.merit(self.figure(each)), nan=-np.inf) for name, each in outputs.items()
-        }
-        best = max(merits, key=merits.__getitem__)
-        alone, folds = RowBlend.of_one(best, self.sample.labels.shape[1]), self.sample.units % _FOLDS
+        folds = self.sample.units % _FOLDS
+        alone = self._best_member(outputs, folds >= 0)
         if len(outputs) == 1 or folds.max() < _FOLDS - 1:
             return alone, None
-        held_out = np.zeros(outputs[best].shape)
-        for fold in range(_FOLDS):
-            held_out[folds == fold] = self._fit(outputs, folds != fold).of(outputs)[folds == fold]
-        figure = self.figure(held_out)
-        if not self.metric.merit(figure) > merits[best] or self.task.could_be_luck(
-            self._metrics(held_out), self.label, rows=len(folds)
-        ):
-            return alone, figure
-        return self._fit(outputs, folds >= 0), figure
 
-    def _metrics(self, outputs: np.ndarray) -> dict[str, float]:
+        def held_out(fit: Callable[[Mapping[str, np.ndarray], np.ndarray], RowBlend]) -> np.ndarray:
+            by_fold = np.stack([fit(outputs, folds != fold).of(outputs) for fold in range(_FOLDS)])
+            return by_fold[folds, np.arange(len(folds))]
+
+        blended = held_out(self._fit)
+        is_better = self._merit(blended) > self._merit(held_out(self._best_member))
+        if not is_better or self.task.could_be_luck(self._metrics(blended), self.label, rows=len(folds)):
+            return alone, self.figure(blended)
+        return self._fit(outputs, folds >= 0), self.figure(blended)
+
+    def _best_member(self, outputs: Mapping[str, np.ndarray], is_used: np.ndarray) -> RowBlend:
+        best = max(outputs, key=lambda name: self._merit(outputs[name], is_used))
+        return RowBlend.of_one(best, self.sample.labels.shape[1])
+
+    def _merit(self, outputs: np.ndarray, is_used: np.ndarray | bool = True) -> float:
+        return float(np.nan_to_num(self.metric.merit(self.figure(outputs, is_used)), nan=-np.inf))
+
+    def _metrics(self, outputs: np.ndarray, is_used: np.ndarray | bool = True) -> dict[str, float]:
         sample, metrics = self.sample, self.task.metric_accumulator(self.label)
-        totals = np.zeros(metrics.size)
-        metrics.add(
-            totals, self.task.rescaled(self._squeezed(outputs)), self._raw_labels, sample.lengths, sample.weights
-        )
+        totals, scores = np.zeros(metrics.size), self.task.rescaled(self._squeezed(outputs))
+        metrics.add(totals, scores, self._raw_labels, sample.lengths, sample.weights * is_used)
         return metrics.summarize(totals)
 
     @cached_property
