@@ -72,7 +72,7 @@ class StatePredictor:
             and self._maker.user in given
             and not params.get("similar")
         ):
-            rows, events = state.events_of(given[self._maker.user])
+            rows, events = state.events_in_any_spelling(given[self._maker.user])
             given |= later_events(
                 given, self._maker.manifest.state.kinds, rows, events, events["time"].to_numpy() > own.clock
             )

@@ -22,7 +22,7 @@ PAST_COLUMNS = (History.NAME, History.TIMES, HISTORY_KINDS)
 def queries_of(state: State, kinds: EventKinds, columns: Columns, *, network_as_of: int) -> Queries:
     """A network's history is as of the time `network_as_of`, so the state's later events are new to it."""
     count, user = count_rows(columns), state.settings.user
-    rows, stored = state.events_of(columns.get(user, pa.nulls(count, pa.string())))
+    rows, stored = state.events_in_any_spelling(columns.get(user, pa.nulls(count, pa.string())))
     past = events_in_state(state, kinds, rows, stored)
     if History.NAME in columns and not state.has_users:
         past = given_events(state, kinds, columns, History.NAME)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 from scipy.ndimage import maximum_filter1d
 
-from rec_spark.features.keys import canonical, id_text
+from rec_spark.features.keys import canonical, id_text, other_spellings
 from rec_spark.state.counting import (
     EVENTS,
     PAIRED_EVENTS,
@@ -58,15 +58,22 @@ class Items:
         text = id_text(ids, "An item")
         return text if self.is_verbatim else canonical(text)
 
-    def positions_of(self, ids: pa.Array) -> np.ndarray:
-        """Return each id's position, or -1."""
-        return self.positions_of_hashes(hashes_of(self.spelled(ids).fill_null("")))
+    def positions_of(self, ids: pa.Array, *, is_exact: bool = False) -> np.ndarray:
+        """Return each id's position, or -1. Unless `is_exact`, an unknown "7.0" is looked up as "7" too."""
+        text = self.spelled(ids).fill_null("")
+        positions = self.positions_of_hashes(hashes_of(text))
+        if self.is_verbatim and not is_exact and len(unknown := np.flatnonzero(positions < 0)):
+            for rows, respelled in other_spellings(text.take(unknown)):
+                found = self.positions_of_hashes(hashes_of(respelled))
+                positions[unknown[rows]] = np.maximum(positions[unknown[rows]], found)
+        return positions
 
     def positions_of_hashes(self, hashes: np.ndarray) -> np.ndarray:
         return self._index.get_indexer(hashes)
 
-    def extended(self, ids: pa.Array) -> "Items":
-        new = self.spelled(ids).take(np.flatnonzero(self.positions_of(ids) < 0)).drop_null().unique()
+    def extended(self, ids: pa.Array, *, is_exact: bool) -> "Items":
+        unknown = np.flatnonzero(self.positions_of(ids, is_exact=is_exact) < 0)
+        new = self.spelled(ids).take(unknown).drop_null().unique()
         return replace(self, ids=pa.concat_arrays([self.ids, new])) if len(new) else self
 
 
@@ -97,7 +104,7 @@ class State:
         if not (shards := list(base.all_counts(most_items=MAX_ITEMS))):
             return state
         counts = pa.concat_tables(shards).sort_by("step").combine_chunks()
-        return replace(state.with_items(counts["item"].combine_chunks()), later=counts).through(0)
+        return replace(state.with_items(counts["item"].combine_chunks(), is_exact=True), later=counts).through(0)
 
     @property
     def settings(self) -> StateSettings:
@@ -139,12 +146,12 @@ class State:
 
     def with_segment(self, segment: Segment) -> "State":
         counts = pa.concat_tables(segment.all_counts())
-        state = self.with_items(counts["item"].combine_chunks())._with_counts(counts)
+        state = self.with_items(counts["item"].combine_chunks(), is_exact=True)._with_counts(counts)
         return replace(state, segments=(*self.segments, segment))
 
-    def with_items(self, ids: pa.Array) -> "State":
+    def with_items(self, ids: pa.Array, *, is_exact: bool = False) -> "State":
         """Give positions to some more items, which have no events."""
-        items = self.items.extended(ids)
+        items = self.items.extended(ids, is_exact=is_exact)
         if not (added := len(items) - len(self.items)):
             return self
         sums = np.pad(self.sums, ((0, 0), (0, 0), (0, added)))
@@ -173,6 +180,18 @@ class State:
         else:
             order = np.flatnonzero(events["step"].to_numpy() <= self.step)
         return indices[order], events.take(order)
+
+    def events_in_any_spelling(self, users: pa.Array) -> tuple[np.ndarray, pa.Table]:
+        """Do as `events_of`, and look up a user who has no events as "7.0" also as "7", and the other way round."""
+        rows, events = self.events_of(users)
+        unknown = np.setdiff1d(np.arange(len(users)), rows)
+        if self.settings.user in self.settings.verbatim and len(unknown):
+            for indices, respelled in other_spellings(id_text(users, "The user").take(unknown)):
+                own_rows, own = self.events_of(respelled)
+                rows, events = np.append(rows, unknown[indices][own_rows]), pa.concat_tables([events, own])
+            order = np.argsort(rows, kind="stable")
+            rows, events = rows[order], events.take(order).combine_chunks()
+        return rows, events
 
     def pairs_of(self, positions: np.ndarray) -> sparse.csr_matrix:
         """Return how often each of some items has occurred near each item: [N] -> [N, M]."""

@@ -207,3 +207,19 @@ def test_equal_events_count_once_if_they_have_a_user_and_each_if_they_have_none(
     assert dict(zip(state.items.ids.to_pylist(), state.counts(None)[0], strict=True)) == {"hit": 4, "own": 1}
     again = to_arrow_table(as_state_events(events, SETTINGS, newest=2**62)).cast(EVENTS)
     assert state.add(again, str(tmp_path / "increment")) is state
+
+
+def test_a_request_may_spell_a_whole_number_with_a_point_and_stored_spellings_stay_apart(tmp_path):
+    settings = SETTINGS.model_copy(update={"verbatim": ("user", "item")})
+    rows = pd.DataFrame({"user": ["7", "8.0", "7"], "item": ["1", "2.0", "3"], "second": [1, 2, 3]})
+    later = pd.DataFrame({"user": ["9"], "item": ["3.0"], "second": [4]})
+    state = state_of(rows, tmp_path, settings).add(events_of(later), str(tmp_path / "increment"))
+
+    asked = pa.array(["1.0", "2", "3", "3.0", "4.0", None])
+    positions = state.items.positions_of(asked)
+    users, events = state.events_in_any_spelling(pa.array(["8", "6.0", None, "7.0", "9"]))
+
+    assert state.items.ids.take(positions[:4]).to_pylist() == ["1", "2.0", "3", "3.0"]
+    assert positions[4:].tolist() == [-1, -1]
+    assert len(state.with_items(asked).items) == 5
+    assert list(zip(users, events["item"].to_pylist(), strict=True)) == [(0, "2.0"), (3, "1"), (3, "3"), (4, "3.0")]
