@@ -140,7 +140,9 @@ def test_many_small_batches_leave_few_increments(tmp_path):
     assert len(writer.manifest.increments) <= 6
 
 
-@pytest.mark.parametrize("stray", [1000 + 200 * 86_400, int(time.time()) + 3600, 2**33])
+@pytest.mark.parametrize(
+    "stray", [1000 + 200 * 86_400, int(time.time()) + 3600, 2**33], ids=["far_ahead", "after_now", "centuries_ahead"]
+)
 def test_an_event_from_a_wrong_clock_does_not_age_the_others(tmp_path, stray):
     writer = writer_on(random_events(4), tmp_path)
     before = writer.state
