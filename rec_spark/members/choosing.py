@@ -102,15 +102,11 @@ class Validation:
         return Measured(member, totals[signal][0] / count, totals[signal].sum() / count, seconds / count)
 
     def ndcg_of(self, portfolio: Portfolio) -> float:
-        total = 0.0
-        for batch in self.batches():
-            best = best_positions(
-                portfolio.log_probabilities(batch.queries, self.item_columns, batch.is_eligible), self.cutoff
-            )
-            total += ndcgs(
-                np.take_along_axis(batch.wanted & batch.is_eligible, best, 1), batch.wanted_counts, self.cutoff
-            ).sum()
-        return total / count_rows(self.queries)
+        totals = (
+            self._summed_ndcg(batch, portfolio.log_probabilities(batch.queries, self.item_columns, batch.is_eligible))
+            for batch in self.batches()
+        )
+        return sum(totals) / count_rows(self.queries)
 
     def choose(
         self, measured: Mapping[str, Measured], trending: Member, *, only: str | None = None, for_similar: bool = True
@@ -150,10 +146,8 @@ class Validation:
                 signals = signals_of(
                     {name: members[name] for name in blend.members}, strangers.queries, self.item_columns
                 )
-                for sign, each in ((1, blend), (-1, trend)):
-                    best = best_positions(each.logits(signals, strangers.is_eligible), self.cutoff)
-                    hits = np.take_along_axis(strangers.wanted, best, 1)
-                    gain += sign * ndcgs(hits, strangers.wanted_counts, self.cutoff).sum()
+                gain += self._summed_ndcg(strangers, blend.logits(signals, strangers.is_eligible))
+                gain -= self._summed_ndcg(strangers, trend.logits(signals, strangers.is_eligible))
                 count += len(rows)
         return None if count >= _FEWEST_QUERIES_WITH_NO_PAST and gain >= 0 else trend
 
@@ -235,6 +229,10 @@ class Validation:
     @cached_property
     def _steps(self) -> np.ndarray:
         return np.unique(self.queries[STEP].to_numpy())
+
+    def _summed_ndcg(self, batch: ReplayedBatch, scores: np.ndarray) -> float:
+        hits = np.take_along_axis(batch.wanted & batch.is_eligible, best_positions(scores, self.cutoff), 1)
+        return float(ndcgs(hits, batch.wanted_counts, self.cutoff).sum())
 
     def _merit(self, hits: np.ndarray, shortlists: Shortlists) -> float:
         cutoffs = (self.cutoff, self.cutoff * _DEPTH_FACTOR)

@@ -104,7 +104,9 @@ class ListMaker:
 
     def lists(self, columns: Columns, options: ListOptions, assortment: Assortment | None = None) -> SearchResults:
         """Return each row's best items. For rows with a `BASKET`, they are those that go with it."""
-        assortment = self._with_pinned(assortment or self.assortment(), options.rules.pins if options.rules else ())
+        assortment = assortment or self.assortment()
+        if options.rules and options.rules.pins and self._choices is None:
+            assortment = self._with_pinned(assortment, options.rules.pins)
 
         def of_batch(batch: Columns) -> SearchResults:
             queries, is_eligible = self._queries(assortment, batch, keep_seen=options.keep_seen)
@@ -221,8 +223,6 @@ class ListMaker:
 
     def _with_pinned_items(self, assortment: Assortment, pins: tuple[tuple[str, int], ...]) -> Assortment:
         """A pin can launch an item that a side table has, and that has no events yet."""
-        if not pins or self._choices is not None:
-            return assortment
         pinned = assortment.state.items.spelled(pa.array([item for item, _ in pins]))
         described = pa.concat_arrays(
             [store_keys(store, self.item) for store in (assortment.tables, self._item_features)]

@@ -36,7 +36,8 @@ def with_reasons(
 ) -> SearchResults:
     state = queries.state
     positions = state.items.positions_of(results.ids)
-    no_user, no_basket = {state.settings.user: pa.nulls(1, pa.string())}, queries.basket and UserEvents.none()
+    no_user = {state.settings.user: pa.nulls(1, pa.string())}
+    no_basket = None if queries.basket is None else UserEvents.none()
     anonymous = Queries(state, queries.kinds, 1, UserEvents.none(), no_user, no_basket)
     anyones = scores_of(anonymous, state.is_known[None])[0]
     reasons, named = np.full(len(positions), PROFILE, object), np.full(len(positions), -1)

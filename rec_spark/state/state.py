@@ -184,8 +184,7 @@ class State:
     def events_in_any_spelling(self, users: pa.Array) -> tuple[np.ndarray, pa.Table]:
         """Do as `events_of`, and look up a user who has no events as "7.0" also as "7", and the other way round."""
         rows, events = self.events_of(users)
-        unknown = np.setdiff1d(np.arange(len(users)), rows)
-        if self.settings.user in self.settings.verbatim and len(unknown):
+        if self.settings.user in self.settings.verbatim and len(unknown := np.setdiff1d(np.arange(len(users)), rows)):
             for indices, respelled in other_spellings(id_text(users, "The user").take(unknown)):
                 own_rows, own = self.events_of(respelled)
                 rows, events = np.append(rows, unknown[indices][own_rows]), pa.concat_tables([events, own])

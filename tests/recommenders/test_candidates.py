@@ -33,6 +33,15 @@ from tests.shop import assert_same_lists, filtered_by_hand, lists_of, post_to_se
 
 DAY = 86_400
 USERS = ["3", "40", "79", "nobody"]
+INGESTED = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
+
+
+def candidates_from(tops, *, repeats=True, **fields):
+    """Each source is named by its kind."""
+    sources = tuple(FittedSource(name=kind, kind=kind, top=top) for kind, top in tops.items())
+    return FittedCandidates(
+        query="user", item="item", item_type="string", horizon=10, repeats=repeats, sources=sources, **fields
+    )
 
 
 def proposed_at(spark, events, own, cutoff, folder):
@@ -41,21 +50,10 @@ def proposed_at(spark, events, own, cutoff, folder):
     own = spark.createDataFrame(own, "user string, item string, second long, score double").withColumn(
         "time", F.timestamp_seconds("second")
     )
-    kinds = {"repeats": 2, "trending": 1, "neighbours": 3, "table": 2}
-    sources = tuple(FittedSource(name=kind, kind=kind, top=top) for kind, top in kinds.items())
-    candidates = FittedCandidates(
-        query="user",
-        item="item",
-        item_type="string",
-        horizon=10,
-        repeats=True,
-        sources=sources,
-        item_columns=("price",),
-    )
+    candidates = candidates_from({"repeats": 2, "trending": 1, "neighbours": 3, "table": 2}, item_columns=("price",))
     count = FittedCount(by=("user", "item"), period=1, windows=(5,))
-    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
     own_tables = {"table": SideTable("own", own, ["user", "item"], time="time")}
-    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0)), ingested, candidate_tables=own_tables)
+    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0)), INGESTED, candidate_tables=own_tables)
     known = Stages(candidates, (), [count]).generator(past.at(cutoff * 10**6), str(folder), with_seen=False)
     queries = spark.createDataFrame([("ann",), ("new",)], "user string")
     return (
@@ -95,17 +93,9 @@ def test_a_querys_own_items_count_by_their_kinds(spark, tmp_path):
     events = [("ann", "tea", "view"), ("ann", "tea", "view"), ("ann", "jam", "buy")]
     frame = spark.createDataFrame(events, "user string, item string, kind string")
     frame = frame.withColumns({"time": F.timestamp_seconds(F.lit(100)), ROW_HASH: F.xxhash64("item")})
-    candidates = FittedCandidates(
-        query="user",
-        item="item",
-        item_type="string",
-        horizon=10,
-        repeats=True,
-        sources=(FittedSource(name="own", kind="repeats", top=5),),
-        kinds=EventKinds(column="kind", target="buy", weights={"buy": 1.0, "view": 0.25}),
-    )
-    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
-    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0), F.col("kind"), "buy"), ingested)
+    kinds = EventKinds(column="kind", target="buy", weights={"buy": 1.0, "view": 0.25})
+    candidates = candidates_from({"repeats": 5}, kinds=kinds)
+    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0), F.col("kind"), "buy"), INGESTED)
     queries = spark.createDataFrame(
         [("ann", ["oil"], ["view"])], f"user string, {NEW_EVENTS} array<string>, {EVENT_KINDS} array<string>"
     )
@@ -113,7 +103,7 @@ def test_a_querys_own_items_count_by_their_kinds(spark, tmp_path):
     known = Stages(candidates, ()).generator(past, str(tmp_path), with_seen=False)
 
     rows = known.proposed(queries, [], Runtime()).toPandas()
-    assert dict(zip(rows.item, rows.own_score, strict=True)) == {"jam": 1, "tea": 0.5, "oil": 0.25}
+    assert dict(zip(rows.item, rows.repeats_score, strict=True)) == {"jam": 1, "tea": 0.5, "oil": 0.25}
 
 
 @pytest.mark.slow
@@ -127,18 +117,8 @@ def test_the_fitted_sources_propose_what_the_same_members_would_list(spark, tmp_
         [*events, ("u0", "late", "w1", 101)], "user string, item string, title string, s long"
     )
     frame = frame.withColumns({"time": F.timestamp_seconds("s"), ROW_HASH: F.xxhash64("user", "item")})
-    sources = tuple(FittedSource(name=kind, kind=kind, top=3) for kind in ("ease", "als", "content"))
-    candidates = FittedCandidates(
-        query="user",
-        item="item",
-        item_type="string",
-        horizon=10,
-        repeats=False,
-        sources=sources,
-        content_columns=("title",),
-    )
-    ingested = IngestManifest(settings="", inputs="", reading="", rows=0, sources={}, id_forms={})
-    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0)), ingested).at(100 * 10**6)
+    candidates = candidates_from({"ease": 3, "als": 3, "content": 3}, repeats=False, content_columns=("title",))
+    past = PointInTime(Events(frame, "user", "item", "time", F.lit(1.0)), INGESTED).at(100 * 10**6)
     stages = Stages(candidates, (), id_features=[IdFeature.declared_by(Text(column="title"))])
     queries = spark.createDataFrame([(f"u{user}",) for user in (0, 1, 2, 99)], "user string")
 
